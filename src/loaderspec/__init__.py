@@ -1,0 +1,31 @@
+"""The data layer for MosaicML Composer."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from loaderspec._errors import DataError
+
+if TYPE_CHECKING:
+    from loaderspec.specs import DataloaderSpec, Loader, split_batch
+    from loaderspec.trainer import Trainer, to_dataspec
+
+__all__ = ["DataError", "DataloaderSpec", "Loader", "Trainer", "split_batch", "to_dataspec"]
+
+# Loaded on first use: torch takes seconds to import, and Composer several more.
+_HOMES = {
+    "DataloaderSpec": "specs",
+    "Loader": "specs",
+    "split_batch": "specs",
+    "Trainer": "trainer",
+    "to_dataspec": "trainer",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'loaderspec' has no attribute {name!r}")
+    return getattr(import_module(f"loaderspec.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

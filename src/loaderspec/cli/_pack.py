@@ -1,0 +1,44 @@
+"""`loaderspec pack`."""
+
+from pathlib import Path
+
+import click
+
+from loaderspec._errors import DataError
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True, metavar="INPUT... [OUTPUT.h5]")
+@click.option("-o", "--output", type=click.Path(dir_okay=False), help="The corpus to write, if not the last argument.")
+@click.option("--tokenizer", default="bytes", show_default=True, help="bytes, or a Hugging Face name or folder.")
+@click.option("--text-key", default="text", show_default=True, help="The key that holds the text in JSON Lines.")
+@click.option("--eos-id", type=int, help="The id that ends a document. Defaults to the tokenizer's; 0 for bytes.")
+@click.option("--encoding", default="utf-8", show_default=True, help="Of inputs that have no byte-order mark.")
+@click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
+def pack(
+    paths: tuple[str, ...],
+    output: str | None,
+    tokenizer: str,
+    text_key: str,
+    eos_id: int | None,
+    encoding: str,
+    overwrite: bool,
+) -> None:
+    """Tokenise text or JSON Lines (files, folders or globs; gzipped or not) into an HDF5 corpus.
+
+    A text file is one document, and so is each line of JSON Lines.
+    """
+    from loaderspec.datasets import _packing
+    from loaderspec.datasets._files import find_files
+
+    if output is None:
+        if len(paths) < 2 or not paths[-1].lower().endswith((".h5", ".hdf5")):
+            raise click.UsageError("Name the corpus to write: loaderspec pack input.txt corpus.h5")
+        paths, output = paths[:-1], paths[-1]
+    files, target = find_files(paths, _packing.TEXT_SUFFIXES), Path(output).expanduser()
+    if target.exists() and any(target.samefile(file) for file in files):
+        raise DataError(f"{target} is also an input. Name another output.")
+    if target.exists() and not overwrite:
+        raise DataError(f"{target} exists. Pass --overwrite to replace it.")
+    packed = _packing.pack(_packing.read_documents(files, text_key, encoding), target, tokenizer, eos_id)
+    click.echo(f"{target}: {packed.tokens} tokens, {packed.documents} documents, vocabulary of {packed.vocab_size}.")

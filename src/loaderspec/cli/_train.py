@@ -1,0 +1,86 @@
+"""`loaderspec train`."""
+
+import os
+import sys
+import time
+import warnings
+from typing import Any
+
+import click
+
+from loaderspec._errors import DataError
+from loaderspec.cli._launch import die_with_launcher, launch
+
+
+@click.command()
+@click.option("-n", "--processes", type=click.IntRange(min=1), default=1, help="Ranks to start on this machine.")
+@click.argument("file")
+@click.argument("overrides", nargs=-1)
+def train(processes: int, file: str, overrides: tuple[str, ...]) -> None:
+    """Train from a YAML FILE, or a recipe such as `quickstart`. OVERRIDES are key.path=value."""
+    from loaderspec.config._load import load_config
+
+    die_with_launcher()
+    config = load_config(file, overrides)
+    if processes == 1:
+        _run(config)
+    elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise DataError("A launcher has already started the ranks. Leave out -n.")
+    else:
+        sys.exit(launch(processes, ["train", file, *overrides]))
+
+
+def _run(config: dict[str, Any]) -> None:
+    import torch
+
+    from loaderspec.config._build import build_trainer
+    from loaderspec.specs._threads import usable_cores
+
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))
+    _quieten()
+    trainer = build_trainer(config)
+    state = trainer.state
+    first_step, began = int(state.timestamp.batch), time.monotonic()
+    if first_step:
+        _say(f"Resuming from step {first_step} ({state.load_path}).")
+    trainer.fit()
+    if int(state.timestamp.batch) == first_step:
+        _say("This run had already finished. To train anew, give another run_name or save_folder.")
+        if state.evaluators:
+            trainer.eval()
+    _summarise(trainer, int(state.timestamp.batch) - first_step, time.monotonic() - began)
+    trainer.close()
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+def _quieten() -> None:
+    """Composer's warnings about things that the plugin takes care of."""
+    for message in r"\s*The current world size", "No batches were trained", "Cannot split":
+        warnings.filterwarnings("ignore", message)
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+
+
+def _say(line: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        click.echo(line)
+
+
+def _summarise(trainer: Any, steps: int, seconds: float) -> None:
+    state = trainer.state
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    _say(
+        f"\nTrained {steps} steps in {seconds:.1f} s on {ranks} rank{'s' * (ranks > 1)}; "
+        f"now at step {int(state.timestamp.batch)}, {int(state.timestamp.sample)} rows."
+    )
+    for name, value in state.total_loss_dict.items():
+        _say(f"  {name}: {value:.4f}")
+    for label, metrics in state.eval_metrics.items():
+        for name, metric in metrics.items():
+            # Every rank computes: a metric may gather.
+            value = metric.compute() if metric.update_called else None
+            if hasattr(value, "numel") and value.numel() == 1:
+                _say(f"  metrics/{label}/{name}: {float(value):.4f}")
+    if trainer.saved_checkpoints:
+        _say(f"  checkpoint: {trainer.saved_checkpoints[-1]}")

@@ -1,0 +1,77 @@
+"""What a `name` in a YAML stands for: a built-in, or `package.module:function`."""
+
+import re
+from functools import cache, reduce
+from importlib import import_module
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from loaderspec._errors import DataError, suggest
+from loaderspec.config._signatures import Signature, exported_names, live_signature, static_signature
+
+_PACKAGE = Path(__file__).parent.parent
+# LLM Foundry's names, where they are not the class's.
+_ALIASES = {
+    "cosine_with_warmup": "cosine_annealing_with_warmup",
+    "linear_decay_with_warmup": "linear_with_warmup",
+    "in_memory_logger": "in_memory",
+}
+
+
+class Target(NamedTuple):
+    module: str
+    attribute: str
+    is_built_in: bool
+
+    def load(self) -> Any:
+        try:
+            return reduce(getattr, self.attribute.split("."), import_module(self.module))
+        except (ImportError, AttributeError) as error:
+            raise DataError(
+                f"Cannot load {self.module}:{self.attribute}: {error}. Modules are looked for in the working folder, "
+                "beside the YAML file and among the installed packages."
+            ) from error
+
+    def signature(self) -> Signature:
+        return static_signature(self.module, self.attribute) if self.is_built_in else live_signature(self.load())
+
+
+def _snake(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|(?<=[A-Z]{2})(?=[A-Z][a-z])", "_", name).lower()
+
+
+def _classes(module: str, suffix: str = "", skip: str = "$^") -> dict[str, Target]:
+    names = [name for name in exported_names(module) if name[0].isupper() and not re.search(skip, name)]
+    return {_snake(name.removesuffix(suffix)): Target(module, name, True) for name in names if name.endswith(suffix)}
+
+
+@cache
+def built_ins(kind: str) -> dict[str, Target]:
+    if kind in ("dataset", "model"):
+        stems = sorted(path.stem for path in (_PACKAGE / f"{kind}s").glob("[a-z]*.py"))
+        return {stem: Target(f"loaderspec.{kind}s.{stem}", "spec" if kind == "dataset" else "model", True) for stem in stems}
+    if kind == "optimizer":
+        return _classes("torch.optim", skip="^Optimizer") | _classes("composer.optim", skip="Scheduler")
+    if kind == "scheduler":
+        return _classes("composer.optim", "Scheduler", skip="^Composer")
+    if kind == "algorithm":
+        return _classes("composer.algorithms", skip="Transform$|2d$")
+    if kind == "callback":
+        return _classes("composer.callbacks") | _classes("loaderspec.callbacks", skip="^SpecCallback")
+    if kind == "logger":
+        return _classes("composer.loggers", "Logger", skip="^Logger") | _classes("composer.loggers", skip="Logger")
+    return {}
+
+
+def find(kind: str, name: Any, place: str) -> Target:
+    if not isinstance(name, str):
+        raise DataError(f"{place}: expected a name, not {name!r}. {suggest('', built_ins(kind))}")
+    if match := re.fullmatch(r"(\w[\w.]*):([\w.]+)", name):
+        return Target(match[1], match[2], False)
+    known = built_ins(kind)
+    loosely = {key.replace("_", ""): target for key, target in known.items()}
+    if (target := loosely.get(_ALIASES.get(name, name).lower().replace("_", ""))) is None:
+        choices = [*known, *(alias for alias, real in _ALIASES.items() if real in known)]
+        hint = f"{suggest(name, choices, most=40)} " if choices else ""
+        raise DataError(f"{place}: there is no {kind} {name!r}. {hint}Name your own as package.module:function.")
+    return target

@@ -1,0 +1,149 @@
+"""Checking a config against the signatures of all that it names, before any data is read."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+from loaderspec._errors import DataError, suggest
+from loaderspec.config._names import Target, find
+from loaderspec.config._signatures import Parameter, Signature, static_signature
+from loaderspec.config._types import fits
+
+LOADER_OPTIONS = ("num_workers", "prefetch_factor", "max_bad_rows")
+COLLECTIONS = {"algorithms": "algorithm", "callbacks": "callback", "loggers": "logger"}
+# Keys that are not passed to the Trainer as they stand.
+SECTIONS = {
+    "variables": Parameter("dict", False),
+    "model": Parameter("dict", True),
+    "train_loader": Parameter("dict", True),
+    "eval_loader": Parameter("dict | list | None", False),
+    "eval_loaders": Parameter("list | None", False),
+    "optimizer": Parameter("dict | None", False),
+    "scheduler": Parameter("dict | list | None", False),
+    "fsdp_config": Parameter("dict | None", False),
+    "tp_config": Parameter("dict | None", False),
+    **dict.fromkeys(COLLECTIONS, Parameter("dict | None", False)),
+}
+_REPLACED = ("train_dataloader", "eval_dataloader", "optimizers", "schedulers")
+_TIME = re.compile(r"[\d_.]+(e[-+]?\d+)?(iter|ep|ba|sp|tok|sec|dur)|(\d+[hms])+|\d+")
+
+
+class Call(NamedTuple):
+    """Something to build, with its options and the path of the key that holds them."""
+
+    target: Target
+    options: dict[str, Any]
+    place: str
+
+
+def named_call(kind: str, block: Any, place: str) -> Call:
+    """From `{name: ..., options}`, or a bare name."""
+    block = {"name": block} if isinstance(block, str) else block
+    if not isinstance(block, dict) or "name" not in block:
+        raise DataError(f"{place} needs a `name`: a built-in {kind}, or package.module:function.")
+    options = {key: value for key, value in block.items() if key != "name"}
+    return Call(find(kind, block["name"], f"{place}.name"), options, place)
+
+
+def dataset_call(block: Any, place: str) -> Call:
+    target = named_call("dataset", block, place).target
+    return Call(target, dict(block.get("dataset") or {}), f"{place}.dataset")
+
+
+def listed(config: dict[str, Any], key: str) -> list[tuple[Any, str]]:
+    """The blocks under a key that takes one or a list, with their paths."""
+    value = config.get(key)
+    if isinstance(value, list):
+        return [(block, f"{key}.{index}") for index, block in enumerate(value)]
+    return [] if value is None else [(value, key)]
+
+
+def collection_calls(config: dict[str, Any], key: str) -> Iterator[Call]:
+    for name, options in (config.get(key) or {}).items():
+        if not isinstance(options or {}, dict):
+            raise DataError(f"{key}.{name}: expected its options as a mapping, or {{}}, not {options!r}.")
+        yield Call(find(COLLECTIONS[key], name, key), options or {}, f"{key}.{name}")
+
+
+def eval_blocks(config: dict[str, Any]) -> dict[str, tuple[Any, str]]:
+    """Each evaluation loader's block and path, by its evaluator's label."""
+    blocks = {}
+    for block, place in listed(config, "eval_loader") + listed(config, "eval_loaders"):
+        label = block.get("label") if isinstance(block, dict) else None
+        if (label is None and "." in place) or f"eval/{label}" in blocks:
+            raise DataError(f"{place} needs a `label` of its own, to tell its metrics from the others'.")
+        blocks["eval" if label is None else f"eval/{label}"] = block, place
+    return blocks
+
+
+def check_config(config: dict[str, Any]) -> None:
+    ours = static_signature("loaderspec.trainer", "Trainer").parameters
+    parameters = static_signature("composer.trainer", "Trainer").parameters | ours | SECTIONS
+    parameters = {name: parameter for name, parameter in parameters.items() if name not in _REPLACED}
+    parameters["global_train_batch_size"] = Parameter("int", True)
+    parameters["max_duration"] = Parameter("int | str", True)
+    _check_options(config, Signature(parameters, False), "")
+    for key in "max_duration", "eval_interval", "save_interval", "console_log_interval":
+        if isinstance(config.get(key), str) and not _TIME.fullmatch(config[key]):
+            raise DataError(f"{key}: {config[key]!r} is not a time. Write one such as 200ba, 3ep or 1000000tok.")
+    for key in "device_train_microbatch_size", "device_eval_microbatch_size":
+        size = config.get(key)
+        if size not in (None, "auto") and not (isinstance(size, int) and size > 0):
+            raise DataError(f"{key}: expected a positive whole number or auto, not {size!r}.")
+    calls = [(named_call("model", config["model"], "model"), _everything)]
+    calls += [(named_call("optimizer", *entry), _first) for entry in listed(config, "optimizer")]
+    calls += [(named_call("scheduler", *entry), _nothing) for entry in listed(config, "scheduler")]
+    calls += [(call, _nothing) for key in COLLECTIONS for call in collection_calls(config, key)]
+    calls += _loader_calls(config["train_loader"], "train_loader", LOADER_OPTIONS)
+    for block, place in eval_blocks(config).values():
+        calls += _loader_calls(block, place, ("label", *LOADER_OPTIONS[:2]))
+    # Users' modules last: importing them may be slow.
+    for call, supplied in sorted(calls, key=lambda entry: not entry[0].target.is_built_in):
+        signature = call.target.signature()
+        _check_options(call.options, signature, f"{call.place}.", supplied(signature))
+
+
+def _nothing(signature: Signature) -> list[str]:
+    return []
+
+
+def _first(signature: Signature) -> list[str]:
+    return list(signature.parameters)[:1]
+
+
+def _everything(signature: Signature) -> list[str]:
+    return list(signature.parameters)
+
+
+def _loader_calls(block: Any, place: str, extra_keys: Collection[str]) -> list[tuple[Call, Any]]:
+    keys = {"name": Parameter("str", True), "dataset": Parameter("dict | None", False)}
+    keys |= {key: Parameter("str" if key == "label" else "int", False) for key in extra_keys}
+    keys |= {"drop_last": Parameter("bool", False)}
+    if not isinstance(block, dict):
+        raise DataError(f"{place}: expected a loader block with `name` and `dataset`, not {block!r}.")
+    if "shuffle" in block:
+        raise DataError(f"{place}.shuffle: unknown key. It belongs inside `dataset`.")
+    _check_options(block, Signature(keys, False), f"{place}.")
+    call = dataset_call(block, place)
+    calls = [(call, _nothing)]
+    if call.target.module == "loaderspec.datasets.mixture" and isinstance(call.options.get("specs"), list):
+        for index, source in enumerate(call.options["specs"]):
+            calls += _loader_calls(source, f"{call.place}.specs.{index}", ())
+    return calls
+
+
+def check_call(call: Call) -> None:
+    _check_options(call.options, call.target.signature(), f"{call.place}.")
+
+
+def _check_options(options: dict[str, Any], signature: Signature, prefix: str, supplied: Collection[str] = ()) -> None:
+    """`supplied` parameters may get their values from elsewhere."""
+    for key, value in options.items():
+        parameter = signature.parameters.get(key)
+        if parameter is None and not signature.takes_any:
+            raise DataError(f"{prefix}{key}: unknown key. {suggest(key, signature.parameters)}")
+        if parameter is not None and not fits(value, parameter.annotation):
+            raise DataError(f"{prefix}{key}: expected {parameter.annotation}, not {value!r:.80}.")
+    for key, parameter in signature.parameters.items():
+        if parameter.required and key not in options and key not in supplied:
+            raise DataError(f"{prefix}{key} is required. Add it to the file, or pass {prefix}{key}=... after it.")

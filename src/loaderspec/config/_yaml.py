@@ -1,0 +1,136 @@
+"""Reading a YAML file and its overrides into plain values, within limits, evaluating nothing."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from loaderspec._errors import DataError, MissingFileError, listing
+from loaderspec._text_files import read_pieces
+
+RECIPES = Path(__file__).parent.parent / "yamls"
+_LARGEST_FILE = 4 << 20
+_DEEPEST_NESTING = 32
+_MOST_NODES = 100_000
+_REFERENCE = re.compile(r"(?<!\\)\$\{([^}]*)\}?")
+
+
+def find_yaml(name: str) -> Path:
+    """A file, or a shipped recipe by its bare name."""
+    for path in Path(name).expanduser(), RECIPES / f"{name}.yaml":
+        if path.is_file():
+            return path
+    recipes = listing(sorted(path.stem for path in RECIPES.glob("*.yaml")))
+    raise MissingFileError(f"{name}: no such file. Give a YAML file's path, or one of the recipes: {recipes}.")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """The file's mapping, with `${...}` left as it stands."""
+    text = ""
+    for piece in read_pieces(path):
+        text += piece
+        if len(text) > _LARGEST_FILE:
+            raise DataError(f"{path} is larger than {_LARGEST_FILE >> 20} MiB. Is it the right file?")
+    try:
+        _check_syntax(text, str(path))
+        return OmegaConf.to_container(OmegaConf.create(text, max_yaml_expanded_nodes=_MOST_NODES))  # type: ignore[return-value]
+    except (yaml.YAMLError, OmegaConfBaseException) as error:
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or str(error).splitlines()[0]
+        hint = " Indent with spaces, not tabs." if "\\t" in cause else ""
+        raise DataError(f"{path}{f', line {mark.line + 1}' if mark else ''}: {cause.rstrip('.')}.{hint}") from None
+
+
+def _check_syntax(text: str, place: str, root: Any = yaml.MappingStartEvent) -> None:
+    depth, is_empty = 0, True
+    for event in yaml.parse(text, yaml.SafeLoader):
+        if not isinstance(event, (yaml.NodeEvent, yaml.CollectionEndEvent)):
+            continue
+        where = f"{place}, line {event.start_mark.line + 1}" if event.start_mark else place
+        if is_empty and not isinstance(event, root):
+            raise DataError(f"{where}: expected `key: value` lines. Is it the right file?")
+        is_empty = False
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > _DEEPEST_NESTING:
+            raise DataError(f"{where}: nested more than {_DEEPEST_NESTING} deep. Flatten it.")
+        if "python/" in (getattr(event, "tag", None) or ""):
+            raise DataError(f"{where}: Python tags are never run. Name code as package.module:function.")
+        is_bare = isinstance(event, yaml.ScalarEvent) and not event.style
+        if is_bare and re.fullmatch(r"[-+]?(0[0-7_]+|\d+(:[0-5]?\d)+)", value := getattr(event, "value", "")):
+            raise DataError(f"{where}: YAML reads {value} in base 8 or 60. Write it in decimal, or quote it as text.")
+    if is_empty and root is yaml.MappingStartEvent:
+        raise DataError(f"{place} is empty. `loaderspec train quickstart` runs an example.")
+
+
+def with_overrides(config: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    merged = OmegaConf.create(config)
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not key or not equals or key.startswith("-"):
+            raise DataError(f"The override {override!r} is not of the form key.path=value.")
+        try:
+            _check_syntax(value, f"The override of {key}", root=yaml.NodeEvent)
+            merged.merge_with_dotlist([override])
+        except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
+            cause = getattr(error, "problem", None) or str(error).splitlines()[0]
+            raise DataError(f"The override {override!r} cannot be applied: {cause}") from None
+    return OmegaConf.to_container(merged)  # type: ignore[return-value]
+
+
+def resolved(config: dict[str, Any]) -> dict[str, Any]:
+    sizes: dict[tuple[Any, ...], int] = {}
+    try:
+        _expanded_size(config, (), sizes, 0)
+        return OmegaConf.to_container(OmegaConf.create(config), resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+    except OmegaConfBaseException as error:
+        if "Missing mandatory" in str(error):
+            raise DataError(f"{error.full_key} has no value. Give it one: {error.full_key}=...") from None
+        raise DataError(f"{error.full_key}: {str(error).splitlines()[0]}. Check the ${{...}} reference.") from None
+
+
+def _expanded_size(config: Any, path: tuple[Any, ...], sizes: dict[tuple[Any, ...], int], depth: int) -> int:
+    """Refuses resolvers, cycles, and references that multiply into a huge document."""
+    if path in sizes:
+        return sizes[path]
+    name = ".".join(map(str, path))
+    if depth > 4 * _DEEPEST_NESTING:
+        raise DataError(f"{name}: its ${{...}} references lead back to it. Break the cycle.")
+    node = config
+    for at, key in enumerate(path):
+        if isinstance(node, str):
+            return _expanded_size(config, path[:at], sizes, depth + 1)
+        entries = dict(enumerate(node)) if isinstance(node, list) else node if isinstance(node, dict) else {}
+        node = entries.get(key, entries.get(int(key)) if str(key).isdigit() else None)
+    size = len(node) if isinstance(node, str) else 1
+    size += sum(_expanded_size(config, part, sizes, depth + 1) for part in _parts(node, path, name))
+    if size > _LARGEST_FILE:
+        raise DataError(f"{name or 'The file'} expands past {_LARGEST_FILE >> 20} MiB. Use fewer ${{...}} references.")
+    sizes[path] = size
+    return size
+
+
+def _parts(node: Any, path: tuple[Any, ...], name: str) -> Iterator[tuple[Any, ...]]:
+    if isinstance(node, (dict, list)):
+        yield from ((*path, key) for key in (node if isinstance(node, dict) else range(len(node))))
+    for reference in _REFERENCE.findall(node) if isinstance(node, str) else ():
+        if ":" in reference or "$" in reference:
+            raise DataError(f"{name}: ${{{reference}}} is not a plain reference, and nothing is run. Use an override.")
+        dots = len(reference.strip()) - len(reference.strip().lstrip("."))
+        yield (*(path[:-dots] if dots else ()), *re.findall(r"[^.\[\]\s]+", reference))
+
+
+def to_yaml(config: Any) -> str:
+    """Text that reads back as `config`: a `${` in a value stays text."""
+
+    def escaped(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: escaped(value) for key, value in node.items()}
+        if isinstance(node, (list, tuple)):
+            return [escaped(value) for value in node]
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node
+
+    return OmegaConf.to_yaml(OmegaConf.create(escaped(config)))

@@ -1,0 +1,69 @@
+"""Named arrays in one HDF5 file or many."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaderspec._errors import DataError
+from loaderspec.datasets._arrays import JoinedArray, StoredArray
+from loaderspec.datasets._files import Paths, find_files, fingerprint_files
+from loaderspec.datasets._hdf5_arrays import SUFFIXES, Hdf5Reader, open_hdf5
+from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._dataset import BatchDataset
+from loaderspec.specs._order import Order, OrderRequest, Rows
+
+__all__ = ["spec"]
+
+
+def spec(path: Paths, *, keys: str | Sequence[str], shuffle: bool = True, drop_last: bool = True) -> DataloaderSpec:
+    """Batches that map each of `keys` to its rows, with the values and dtype that h5py gives.
+
+    Args:
+        path: A file, folder, glob or list of them. Files are joined along the first axis.
+        keys: Arrays with equal first axes. Strings come as lists of bytes, and compound types as a dict by field.
+    """
+    return _Hdf5(path, [keys] if isinstance(keys, str) else list(keys)).as_spec(shuffle=shuffle, drop_last=drop_last)
+
+
+class _Hdf5(BatchDataset):
+    def __init__(self, path: Paths, keys: list[str]) -> None:
+        if not keys:
+            raise DataError("keys is empty. Name the arrays to read.")
+        self.files = find_files(path, SUFFIXES)
+        self.reader = Hdf5Reader()
+        parts: dict[str, list[StoredArray]] = {key: [] for key in keys}
+        for file_path in self.files:
+            with open_hdf5(file_path) as file:
+                for key, found in parts.items():
+                    found.append(self.reader.array(file, file_path, key))
+            lengths = {key: found[-1].shape[0] for key, found in parts.items()}
+            if len(set(lengths.values())) > 1:
+                raise DataError(f"{file_path}: the arrays differ in their rows: {lengths}. Name ones of equal length.")
+        self.arrays = {key: JoinedArray(found, repr(key)) for key, found in parts.items()}
+        self._first = self.arrays[keys[0]]
+
+    def __len__(self) -> int:
+        return len(self._first)
+
+    def read(self, rows: Rows) -> dict[str, Any]:
+        return {key: _to_field(array.take(rows.indices)) for key, array in self.arrays.items()}
+
+    def make_order(self, request: OrderRequest) -> Order:
+        return self.reader.order(list(self.arrays.values()), [range(len(self))], request)
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {"keys": sorted(self.arrays), "content": fingerprint_files(self.files)}
+
+    def locate(self, index: int) -> str:
+        return self._first.locate(index)
+
+
+def _to_field(values: np.ndarray) -> Any:
+    if values.dtype.names:
+        return {name: _to_field(values[name].copy()) for name in values.dtype.names}
+    if values.dtype.kind in "OSUV":
+        return values.tolist()
+    # torch has no extended floats.
+    return values if values.dtype.char in "gG" else torch.from_numpy(values)

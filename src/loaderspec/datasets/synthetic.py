@@ -1,0 +1,97 @@
+"""Random inputs and labels, for measuring a model or a trainer without any files."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from loaderspec._errors import DataError, check_choice, check_count
+from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._dataset import BatchDataset
+from loaderspec.specs._hashing import below, draw, make_key, uniform
+from loaderspec.specs._order import Rows
+
+__all__ = ["spec"]
+
+_LARGEST_POOL_BYTES = 256 << 20
+
+
+def spec(
+    size: int,
+    shape: int | Sequence[int],
+    *,
+    num_classes: int = 2,
+    data_type: Literal["gaussian", "separable"] = "gaussian",
+    label_type: Literal["classification_int", "classification_one_hot", "random_int"] = "classification_int",
+    label_shape: Sequence[int] = (1,),
+    num_unique: int | None = None,
+    seed: int = 0,
+    shuffle: bool = True,
+    drop_last: bool = True,
+) -> DataloaderSpec:
+    """Batches of `(x, y)`: float32 inputs of `shape`, and labels. A row depends on `seed` and its index alone.
+
+    Args:
+        size: The number of rows.
+        data_type: Standard normal, or that shifted by -3 for class 0, +3 for class 1, +9 for class 2 and so on.
+        label_type: A class, its one-hot floats, or integers of `label_shape` below `num_classes`.
+        num_unique: Repeat this many rows, which are then made once and kept.
+        seed: Picks the data. The order follows the Loader's seed.
+    """
+    check_choice("data_type", data_type, ("gaussian", "separable"))
+    check_choice("label_type", label_type, ("classification_int", "classification_one_hot", "random_int"))
+    if data_type == "separable" and label_type == "random_int":
+        raise DataError("Separable data needs one class a row. Use another label_type.")
+    dataset = _Synthetic(
+        size=check_count("size", size),
+        shape=[check_count("shape", axis) for axis in ([shape] if isinstance(shape, int) else shape)],
+        num_classes=check_count("num_classes", num_classes),
+        data_type=data_type,
+        label_type=label_type,
+        label_shape=[check_count("label_shape", axis) for axis in label_shape],
+        num_unique=None if num_unique is None else check_count("num_unique", num_unique),
+        seed=seed,
+    )
+    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
+
+
+class _Synthetic(BatchDataset):
+    def __init__(self, **options: Any) -> None:
+        self.options = options
+        self.unique = min(options["num_unique"] or options["size"], options["size"])
+        self.pooled = options["num_unique"] and 4 * self.unique * math.prod(options["shape"]) <= _LARGEST_POOL_BYTES
+        self._pool: list[np.ndarray] | None = None
+
+    def __len__(self) -> int:
+        return self.options["size"]
+
+    def _make(self, indices: np.ndarray) -> list[np.ndarray]:
+        options, count = self.options, len(indices)
+        keys = draw(make_key("synthetic", options["seed"]), indices)[:, None]
+        elements = np.arange(math.prod(options["shape"]))
+        # Box and Muller's transform.
+        radius = np.sqrt(-2 * np.log1p(-uniform(keys, 2 * elements)))
+        inputs = radius * np.cos(2 * np.pi * uniform(keys, 2 * elements + 1))
+        label_shape = options["label_shape"] if options["label_type"] == "random_int" else []
+        labels = below(~keys, np.arange(math.prod(label_shape)), options["num_classes"])
+        if options["data_type"] == "separable":
+            inputs += 6 * labels - 3
+        labels = labels.reshape(count, *label_shape)
+        if options["label_type"] == "classification_one_hot":
+            labels = (labels[:, None] == np.arange(options["num_classes"])).astype(np.float32)
+        return [inputs.astype(np.float32).reshape(count, *options["shape"]), labels]
+
+    def read(self, rows: Rows) -> tuple[torch.Tensor, ...]:
+        indices = rows.indices % self.unique
+        if self.pooled and self._pool is None:
+            self._pool = self._make(np.arange(self.unique))
+        arrays = self._make(indices) if self._pool is None else [array[indices] for array in self._pool]
+        return tuple(map(torch.from_numpy, arrays))
+
+    def fingerprint(self) -> dict[str, Any]:
+        return self.options
+
+    def model_options(self) -> dict[str, Any]:
+        return {"num_classes": self.options["num_classes"], "input_shape": self.options["shape"]}

@@ -1,0 +1,217 @@
+"""Tokenised text for causal language models: a flat corpus, or Cerebras' ready-made samples."""
+
+import re
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from loaderspec._errors import DataError, check_choice, check_count
+from loaderspec.datasets._arrays import JoinedArray
+from loaderspec.datasets._buffers import converted
+from loaderspec.datasets._files import Paths, find_files, fingerprint_files
+from loaderspec.datasets._hdf5_arrays import SUFFIXES, Hdf5Reader
+from loaderspec.datasets._packing import pydoc_corpus
+from loaderspec.datasets._token_files import open_tokens, read_data_params
+from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._dataset import IGNORED, BatchDataset, Deferred
+from loaderspec.specs._order import Order, OrderRequest, ResizedOrder, Rows
+
+__all__ = ["spec"]
+
+_FEATURES = ["input_ids", "attention_mask", "labels"]
+_VSL_FEATURES = [*_FEATURES, "attention_span", "position_ids"]
+
+
+def spec(
+    path: Paths,
+    *,
+    max_seq_len: int | None = None,
+    features: Literal["huggingface", "cerebras"] = "huggingface",
+    data_subset: str | None = None,
+    num_samples: int | None = None,
+    use_vsl: bool = False,
+    dtype: str | None = None,
+    sort_files: bool = True,
+    shuffle: bool = True,
+    drop_last: bool = True,
+) -> DataloaderSpec:
+    """Batches of `input_ids`, `attention_mask` and `labels`.
+
+    Args:
+        path: A file, folder, glob or list of HDF5, `.npy` or `.bin` files. "builtin:pydoc" is a small sample text.
+        max_seq_len: The length of a corpus's windows. Samples have their own.
+        features: "huggingface" gives int64, labels that the model shifts, -100 where there is no loss, and a padding
+            mask. "cerebras" gives int32, shifted labels, and the loss mask as `attention_mask`.
+        data_subset: Fractions of the rows to keep, such as "0.0-0.2,0.5-0.7".
+        num_samples: Rows in an epoch: a part of the order, or the data several times over.
+        use_vsl: Also give packed samples' `attention_span` and `position_ids`.
+        dtype: The type of a `.bin` file's tokens. Defaults to uint16.
+        sort_files: Sort all paths together as plain text. False keeps a list's own order.
+    """
+    check_choice("features", features, ("huggingface", "cerebras"))
+    files = find_files(pydoc_corpus() if path == "builtin:pydoc" else path, SUFFIXES, (".npy", ".bin"))
+    files = sorted(files, key=str) if sort_files else files
+    reader = Hdf5Reader()
+    facts: dict[str, Any] = {}
+    data = JoinedArray([open_tokens(file, reader, dtype, facts) for file in files], "the tokens")
+    read_data_params(files, facts)
+    dataset = (_Corpus if len(data.shape) == 1 else _Samples)(data, reader, facts, features, max_seq_len, use_vsl)
+    dataset.restrict(data_subset, num_samples)
+    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
+
+
+class _Tokens(BatchDataset):
+    # Rows in the files, their length, and how far apart they start in `data`.
+    stored_rows: int
+    length: int
+    stride = 1
+
+    def __init__(self, data: JoinedArray, reader: Hdf5Reader, facts: dict[str, Any], features: str) -> None:
+        self.data, self.reader, self.facts, self.features = data, reader, facts, features
+        self.place = f"{data.parts[0].path}" + (f" and {len(data.parts) - 1} more" if len(data.parts) > 1 else "")
+
+    def restrict(self, data_subset: str | None, num_samples: int | None) -> None:
+        self.kept = _parse_subset(data_subset, self.stored_rows)
+        self.kept_bounds = np.cumsum([0, *map(len, self.kept)])
+        self.kept_shifts = np.array([part.start for part in self.kept]) - self.kept_bounds[:-1]
+        self.distinct = int(self.kept_bounds[-1])
+        if not self.distinct:
+            raise DataError(f"{self.place}: no rows are left of {self.stored_rows}. Check the data and data_subset.")
+        self.num_samples = None if num_samples is None else check_count("num_samples", num_samples)
+
+    def __len__(self) -> int:
+        return self.distinct
+
+    def _starts(self, indices: np.ndarray) -> np.ndarray:
+        return (indices + self.kept_shifts[self.kept_bounds.searchsorted(indices, "right") - 1]) * self.stride
+
+    def _gather(self, starts: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def _arrays(self, stored: np.ndarray) -> dict[str, np.ndarray]:
+        raise NotImplementedError
+
+    def _batch(self, stored: np.ndarray) -> dict[str, torch.Tensor]:
+        return {name: torch.from_numpy(array) for name, array in self._arrays(stored).items()}
+
+    def read(self, rows: Rows) -> dict[str, torch.Tensor]:
+        return self._batch(self._gather(self._starts(rows.indices)))
+
+    def read_many(self, batches: Sequence[Rows]) -> list[Deferred]:
+        stored = self._gather(self._starts(np.concatenate([rows.indices for rows in batches])))
+        # Widened, a batch is a dozen times the size: made ahead, it would only push the others out of the cache.
+        return [Deferred(self._batch, stored[a:b]) for a, b in pairwise(accumulate(map(len, batches), initial=0))]
+
+    def count_loss_tokens(self, batch: Any) -> int:
+        if self.features == "cerebras":
+            return int(batch["attention_mask"].sum())
+        return int((batch["labels"][:, 1:] != IGNORED).sum())
+
+    def make_order(self, request: OrderRequest) -> Order:
+        starts = [range(part.start * self.stride, part.stop * self.stride, self.stride) for part in self.kept]
+        order = self.reader.order([self.data], starts, request)
+        return order if self.num_samples in (None, len(self)) else ResizedOrder(order, self.num_samples or 0)
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {
+            "content": fingerprint_files([part.path for part in self.data.parts]),
+            "max_seq_len": self.length,
+            "data_subset": [[part.start, part.stop] for part in self.kept],
+            "num_samples": self.num_samples,
+        }
+
+    def locate(self, index: int) -> str:
+        return self.data.locate(int(self._starts(np.array([index]))[0]), "token" if self.stride > 1 else "row")
+
+    def model_options(self) -> dict[str, Any]:
+        vocab_size = self.facts.get("vocab_size") or (256 if self.data.dtype == np.uint8 else None)
+        return {"max_seq_len": self.length, "features": self.features, "vocab_size": vocab_size}
+
+
+class _Corpus(_Tokens):
+    """Row i is the L + 1 tokens from i * L, across documents and files."""
+
+    def __init__(
+        self, data: JoinedArray, reader: Hdf5Reader, facts: Any, features: str, length: int | None, use_vsl: bool
+    ) -> None:
+        super().__init__(data, reader, facts, features)
+        if length is None:
+            raise DataError(f"{self.place} is a flat corpus, which is read in windows. Set max_seq_len.")
+        if use_vsl:
+            raise DataError(f"{self.place} is a flat corpus, but use_vsl needs packed samples. Leave it out.")
+        self.length = self.stride = check_count("max_seq_len", length)
+        self.stored_rows = (len(data) - 1) // length
+        if self.stored_rows < 1:
+            raise DataError(
+                f"{self.place}: the corpus has {len(data)} tokens, and one window of max_seq_len={length} needs "
+                f"{length + 1}. Lower max_seq_len or add text."
+            )
+
+    def _gather(self, starts: np.ndarray) -> np.ndarray:
+        return self.data.windows(starts, self.length + (self.features == "cerebras"))
+
+    def _arrays(self, stored: np.ndarray) -> dict[str, np.ndarray]:
+        if self.features == "cerebras":
+            inputs, labels = converted(stored[:, :-1], np.int32), converted(stored[:, 1:], np.int32)
+        else:
+            # Two copies, because Composer shifts labels in place.
+            inputs, labels = converted(stored, np.int64), converted(stored, np.int64)
+        return {"input_ids": inputs, "attention_mask": converted(1, inputs.dtype, inputs.shape), "labels": labels}
+
+
+class _Samples(_Tokens):
+    """Rows of [features, L], with shifted labels and a loss mask."""
+
+    def __init__(
+        self, data: JoinedArray, reader: Hdf5Reader, facts: Any, features: str, length: int | None, use_vsl: bool
+    ) -> None:
+        super().__init__(data, reader, facts, features)
+        self.stored_rows, count, self.length = data.shape
+        if length not in (None, self.length):
+            raise DataError(f"{self.place} holds samples of length {self.length}, not {length}. Unset max_seq_len.")
+        wanted = _VSL_FEATURES if use_vsl else _FEATURES
+        names = facts.get("features") or {3: _FEATURES, 5: _VSL_FEATURES}.get(count, [])
+        if use_vsl and count == 5 and not set(wanted) <= set(names):
+            names = _VSL_FEATURES
+        names = ["attention_mask" if name == "loss_mask" else name for name in names]
+        if len(names) != count or not set(wanted) <= set(names):
+            raise DataError(
+                f"{self.place} holds {count} features ({', '.join(map(str, names)) or 'unnamed'}), but this needs "
+                f"{', '.join(wanted)}. Check use_vsl, or name them under 'features' in data_params.json."
+            )
+        self.columns = {name: names.index(name) for name in wanted}
+
+    def _gather(self, starts: np.ndarray) -> np.ndarray:
+        return self.data.take(starts)
+
+    def _arrays(self, stored: np.ndarray) -> dict[str, np.ndarray]:
+        dtype = np.int32 if self.features == "cerebras" else np.int64
+        arrays = {name: converted(stored[:, column], dtype) for name, column in self.columns.items()}
+        if self.facts.get("inverted_mask"):
+            arrays["attention_mask"] = 1 - arrays["attention_mask"]
+        if self.features == "huggingface":
+            has_loss = arrays["attention_mask"] != 0
+            labels = converted(IGNORED, dtype, has_loss.shape)
+            np.copyto(labels[:, 1:], arrays["labels"][:, :-1], where=has_loss[:, :-1])
+            # A prompt has no loss but must be seen, so only what follows the last loss is padding.
+            padding = has_loss[:, ::-1].argmax(axis=1)
+            arrays["attention_mask"][...] = np.arange(self.length) < self.length - padding[:, None]
+            arrays["labels"] = labels
+        return arrays
+
+
+def _parse_subset(text: str | None, rows: int) -> list[range]:
+    kept, previous = [], 0.0
+    for part in ("0-1" if text is None else str(text)).split(","):
+        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*-\s*(\d+\.?\d*|\.\d+)\s*", part)
+        if not match or not previous <= float(match[1]) < float(match[2]) <= 1:
+            raise DataError(
+                f"data_subset {text!r}: {part!r} is not a range that follows the one before, within 0 to 1. "
+                'Write ascending ranges such as "0.0-0.2,0.5-0.7".'
+            )
+        previous = float(match[2])
+        kept.append(range(int(rows * float(match[1])), int(rows * previous)))
+    return kept

@@ -1,0 +1,174 @@
+"""Counting, slicing and splitting batches of any nesting, keeping their types."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaderspec._errors import DataError, check_count
+
+ARRAYS = (torch.Tensor, np.ndarray)
+_PLAIN = (str, bytes, int, float, np.generic)
+_FIX = "Give the spec a split_fn, and its dataset a count_rows(batch) method."
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """The parts of a container by key, index or field name. None for a leaf."""
+    if isinstance(node, ARRAYS):
+        return None
+    if isinstance(node, Mapping):
+        return dict(node.items())
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return dict(zip(node._fields, node))
+    if isinstance(node, (tuple, list)):
+        return dict(enumerate(node))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return None
+
+
+def rebuild(node: Any, parts: dict[Any, Any]) -> Any:
+    """A container of the same type as `node` that holds `parts`."""
+    if type(node) is dict:
+        return parts
+    if isinstance(node, MutableMapping):
+        clone = copy.copy(node)
+        for key, part in parts.items():
+            clone[key] = part
+        return clone
+    if isinstance(node, Mapping):
+        return type(node)(parts)  # type: ignore[call-arg]
+    if isinstance(node, (tuple, list)):
+        return type(node)(*parts.values()) if hasattr(node, "_fields") else type(node)(parts.values())
+    clone = copy.copy(node)
+    for name, part in parts.items():
+        object.__setattr__(clone, name, part)
+    return clone
+
+
+def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
+    parts = children(node)
+    if parts is None:
+        return function(node)
+    return rebuild(node, {key: map_leaves(function, part) for key, part in parts.items()})
+
+
+def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Every field of a batch with its dotted name. A list of strings or numbers is one field."""
+    parts = children(node)
+    if parts is None or is_plain_list(node):
+        yield path, node
+        return
+    for key, part in parts.items():
+        yield from leaves(part, f"{path}.{key}" if path else str(key))
+
+
+def is_plain_list(node: Any) -> bool:
+    if type(node) not in (list, tuple):
+        return False
+    return all(item is None or isinstance(item, _PLAIN) for item in node) and not (
+        node and all(item is None for item in node)
+    )
+
+
+def ragged_pairs(parts: dict[Any, Any]) -> dict[str, str]:
+    """The key of each ragged column's values, by the key of its offsets."""
+    pairs = {}
+    for key, part in parts.items():
+        if isinstance(key, str) and (key == "offsets" or key.endswith("__offsets")) and isinstance(part, ARRAYS):
+            values = key.removesuffix("offsets") + "values"
+            if values in parts and part.ndim == 1:
+                pairs[key] = values
+    return pairs
+
+
+def _row_counts(node: Any, nested: bool) -> list[int] | None:
+    """The row counts that `node` could have, likeliest first. None when it fits any."""
+    if isinstance(node, ARRAYS):
+        return [node.shape[0]] if node.ndim else None
+    parts = children(node)
+    if parts is None:
+        return None if node is None or isinstance(node, _PLAIN) else []
+    if is_plain_list(node):
+        return [len(node)]
+    pairs = ragged_pairs(parts)
+    agreed = None
+    for key, part in parts.items():
+        if key in pairs.values():
+            continue
+        counts = [len(part) - 1] if key in pairs else _row_counts(part, nested=True)
+        if counts is not None:
+            agreed = counts if agreed is None else [count for count in agreed if count in counts]
+    # An inner list may instead hold one item a row, such as each image's boxes.
+    if nested and type(node) in (list, tuple) and agreed is not None:
+        return [*agreed, len(node)]
+    return agreed
+
+
+def count_rows(batch: Any) -> int:
+    counts = _row_counts(batch, nested=False)
+    if not counts:
+        found = ", ".join(
+            f"{name or 'the batch'}: {tuple(leaf.shape) if isinstance(leaf, ARRAYS) else type(leaf).__name__}"
+            for name, leaf in list(leaves(batch))[:12]
+        )
+        raise DataError(f"Cannot tell this batch's rows: its fields do not share a first axis ({found}). {_FIX}")
+    return counts[0]
+
+
+def slice_rows(batch: Any, start: int, stop: int, total: int) -> Any:
+    """Rows `start` to `stop` of a batch of `total` rows, as views. Scalars and None pass through."""
+    if isinstance(batch, ARRAYS):
+        return batch[start:stop] if batch.ndim else batch
+    parts = children(batch)
+    if parts is None:
+        return batch
+    if type(batch) in (list, tuple) and len(batch) == total:
+        as_fields = None if is_plain_list(batch) else _row_counts(batch, nested=False)
+        if as_fields is None or total not in as_fields:
+            return batch[start:stop]
+    ragged = {}
+    for offsets_key, values_key in ragged_pairs(parts).items():
+        offsets = parts[offsets_key][start : stop + 1]
+        ragged[values_key] = parts[values_key][int(offsets[0]) : int(offsets[-1])]
+        ragged[offsets_key] = offsets - offsets[0]
+    sliced = {key: ragged[key] if key in ragged else slice_rows(part, start, stop, total) for key, part in parts.items()}
+    piece = rebuild(batch, sliced)
+    # A fast tokenizer's BatchEncoding keeps one Encoding a row beside its tensors.
+    if getattr(piece, "_encodings", None) is not None:
+        piece._encodings = piece._encodings[start:stop]
+    return piece
+
+
+def even_bounds(total: int, pieces: int) -> list[int]:
+    """Cut `total` into contiguous pieces whose sizes differ by at most one, the larger first."""
+    size, extra = divmod(total, pieces)
+    return [piece * size + min(piece, extra) for piece in range(pieces + 1)]
+
+
+def split_at(batch: Any, bounds: Sequence[int]) -> list[Any]:
+    return [slice_rows(batch, start, stop, bounds[-1]) for start, stop in pairwise(bounds)]
+
+
+def split_batch(batch: Any, n_microbatches: int) -> list[Any]:
+    """Split a batch into `n_microbatches` contiguous pieces of near-equal size, or one a row if it has fewer rows.
+
+    Takes tensors, arrays, lists of strings, and any nesting of tuples, named tuples, lists, mappings and
+    dataclasses, and keeps their types. `name__values` with `name__offsets` (or `values` with `offsets`) is a ragged
+    column, whose offsets start at 0 in every piece. None and scalars go to every piece.
+    """
+    check_count("n_microbatches", n_microbatches)
+    rows = count_rows(batch)
+    return split_at(batch, even_bounds(rows, max(1, min(n_microbatches, rows))))
+
+
+def row_of(batch: Any, row: int) -> Any:
+    """One sample of a batch that holds only dense fields."""
+    if isinstance(batch, ARRAYS) or is_plain_list(batch):
+        return batch[row]
+    parts = children(batch)
+    return batch if parts is None else rebuild(batch, {key: row_of(part, row) for key, part in parts.items()})

@@ -1,0 +1,42 @@
+"""Counter-based hashing, the source of all order and augmentation. Its values are a stored format."""
+
+import hashlib
+import struct
+
+import numpy as np
+
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+_11, _27, _30, _31 = (np.uint64(bits) for bits in (11, 27, 30, 31))
+
+
+def make_key(purpose: str, *numbers: int) -> int:
+    """Hash a purpose and some integers into 64 bits. Unlike a sum, this keeps (1, 0) apart from (0, 1)."""
+    packed = struct.pack(f"<{len(numbers)}Q", *(int(number) % 2**64 for number in numbers))
+    return int.from_bytes(hashlib.blake2b(purpose.encode() + b"\0" + packed, digest_size=8).digest(), "little")
+
+
+def mix(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser, in place, on a uint64 array."""
+    values ^= values >> _30
+    values *= _FIRST
+    values ^= values >> _27
+    values *= _SECOND
+    values ^= values >> _31
+    return values
+
+
+def draw(keys: np.ndarray | int, counters: np.ndarray | int) -> np.ndarray:
+    """Draw number `counters` of each key's own stream: 64 random bits. The arguments broadcast."""
+    steps = (np.atleast_1d(counters).astype(np.uint64) + np.uint64(1)) * GOLDEN
+    return mix(np.asarray(keys, dtype=np.uint64) + steps)
+
+
+def uniform(keys: np.ndarray | int, counters: np.ndarray | int) -> np.ndarray:
+    """Like `draw`, as floats in [0, 1)."""
+    return (draw(keys, counters) >> _11).view(np.int64) * 2.0**-53
+
+
+def below(keys: np.ndarray | int, counters: np.ndarray | int, limits: np.ndarray | int) -> np.ndarray:
+    """Like `draw`, as integers in [0, limits)."""
+    return (uniform(keys, counters) * limits).astype(np.int64)

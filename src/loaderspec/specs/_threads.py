@@ -1,0 +1,62 @@
+"""Reading ahead on threads, for datasets whose reads release the GIL."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import TypeVar
+
+_Task = TypeVar("_Task")
+_Result = TypeVar("_Result")
+
+# Handing over a result costs tens of microseconds, so quick reads travel in groups that take about this long.
+_GROUP_SECONDS = 0.002
+_LARGEST_GROUP = 16
+
+
+def usable_cores() -> int:
+    """This rank's share of the machine."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def map_ahead(
+    function: Callable[[list[_Task]], Iterator[_Result]], tasks: Iterator[_Task], threads: int, depth: int
+) -> Generator[_Result, None, None]:
+    """The results of `function` on groups of `tasks`, with `depth` groups in hand per thread. An error arrives in its turn."""
+    group_size = 1
+
+    def run(group: list[_Task]) -> tuple[list[_Result], Exception | None]:
+        nonlocal group_size
+        began, results = time.perf_counter(), []
+        try:
+            for result in function(group):
+                results.append(result)
+        except Exception as error:
+            return results, error
+        each = (time.perf_counter() - began) / len(group)
+        group_size = max(1, min(_LARGEST_GROUP, int(_GROUP_SECONDS / max(each, 1e-9))))
+        return results, None
+
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="loaderspec")
+    ahead: deque[Future[tuple[list[_Result], Exception | None]]] = deque()
+    try:
+        while True:
+            while len(ahead) <= threads * depth and (group := list(islice(tasks, group_size))):
+                ahead.append(pool.submit(run, group))
+            if not ahead:
+                return
+            results, error = ahead.popleft().result()
+            results.reverse()
+            while results:
+                yield results.pop()
+            if error is not None:
+                raise error
+    finally:
+        for future in ahead:
+            future.cancel()
+        # The garbage collector may close this generator from one of the pool's own threads, which cannot join itself.
+        pool.shutdown(wait=not threading.current_thread().name.startswith("loaderspec"))

@@ -1,0 +1,6 @@
+"""The Composer plugin."""
+
+from loaderspec.trainer._dataspec import to_dataspec
+from loaderspec.trainer._trainer import Trainer
+
+__all__ = ["Trainer", "to_dataspec"]

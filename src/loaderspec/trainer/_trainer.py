@@ -1,0 +1,126 @@
+"""A `composer.Trainer` that takes specs."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import composer
+from composer.core import Evaluator
+from composer.utils import ensure_tuple
+
+from loaderspec._errors import DataError
+from loaderspec.callbacks import SpecCallback
+from loaderspec.callbacks._adapter import LoaderData
+from loaderspec.specs import DataloaderSpec, Loader
+from loaderspec.trainer._checkpoints import with_safe_saver
+from loaderspec.trainer._dataspec import to_dataspec
+
+
+class Trainer(composer.Trainer):
+    """`composer.Trainer`, with a spec or a Loader wherever it takes a dataloader. Other arguments are Composer's.
+
+    Args:
+        train_dataloader: A spec.
+        eval_dataloader: A spec, or a dict of them by label.
+        global_train_batch_size: Rows in a training step, over all ranks.
+        global_eval_batch_size: Rows in a step of `eval` or `predict`. Defaults to the training size.
+        device_eval_microbatch_size: Defaults to `device_train_microbatch_size`.
+        num_workers, prefetch_factor, max_bad_rows: See `Loader`. Evaluation never replaces a row.
+        strict_resume: Refuse a checkpoint that was saved on other data.
+        accumulate_train_batch_on_tokens: Defaults to whether the training data counts its loss tokens.
+    """
+
+    def __init__(
+        self,
+        *,
+        train_dataloader: Any = None,
+        eval_dataloader: Any = None,
+        global_train_batch_size: int | None = None,
+        global_eval_batch_size: int | None = None,
+        device_eval_microbatch_size: int | str | None = None,
+        num_workers: int = 0,
+        prefetch_factor: int = 2,
+        max_bad_rows: int = 0,
+        strict_resume: bool = True,
+        accumulate_train_batch_on_tokens: bool | None = None,
+        **composer_kwargs: Any,
+    ) -> None:
+        # torchrun names the machine's rank differently, and Composer's resume needs it.
+        if "GROUP_RANK" in os.environ:
+            os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])
+        self._train_batch_size, self._eval_batch_size = global_train_batch_size, global_eval_batch_size
+        self._loader_options = {"num_workers": num_workers, "prefetch_factor": prefetch_factor}
+        self._max_bad_rows, self._by_tokens = max_bad_rows, accumulate_train_batch_on_tokens
+        microbatch_size = composer_kwargs.get("device_train_microbatch_size")
+        self._eval_microbatch_size = device_eval_microbatch_size or microbatch_size
+        self._default_batch_size: int | None = None
+        train_data = self._train_data(train_dataloader)
+        callbacks = list(ensure_tuple(composer_kwargs.get("callbacks")))
+        if not any(isinstance(callback, SpecCallback) for callback in callbacks):
+            # First, so that other callbacks see the position and the seeds that it sets.
+            callbacks.insert(0, SpecCallback(strict_resume))
+        super().__init__(
+            train_dataloader=train_data,
+            eval_dataloader=self._evaluators(eval_dataloader),
+            accumulate_train_batch_on_tokens=self._weighs_by_tokens(train_data),
+            **with_safe_saver({**composer_kwargs, "callbacks": callbacks}),
+        )
+        self._autoresumed = bool(composer_kwargs.get("autoresume")) and int(self.state.timestamp.batch) > 0
+
+    def _weighs_by_tokens(self, data: Any) -> bool:
+        counted = isinstance(data, LoaderData) and data.token_counter is not None
+        return counted if self._by_tokens is None else self._by_tokens
+
+    def _train_data(self, data: Any) -> Any:
+        if isinstance(data, DataloaderSpec):
+            if self._train_batch_size is None:
+                raise DataError("A spec has no batch size. Give the Trainer global_train_batch_size.")
+            data = Loader(data, self._train_batch_size, max_bad_rows=self._max_bad_rows, **self._loader_options)
+        data = to_dataspec(data) if isinstance(data, Loader) else data
+        if isinstance(data, LoaderData):
+            self._default_batch_size = data.dataloader.global_batch_size
+        return data
+
+    def _eval_data(self, data: Any) -> Any:
+        if isinstance(data, DataloaderSpec):
+            size = self._eval_batch_size or self._train_batch_size or self._default_batch_size
+            if size is None:
+                raise DataError("A spec has no batch size. Give the Trainer global_eval_batch_size.")
+            data = Loader(data._replace(drop_last=False), size, **self._loader_options)
+        return (getattr(data, "_adapter", None) or to_dataspec(data)) if isinstance(data, Loader) else data
+
+    def _evaluators(self, given: Any) -> Any:
+        labelled = {"eval": given} if isinstance(given, (DataloaderSpec, Loader, LoaderData)) else given
+        # A dict may also be Composer's own: the arguments of a DataSpec.
+        if not isinstance(labelled, Mapping) or not any(
+            isinstance(data, (DataloaderSpec, Loader, LoaderData)) for data in labelled.values()
+        ):
+            if isinstance(given, (list, tuple)) and any(isinstance(item, DataloaderSpec) for item in given):
+                raise DataError("Several evaluation specs need labels. Pass a dict: {label: spec}.")
+            return given
+        size = self._eval_microbatch_size
+        return [
+            Evaluator(label=label, dataloader=self._eval_data(data), device_eval_microbatch_size=size)
+            for label, data in labelled.items()
+        ]
+
+    def fit(self, *, train_dataloader: Any = None, eval_dataloader: Any = None, **kwargs: Any) -> None:
+        """Train. A run that autoresumed at its end returns at once, so the same command can always be run again."""
+        autoresumed, self._autoresumed = self._autoresumed, False
+        limit = self.state.max_duration
+        extends = kwargs.get("duration") is not None or kwargs.get("reset_time")
+        if autoresumed and not extends and limit is not None and self.state.timestamp >= limit:
+            return
+        if train_dataloader is not None:
+            kwargs["train_dataloader"] = self._train_data(train_dataloader)
+            self.accumulate_train_batch_on_tokens = self._weighs_by_tokens(kwargs["train_dataloader"])
+        super().fit(eval_dataloader=self._evaluators(eval_dataloader), **kwargs)
+
+    def eval(self, eval_dataloader: Any = None, subset_num_batches: int = -1) -> None:
+        """Evaluate on each row exactly once."""
+        evaluators = self._evaluators(eval_dataloader)
+        super().eval(evaluators, subset_num_batches)
+
+    def predict(self, dataloader: Any, subset_num_batches: int = -1, *, return_outputs: bool = True) -> list[Any]:
+        """This rank's outputs for each step, in the dataset's order. A step that left it no rows gives zero rows."""
+        return super().predict(self._eval_data(dataloader), subset_num_batches, return_outputs=return_outputs)
