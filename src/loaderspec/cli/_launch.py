@@ -28,7 +28,12 @@ def launch(processes: int, arguments: Sequence[str]) -> int:
         logging.getLogger(name).setLevel(logging.CRITICAL)
     with tempfile.TemporaryDirectory(prefix="loaderspec-") as folder:
         os.environ.update({_ERROR_FOLDER: folder, _LAUNCHER: str(os.getpid())})
-        options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}", f"--log-dir={folder}/logs"]
+        options = [
+            "--standalone",
+            "--local-addr=127.0.0.1",
+            f"--nproc-per-node={processes}",
+            f"--log-dir={folder}/logs",
+        ]
         try:
             run.main([*options, "--module", "--", "loaderspec", *arguments])
         except SignalException as error:

@@ -17,6 +17,14 @@ from loaderspec.trainer import Trainer
 
 
 def build_trainer(config: dict[str, Any]) -> Trainer:
+    arguments = trainer_arguments(config)
+    try:
+        return Trainer(**arguments)
+    except (ValueError, FileNotFoundError) as error:
+        raise DataError(str(error)) from error
+
+
+def trainer_arguments(config: dict[str, Any]) -> dict[str, Any]:
     # A user's dataset may draw as it is made, and must come out the same on every rank.
     reproducibility.seed_all(config["seed"])
     training = train_loader(config)
@@ -37,10 +45,7 @@ def build_trainer(config: dict[str, Any]) -> Trainer:
     arguments["schedulers"] = [build(named_call("scheduler", *entry)) for entry in listed(config, "scheduler")] or None
     if parallelism := {kind: config[f"{kind}_config"] for kind in ("fsdp", "tp") if config.get(f"{kind}_config")}:
         arguments["parallelism_config"] = {**(config.get("parallelism_config") or {}), **parallelism}
-    try:
-        return Trainer(model=model, train_dataloader=training, eval_dataloader=evaluation or None, **arguments)
-    except (ValueError, FileNotFoundError) as error:
-        raise DataError(str(error)) from error
+    return {**arguments, "model": model, "train_dataloader": training, "eval_dataloader": evaluation or None}
 
 
 class _ConfigWriter(Callback):

@@ -49,7 +49,9 @@ def _classes(module: str, suffix: str = "", skip: str = "$^") -> dict[str, Targe
 def built_ins(kind: str) -> dict[str, Target]:
     if kind in ("dataset", "model"):
         stems = sorted(path.stem for path in (_PACKAGE / f"{kind}s").glob("[a-z]*.py"))
-        return {stem: Target(f"loaderspec.{kind}s.{stem}", "spec" if kind == "dataset" else "model", True) for stem in stems}
+        return {
+            stem: Target(f"loaderspec.{kind}s.{stem}", "spec" if kind == "dataset" else "model", True) for stem in stems
+        }
     if kind == "optimizer":
         return _classes("torch.optim", skip="^Optimizer") | _classes("composer.optim", skip="Scheduler")
     if kind == "scheduler":

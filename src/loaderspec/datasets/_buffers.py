@@ -6,6 +6,7 @@ from collections import deque
 from typing import Any
 
 import numpy as np
+import torch
 
 _SMALLEST_BYTES = 64 << 10
 _MOST_IDLE_BYTES = 128 << 20
@@ -45,3 +46,8 @@ def converted(values: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> 
     out = empty(values.shape if shape is None else shape, dtype)
     out[...] = values
     return out
+
+
+def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
+    """An independent copy that costs nothing until either is changed, as Composer changes labels."""
+    return getattr(tensor, "_lazy_clone", tensor.clone)()

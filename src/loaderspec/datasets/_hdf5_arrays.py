@@ -60,6 +60,9 @@ class Hdf5Reader:
 
     def array(self, file: h5py.File, path: Path, key: str) -> StoredArray:
         dataset = _find(file, path, key)
+        if dataset.file != file:
+            # An external link: its addresses are in the other file.
+            file, path, key = dataset.file, Path(dataset.file.filename), dataset.name
         properties = dataset.id.get_create_plist()
         filters = [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
         _load_filters(filters, path, key)
@@ -227,7 +230,13 @@ class _ChunkedArray(_H5pyArray):
         if self.block_rows > 1 or (not self.filters and self._index(len(rows)) is None):
             return super().take(rows)
         chunks, within = np.divmod(rows, self.chunk_shape[0])
+        raws, size = self._raw(chunks), self.chunk_bytes
+        if len(self.filters) == 1 and size == self.row_bytes and all(raws):
+            # Nothing but the inflation between one release of the GIL and the next.
+            inflated = [_inflate(raw, size) for raw in raws]
+            if all(len(row) == size for row in inflated):
+                return np.frombuffer(bytearray().join(inflated), self.stored_dtype).reshape(-1, *self.shape[1:])
         out = empty((len(rows), *self.shape[1:]), self.dtype)
-        for slot, (chunk, row, raw) in enumerate(zip(chunks.tolist(), within.tolist(), self._raw(chunks))):
+        for slot, (chunk, row, raw) in enumerate(zip(chunks.tolist(), within.tolist(), raws)):
             out[slot] = self._chunk(chunk, raw)[row]
         return out

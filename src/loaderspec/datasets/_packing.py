@@ -11,8 +11,8 @@ import numpy as np
 from tqdm import tqdm
 
 from loaderspec._errors import DataError, suggest
-from loaderspec.datasets._cache import cached, written_atomically
 from loaderspec._text_files import format_suffix, parse_json, read_lines, read_pieces
+from loaderspec.datasets._cache import cached, written_atomically
 from loaderspec.datasets._tokenizers import load_tokenizer
 
 CORPUS_VERSION = 1

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError
+from loaderspec._text_files import read_json
 from loaderspec.datasets._arrays import MappedArray, StoredArray
 from loaderspec.datasets._hdf5_arrays import Hdf5Reader, open_hdf5
-from loaderspec._text_files import read_json
 
 # llm.c's shards open with 256 int32s: one of these numbers, a version and the token count.
 _LLM_C_DTYPES = {20240520: "<u2", 20240801: "<u4"}
@@ -66,7 +66,9 @@ def _open_bin(path: Path, dtype: str | None) -> MappedArray:
     except TypeError:
         raise DataError(f"dtype {dtype!r} is not known. Use uint8, uint16, uint32, int32 or int64.") from None
     if size % stored.itemsize:
-        raise DataError(f"{path} has {size} bytes, which is no whole number of {stored}. It is truncated, or set dtype.")
+        raise DataError(
+            f"{path} has {size} bytes, which is no whole number of {stored}. It is truncated, or set dtype."
+        )
     return MappedArray(path, (size // stored.itemsize,), stored, 0)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, Literal
 
@@ -9,8 +10,8 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, check_choice, check_count
-from loaderspec.datasets._arrays import JoinedArray
-from loaderspec.datasets._buffers import converted
+from loaderspec.datasets._arrays import JoinedArray, MappedArray
+from loaderspec.datasets._buffers import converted, copy_on_write
 from loaderspec.datasets._files import Paths, find_files, fingerprint_files
 from loaderspec.datasets._hdf5_arrays import SUFFIXES, Hdf5Reader
 from loaderspec.datasets._packing import pydoc_corpus
@@ -71,6 +72,8 @@ class _Tokens(BatchDataset):
 
     def __init__(self, data: JoinedArray, reader: Hdf5Reader, facts: dict[str, Any], features: str) -> None:
         self.data, self.reader, self.facts, self.features = data, reader, facts, features
+        # A mapped gather is too quick to share out: more threads would only queue for the GIL.
+        self.most_threads = 1 if all(isinstance(part, MappedArray) for part in data.parts) else self.most_threads
         self.place = f"{data.parts[0].path}" + (f" and {len(data.parts) - 1} more" if len(data.parts) > 1 else "")
 
     def restrict(self, data_subset: str | None, num_samples: int | None) -> None:
@@ -91,11 +94,8 @@ class _Tokens(BatchDataset):
     def _gather(self, starts: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def _arrays(self, stored: np.ndarray) -> dict[str, np.ndarray]:
-        raise NotImplementedError
-
     def _batch(self, stored: np.ndarray) -> dict[str, torch.Tensor]:
-        return {name: torch.from_numpy(array) for name, array in self._arrays(stored).items()}
+        raise NotImplementedError
 
     def read(self, rows: Rows) -> dict[str, torch.Tensor]:
         return self._batch(self._gather(self._starts(rows.indices)))
@@ -153,13 +153,30 @@ class _Corpus(_Tokens):
     def _gather(self, starts: np.ndarray) -> np.ndarray:
         return self.data.windows(starts, self.length + (self.features == "cerebras"))
 
-    def _arrays(self, stored: np.ndarray) -> dict[str, np.ndarray]:
+    def _batch(self, stored: np.ndarray) -> dict[str, torch.Tensor]:
         if self.features == "cerebras":
-            inputs, labels = converted(stored[:, :-1], np.int32), converted(stored[:, 1:], np.int32)
+            inputs, labels = _tensor(stored[:, :-1], torch.int32), _tensor(stored[:, 1:], torch.int32)
         else:
-            # Two copies, because Composer shifts labels in place.
-            inputs, labels = converted(stored, np.int64), converted(stored, np.int64)
-        return {"input_ids": inputs, "attention_mask": converted(1, inputs.dtype, inputs.shape), "labels": labels}
+            inputs = _tensor(stored, torch.int64)
+            labels = copy_on_write(inputs)
+        return {
+            "input_ids": inputs,
+            "attention_mask": copy_on_write(_ones(inputs.shape, inputs.dtype)),
+            "labels": labels,
+        }
+
+
+def _tensor(values: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    # Only memory that torch allocated can be copied on write.
+    tensor = torch.empty(values.shape, dtype=dtype, device="cpu")
+    tensor.numpy()[...] = values
+    return tensor
+
+
+@lru_cache(maxsize=4)
+def _ones(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return torch.ones(shape, dtype=dtype, device="cpu")
 
 
 class _Samples(_Tokens):
@@ -187,7 +204,7 @@ class _Samples(_Tokens):
     def _gather(self, starts: np.ndarray) -> np.ndarray:
         return self.data.take(starts)
 
-    def _arrays(self, stored: np.ndarray) -> dict[str, np.ndarray]:
+    def _batch(self, stored: np.ndarray) -> dict[str, torch.Tensor]:
         dtype = np.int32 if self.features == "cerebras" else np.int64
         arrays = {name: converted(stored[:, column], dtype) for name, column in self.columns.items()}
         if self.facts.get("inverted_mask"):
@@ -200,7 +217,7 @@ class _Samples(_Tokens):
             padding = has_loss[:, ::-1].argmax(axis=1)
             arrays["attention_mask"][...] = np.arange(self.length) < self.length - padding[:, None]
             arrays["labels"] = labels
-        return arrays
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def _parse_subset(text: str | None, rows: int) -> list[range]:

@@ -38,7 +38,11 @@ class _Block(nn.Module):
         self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.project = nn.Sequential(nn.Linear(width, width), nn.Dropout(dropout))
         self.mix = nn.Sequential(
-            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width), nn.Dropout(dropout)
+            nn.LayerNorm(width),
+            nn.Linear(width, 4 * width),
+            nn.GELU(),
+            nn.Linear(4 * width, width),
+            nn.Dropout(dropout),
         )
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:

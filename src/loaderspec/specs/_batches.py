@@ -136,7 +136,9 @@ def slice_rows(batch: Any, start: int, stop: int, total: int) -> Any:
         offsets = parts[offsets_key][start : stop + 1]
         ragged[values_key] = parts[values_key][int(offsets[0]) : int(offsets[-1])]
         ragged[offsets_key] = offsets - offsets[0]
-    sliced = {key: ragged[key] if key in ragged else slice_rows(part, start, stop, total) for key, part in parts.items()}
+    sliced = {
+        key: ragged[key] if key in ragged else slice_rows(part, start, stop, total) for key, part in parts.items()
+    }
     piece = rebuild(batch, sliced)
     # A fast tokenizer's BatchEncoding keeps one Encoding a row beside its tensors.
     if getattr(piece, "_encodings", None) is not None:

@@ -32,6 +32,8 @@ class BatchDataset(Dataset[Any]):
     collate_fn: Callable[[list[Any]], Any] | None = None
     # Whether `read` uses the rows' keys.
     is_random = False
+    # The prefetch threads that are worth starting, if there are cores for them.
+    most_threads = 8
 
     def __len__(self) -> int:
         raise NotImplementedError

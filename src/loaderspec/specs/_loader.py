@@ -80,14 +80,13 @@ class Loader(DataLoader[Any]):
         self._forget_runtime()
         super().__init__(
             (),  # type: ignore[arg-type]
-            sampler=LoaderSampler(self),
             drop_last=spec.drop_last,
             collate_fn=spec.collate_fn,
             worker_init_fn=spec.worker_init_fn,
             generator=spec.generator,
             pin_memory=pin_memory,
         )
-        # DataLoader forbids a sampler beside an IterableDataset, and setting the dataset afterwards.
+        # Set past DataLoader, which would wrap some datasets and batch the sampler.
         self.__dict__.update(dataset=spec.dataset, batch_sampler=None)
         self.num_workers = check_count("num_workers", num_workers, least=0)
         self.prefetch_factor: int = check_count("prefetch_factor", prefetch_factor, least=0)
@@ -99,11 +98,11 @@ class Loader(DataLoader[Any]):
         self._live: Any = lambda: None
 
     def __getstate__(self) -> dict[str, Any]:
-        unsent = ("_built", "_primed", "_live", "_driver", "_adapter", "_step", "sampler")
+        unsent = ("_built", "_primed", "_live", "_driver", "_adapter", "_step")
         return {name: value for name, value in self.__dict__.items() if name not in unsent}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _driver=None, _step=None, sampler=LoaderSampler(self))
+        self.__dict__.update(state, _driver=None, _step=None)
         self._forget_runtime()
 
     @property
@@ -132,6 +131,15 @@ class Loader(DataLoader[Any]):
         """DataLoader's constructor assigns this; afterwards DataLoader itself refuses."""
 
     @property
+    def sampler(self) -> LoaderSampler:  # type: ignore[override]
+        # Made on demand: a stored one would form a cycle, and keep a dropped Loader's workers alive.
+        return LoaderSampler(self)
+
+    @sampler.setter
+    def sampler(self, _: object) -> None:
+        """As for `batch_size`."""
+
+    @property
     def epoch(self) -> int:
         """The epoch of the pass under way, or else of the next."""
         if self._running():
@@ -143,6 +151,11 @@ class Loader(DataLoader[Any]):
     def real_rows(self) -> int:
         """The real rows in the batch last handed out: 0 when it is filler."""
         return 0 if self._step is None else self._step.count
+
+    @property
+    def global_rows(self) -> int:
+        """The rows of all ranks in the step last handed out."""
+        return 0 if self._step is None else self._step.stop - self._step.start
 
     @property
     def _source(self) -> Any:

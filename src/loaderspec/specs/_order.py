@@ -11,7 +11,8 @@ from loaderspec.specs._permutation import permute
 
 ORDER_VERSION = 1
 
-Mode = Literal["train", "eval", "predict"]
+# "source" is a part of a mixture, which has no batches of its own.
+Mode = Literal["train", "eval", "predict", "source"]
 
 
 class OrderRequest(NamedTuple):

@@ -1,6 +1,5 @@
 """The sampler that trainers expect to find on a DataLoader."""
 
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,8 +10,7 @@ class LoaderSampler(DistributedSampler[int]):
     """Tells Composer and Lightning that the Loader shards itself, without padding, and passes on `set_epoch`."""
 
     def __init__(self, loader: Any) -> None:
-        # Weak, so that dropping a Loader ends its workers at once.
-        self._loader = weakref.proxy(loader)
+        self._loader = loader
 
     def __getattr__(self, name: str) -> Any:
         if name in ("rank", "seed", "epoch", "drop_last"):

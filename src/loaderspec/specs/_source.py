@@ -20,7 +20,6 @@ Batches = Generator[tuple[Step, Any], None, None]
 
 _ROWS_PLANNED_AT_ONCE = 8192
 _STEPS_PLANNED_AT_ONCE = 256
-_MOST_THREADS = 8
 
 
 class Position(NamedTuple):
@@ -99,7 +98,7 @@ class IndexedSource:
         if settings.num_workers and (wants_processes or not self.reader.thread_safe):
             yield from self._started_workers().run(steps)
         elif self.reader.thread_safe and settings.prefetch_factor:
-            threads = settings.num_workers or min(usable_cores(), _MOST_THREADS)
+            threads = settings.num_workers or min(usable_cores(), spec.dataset.most_threads)
             read = self._read_pinned if settings.pin_memory else self.reader.many
             with closing(map_ahead(read, steps, threads, settings.prefetch_factor)) as batches:
                 yield from ((step, finish(batch)) for step, batch in batches)

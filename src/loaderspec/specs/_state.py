@@ -21,9 +21,7 @@ def write_state(seed: int, position: Position, order: str, fingerprint: dict[str
     return state
 
 
-def read_state(
-    state: Mapping[str, Any], order: str, fingerprint: dict[str, Any], strict: bool
-) -> tuple[int, Position]:
+def read_state(state: Mapping[str, Any], order: str, fingerprint: dict[str, Any], strict: bool) -> tuple[int, Position]:
     """The seed and position to go on from."""
     if not isinstance(state, Mapping) or "version" not in state:
         raise DataError("This is not a Loader's state: it has no 'version'. Pass what state_dict() returned.")

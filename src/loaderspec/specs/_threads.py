@@ -14,7 +14,7 @@ _Result = TypeVar("_Result")
 
 # Handing over a result costs tens of microseconds, so quick reads travel in groups that take about this long.
 _GROUP_SECONDS = 0.002
-_LARGEST_GROUP = 16
+_LARGEST_GROUP = 64
 
 
 def usable_cores() -> int:

@@ -98,10 +98,11 @@ def _unchanged(result: Any) -> Any:
 class _Tasks:
     """A sampler whose tasks change from pass to pass while the workers stay."""
 
-    current: Iterable[Any] = ()
+    current: Iterator[Any] = iter(())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.current)
+        while (task := next(self.current, None)) is not None:
+            yield task
 
 
 def _shut_down(loader: Any) -> None:
@@ -145,7 +146,7 @@ class Workers:
         self.close = Finalize(self, _shut_down, args=(self._loader,), exitpriority=20)
 
     def run(self, tasks: Iterable[Any] = ()) -> Generator[Any, None, None]:
-        self._tasks.current = tasks
+        self._tasks.current = iter(tasks)
         try:
             for result in self._loader:
                 if isinstance(result, _Failure):
@@ -161,9 +162,12 @@ class Workers:
                     "top level of a module, or set num_workers=0."
                 ) from error
             raise WorkerError(
-                f"A worker process died: {str(error.__cause__ or error).strip() or type(error).__name__}. It may have "
-                "run out of memory or crashed in native code; num_workers=0 shows where."
+                f"A worker process died: {str(error.__cause__ or error).strip('. ') or type(error).__name__}. It may "
+                "have run out of memory or crashed in native code; num_workers=0 shows where."
             ) from error
+        finally:
+            # The tasks refer to our owner, which could otherwise never be collected.
+            self._tasks.current = iter(())
 
     @property
     def alive(self) -> bool:

@@ -61,7 +61,7 @@ class Trainer(composer.Trainer):
             callbacks.insert(0, SpecCallback(strict_resume))
         super().__init__(
             train_dataloader=train_data,
-            eval_dataloader=self._evaluators(eval_dataloader),
+            eval_dataloader=self._evaluators(eval_dataloader, composer_kwargs.get("eval_subset_num_batches", -1)),
             accumulate_train_batch_on_tokens=self._weighs_by_tokens(train_data),
             **with_safe_saver({**composer_kwargs, "callbacks": callbacks}),
         )
@@ -89,7 +89,7 @@ class Trainer(composer.Trainer):
             data = Loader(data._replace(drop_last=False), size, **self._loader_options)
         return (getattr(data, "_adapter", None) or to_dataspec(data)) if isinstance(data, Loader) else data
 
-    def _evaluators(self, given: Any) -> Any:
+    def _evaluators(self, given: Any, subset_num_batches: int) -> Any:
         labelled = {"eval": given} if isinstance(given, (DataloaderSpec, Loader, LoaderData)) else given
         # A dict may also be Composer's own: the arguments of a DataSpec.
         if not isinstance(labelled, Mapping) or not any(
@@ -98,11 +98,20 @@ class Trainer(composer.Trainer):
             if isinstance(given, (list, tuple)) and any(isinstance(item, DataloaderSpec) for item in given):
                 raise DataError("Several evaluation specs need labels. Pass a dict: {label: spec}.")
             return given
-        size = self._eval_microbatch_size
-        return [
-            Evaluator(label=label, dataloader=self._eval_data(data), device_eval_microbatch_size=size)
-            for label, data in labelled.items()
-        ]
+        evaluators = []
+        for label, source in labelled.items():
+            data = self._eval_data(source)
+            # Composer takes a stream without a length to be endless, unless it is given a limit.
+            unlimited = subset_num_batches == -1 and isinstance(data, LoaderData) and data.dataloader._is_stream
+            evaluators.append(
+                Evaluator(
+                    label=label,
+                    dataloader=data,
+                    subset_num_batches=2**31 if unlimited and data.dataloader._source.stream.size is None else None,
+                    device_eval_microbatch_size=self._eval_microbatch_size,
+                )
+            )
+        return evaluators
 
     def fit(self, *, train_dataloader: Any = None, eval_dataloader: Any = None, **kwargs: Any) -> None:
         """Train. A run that autoresumed at its end returns at once, so the same command can always be run again."""
@@ -114,12 +123,12 @@ class Trainer(composer.Trainer):
         if train_dataloader is not None:
             kwargs["train_dataloader"] = self._train_data(train_dataloader)
             self.accumulate_train_batch_on_tokens = self._weighs_by_tokens(kwargs["train_dataloader"])
-        super().fit(eval_dataloader=self._evaluators(eval_dataloader), **kwargs)
+        evaluators = self._evaluators(eval_dataloader, kwargs.get("eval_subset_num_batches", -1))
+        super().fit(eval_dataloader=evaluators, **kwargs)
 
     def eval(self, eval_dataloader: Any = None, subset_num_batches: int = -1) -> None:
         """Evaluate on each row exactly once."""
-        evaluators = self._evaluators(eval_dataloader)
-        super().eval(evaluators, subset_num_batches)
+        super().eval(self._evaluators(eval_dataloader, subset_num_batches), subset_num_batches)
 
     def predict(self, dataloader: Any, subset_num_batches: int = -1, *, return_outputs: bool = True) -> list[Any]:
         """This rank's outputs for each step, in the dataset's order. A step that left it no rows gives zero rows."""

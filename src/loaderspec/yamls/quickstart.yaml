@@ -5,7 +5,7 @@ variables:
 
 run_name: quickstart
 seed: 17
-max_duration: 600ba
+max_duration: 400ba
 global_train_batch_size: 32
 device_train_microbatch_size: 8
 

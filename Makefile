@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+# uv is much quicker; pip is the fallback where only it knows the package index.
+define install
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '$(1)' \
+		|| $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '$(1)'
+	touch $@
+endef
+
+.PHONY: quickstart test lint benchmarks
+
+quickstart: .venv/.base
+	$(BIN)/loaderspec train -n 2 quickstart
+
+test: .venv/.all lint
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+lint: .venv/.all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check src tests benchmarks scripts
+	$(BIN)/mypy
+
+benchmarks: .venv/.all
+	$(BIN)/python benchmarks/run.py $(SUITES)
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+
+.venv/.base: pyproject.toml constraints.txt | $(BIN)/uv
+	$(call install,.)
+
+.venv/.all: pyproject.toml constraints.txt | $(BIN)/uv
+	$(call install,.[text$(comma)hdf5$(comma)plots$(comma)dev])
+
+comma := ,

@@ -1,0 +1,75 @@
+"""What a suite declares, and how one of its functions is measured in a process of its own.
+
+A suite is a module with `prepare(folder)`, and functions marked `@contender` or `@table`. It imports packages only
+inside functions, because each contender runs in its own environment.
+"""
+
+import importlib
+import json
+import sys
+import time
+from pathlib import Path
+
+SECONDS = 2.5
+CONTENDERS, TABLES = [], []
+
+
+def contender(work, name, environment=None, settings=({},)):
+    """Marks a function that returns a function, which yields the rows of each batch of one pass."""
+
+    def mark(function):
+        CONTENDERS.append((function, work, name, environment, settings))
+        return function
+
+    return mark
+
+
+def table(title, environment=None, settings=({},)):
+    """Marks a function that returns one row of a table, as a dict, for each of `settings`."""
+
+    def mark(function):
+        TABLES.append((function, title, environment, settings))
+        return function
+
+    return mark
+
+
+def workers(*counts):
+    return [{"workers": count} for count in counts]
+
+
+def torch_loader(dataset, batch_size, workers, **options):
+    from torch.utils.data import DataLoader
+
+    options = {"shuffle": True, "drop_last": True, **options}
+    return DataLoader(dataset, batch_size, num_workers=workers, persistent_workers=workers > 0, **options)
+
+
+def passes(batches, rows):
+    return lambda: (rows(batch) if callable(rows) else rows for batch in batches)
+
+
+def rows_per_second(one_pass):
+    def run():
+        rows, began = 0, time.perf_counter()
+        while True:
+            for count in one_pass():
+                rows += count
+                if (elapsed := time.perf_counter() - began) > SECONDS:
+                    return rows / elapsed
+
+    # The first run starts workers and warms caches.
+    run()
+    return run()
+
+
+def memory(field="RssAnon"):
+    """In MiB. RssAnon is private memory now; VmHWM is the peak of all resident memory."""
+    [line] = [line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field)]
+    return int(line.split()[1]) / 1024
+
+
+if __name__ == "__main__":
+    suite, name, folder, setting = sys.argv[1:]
+    result = getattr(importlib.import_module(suite), name)(Path(folder), **json.loads(setting))
+    print("\nRESULT", json.dumps(rows_per_second(result) if callable(result) else result), flush=True)

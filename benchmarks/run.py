@@ -1,0 +1,91 @@
+"""Run benchmark suites beside their peers, and rewrite the tables and chart in docs/benchmarks.md."""
+
+import argparse
+import importlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import harness
+import report
+
+HERE = Path(__file__).absolute().parent
+SUITES = sorted(path.stem.removeprefix("suite_") for path in HERE.glob("suite_*.py"))
+REPEATS = 3
+# Each line is one install command. The peers pin versions that conflict with ours and with one another's.
+ENVIRONMENTS = {
+    "tokens": ["torch==2.7.0 litdata==0.2.76 grain==0.2.19"],
+}
+
+
+def python_of(environment):
+    if environment is None:
+        return sys.executable
+    folder = HERE.parent / ".peers" / environment
+    python, done, commands = folder / "bin/python", folder / "installed.txt", ENVIRONMENTS[environment]
+    if not done.exists() or done.read_text() != str(commands):
+        uv = [sys.executable, "-m", "uv", "--quiet"]
+        subprocess.run([*uv, "venv", "--clear", "--python", sys.executable, folder], check=True)
+        for command in commands:
+            subprocess.run([*uv, "pip", "install", "--python", python, *command.split()], check=True)
+        done.write_text(str(commands))
+    return python
+
+
+def call(function, environment, folder, setting):
+    command = [python_of(environment), HERE / "harness.py", function.__module__, function.__name__, folder]
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS")}
+    variables["LOADERSPEC_CACHE"] = str(folder / "cache")
+    done = subprocess.run([*command, json.dumps(setting)], capture_output=True, text=True, env=variables, cwd=folder)
+    if "\nRESULT " not in done.stdout:
+        sys.exit(f"{function.__name__} {setting} failed:\n{done.stderr[-3000:]}")
+    result = json.loads(done.stdout.rpartition("\nRESULT ")[2].splitlines()[0])
+    print(f"{function.__name__} {setting}: {result}", flush=True)
+    return result
+
+
+def run_suite(name, repeats):
+    harness.CONTENDERS.clear()
+    harness.TABLES.clear()
+    suite = importlib.import_module(f"suite_{name}")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        suite.prepare(folder)
+        os.sync()
+        entries = []
+        for function, work, label, environment, settings in harness.CONTENDERS:
+            tried = [(call(function, environment, folder, setting), setting) for setting in settings]
+            rate, setting = max(tried, key=lambda entry: entry[0])
+            entries.append(({"work": work, "name": label, "setting": setting}, [rate], function, environment))
+        # In rounds, so that a slow spell of the machine falls on all contenders alike.
+        for _ in range(repeats - 1):
+            for entry, rates, function, environment in entries:
+                rates.append(call(function, environment, folder, entry["setting"]))
+        tables = {}
+        for function, title, environment, settings in harness.TABLES:
+            tables.setdefault(title, []).extend(call(function, environment, folder, setting) for setting in settings)
+    rates = [{**entry, "rate": round(statistics.median(rates), 1)} for entry, rates, *_ in entries]
+    return {"machine": report.machine(), "repeats": repeats, "rates": rates, "tables": tables}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; all by default")
+    parser.add_argument("--repeats", type=int, default=REPEATS)
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    path = HERE / "results.json"
+    for name in options.suites or SUITES:
+        result = run_suite(name, options.repeats)
+        results = {**(json.loads(path.read_text()) if path.exists() else {}), name: result}
+        path.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+        report.write(results)
+
+
+if __name__ == "__main__":
+    main()

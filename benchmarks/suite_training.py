@@ -1,0 +1,111 @@
+"""Whole training runs, with the plugin and with stock Composer."""
+
+import multiprocessing
+import os
+import socket
+import time
+
+from harness import table
+
+
+def prepare(folder):
+    """The runs make their own data."""
+
+
+def on_ranks(world, function):
+    """Rank 0's result of `function`, run in forked processes."""
+    import loaderspec.config._build  # noqa: F401
+
+    context = multiprocessing.get_context("fork")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    results = context.SimpleQueue()
+
+    def main(rank):
+        import torch
+
+        torch.set_num_threads(max(1, os.cpu_count() // world))
+        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
+        os.environ.update(NODE_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        result = None
+        try:
+            result = function()
+        finally:
+            if rank == 0:
+                results.put(result)
+
+    processes = [context.Process(target=main, args=(rank,)) for rank in range(world)]
+    for process in processes:
+        process.start()
+    result = results.get()
+    for process in processes:
+        process.join()
+    return result
+
+
+def quickstart_trainer(stock, *overrides):
+    """The quickstart, or its model, optimizer and dataset behind Composer's own sampler and Trainer."""
+    import composer
+    import torch
+
+    from loaderspec.config._build import trainer_arguments
+    from loaderspec.config._load import load_config
+    from loaderspec.trainer import Trainer
+
+    quiet = ["save_folder=null", "autoresume=false", "progress_bar=false", "eval_loader=null", "eval_interval=1"]
+    arguments = trainer_arguments(load_config("quickstart", [*quiet, *overrides]))
+    if not stock:
+        return Trainer(**arguments)
+    dataset, size = arguments["train_dataloader"].dataset, arguments.pop("global_train_batch_size")
+    sampler = composer.utils.dist.get_sampler(dataset, shuffle=True, drop_last=True)
+    loader = torch.utils.data.DataLoader(dataset, size // sampler.num_replicas, sampler=sampler, drop_last=True)
+    return composer.Trainer(**{**arguments, "train_dataloader": loader})
+
+
+@table("The whole quickstart on 1 and 2 ranks", settings=[{"stock": False}, {"stock": True}])
+def one_seed_one_run(folder, stock):
+    import composer
+
+    def run():
+        trainer, losses = quickstart_trainer(stock), []
+
+        class Recorder(composer.Callback):
+            def batch_end(self, state, logger):
+                losses.append(round(state.total_loss_dict["loss/train/total"], 4))
+
+        trainer.state.callbacks.append(Recorder())
+        trainer.fit()
+        return losses, [parameter.detach().numpy() for parameter in trainer.state.model.parameters()]
+
+    (one, first), (two, second) = on_ranks(1, run), on_ranks(2, run)
+    return {
+        "Trainer": "stock Composer" if stock else "loaderspec",
+        "Largest loss difference": f"{max(abs(a - b) for a, b in zip(one, two)):.4f}",
+        "Largest weight difference": f"{max(abs(a - b).max() for a, b in zip(first, second)):.1e}",
+        "_losses": {"1 rank": one, "2 ranks": two},
+    }
+
+
+@table("Resuming a Trainer", settings=[{"step": 10}, {"step": 10**6}])
+def resuming(folder, step):
+    import torch
+    from composer.models import ComposerClassifier
+
+    from loaderspec import Trainer
+    from loaderspec.datasets import synthetic
+
+    def trainer(**options):
+        model, spec = ComposerClassifier(torch.nn.Linear(8, 2), 2), synthetic.spec(10**9, 8)
+        return Trainer(model=model, train_dataloader=spec, global_train_batch_size=32, progress_bar=False, **options)
+
+    # Move the clock rather than train a million steps.
+    earlier = trainer(save_folder=str(folder / str(step)))
+    earlier.state.timestamp = earlier.state.timestamp.copy(batch=step - 1, batch_in_epoch=step - 1)
+    earlier.fit(duration="1ba")
+    times = []
+    for _ in range(5):
+        began = time.perf_counter()
+        trainer(load_path=earlier.saved_checkpoints[-1]).fit(duration="1ba")
+        times.append(time.perf_counter() - began)
+    return {"From step": f"{step:,}", "Load and train one step, ms (median of 5)": round(sorted(times)[2] * 1e3)}
