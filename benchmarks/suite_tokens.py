@@ -154,15 +154,19 @@ def h5py_samples(folder, workers):
 def scaling(folder, name):
     import loaderspec.datasets.tokens  # noqa: F401
 
-    before, began = memory(), time.perf_counter()
-    loader = our_loader(folder / name, max_seq_len=LENGTH)
-    batches = iter(loader)
-    next(batches)
-    first = time.perf_counter() - began
+    before, times = memory(), []
+    for _ in range(5):
+        loader = batches = None
+        began = time.perf_counter()
+        loader = our_loader(folder / name, max_seq_len=LENGTH)
+        batches = iter(loader)
+        next(batches)
+        times.append(time.perf_counter() - began)
+    first = sorted(times)[2]
     most = max(memory() for step, _ in enumerate(batches) if step % 100 == 0)
     return {
         "Rows": f"{len(loader.dataset):,}",
-        "First batch, ms": round(first * 1e3, 1),
+        "Open and first batch, ms (median of 5)": round(first * 1e3, 1),
         "Private memory added, MiB": round(most - before),
     }
 

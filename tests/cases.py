@@ -4,7 +4,19 @@ import h5py
 import numpy as np
 from support import Noisy, spec_of, write_h5
 
-from loaderspec.datasets import hdf5, mixture, stream, synthetic, tokens
+from loaderspec.datasets import (
+    bert,
+    bucketed,
+    classification,
+    hdf5,
+    huggingface,
+    mixture,
+    stream,
+    synthetic,
+    t5,
+    tokens,
+    translation,
+)
 
 CASES = {}
 
@@ -59,3 +71,81 @@ def noisy_rows():
 @case
 def stream_rows(folder):
     return stream.spec(noisy_rows, shuffle_buffer=8, drop_last=False)
+
+
+WORDS = [f"w{index}" for index in range(40)]
+SENTENCES = [" ".join(WORDS[start : start + 3 + start * 7 % 11]) for start in range(23)]
+
+
+def write_lines(path, lines):
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    return path
+
+
+def wordpiece_file(folder):
+    return write_lines(folder / "vocab.txt", ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, "##s", "it's"])
+
+
+def pairs_file(folder):
+    return write_lines(folder / "pairs.tsv", ["src\ttgt", *map("\t".join, zip(SENTENCES, SENTENCES[::-1]))])
+
+
+@case
+def translation_bucketed(folder):
+    return translation.spec(pairs_file(folder), min_freq=1, drop_last=False)
+
+
+@case
+def translation_by_tokens(folder):
+    return translation.spec(pairs_file(folder), min_freq=1, max_tokens=40)
+
+
+@case
+def mixture_of_padded(folder):
+    first, reversed_words = translation.spec(pairs_file(folder), min_freq=1), translation.SimpleVocab(1)
+    reversed_words.build_vocab(WORDS[::-1])
+    return mixture.spec(
+        [first, translation.spec(folder / "pairs.tsv", tgt_col="src", src_vocab=reversed_words, min_freq=1)],
+        weights=[1, 1],
+        drop_last=False,
+    )
+
+
+@case
+def bucketed_rows(folder):
+    rows = [np.arange(1, 2 + index * 7 % 11) + index for index in range(23)]
+    return bucketed.spec(rows, lengths=list(map(len, rows)), pad_values=0, drop_last=False)
+
+
+@case
+def bert_text(folder):
+    text = write_lines(folder / "text.txt", SENTENCES)
+    return bert.spec(text, vocab_file=wordpiece_file(folder), max_seq_len=11, mask_whole_word=True, drop_last=False)
+
+
+@case
+def t5_pieces(folder):
+    vocabulary = write_lines(folder / "pieces.vocab", ["<pad>", "<unk>", "<s>", "</s>", *WORDS])
+    options = {"max_seq_len": 16, "noise_density": 0.4, "mean_span_length": 2, "drop_last": False}
+    return t5.spec(write_lines(folder / "text.txt", SENTENCES), vocab_file=vocabulary, **options)
+
+
+@case
+def classification_pairs(folder):
+    rows = [f"{text}\tw1\t{index % 2}" for index, text in enumerate(SENTENCES)]
+    path = write_lines(folder / "rows.tsv", ["sentence1\tsentence2\tlabel", *rows])
+    return classification.spec(path, tokenizer=wordpiece_file(folder), drop_last=False)
+
+
+@case
+def huggingface_rows(folder):
+    from datasets import Dataset
+
+    ids = [list(range(index + 1, index + 2 + index % 5)) for index in range(30)]
+    columns = {
+        "input_ids": ids,
+        "attention_mask": [[1] * len(row) for row in ids],
+        "label": range(30),
+        "name": WORDS[:30],
+    }
+    return huggingface.spec(Dataset.from_dict(columns).shuffle(seed=0).select(range(23)), drop_last=False)

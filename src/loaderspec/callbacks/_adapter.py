@@ -116,7 +116,7 @@ class LoaderData(DataSpec):
         return self._level(microbatches if self.loader.real_rows else microbatches[:1])
 
     def _cut(self, batch: Any, size: int) -> tuple[list[Any], list[int]]:
-        split_fn = self.loader.spec.split_fn or split_batch
+        split_fn = self.loader.spec.split_fn
         trim = getattr(split_fn, "trim_padding", None)
         by_size = split_fn is split_batch or trim is not None
         try:

@@ -123,8 +123,9 @@ class SpecCallback(Callback):
         self._snapshot = None
 
     def before_backward(self, state: State, logger: Logger) -> None:
-        microbatch = self._train and self._train.microbatch
-        if microbatch and (not microbatch.rows or (self._train.token_counter and not microbatch.tokens)):
+        if self._train is None or (microbatch := self._train.microbatch) is None:
+            return
+        if not microbatch.rows or (self._train.token_counter and not microbatch.tokens):
             state.loss = finite_loss(state.loss, state.outputs, state.model)
 
     def after_backward(self, state: State, logger: Logger) -> None:

@@ -44,7 +44,7 @@ def launch(processes: int, arguments: Sequence[str]) -> int:
 
 
 def _explain(statuses: dict[int, int], folder: Path) -> int:
-    # The others' errors are only that their peer has gone, so a death without a report, or else the first, is the cause.
+    # Later errors only say that a peer has gone, so the cause is the first one, or a death without a report.
     killed = {rank: -status for rank, status in statuses.items() if status < 0 and -status != signal.SIGTERM}
     reports = sorted(folder.glob("*.error"))
     if reports and (not killed or "Error: " in reports[0].read_text()[:32]):

@@ -79,7 +79,7 @@ def _summarise(trainer: Any, steps: int, seconds: float) -> None:
     for label, metrics in state.eval_metrics.items():
         for name, metric in metrics.items():
             # Every rank computes: a metric may gather.
-            value = metric.compute() if metric.update_called else None
+            value: Any = metric.compute() if metric.update_called else None
             if hasattr(value, "numel") and value.numel() == 1:
                 _say(f"  metrics/{label}/{name}: {float(value):.4f}")
     if trainer.saved_checkpoints:

@@ -30,7 +30,7 @@ def trainer_arguments(config: dict[str, Any]) -> dict[str, Any]:
     training = train_loader(config)
     evaluation = eval_loaders(config, training.spec)
     reproducibility.seed_all(config["seed"])
-    from_data = getattr(training.dataset, "model_options", dict)()
+    from_data: dict[str, Any] = getattr(training.dataset, "model_options", dict)()
     model = build(named_call("model", config["model"], "model"), **from_data)
     if not isinstance(model, ComposerModel):
         raise DataError(

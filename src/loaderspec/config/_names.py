@@ -47,11 +47,11 @@ def _classes(module: str, suffix: str = "", skip: str = "$^") -> dict[str, Targe
 
 @cache
 def built_ins(kind: str) -> dict[str, Target]:
-    if kind in ("dataset", "model"):
-        stems = sorted(path.stem for path in (_PACKAGE / f"{kind}s").glob("[a-z]*.py"))
-        return {
-            stem: Target(f"loaderspec.{kind}s.{stem}", "spec" if kind == "dataset" else "model", True) for stem in stems
-        }
+    modules = [f"loaderspec.{kind}s.{path.stem}" for path in sorted((_PACKAGE / f"{kind}s").glob("[a-z]*.py"))]
+    if kind == "dataset":
+        return {module.rpartition(".")[2]: Target(module, "spec", True) for module in modules}
+    if kind == "model":
+        return {name: Target(module, name, True) for module in modules for name in exported_names(module)}
     if kind == "optimizer":
         return _classes("torch.optim", skip="^Optimizer") | _classes("composer.optim", skip="Scheduler")
     if kind == "scheduler":

@@ -75,3 +75,20 @@ def fingerprint_files(files: Sequence[Path]) -> str:
                 stream.seek(max(0, size - _PROBE_BYTES) * probe // (probes - 1))
                 hasher.update(stream.read(_PROBE_BYTES))
     return hasher.hexdigest()[:16]
+
+
+def cache_key(files: Sequence[Path]) -> list[Any]:
+    """Names derived data. Where the fingerprint only samples the content, the dates catch an edit that it misses."""
+    stats = [file.stat() for file in files]
+    dates = [stat.st_mtime_ns for stat in stats] if sum(stat.st_size for stat in stats) > _FINGERPRINT_BYTES else []
+    return [fingerprint_files(files), [file.suffixes[-2:] for file in files], dates]
+
+
+def find_split_files(path: Paths, *suffix_groups: tuple[str, ...]) -> list[Path]:
+    """Like `find_files`, but a folder must not hold both training and held-out data."""
+    files = find_files(path, *suffix_groups, key=natural)
+    kinds = {re.split(r"[^a-z]", file.name.lower())[0] for file in files}
+    is_folder = isinstance(path, (str, os.PathLike)) and Path(path).expanduser().is_dir()
+    if is_folder and "train" in kinds and kinds & {"dev", "val", "valid", "validation", "test"}:
+        raise DataError(f"{path} holds several splits ({listing(file.name for file in files)}). Name the file to read.")
+    return files

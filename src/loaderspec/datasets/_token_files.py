@@ -19,7 +19,7 @@ _LLM_C_HEADER = 1024
 def open_tokens(path: Path, reader: Hdf5Reader, dtype: str | None, facts: dict[str, Any]) -> StoredArray:
     """One file's tokens. What the file says of itself is added to `facts`."""
     if path.suffix.lower() == ".bin":
-        array = _open_bin(path, dtype)
+        array: StoredArray = _open_bin(path, dtype)
     elif path.suffix.lower() == ".npy":
         array = _open_npy(path)
     else:

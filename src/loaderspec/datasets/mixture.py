@@ -151,7 +151,7 @@ class _Mixture(BatchDataset):
         return f"source {source}: {locate(self.specs[source].dataset, row) or f'row {row}'}"
 
     def model_options(self) -> dict[str, Any]:
-        options = [getattr(item.dataset, "model_options", dict)() for item in self.specs]
+        options: list[Any] = [getattr(item.dataset, "model_options", dict)() for item in self.specs]
         return {
             name: max(found.get(name) or 0 for found in options) if isinstance(value, int) else value
             for name, value in options[0].items()

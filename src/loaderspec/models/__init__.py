@@ -1,1 +1,1 @@
-"""The small models that the recipes need: one module each, whose `model()` signature is its YAML schema."""
+"""The small models that the recipes need: each public function is a YAML name, and its signature the schema."""

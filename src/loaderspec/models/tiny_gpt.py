@@ -10,12 +10,12 @@ from torch.nn import functional
 
 from loaderspec._errors import DataError
 
-__all__ = ["model"]
+__all__ = ["tiny_gpt"]
 
 _IGNORED = -100
 
 
-def model(
+def tiny_gpt(
     *,
     vocab_size: int,
     max_seq_len: int,

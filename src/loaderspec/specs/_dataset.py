@@ -18,7 +18,7 @@ IGNORED = -100
 
 
 class Deferred(partial[Any]):
-    """The last, quick step in making a batch. The thread that uses the batch takes it, so the result is in its cache."""
+    """The last, quick step in making a batch, left to the thread that uses it so that the result is in its cache."""
 
 
 def finish(batch: Any) -> Any:
@@ -84,4 +84,4 @@ class BatchDataset(Dataset[Any]):
 
 
 def order_of(dataset: Any, request: OrderRequest) -> Order:
-    return dataset.make_order(request) if isinstance(dataset, BatchDataset) else Order(len(dataset), request)
+    return dataset.make_order(request) if hasattr(dataset, "make_order") else Order(len(dataset), request)

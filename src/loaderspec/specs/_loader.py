@@ -307,7 +307,8 @@ class Loader(DataLoader[Any]):
     @property
     def output_schema(self) -> dict[str, Field]:
         """Each field's dtype and shape, by dotted name, as handed out."""
-        batch = prepare(*self._source.probe(), self.device, self.spec.prefetch_fn)
+        step, batch = self._source.probe()
+        batch = prepare(step, batch, self.device, self.spec.prefetch_fn)
         return schema_of(batch, getattr(self.dataset, "pad_values", ()))
 
 

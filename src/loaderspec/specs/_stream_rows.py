@@ -60,7 +60,8 @@ class StreamRows:
         self.opening: list[str] = []
         self._waiting: list[Any] = []
         self._iterator: Iterator[Any] | None = None
-        self._initial_state = self._own_state()
+        # A Hugging Face stream reports where its last reader stopped, but starts over unless it is given a state.
+        self._initial_state = None if hasattr(stream.source, "cast_column") else self._own_state()
         self._buffer_start: dict[str, Any] = {}
 
     def _own_state(self) -> Any:
@@ -94,7 +95,7 @@ class StreamRows:
 
     def _refill(self, wanted: int) -> bool:
         start = self.read
-        self._buffer_start = {"read": start, "state": self._own_state()}
+        self._buffer_start = {"read": start, "state": self._own_state() if start else self._initial_state}
         rows: list[Any] = []
         while len(rows) < (self.buffer if self.buffer > 1 else wanted) and (row := self._next()) is not _END:
             rows.append(row)

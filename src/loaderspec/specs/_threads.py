@@ -26,7 +26,7 @@ def usable_cores() -> int:
 def map_ahead(
     function: Callable[[list[_Task]], Iterator[_Result]], tasks: Iterator[_Task], threads: int, depth: int
 ) -> Generator[_Result, None, None]:
-    """The results of `function` on groups of `tasks`, with `depth` groups in hand per thread. An error arrives in its turn."""
+    """The results of `function` on groups of `tasks`, `depth` groups ahead per thread. An error arrives in its turn."""
     group_size = 1
 
     def run(group: list[_Task]) -> tuple[list[_Result], Exception | None]:
@@ -38,7 +38,7 @@ def map_ahead(
         except Exception as error:
             return results, error
         each = (time.perf_counter() - began) / len(group)
-        group_size = max(1, min(_LARGEST_GROUP, int(_GROUP_SECONDS / max(each, 1e-9))))
+        group_size = max(1, min(_LARGEST_GROUP, 2 * len(group), int(_GROUP_SECONDS / max(each, 1e-9))))
         return results, None
 
     pool = ThreadPoolExecutor(threads, thread_name_prefix="loaderspec")

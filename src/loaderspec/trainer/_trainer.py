@@ -49,7 +49,7 @@ class Trainer(composer.Trainer):
         if "GROUP_RANK" in os.environ:
             os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])
         self._train_batch_size, self._eval_batch_size = global_train_batch_size, global_eval_batch_size
-        self._loader_options = {"num_workers": num_workers, "prefetch_factor": prefetch_factor}
+        self._loader_options: dict[str, Any] = {"num_workers": num_workers, "prefetch_factor": prefetch_factor}
         self._max_bad_rows, self._by_tokens = max_bad_rows, accumulate_train_batch_on_tokens
         microbatch_size = composer_kwargs.get("device_train_microbatch_size")
         self._eval_microbatch_size = device_eval_microbatch_size or microbatch_size

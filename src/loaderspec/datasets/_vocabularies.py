@@ -1,0 +1,177 @@
+"""Word and SentencePiece vocabularies for translation."""
+
+import base64
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from loaderspec._errors import DataError, MissingFileError, import_extra
+from loaderspec._text_files import read_json
+from loaderspec.datasets._cache import written_atomically
+
+VOCABULARY_VERSION = 1
+_SPECIALS = {"pad": "<pad>", "unk": "<unk>", "sos": "<sos>", "eos": "<eos>"}
+
+
+class Vocabulary:
+    pad_idx: int
+    unk_idx: int
+    sos_idx: int
+    eos_idx: int
+
+    def __init__(self, config: Any = None, **given: Any) -> None:
+        self.specials: dict[str, Any] = {}
+        for index, (name, token) in enumerate(_SPECIALS.items()):
+            for key, default in (f"{name}_idx", index), (f"{name}_token", token):
+                value = given.pop(key, None)
+                self.specials[key] = getattr(config, key, default) if value is None else value
+        if given:
+            raise TypeError(f"Unknown vocabulary options: {', '.join(given)}.")
+        self.__dict__.update(self.specials)
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def token_to_idx(self, token: str) -> int:
+        raise NotImplementedError
+
+    def idx_to_token(self, idx: int) -> str:
+        raise NotImplementedError
+
+    def _ids(self, sentence: str) -> list[int]:
+        raise NotImplementedError
+
+    def _text(self, ids: list[int]) -> str:
+        raise NotImplementedError
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": VOCABULARY_VERSION, "specials": self.specials}
+
+    def tokens_to_indices(self, tokens: Iterable[str]) -> list[int]:
+        return [self.token_to_idx(token) for token in tokens]
+
+    def indices_to_tokens(self, indices: Iterable[int]) -> list[str]:
+        return [self.idx_to_token(int(index)) for index in indices]
+
+    def encode(self, sentence: str, add_special_tokens: bool = True) -> list[int]:
+        ids = self._ids(sentence)
+        return [self.sos_idx, *ids, self.eos_idx] if add_special_tokens else ids
+
+    def decode(self, indices: Any, skip_special_tokens: bool = True) -> Any:
+        """The text of a row of ids, or a list of texts for a batch. `<unk>` counts as special."""
+        ids = indices.tolist() if hasattr(indices, "tolist") else list(indices)
+        if ids and not isinstance(ids[0], int) and getattr(ids[0], "ndim", 1):
+            return [self.decode(row, skip_special_tokens) for row in ids]
+        skipped = {self.pad_idx, self.unk_idx, self.sos_idx, self.eos_idx} if skip_special_tokens else set()
+        return self._text([int(index) for index in ids if int(index) not in skipped])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with written_atomically(Path(path)) as temporary:
+            temporary.write_text(json.dumps(self.to_json(), ensure_ascii=False), encoding="utf-8")
+
+
+class SimpleVocab(Vocabulary):
+    """Words between spaces, case kept. Those seen `min_freq` times get ids from 4, in order of first appearance."""
+
+    def __init__(self, min_freq: int | None = None, *, config: Any = None, **specials: Any) -> None:
+        super().__init__(config, **specials)
+        self.min_freq = getattr(config, "min_freq", 2) if min_freq is None else min_freq
+        self.token2idx = {self.specials[f"{name}_token"]: self.specials[f"{name}_idx"] for name in _SPECIALS}
+        self.idx2token = {index: token for token, index in self.token2idx.items()}
+        if sorted(self.idx2token) != [0, 1, 2, 3]:
+            raise DataError(f"The four special tokens need the ids 0 to 3, in any order, not {self.token2idx}.")
+        self.token_freqs: dict[str, int] = {}
+
+    def __len__(self) -> int:
+        return len(self.token2idx)
+
+    def build_vocab(self, sentences: Iterable[str]) -> None:
+        counts = Counter(word for sentence in sentences for word in sentence.split())
+        self._add_counts(list(counts), list(counts.values()))
+
+    def _add_counts(self, words: Sequence[str], counts: Sequence[int]) -> None:
+        for word, count in zip(words, counts):
+            self.token_freqs[word] = self.token_freqs.get(word, 0) + count
+        self._add(word for word, count in self.token_freqs.items() if count >= self.min_freq)
+
+    def _add(self, words: Iterable[str]) -> None:
+        for word in words:
+            self.idx2token[self.token2idx.setdefault(word, len(self.token2idx))] = word
+
+    def token_to_idx(self, token: str) -> int:
+        return self.token2idx.get(token, self.unk_idx)
+
+    def idx_to_token(self, idx: int) -> str:
+        return self.idx2token.get(idx, self.specials["unk_token"])
+
+    def _ids(self, sentence: str) -> list[int]:
+        return self.tokens_to_indices(sentence.split())
+
+    def _text(self, ids: list[int]) -> str:
+        return " ".join(self.indices_to_tokens(ids))
+
+    def to_json(self) -> dict[str, Any]:
+        return {**super().to_json(), "words": self.indices_to_tokens(range(4, len(self)))}
+
+
+class SentencePieceVocab(Vocabulary):
+    """A trained SentencePiece model, whose special ids must be ours: pad 0, unk 1, bos 2 and eos 3 by default."""
+
+    def __init__(self, model_path: str | os.PathLike[str] | bytes, *, config: Any = None, **specials: Any) -> None:
+        super().__init__(config, **specials)
+        name = "The saved vocabulary" if isinstance(model_path, bytes) else str(model_path)
+        if not isinstance(model_path, bytes) and not Path(model_path).is_file():
+            raise MissingFileError(f"{name}: no such SentencePiece model. Check the path.")
+        proto = model_path if isinstance(model_path, bytes) else Path(model_path).read_bytes()
+        try:
+            self.sp = import_extra("sentencepiece", "text").SentencePieceProcessor(model_proto=proto)
+            found = [self.sp.pad_id(), self.sp.unk_id(), self.sp.bos_id(), self.sp.eos_id()]
+        except (RuntimeError, OSError) as error:
+            raise DataError(f"{name} is not a SentencePiece model ({error}). Give its .model file.") from error
+        wanted = [self.pad_idx, self.unk_idx, self.sos_idx, self.eos_idx]
+        if found != wanted:
+            raise DataError(
+                f"{name} has the ids {found} for pad, unk, bos and eos, so {wanted} would collide with real pieces. "
+                "Train it with pad_id={}, unk_id={}, bos_id={}, eos_id={}.".format(*wanted)
+            )
+
+    def __len__(self) -> int:
+        return self.sp.get_piece_size()
+
+    def token_to_idx(self, token: str) -> int:
+        return self.sp.piece_to_id(token)
+
+    def idx_to_token(self, idx: int) -> str:
+        return self.sp.id_to_piece(idx)
+
+    def _ids(self, sentence: str) -> list[int]:
+        return self.sp.encode(sentence)
+
+    def _text(self, ids: list[int]) -> str:
+        return self.sp.decode(ids) if ids else ""
+
+    def to_json(self) -> dict[str, Any]:
+        return {**super().to_json(), "sentencepiece": base64.b64encode(self.sp.serialized_model_proto()).decode()}
+
+
+def load_vocab(source: Any) -> Vocabulary:
+    """A vocabulary from a saved `.json` file or a SentencePiece `.model` file."""
+    if isinstance(source, Vocabulary):
+        return source
+    if not isinstance(source, (str, os.PathLike)):
+        raise DataError(f"A vocabulary is a SimpleVocab, a SentencePieceVocab or a path, not {type(source).__name__}.")
+    if Path(source).suffix.lower() != ".json":
+        return SentencePieceVocab(source)
+    saved = read_json(Path(source))
+    if not isinstance(saved, dict) or saved.get("version") != VOCABULARY_VERSION:
+        raise DataError(
+            f"{source} is not a vocabulary of version {VOCABULARY_VERSION}. Check it, or upgrade loaderspec."
+        )
+    if "sentencepiece" in saved:
+        return SentencePieceVocab(base64.b64decode(saved["sentencepiece"]), **saved["specials"])
+    vocabulary = SimpleVocab(**saved["specials"])
+    vocabulary._add(saved["words"])
+    return vocabulary

@@ -1,0 +1,55 @@
+"""Sentence pairs for translation, and TorchLingo's data interface on top of them."""
+
+from typing import Any
+
+from loaderspec.datasets._files import Paths
+from loaderspec.datasets._pairs import Pairs, PairSource
+from loaderspec.datasets._torchlingo import BucketBatchSampler, Config, NMTDataset, collate_fn, create_dataloaders
+from loaderspec.datasets._vocabularies import SentencePieceVocab, SimpleVocab, load_vocab
+from loaderspec.specs import DataloaderSpec
+
+__all__ = [
+    "BucketBatchSampler",
+    "Config",
+    "NMTDataset",
+    "SentencePieceVocab",
+    "SimpleVocab",
+    "collate_fn",
+    "create_dataloaders",
+    "load_vocab",
+    "spec",
+]
+
+
+def spec(
+    path: Paths,
+    *,
+    tgt_path: Paths | None = None,
+    src_col: str | int = "src",
+    tgt_col: str | int = "tgt",
+    src_vocab: Any = None,
+    tgt_vocab: Any = None,
+    min_freq: int = 2,
+    max_seq_len: int = 512,
+    bucket: bool = True,
+    max_tokens: int | None = None,
+    encoding: str = "utf-8",
+    shuffle: bool = True,
+    drop_last: bool = True,
+) -> DataloaderSpec:
+    """Batches of `(src, tgt)`: int64 rows of SOS, ids and EOS, each side padded to its own longest.
+
+    Args:
+        path: Tables, or with `tgt_path` the source side of parallel text files.
+        src_col, tgt_col: Column names, or numbers from 0 for a table without a header.
+        src_vocab, tgt_vocab: A vocabulary, a saved one, or a SentencePiece model's path. By default, words seen
+            `min_freq` times in this data; the dataset has them under these names.
+        bucket: When shuffling, batch rows of similar length.
+        max_tokens: Cap each global batch at this many rows times its longest side.
+    """
+    pairs = Pairs(PairSource(path, tgt_path, [src_col, tgt_col], encoding), max_seq_len)
+    pairs.use_vocabularies(
+        [None if vocab is None else load_vocab(vocab) for vocab in (src_vocab, tgt_vocab)], min_freq=min_freq
+    )
+    pairs.set_batching(pairs.groups, bucket, max_tokens)
+    return pairs.as_spec(shuffle=shuffle, drop_last=drop_last)

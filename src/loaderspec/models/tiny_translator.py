@@ -1,0 +1,61 @@
+"""A small encoder-decoder transformer."""
+
+from typing import Any
+
+import torch
+from composer.metrics import LanguageCrossEntropy
+from composer.models import ComposerModel
+from torch import nn
+
+__all__ = ["tiny_translator"]
+
+
+def tiny_translator(
+    *,
+    src_vocab_size: int,
+    tgt_vocab_size: int,
+    max_seq_len: int,
+    pad_idx: int = 0,
+    d_model: int = 64,
+    n_heads: int = 4,
+    n_layers: int = 1,
+    dropout: float = 0.1,
+) -> ComposerModel:
+    """In a YAML, the vocabulary sizes, `max_seq_len` and `pad_idx` default to the training data's."""
+    transformer = nn.Transformer(d_model, n_heads, n_layers, n_layers, 4 * d_model, dropout, batch_first=True)
+    transformer.encoder.use_nested_tensor = False
+    return _Translator(transformer, src_vocab_size, tgt_vocab_size, max_seq_len, pad_idx)
+
+
+class _Translator(ComposerModel):
+    def __init__(self, transformer: nn.Transformer, source_size: int, target_size: int, length: int, pad: int) -> None:
+        super().__init__()
+        self.transformer, self.pad, width = transformer, pad, transformer.d_model
+        self.source, self.target, self.positions = (
+            nn.Embedding(size, width) for size in (source_size, target_size, length)
+        )
+        self.head = nn.Linear(width, target_size)
+
+    def forward(self, batch: Any) -> torch.Tensor:
+        source, target = batch[0], batch[1][:, :-1]
+        future = torch.ones(target.shape[1], target.shape[1], dtype=torch.bool, device=target.device).triu(1)
+        hidden = self.transformer(
+            self.source(source) + self.positions.weight[: source.shape[1]],
+            self.target(target) + self.positions.weight[: target.shape[1]],
+            tgt_mask=future,
+            src_key_padding_mask=source == self.pad,
+            memory_key_padding_mask=source == self.pad,
+        )
+        return self.head(hidden)
+
+    def loss(self, outputs: torch.Tensor, batch: Any) -> torch.Tensor:
+        return nn.functional.cross_entropy(outputs.flatten(0, 1), batch[1][:, 1:].flatten(), ignore_index=self.pad)
+
+    def eval_forward(self, batch: Any, outputs: Any = None) -> torch.Tensor:
+        return self(batch) if outputs is None else outputs
+
+    def get_metrics(self, is_train: bool = False) -> dict[str, Any]:
+        return {} if is_train else {"LanguageCrossEntropy": LanguageCrossEntropy(ignore_index=self.pad)}
+
+    def update_metric(self, batch: Any, outputs: torch.Tensor, metric: Any) -> None:
+        metric.update(outputs, batch[1][:, 1:].contiguous())

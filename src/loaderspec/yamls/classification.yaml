@@ -1,0 +1,33 @@
+# A small BERT classifies a table in one of GLUE's layouts, or with text and label columns.
+# loaderspec train classification variables.path=train.tsv
+variables:
+  path: ???
+  val_path: ${variables.path} # point this at held-out data
+  tokenizer: google-bert/bert-base-cased
+
+run_name: classification
+max_duration: 100ba
+global_train_batch_size: 16
+device_train_microbatch_size: 4
+
+model:
+  name: hf_classifier
+  pretrained_model_name_or_path: ${variables.tokenizer}
+  pretrained: false # true, without config_overrides, fine-tunes the real model
+  config_overrides: {hidden_size: 32, num_hidden_layers: 2, num_attention_heads: 2, intermediate_size: 128}
+optimizer: {name: decoupled_adamw, lr: 3.0e-3}
+
+train_loader:
+  name: classification
+  dataset: &dataset
+    path: ${variables.path}
+    tokenizer: ${variables.tokenizer}
+    max_seq_len: 64
+eval_loader:
+  name: classification
+  dataset: {<<: *dataset, path: "${variables.val_path}"}
+eval_interval: 100ba
+
+save_interval: 100ba
+save_folder: runs/{run_name}
+autoresume: true
