@@ -32,6 +32,6 @@ $(BIN)/uv:
 	$(call install,.)
 
 .venv/.all: pyproject.toml constraints.txt | $(BIN)/uv
-	$(call install,.[text$(comma)hdf5$(comma)plots$(comma)dev])
+	$(call install,.[text$(comma)hdf5$(comma)plots$(comma)tensorflow$(comma)dev])
 
 comma := ,

@@ -2,6 +2,8 @@
 
 import h5py
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 from support import Noisy, spec_of, write_h5
 
 from loaderspec.datasets import (
@@ -14,6 +16,7 @@ from loaderspec.datasets import (
     stream,
     synthetic,
     t5,
+    tabular,
     tokens,
     translation,
 )
@@ -149,3 +152,32 @@ def huggingface_rows(folder):
         "name": WORDS[:30],
     }
     return huggingface.spec(Dataset.from_dict(columns).shuffle(seed=0).select(range(23)), drop_last=False)
+
+
+def table_of(size):
+    return pyarrow.table(
+        {
+            "id": range(size),
+            "tags": [[index] * (index % 3) for index in range(size)],
+            "name": (WORDS * size)[:size],
+            "y": np.arange(size) / 2,
+        }
+    )
+
+
+@case
+def tabular_parquet(folder):
+    pyarrow.parquet.write_table(table_of(23), folder / "a.parquet", row_group_size=3)
+    return tabular.spec(folder, labels="y", transforms=[tabular.Categorify()], window=3, drop_last=False)
+
+
+@case
+def tabular_in_memory(folder):
+    return tabular.spec(table_of(23), columns=["id", "tags"], transforms=[tabular.Padding(2), dict], drop_last=False)
+
+
+@case
+def mixture_of_tables(folder):
+    first = tabular_parquet(folder)
+    second = tabular.spec(table_of(46).slice(23), labels="y", transforms=[tabular.Categorify()])
+    return mixture.spec([first, second], weights=[1, 1], drop_last=False)

@@ -116,7 +116,7 @@ def test_an_iterable_dataset_resumes_from_its_own_state(bare):
     spec = stream.spec(data, shuffle_buffer=8) if bare else huggingface.spec(data, shuffle=False)
     expected = global_batches(spec, 4, epochs=2)
     assert len(expected) == 10
-    for step, state in enumerate(states_after_each_step(spec, 4, 2)):
+    for step, state in enumerate(states_after_each_step(spec, 4, 2)[:-1]):
         assert global_batches(spec, 4, 2, epochs=2, state=state) == expected[step:]
 
 

@@ -17,12 +17,13 @@ def data_overrides(recipe, real_data, folder):
     small = ["train_loader.dataset.max_seq_len=16", "eval_loader.dataset.max_seq_len=16"]
     return {
         "translation": [f"variables.path={ntrex}-src.eng.txt", f"variables.tgt_path={ntrex}-ref.deu.txt", *small],
+        "tabular": [f"variables.path={real_data}/goodbooks/books.csv"],
         "bert": [f"variables.path={shakespeare}", *small],
         "t5": [f"variables.path={shakespeare}", *small],
     }.get(recipe, [f"variables.path={labelled}", "train_loader.dataset.shuffle=true"])
 
 
-@pytest.mark.parametrize("recipe", ["translation", "bert", "t5", "classification", "huggingface"])
+@pytest.mark.parametrize("recipe", ["translation", "bert", "t5", "classification", "huggingface", "tabular"])
 def test_weights_agree_after_20_steps_of_sgd(recipe, real_data, tmp_path):
     overrides = [
         "max_duration=20ba",

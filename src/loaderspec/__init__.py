@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 from loaderspec._errors import DataError
 
 if TYPE_CHECKING:
+    from loaderspec._tensorflow import to_tf_dataset
     from loaderspec.specs import DataloaderSpec, Loader, split_batch
     from loaderspec.trainer import Trainer, to_dataspec
 
-__all__ = ["DataError", "DataloaderSpec", "Loader", "Trainer", "split_batch", "to_dataspec"]
+__all__ = ["DataError", "DataloaderSpec", "Loader", "Trainer", "split_batch", "to_dataspec", "to_tf_dataset"]
 
 # Loaded on first use: torch takes seconds to import, and Composer several more.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "split_batch": "specs",
     "Trainer": "trainer",
     "to_dataspec": "trainer",
+    "to_tf_dataset": "_tensorflow",
 }
 
 

@@ -52,6 +52,8 @@ def built_ins(kind: str) -> dict[str, Target]:
         return {module.rpartition(".")[2]: Target(module, "spec", True) for module in modules}
     if kind == "model":
         return {name: Target(module, name, True) for module in modules for name in exported_names(module)}
+    if kind == "transform":
+        return _classes("loaderspec.datasets.tabular", skip="^Loader")
     if kind == "optimizer":
         return _classes("torch.optim", skip="^Optimizer") | _classes("composer.optim", skip="Scheduler")
     if kind == "scheduler":

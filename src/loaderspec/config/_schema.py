@@ -129,6 +129,9 @@ def _loader_calls(block: Any, place: str, extra_keys: Collection[str]) -> list[t
     if call.target.module == "loaderspec.datasets.mixture" and isinstance(call.options.get("specs"), list):
         for index, source in enumerate(call.options["specs"]):
             calls += _loader_calls(source, f"{call.place}.specs.{index}", ())
+    if call.target.module == "loaderspec.datasets.tabular":
+        blocks = [entry for entry in listed(call.options, "transforms") if isinstance(entry[0], dict)]
+        calls += [(named_call("transform", item, f"{call.place}.{key}"), _nothing) for item, key in blocks]
     return calls
 
 

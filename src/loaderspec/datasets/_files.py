@@ -92,3 +92,7 @@ def find_split_files(path: Paths, *suffix_groups: tuple[str, ...]) -> list[Path]
     if is_folder and "train" in kinds and kinds & {"dev", "val", "valid", "validation", "test"}:
         raise DataError(f"{path} holds several splits ({listing(file.name for file in files)}). Name the file to read.")
     return files
+
+
+def name_files(files: Sequence[Path]) -> str:
+    return listing(files, most=1) if files else "The dataset"

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from loaderspec._errors import DataError
 from loaderspec.datasets._arrays import map_file
 from loaderspec.datasets._cache import cached
-from loaderspec.datasets._files import cache_key, fingerprint_files
+from loaderspec.datasets._files import cache_key, fingerprint_files, name_files
 from loaderspec.datasets._tables import TableReader
 
 _STORE_VERSION = 1
@@ -108,7 +108,7 @@ class Store:
 
     @property
     def place(self) -> str:
-        return f"{self.files[0] if self.files else 'The dataset'}{f' and {len(self.files) - 1} more' * (len(self.files) > 1)}"
+        return name_files(self.files)
 
     @cached_property
     def content(self) -> str:

@@ -136,7 +136,7 @@ def collate_fn(
 
 
 class BucketBatchSampler(Sampler[list[int]]):
-    """Whole batches from buckets of source length, shuffled by Python's `random`. Each bucket's remainder is dropped."""
+    """Whole batches from buckets of source length, shuffled by `random`. Each bucket's remainder is dropped."""
 
     def __init__(self, dataset: Any, batch_size: int, bucket_boundaries: Sequence[int] | None = None) -> None:
         self.dataset, self.batch_size = dataset, check_count("batch_size", batch_size)

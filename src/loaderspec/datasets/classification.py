@@ -111,7 +111,8 @@ class _Classification(TextDataset):
 
     def decode(self, sample: Any) -> str:
         label = sample["labels"].item()
-        return f"{self.sentences.encoder.decode(sample['input_ids'])} → {self.label_names[label] if self.label_names else label}"
+        text = self.sentences.encoder.decode(sample["input_ids"])
+        return f"{text} → {self.label_names[label] if self.label_names else label}"
 
     def fingerprint(self) -> dict[str, Any]:
         return {"content": self.store.content, "tokenizing": self.sentences.options, "label_names": self.label_names}

@@ -12,7 +12,7 @@ import torch
 from loaderspec._errors import DataError, check_choice, check_count
 from loaderspec.datasets._arrays import JoinedArray, MappedArray
 from loaderspec.datasets._buffers import converted, copy_on_write
-from loaderspec.datasets._files import Paths, find_files, fingerprint_files
+from loaderspec.datasets._files import Paths, find_files, fingerprint_files, name_files
 from loaderspec.datasets._hdf5_arrays import SUFFIXES, Hdf5Reader
 from loaderspec.datasets._packing import pydoc_corpus
 from loaderspec.datasets._token_files import open_tokens, read_data_params
@@ -74,7 +74,7 @@ class _Tokens(BatchDataset):
         self.data, self.reader, self.facts, self.features = data, reader, facts, features
         # A mapped gather is too quick to share out: more threads would only queue for the GIL.
         self.most_threads = 1 if all(isinstance(part, MappedArray) for part in data.parts) else self.most_threads
-        self.place = f"{data.parts[0].path}" + (f" and {len(data.parts) - 1} more" if len(data.parts) > 1 else "")
+        self.place = name_files([part.path for part in data.parts])
 
     def restrict(self, data_subset: str | None, num_samples: int | None) -> None:
         self.kept = _parse_subset(data_subset, self.stored_rows)

@@ -8,13 +8,16 @@ The price: rows of one block arrive within a stretch of the epoch rather than al
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from loaderspec.specs._batches import even_bounds
 from loaderspec.specs._order import Order, OrderRequest, Rows, Share
-from loaderspec.specs._permutation import permutation, permute
+from loaderspec.specs._permutation import permutation, sorted_permutation
+
+_STAGGERED_FROM = 6
 
 
 class _Layout(NamedTuple):
@@ -32,6 +35,7 @@ class BlockOrder(Order):
         self.lanes = min(lanes, len(self.bounds) - 1)
         self.lane_bounds = np.array(even_bounds(self.size, self.lanes))
         self._layout = lru_cache(maxsize=2)(self._lay_out)
+        self._shuffle = lru_cache(maxsize=2 * self.lanes)(sorted_permutation)
 
     @property
     def name(self) -> str:
@@ -44,16 +48,20 @@ class BlockOrder(Order):
         shared = ~np.isin((self.lane_bounds + turn) % self.size, self.bounds)
         visits = []
         for lane in range(self.lanes):
-            pieces = np.arange(edges[lane], edges[lane + 1])
+            pieces = list(pairwise(cuts[edges[lane] : edges[lane + 1] + 1].tolist()))
             left = int(shared[lane])
             right = max(left, len(pieces) - int(shared[lane + 1]))
-            inner = pieces[left:right][permutation(right - left, self.key("blocks", epoch, lane))]
-            # Neighbouring lanes run in opposite directions, so a block that two share is needed, and decoded, once.
-            visit = np.concatenate([pieces[:left], inner, pieces[right:]])
-            visits.append(visit if lane % 2 else visit[::-1])
-        order = np.concatenate(visits)
-        sizes = np.diff(cuts)[order]
-        return _Layout((cuts[order] + turn) % self.size, sizes, np.cumsum(sizes) - sizes)
+            inner = [pieces[left + at] for at in permutation(right - left, self.key("blocks", epoch, lane)).tolist()]
+            if len(inner) >= _STAGGERED_FROM:
+                # Lanes that all changed blocks in the same step would stall it, and hold two windows at once.
+                start, stop = inner[0]
+                middle = start + (stop - start) * lane // self.lanes
+                inner = [(start, middle), *inner[1:], (middle, stop)]
+            # Neighbouring lanes run in opposite directions, so a block that two share is needed at one time.
+            visit = [piece for piece in pieces[:left] + inner + pieces[right:] if piece[0] < piece[1]]
+            visits += visit if lane % 2 else visit[::-1]
+        starts, stops = np.array(visits).T
+        return _Layout((starts + turn) % self.size, stops - starts, np.cumsum(stops - starts) - (stops - starts))
 
     def _rows_along(self, epoch: int, places: np.ndarray) -> np.ndarray:
         """The rows at `places` along the lanes laid end to end."""
@@ -63,7 +71,9 @@ class BlockOrder(Order):
         for piece in np.unique(pieces).tolist():
             chosen = pieces == piece
             first, size = int(layout.first_rows[piece]), int(layout.sizes[piece])
-            rows[chosen] = first + permute(places[chosen] - layout.starts[piece], size, self.key("piece", epoch, first))
+            rows[chosen] = (
+                first + self._shuffle(size, self.key("piece", epoch, first))[places[chosen] - layout.starts[piece]]
+            )
         return rows
 
     def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:

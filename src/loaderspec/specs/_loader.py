@@ -309,6 +309,8 @@ class Loader(DataLoader[Any]):
         """Each field's dtype and shape, by dotted name, as handed out."""
         step, batch = self._source.probe()
         batch = prepare(step, batch, self.device, self.spec.prefetch_fn)
+        if hasattr(self.dataset, "batch_schema") and self._source.reader.batched and self.spec.prefetch_fn is None:
+            return self.dataset.batch_schema(batch)
         return schema_of(batch, getattr(self.dataset, "pad_values", ()))
 
 

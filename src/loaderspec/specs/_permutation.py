@@ -41,3 +41,13 @@ def _feistel(values: np.ndarray, width: int, round_keys: np.ndarray) -> np.ndarr
         low += mix(high + second)
         low &= low_mask
     return high << np.uint64(low_bits) | low
+
+
+def sorted_permutation(size: int, key: int) -> np.ndarray:
+    """Another permutation, several times cheaper when all of it is wanted."""
+    # With its own number in the low bits, each hash is distinct, so every sorting algorithm agrees.
+    low_bits = np.uint64(2 ** (size - 1).bit_length() - 1)
+    numbers = np.arange(size, dtype=np.uint64)
+    tagged = draw(key, numbers) & ~low_bits | numbers
+    tagged.sort()
+    return (tagged & low_bits).view(np.int64)

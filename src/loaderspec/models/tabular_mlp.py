@@ -1,0 +1,79 @@
+"""Embeddings and a small MLP, for tables."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, Literal
+
+import torch
+from composer.models import ComposerModel
+from torch import nn
+from torch.nn import functional
+from torchmetrics import MeanSquaredError
+from torchmetrics.classification import BinaryAUROC
+
+from loaderspec._errors import DataError
+
+__all__ = ["tabular_mlp"]
+
+
+def tabular_mlp(
+    *,
+    cardinalities: dict[str, int],
+    continuous: dict[str, int],
+    task: Literal["regression", "binary"] = "regression",
+    embedding_dim: int = 16,
+    hidden: Sequence[int] = (64, 32),
+    dropout: float = 0.1,
+) -> ComposerModel:
+    """Predicts one label. In a YAML, the ids of each categorical column and the width of each other come from the data."""
+    return _TabularMlp(cardinalities, continuous, task, embedding_dim, hidden, dropout)
+
+
+class _TabularMlp(ComposerModel):
+    def __init__(
+        self,
+        sizes: dict[str, int],
+        continuous: dict[str, int],
+        task: str,
+        width: int,
+        hidden: Sequence[int],
+        dropout: float,
+    ) -> None:
+        super().__init__()
+        self.categorical, self.continuous, self.is_binary = list(sizes), list(continuous), task == "binary"
+        self.bags = nn.ModuleList(nn.EmbeddingBag(size, width) for size in sizes.values())
+        for parameter in self.bags.parameters():
+            nn.init.normal_(parameter, std=0.05)
+        widths = [len(sizes) * width + sum(continuous.values()), *hidden]
+        layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU(), nn.Dropout(dropout))]
+        self.mlp = nn.Sequential(*layers, nn.Linear(widths[-1], 1))
+
+    def forward(self, batch: Any) -> torch.Tensor:
+        features, parts = batch[0], []
+        for name, bag in zip(self.categorical, self.bags):
+            if name in features:
+                parts.append(bag(features[name].long().reshape(len(features[name]), -1)))
+            else:
+                parts.append(bag(features[f"{name}__values"].long(), features[f"{name}__offsets"][:-1]))
+        for name in self.continuous:
+            # A signed logarithm tames counts without needing statistics of the data.
+            values = features[name].float().nan_to_num(0).reshape(len(features[name]), -1)
+            parts.append(values.sign() * values.abs().log1p() / 4)
+        return self.mlp(torch.cat(parts, dim=1)).squeeze(1)
+
+    def loss(self, outputs: torch.Tensor, batch: Any) -> torch.Tensor:
+        if not torch.is_tensor(batch[1]):
+            raise DataError("tabular_mlp predicts one column. Name exactly one in the dataset's labels.")
+        return (functional.binary_cross_entropy_with_logits if self.is_binary else functional.mse_loss)(
+            outputs, batch[1].float()
+        )
+
+    def eval_forward(self, batch: Any, outputs: Any = None) -> torch.Tensor:
+        return self(batch) if outputs is None else outputs
+
+    def get_metrics(self, is_train: bool = False) -> dict[str, Any]:
+        metric = BinaryAUROC() if self.is_binary else MeanSquaredError()
+        return {} if is_train else {type(metric).__name__: metric}
+
+    def update_metric(self, batch: Any, outputs: torch.Tensor, metric: Any) -> None:
+        metric.update(*((outputs.sigmoid(), batch[1].long()) if self.is_binary else (outputs, batch[1].float())))
