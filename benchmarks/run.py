@@ -23,7 +23,7 @@ ENVIRONMENTS = {
     "merlin": [
         "torch==2.7.0 pandas==1.5.3 numpy==1.24.4 dask==2023.5.1 distributed==2023.5.1 pyarrow==14.0.2 "
         "setuptools==79.0.1 numba protobuf==3.20.3 tensorflow-metadata==1.14.0 betterproto==1.2.5 pynvml==11.4.1 "
-        "npy-append-array tqdm",
+        "npy-append-array==0.9.16 tqdm",
         "--no-deps merlin-dataloader==23.8.0 merlin-core==23.8.0",
     ],
 }

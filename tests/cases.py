@@ -1,18 +1,26 @@
 """A small spec of every kind, for the contract test. Each has rows that differ from one another."""
 
+import pickle
+
 import h5py
 import numpy as np
 import pyarrow
 import pyarrow.parquet
+from PIL import Image
 from support import Noisy, spec_of, write_h5
+from torchvision import transforms
 
 from loaderspec.datasets import (
     bert,
     bucketed,
+    cifar10,
     classification,
     hdf5,
+    hdf5_images,
     huggingface,
+    imagefolder,
     mixture,
+    mnist,
     stream,
     synthetic,
     t5,
@@ -181,3 +189,55 @@ def mixture_of_tables(folder):
     first = tabular_parquet(folder)
     second = tabular.spec(table_of(46).slice(23), labels="y", transforms=[tabular.Categorify()])
     return mixture.spec([first, second], weights=[1, 1], drop_last=False)
+
+
+def pixels(*shape):
+    return np.random.default_rng(0).integers(0, 256, shape, dtype=np.uint8)
+
+
+def write_mnist(folder, count=23):
+    (folder / "MNIST/raw").mkdir(parents=True, exist_ok=True)
+    for split in "train", "t10k":
+        for name, array in ("images-idx3", pixels(count, 28, 28)), ("labels-idx1", pixels(count) % 10):
+            header = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
+            (folder / f"MNIST/raw/{split}-{name}-ubyte").write_bytes(header + array.tobytes())
+    return folder
+
+
+def write_cifar(folder, count=4):
+    (folder / "cifar-10-batches-py").mkdir(exist_ok=True)
+    data = pixels(6, count, 3072)
+    for at, name in enumerate([*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]):
+        batch = {"data": data[at], "labels": (data[at, :, 0] % 10).tolist()}
+        (folder / "cifar-10-batches-py" / name).write_bytes(pickle.dumps(batch, protocol=2 + at % 4))
+    return folder
+
+
+def write_pictures(folder, count=12):
+    for split in "train", "val":
+        for index, picture in enumerate(pixels(count, 40, 50, 3)):
+            (folder / split / f"class{index % 2}").mkdir(parents=True, exist_ok=True)
+            Image.fromarray(picture).save(folder / split / f"class{index % 2}/{index}.jpg")
+    return folder
+
+
+@case
+def mnist_with_a_transform(folder):
+    transform = transforms.Compose([transforms.RandomCrop(4), transforms.ToTensor()])
+    return mnist.spec(write_mnist(folder), transform=transform, drop_last=False)
+
+
+@case
+def cifar10_augmented(folder):
+    return cifar10.spec(write_cifar(folder), data_subset="0-0.6", drop_last=False)
+
+
+@case
+def imagefolder_augmented(folder):
+    return imagefolder.spec(write_pictures(folder), crop_size=4, drop_last=False)
+
+
+@case
+def hdf5_images_augmented(folder):
+    path = write_h5(folder / "a.h5", images=pixels(23, 5, 6, 3), labels=np.arange(23))
+    return hdf5_images.spec(path, crop_padding=1, flip=True, drop_last=False)

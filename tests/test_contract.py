@@ -82,7 +82,7 @@ def test_a_plain_dataloader_reads_every_row(spec):
 
 
 def test_a_replaced_collate_gets_the_samples(spec):
-    counts = list(Loader(spec._replace(collate_fn=len), BATCH, seed=5))
+    counts = list(Loader(spec._replace(collate_fn=len, prefetch_fn=None), BATCH, seed=5))
     assert counts == list(map(len, global_batches(spec, BATCH)))
 
 

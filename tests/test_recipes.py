@@ -49,3 +49,25 @@ def test_weights_agree_after_20_steps_of_sgd(recipe, real_data, tmp_path):
     assert metrics
     assert metrics == pytest.approx(theirs, abs=1e-4)
     assert recipe != "translation" or (tmp_path / "runs/on1/src_vocab.json").exists()
+
+
+def test_a_cnn_passes_95_percent_on_held_out_digits(real_data, tmp_path):
+    overrides = [f"variables.path={real_data}/mnist", "train_loader.dataset.train=false", "progress_bar=false"]
+    overrides += ["train_loader.dataset.data_subset=0-0.8", "eval_loader.dataset.data_subset=0.8-1"]
+
+    def main(*more):
+        os.chdir(tmp_path)
+        trainer = build_trainer(load_config("mnist", [*overrides, *more, "save_folder=null", "autoresume=false"]))
+        trainer.fit()
+        state = trainer.state
+        return (
+            weights_of(trainer._original_model),
+            state.eval_metric_values["MulticlassAccuracy"],
+            state.eval_timestamp.sample,
+        )
+
+    _, accuracy, rows = on_ranks(2, main)[0]
+    assert accuracy > 0.95
+    assert rows == 2000
+    short = ["max_duration=20ba", "optimizer.name=sgd", "eval_subset_num_batches=1"]
+    assert largest_difference(on_ranks(1, main, *short)[0][0], on_ranks(2, main, *short)[0][0]) < 1e-5

@@ -30,7 +30,7 @@ def format_suffix(path: Path) -> str:
 
 
 @contextmanager
-def _open_bytes(path: Path) -> Iterator[tuple[Any, Any]]:
+def open_bytes(path: Path) -> Iterator[tuple[Any, Any]]:
     with ExitStack() as stack:
         try:
             raw = stack.enter_context(open(path, "rb"))
@@ -41,7 +41,7 @@ def _open_bytes(path: Path) -> Iterator[tuple[Any, Any]]:
 
 def read_pieces(path: Path, encoding: str = "utf-8", progress: Progress | None = None) -> Iterator[str]:
     """A file's text, a megabyte at a time, with CRLF as LF. A lone CR is text, unless the file has no LF at all."""
-    with _open_bytes(path) as (raw, stream):
+    with open_bytes(path) as (raw, stream):
         data = stream.read(_PIECE)
         encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), encoding)
         try:

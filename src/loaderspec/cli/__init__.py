@@ -9,6 +9,7 @@ import click
 
 from loaderspec._errors import DataError
 from loaderspec.cli._launch import report_to_launcher
+from loaderspec.cli._migrate import migrate
 from loaderspec.cli._pack import pack
 from loaderspec.cli._train import train
 
@@ -40,5 +41,5 @@ def main() -> None:
     """The data layer for MosaicML Composer."""
 
 
-for _command in (train, pack):
+for _command in (train, pack, migrate):
     main.add_command(_command)

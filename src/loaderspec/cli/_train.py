@@ -18,15 +18,16 @@ from loaderspec.cli._launch import die_with_launcher, launch
 @click.argument("overrides", nargs=-1)
 def train(processes: int, file: str, overrides: tuple[str, ...]) -> None:
     """Train from a YAML FILE, or a recipe such as `quickstart`. OVERRIDES are key.path=value."""
-    from loaderspec.config._load import load_config
+    from loaderspec.config._load import load_config, read_config
 
     die_with_launcher()
-    config = load_config(file, overrides)
     if processes == 1:
-        _run(config)
+        _run(load_config(file, overrides))
     elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise DataError("A launcher has already started the ranks. Leave out -n.")
     else:
+        # A mistake in the file is reported once, before any rank starts.
+        read_config(file, overrides, processes)
         sys.exit(launch(processes, ["train", file, *overrides]))
 
 

@@ -1,22 +1,26 @@
 """Building a config's Trainer."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from composer.core import Callback, State
+import torch
+from composer.core import Callback, Event, State
 from composer.models import ComposerModel
-from composer.utils import dist, format_name_with_dist, parse_uri, reproducibility
+from composer.utils import create_interval_scheduler, dist, format_name_with_dist, parse_uri, reproducibility
 
 from loaderspec._errors import DataError
 from loaderspec.config._data import build, eval_loaders, learned_from, train_loader
-from loaderspec.config._schema import COLLECTIONS, SECTIONS, collection_calls, listed, named_call
+from loaderspec.config._schema import COLLECTIONS, SECTIONS, collection_calls, listed, named_call, profiler_calls
 from loaderspec.config._yaml import to_yaml
 from loaderspec.datasets._cache import written_atomically
 from loaderspec.trainer import Trainer
 
 
 def build_trainer(config: dict[str, Any]) -> Trainer:
+    if config.get("device") == "gpu" and not torch.cuda.is_available():
+        raise DataError("device is gpu, but this machine has none. Pass device=cpu after the file.")
     arguments = trainer_arguments(config)
     try:
         return Trainer(**arguments)
@@ -43,9 +47,30 @@ def trainer_arguments(config: dict[str, Any]) -> dict[str, Any]:
     for entry in listed(config, "optimizer"):
         arguments["optimizers"] = build(named_call("optimizer", *entry), model.parameters())
     arguments["schedulers"] = [build(named_call("scheduler", *entry)) for entry in listed(config, "scheduler")] or None
+    if calls := profiler_calls(config):
+        arguments["profiler"] = build(calls[1], schedule=build(calls[0]), trace_handlers=[])
+    if isinstance(config.get("eval_interval"), list):
+        arguments["eval_interval"] = _at_any(config["eval_interval"])
     if parallelism := {kind: config[f"{kind}_config"] for kind in ("fsdp", "tp") if config.get(f"{kind}_config")}:
         arguments["parallelism_config"] = {**(config.get("parallelism_config") or {}), **parallelism}
     return {**arguments, "model": model, "train_dataloader": training, "eval_dataloader": evaluation or None}
+
+
+def _at_any(intervals: list[str]) -> Callable[[State, Event], bool]:
+    checks = [
+        create_interval_scheduler(item, checkpoint_events=False, final_events={Event.FIT_END}) for item in intervals
+    ]
+    evaluated: dict[int, Event] = {}
+
+    def is_due(state: State, event: Event) -> bool:
+        # Each evaluator asks in turn; a step that two intervals share is evaluated at the first event that is due.
+        step = int(state.timestamp.batch)
+        if step not in evaluated and any(check(state, event) for check in checks):
+            evaluated.clear()
+            evaluated[step] = event
+        return evaluated.get(step) == event
+
+    return is_due
 
 
 class _ConfigWriter(Callback):

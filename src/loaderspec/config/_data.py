@@ -43,8 +43,8 @@ def _converted(value: Any, annotation: str, place: str) -> Any:
 
 
 def build_spec(block: dict[str, Any], place: str, training: DataloaderSpec | None = None) -> DataloaderSpec:
-    """With `training`, a spec for evaluation: unshuffled by default, and given what was learned from that data."""
-    defaults = {} if training is None else {"shuffle": False, **learned_from(training)}
+    """With `training`, a spec for evaluation: by default unshuffled, held out, and given what that one learned."""
+    defaults = {} if training is None else {"shuffle": False, "train": False, **learned_from(training)}
     spec = build(dataset_call(block, place), **defaults)
     if not isinstance(spec, DataloaderSpec):
         raise DataError(f"{place}.name: {block['name']} returned {type(spec).__name__}. Return a DataloaderSpec.")

@@ -8,20 +8,35 @@ from typing import Any
 from loaderspec._errors import DataError
 from loaderspec.config._schema import check_config
 from loaderspec.config._yaml import find_yaml, read_yaml, resolved, with_overrides
+from loaderspec.config.old._reading import is_old
+from loaderspec.config.old._translate import translate
 
 DEFAULT_SEED = 17
 
 
-def load_config(name: str, overrides: Sequence[str] = ()) -> dict[str, Any]:
+def read_config(
+    name: str, overrides: Sequence[str], world_size: int, with_model: bool = True
+) -> tuple[dict[str, Any], list[str] | None]:
+    """The checked config; and if the file is Composer 0.3's, notes on what did not carry over."""
     path = find_yaml(name)
     # Last, so that a folder of the user's never hides an installed package.
     sys.path += [folder for folder in (os.getcwd(), str(path.absolute().parent)) if folder not in sys.path]
-    config = read_yaml(path)
+    config, notes = read_yaml(path), None
     try:
-        config = resolved(with_overrides(config, overrides))
-        check_config(config)
+        if is_old(config):
+            config, notes = translate(config, path, overrides, world_size)
+        else:
+            config = resolved(with_overrides(config, overrides))
+        check_config(config, with_model)
     except DataError as error:
         raise DataError(f"{path}: {error}") from error.__cause__
     if config.get("seed") is None:
         config["seed"] = DEFAULT_SEED
+    return config, notes
+
+
+def load_config(name: str, overrides: Sequence[str] = (), with_model: bool = True) -> dict[str, Any]:
+    config, notes = read_config(name, overrides, int(os.environ.get("WORLD_SIZE", 1)), with_model)
+    for note in notes if notes and os.environ.get("RANK", "0") == "0" else ():
+        print(f"Note: {note}", file=sys.stderr)
     return config

@@ -15,6 +15,7 @@ COLLECTIONS = {"algorithms": "algorithm", "callbacks": "callback", "loggers": "l
 SECTIONS = {
     "variables": Parameter("dict", False),
     "model": Parameter("dict", True),
+    "profiler": Parameter("dict | None", False),
     "train_loader": Parameter("dict", True),
     "eval_loader": Parameter("dict | list | None", False),
     "eval_loaders": Parameter("list | None", False),
@@ -65,6 +66,17 @@ def collection_calls(config: dict[str, Any], key: str) -> Iterator[Call]:
         yield Call(find(COLLECTIONS[key], name, key), options or {}, f"{key}.{name}")
 
 
+def profiler_calls(config: dict[str, Any]) -> list[Call]:
+    """The profiler's schedule, then the profiler."""
+    if (block := config.get("profiler")) is None:
+        return []
+    options = {key: value for key, value in block.items() if key != "schedule"}
+    return [
+        Call(Target("composer.profiler", "cyclic_schedule", True), block.get("schedule") or {}, "profiler.schedule"),
+        Call(Target("composer.profiler", "Profiler", True), options, "profiler"),
+    ]
+
+
 def eval_blocks(config: dict[str, Any]) -> dict[str, tuple[Any, str]]:
     """Each evaluation loader's block and path, by its evaluator's label."""
     blocks = {}
@@ -76,24 +88,30 @@ def eval_blocks(config: dict[str, Any]) -> dict[str, tuple[Any, str]]:
     return blocks
 
 
-def check_config(config: dict[str, Any]) -> None:
+def check_config(config: dict[str, Any], with_model: bool = True) -> None:
+    """Without `with_model`, only the data's part need be there, and no other code is imported."""
     ours = static_signature("loaderspec.trainer", "Trainer").parameters
     parameters = static_signature("composer.trainer", "Trainer").parameters | ours | SECTIONS
     parameters = {name: parameter for name, parameter in parameters.items() if name not in _REPLACED}
     parameters["global_train_batch_size"] = Parameter("int", True)
-    parameters["max_duration"] = Parameter("int | str", True)
+    parameters["max_duration"] = Parameter("int | str", with_model)
+    parameters["model"] = Parameter("dict", with_model)
+    parameters["eval_interval"] = Parameter("int | str | list[str]", False)
     _check_options(config, Signature(parameters, False), "")
     for key in "max_duration", "eval_interval", "save_interval", "console_log_interval":
-        if isinstance(config.get(key), str) and not _TIME.fullmatch(config[key]):
-            raise DataError(f"{key}: {config[key]!r} is not a time. Write one such as 200ba, 3ep or 1000000tok.")
+        for time, place in listed(config, key):
+            if isinstance(time, str) and not _TIME.fullmatch(time):
+                raise DataError(f"{place}: {time!r} is not a time. Write one such as 200ba, 3ep or 1000000tok.")
     for key in "device_train_microbatch_size", "device_eval_microbatch_size":
         size = config.get(key)
         if size not in (None, "auto") and not (isinstance(size, int) and size > 0):
             raise DataError(f"{key}: expected a positive whole number or auto, not {size!r}.")
-    calls = [(named_call("model", config["model"], "model"), _everything)]
+    calls = [(named_call("model", *entry), _everything) for entry in listed(config, "model")]
     calls += [(named_call("optimizer", *entry), _first) for entry in listed(config, "optimizer")]
     calls += [(named_call("scheduler", *entry), _nothing) for entry in listed(config, "scheduler")]
     calls += [(call, _nothing) for key in COLLECTIONS for call in collection_calls(config, key)]
+    calls += [(call, _everything) for call in profiler_calls(config)]
+    calls = [entry for entry in calls if with_model or entry[0].target.is_built_in]
     calls += _loader_calls(config["train_loader"], "train_loader", LOADER_OPTIONS)
     for block, place in eval_blocks(config).values():
         calls += _loader_calls(block, place, ("label", *LOADER_OPTIONS[:2]))

@@ -58,6 +58,18 @@ class Hdf5Reader:
         self.handles = Memo(_OPEN_FILES)
         self.blocks = Memo(_SHUFFLED_IN_CACHE_BYTES)
 
+    def open(self, files: Sequence[Path], keys: Sequence[str]) -> dict[str, JoinedArray]:
+        """Arrays of equal length, each joined across the files."""
+        parts: dict[str, list[StoredArray]] = {key: [] for key in keys}
+        for file_path in files:
+            with open_hdf5(file_path) as file:
+                for key, found in parts.items():
+                    found.append(self.array(file, file_path, key))
+            lengths = {key: found[-1].shape[0] for key, found in parts.items()}
+            if len(set(lengths.values())) > 1:
+                raise DataError(f"{file_path}: the arrays differ in their rows: {lengths}. Name ones of equal length.")
+        return {key: JoinedArray(found, repr(key)) for key, found in parts.items()}
+
     def array(self, file: h5py.File, path: Path, key: str) -> StoredArray:
         dataset = _find(file, path, key)
         if dataset.file != file:

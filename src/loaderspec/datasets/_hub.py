@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,10 +51,12 @@ def _load(
     encoding: str,
 ) -> tuple[Any, str | None]:
     """The dataset, and the split that is still to be picked from it."""
+    paths = [Path(entry).expanduser() for entry in (source if isinstance(source, (list, tuple)) else [source])]
+    if all((path / "state.json").is_file() or (path / "dataset_dict.json").is_file() for path in paths):
+        saved = [open_dataset(datasets.load_from_disk(str(path)), split, None, False, text, encoding) for path in paths]
+        return saved[0] if len(saved) == 1 else datasets.concatenate_datasets(saved), None
     if not isinstance(source, (list, tuple)):
-        path = Path(source).expanduser()
-        if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-            return datasets.load_from_disk(str(path)), split
+        [path] = paths
         is_name = re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", str(source)) and not path.exists()
         if (is_name and not path.name.lower().endswith((*TABLE_SUFFIXES, ".txt"))) or (path.is_dir() and split):
             return datasets.load_dataset(str(source), config, split=split, streaming=streaming), None
@@ -65,3 +67,16 @@ def _load(
     return datasets.load_dataset(
         builder, data_files=list(map(str, files)), split=split or "train", streaming=streaming
     ), None
+
+
+def subsampled(data: Any, options: Mapping[str, Any]) -> Any:
+    if not set(options) <= {"seed", "ratio", "num_tokens"} or {"ratio", "num_tokens"} <= set(options):
+        raise DataError(f"subsample takes a seed, and either ratio or num_tokens, not {listing(options)}.")
+    if not hasattr(data, "select"):
+        raise DataError("A stream cannot be subsampled. Use its own take().")
+    rows, rest = round(len(data) * options.get("ratio", 1)), 0
+    if "num_tokens" in options:
+        rows, rest = divmod(int(options["num_tokens"]), len(data[0]["input_ids"]))
+    if rest or not 0 < rows <= len(data):
+        raise DataError(f"subsample {dict(options)} must come to a whole number of rows, from 1 to {len(data)}.")
+    return data.shuffle(seed=int(options.get("seed", 0)), keep_in_memory=True).select(range(rows), keep_in_memory=True)

@@ -239,6 +239,8 @@ class Table(BatchDataset):
     def runs_user_code(self) -> bool:
         return not all(isinstance(step, BatchTransform) for step in self.batch_steps)
 
+    is_random = runs_user_code  # type: ignore[assignment]
+
     def read(self, rows: Rows) -> tuple[dict[str, Any], Any]:
         features = self._gather(rows)
         labels = _tensors({name: features.pop(name) for name in self.label_names})

@@ -49,7 +49,7 @@ class ColumnTransform(Transform):
 
 
 class FillNull(ColumnTransform):
-    """Puts `value` in place of nulls and NaN, and an empty list in place of a null one. By default in every column that can hold it."""
+    """Replaces nulls and NaN by `value`, and a null list by an empty one. By default, wherever `value` fits."""
 
     def __init__(self, value: float | bool | str, columns: str | Sequence[str] | None = None) -> None:
         super().__init__(columns)
@@ -80,7 +80,7 @@ class FillNull(ColumnTransform):
 
 
 class Categorify(ColumnTransform):
-    """Numbers categories in sorted order from 3. 0 is left for padding, 1 is null and 2 unseen. By default, all text."""
+    """Numbers categories in sorted order from 3. 0 is for padding, 1 null and 2 unseen. By default, all text."""
 
     def __init__(self, columns: str | Sequence[str] | None = None) -> None:
         super().__init__(columns)
@@ -147,7 +147,7 @@ def _named(features: dict[str, Column], name: str) -> Column:
 
 
 class Padding(BatchTransform):
-    """Makes list columns dense, `[rows, padding_size]`: padded on the right, or cut to their first items. By default, all."""
+    """Makes list columns dense, `[rows, padding_size]`: padded on the right, or cut to their first items."""
 
     def __init__(self, padding_size: int, padding_value: float = 0, columns: str | Sequence[str] | None = None) -> None:
         super().__init__(columns)
@@ -208,9 +208,7 @@ class EmbeddingOperator(BatchTransform):
         if self.ids is None:
             rows, known = ids.astype(np.int64), ids != -1
             if len(beyond := ids[known & ((rows < 0) | (rows >= len(self.table)))]):
-                raise DataError(
-                    f"Id {beyond[0]} in {self.key!r} is not one of the {len(self.table)} embeddings' rows. Give id_lookup_table."
-                )
+                raise DataError(f"Id {beyond[0]} in {self.key!r} is not a row of the embeddings. Give id_lookup_table.")
         else:
             # In the table's own type: NumPy would compare signed with unsigned 64-bit ids as floats.
             alike = ids.astype(self.ids.dtype)

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError
-from loaderspec.datasets._arrays import JoinedArray, StoredArray
 from loaderspec.datasets._files import Paths, find_files, fingerprint_files
-from loaderspec.datasets._hdf5_arrays import SUFFIXES, Hdf5Reader, open_hdf5
+from loaderspec.datasets._hdf5_arrays import SUFFIXES, Hdf5Reader
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._dataset import BatchDataset
 from loaderspec.specs._order import Order, OrderRequest, Rows
@@ -33,15 +32,7 @@ class _Hdf5(BatchDataset):
             raise DataError("keys is empty. Name the arrays to read.")
         self.files = find_files(path, SUFFIXES)
         self.reader = Hdf5Reader()
-        parts: dict[str, list[StoredArray]] = {key: [] for key in keys}
-        for file_path in self.files:
-            with open_hdf5(file_path) as file:
-                for key, found in parts.items():
-                    found.append(self.reader.array(file, file_path, key))
-            lengths = {key: found[-1].shape[0] for key, found in parts.items()}
-            if len(set(lengths.values())) > 1:
-                raise DataError(f"{file_path}: the arrays differ in their rows: {lengths}. Name ones of equal length.")
-        self.arrays = {key: JoinedArray(found, repr(key)) for key, found in parts.items()}
+        self.arrays = self.reader.open(self.files, keys)
         self._first = self.arrays[keys[0]]
 
     def __len__(self) -> int:

@@ -1,7 +1,7 @@
 """Hugging Face datasets, read from Arrow a batch at a time."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from tqdm import tqdm
 from loaderspec._errors import DataError, suggest
 from loaderspec.datasets import bucketed, stream
 from loaderspec.datasets._arrow_columns import ArrowColumn
-from loaderspec.datasets._hub import open_dataset
+from loaderspec.datasets._hub import open_dataset, subsampled
 from loaderspec.datasets._hub_fields import RowCollate, batch_name, count_labels, find_groups, is_causal
 from loaderspec.datasets._labels import LabelNames, number_labels
 from loaderspec.datasets._sentences import Sentences
@@ -42,6 +42,7 @@ def spec(
     split: str | None = None,
     config: str | None = None,
     streaming: bool = False,
+    subsample: Mapping[str, float] | None = None,
     max_seq_len: int | None = None,
     label_names: LabelNames = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
@@ -58,11 +59,13 @@ def spec(
         tokenizer: Gives the pad id and side, and tokenises `text_cols` (one, or a pair) up to `max_seq_len`.
         columns: Those to give. Defaults to the ones of `set_format`; with `text_cols`, to the label.
         split, config, streaming: As for `load_dataset`. The split defaults to "train".
+        subsample: Shuffle once with its `seed`, and keep the first `ratio` of the rows, or `num_tokens` tokens.
         label_names: For labels that are text: the classes in order, or a JSON file of them.
         collate_fn: Your own collator, such as `DataCollatorWithPadding`, which then gets the rows.
     """
     text = [text_cols] if isinstance(text_cols, str) else list(text_cols or ())
     data = open_dataset(dataset, split, config, streaming, text, encoding)
+    data = data if subsample is None else subsampled(data, subsample)
     if max_seq_len is not None and not text:
         raise DataError("max_seq_len applies to text_cols, and nothing already tokenised is truncated. Leave it out.")
     if (available := data.column_names) is not None:

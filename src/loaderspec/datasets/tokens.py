@@ -1,6 +1,5 @@
 """Tokenised text for causal language models: a flat corpus, or Cerebras' ready-made samples."""
 
-import re
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -15,6 +14,7 @@ from loaderspec.datasets._buffers import converted, copy_on_write
 from loaderspec.datasets._files import Paths, find_files, fingerprint_files, name_files
 from loaderspec.datasets._hdf5_arrays import SUFFIXES, Hdf5Reader
 from loaderspec.datasets._packing import pydoc_corpus
+from loaderspec.datasets._subset import Subset
 from loaderspec.datasets._token_files import open_tokens, read_data_params
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._dataset import IGNORED, BatchDataset, Deferred
@@ -77,19 +77,14 @@ class _Tokens(BatchDataset):
         self.place = name_files([part.path for part in data.parts])
 
     def restrict(self, data_subset: str | None, num_samples: int | None) -> None:
-        self.kept = _parse_subset(data_subset, self.stored_rows)
-        self.kept_bounds = np.cumsum([0, *map(len, self.kept)])
-        self.kept_shifts = np.array([part.start for part in self.kept]) - self.kept_bounds[:-1]
-        self.distinct = int(self.kept_bounds[-1])
-        if not self.distinct:
-            raise DataError(f"{self.place}: no rows are left of {self.stored_rows}. Check the data and data_subset.")
+        self.kept = Subset(data_subset, self.stored_rows, self.place)
         self.num_samples = None if num_samples is None else check_count("num_samples", num_samples)
 
     def __len__(self) -> int:
-        return self.distinct
+        return len(self.kept)
 
     def _starts(self, indices: np.ndarray) -> np.ndarray:
-        return (indices + self.kept_shifts[self.kept_bounds.searchsorted(indices, "right") - 1]) * self.stride
+        return self.kept.stored(indices) * self.stride
 
     def _gather(self, starts: np.ndarray) -> np.ndarray:
         raise NotImplementedError
@@ -111,7 +106,7 @@ class _Tokens(BatchDataset):
         return int((batch["labels"][:, 1:] != IGNORED).sum())
 
     def make_order(self, request: OrderRequest) -> Order:
-        starts = [range(part.start * self.stride, part.stop * self.stride, self.stride) for part in self.kept]
+        starts = [range(part.start * self.stride, part.stop * self.stride, self.stride) for part in self.kept.ranges]
         order = self.reader.order([self.data], starts, request)
         return order if self.num_samples in (None, len(self)) else ResizedOrder(order, self.num_samples or 0)
 
@@ -119,7 +114,7 @@ class _Tokens(BatchDataset):
         return {
             "content": fingerprint_files([part.path for part in self.data.parts]),
             "max_seq_len": self.length,
-            "data_subset": [[part.start, part.stop] for part in self.kept],
+            "data_subset": self.kept.to_json(),
             "num_samples": self.num_samples,
         }
 
@@ -218,17 +213,3 @@ class _Samples(_Tokens):
             arrays["attention_mask"][...] = np.arange(self.length) < self.length - padding[:, None]
             arrays["labels"] = labels
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
-
-
-def _parse_subset(text: str | None, rows: int) -> list[range]:
-    kept, previous = [], 0.0
-    for part in ("0-1" if text is None else str(text)).split(","):
-        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*-\s*(\d+\.?\d*|\.\d+)\s*", part)
-        if not match or not previous <= float(match[1]) < float(match[2]) <= 1:
-            raise DataError(
-                f"data_subset {text!r}: {part!r} is not a range that follows the one before, within 0 to 1. "
-                'Write ascending ranges such as "0.0-0.2,0.5-0.7".'
-            )
-        previous = float(match[2])
-        kept.append(range(int(rows * float(match[1])), int(rows * previous)))
-    return kept

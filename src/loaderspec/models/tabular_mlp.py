@@ -25,7 +25,7 @@ def tabular_mlp(
     hidden: Sequence[int] = (64, 32),
     dropout: float = 0.1,
 ) -> ComposerModel:
-    """Predicts one label. In a YAML, the ids of each categorical column and the width of each other come from the data."""
+    """Predicts one label. In a YAML, each categorical column's ids and each other's width come from the data."""
     return _TabularMlp(cardinalities, continuous, task, embedding_dim, hidden, dropout)
 
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils.data import Dataset
 
 from loaderspec.specs._batches import row_of, split_batch
 from loaderspec.specs._order import Order, OrderRequest, Rows
+from loaderspec.specs._seeding import borrowed_generators
 from loaderspec.specs._spec import DataloaderSpec
 
 # The label that losses and metrics pass over.
@@ -61,7 +63,8 @@ class BatchDataset(Dataset[Any]):
             raise IndexError(f"Rows {indices} are not all within this dataset of {size} rows.")
         # Outside a Loader there is no position to key by, so augmentation follows torch's generator.
         key = int(torch.randint(2**62, ())) if self.is_random else 0
-        return self.samples(Rows(chosen % size, np.arange(len(chosen)), key))
+        with borrowed_generators() if self.runs_user_code else nullcontext():
+            return self.samples(Rows(chosen % size, np.arange(len(chosen)), key))
 
     def make_order(self, request: OrderRequest) -> Order:
         return Order(len(self), request)

@@ -1,0 +1,20 @@
+"""`loaderspec migrate`."""
+
+import click
+
+from loaderspec._errors import DataError
+
+
+@click.command()
+@click.option("-n", "--processes", type=click.IntRange(min=1), default=1, help="The ranks that grad_accum is for.")
+@click.argument("file")
+@click.argument("overrides", nargs=-1)
+def migrate(processes: int, file: str, overrides: tuple[str, ...]) -> None:
+    """Print today's YAML for a Composer 0.3 FILE, with a comment on all that has no equivalent."""
+    from loaderspec.config._load import read_config
+    from loaderspec.config._yaml import to_yaml
+
+    config, notes = read_config(file, overrides, processes)
+    if notes is None:
+        raise DataError(f"{file} is already in today's form: it has none of Composer 0.3's keys.")
+    click.echo("".join(f"# {' '.join(note.split())}\n" for note in notes) + to_yaml(config), nl=False)

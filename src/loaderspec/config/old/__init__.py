@@ -1,0 +1,1 @@
+"""Composer 0.3's YAML dialect, translated to today's."""

@@ -1,0 +1,60 @@
+"""Image classifiers: those of Composer 0.3, from torchvision where it has them."""
+
+from collections.abc import Sequence
+
+import torch
+import torchvision
+from composer.models import ComposerClassifier, ComposerModel, Initializer
+from torch import nn
+
+__all__ = ["efficientnetb0", "mnist_classifier", "resnet18", "resnet50", "resnet56_cifar10", "resnet101"]
+
+
+def _classifier(module: nn.Module, num_classes: int, initializers: Sequence[str]) -> ComposerModel:
+    for name in initializers:
+        module.apply(Initializer(name).get_initializer())
+    return ComposerClassifier(module, num_classes)
+
+
+def mnist_classifier(*, num_classes: int = 10, initializers: Sequence[str] = ()) -> ComposerModel:
+    convolutions = [nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32), nn.ReLU()]
+    head = [nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(512, 32), nn.ReLU(), nn.Linear(32, num_classes)]
+    return _classifier(nn.Sequential(*convolutions, *head), num_classes, initializers)
+
+
+def resnet18(*, num_classes: int = 1000, initializers: Sequence[str] = ()) -> ComposerModel:
+    return _classifier(torchvision.models.resnet18(num_classes=num_classes), num_classes, initializers)
+
+
+def resnet50(*, num_classes: int = 1000, initializers: Sequence[str] = ()) -> ComposerModel:
+    return _classifier(torchvision.models.resnet50(num_classes=num_classes), num_classes, initializers)
+
+
+def resnet101(*, num_classes: int = 1000, initializers: Sequence[str] = ()) -> ComposerModel:
+    return _classifier(torchvision.models.resnet101(num_classes=num_classes), num_classes, initializers)
+
+
+def efficientnetb0(
+    *, num_classes: int = 1000, drop_connect_rate: float = 0.2, initializers: Sequence[str] = ()
+) -> ComposerModel:
+    module = torchvision.models.efficientnet_b0(num_classes=num_classes, stochastic_depth_prob=drop_connect_rate)
+    return _classifier(module, num_classes, initializers)
+
+
+def resnet56_cifar10(*, num_classes: int = 10, initializers: Sequence[str] = ()) -> ComposerModel:
+    widths = [16] * 10 + [32] * 9 + [64] * 9
+    layers = [
+        nn.Conv2d(3, 16, 3, padding=1, bias=False),
+        nn.BatchNorm2d(16),
+        nn.ReLU(),
+        *map(_block, widths, widths[1:]),
+    ]
+    head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, num_classes)]
+    return _classifier(nn.Sequential(*layers, *head), num_classes, initializers)
+
+
+def _block(inputs: int, outputs: int) -> torch.nn.Module:
+    if inputs == outputs:
+        return torchvision.models.resnet.BasicBlock(inputs, outputs)
+    shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride=2, bias=False), nn.BatchNorm2d(outputs))
+    return torchvision.models.resnet.BasicBlock(inputs, outputs, stride=2, downsample=shortcut)

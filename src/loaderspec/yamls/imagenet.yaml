@@ -1,0 +1,23 @@
+# ResNet-50 on a folder with train/ and val/. The full run wants GPUs.
+# loaderspec train imagenet variables.path=imagenet
+variables:
+  path: ???
+
+run_name: imagenet
+max_duration: 90ep
+global_train_batch_size: 256
+device_train_microbatch_size: 32
+
+model: {name: resnet50}
+optimizer: {name: sgd, lr: 0.1, momentum: 0.9, weight_decay: 1.0e-4}
+scheduler: {name: cosine_with_warmup, t_warmup: 0.05dur}
+
+train_loader:
+  name: imagefolder
+  dataset: {path: "${variables.path}", train: true}
+eval_loader:
+  name: imagefolder
+  dataset: {path: "${variables.path}", train: false}
+
+save_folder: runs/{run_name}
+autoresume: true
