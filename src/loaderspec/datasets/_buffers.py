@@ -1,44 +1,22 @@
 """Output arrays that reuse memory. Faulting in fresh pages costs more than filling a batch does."""
 
 import math
-import weakref
-from collections import deque
 from typing import Any
 
 import numpy as np
+import pyarrow
 import torch
 
-_SMALLEST_BYTES = 64 << 10
-_MOST_IDLE_BYTES = 128 << 20
-# Idle buffers by the bit length of their size. A deque's append and pop are atomic, so threads need no lock.
-_IDLE: dict[int, deque[np.ndarray]] = {}
+_SMALLEST_BYTES = 32 << 10
 
 
 def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Like `np.empty`. The memory is used again once the array and every view and tensor of it are gone."""
+    """Like `np.empty`, from Arrow's allocator, which keeps freed pages for a while where malloc returns them."""
     dtype = np.dtype(dtype)
     size = math.prod(shape) * dtype.itemsize
-    if not _SMALLEST_BYTES <= size <= _MOST_IDLE_BYTES or dtype.kind not in "biuf":
+    if size < _SMALLEST_BYTES or dtype.kind not in "biuf":
         return np.empty(shape, dtype)
-    bits = (size - 1).bit_length()
-    try:
-        buffer = _IDLE[bits].pop()
-    except (KeyError, IndexError):
-        buffer = np.empty(1 << bits, np.uint8)
-    # Going through a memoryview makes `lease`, not `buffer`, the base that all views hold.
-    lease = np.frombuffer(buffer.data, dtype, size // dtype.itemsize)
-    weakref.finalize(lease, _give_back, bits, buffer).atexit = False
-    return lease.reshape(shape)
-
-
-def _give_back(bits: int, buffer: np.ndarray) -> None:
-    if sum(len(idle) << size for size, idle in list(_IDLE.items())) + len(buffer) > _MOST_IDLE_BYTES:
-        # Make room at the cost of other sizes, which may never be asked for again.
-        for size in set(_IDLE) - {bits}:
-            _IDLE.pop(size, None)
-    idle = _IDLE.setdefault(bits, deque())
-    if len(idle) << bits < _MOST_IDLE_BYTES:
-        idle.append(buffer)
+    return np.ndarray(shape, dtype, pyarrow.allocate_buffer(size))
 
 
 def converted(values: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
