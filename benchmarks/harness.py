@@ -8,17 +8,19 @@ import importlib
 import json
 import sys
 import time
+from collections import defaultdict
 from pathlib import Path
 
 SECONDS = 2.5
-CONTENDERS, TABLES = [], []
+# By the name of the module that declares them.
+CONTENDERS, TABLES = defaultdict(list), defaultdict(list)
 
 
 def contender(work, name, environment=None, settings=({},)):
     """Marks a function that returns a function, which yields the rows of each batch of one pass."""
 
     def mark(function):
-        CONTENDERS.append((function, work, name, environment, settings))
+        CONTENDERS[function.__module__].append((function, work, name, environment, settings))
         return function
 
     return mark
@@ -28,7 +30,7 @@ def table(title, environment=None, settings=({},)):
     """Marks a function that returns one row of a table, as a dict, for each of `settings`."""
 
     def mark(function):
-        TABLES.append((function, title, environment, settings))
+        TABLES[function.__module__].append((function, title, environment, settings))
         return function
 
     return mark

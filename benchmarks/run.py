@@ -56,15 +56,13 @@ def call(function, environment, folder, setting):
 
 
 def run_suite(name, repeats):
-    harness.CONTENDERS.clear()
-    harness.TABLES.clear()
     suite = importlib.import_module(f"suite_{name}")
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         suite.prepare(folder)
         os.sync()
         entries = []
-        for function, work, label, environment, settings in harness.CONTENDERS:
+        for function, work, label, environment, settings in harness.CONTENDERS[suite.__name__]:
             tried = [(call(function, environment, folder, setting), setting) for setting in settings]
             rate, setting = max(tried, key=lambda entry: entry[0])
             entries.append(({"work": work, "name": label, "setting": setting}, [rate], function, environment))
@@ -73,7 +71,7 @@ def run_suite(name, repeats):
             for entry, rates, function, environment in entries:
                 rates.append(call(function, environment, folder, entry["setting"]))
         tables = {}
-        for function, title, environment, settings in harness.TABLES:
+        for function, title, environment, settings in harness.TABLES[suite.__name__]:
             tables.setdefault(title, []).extend(call(function, environment, folder, setting) for setting in settings)
     rates = [{**entry, "rate": round(statistics.median(rates), 1)} for entry, rates, *_ in entries]
     return {"machine": report.machine(), "repeats": repeats, "rates": rates, "tables": tables}

@@ -7,15 +7,22 @@ from harness import contender, passes, torch_loader, workers
 CIFAR, JPEGS = "CIFAR-10, augmented, batch 256", "JPEG folder, random resized crop, batch 64"
 
 
-def prepare(folder):
+def write_cifar(folder):
     import numpy as np
-    from PIL import Image
 
     random = np.random.default_rng(0)
     (folder / "cifar-10-batches-py").mkdir()
     for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
         batch = {"data": random.integers(0, 256, (10_000, 3072), np.uint8), "labels": [1] * 10_000}
         (folder / "cifar-10-batches-py" / name).write_bytes(pickle.dumps(batch))
+
+
+def prepare(folder):
+    import numpy as np
+    from PIL import Image
+
+    write_cifar(folder)
+    random = np.random.default_rng(0)
     for index in range(2048):
         # Smooth shapes with some grain compress about as a photograph does.
         if index < 32:

@@ -5,11 +5,13 @@ import os
 import socket
 import time
 
-from harness import table
+from harness import table, torch_loader
 
 
 def prepare(folder):
-    """The runs make their own data."""
+    from suite_images import write_cifar
+
+    write_cifar(folder)
 
 
 def on_ranks(world, function):
@@ -109,3 +111,75 @@ def resuming(folder, step):
         trainer(load_path=earlier.saved_checkpoints[-1]).fit(duration="1ba")
         times.append(time.perf_counter() - began)
     return {"From step": f"{step:,}", "Load and train one step, ms (median of 5)": round(sorted(times)[2] * 1e3)}
+
+
+def cifar_trainer(folder, workers):
+    """A tiny network, which waits for its data. With `workers`, on stock Composer and torchvision."""
+    import composer
+    import torch
+    from suite_images import torchvision_cifar
+
+    from loaderspec import Trainer
+    from loaderspec.datasets import cifar10
+
+    layers = torch.nn.Conv2d(3, 16, 4, stride=4), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(1024, 10)
+    options = {"model": composer.models.ComposerClassifier(torch.nn.Sequential(*layers), 10), "progress_bar": False}
+    if workers is None:
+        return Trainer(train_dataloader=cifar10.spec(folder), global_train_batch_size=256, **options)
+    return composer.Trainer(
+        train_dataloader=torch_loader(torchvision_cifar(folder), 256, workers), spin_dataloaders=False, **options
+    )
+
+
+@table(
+    "Training steps a second, against stock Composer", settings=[{"loading_matters": True}, {"loading_matters": False}]
+)
+def end_to_end(folder, loading_matters):
+    """The trainers take turns in one process, so that the machine's slow spells fall on all alike."""
+    import statistics
+
+    import composer
+
+    class Clock(composer.Callback):
+        def fit_start(self, state, logger):
+            self.ticks = []
+
+        def batch_end(self, state, logger):
+            self.ticks.append(time.perf_counter())
+
+    if loading_matters:
+        trainers, turns, steps = [cifar_trainer(folder, workers) for workers in (None, 0, 2)], 3, 30
+    else:
+        trainers, turns, steps = [quickstart_trainer(stock, "scheduler=null") for stock in (False, True)], 40, 8
+    rates = [[] for _ in trainers]
+    for trainer in trainers:
+        trainer.state.callbacks.append(Clock())
+    for _ in range(turns):
+        for trainer, found in zip(trainers, rates):
+            trainer.fit(duration=f"{steps}ba", spin_dataloaders=False)
+            ticks = trainer.state.callbacks[-1].ticks[1:]
+            found.append((len(ticks) - 1) / (ticks[-1] - ticks[0]))
+    ours, stock = rates[0], max(rates[1:], key=statistics.median)
+    return {
+        "Run": "CIFAR-10, tiny CNN: loading matters" if loading_matters else "The quickstart: loading does not",
+        "loaderspec": round(statistics.median(ours), 1),
+        "Stock, at its best": round(statistics.median(stock), 1),
+        "Ratio (median over alternating turns)": f"{statistics.median(a / b for a, b in zip(ours, stock)):.3f}",
+    }
+
+
+@table("loaderspec inspect quickstart", settings=[{"step": 0}, {"step": 10**6}])
+def inspecting(folder, step):
+    import subprocess
+    import sys
+
+    times = []
+    for _ in range(5):
+        began = time.perf_counter()
+        subprocess.run(
+            [sys.executable, "-m", "loaderspec", "inspect", "quickstart", f"--step={step}"],
+            check=True,
+            capture_output=True,
+        )
+        times.append(time.perf_counter() - began)
+    return {"--step": f"{step:,}", "Whole command, s (median of 5)": round(sorted(times)[2], 2)}

@@ -9,7 +9,7 @@ from cases import CASES
 from support import global_batches, rows_of, states_after_each_step
 from torch.utils.data import DataLoader, IterableDataset
 
-from loaderspec import Loader
+from loaderspec import Loader, verify
 from loaderspec.config._names import built_ins
 
 BATCH = 5
@@ -97,3 +97,7 @@ def test_peek_stop_and_schemas(spec):
         assert rows_of(loader.peek(), pads) == rows_of(next(batches), pads) == expected[1]
         loader.stop()
         assert [rows_of(batch, pads) for batch in loader] == expected
+
+
+def test_verify_agrees(spec):
+    assert "3 ranks" in verify(spec, BATCH, worker_counts=[1])

@@ -7,10 +7,11 @@ from loaderspec._errors import DataError
 
 if TYPE_CHECKING:
     from loaderspec._tensorflow import to_tf_dataset
+    from loaderspec.diagnostics._verify import verify
     from loaderspec.specs import DataloaderSpec, Loader, split_batch
     from loaderspec.trainer import Trainer, to_dataspec
 
-__all__ = ["DataError", "DataloaderSpec", "Loader", "Trainer", "split_batch", "to_dataspec", "to_tf_dataset"]
+__all__ = ["DataError", "DataloaderSpec", "Loader", "Trainer", "split_batch", "to_dataspec", "to_tf_dataset", "verify"]
 
 # Loaded on first use: torch takes seconds to import, and Composer several more.
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "Trainer": "trainer",
     "to_dataspec": "trainer",
     "to_tf_dataset": "_tensorflow",
+    "verify": "diagnostics._verify",
 }
 
 

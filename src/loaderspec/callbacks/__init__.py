@@ -1,5 +1,6 @@
 """Composer callbacks."""
 
+from loaderspec.callbacks._monitor import DataMonitor
 from loaderspec.callbacks._spec_callback import SpecCallback
 
-__all__ = ["SpecCallback"]
+__all__ = ["DataMonitor", "SpecCallback"]

@@ -59,6 +59,7 @@ def check_ranks_agree(loader: Loader) -> None:
     if dist.get_world_size() == 1:
         return
     facts: dict[str, Any] = {"the global batch size": loader.global_batch_size, **loader.state_dict()}
+    facts["skip_steps"] = loader._skips.ranges
     facts.pop("stream", None)
     facts.update(facts.pop("fingerprint") | {"position": facts.pop("rows"), "drop_last": loader.drop_last})
     everyone = dist.all_gather_object(facts)

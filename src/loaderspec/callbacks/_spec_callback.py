@@ -75,8 +75,26 @@ class SpecCallback(Callback):
         Driver(state, loader)
         if loader._seed is None:
             loader._seed = state.rank_zero_seed
+        if loader._skips.ranges:
+            is_cut = self._is_subset(state, loader)
+            loader._skips = loader._skips._replace(epoch_steps=int(state.dataloader_len) if is_cut else None)
         self._resume(state, loader)
         check_ranks_agree(loader)
+        if int(state.timestamp.batch_in_epoch):
+            self._pass_skipped_steps(state)
+
+    def _pass_skipped_steps(self, state: State) -> None:
+        """Move the clock past steps that the Loader leaves out, so that later batches keep their step numbers."""
+        if self._train is None or not (skips := self._train.dataloader._skips).ranges:
+            return
+        steps = None if state.dataloader_len is None else int(state.dataloader_len)
+        while (now := state.timestamp) < state.max_duration and skips.has(
+            int(now.epoch), int(now.batch_in_epoch), steps
+        ):
+            state.timestamp = now.copy(batch=now.batch + 1, batch_in_epoch=now.batch_in_epoch + 1)
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        self._pass_skipped_steps(state)
 
     def _resume(self, state: State, loader: Loader) -> None:
         epoch, step = int(state.timestamp.epoch), int(state.timestamp.batch_in_epoch)
@@ -106,14 +124,18 @@ class SpecCallback(Callback):
         if self._train is not None:
             self._train.dataloader.seek(int(state.timestamp.epoch), 0)
             seed_all(make_key("epoch start", state.rank_zero_seed, int(state.timestamp.epoch)))
+            self._pass_skipped_steps(state)
 
     def before_dataloader(self, state: State, logger: Logger) -> None:
-        if self._train is None or not self._is_subset(state, self._train.dataloader):
+        """End the pass where Composer would not: it restarts its count on resume, and knows of no skipped steps."""
+        if self._train is None:
             return
-        if int(state.timestamp.batch_in_epoch) >= int(state.dataloader_len) and (
-            running := self._train.dataloader._running()
-        ):
-            running.close()
+        loader, now = self._train.dataloader, state.timestamp
+        if now >= state.max_duration or (self._is_subset(state, loader) and now.batch_in_epoch >= state.dataloader_len):
+            if (running := loader._running()) is not None:
+                running.close()
+            else:
+                loader._go_to(loader._next_start()._replace(done=True), exact=True)
 
     def after_dataloader(self, state: State, logger: Logger) -> None:
         if self._train is not None and self._train.dataloader.max_bad_rows:

@@ -8,10 +8,13 @@ from typing import Any
 import click
 
 from loaderspec._errors import DataError
+from loaderspec.cli._bench import bench
+from loaderspec.cli._inspect import inspect
 from loaderspec.cli._launch import report_to_launcher
 from loaderspec.cli._migrate import migrate
 from loaderspec.cli._pack import pack
 from loaderspec.cli._train import train
+from loaderspec.cli._verify import verify
 
 
 class _Commands(click.Group):
@@ -41,5 +44,5 @@ def main() -> None:
     """The data layer for MosaicML Composer."""
 
 
-for _command in (train, pack, migrate):
+for _command in (train, pack, migrate, verify, inspect, bench):
     main.add_command(_command)

@@ -3,12 +3,11 @@
 import click
 
 from loaderspec._errors import DataError
+from loaderspec.cli._data_command import yaml_command
 
 
-@click.command()
+@yaml_command
 @click.option("-n", "--processes", type=click.IntRange(min=1), default=1, help="The ranks that grad_accum is for.")
-@click.argument("file")
-@click.argument("overrides", nargs=-1)
 def migrate(processes: int, file: str, overrides: tuple[str, ...]) -> None:
     """Print today's YAML for a Composer 0.3 FILE, with a comment on all that has no equivalent."""
     from loaderspec.config._load import read_config

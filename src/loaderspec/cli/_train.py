@@ -9,13 +9,12 @@ from typing import Any
 import click
 
 from loaderspec._errors import DataError
+from loaderspec.cli._data_command import show_warnings_plainly, yaml_command
 from loaderspec.cli._launch import die_with_launcher, launch
 
 
-@click.command()
+@yaml_command
 @click.option("-n", "--processes", type=click.IntRange(min=1), default=1, help="Ranks to start on this machine.")
-@click.argument("file")
-@click.argument("overrides", nargs=-1)
 def train(processes: int, file: str, overrides: tuple[str, ...]) -> None:
     """Train from a YAML FILE, or a recipe such as `quickstart`. OVERRIDES are key.path=value."""
     from loaderspec.config._load import load_config, read_config
@@ -60,7 +59,7 @@ def _quieten() -> None:
     """Composer's warnings about things that the plugin takes care of."""
     for message in r"\s*The current world size", "No batches were trained", "Cannot split":
         warnings.filterwarnings("ignore", message)
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    show_warnings_plainly()
 
 
 def _say(line: str) -> None:

@@ -12,7 +12,15 @@ from composer.utils import create_interval_scheduler, dist, format_name_with_dis
 
 from loaderspec._errors import DataError
 from loaderspec.config._data import build, eval_loaders, learned_from, train_loader
-from loaderspec.config._schema import COLLECTIONS, SECTIONS, collection_calls, listed, named_call, profiler_calls
+from loaderspec.config._schema import (
+    COLLECTIONS,
+    LOADER_OPTIONS,
+    SECTIONS,
+    collection_calls,
+    listed,
+    named_call,
+    profiler_calls,
+)
 from loaderspec.config._yaml import to_yaml
 from loaderspec.datasets._cache import written_atomically
 from loaderspec.trainer import Trainer
@@ -29,8 +37,6 @@ def build_trainer(config: dict[str, Any]) -> Trainer:
 
 
 def trainer_arguments(config: dict[str, Any]) -> dict[str, Any]:
-    # A user's dataset may draw as it is made, and must come out the same on every rank.
-    reproducibility.seed_all(config["seed"])
     training = train_loader(config)
     evaluation = eval_loaders(config, training.spec)
     reproducibility.seed_all(config["seed"])
@@ -41,7 +47,7 @@ def trainer_arguments(config: dict[str, Any]) -> dict[str, Any]:
             f"model.name: {config['model']['name']} gave a {type(model).__name__}, which is not a ComposerModel. "
             "Wrap it, for example in composer.models.ComposerClassifier."
         )
-    arguments = {key: value for key, value in config.items() if key not in SECTIONS}
+    arguments = {key: value for key, value in config.items() if key not in (*SECTIONS, *LOADER_OPTIONS)}
     arguments |= {key: [build(call) for call in collection_calls(config, key)] for key in COLLECTIONS}
     arguments["callbacks"].append(_ConfigWriter(config))
     for entry in listed(config, "optimizer"):

@@ -5,6 +5,8 @@ from typing import Any
 from loaderspec._errors import DataError
 from loaderspec.config._schema import LOADER_OPTIONS, Call, check_call, dataset_call, eval_blocks, named_call
 from loaderspec.specs import DataloaderSpec, Loader
+from loaderspec.specs._hashing import make_key
+from loaderspec.specs._seeding import seed_host
 
 
 def build(call: Call, *arguments: Any, **defaults: Any) -> Any:
@@ -62,6 +64,8 @@ def _loader(config: dict[str, Any], block: dict[str, Any], spec: DataloaderSpec,
 
 def train_loader(config: dict[str, Any]) -> Loader:
     block = config["train_loader"]
+    # A user's dataset may draw as it is made, and must come out the same on every rank and in every command.
+    seed_host(make_key("making the data", config["seed"]))
     spec = build_spec(block, "train_loader")
     return _loader(config, block, spec, config["global_train_batch_size"], LOADER_OPTIONS)
 

@@ -9,7 +9,7 @@ from loaderspec.config._names import Target, find
 from loaderspec.config._signatures import Parameter, Signature, static_signature
 from loaderspec.config._types import fits
 
-LOADER_OPTIONS = ("num_workers", "prefetch_factor", "max_bad_rows")
+LOADER_OPTIONS = ("num_workers", "prefetch_factor", "max_bad_rows", "skip_steps")
 COLLECTIONS = {"algorithms": "algorithm", "callbacks": "callback", "loggers": "logger"}
 # Keys that are not passed to the Trainer as they stand.
 SECTIONS = {
@@ -135,7 +135,9 @@ def _everything(signature: Signature) -> list[str]:
 
 def _loader_calls(block: Any, place: str, extra_keys: Collection[str]) -> list[tuple[Call, Any]]:
     keys = {"name": Parameter("str", True), "dataset": Parameter("dict | None", False)}
-    keys |= {key: Parameter("str" if key == "label" else "int", False) for key in extra_keys}
+    keys |= {
+        key: Parameter({"label": "str", "skip_steps": "list[int | str]"}.get(key, "int"), False) for key in extra_keys
+    }
     keys |= {"drop_last": Parameter("bool", False)}
     if not isinstance(block, dict):
         raise DataError(f"{place}: expected a loader block with `name` and `dataset`, not {block!r}.")

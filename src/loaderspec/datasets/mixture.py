@@ -150,6 +150,10 @@ class _Mixture(BatchDataset):
         row = index - int(self.bounds[source])
         return f"source {source}: {locate(self.specs[source].dataset, row) or f'row {row}'}"
 
+    def decode(self, sample: Any) -> str | None:
+        first = self.specs[0].dataset
+        return first.decode(sample) if isinstance(first, BatchDataset) and hasattr(first, "decode") else None
+
     def model_options(self) -> dict[str, Any]:
         options: list[Any] = [getattr(item.dataset, "model_options", dict)() for item in self.specs]
         return {

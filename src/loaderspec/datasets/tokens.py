@@ -16,6 +16,7 @@ from loaderspec.datasets._hdf5_arrays import SUFFIXES, Hdf5Reader
 from loaderspec.datasets._packing import pydoc_corpus
 from loaderspec.datasets._subset import Subset
 from loaderspec.datasets._token_files import open_tokens, read_data_params
+from loaderspec.datasets._tokenizers import load_tokenizer
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._dataset import IGNORED, BatchDataset, Deferred
 from loaderspec.specs._order import Order, OrderRequest, ResizedOrder, Rows
@@ -24,6 +25,7 @@ __all__ = ["spec"]
 
 _FEATURES = ["input_ids", "attention_mask", "labels"]
 _VSL_FEATURES = [*_FEATURES, "attention_span", "position_ids"]
+_tokenizer = lru_cache(maxsize=1)(load_tokenizer)
 
 
 def spec(
@@ -74,6 +76,7 @@ class _Tokens(BatchDataset):
         self.data, self.reader, self.facts, self.features = data, reader, facts, features
         # A mapped gather is too quick to share out: more threads would only queue for the GIL.
         self.most_threads = 1 if all(isinstance(part, MappedArray) for part in data.parts) else self.most_threads
+        self.masks_loss = features == "cerebras"
         self.place = name_files([part.path for part in data.parts])
 
     def restrict(self, data_subset: str | None, num_samples: int | None) -> None:
@@ -104,6 +107,15 @@ class _Tokens(BatchDataset):
         if self.features == "cerebras":
             return int(batch["attention_mask"].sum())
         return int((batch["labels"][:, 1:] != IGNORED).sum())
+
+    def count_tokens(self, batch: Any) -> int:
+        return batch["input_ids"].numel() if self.masks_loss else int(batch["attention_mask"].sum())
+
+    def decode(self, sample: Any) -> str | None:
+        name, ids = self.facts.get("tokenizer"), sample["input_ids"].tolist()
+        if name == "bytes":
+            return bytes(ids).decode(errors="replace")
+        return name and _tokenizer(name).decode(ids)
 
     def make_order(self, request: OrderRequest) -> Order:
         starts = [range(part.start * self.stride, part.stop * self.stride, self.stride) for part in self.kept.ranges]

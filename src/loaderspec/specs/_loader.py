@@ -1,6 +1,7 @@
 """The Loader: a spec, a global batch size and a position."""
 
 import sys
+import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
@@ -19,6 +20,7 @@ from loaderspec.specs._ranks import find_rank
 from loaderspec.specs._reading import Step
 from loaderspec.specs._sampler import LoaderSampler
 from loaderspec.specs._schema import Field, schema_of
+from loaderspec.specs._skipping import Skips
 from loaderspec.specs._source import IndexedSource, Position, Settings
 from loaderspec.specs._spec import DataloaderSpec
 from loaderspec.specs._state import read_state, write_state
@@ -39,6 +41,7 @@ class Loader(DataLoader[Any]):
         pin_memory: Pin batches when there is a GPU. Always on for a CUDA `device`.
         filler: Give a rank that has no rows in a step a real row in place of a zero-row batch. See `real_rows`.
         max_bad_rows: Unreadable rows to replace, with a warning, in an epoch. One more is an error.
+        skip_steps: Steps to leave out, counted from 0 across epochs: numbers, or ranges such as "200-210".
     """
 
     def __init__(
@@ -55,6 +58,7 @@ class Loader(DataLoader[Any]):
         pin_memory: bool = False,
         filler: bool = False,
         max_bad_rows: int = 0,
+        skip_steps: Iterable[int | str | range] = (),
     ) -> None:
         _check_spec(spec)
         self.spec = spec
@@ -62,6 +66,9 @@ class Loader(DataLoader[Any]):
         self.device = None if device is None else torch.device(device)
         self.filler = filler
         self.max_bad_rows = check_count("max_bad_rows", max_bad_rows, least=0)
+        self._skips = Skips.of(skip_steps)
+        # The seconds that the caller waited for the last batch.
+        self._waited = 0.0
         if seed is None and spec.generator is not None:
             seed = spec.generator.initial_seed()
         self._seed = None if seed is None else check_count("seed", seed, least=-(2**63))
@@ -170,6 +177,7 @@ class Loader(DataLoader[Any]):
             filler_rows=2 if driven else int(self.filler),
             replace_bad_rows=self.max_bad_rows > 0,
             pin_memory=(self.pin_memory or on_cuda) and torch.cuda.is_available(),
+            skips=self._skips,
             ranks_are_live=driven or self._ranks() == find_rank(None, None),
         )
         if self._built is None or self._built.settings != settings:
@@ -198,13 +206,15 @@ class Loader(DataLoader[Any]):
             self.bad_rows = {}
         self._position = current.start
         with closing(current):
+            asked = time.perf_counter()
             while (item := current.take()) is not None:
-                step, batch = item
+                (step, batch), self._waited = item, time.perf_counter() - asked
                 if step.bad_rows and step.count:
                     # The plugin applies the limit itself, on all ranks at once.
                     report_bad_rows(step, self.bad_rows, sys.maxsize if self._driver else self.max_bad_rows)
                 self._step, self._position = step, Position(step.epoch, step.stop, step.stream_state, step.is_last)
                 yield batch
+                asked = time.perf_counter()
             if current.ended_by == "another pass":
                 raise DataError("Another pass over this Loader has begun. Use a Loader for each concurrent pass.")
             if current.ended_by is None:

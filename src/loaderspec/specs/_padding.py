@@ -74,6 +74,15 @@ class PadCollate:
         return _like(samples[0], parts)
 
 
+def count_padding(dataset: Any, batch: Any) -> tuple[int, int]:
+    """A batch's cells of padding, and all its cells. Both are 0 if the dataset is not known to pad."""
+    parts, pads = _named(batch), getattr(dataset, "pad_values", {})
+    if "attention_mask" in parts and not getattr(dataset, "masks_loss", False):
+        pads = {"attention_mask": 0}
+    fields = [(parts[name], pad) for name, pad in pads.items() if torch.is_tensor(parts.get(name))]
+    return sum(int((field == pad).sum()) for field, pad in fields), sum(field.numel() for field, _ in fields)
+
+
 def _named(node: Any) -> dict[str, Any]:
     """A flat batch's fields by name: a tuple's are "0", "1" and so on, and a bare tensor's is ""."""
     parts = children(node)

@@ -1,5 +1,6 @@
 """Where a Loader's batches come from."""
 
+import itertools
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from loaderspec.specs._device import pin
 from loaderspec.specs._order import Order, OrderRequest, Share
 from loaderspec.specs._ranks import share_of
 from loaderspec.specs._reading import Reader, Step
+from loaderspec.specs._skipping import Skips
 from loaderspec.specs._spec import DataloaderSpec
 from loaderspec.specs._threads import map_ahead, usable_cores
 from loaderspec.specs._workers import Workers
@@ -41,6 +43,7 @@ class Settings(NamedTuple):
     filler_rows: int
     replace_bad_rows: bool
     pin_memory: bool
+    skips: Skips
     # False when the caller chose another rank than its own, as one process that plays several does.
     ranks_are_live: bool
 
@@ -88,6 +91,8 @@ class IndexedSource:
                 start, stop = stop, order.stop_of(epoch, stop)
             steps[-1].is_last = stop is None
             for step, rows in zip(steps, order.select(epoch, shares)):
+                if settings.skips.ranges and settings.skips.has(epoch, order.step_at(epoch, step.start), order.steps):
+                    continue
                 step.rows = rows if step.count else rows[np.zeros(max(1, settings.filler_rows), np.int64)]
                 yield step
 
@@ -107,7 +112,7 @@ class IndexedSource:
 
     def probe(self) -> tuple[Step, Any]:
         """A batch to take the schema from, read aside from any pass."""
-        return self.reader(next(self.plan(0, 0)))
+        return self.reader(next(step for epoch in itertools.count() for step in self.plan(epoch, 0)))
 
     def _read_pinned(self, steps: list[Step]) -> Iterator[tuple[Step, Any]]:
         return ((step, pin(finish(batch))) for step, batch in self.reader.many(steps))

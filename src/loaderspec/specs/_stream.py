@@ -139,7 +139,10 @@ class StreamSource:
                 opening = next(steps, None)
                 if opening is None and position.rows == 0:
                     raise self._too_short(f"ran out in epoch {position.epoch}")
-                yield from chain([opening] if opening else [], steps)
+                length = None if self.stream.size is None else self.steps
+                for step, batch in chain([opening] if opening else [], steps):
+                    if not settings.skips.has(step.epoch, step.start // self.batch_size, length):
+                        yield step, batch
         finally:
             if workers is not None:
                 workers.close()

@@ -1,7 +1,7 @@
 """A `composer.Trainer` that takes specs."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import composer
@@ -25,7 +25,7 @@ class Trainer(composer.Trainer):
         global_train_batch_size: Rows in a training step, over all ranks.
         global_eval_batch_size: Rows in a step of `eval` or `predict`. Defaults to the training size.
         device_eval_microbatch_size: Defaults to `device_train_microbatch_size`.
-        num_workers, prefetch_factor, max_bad_rows: See `Loader`. Evaluation never replaces a row.
+        num_workers, prefetch_factor, max_bad_rows, skip_steps: See `Loader`. Evaluation never replaces a row.
         strict_resume: Refuse a checkpoint that was saved on other data.
         accumulate_train_batch_on_tokens: Defaults to whether the training data counts its loss tokens.
     """
@@ -41,6 +41,7 @@ class Trainer(composer.Trainer):
         num_workers: int = 0,
         prefetch_factor: int = 2,
         max_bad_rows: int = 0,
+        skip_steps: Sequence[int | str] = (),
         strict_resume: bool = True,
         accumulate_train_batch_on_tokens: bool | None = None,
         **composer_kwargs: Any,
@@ -50,7 +51,8 @@ class Trainer(composer.Trainer):
             os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])
         self._train_batch_size, self._eval_batch_size = global_train_batch_size, global_eval_batch_size
         self._loader_options: dict[str, Any] = {"num_workers": num_workers, "prefetch_factor": prefetch_factor}
-        self._max_bad_rows, self._by_tokens = max_bad_rows, accumulate_train_batch_on_tokens
+        self._train_options: dict[str, Any] = {"max_bad_rows": max_bad_rows, "skip_steps": skip_steps}
+        self._by_tokens = accumulate_train_batch_on_tokens
         microbatch_size = composer_kwargs.get("device_train_microbatch_size")
         self._eval_microbatch_size = device_eval_microbatch_size or microbatch_size
         self._default_batch_size: int | None = None
@@ -75,7 +77,9 @@ class Trainer(composer.Trainer):
         if isinstance(data, DataloaderSpec):
             if self._train_batch_size is None:
                 raise DataError("A spec has no batch size. Give the Trainer global_train_batch_size.")
-            data = Loader(data, self._train_batch_size, max_bad_rows=self._max_bad_rows, **self._loader_options)
+            data = Loader(data, self._train_batch_size, **self._train_options, **self._loader_options)
+        elif data is not None and any(self._train_options.values()):
+            raise DataError("max_bad_rows and skip_steps apply to a spec. Give them to your Loader instead.")
         data = to_dataspec(data) if isinstance(data, Loader) else data
         if isinstance(data, LoaderData):
             self._default_batch_size = data.dataloader.global_batch_size

@@ -1,0 +1,65 @@
+"""A callback that reports how well the data keeps up."""
+
+import time
+import warnings
+from collections import deque
+
+import numpy as np
+from composer.core import Callback, State
+from composer.loggers import Logger
+
+from loaderspec._errors import DataError, check_count
+from loaderspec.specs import Loader
+from loaderspec.specs._padding import count_padding
+
+
+class DataMonitor(Callback):
+    """Logs, at each step and over the last `window` steps, the wait for data, the rates and the share of padding.
+
+    Args:
+        starved_share: Warn, once, when more than this share of a whole window went on waiting.
+    """
+
+    def __init__(self, window: int = 20, starved_share: float = 0.25) -> None:
+        self._steps: deque[tuple[float, ...]] = deque(maxlen=check_count("window", window))
+        self._starved_share, self._has_warned = starved_share, False
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        if not isinstance(state.dataloader, Loader):
+            raise DataError("DataMonitor watches a loaderspec Loader, and this Trainer has none. Leave it out.")
+        self._steps.clear()
+        self._is_first = True
+
+    def before_dataloader(self, state: State, logger: Logger) -> None:
+        self._began = time.perf_counter()
+
+    def after_dataloader(self, state: State, logger: Logger) -> None:
+        loader = state.dataloader
+        self._padding = count_padding(loader.dataset, state.batch) if loader.real_rows else (0, 0)
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        loader, now, before = state.dataloader, state.timestamp, state.previous_timestamp
+        counts = int(now.sample - before.sample), int(now.token - before.token)
+        self._steps.append((time.perf_counter() - self._began, loader._waited, *counts, *self._padding))
+        seconds, waited, rows, tokens, padding, cells = np.sum(self._steps, axis=0).tolist()
+        metrics = {"wait_seconds": loader._waited, "wait_share": waited / seconds, "rows_per_second": rows / seconds}
+        metrics |= {"tokens_per_second": tokens / seconds} if tokens else {}
+        metrics |= {"padding_share": padding / cells} if cells else {}
+        logger.log_metrics({f"data/{name}": value for name, value in metrics.items()})
+        if self._is_first:
+            # The first step waits for workers to start, which says nothing of the rest.
+            self._is_first = False
+            self._steps.clear()
+        elif len(self._steps) == self._steps.maxlen and waited > self._starved_share * seconds and not self._has_warned:
+            self._has_warned = True
+            on_threads = not loader._is_stream and loader._source.reader.thread_safe
+            remedy = (
+                "Give it more cores or faster storage"
+                if on_threads
+                else f"Raise num_workers (now {loader.num_workers})"
+            )
+            warnings.warn(
+                f"The trainer is starved: it spent {waited / seconds:.0%} of the last {len(self._steps)} steps waiting "
+                f"for data. {remedy}; `loaderspec bench` compares num_workers and prefetch_factor settings.",
+                stacklevel=2,
+            )

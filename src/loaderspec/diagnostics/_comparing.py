@@ -1,0 +1,89 @@
+"""Where two batches first differ, allowing for the width of their padding."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from loaderspec.specs._batches import ARRAYS, count_rows, is_plain_list, leaves, slice_rows
+from loaderspec.specs._fingerprint import digest
+
+
+class Difference(NamedTuple):
+    slot: int
+    field: str
+
+
+def _array(value: Any) -> np.ndarray:
+    if not torch.is_tensor(value):
+        return np.asarray(value)
+    return (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
+
+
+def _same(first: Any, second: Any) -> bool:
+    if not (isinstance(first, ARRAYS) and isinstance(second, ARRAYS)):
+        return digest(first) == digest(second)
+    first, second = _array(first), _array(second)
+    if first.dtype != second.dtype or first.ndim != second.ndim or first.shape[:1] != second.shape[:1]:
+        return False
+    if first.shape == second.shape:
+        return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
+    common = list(map(min, first.shape, second.shape))
+    for place in tuple(slice(size) for size in common), tuple(slice(-size, None) for size in common):
+        if _same(first[place], second[place]) and _is_padding(first, place) and _is_padding(second, place):
+            return True
+    return False
+
+
+def _is_padding(array: np.ndarray, place: tuple[slice, ...]) -> bool:
+    beyond = np.ones(array.shape, bool)
+    beyond[place] = False
+    return len(np.unique(array[beyond])) <= 1
+
+
+def differing_field(expected: Any, found: Any) -> str | None:
+    first, second = dict(leaves(expected)), dict(leaves(found))
+    for name in {**first, **second}:
+        if name not in first or name not in second or not _same(first[name], second[name]):
+            return name or "(the batch)"
+    return None
+
+
+def first_difference(expected: Any, found: Any, rows: int | None) -> Difference | None:
+    """`rows` is None for batches that cannot be cut into rows."""
+    if (field := differing_field(expected, found)) is None:
+        return None
+    for slot in range(rows or 0):
+        if name := differing_field(
+            slice_rows(expected, slot, slot + 1, rows or 0), slice_rows(found, slot, slot + 1, rows or 0)
+        ):
+            return Difference(slot, name)
+    return Difference(0, field)
+
+
+def missing_row(batch: Any, pieces: Sequence[Any]) -> Difference | None:
+    """A row of the batch that the pieces, in whatever order, do not hold as often."""
+    by_field = [dict(leaves(part)) for part in (batch, *pieces)]
+    for name, whole in by_field[0].items():
+        parts = [fields.get(name) for fields in by_field[1:]]
+        if name.endswith(("__values", "__offsets")) or not (is_plain_list(whole) or getattr(whole, "ndim", 0)):
+            continue
+        if len(whole) != count_rows(batch):
+            continue
+        if any(part is None for part in parts):
+            return Difference(0, name)
+        # Pieces may be trimmed, on either side, so rows are told by the part that all have.
+        arrays = [_array(part) for part in (whole, *parts)]
+        common = np.min([array.shape[1:] for array in arrays], axis=0).tolist() if whole is not None else []
+        slots = []
+        for place in tuple(slice(size) for size in common), tuple(slice(-size, None) for size in common):
+            marks = [[repr(row[place].tolist()) for row in map(np.asarray, array)] for array in arrays]
+            left = Counter(mark for part in marks[1:] for mark in part)
+            slots.append(
+                next((slot for slot, mark in enumerate(marks[0]) if left.subtract([mark]) or left[mark] < 0), None)
+            )
+        if None not in slots:
+            return Difference(slots[0] or 0, name or "(the batch)")
+    return None

@@ -1,0 +1,150 @@
+"""Replaying a pipeline across topologies, to prove that it keeps the promises."""
+
+import copy
+import json
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from loaderspec._errors import DataError, check_count
+from loaderspec.diagnostics._causes import likely_cause
+from loaderspec.diagnostics._comparing import Difference, differing_field, first_difference, missing_row
+from loaderspec.specs import DataloaderSpec, Loader
+from loaderspec.specs._batches import count_rows, slice_rows
+from loaderspec.specs._reading import Step
+
+Batches = dict[int, tuple[Step, Any]]
+
+
+class VerificationError(DataError, AssertionError):
+    """A pipeline gave different rows where it should have given the same."""
+
+
+def verify(
+    spec: DataloaderSpec | Callable[[], DataloaderSpec],
+    global_batch_size: int,
+    *,
+    seed: int | None = None,
+    steps: int = 4,
+    world_sizes: Sequence[int] = (2, 3),
+    worker_counts: Sequence[int] = (1, 2),
+    **loader_options: Any,
+) -> list[str]:
+    """Check that a spec's batches do not depend on ranks, workers, a resume or microbatching.
+
+    It reads the first `steps` steps, and the two around the end of the first epoch. Given a function that makes the
+    spec, it also checks that a second one is the same.
+
+    Returns:
+        What was checked.
+
+    Raises:
+        AssertionError: Names the first step, row and field that differ, and the likely cause.
+    """
+    make = (lambda: spec) if isinstance(spec, DataloaderSpec) else spec
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Replaying")
+        replay = _Replay(make(), global_batch_size, check_count("steps", steps), {"seed": seed, **loader_options})
+        return list(replay.check_all(make, world_sizes, worker_counts))
+
+
+class _Replay:
+    def __init__(self, spec: DataloaderSpec, size: int, steps: int, options: dict[str, Any]) -> None:
+        self.spec, self.size, self.steps, self.options = spec, size, steps, options
+        self.states: dict[int, Any] = {}
+        self.expected = self.read(spec)
+
+    def read(self, spec: DataloaderSpec, resume_after: int | None = None, **options: Any) -> Batches:
+        batches = {}
+        with Loader(spec, self.size, **{"rank": 0, "world_size": 1, **self.options, **options}) as loader:
+            start, last = 0, None if loader._is_stream else len(loader) - 1
+            if resume_after is not None:
+                loader.load_state_dict(json.loads(json.dumps(self.states[resume_after])))
+                start = resume_after + 1
+            count = min(self.steps, self.steps if last is None else last)
+            for number, batch in enumerate(islice(loader, max(0, count - start)), start):
+                batches[number] = loader._step, copy.deepcopy(batch)
+                self.states.setdefault(number, loader.state_dict())
+            for epoch, step in [(0, last), (1, 0)] if last is not None else ():
+                loader.seek(epoch, step)
+                batch = copy.deepcopy(next(iter(loader)))
+                batches[(last or 0) + epoch] = loader._step, batch
+        return batches  # type: ignore[return-value]
+
+    def check_all(
+        self, make: Callable[[], Any], world_sizes: Sequence[int], worker_counts: Sequence[int]
+    ) -> Iterator[str]:
+        self.compare(
+            "on a second run", self.read(make()), "the spec is made differently each time, as by an unseeded split"
+        )
+        yield "a second run"
+        for count in worker_counts:
+            self.compare(
+                f"with {count} workers",
+                self.read(self.spec, num_workers=count),
+                "rows depend on the worker or on worker_init_fn",
+            )
+            yield f"{count} workers"
+        for after in list(self.states)[:1]:
+            self.compare(
+                "after a resume", self.read(self.spec, resume_after=after), "rows depend on those read before them"
+            )
+            yield "a resume"
+        can_cut = all(self.rows_in(batch) == step.count for step, batch in self.expected.values())
+        if can_cut and not getattr(self.spec.dataset, "sharded", False):
+            for world in world_sizes:
+                ranks = [self.read(self.spec, rank=rank, world_size=world) for rank in range(world)]
+                for number in self.expected:
+                    for found in ranks:
+                        cause = "a row depends on the others in its batch, or the code reads the rank"
+                        self.compare(f"on {world} ranks", {number: found[number]}, cause)
+                yield f"{world} ranks"
+        else:
+            warnings.warn(
+                "Other world sizes were not checked: these batches cannot be compared row by row.", stacklevel=3
+            )
+        for number, (step, batch) in self.expected.items():
+            self.check_split(number, step, batch)
+        yield "microbatch splits"
+
+    @staticmethod
+    def rows_in(batch: Any) -> int | None:
+        with suppress(DataError):
+            return count_rows(batch)
+        return None
+
+    def compare(self, when: str, found: Batches, otherwise: str) -> None:
+        for number, (step, batch) in found.items():
+            whole, expected = self.expected[number]
+            if step.count != whole.count:
+                expected = slice_rows(expected, step.first, step.first + step.count, whole.count)
+            if step.count and (difference := first_difference(expected, batch, self.rows_in(expected))):
+                cause = likely_cause(self.spec, whole.rows, otherwise)
+                raise self.error(
+                    number, whole, difference._replace(slot=step.first + difference.slot), f"differs {when}", cause
+                )
+
+    def check_split(self, number: int, step: Step, batch: Any) -> None:
+        counter = getattr(self.spec.dataset, "count_rows", count_rows)
+        for pieces in sorted({1, min(2, step.count), min(3, step.count)}):
+            given = copy.deepcopy(batch)
+            parts = list(self.spec.split_fn(given, pieces))
+            if field := differing_field(batch, given):
+                raise self.error(
+                    number, step, Difference(0, field), "is changed by splitting", "split_fn edits its input"
+                )
+            counts = [counter(part) for part in parts]
+            lost = missing_row(batch, parts) if self.rows_in(batch) == counter(batch) else None
+            if lost or sum(counts) != counter(batch):
+                cause = f"split_fn turns {counter(batch)} rows into pieces of {counts}; each row must stay"
+                raise self.error(
+                    number, step, lost or Difference(0, "(all)"), f"is lost or repeated in {pieces} microbatches", cause
+                )
+
+    @staticmethod
+    def error(number: int, step: Step, difference: Difference, what: str, cause: str) -> VerificationError:
+        indices = [] if step.rows is None else step.rows.indices[difference.slot :]
+        row = f"row {difference.slot} of the batch" + (f" (dataset row {indices[0]})" if len(indices) else "")
+        return VerificationError(f"At step {number}, {row}, field {difference.field!r} {what}. Likely cause: {cause}.")
