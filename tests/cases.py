@@ -113,13 +113,9 @@ def translation_by_tokens(folder):
 
 @case
 def mixture_of_padded(folder):
-    first, reversed_words = translation.spec(pairs_file(folder), min_freq=1), translation.SimpleVocab(1)
-    reversed_words.build_vocab(WORDS[::-1])
-    return mixture.spec(
-        [first, translation.spec(folder / "pairs.tsv", tgt_col="src", src_vocab=reversed_words, min_freq=1)],
-        weights=[1, 1],
-        drop_last=False,
-    )
+    first = translation.spec(pairs_file(folder), min_freq=1)
+    other = write_lines(folder / "other.tsv", ["src\ttgt", *(f"{text}\tw1" for text in SENTENCES)])
+    return mixture.spec([first, translation.spec(other, **first.dataset.learned)], weights=[1, 1], drop_last=False)
 
 
 @case
@@ -187,7 +183,9 @@ def tabular_in_memory(folder):
 @case
 def mixture_of_tables(folder):
     first = tabular_parquet(folder)
-    second = tabular.spec(table_of(46).slice(23), labels="y", transforms=[tabular.Categorify()])
+    second = tabular.spec(
+        table_of(46).slice(23), labels="y", transforms=[tabular.Categorify()], **first.dataset.learned
+    )
     return mixture.spec([first, second], weights=[1, 1], drop_last=False)
 
 

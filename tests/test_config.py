@@ -2,9 +2,11 @@ import subprocess
 import sys
 
 import pytest
-from support import invoke
+import torch
+from support import invoke, spec_of
 
 from loaderspec import DataError
+from loaderspec.config._data import eval_loaders, train_loader
 from loaderspec.config._load import load_config
 from loaderspec.config._names import built_ins
 from loaderspec.config._signatures import live_signature
@@ -102,3 +104,14 @@ def test_help_and_config_errors_import_neither_composer_nor_torch(arguments):
     assert "click" in imported
     assert not imported & {"composer", "torch"}
     assert result.returncode == ("quickstart" in arguments)
+
+
+def split(train=True):
+    return spec_of(torch.utils.data.random_split(range(40), [20, 20])[not train])
+
+
+def test_nested_evaluation_specs_get_the_other_side_of_a_users_split():
+    block = {"name": "mixture", "dataset": {"specs": [{"name": f"{__name__}:split"}], "weights": [1]}}
+    config = {"seed": 1, "global_train_batch_size": 20, "train_loader": block, "eval_loader": block}
+    training = train_loader(config)
+    assert sorted([*training.peek(), *eval_loaders(config, training.spec)["eval"].peek()]) == list(range(40))

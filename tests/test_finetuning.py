@@ -8,7 +8,7 @@ from support import global_batches, states_after_each_step
 from transformers import AutoTokenizer, DataCollatorWithPadding
 
 from loaderspec import DataError, Loader
-from loaderspec.datasets import classification, huggingface, stream
+from loaderspec.datasets import bucketed, classification, huggingface, stream
 
 NAME = "google-bert/bert-base-cased"
 FIRST = ['"Stop," he said', "NA", "A longer sentence, with many more words than will fit in it"] * 12
@@ -123,3 +123,21 @@ def test_an_iterable_dataset_resumes_from_its_own_state(bare):
 def test_a_null_never_becomes_a_number():
     with pytest.raises(DataError, match="Row 1 could not be read: its 'label' is null"):
         first_batch(huggingface.spec(Dataset.from_dict({"label": [1, None]})))
+
+
+def test_trimming_keeps_long_targets_and_unknown_fields_aligned():
+    row = {"input_ids": [[5, 0, 0, 0]], "attention_mask": [[1, 0, 0, 0]], "labels": [[7, 8, 9, -100]]}
+    for extra, width in ({}, 3), ({"loss_mask": [[1, 0, 0, 0]]}, 4):
+        spec = huggingface.spec(Dataset.from_dict(row | extra))
+        assert {field.shape[1] for field in spec.split_fn(first_batch(spec), 1)[0].values()} == {width}
+    rows = [{"input_ids": [5] * size, "labels": [1] + [-100] * (size - 1)} for size in (2, 3)]
+    spec = bucketed.spec(rows, lengths=[2, 3], pad_values={"labels": -100, "input_ids": 0})
+    assert [piece["labels"].shape[1] for piece in spec.split_fn(first_batch(spec), 2)] == [2, 3]
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_a_folders_split_goes_through_our_reader_and_gets_label_ids(tmp_path, streaming):
+    write_lines(tmp_path / "train.tsv", ["text\tlabel", "other\tneg"])
+    write_lines(tmp_path / "dev.tsv", ["text\tlabel", '"open\tpos', "NA\tneg"])
+    batch = first_batch(huggingface.spec(tmp_path, split="validation", streaming=streaming, label_names=["pos", "neg"]))
+    assert (batch["text"], batch["labels"].tolist()) == (['"open', "NA"], [0, 1])

@@ -188,3 +188,10 @@ def test_composers_algorithms_take_effect(tmp_path, source, make):
 
     assert largest_difference(run(), run(make())) > 1e-3
     assert largest_difference(run(make()), run(make(), num_workers=1)) == 0
+
+
+def test_splits_are_told_from_classes(tmp_path):
+    (write_pictures(tmp_path) / "train").rename(tmp_path / "Training")
+    (tmp_path / "Training/class0").rename(tmp_path / "Training/train")
+    for path in tmp_path, tmp_path / "Training":
+        assert imagefolder.spec(path).dataset.label_names == ["class1", "train"]

@@ -246,3 +246,15 @@ def test_imports_stay_light_and_the_datasets_link_hides_nothing():
         "import datasets; datasets.load_dataset"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def test_abandoned_passes_leave_nothing_open_in_the_workers():
+    def main():
+        loader, counts = Loader(spec_of(Noisy(64)), 2, num_workers=1), []
+        for _ in range(60):
+            next(iter(loader))
+            counts.append(psutil.Process().children()[0].num_fds())
+        return counts
+
+    [counts] = on_ranks(1, main)
+    assert counts[-1] < counts[5] + 15

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import torch
+from cases import pairs_file
 from support import global_batches, spec_of, write_h5
 
 from loaderspec import DataError, Loader
-from loaderspec.datasets import mixture, stream, synthetic, tokens
+from loaderspec.datasets import mixture, stream, synthetic, tokens, translation
 
 
 def numbered(*sizes):
@@ -45,16 +46,24 @@ def test_mixtures_nest_and_take_users_and_built_in_sources():
 
 
 def test_a_stream_can_be_a_source():
-    spec = mixture.spec([stream.spec(lambda: range(5)), *numbered(0, 7)[1:]], weights=[3, 1], num_samples=40)
-    assert np.bincount(drawn(spec) // 1000).tolist() == [30, 10]
+    spec = mixture.spec([stream.spec(lambda: range(5)), *numbered(0, 7)[1:]], weights=[3, 1], shuffle=False)
+    assert np.bincount(Loader(spec, 40).peek() // 1000).tolist() == [30, 10]
 
 
 def test_built_in_sources_keep_the_batched_path_and_never_mix_conventions(tmp_path):
     path = write_h5(tmp_path / "a.h5", data=np.arange(99))
     ours, theirs = (tokens.spec(path, max_seq_len=4, features=name) for name in ("huggingface", "cerebras"))
     assert Loader(mixture.spec([ours, ours], weights=[1, 1]), 4)._source.reader.thread_safe
+    with pytest.raises(DataError, match="differ in features"):
+        mixture.spec([ours, theirs], weights=[1, 1])
     with pytest.raises(DataError, match="disagree on field"):
-        Loader(mixture.spec([ours, theirs], weights=[1, 1]), 4).peek()
+        Loader(mixture.spec([synthetic.spec(4, 2), synthetic.spec(4, 3)], weights=[1, 1]), 4).peek()
+
+
+def test_sources_must_number_their_words_alike(tmp_path):
+    pairs = [translation.spec(pairs_file(tmp_path), min_freq=count) for count in (1, 5)]
+    with pytest.raises(DataError, match="differ in src_vocab"):
+        mixture.spec(pairs, weights=[1, 1])
 
 
 @pytest.mark.parametrize("weights", [[1], [0, 0], [1, -1], [1, float("nan")], ["a", "b"]])

@@ -105,3 +105,27 @@ def test_a_bare_iterable_dataset_trains_resumes_and_evaluates(tmp_path):
     weights, evaluated = on_ranks(2, main)[1]
     assert largest_difference(expected, weights) < 1e-5
     assert evaluated == 36
+
+
+class ByEpoch(Counter):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return (100 * self.epoch + row for row in super().__iter__())
+
+    def state_dict(self):
+        return {"at": self.at, "epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.__dict__.update(state)
+
+
+def test_a_resume_within_the_first_buffer_keeps_its_epoch():
+    spec = stream.spec(ByEpoch(12))
+    assert (
+        global_batches(spec, 4, epochs=2, state=states_after_each_step(spec, 4, 2)[4])
+        == global_batches(spec, 4, epochs=2)[4:]
+    )

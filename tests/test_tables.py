@@ -86,3 +86,7 @@ def test_numbered_and_nested_columns(tmp_path):
 def test_bad_tables_are_named(tmp_path, name, content, message):
     with pytest.raises(DataError, match=message):
         read(tmp_path / name, content)
+
+
+def test_a_quotation_over_two_rows_does_not_merge_them(tmp_path):
+    assert read(tmp_path / "a.tsv", 'src\ttgt\n"Hi.\ta\nBye."\tb\n') == [['"Hi.', "a"], ['Bye."', "b"]]

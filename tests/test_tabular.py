@@ -272,3 +272,15 @@ def test_keras_fits_and_every_spec_converts():
     # In a process of its own: TensorFlow's threads would not survive the forks of other tests.
     result = subprocess.run([sys.executable, "-c", KERAS], cwd=ROOT / "tests", capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-3000:]
+
+
+def test_codes_stay_codes_in_validation_and_partitions(tmp_path):
+    (tmp_path / "val.csv").write_text("zip,x\n10001,1\n")
+    assert features(tmp_path, transforms=[Categorify()], categories={"zip": ["02134", "10001"]})["zip"] == [4]
+    (tmp_path / "wider.csv").write_text("zip,x,z\n1,1,1\n")
+    with pytest.raises(DataError, match="wider.csv has a column 'z'"):
+        tabular.spec(tmp_path)
+    for store in "007", "7":
+        (tmp_path / f"store={store}").mkdir()
+        write(tmp_path / f"store={store}/a.parquet", x=[1])
+    assert sorted(features(tmp_path, transforms=[Categorify()])["store"]) == [3, 4]

@@ -180,3 +180,12 @@ def test_ranks_replace_bad_rows_in_step_and_stop_together():
     with pytest.warns(UserWarning, match="Row (5|30) could not be read"):
         assert largest_difference(main(2), on_ranks(2, main, 2)[1]) < 1e-5
     assert all("max_bad_rows is 1" in message for message in on_ranks(2, main, 1))
+
+
+def test_an_unseeded_loader_follows_each_trainer_and_keeps_its_batch_size():
+    loader = Loader(spec_of(Images(48)), 12)
+    assert to_dataspec(loader) is to_dataspec(loader)
+    for seed in 1, 2:
+        assert largest_difference(train(data=loader, seed=seed), train(seed=seed)) == 0
+    with pytest.raises(DataError, match="the Loader's is 12"):
+        train(data=loader, global_train_batch_size=24)

@@ -36,7 +36,7 @@ class Microbatch:
 
 
 class LoaderData(DataSpec):
-    def __init__(self, loader: Loader, row_counter: Counter | None, token_counter: Counter | None) -> None:
+    def __init__(self, loader: Loader) -> None:
         super().__init__(
             loader,
             batch_transforms=self._begin_batch,
@@ -45,8 +45,8 @@ class LoaderData(DataSpec):
             get_num_samples_in_batch=self._samples,
             get_num_tokens_in_batch=self._tokens,
         )
-        self.row_counter = row_counter or getattr(loader.dataset, "count_rows", None)
-        self.token_counter = token_counter or getattr(loader.dataset, "count_loss_tokens", None)
+        self.row_counter: Counter | None = getattr(loader.dataset, "count_rows", None)
+        self.token_counter: Counter | None = getattr(loader.dataset, "count_loss_tokens", None)
         # SpecCallback sets these: the Loader being iterated (for evaluation, a twin of the user's) and what for.
         self.loader = loader
         self.mode: Mode = "train"
@@ -76,7 +76,7 @@ class LoaderData(DataSpec):
         return to_device(microbatch.data, self.state.device._device)
 
     def _rows_in(self, batch: Any) -> int:
-        return int((self.row_counter or count_rows)(batch))
+        return int(self.row_counter(batch)) if self.row_counter else count_rows(batch, self.loader.real_rows)
 
     def _samples(self, batch: Any) -> int:
         if microbatch := batch if isinstance(batch, Microbatch) else self.microbatch:

@@ -39,12 +39,18 @@ class Driver:
         self._loader.device, self._loader.pin_memory = self._before
 
 
+def inherit_seed(loader: Loader, state: State) -> None:
+    """A Loader without a seed of its own takes each Trainer's in turn."""
+    if loader._seed is None or loader._seed_is_inherited:
+        loader._seed, loader._seed_is_inherited = state.rank_zero_seed, True
+
+
 def twin_for(loader: Loader, mode: Mode) -> Loader:
     """A Loader of its own for evaluation or prediction, which keeps every row and leaves training's position alone."""
     twin = Loader(
         loader.spec._replace(drop_last=False, shuffle=loader.spec.shuffle and mode != "predict"),
         loader.global_batch_size,
-        seed=loader._seed,
+        seed=None if loader._seed_is_inherited else loader._seed,
         rank=loader._given_rank[0],
         world_size=loader._given_rank[1],
         num_workers=loader.num_workers,

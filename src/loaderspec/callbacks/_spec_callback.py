@@ -8,7 +8,7 @@ from composer.loggers import Logger
 
 from loaderspec._errors import DataError
 from loaderspec.callbacks._adapter import LoaderData
-from loaderspec.callbacks._driving import Driver, check_bad_rows, check_ranks_agree, twin_for
+from loaderspec.callbacks._driving import Driver, check_bad_rows, check_ranks_agree, inherit_seed, twin_for
 from loaderspec.callbacks._filler import MetricSnapshot, finite_loss, without_rows
 from loaderspec.specs import Loader
 from loaderspec.specs._hashing import make_key
@@ -73,15 +73,29 @@ class SpecCallback(Callback):
         # Algorithms have just edited the dataset's transform, of which running workers hold an old copy.
         loader._release()
         Driver(state, loader)
-        if loader._seed is None:
-            loader._seed = state.rank_zero_seed
+        inherit_seed(loader, state)
         if loader._skips.ranges:
             is_cut = self._is_subset(state, loader)
             loader._skips = loader._skips._replace(epoch_steps=int(state.dataloader_len) if is_cut else None)
         self._resume(state, loader)
         check_ranks_agree(loader)
+        self._check_step_numbers(state, loader)
         if int(state.timestamp.batch_in_epoch):
             self._pass_skipped_steps(state)
+
+    @staticmethod
+    def _check_step_numbers(state: State, loader: Loader) -> None:
+        if not loader._skips.ranges or loader._is_stream:
+            return
+        start, steps = loader._next_start(), int(state.dataloader_len)
+        step = start.epoch * steps + min(steps, loader._source.order.step_at(start.epoch, start.rows))
+        # The clock may already have passed steps that the Loader has yet to skip.
+        between = range(step, int(state.timestamp.batch))
+        if step > int(state.timestamp.batch) or not all(loader._skips.has(*divmod(at, steps), steps) for at in between):
+            raise DataError(
+                f"The run is at step {int(state.timestamp.batch)} but its data at step {step}, as after a change of "
+                "batch size, so skip_steps would skip other batches. Resume with the earlier batch size."
+            )
 
     def _pass_skipped_steps(self, state: State) -> None:
         """Move the clock past steps that the Loader leaves out, so that later batches keep their step numbers."""
@@ -195,8 +209,7 @@ class SpecCallback(Callback):
         if twin._driver is None:
             Driver(state, twin)
             self._twins.append(twin)
-        if twin._seed is None:
-            twin._seed = state.rank_zero_seed
+        inherit_seed(twin, state)
         twin.seek(0, 0)
         if is_new:
             check_ranks_agree(twin)

@@ -74,8 +74,8 @@ def _summarise(trainer: Any, steps: int, seconds: float) -> None:
         f"\nTrained {steps} steps in {seconds:.1f} s on {ranks} rank{'s' * (ranks > 1)}; "
         f"now at step {int(state.timestamp.batch)}, {int(state.timestamp.sample)} rows."
     )
-    for name, value in state.total_loss_dict.items():
-        _say(f"  {name}: {value:.4f}")
+    for name, loss in state.total_loss_dict.items():
+        _say(f"  {name}: {loss:.4f}")
     for label, metrics in state.eval_metrics.items():
         for name, metric in metrics.items():
             # Every rank computes: a metric may gather.

@@ -9,13 +9,13 @@ from loaderspec.specs._hashing import make_key
 from loaderspec.specs._seeding import seed_host
 
 
-def build(call: Call, *arguments: Any, **defaults: Any) -> Any:
+def build(call: Call, *arguments: Any, training: DataloaderSpec | None = None, **defaults: Any) -> Any:
     """Run a call. `defaults` fill in those of its parameters that the YAML leaves out."""
     parameters = call.target.signature().parameters
     options = {name: value for name, value in defaults.items() if name in parameters and value is not None}
     for name, value in call.options.items():
         annotation = parameters[name].annotation if name in parameters else ""
-        options[name] = _converted(value, annotation, f"{call.place}.{name}")
+        options[name] = _converted(value, annotation, f"{call.place}.{name}", training)
     for name, parameter in list(parameters.items())[len(arguments) :]:
         if parameter.required and name not in options:
             raise DataError(f"{call.place}.{name} is required: the data does not give it. Add it to the YAML.")
@@ -28,13 +28,13 @@ def build(call: Call, *arguments: Any, **defaults: Any) -> Any:
         raise DataError(f"{call.place}: {error}") from error
 
 
-def _converted(value: Any, annotation: str, place: str) -> Any:
+def _converted(value: Any, annotation: str, place: str, training: DataloaderSpec | None) -> Any:
     """Where a parameter takes specs or code, the YAML names them."""
     takes_specs, takes_code = "DataloaderSpec" in annotation, "Callable" in annotation
     if isinstance(value, list) and (takes_specs or takes_code):
-        return [_converted(item, annotation, f"{place}.{index}") for index, item in enumerate(value)]
+        return [_converted(item, annotation, f"{place}.{index}", training) for index, item in enumerate(value)]
     if takes_specs and isinstance(value, dict):
-        return build_spec(value, place)
+        return build_spec(value, place, training)
     if takes_code and isinstance(value, dict) and "name" in value:
         call = named_call("transform", value, place)
         check_call(call)
@@ -47,7 +47,7 @@ def _converted(value: Any, annotation: str, place: str) -> Any:
 def build_spec(block: dict[str, Any], place: str, training: DataloaderSpec | None = None) -> DataloaderSpec:
     """With `training`, a spec for evaluation: by default unshuffled, held out, and given what that one learned."""
     defaults = {} if training is None else {"shuffle": False, "train": False, **learned_from(training)}
-    spec = build(dataset_call(block, place), **defaults)
+    spec = build(dataset_call(block, place), training=training, **defaults)
     if not isinstance(spec, DataloaderSpec):
         raise DataError(f"{place}.name: {block['name']} returned {type(spec).__name__}. Return a DataloaderSpec.")
     return spec._replace(drop_last=block.get("drop_last", spec.drop_last) and training is None)
@@ -62,17 +62,21 @@ def _loader(config: dict[str, Any], block: dict[str, Any], spec: DataloaderSpec,
     return Loader(spec, size, seed=None if spec.generator else config["seed"], **options)
 
 
+def _seeded_spec(config: dict[str, Any], *arguments: Any) -> DataloaderSpec:
+    # A user's random split must come out the same on every rank, and for training and evaluation alike.
+    seed_host(make_key("making the data", config["seed"]))
+    return build_spec(*arguments)
+
+
 def train_loader(config: dict[str, Any]) -> Loader:
     block = config["train_loader"]
-    # A user's dataset may draw as it is made, and must come out the same on every rank and in every command.
-    seed_host(make_key("making the data", config["seed"]))
-    spec = build_spec(block, "train_loader")
+    spec = _seeded_spec(config, block, "train_loader")
     return _loader(config, block, spec, config["global_train_batch_size"], LOADER_OPTIONS)
 
 
 def eval_loaders(config: dict[str, Any], training: DataloaderSpec) -> dict[str, Loader]:
     size = config.get("global_eval_batch_size") or config["global_train_batch_size"]
     return {
-        label: _loader(config, block, build_spec(block, place, training), size, LOADER_OPTIONS[:2])
+        label: _loader(config, block, _seeded_spec(config, block, place, training), size, LOADER_OPTIONS[:2])
         for label, (block, place) in eval_blocks(config).items()
     }

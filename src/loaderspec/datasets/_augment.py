@@ -37,7 +37,7 @@ class CropAndFlip:
             padded = np.zeros((count, channels, height + 2 * pad, width + 2 * pad), images.dtype)
             padded[:, :, pad:-pad, pad:-pad] = images
             top, left = crop_offsets(keys, pad).T
-            images = sliding_window_view(padded, (height, width), axis=(2, 3))[np.arange(count), :, top, left]
+            images = sliding_window_view(padded, (1, 1, height, width))[np.arange(count), :, top, left, 0, 0]
         if self.flip:
             images, chosen = np.ascontiguousarray(images), flips(keys)
             # Swapping the bytes of eight pixels at a time is far quicker than a reversed copy of single bytes.
@@ -78,7 +78,7 @@ class ResizeAndCrop:
                 round((side - self.size) / 2) if side >= self.size else -((self.size - side) // 2)
                 for side in picture.size
             )
-            return np.atleast_3d(picture.crop((left, top, left + self.size, top + self.size)))
+            return np.atleast_3d(np.asarray(picture.crop((left, top, left + self.size, top + self.size))))
         cut = picture.crop(random_box(key, *picture.size))
         # torch's vectorised kernel for bytes, which torchvision uses on tensors, is much quicker than Pillow's.
         pixels = torch.from_numpy(np.atleast_3d(np.array(cut))).unsqueeze(0).permute(0, 3, 1, 2)

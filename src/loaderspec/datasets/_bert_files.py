@@ -65,7 +65,9 @@ def premasked_blocks(
             facts["predictions"] = max(facts.get("predictions", 0), labels.shape[1])
             if not used.all():
                 facts.setdefault("pad_id", int(rows["input_ids"][~used][0]))
-            stored = {name: _kept(rows[name], used) for name in ("input_ids", "token_type_ids") if name in rows}
+            stored: dict[str, Flat] = {
+                name: _kept(rows[name], used) for name in ("input_ids", "token_type_ids") if name in rows
+            }
             stored |= {"positions": _kept(positions, chosen), "labels": _kept(labels, chosen)}
             yield stored | {name: cells[name] for name in ["next_sentence_label"] if name in cells}
 

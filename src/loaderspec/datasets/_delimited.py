@@ -106,7 +106,9 @@ def _quotes_are_syntax(path: Path, layout: Layout, encoding: str) -> bool:
             return False
         bare_commas |= any("," in cell for cell in rest)
         contents = [cell[1:-1] for cell in _QUOTED_CELL.findall(record)]
-        needed |= (number == 0 and layout.names is not None) or any(re.search('["\t\r]', cell) for cell in contents)
+        needed |= (number == 0 and layout.names is not None) or any(
+            re.search('"' if "\n" in cell else '["\t\r]', cell) for cell in contents
+        )
         quotes_commas |= any("," in cell for cell in contents)
     return needed or (spans_lines and uneven) or (quotes_commas and not bare_commas and not spans_lines)
 

@@ -58,7 +58,9 @@ def _load(
     if not isinstance(source, (list, tuple)):
         [path] = paths
         is_name = re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", str(source)) and not path.exists()
-        if (is_name and not path.name.lower().endswith((*TABLE_SUFFIXES, ".txt"))) or (path.is_dir() and split):
+        if path.is_dir() and split and (tables := _split_tables(path, split)):
+            source, split = tables, None
+        elif (is_name and not path.name.lower().endswith((*TABLE_SUFFIXES, ".txt"))) or (path.is_dir() and split):
             return datasets.load_dataset(str(source), config, split=split, streaming=streaming), None
     files = find_split_files(source, (*TABLE_SUFFIXES, ".arrow"), with_gzip(".txt"))
     builder = _BUILDERS.get(format_suffix(files[0]), "text")
@@ -67,6 +69,17 @@ def _load(
     return datasets.load_dataset(
         builder, data_files=list(map(str, files)), split=split or "train", streaming=streaming
     ), None
+
+
+def _split_tables(folder: Path, split: str) -> list[Path]:
+    """A split's CSV and TSV files, which the library's own reader would misread."""
+    tables = [file for file in sorted(folder.rglob("*")) if format_suffix(file) in DELIMITED_SUFFIXES]
+    names = {"validation", "valid", "val", "dev"}
+    names = names if split in names else {split.lower()}
+    chosen = [file for file in tables if names & set(re.split(r"[^a-z0-9]", str(file.relative_to(folder)).lower()))]
+    if tables and not chosen:
+        raise DataError(f"{folder} has no table named for the split {split!r}. Name the file to read.")
+    return chosen
 
 
 def subsampled(data: Any, options: Mapping[str, Any]) -> Any:

@@ -50,7 +50,7 @@ class Images(BatchDataset, VisionDataset):
 
     def _transformed(self, stored: np.ndarray, keys: np.ndarray) -> list[torch.Tensor]:
         pictures = self.pictures(stored) if self.augment is None else map(to_picture, self.pixels(stored, keys))
-        images = []
+        images: list[Any] = []
         for picture, key in zip(pictures, draw(keys, 1 << 32).tolist()):
             seed_host(key)
             image = picture if self.transform is None else self.transform(picture)

@@ -13,7 +13,8 @@ from loaderspec import specs
 from loaderspec._errors import DataError, check_count
 from loaderspec.datasets._memo import Memo
 from loaderspec.datasets._row_groups import MemoryTable
-from loaderspec.datasets._table_dataset import Schema, Table, open_dataset
+from loaderspec.datasets._table_batches import Schema
+from loaderspec.datasets._table_dataset import Table, open_dataset
 from loaderspec.specs._batches import ragged_pairs
 
 

@@ -69,7 +69,7 @@ class _Words:
 
     def __init__(self) -> None:
         self.ids: dict[str, int] = {}
-        self.counts = np.zeros(1024, np.int64)
+        self.counts: np.ndarray = np.zeros(1024, np.int64)
 
     def __call__(self, texts: Sequence[str]) -> Flat:
         rows = pyarrow.compute.utf8_split_whitespace(pyarrow.array(texts, pyarrow.large_string()))

@@ -1,6 +1,7 @@
 """A table as a sequence of row groups: Parquet files, text tables by way of the cache, or a table in memory."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, listing
 from loaderspec._text_files import format_suffix
 from loaderspec.datasets._arrow_columns import is_list, is_text
 from loaderspec.datasets._files import find_files, fingerprint_files, name_files, natural
@@ -30,11 +31,14 @@ def open_table(source: Any, hints: Sequence[str], text: Sequence[str], decimal: 
         raise DataError(f"{name_files(files)} mixes Parquet and text files. Read them as a mixture of two specs.")
     first = Path(source if isinstance(source, (str, os.PathLike)) else source[0]).expanduser().absolute()
     folder = first if first.is_dir() else files[0].parent
-    if is_delimited[0]:
-        return ParquetTable([as_parquet(files, hints, text, decimal, encoding)], files, folder, {})
     # Below the folder that was named; for a glob or a list, wherever the path has them.
     root = first if first.is_dir() and all(file.is_relative_to(first) for file in files) else Path(files[0].anchor)
-    return ParquetTable(files, files, folder, {} if first.is_file() and len(files) == 1 else _partitions(files, root))
+    partitions = {} if first.is_file() and len(files) == 1 else _partitions(files, root)
+    if not is_delimited[0]:
+        return ParquetTable(files, files, folder, partitions)
+    if partitions:
+        raise DataError(f"{folder} is partitioned by {listing(partitions)}, which needs Parquet files. Convert it.")
+    return ParquetTable([as_parquet(files, hints, text, decimal, encoding)], files, folder, {})
 
 
 def _partitions(files: Sequence[Path], root: Path) -> dict[str, Any]:
@@ -45,10 +49,9 @@ def _partitions(files: Sequence[Path], root: Path) -> dict[str, Any]:
         if missing := [file for file, keys in zip(files, found) if key not in keys]:
             raise DataError(f"{missing[0]} is not in a {key}=... folder, as other files are. Move it, or leave it out.")
         values = pa.array([None if keys[key] == _HIVE_NULL else unquote(keys[key]) for keys in found], pa.string())
-        try:
-            columns[key] = values.cast(pa.int64())
-        except pa.ArrowInvalid:
-            columns[key] = values
+        # A leading zero marks a code, which a number would change.
+        are_numbers = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", value) for value in values.drop_null().to_pylist())
+        columns[key] = values.cast(pa.int64()) if are_numbers else values
     return columns
 
 

@@ -124,7 +124,8 @@ class Store:
         total = sum(file.stat().st_size for file in self.files)
         with ExitStack() as stack:
             bar = stack.enter_context(tqdm(total=total, unit="B", unit_scale=True, desc="Tokenising", delay=1))
-            reader, outputs, ends = TableReader(encoding, bar.update), {}, {}
+            reader, ends = TableReader(encoding, bar.update), {}
+            outputs: dict[str, list[Any]] = {}
             for block in blocks(reader, facts):
                 for name, (values, lengths) in block.items():
                     if name not in outputs:

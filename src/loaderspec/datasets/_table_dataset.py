@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
-from torch.utils.data import default_collate
 
 from loaderspec._errors import DataError, check_count, listing, suggest
 from loaderspec._text_files import read_json
@@ -22,6 +20,7 @@ from loaderspec.datasets._files import cache_key
 from loaderspec.datasets._memo import Memo
 from loaderspec.datasets._merlin_schema import Described
 from loaderspec.datasets._row_groups import open_table
+from loaderspec.datasets._table_batches import Schema, collate_rows, schema_of_columns, to_columns, to_tensors
 from loaderspec.datasets._table_columns import Column, Lists, joined, nulls_error, plain_array, take, to_column
 from loaderspec.datasets._table_transforms import (
     FIRST_ID,
@@ -37,44 +36,10 @@ from loaderspec.specs._dataset import BatchDataset
 from loaderspec.specs._fingerprint import digest
 from loaderspec.specs._hashing import draw
 from loaderspec.specs._order import Order, OrderRequest, ResizedOrder, Rows
-from loaderspec.specs._schema import Field
 from loaderspec.specs._seeding import seed_host
 
 WINDOW = 16
 Categories = Mapping[str, Sequence[Any]] | str | os.PathLike[str] | None
-
-
-class Schema(dict[str, Field]):
-    """Columns by name. A list of varying length has a second None in its shape."""
-
-    @property
-    def column_names(self) -> list[str]:
-        return list(self)
-
-    def select_by_name(self, names: str | Iterable[str]) -> "Schema":
-        return Schema({name: self[name] for name in ([names] if isinstance(names, str) else names)})
-
-    def without(self, names: str | Iterable[str]) -> "Schema":
-        return self.select_by_name(
-            [name for name in self if name not in ([names] if isinstance(names, str) else names)]
-        )
-
-
-def collate_rows(samples: Sequence[Any]) -> tuple[Any, Any]:
-    """A sample's list is `name__values` alone."""
-
-    def collate(rows: Sequence[Any]) -> Any:
-        if not isinstance(rows[0], dict):
-            return None if rows[0] is None else default_collate(list(rows))
-        batch = {}
-        for name in rows[0]:
-            cells = [row[name] for row in rows]
-            batch[name] = torch.cat(cells) if name.endswith("__values") else default_collate(cells)
-            if name.endswith("__values"):
-                batch[name.removesuffix("values") + "offsets"] = torch.tensor([0, *map(len, cells)]).cumsum(0)
-        return batch
-
-    return collate([sample[0] for sample in samples]), collate([sample[1] for sample in samples])
 
 
 class Table(BatchDataset):
@@ -104,12 +69,11 @@ class Table(BatchDataset):
     def __len__(self) -> int:
         return int(self.table.bounds[-1])
 
-    def use_transforms(self, transforms: Sequence[Any], categories: Categories) -> None:
+    def use_transforms(self, transforms: Sequence[Any], given: Mapping[str, Sequence[Any]] | None) -> None:
         if wrong := [
             item for item in transforms if not (isinstance(item, (ColumnTransform, BatchTransform)) or callable(item))
         ]:
             raise TypeError(f"A transform is one of tabular's or a function of the features, not {wrong[0]!r}.")
-        given = read_json(Path(categories)) if isinstance(categories, (str, os.PathLike)) else categories
         self.transforms = list(transforms)
         self.steps: dict[str, list[ColumnTransform]] = {name: [] for name in self.names}
         self.categories: dict[str, list[str]] = {}
@@ -120,6 +84,9 @@ class Table(BatchDataset):
                 )
             names = transform.columns or [name for name in self.names if transform.suits(self._empty(name).type)]
             if isinstance(transform, Categorify):
+                if given and transform.columns is None:
+                    # The training data's columns: here one of them may look like numbers.
+                    names = [name for name in self.names if name in given and name not in self.categories]
                 found = {
                     name: list(map(str, given[name])) if given and name in given else self._learn(name)
                     for name in names
@@ -188,11 +155,11 @@ class Table(BatchDataset):
 
         if not hasattr(self.table, "files") or self.steps[name] or name in self.table.partitions:
             return scan()
-        folder = cached(
-            "categories",
-            [cache_key(self.table.files), name],
-            lambda at: (at / "values.json").write_text(json.dumps(scan())) and None,
-        )
+
+        def build(folder: Path) -> None:
+            (folder / "values.json").write_text(json.dumps(scan()))
+
+        folder = cached("categories", [cache_key(self.table.files), name], build)
         return json.loads((folder / "values.json").read_text())
 
     def decode_block(self, block: int) -> dict[str, Column]:
@@ -243,10 +210,10 @@ class Table(BatchDataset):
 
     def read(self, rows: Rows) -> tuple[dict[str, Any], Any]:
         features = self._gather(rows)
-        labels = _tensors({name: features.pop(name) for name in self.label_names})
+        labels = to_tensors({name: features.pop(name) for name in self.label_names})
         for step in self.batch_steps:
             features = step.apply(features) if isinstance(step, BatchTransform) else _call(step, features, rows)
-        return _tensors(features), next(iter(labels.values())) if len(labels) == 1 else labels or None
+        return to_tensors(features), next(iter(labels.values())) if len(labels) == 1 else labels or None
 
     def samples(self, rows: Rows) -> list[Any]:
         def sample(part: Any) -> Any:
@@ -262,12 +229,12 @@ class Table(BatchDataset):
         return [tuple(map(sample, slice_rows(batch, at, at + 1, len(rows)))) for at in range(len(rows))]
 
     def stored_schema(self) -> Schema:
-        return _schema(self.empty)
+        return schema_of_columns(self.empty)
 
     def batch_schema(self, batch: Any) -> Schema:
         features, labels = batch
-        return _schema(
-            _columns(features | (labels if isinstance(labels, dict) else dict(zip(self.label_names, [labels]))))
+        return schema_of_columns(
+            to_columns(features | (labels if isinstance(labels, dict) else dict(zip(self.label_names, [labels]))))
         )
 
     def tagged(self, tag: str) -> list[str]:
@@ -287,7 +254,7 @@ class Table(BatchDataset):
         sizes = {name: found.cardinality for name, found in self.described.items() if found.cardinality}
         sizes |= {name: FIRST_ID + len(values) for name, values in self.categories.items()}
         first = np.zeros(1, np.int64)
-        features = _columns(self.read(Rows(first, first, 0))[0])
+        features = to_columns(self.read(Rows(first, first, 0))[0])
         dense = {
             name: column for name, column in features.items() if name not in sizes and not isinstance(column, Lists)
         }
@@ -299,38 +266,10 @@ class Table(BatchDataset):
 
 def _call(function: Callable[[Any], Any], features: dict[str, Column], rows: Rows) -> dict[str, Column]:
     seed_host(int(draw(rows.epoch_key, rows.positions[:1])[0]))
-    result = function(_tensors(features))
+    result = function(to_tensors(features))
     if not isinstance(result, Mapping):
         raise DataError(f"The transform {function!r} returned {type(result).__name__}. Return the dict of features.")
-    return _columns(result)
-
-
-def _tensors(columns: Mapping[str, Column]) -> dict[str, torch.Tensor]:
-    arrays = {}
-    for name, column in columns.items():
-        arrays |= (
-            {f"{name}__values": column.values, f"{name}__offsets": column.offsets}
-            if isinstance(column, Lists)
-            else {name: column}
-        )
-    return {name: torch.from_numpy(array) for name, array in arrays.items()}
-
-
-def _columns(tensors: Mapping[str, Any]) -> dict[str, Column]:
-    arrays: dict[str, Any] = {
-        name: np.asarray(value.cpu() if torch.is_tensor(value) else value) for name, value in tensors.items()
-    }
-    for offsets, values in ragged_pairs(arrays).items():
-        arrays[values.removesuffix("__values")] = Lists(arrays.pop(values), arrays.pop(offsets))
-    return arrays
-
-
-def _schema(columns: Mapping[str, Column]) -> Schema:
-    schema = Schema()
-    for name, column in columns.items():
-        values, varying = (column.values, (None, None)) if isinstance(column, Lists) else (column, (None,))
-        schema[name] = Field(torch.from_numpy(np.empty(0, values.dtype)).dtype, (*varying, *values.shape[1:]))
-    return schema
+    return to_columns(result)
 
 
 def open_dataset(
@@ -346,7 +285,9 @@ def open_dataset(
     columns, labels = ([names] if isinstance(names, str) else names for names in (columns, labels))
     # Categories in a text file stay as they are written: 7 and 007 differ.
     text = [name for item in transforms or () if isinstance(item, Categorify) for name in item.columns or ()]
-    table = open_table(path, list(dict.fromkeys([*(columns or ()), *(labels or ()), *text])), text, decimal, encoding)
+    given = read_json(Path(categories)) if isinstance(categories, (str, os.PathLike)) else categories
+    hints = list(dict.fromkeys([*(columns or ()), *(labels or ()), *text]))
+    table = open_table(path, hints, [*text, *(given or ())], decimal, encoding)
     dataset = Table(table, columns, labels, check_count("window", window))
-    dataset.use_transforms(transforms or (), categories)
+    dataset.use_transforms(transforms or (), given)
     return dataset

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from loaderspec._errors import DataError, check_choice
 from loaderspec.datasets._cache import cached
-from loaderspec.datasets._delimited import column_index, find_layout
+from loaderspec.datasets._delimited import column_index, find_layout, match_column
 from loaderspec.datasets._files import cache_key
 from loaderspec.datasets._tables import TableReader
 
@@ -100,9 +100,15 @@ def as_parquet(
         layout = find_layout(files[0], hints, encoding)
         header = layout.names or []
         names = [name for name in header if name]
+        for file in files[1:]:
+            theirs = find_layout(file, hints, encoding).names or []
+            if extra := [name for name in theirs if name and not match_column(name, header)]:
+                raise DataError(
+                    f"Schemas disagree: {file} has a column {extra[0]!r} that {files[0]} lacks. Mend either."
+                )
         # A column takes the spelling that the user asked for.
         spelled = {header[column_index(files[0], hint, header)]: hint for hint in hints}
-        guesses = [_Guess(spelled.get(name, name), spelled.get(name) in text, decimal or ".,") for name in names]
+        guesses = [_Guess(spelled.get(name, name), spelled.get(name, name) in text, decimal or ".,") for name in names]
         schema = pa.schema([(guess.name, pa.string()) for guess in guesses])
         total = sum(file.stat().st_size for file in files)
         with (
@@ -115,8 +121,9 @@ def as_parquet(
                 for guess, cells in zip(guesses, columns):
                     guess.see(cells, block.place)
                 writer.write_batch(pa.record_batch(columns, schema))
+        is_european = layout.separator == ";" or any(guess.kinds[:1] == [","] for guess in guesses)
         for guess in guesses:
-            is_unusual = guess.kinds[:1] == [","] or (guess.kinds[:1] == ["."] and layout.separator == ";")
+            is_unusual = is_european and guess.kinds[:1] in ([","], ["."])
             if decimal is None and guess.example and guess.grouped and is_unusual:
                 raise DataError(
                     f"{files[0]}: {guess.example!r} in column {guess.name!r} could be a fraction or thousands. "

@@ -87,7 +87,7 @@ def spec(
         dataset.mask_anew(masked_lm_prob, mask_whole_word)
     elif mask_whole_word:
         raise DataError(f"{first} is already masked, so mask_whole_word cannot apply. Leave it out.")
-    fields = {"attention_mask": 0, "input_ids": dataset.pad_id, "token_type_ids": 0, "labels": IGNORED}
+    fields: dict[str, Any] = {"attention_mask": 0, "input_ids": dataset.pad_id, "token_type_ids": 0, "labels": IGNORED}
     dataset.set_batching([group(**fields)] if features == "huggingface" else [], bucket, max_tokens)
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
 
@@ -100,7 +100,8 @@ def _packed_text(files: list[Path], encoder: Encoder, column: str, length: int, 
         return {"input_ids": Flat(rows.ravel(), np.full(len(rows), width + 2))}
 
     def blocks(reader: TableReader, facts: dict[str, Any]) -> Iterator[dict[str, Flat]]:
-        left, facts["width"] = np.empty(0, np.int32), length
+        facts["width"] = length
+        left: np.ndarray = np.empty(0, np.int32)
         for flat in encoder.plain_ids(reader.documents(files, column)):
             ids = np.concatenate([left, flat.values])
             whole, left = np.split(ids, [len(ids) - len(ids) % (length - 2)])
@@ -184,7 +185,7 @@ class _Bert(TextDataset):
         return int(batch["masked_lm_mask"].sum() if self.features == "cerebras" else (batch["labels"] != IGNORED).sum())
 
     def decode(self, sample: Any) -> str | None:
-        return self.encoder and self.encoder.decode(sample["input_ids"])
+        return self.encoder.decode(sample["input_ids"]) if self.encoder else None
 
     def fingerprint(self) -> dict[str, Any]:
         return {

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from loaderspec._errors import DataError, check_count
+from loaderspec._errors import DataError, check_count, suggest
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._fingerprint import digest, fingerprint_of
 from loaderspec.specs._length_order import Lengths, length_order
 from loaderspec.specs._order import Order, OrderRequest
-from loaderspec.specs._padding import Group, PadCollate, Padding
+from loaderspec.specs._padding import Group, PadCollate, Padding, named_fields
+from loaderspec.specs._seeding import borrowed_generators
 
 __all__ = ["spec"]
 
@@ -33,7 +34,7 @@ def spec(
         lengths: One for each row. Defaults to the dataset's `lengths` attribute.
         max_tokens: Cap each global batch at this many rows times its longest.
         pad_values: The fields to pad, by key or place in a tuple, or one value if samples are bare tensors. Each
-            microbatch is then trimmed of them: all by `attention_mask` if that is one, else each by its own value.
+            microbatch is then trimmed of them, and fields of equal length stay aligned.
     """
     base = dataset if isinstance(dataset, DataloaderSpec) else DataloaderSpec(dataset, drop_last, shuffle)
     found = np.asarray(getattr(base.dataset, "lengths", ()) if lengths is None else lengths)
@@ -48,15 +49,25 @@ def spec(
             if isinstance(pad_values, Mapping)
             else {"": pad_values}
         )
-        fields = sorted(named.items(), key=lambda field: field[0] != "attention_mask")
-        padding = Padding(
-            (Group(tuple(fields)),) if "attention_mask" in named else tuple(Group((field,)) for field in fields)
-        )
+        padding = Padding(_groups(base.dataset, found, named))
         bucketed.pad_values = named
         base = base._replace(collate_fn=base.collate_fn or PadCollate(padding), split_fn=padding)
     return base._replace(
         dataset=bucketed, collate_fn=collate_fn or base.collate_fn, shuffle=shuffle, drop_last=drop_last
     )
+
+
+def _groups(dataset: Any, lengths: np.ndarray, pad_values: dict[str, Any]) -> tuple[Group, ...]:
+    """Fields that are equally long in rows both short and long must stay aligned."""
+    probes = lengths.argsort()[np.linspace(0, len(lengths) - 1, min(8, len(lengths))).astype(int)]
+    with borrowed_generators():
+        samples = [named_fields(dataset[index]) for index in probes.tolist()]
+    aligned: dict[tuple[int, ...], list[tuple[str, Any]]] = {}
+    for name in sorted(pad_values, key=lambda name: (name != "attention_mask", name != "input_ids")):
+        if samples and name not in samples[0]:
+            raise DataError(f"pad_values names {name!r}, which the samples lack. {suggest(name, samples[0])}")
+        aligned.setdefault(tuple(len(sample[name]) for sample in samples), []).append((name, pad_values[name]))
+    return tuple(Group(tuple(fields)) for fields in aligned.values())
 
 
 class _Bucketed(Dataset[Any]):

@@ -54,6 +54,9 @@ class _Hdf5(BatchDataset):
 def _to_field(values: np.ndarray) -> Any:
     if values.dtype.names:
         return {name: _to_field(values[name].copy()) for name in values.dtype.names}
+    if values.dtype.kind == "O" and not isinstance(values.flat[0], (str, bytes)):
+        # Sequences of varying length stay in an array, whose first axis is plainly the rows.
+        return values
     if values.dtype.kind in "OSUV":
         return values.tolist()
     # torch has no extended floats.

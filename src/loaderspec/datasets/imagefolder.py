@@ -47,11 +47,6 @@ def spec(
         transform: Takes each Pillow image. Floats that it returns are not normalised again.
     """
     root = Path(path).expanduser().absolute()
-    splits = [
-        name for name in (["train"] if train else ["val", "valid", "validation", "test"]) if (root / name).is_dir()
-    ]
-    if not splits and any((root / name).is_dir() for name in ("train", "val")):
-        raise DataError(f"{root} has no {'train' if train else 'val'} folder. Check the path and the train option.")
     is_random = train if augment is None else augment
     if resize_size is None and not is_random:
         resize_size = round(crop_size * 8 / 7)
@@ -59,10 +54,22 @@ def spec(
         resize_size if (resize_size or 0) > 0 else None, check_count("crop_size", crop_size), is_random
     )
     crops = transform is None or augment is not None
-    dataset = _Folder(
-        root / splits[0] if splits else root, label_names, data_subset, crop if crops else None, transform
-    )
+    dataset = _Folder(_split_folder(root, train), label_names, data_subset, crop if crops else None, transform)
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=Normalize(tuple(mean), tuple(std)))
+
+
+def _split_folder(root: Path, train: bool) -> Path:
+    """A split holds class folders, which tells it from a class that is called "train"."""
+    folders = {folder.name.lower(): folder for folder in (root.iterdir() if root.is_dir() else ()) if folder.is_dir()}
+    splits = {
+        name: folders[name]
+        for name in ("train", "training", "val", "valid", "validation", "test", "testing")
+        if name in folders and any(item.is_dir() and not item.name.startswith(".") for item in folders[name].iterdir())
+    }
+    chosen = [folder for name, folder in splits.items() if name.startswith("train") == train]
+    if splits and not chosen:
+        raise DataError(f"{root} has no {'train' if train else 'val'} folder. Check the path and the train option.")
+    return chosen[0] if chosen else root
 
 
 class _Folder(Images):

@@ -1,9 +1,10 @@
 """Several specs drawn from by weight."""
 
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import count, islice
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -46,13 +47,16 @@ def spec(
         raise DataError("specs must be a list of one or more DataloaderSpecs.")
     schedule = _schedule([{"start": 0, "weights": weights}, *(stages or ())], len(specs))
     num_samples = None if num_samples is None else check_count("num_samples", num_samples)
+    _check_ids_agree([item.dataset for item in specs])
     fields = {name: _common(specs, name) for name in ("prefetch_fn", "split_fn")}
     for name in "multiprocessing_context", "generator":
         fields[name] = next((getattr(item, name) for item in specs if getattr(item, name) is not None), None)
     if set_ups := [item.worker_init_fn for item in specs if item.worker_init_fn]:
         fields["worker_init_fn"] = partial(_call_all, set_ups)
     if any(isinstance(item.dataset, IterableDataset) for item in specs):
-        stream = Stream(_MixedStream(specs, schedule, num_samples, shuffle))
+        if num_samples is not None:
+            raise DataError("A mixture with a stream is endless. Leave out num_samples, and set max_duration.")
+        stream = Stream(_MixedStream(specs, schedule, shuffle))
         return DataloaderSpec(stream, drop_last, shuffle, collate_fn=_common(specs, "collate_fn"), **fields)
     return _Mixture(specs, schedule, num_samples).as_spec(shuffle=shuffle, drop_last=drop_last, **fields)
 
@@ -78,6 +82,35 @@ def _common(specs: Sequence[DataloaderSpec], name: str) -> Any:
     return first
 
 
+def _check_ids_agree(datasets: Sequence[Any]) -> None:
+    meanings: dict[str, str] = {}
+    for dataset in datasets:
+        stated = (
+            {"tokenizer": getattr(dataset, "facts", {}).get("tokenizer")} if isinstance(dataset, BatchDataset) else {}
+        )
+        stated |= (
+            {"features": dataset.model_options().get("features")}
+            if hasattr(dataset, "count_loss_tokens") and isinstance(dataset, BatchDataset)
+            else {}
+        )
+        for name, value in (stated | getattr(dataset, "learned", {})).items():
+            meaning = json.dumps(value, default=lambda item: item.to_json())
+            if value is not None and meanings.setdefault(name, meaning) != meaning:
+                raise DataError(
+                    f"The sources differ in {name}, so one id would mean two things. Give all the same {name}."
+                )
+
+
+def _share_counters(mixture: Any, datasets: Sequence[Any]) -> None:
+    for name in "count_rows", "count_tokens", "count_loss_tokens":
+        if counters := [getattr(dataset, name) for dataset in datasets if hasattr(dataset, name)]:
+            setattr(mixture, name, counters[0])
+
+
+def _fingerprint(specs: Sequence[DataloaderSpec], stages: list[Stage]) -> dict[str, Any]:
+    return {**{f"source {index}": fingerprint_of(item.dataset) for index, item in enumerate(specs)}, "weights": stages}
+
+
 def _call_all(functions: Sequence[Callable[[int], None]], worker_id: int) -> None:
     for function in functions:
         function(worker_id)
@@ -99,9 +132,7 @@ class _Mixture(BatchDataset):
         self.by_sample = shares_collate and not all(reader.batched for reader in self.readers)
         self.pad_values = _agreed([getattr(dataset, "pad_values", {}) for dataset in datasets])
         self.learned = getattr(datasets[0], "learned", {})
-        for name in "count_rows", "count_tokens", "count_loss_tokens":
-            if counters := [getattr(dataset, name) for dataset in datasets if hasattr(dataset, name)]:
-                setattr(self, name, counters[0])
+        _share_counters(self, datasets)
 
     def __len__(self) -> int:
         return int(self.bounds[-1])
@@ -142,8 +173,7 @@ class _Mixture(BatchDataset):
         return _MixtureOrder(self, request) if request.mode == "train" else Order(len(self), request)
 
     def fingerprint(self) -> dict[str, Any]:
-        sources = {f"source {index}": fingerprint_of(item.dataset) for index, item in enumerate(self.specs)}
-        return {**sources, "weights": self.stages, "num_samples": self.num_samples}
+        return {**_fingerprint(self.specs, self.stages), "num_samples": self.num_samples}
 
     def locate(self, index: int) -> str:
         source = int(self.source_of(index))
@@ -197,18 +227,24 @@ def _source_request(request: OrderRequest, seed: int, source: DataloaderSpec) ->
 
 
 class _MixedStream:
-    """With a stream among its sources a mixture is a stream too: endless, or of `size` rows."""
+    """With a stream among its sources a mixture is a stream too, and an endless one."""
 
-    def __init__(self, specs: Sequence[DataloaderSpec], stages: list[Stage], size: int | None, shuffle: bool) -> None:
+    is_endless = True
+
+    def __init__(self, specs: Sequence[DataloaderSpec], stages: list[Stage], shuffle: bool) -> None:
         if any(getattr(item.dataset, "sharded", False) for item in specs):
             raise DataError("A sharded stream cannot be mixed: every rank must see the same rows. Pass it unsharded.")
-        self.specs, self.stages, self.size, self.shuffle = specs, stages, size, shuffle
+        self.specs, self.stages, self.shuffle = specs, stages, shuffle
+        _share_counters(self, [item.dataset for item in specs])
+
+    def fingerprint(self) -> dict[str, Any]:
+        return _fingerprint(self.specs, self.stages)
 
     def __iter__(self) -> Iterator[Any]:
         # The Loader has just seeded torch by its seed and the epoch.
         sources = [self._passes(item, int(torch.randint(2**62, ()))) for item in self.specs]
         turns = (assign(np.arange(start, start + 4096), self.stages)[0].tolist() for start in count(0, 4096))
-        return islice((next(sources[source]) for turn in turns for source in turn), self.size)
+        return (next(sources[source]) for turn in turns for source in turn)
 
     def _passes(self, item: DataloaderSpec, seed: int) -> Iterator[Any]:
         for epoch in count():

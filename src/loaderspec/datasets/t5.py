@@ -67,11 +67,14 @@ def spec(
 
     def blocks(reader: TableReader, facts: dict[str, Any]) -> Iterator[dict[str, Flat]]:
         for file, listed in files.items():
-            documents, blank, count = reader.documents([file], text_col), reader.notes.total(), 0
+            documents, count = reader.documents([file], text_col), 0
+            blank, unknown = reader.notes.total(), 0
             for flat in _pieces(documents, encoder) if encoder.is_file else encoder.plain_ids(documents):
                 count += len(flat.lengths)
+                unknown += int((flat.values == encoder.special("unk", "<unk>")).sum()) if encoder.is_file else 0
                 yield {"ids": flat}
             check_row_count(file, listed, count, count + reader.notes.total() - blank)
+            reader.notes["pieces are not in the vocabulary"] += unknown
 
     store = Store(list(files), ["documents", encoder.key, text_col, list(files.values())], blocks, encoding)
     dataset = _T5(store, encoder, features, noise_density, mean_span_length)

@@ -68,7 +68,9 @@ def missing_row(batch: Any, pieces: Sequence[Any]) -> Difference | None:
     by_field = [dict(leaves(part)) for part in (batch, *pieces)]
     for name, whole in by_field[0].items():
         parts = [fields.get(name) for fields in by_field[1:]]
-        if name.endswith(("__values", "__offsets")) or not (is_plain_list(whole) or getattr(whole, "ndim", 0)):
+        if name.endswith(("__values", "__offsets")) or not (
+            is_plain_list(whole) or (isinstance(whole, ARRAYS) and whole.ndim)
+        ):
             continue
         if len(whole) != count_rows(batch):
             continue
@@ -76,7 +78,7 @@ def missing_row(batch: Any, pieces: Sequence[Any]) -> Difference | None:
             return Difference(0, name)
         # Pieces may be trimmed, on either side, so rows are told by the part that all have.
         arrays = [_array(part) for part in (whole, *parts)]
-        common = np.min([array.shape[1:] for array in arrays], axis=0).tolist() if whole is not None else []
+        common = np.min([array.shape[1:] for array in arrays], axis=0).tolist()
         slots = []
         for place in tuple(slice(size) for size in common), tuple(slice(-size, None) for size in common):
             marks = [[repr(row[place].tolist()) for row in map(np.asarray, array)] for array in arrays]

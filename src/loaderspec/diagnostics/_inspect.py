@@ -27,7 +27,7 @@ def steps_in_epoch(loader: Loader, subset: int) -> int | None:
 
 
 def summary(loader: Loader, subset: int) -> dict[str, Any]:
-    dataset, source = loader.dataset, loader._source
+    dataset, source = loader.spec.dataset, loader._source
     facts: dict[str, Any] = {
         "size": source.stream.size if loader._is_stream else len(dataset),
         "global_batch_size": loader.global_batch_size,

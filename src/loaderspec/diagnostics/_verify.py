@@ -145,6 +145,6 @@ class _Replay:
 
     @staticmethod
     def error(number: int, step: Step, difference: Difference, what: str, cause: str) -> VerificationError:
-        indices = [] if step.rows is None else step.rows.indices[difference.slot :]
+        indices: Any = [] if step.rows is None else step.rows.indices[difference.slot :]
         row = f"row {difference.slot} of the batch" + (f" (dataset row {indices[0]})" if len(indices) else "")
         return VerificationError(f"At step {number}, {row}, field {difference.field!r} {what}. Likely cause: {cause}.")

@@ -109,7 +109,8 @@ def _row_counts(node: Any, nested: bool) -> list[int] | None:
     return agreed
 
 
-def count_rows(batch: Any) -> int:
+def count_rows(batch: Any, expected: int | None = None) -> int:
+    """`expected` settles a batch that could be read in two ways."""
     counts = _row_counts(batch, nested=False)
     if not counts:
         found = ", ".join(
@@ -117,7 +118,7 @@ def count_rows(batch: Any) -> int:
             for name, leaf in list(leaves(batch))[:12]
         )
         raise DataError(f"Cannot tell this batch's rows: its fields do not share a first axis ({found}). {_FIX}")
-    return counts[0]
+    return expected if expected in counts else counts[0]
 
 
 def slice_rows(batch: Any, start: int, stop: int, total: int) -> Any:

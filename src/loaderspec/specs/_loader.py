@@ -72,6 +72,7 @@ class Loader(DataLoader[Any]):
         if seed is None and spec.generator is not None:
             seed = spec.generator.initial_seed()
         self._seed = None if seed is None else check_count("seed", seed, least=-(2**63))
+        self._seed_is_inherited = False
         self._given_rank = rank, world_size
         self._is_stream = isinstance(spec.dataset, IterableDataset)
         self._mode: Mode = "train"
@@ -266,6 +267,7 @@ class Loader(DataLoader[Any]):
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Take a saved seed, and start the next pass where that state was saved. Refuses other data if `strict`."""
         self._seed, position = read_state(state, self._source.name, self._fingerprint, strict)
+        self._seed_is_inherited = False
         self._go_to(position, exact=False)
 
     def peek(self) -> Any:

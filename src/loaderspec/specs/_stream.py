@@ -128,6 +128,7 @@ class StreamSource:
                 "state_dict() and load_state_dict().",
                 stacklevel=2,
             )
+        self.stream.claim()
         work = partial(self._takes, position.epoch, start, bookmark)
         workers = None
         if settings.num_workers:

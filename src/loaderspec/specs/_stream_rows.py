@@ -23,14 +23,23 @@ _END = object()
 class Stream(IterableDataset[Any]):
     """An iterable, or a function that returns one, and how to share and shuffle it."""
 
+    is_claimed = False
+
     def __init__(self, source: Any, sharded: bool = False, shuffle_buffer: int = SHUFFLE_BUFFER) -> None:
         self.source, self.sharded, self.shuffle_buffer = source, sharded, shuffle_buffer
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.source if isinstance(self.source, Iterable) else self.source())
 
+    def claim(self) -> None:
+        """Called before each pass: an iterator that was read from would go on where it was left."""
+        if isinstance(self.source, Iterator) and not self.has_state and not isinstance(self.source, IterableDataset):
+            if self.is_claimed:
+                raise DataError("A generator runs only once, and this one has begun. Pass the function that makes it.")
+            self.is_claimed = True
+
     def __getattr__(self, name: str) -> Any:
-        if name in ("count_rows", "count_loss_tokens", "fingerprint"):
+        if name in ("count_rows", "count_tokens", "count_loss_tokens", "fingerprint", "learned", "is_endless"):
             return getattr(self.source, name)
         raise AttributeError(name)
 
@@ -70,7 +79,8 @@ class StreamRows:
     def go_to(self, rows: int, bookmark: dict[str, Any] | None) -> None:
         if hasattr(self.stream.source, "set_epoch"):
             self.stream.source.set_epoch(self.epoch)
-        if bookmark is not None and self.has_state:
+        # The state from before the first row is older than `set_epoch`, and would undo it.
+        if bookmark is not None and bookmark["read"] and self.has_state:
             self.stream.source.load_state_dict(copy.deepcopy(bookmark["state"]))
             self.taken = self.read = bookmark["read"]
         while self.taken < rows:
@@ -95,7 +105,7 @@ class StreamRows:
 
     def _refill(self, wanted: int) -> bool:
         start = self.read
-        self._buffer_start = {"read": start, "state": self._own_state() if start else self._initial_state}
+        self._buffer_start = {"read": start, "state": self._own_state() if start else None}
         rows: list[Any] = []
         while len(rows) < (self.buffer if self.buffer > 1 else wanted) and (row := self._next()) is not _END:
             rows.append(row)

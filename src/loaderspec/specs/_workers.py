@@ -38,9 +38,15 @@ def _failure(error: Exception) -> _Failure:
     return _Failure(message, "\n" + "".join(traceback.format_exception(error)))
 
 
-def _pack(result: Any) -> bytes:
-    # The queue pickles on a thread of its own, where a failure would leave the trainer waiting for ever.
-    return bytes(ForkingPickler.dumps(result))
+class _Packed:
+    """A result that is already pickled: the queue does that on a thread, where a failure would hang the trainer."""
+
+    def __init__(self, result: Any) -> None:
+        self.payload = bytes(ForkingPickler.dumps(result))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Unpickled on arrival even if it is then dropped, which is what frees its shared memory.
+        return pickle.loads, (self.payload,)
 
 
 class _Job:
@@ -67,17 +73,17 @@ class _Job:
 
 
 class _MapJob(_Job):
-    def __getitem__(self, task: Any) -> bytes | _Failure:
+    def __getitem__(self, task: Any) -> _Packed | _Failure:
         try:
-            return self.failure or _pack(self.work(task))
+            return self.failure or _Packed(self.work(task))
         except Exception as error:
             return _failure(error)
 
 
 class _StreamJob(_Job, IterableDataset[Any]):
-    def __iter__(self) -> Iterator[bytes | _Failure]:
+    def __iter__(self) -> Iterator[_Packed | _Failure]:
         try:
-            yield from [self.failure] if self.failure else map(_pack, self.work())
+            yield from [self.failure] if self.failure else map(_Packed, self.work())
         except Exception as error:
             yield _failure(error)
 
@@ -151,7 +157,7 @@ class Workers:
             for result in self._loader:
                 if isinstance(result, _Failure):
                     raise WorkerError(result.message) from WorkerTraceback(result.trace)
-                yield pickle.loads(result)
+                yield result
         except Exception as error:
             self.close()
             if isinstance(error, DataError):

@@ -25,5 +25,7 @@ def to_dataspec(
     if not isinstance(loader, Loader):
         raise TypeError(f"to_dataspec takes a Loader, not {type(loader).__name__}. Use Loader(spec, batch_size).")
     # Composer shows callbacks the Loader alone, so that is where SpecCallback finds the rest.
-    data = loader.__dict__["_adapter"] = LoaderData(loader, count_rows, count_loss_tokens)
+    data = loader.__dict__.get("_adapter") or LoaderData(loader)
+    data.row_counter, data.token_counter = count_rows or data.row_counter, count_loss_tokens or data.token_counter
+    loader.__dict__["_adapter"] = data
     return data

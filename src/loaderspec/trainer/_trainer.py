@@ -82,7 +82,11 @@ class Trainer(composer.Trainer):
             raise DataError("max_bad_rows and skip_steps apply to a spec. Give them to your Loader instead.")
         data = to_dataspec(data) if isinstance(data, Loader) else data
         if isinstance(data, LoaderData):
-            self._default_batch_size = data.dataloader.global_batch_size
+            self._default_batch_size = size = data.dataloader.global_batch_size
+            if self._train_batch_size not in (None, size):
+                raise DataError(
+                    f"global_train_batch_size is {self._train_batch_size}, but the Loader's is {size}. Drop one."
+                )
         return data
 
     def _eval_data(self, data: Any) -> Any:
@@ -91,7 +95,7 @@ class Trainer(composer.Trainer):
             if size is None:
                 raise DataError("A spec has no batch size. Give the Trainer global_eval_batch_size.")
             data = Loader(data._replace(drop_last=False), size, **self._loader_options)
-        return (getattr(data, "_adapter", None) or to_dataspec(data)) if isinstance(data, Loader) else data
+        return to_dataspec(data) if isinstance(data, Loader) else data
 
     def _evaluators(self, given: Any, subset_num_batches: int) -> Any:
         labelled = {"eval": given} if isinstance(given, (DataloaderSpec, Loader, LoaderData)) else given
@@ -107,6 +111,7 @@ class Trainer(composer.Trainer):
             data = self._eval_data(source)
             # Composer takes a stream without a length to be endless, unless it is given a limit.
             unlimited = subset_num_batches == -1 and isinstance(data, LoaderData) and data.dataloader._is_stream
+            unlimited = unlimited and not getattr(data.dataloader.dataset, "is_endless", False)
             evaluators.append(
                 Evaluator(
                     label=label,

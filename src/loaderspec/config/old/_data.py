@@ -31,7 +31,7 @@ _DATASETS: dict[str, dict[str, Any]] = {
     },
 }
 _INITIALIZERS = one_of("kaiming_normal", "kaiming_uniform", "xavier_uniform", "bn_uniform", "bn_ones")
-_MODEL = {"initializers": (list_of(_INITIALIZERS), []), "num_classes": Optional(integer)}
+_MODEL: dict[str, Any] = {"initializers": (list_of(_INITIALIZERS), []), "num_classes": Optional(integer)}
 _MODELS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("mnist_classifier", "resnet18", "resnet50", "resnet101", "resnet56_cifar10"), _MODEL),
     "efficientnetb0": {**_MODEL, "drop_connect_rate": 0.2},
