@@ -88,9 +88,7 @@ def test_real_pictures_equal_torchvisions(real_data, tmp_path):
             centre - normalised(functional.center_crop(functional.resize(picture, 256), 224), IMAGENET)
         ).abs().max() < 1e-5
         left, top, right, bottom = _augment.random_box(key, *picture.size)
-        expected = functional.resized_crop(
-            functional.pil_to_tensor(picture), top, left, bottom - top, right - left, [224, 224]
-        )
+        expected = functional.resized_crop(picture, top, left, bottom - top, right - left, [224, 224])
         assert (crop - normalised(functional.hflip(expected) if flip else expected, IMAGENET)).abs().max() < 1e-5
 
 

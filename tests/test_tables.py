@@ -90,3 +90,12 @@ def test_bad_tables_are_named(tmp_path, name, content, message):
 
 def test_a_quotation_over_two_rows_does_not_merge_them(tmp_path):
     assert read(tmp_path / "a.tsv", 'src\ttgt\n"Hi.\ta\nBye."\tb\n') == [['"Hi.', "a"], ['Bye."', "b"]]
+
+
+@pytest.mark.parametrize("piece", [7, 23, 64])
+def test_rows_may_straddle_the_pieces_that_are_read(tmp_path, monkeypatch, piece):
+    monkeypatch.setattr("loaderspec._text_files._PIECE", piece)
+    rows = [[f"é{index}", "two\nlines" if index % 7 == 0 else "one"] for index in range(60)]
+    assert (
+        read(tmp_path / "a.csv", pandas.DataFrame(rows, columns=["src", "tgt"]).to_csv(lineterminator="\r\n")) == rows
+    )

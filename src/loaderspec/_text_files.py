@@ -63,7 +63,7 @@ def read_pieces(path: Path, encoding: str = "utf-8", progress: Progress | None =
                     raise DataError(f"{path} is not text, or is UTF-16 with no byte-order mark. Save it as UTF-8.")
                 old_mac = "\n" not in text and (text.endswith("\r") or text.count("\r") > 1)
             held = "\r" if data and text.endswith("\r") else ""
-            text = text[: len(text) - len(held)].replace("\r\n", "\n")
+            text = text[: len(text) - len(held)].replace("\r\n", "\n") if "\r" in text else text
             text = text.replace("\r", "\n") if old_mac else text
             lines += text.count("\n")
             if progress is not None:

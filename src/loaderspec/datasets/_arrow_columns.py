@@ -52,7 +52,8 @@ class ArrowColumn:
     def _view(self, index: int) -> Any:
         chunk = self.chunks[index]
         values = chunk.values if self.is_list else chunk
-        offsets = list_offsets(chunk) if self.is_list else None
+        # Indexing a memoryview is several times quicker than indexing an array.
+        offsets = list_offsets(chunk).data if self.is_list else None
         has_nulls = chunk.null_count or values.null_count
         # With nulls, NumPy would turn integers into floats. Such a chunk is checked row by row instead.
         view = self._views[index] = (

@@ -10,6 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
 from loaderspec._errors import DataError
+from loaderspec.datasets._buffers import empty
 from loaderspec.specs._hashing import below, uniform
 
 _TRIES = 10
@@ -67,8 +68,7 @@ class ResizeAndCrop:
     size: int
     is_random: bool
 
-    def __call__(self, picture: Image.Image, key: int) -> np.ndarray:
-        """As [height, width, channels]."""
+    def __call__(self, picture: Image.Image, key: int) -> Image.Image:
         if self.resize is not None:
             short = min(picture.size)
             width, height = (self.resize if side == short else int(self.resize * side / short) for side in picture.size)
@@ -78,12 +78,9 @@ class ResizeAndCrop:
                 round((side - self.size) / 2) if side >= self.size else -((self.size - side) // 2)
                 for side in picture.size
             )
-            return np.atleast_3d(np.asarray(picture.crop((left, top, left + self.size, top + self.size))))
-        cut = picture.crop(random_box(key, *picture.size))
-        # torch's vectorised kernel for bytes, which torchvision uses on tensors, is much quicker than Pillow's.
-        pixels = torch.from_numpy(np.atleast_3d(np.array(cut))).unsqueeze(0).permute(0, 3, 1, 2)
-        resized = torch.nn.functional.interpolate(pixels, (self.size, self.size), mode="bilinear", antialias=True)
-        return resized[0].permute(1, 2, 0).numpy()[:, :: -1 if flips(np.array([key], np.uint64))[0] else 1]
+            return picture.crop((left, top, left + self.size, top + self.size))
+        picture = picture.crop(random_box(key, *picture.size)).resize((self.size, self.size), Image.Resampling.BILINEAR)
+        return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flips(np.array([key], np.uint64))[0] else picture
 
 
 @dataclass(frozen=True)
@@ -102,4 +99,7 @@ class Normalize:
         mean, std = (
             torch.tensor(values).to(images.device, non_blocking=True).view(-1, 1, 1) for values in (self.mean, self.std)
         )
-        return images.float().sub_(255 * mean).div_(255 * std), labels
+        scaled = (
+            torch.from_numpy(empty(tuple(images.shape), np.float32)).copy_(images) if images.is_cpu else images.float()
+        )
+        return scaled.sub_(255 * mean).div_(255 * std), labels

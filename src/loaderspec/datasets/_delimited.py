@@ -2,14 +2,14 @@
 
 import csv
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, repeat
 from pathlib import Path
 from typing import NamedTuple
 
 from loaderspec._errors import DataError, listing, suggest
-from loaderspec._text_files import LONGEST_LINE, Progress, format_suffix, read_lines
+from loaderspec._text_files import LONGEST_LINE, Progress, format_suffix, read_line_blocks, read_lines, read_pieces
 
 Column = str | int
 _HEADER_SEARCH_LINES = 100
@@ -87,6 +87,8 @@ def _candidate(lines: list[str], separator: str, names: list[str], headless: boo
 
 def _quotes_are_syntax(path: Path, layout: Layout, encoding: str) -> bool:
     """In a TSV a quote is text, unless all of the file is quoted just as pandas or a spreadsheet would."""
+    if not any('"' in piece for piece in read_pieces(path, encoding)):
+        return False
     lines = islice(read_lines(path, encoding), max(0, layout.skip - 1), None)
     needed = spans_lines = quotes_commas = bare_commas = uneven = False
     for number, record in enumerate(lines):
@@ -113,16 +115,57 @@ def _quotes_are_syntax(path: Path, layout: Layout, encoding: str) -> bool:
     return needed or (spans_lines and uneven) or (quotes_commas and not bare_commas and not spans_lines)
 
 
-def read_records(
+def read_blocks(
     path: Path, layout: Layout, encoding: str, progress: Progress | None, notes: Counter[str]
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line number and cells."""
-    lines = enumerate(read_lines(path, encoding, progress), 1)
-    separator, width, names, quoted = layout.separator, layout.width, layout.names, layout.quoted
-    if titles := sum(bool(line.strip()) for _, line in islice(lines, layout.skip)) - (names is not None):
+) -> Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]:
+    """Many rows at a time: their line numbers, and their cells by column."""
+    blocks, number = read_line_blocks(path, encoding, progress), 1
+    waiting: deque[str] = deque()
+
+    def following() -> Iterator[tuple[int, str]]:
+        nonlocal number
+        while True:
+            waiting.extend(() if waiting else next(blocks, ()))
+            if not waiting:
+                return
+            number += 1
+            yield number - 1, waiting.popleft()
+
+    lines = following()
+    if titles := sum(bool(line.strip()) for _, line in islice(lines, layout.skip)) - (layout.names is not None):
         notes["lines above the header were skipped"] += titles
-    first_name = names[0] if names and width > 1 else None
-    for number, line in lines:
+    while block := list(waiting) or next(blocks, []):
+        waiting.clear()
+        if (columns := _regular_columns(block, layout)) is not None:
+            yield range(number, number + len(block)), columns
+            number += len(block)
+            continue
+        waiting.extend(block)
+        if records := list(_records(path, layout, lines, number + len(block), notes)):
+            numbers, rows = zip(*records)
+            yield numbers, list(zip(*rows))
+
+
+def _regular_columns(lines: list[str], layout: Layout) -> list[list[str]] | None:
+    """The cells of lines that need no second look, split without a Python step for each."""
+    separator, width = layout.separator, layout.width
+    text = separator.join(lines)
+    if (layout.quoted and '"' in text) or set(map(str.count, lines, repeat(separator))) != {width - 1}:
+        return None
+    cells = text.split(separator)
+    columns = [cells[index::width] for index in range(width)]
+    has_header = layout.names is not None and layout.names[0] in columns[0]
+    return None if has_header or not all(map(str.strip, columns[0])) else columns
+
+
+def _records(
+    path: Path, layout: Layout, lines: Iterator[tuple[int, str]], stop: int, notes: Counter[str]
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line number and cells, up to line `stop` or the first row after it."""
+    separator, width, names, quoted = layout.separator, layout.width, layout.names, layout.quoted
+    first_name, number = names[0] if names and width > 1 else None, 0
+    while number + 1 < stop and (found := next(lines, None)) is not None:
+        number, line = found
         cells = _quoted_cells(path, number, line, lines, separator) if quoted and '"' in line else line.split(separator)
         if len(cells) != width or not cells[0].strip():
             if not "".join(cells).strip():

@@ -1,6 +1,6 @@
 """The base of image datasets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torchvision.datasets import VisionDataset
 
 from loaderspec._errors import DataError
 from loaderspec.datasets._augment import CropAndFlip, ResizeAndCrop
+from loaderspec.datasets._buffers import empty
 from loaderspec.datasets._subset import Subset
 from loaderspec.specs._dataset import BatchDataset
 from loaderspec.specs._fingerprint import digest, spread
@@ -46,7 +47,14 @@ class Images(BatchDataset, VisionDataset):
     def pixels(self, stored: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """The augmented images as [rows, channels, height, width]."""
         assert isinstance(self.augment, ResizeAndCrop)
-        return _stacked([self.augment(*pair).transpose(2, 0, 1) for pair in zip(self.pictures(stored), keys.tolist())])
+        out = None
+        for slot, picture in enumerate(map(self.augment, self.pictures(stored), keys.tolist())):
+            bands = picture.split()
+            out = empty((len(stored), len(bands), *picture.size[::-1]), np.uint8) if out is None else out
+            for plane, band in zip(out[slot], bands):
+                plane[...] = np.asarray(band)
+        assert out is not None
+        return out
 
     def _transformed(self, stored: np.ndarray, keys: np.ndarray) -> list[torch.Tensor]:
         pictures = self.pictures(stored) if self.augment is None else map(to_picture, self.pixels(stored, keys))
@@ -89,13 +97,6 @@ class Images(BatchDataset, VisionDataset):
 
 def to_picture(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
-
-
-def _stacked(images: Sequence[np.ndarray]) -> np.ndarray:
-    out = np.empty((len(images), *images[0].shape), np.uint8)
-    for slot, image in enumerate(images):
-        out[slot] = image
-    return out
 
 
 class ArrayImages(Images):

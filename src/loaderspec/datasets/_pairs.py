@@ -1,6 +1,7 @@
 """Sentence pairs: reading them, tokenising them once, and batching them."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,12 @@ from loaderspec.datasets._tables import BLOCK_ROWS, TABLE_SUFFIXES, TableReader,
 from loaderspec.datasets._text_dataset import TextDataset
 from loaderspec.datasets._vocabularies import SentencePieceVocab, SimpleVocab, Vocabulary
 from loaderspec.specs._fingerprint import digest
+from loaderspec.specs._joining import ragged_places
 from loaderspec.specs._length_order import Lengths
 from loaderspec.specs._order import Rows
 from loaderspec.specs._padding import Group
+
+_BLOCKS_AT_ONCE = 6
 
 
 class PairSource:
@@ -96,11 +100,17 @@ class Pairs(TextDataset):
 
         def blocks(reader: TableReader, facts: dict[str, Any]) -> Iterator[dict[str, Flat]]:
             words = [_Words(), _Words()]
-            for sides in self.source.blocks(reader):
-                yield {
-                    name: Flat.of(model.encode(list(texts))) if model is not None else count(texts)
-                    for name, model, count, texts in zip(("src", "tgt"), models, words, sides)
-                }
+
+            def encode(side: int, texts: list[str]) -> Flat:
+                model = models[side]
+                return words[side](texts) if model is None else Flat.of(model.encode(texts))
+
+            found = self.source.blocks(reader)
+            with ThreadPoolExecutor(2) as pool:
+                # Each distinct word of a block costs a Python call, so larger blocks cost less.
+                while group := list(islice(found, _BLOCKS_AT_ONCE)):
+                    sides = [list(chain.from_iterable(side)) for side in zip(*group)]
+                    yield dict(zip(("src", "tgt"), pool.map(encode, range(2), sides)))
             facts["words"] = [[list(side.ids), side.counts[: len(side.ids)].tolist()] for side in words]
 
         protos = [None if model is None else digest(model.serialized_model_proto()) for model in models]
@@ -151,18 +161,22 @@ class Pairs(TextDataset):
         difference = np.where(longer % 2, source - target, target - source)
         return Lengths(longer, longer * 2 * self.max_seq_len + difference)
 
-    def _side(self, side: int, indices: np.ndarray) -> torch.Tensor:
+    def _side(self, side: int, indices: np.ndarray, sizes: list[int]) -> Iterator[torch.Tensor]:
         starts, lengths = self.sides[side].bounds(indices)
-        ends = np.minimum(lengths + 1, self.max_seq_len - 1)
-        stored, table = self.sides[side].around(starts - 1, int(ends.max()) + 1), self.tables[side]
-        ids = stored.astype(np.int64) if table is None else table.take(stored)
-        ids[np.arange(ids.shape[1]) > ends[:, None]] = self.pad_ids[side]
-        ids[:, 0] = self.vocabularies[side].sos_idx
-        ids[np.arange(len(ids)), ends] = self.eos_ids[side]
-        return torch.from_numpy(ids)
+        lengths = np.minimum(lengths + 2, self.max_seq_len)
+        # With a neighbour's token at each end, which SOS and EOS then replace.
+        places, offsets = ragged_places(starts - 1, lengths)
+        ids, table = self.sides[side].values.take(places, mode="clip"), self.tables[side]
+        ids = ids if table is None else table.take(ids)
+        ids[offsets[:-1]], ids[offsets[1:] - 1] = self.vocabularies[side].sos_idx, self.eos_ids[side]
+        return map(torch.from_numpy, Flat(ids, lengths).padded_batches(sizes, self.pad_ids[side]))
 
     def read(self, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._side(0, rows.indices), self._side(1, rows.indices)
+        return self.read_many([rows])[0]
+
+    def read_many(self, batches: Sequence[Rows]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        indices, sizes = np.concatenate([rows.indices for rows in batches]), list(map(len, batches))
+        return list(zip(self._side(0, indices, sizes), self._side(1, indices, sizes)))
 
     def count_loss_tokens(self, batch: Any) -> int:
         return int((batch[1][:, 1:] != self.pad_ids[1]).sum())

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from tqdm import tqdm
 
 from loaderspec._errors import DataError
@@ -17,6 +18,7 @@ from loaderspec.datasets._arrays import map_file
 from loaderspec.datasets._cache import cached
 from loaderspec.datasets._files import cache_key, fingerprint_files, name_files
 from loaderspec.datasets._tables import TableReader
+from loaderspec.specs._joining import ragged_places
 
 _STORE_VERSION = 1
 
@@ -38,6 +40,20 @@ class Flat(NamedTuple):
         out = np.full(used.shape, pad, dtype)
         out[used[:, ::-1] if left else used] = self.values
         return out
+
+    def padded_batches(
+        self, sizes: Sequence[int], pad: Any, dtype: Any = np.int64, left: bool = False
+    ) -> list[np.ndarray]:
+        """Batches of `sizes` rows, each padded to its own longest, for the NumPy calls of one."""
+        firsts = np.cumsum(sizes) - sizes
+        widths = np.maximum.reduceat(self.lengths, firsts)
+        row_widths = np.repeat(widths, sizes)
+        ends = np.cumsum(row_widths)
+        starts = ends - row_widths
+        out = np.full(ends[-1], pad, dtype)
+        out[ragged_places(ends - self.lengths if left else starts, self.lengths)[0]] = self.values
+        shapes = zip(starts[firsts].tolist(), sizes, widths.tolist())
+        return [out[start : start + rows * width].reshape(rows, width) for start, rows, width in shapes]
 
 
 class Ragged:
@@ -66,10 +82,12 @@ class Ragged:
         starts = self.offsets[rows]
         return starts, self.offsets[rows + 1] - starts
 
-    def around(self, starts: np.ndarray, width: int) -> np.ndarray:
+    def _around(self, starts: np.ndarray, width: int) -> np.ndarray:
         """`width` values from each start, running on into the next rows. The caller pads over those."""
         if not len(self.values):
             return np.zeros((len(starts), width), self.dtype)
+        if starts.min() >= 0 and starts.max() + width <= len(self.values):
+            return sliding_window_view(self.values, width)[starts]
         return self.values.take(starts[:, None] + np.arange(width), mode="clip")
 
     def padded(
@@ -77,9 +95,10 @@ class Ragged:
     ) -> np.ndarray:
         starts, lengths = self.bounds(rows)
         width = int(lengths.max()) if width is None else width
-        beyond = np.arange(width) >= lengths[:, None]
-        out = self.around(starts + lengths - width if left else starts, width).astype(dtype)
-        out[beyond[:, ::-1] if left else beyond] = pad
+        out = self._around(starts + lengths - width if left else starts, width).astype(dtype)
+        if lengths.min() < width:
+            beyond = np.arange(width) >= lengths[:, None]
+            out[beyond[:, ::-1] if left else beyond] = pad
         return out
 
 

@@ -11,7 +11,7 @@ import pyarrow.parquet
 
 from loaderspec._errors import DataError
 from loaderspec._text_files import Progress, format_suffix, parse_json, read_lines, read_pieces
-from loaderspec.datasets._delimited import Column, column_index, find_layout, read_records
+from loaderspec.datasets._delimited import Column, column_index, find_layout, read_blocks
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
@@ -101,10 +101,7 @@ class TableReader:
         layout = find_layout(path, columns, self.encoding)
         names = layout.names or [str(index) for index in range(layout.width)]
         indices = [column_index(path, column, names) for column in columns] or range(layout.width)
-        records = read_records(path, layout, self.encoding, self.progress, self.notes)
-        while block := _bounded(records, lambda record: sum(map(len, record[1]))):
-            numbers, rows = zip(*block)
-            by_column = list(zip(*rows))
+        for numbers, by_column in read_blocks(path, layout, self.encoding, self.progress, self.notes):
             yield Block(path, "line", numbers, [by_column[index] for index in indices])
 
     def _parquet(self, path: Path, columns: Sequence[Column]) -> Iterator[Block]:

@@ -1,7 +1,8 @@
 """Masked language modelling: from plain text, or from Cerebras' pre-masked or dynamic-mask CSV."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -142,7 +143,7 @@ class _Bert(TextDataset):
         if self.most is None:
             self.most = self.width if whole_word else max(1, round(self.width * rate))
         self.masker, self.is_random = (
-            Masker(roles["mask"], maskable, continues if whole_word else None, rate, self.most),
+            Masker(roles["mask"], maskable, continues if whole_word else None, rate, self.most, self.width),
             True,
         )
 
@@ -154,6 +155,22 @@ class _Bert(TextDataset):
         return Lengths(lengths, lengths)
 
     def read(self, rows: Rows) -> dict[str, torch.Tensor]:
+        return tensors(self._arrays(rows))
+
+    def read_many(self, batches: Sequence[Rows]) -> list[dict[str, torch.Tensor]]:
+        """Longer NumPy calls leave the GIL free for other threads."""
+        indices, positions = (
+            np.concatenate([getattr(rows, name) for rows in batches]) for name in ("indices", "positions")
+        )
+        arrays, read = self._arrays(Rows(indices, positions, batches[0].epoch_key)), []
+        lengths = self.store["input_ids"].bounds(indices)[1]
+        for start, stop in pairwise(accumulate(map(len, batches), initial=0)):
+            kept = slice(start, stop), slice(lengths[start:stop].max())
+            parts = {name: array[kept if name in self.pad_values else kept[0]] for name, array in arrays.items()}
+            read.append(tensors({name: np.ascontiguousarray(part) for name, part in parts.items()}))
+        return read
+
+    def _arrays(self, rows: Rows) -> dict[str, np.ndarray]:
         store, indices, is_cerebras = self.store, rows.indices, self.features == "cerebras"
         dtype, width = (np.int32, self.width) if is_cerebras else (np.int64, None)
         ids = store["input_ids"].padded(indices, self.pad_id, width, dtype)
@@ -173,13 +190,13 @@ class _Bert(TextDataset):
         if is_cerebras and self.gather:
             counts = np.bincount(slots, minlength=len(ids))
             fields = {"labels": originals, "masked_lm_positions": places, "masked_lm_mask": np.ones(len(places))}
-            return tensors(batch | {name: Flat(v, counts).padded(0, self.most, dtype) for name, v in fields.items()})
+            return batch | {name: Flat(v, counts).padded(0, self.most, dtype) for name, v in fields.items()}
         batch["labels"] = np.full(ids.shape, 0 if is_cerebras else IGNORED, dtype)
         batch["labels"][slots, places] = originals
         if is_cerebras:
             batch["masked_lm_mask"] = np.zeros(ids.shape, dtype)
             batch["masked_lm_mask"][slots, places] = 1
-        return tensors(batch)
+        return batch
 
     def count_loss_tokens(self, batch: Any) -> int:
         return int(batch["masked_lm_mask"].sum() if self.features == "cerebras" else (batch["labels"] != IGNORED).sum())

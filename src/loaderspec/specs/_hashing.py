@@ -18,11 +18,12 @@ def make_key(purpose: str, *numbers: int) -> int:
 
 def mix(values: np.ndarray) -> np.ndarray:
     """SplitMix64's finaliser, in place, on a uint64 array."""
-    values ^= values >> _30
+    shifted = values >> _30
+    values ^= shifted
     values *= _FIRST
-    values ^= values >> _27
+    values ^= np.right_shift(values, _27, out=shifted)
     values *= _SECOND
-    values ^= values >> _31
+    values ^= np.right_shift(values, _31, out=shifted)
     return values
 
 

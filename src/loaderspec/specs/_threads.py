@@ -13,7 +13,7 @@ _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
 
 # Handing over a result costs tens of microseconds, so quick reads travel in groups that take about this long.
-_GROUP_SECONDS = 0.002
+_GROUP_SECONDS = 0.006
 _LARGEST_GROUP = 64
 
 
