@@ -6,6 +6,8 @@ inside functions, because each contender runs in its own environment.
 
 import importlib
 import json
+import multiprocessing
+import os
 import sys
 import time
 from collections import defaultdict
@@ -75,3 +77,7 @@ if __name__ == "__main__":
     suite, name, folder, setting = sys.argv[1:]
     result = getattr(importlib.import_module(suite), name)(Path(folder), **json.loads(setting))
     print("\nRESULT", json.dumps(rows_per_second(result) if callable(result) else result), flush=True)
+    # Some peers leave a thread that would block the exit.
+    for child in multiprocessing.active_children():
+        child.kill()
+    os._exit(0)

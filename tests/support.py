@@ -1,9 +1,11 @@
 """Datasets, comparisons and process helpers that the tests share."""
 
+import hashlib
 import multiprocessing
 import os
 import pickle
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -143,3 +145,9 @@ def invoke(*arguments):
 def largest_difference(first, second):
     assert first.keys() == second.keys()
     return max(float((first[name].double() - second[name].double()).abs().max()) for name in first)
+
+
+def rounded_digest(rows):
+    """Of nested plain values, with floats to two places."""
+    text = re.sub(r"-?\d+\.\d+(e-?\d+)?", lambda number: f"{float(number[0]):.2f}", repr(rows))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -2,11 +2,12 @@
 
 import json
 import pickle
+import threading
 import warnings
 
 import pytest
 from cases import CASES
-from support import global_batches, rows_of, states_after_each_step
+from support import ROOT, global_batches, rounded_digest, rows_of, states_after_each_step
 from torch.utils.data import DataLoader, IterableDataset
 
 from loaderspec import Loader, verify
@@ -88,6 +89,7 @@ def test_a_replaced_collate_gets_the_samples(spec):
 
 def test_peek_stop_and_schemas(spec):
     expected, pads = global_batches(spec, BATCH), getattr(spec.dataset, "pad_values", None)
+    before = set(threading.enumerate())
     with Loader(spec, BATCH, seed=5) as loader:
         assert loader.input_schema
         assert all(field.shape[0] is None for field in loader.output_schema.values())
@@ -96,8 +98,18 @@ def test_peek_stop_and_schemas(spec):
         assert rows_of(next(batches), pads) == expected[0]
         assert rows_of(loader.peek(), pads) == rows_of(next(batches), pads) == expected[1]
         loader.stop()
+        assert not [thread for thread in set(threading.enumerate()) - before if thread.name.startswith("loaderspec")]
         assert [rows_of(batch, pads) for batch in loader] == expected
 
 
 def test_verify_agrees(spec):
     assert "3 ranks" in verify(spec, BATCH, worker_counts=[1])
+
+
+def test_the_stored_order_and_augmentation_never_change(request, spec):
+    """The digests stand for order version 1. JPEG codecs may differ between machines."""
+    name, found = request.node.callspec.params["spec"], global_batches(spec._replace(prefetch_fn=None), BATCH, epochs=2)
+    if name.startswith("imagefolder"):
+        found = list(Loader(spec, BATCH, seed=5).sampler)
+    golden = json.loads((ROOT / "tests/golden_batches.json").read_text())
+    assert rounded_digest(found) == golden[name]

@@ -116,7 +116,7 @@ def packed(tmp_path, name, content, *options):
     result = invoke("pack", tmp_path / name, tmp_path / "out.h5", "--overwrite", *options)
     assert result.exit_code == 0, result.output
     with h5py.File(tmp_path / "out.h5") as file:
-        assert file["data"].chunks is None
+        assert (file["data"].chunks, file.attrs["loaderspec_corpus_version"]) == (None, 1)
         return file["data"][:]
 
 

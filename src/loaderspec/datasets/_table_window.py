@@ -4,12 +4,10 @@ A piece of a row group is shuffled once, when it is decoded, so that a batch is 
 hold their pieces, and nothing else does: a piece is freed as soon as its last batch has been read.
 """
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -18,12 +16,7 @@ from loaderspec.datasets._table_columns import take
 from loaderspec.specs._block_order import BlockOrder
 from loaderspec.specs._order import OrderRequest, Rows, Share
 from loaderspec.specs._permutation import sorted_permutation
-from loaderspec.specs._threads import usable_cores
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(8, usable_cores()), thread_name_prefix="loaderspec-decode")
+from loaderspec.specs._threads import run_in_background
 
 
 class Lazy:
@@ -44,7 +37,7 @@ class Lazy:
         """Begin in the background. An error comes again to whoever calls `get`."""
         if not self._is_started:
             self._is_started, wanted = True, weakref.ref(self)
-            _pool(os.getpid()).submit(lambda: (lazy := wanted()) is None or lazy.get() is None)
+            run_in_background(lambda: (lazy := wanted()) is None or lazy.get())
 
 
 class PieceRows(Rows):

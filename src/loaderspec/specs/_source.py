@@ -15,7 +15,7 @@ from loaderspec.specs._ranks import share_of
 from loaderspec.specs._reading import Reader, Step
 from loaderspec.specs._skipping import Skips
 from loaderspec.specs._spec import DataloaderSpec
-from loaderspec.specs._threads import map_ahead, usable_cores
+from loaderspec.specs._threads import end_background_work, map_ahead, usable_cores
 from loaderspec.specs._workers import Workers
 
 Batches = Generator[tuple[Step, Any], None, None]
@@ -131,5 +131,6 @@ class IndexedSource:
         return self._workers
 
     def close(self) -> None:
+        end_background_work()
         if self._workers is not None:
             self._workers.close()

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
 
@@ -60,3 +61,43 @@ def map_ahead(
             future.cancel()
         # The garbage collector may close this generator from one of the pool's own threads, which cannot join itself.
         pool.shutdown(wait=not threading.current_thread().name.startswith("loaderspec"))
+
+
+class _Background:
+    """Threads that last only while there is work, so that an idle Loader holds none."""
+
+    def __init__(self) -> None:
+        self.lock, self.threads = threading.Lock(), set[threading.Thread]()
+        self.tasks: deque[Callable[[], object]] = deque()
+
+    def work(self) -> None:
+        while True:
+            with self.lock:
+                if not self.tasks:
+                    self.threads.discard(threading.current_thread())
+                    return
+                task = self.tasks.popleft()
+            with suppress(Exception):
+                task()
+
+
+_background = _Background()
+os.register_at_fork(after_in_child=_background.__init__)  # type: ignore[misc]
+
+
+def run_in_background(task: Callable[[], object]) -> None:
+    """For work that is only a head start: its result and its errors are dropped, and it may never run."""
+    with _background.lock:
+        _background.tasks.append(task)
+        if len(_background.threads) < min(8, usable_cores()):
+            thread = threading.Thread(target=_background.work, name="loaderspec-background")
+            _background.threads.add(thread)
+            thread.start()
+
+
+def end_background_work() -> None:
+    with _background.lock:
+        _background.tasks.clear()
+        running = list(_background.threads)
+    for thread in running:
+        thread.join()
