@@ -89,10 +89,12 @@ def test_csv_types_and_decimal_commas(tmp_path, content):
 
 
 def test_doubtful_csv_numbers_are_refused(tmp_path):
-    (tmp_path / "a.csv").write_text("a;b;c\n1,234;1;9007199254740993\n7;oops;0.5\n")
+    (tmp_path / "a.csv").write_text("a;b;c\n1,234;1;9007199254740993\n7;oops;0.5\n8;2;1\n")
     with pytest.raises(DataError, match="'1,234' in column 'a' could be"):
         tabular.spec(tmp_path)
-    assert features(tmp_path, columns=["a"], decimal=",") == {"a": [1.234, 7]}
+    assert features(tmp_path, columns=["a"], decimal=",") == {"a": [1.234, 7, 8]}
+    with pytest.warns(UserWarning, match="takes 'b' as text.*line 3 holds 'oops'"):
+        tabular.spec(tmp_path, columns=["b"], decimal=",", transforms=[Categorify()])
     for column, message in ("b", "line 3 holds 'oops'"), ("c", "holds string"):
         with pytest.raises(DataError, match=message):
             tabular.spec(tmp_path, columns=[column], decimal=",")

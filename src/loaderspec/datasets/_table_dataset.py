@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -87,6 +88,9 @@ class Table(BatchDataset):
                 if given and transform.columns is None:
                     # The training data's columns: here one of them may look like numbers.
                     names = [name for name in self.names if name in given and name not in self.categories]
+                for name in names if not given and transform.columns is None else ():
+                    if hint := self._numbers_hint(name):
+                        warnings.warn(f"Categorify takes {name!r} as text.{hint} Name it to confirm.", stacklevel=4)
                 found = {
                     name: list(map(str, given[name])) if given and name in given else self._learn(name)
                     for name in names
@@ -138,11 +142,12 @@ class Table(BatchDataset):
             ):
                 raise nulls_error(name)
         except DataError as error:
-            odd = (self.table.schema.field(name).metadata or {}).get(b"odd", b"").decode()
-            raise DataError(
-                f"{self.table.place}: {error}{f' If it should be numbers: {odd}.' if odd else ''}"
-            ) from None
+            raise DataError(f"{self.table.place}: {error}{self._numbers_hint(name)}") from None
         return column
+
+    def _numbers_hint(self, name: str) -> str:
+        odd = (self.table.schema.field(name).metadata or {}).get(b"odd", b"").decode()
+        return odd and f" It looks like numbers, but {odd}."
 
     def _learn(self, name: str) -> list[str]:
         def scan() -> list[str]:

@@ -40,7 +40,8 @@ class _Guess:
         self.integers = [pa.int64(), pa.uint64()]
         # Whether every cell with a mark could also be a whole number in groups of thousands, and the first such.
         self.grouped, self.example = True, ""
-        self.odd = ""
+        # The first cell that was no number, and whether most others looked like one.
+        self.odd, self.looks_numeric = "", False
 
     def see(self, cells: Any, place: Any) -> None:
         if not self.kinds:
@@ -54,6 +55,7 @@ class _Guess:
             if not pc.all(fits, min_count=0).as_py():
                 self.kinds.remove(kind)
                 row = pc.index(fits, False).as_py()
+                self.looks_numeric = pc.mean(pc.match_substring_regex(cells, r"^\PL*\pN\PL*$")).as_py() > 0.5
                 self.odd = f"{place(row)} holds {cells[row].as_py()!r:.40}" if kind == "." or not self.odd else self.odd
             elif kind == "whole":
                 self.integers = [integer for integer in self.integers if _casts(cells, integer)]
@@ -140,7 +142,10 @@ def as_parquet(
 
 def _convert(folder: Path, guesses: list[_Guess]) -> None:
     nothing = pa.array([], pa.string())
-    fields = [pa.field(guess.name, guess.convert(nothing).type, metadata={"odd": guess.odd}) for guess in guesses]
+    fields = [
+        pa.field(guess.name, guess.convert(nothing).type, metadata={"odd": guess.odd * guess.looks_numeric})
+        for guess in guesses
+    ]
     with (
         pq.ParquetFile(folder / "text.parquet") as text,
         pq.ParquetWriter(folder / "table.parquet", pa.schema(fields)) as writer,
