@@ -129,18 +129,18 @@ def test_a_failed_rank_shows_its_own_error_once_and_leaves_no_process(own_projec
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "composer"])
-def test_two_machines_on_loopback_match_one_rank(tmp_path, one_rank_weights, launcher):
-    port = free_port()
-
-    def command(node):
+def test_two_machines_on_loopback_resume_and_match_one_rank(tmp_path, one_rank_weights, launcher):
+    def command(node, port):
         if launcher == "torchrun":
             options = f"--nnodes 2 --nproc-per-node 1 --node-rank {node} --master-addr 127.0.0.1 --master-port {port}"
         else:
             options = f"-n 1 --world_size 2 --node_rank {node} --master_addr 127.0.0.1 --master_port {port}"
         return [str(Path(sys.executable).with_name(launcher)), *options.split(), "-m", "loaderspec", "train", *SHORT]
 
-    nodes = [subprocess.Popen(command(node), cwd=tmp_path) for node in range(2)]
-    assert [node.wait(200) for node in nodes] == [0, 0]
+    for limit in "max_duration=3ba", "max_duration=6ba":
+        port = free_port()
+        nodes = [subprocess.Popen([*command(node, port), limit], cwd=tmp_path) for node in range(2)]
+        assert [node.wait(200) for node in nodes] == [0, 0]
     assert largest_difference(one_rank_weights, weights_in(tmp_path)) < 1e-5
 
 

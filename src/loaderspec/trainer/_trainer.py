@@ -6,7 +6,7 @@ from typing import Any
 
 import composer
 from composer.core import Evaluator
-from composer.utils import ensure_tuple
+from composer.utils import dist, ensure_tuple, format_name_with_dist
 
 from loaderspec._errors import DataError
 from loaderspec.callbacks import SpecCallback
@@ -68,6 +68,17 @@ class Trainer(composer.Trainer):
             **with_safe_saver({**composer_kwargs, "callbacks": callbacks}),
         )
         self._autoresumed = bool(composer_kwargs.get("autoresume")) and int(self.state.timestamp.batch) > 0
+
+    def _get_autoresume_checkpoint(self, save_folder: str, save_latest_filename: str, **options: Any) -> str | None:
+        """Composer's own has every machine delete the same signal file, which fails in a folder that they share."""
+        if dist.get_world_size() == dist.get_local_world_size() or self._checkpoint_saver.remote_uploader is not None:
+            return super()._get_autoresume_checkpoint(save_folder, save_latest_filename, **options)
+        own = format_name_with_dist(os.path.join(save_folder, save_latest_filename), self.state.run_name)
+        path = dist.all_gather_object(os.path.abspath(own))[0]
+        found = dist.all_gather_object(os.path.exists(path))
+        if found[0] and not all(found):
+            raise DataError(f"Rank {found.index(False)} cannot see {path}. Use a save_folder that all machines share.")
+        return path if found[0] else None
 
     def _weighs_by_tokens(self, data: Any) -> bool:
         counted = isinstance(data, LoaderData) and data.token_counter is not None
