@@ -85,7 +85,7 @@ def arrow(folder):
     ],
 )
 def scaling(folder, name, world):
-    from loaderspec.datasets._row_groups import ParquetTable
+    from loaderspec.datasets._tables.sources import ParquetTable
 
     decoded, read = [], ParquetTable.read
     ParquetTable.read = lambda self, block, columns: decoded.append(block) or read(self, block, columns)

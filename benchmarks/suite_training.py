@@ -16,7 +16,7 @@ def prepare(folder):
 
 def on_ranks(world, function):
     """Rank 0's result of `function`, run in forked processes."""
-    import loaderspec.config._build  # noqa: F401
+    import loaderspec.config.building  # noqa: F401
 
     context = multiprocessing.get_context("fork")
     with socket.socket() as probe:
@@ -51,8 +51,8 @@ def quickstart_trainer(stock, *overrides):
     import composer
     import torch
 
-    from loaderspec.config._build import trainer_arguments
     from loaderspec.config._load import load_config
+    from loaderspec.config.building import trainer_arguments
     from loaderspec.trainer import Trainer
 
     quiet = ["save_folder=null", "autoresume=false", "progress_bar=false", "eval_loader=null", "eval_interval=1"]

@@ -19,7 +19,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import torch
 
-import loaderspec.config._build  # noqa: F401
+import loaderspec.config.building  # noqa: F401
 from loaderspec.cli import main as command_line
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, import_extra, suggest
-from loaderspec.specs._batches import children, is_plain_list, leaves
+from loaderspec.specs._batch.trees import children, is_plain_list, leaves
 
 
 def to_tf_dataset(

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
-from loaderspec.specs._batches import leaves
-from loaderspec.specs._device import map_tensors
+from loaderspec.specs._batch.trees import leaves
+from loaderspec.specs._runtime.device import map_tensors
 
 
 class MetricSnapshot:

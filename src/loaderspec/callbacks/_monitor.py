@@ -10,7 +10,7 @@ from composer.loggers import Logger
 
 from loaderspec._errors import DataError, check_count
 from loaderspec.specs import Loader
-from loaderspec.specs._padding import count_padding
+from loaderspec.specs._batch.padding import count_padding
 
 
 class DataMonitor(Callback):

@@ -7,13 +7,13 @@ from composer.core import Callback, State
 from composer.loggers import Logger
 
 from loaderspec._errors import DataError
-from loaderspec.callbacks._adapter import LoaderData
-from loaderspec.callbacks._driving import Driver, check_bad_rows, check_ranks_agree, inherit_seed, twin_for
 from loaderspec.callbacks._filler import MetricSnapshot, finite_loss, without_rows
+from loaderspec.callbacks._positioning import Driver, check_bad_rows, check_ranks_agree, inherit_seed, twin_for
+from loaderspec.callbacks._reduction import LoaderData
 from loaderspec.specs import Loader
-from loaderspec.specs._hashing import make_key
-from loaderspec.specs._order import Mode
-from loaderspec.specs._seeding import restore_generators, save_generators, seed_all
+from loaderspec.specs._contract.seeding import restore_generators, save_generators, seed_all
+from loaderspec.specs._order.base import Mode
+from loaderspec.specs._order.hashing import make_key
 
 
 class SpecCallback(Callback):

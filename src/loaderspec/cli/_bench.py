@@ -11,7 +11,7 @@ def bench(file: str, overrides: tuple[str, ...], seconds: float) -> None:
     """Time FILE's training loader alone, as one rank with all cores, and recommend settings."""
     config = data_config(file, overrides)
 
-    from loaderspec.config._data import train_loader
+    from loaderspec.config.data import train_loader
     from loaderspec.diagnostics._bench import recommended, timings
 
     loader, measured = train_loader(config), []

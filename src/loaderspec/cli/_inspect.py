@@ -19,7 +19,7 @@ def inspect(
     """Describe FILE's training data, or show one of its batches."""
     config = data_config(file, overrides)
 
-    from loaderspec.config._data import train_loader
+    from loaderspec.config.data import train_loader
     from loaderspec.diagnostics import _inspect
 
     subset = config.get("train_subset_num_batches", -1)

@@ -28,8 +28,8 @@ def pack(
 
     A text file is one document, and so is each line of JSON Lines.
     """
-    from loaderspec.datasets import _packing
-    from loaderspec.datasets._files import find_files
+    from loaderspec._storage.finding import find_files
+    from loaderspec.datasets._text import corpus as _packing
 
     if output is None:
         if len(paths) < 2 or not paths[-1].lower().endswith((".h5", ".hdf5")):

@@ -33,8 +33,8 @@ def train(processes: int, file: str, overrides: tuple[str, ...]) -> None:
 def _run(config: dict[str, Any]) -> None:
     import torch
 
-    from loaderspec.config._build import build_trainer
-    from loaderspec.specs._threads import usable_cores
+    from loaderspec.config.building import build_trainer
+    from loaderspec.specs._runtime.threads import usable_cores
 
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))

@@ -13,7 +13,7 @@ def verify(file: str, overrides: tuple[str, ...], steps: int) -> None:
     """Check that FILE's training batches are the same across ranks, workers, a resume and microbatch splits."""
     config = data_config(file, overrides)
 
-    from loaderspec.config._data import train_loader
+    from loaderspec.config.data import train_loader
     from loaderspec.diagnostics import _verify
 
     loader = train_loader(config)

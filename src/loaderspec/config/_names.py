@@ -57,7 +57,7 @@ def built_ins(kind: str) -> dict[str, Target]:
     if kind == "optimizer":
         return _classes("torch.optim", skip="^Optimizer") | _classes("composer.optim", skip="Scheduler")
     if kind == "scheduler":
-        old = Target("loaderspec.trainer._old_schedule", "OldSchedule", True)
+        old = Target("loaderspec.config.dialects.composer_0_3.schedule", "OldSchedule", True)
         return _classes("composer.optim", "Scheduler", skip="^Composer") | {"composer_0_3": old}
     if kind == "algorithm":
         return _classes("composer.algorithms", skip="Transform$|2d$")

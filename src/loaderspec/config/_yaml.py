@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from loaderspec._errors import DataError, MissingFileError, listing
-from loaderspec._text_files import read_pieces
+from loaderspec._storage.text import read_pieces
 
 RECIPES = Path(__file__).parent.parent / "yamls"
 _LARGEST_FILE = 4 << 20

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from loaderspec._errors import DataError, suggest
-from loaderspec._text_files import read_json
+from loaderspec._storage.text import read_json
 
 LabelNames = Sequence[str] | str | os.PathLike[str] | None
 _ENTAILMENT = ["entailment", "neutral", "contradiction"]

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from loaderspec._errors import DataError, MissingFileError, import_extra
-from loaderspec._text_files import read_json
-from loaderspec.datasets._cache import written_atomically
+from loaderspec._storage.cache import written_atomically
+from loaderspec._storage.text import read_json
 
 VOCABULARY_VERSION = 1
 _SPECIALS = {"pad": "<pad>", "unk": "<unk>", "sos": "<sos>", "eos": "<eos>"}

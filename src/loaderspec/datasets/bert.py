@@ -10,19 +10,19 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, check_choice, check_count
-from loaderspec.datasets._bert_files import dynamic_blocks, premasked_blocks
-from loaderspec.datasets._cerebras_text import listed_files
-from loaderspec.datasets._files import Paths
-from loaderspec.datasets._masking import Masker
-from loaderspec.datasets._store import Flat, Store
-from loaderspec.datasets._tables import TABLE_SUFFIXES, TableReader
-from loaderspec.datasets._text_dataset import TextDataset, tensors
-from loaderspec.datasets._tokenizers import Encoder
+from loaderspec._formats.records import TABLE_SUFFIXES, TableReader
+from loaderspec._storage.finding import Paths
+from loaderspec.datasets._text.bert_files import dynamic_blocks, premasked_blocks
+from loaderspec.datasets._text.cerebras import listed_files
+from loaderspec.datasets._text.dataset import TextDataset, tensors
+from loaderspec.datasets._text.masking import Masker
+from loaderspec.datasets._text.store import Flat, Store
+from loaderspec.datasets._text.tokenizers import Encoder
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._dataset import IGNORED
-from loaderspec.specs._length_order import Lengths
-from loaderspec.specs._order import Rows
-from loaderspec.specs._padding import group
+from loaderspec.specs._batch.padding import group
+from loaderspec.specs._contract.dataset import IGNORED
+from loaderspec.specs._order.base import Rows
+from loaderspec.specs._order.lengths import Lengths
 
 __all__ = ["spec"]
 

@@ -8,11 +8,11 @@ from torch.utils.data import Dataset
 
 from loaderspec._errors import DataError, check_count, suggest
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._fingerprint import digest, fingerprint_of
-from loaderspec.specs._length_order import Lengths, length_order
-from loaderspec.specs._order import Order, OrderRequest
-from loaderspec.specs._padding import Group, PadCollate, Padding, named_fields
-from loaderspec.specs._seeding import borrowed_generators
+from loaderspec.specs._batch.padding import Group, PadCollate, Padding, named_fields
+from loaderspec.specs._contract.fingerprint import digest, fingerprint_of
+from loaderspec.specs._contract.seeding import borrowed_generators
+from loaderspec.specs._order.base import Order, OrderRequest
+from loaderspec.specs._order.lengths import Lengths, length_order
 
 __all__ = ["spec"]
 

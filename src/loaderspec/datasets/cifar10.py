@@ -10,9 +10,9 @@ import numpy as np
 from torchvision.datasets import CIFAR10
 
 from loaderspec._errors import DataError
-from loaderspec.datasets._augment import CropAndFlip, Normalize
-from loaderspec.datasets._downloads import fetch, find_published, missing
-from loaderspec.datasets._images import MemoryImages
+from loaderspec._storage.downloads import fetch, find_published, missing
+from loaderspec.datasets._vision.augment import CropAndFlip, Normalize
+from loaderspec.datasets._vision.dataset import MemoryImages
 from loaderspec.specs import DataloaderSpec
 
 __all__ = ["spec"]

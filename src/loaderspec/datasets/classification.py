@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, listing
-from loaderspec.datasets._delimited import match_column
-from loaderspec.datasets._files import Paths, find_split_files
+from loaderspec._formats.delimited import match_column
+from loaderspec._formats.records import TABLE_SUFFIXES, TableReader
+from loaderspec._storage.finding import Paths, find_split_files
 from loaderspec.datasets._labels import LabelNames, number_labels
-from loaderspec.datasets._sentences import Sentences
-from loaderspec.datasets._store import Flat, Store
-from loaderspec.datasets._tables import TABLE_SUFFIXES, TableReader
-from loaderspec.datasets._text_dataset import TextDataset, tensors
-from loaderspec.datasets._tokenizers import Encoder
+from loaderspec.datasets._text.dataset import TextDataset, tensors
+from loaderspec.datasets._text.sentences import Sentences
+from loaderspec.datasets._text.store import Flat, Store
+from loaderspec.datasets._text.tokenizers import Encoder
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._length_order import Lengths
-from loaderspec.specs._order import Rows
+from loaderspec.specs._order.base import Rows
+from loaderspec.specs._order.lengths import Lengths
 
 __all__ = ["spec"]
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError
-from loaderspec.datasets._files import Paths, find_files, fingerprint_files
-from loaderspec.datasets._hdf5_arrays import SUFFIXES, Hdf5Reader
+from loaderspec._formats.hdf5 import SUFFIXES, Hdf5Reader
+from loaderspec._storage.finding import Paths, find_files, fingerprint_files
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._dataset import BatchDataset
-from loaderspec.specs._order import Order, OrderRequest, Rows
+from loaderspec.specs._contract.dataset import BatchDataset
+from loaderspec.specs._order.base import Order, OrderRequest, Rows
 
 __all__ = ["spec"]
 

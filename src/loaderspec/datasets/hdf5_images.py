@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError, check_count
-from loaderspec.datasets._augment import CropAndFlip, Normalize, ResizeAndCrop
-from loaderspec.datasets._files import Paths, find_files, fingerprint_files, name_files
-from loaderspec.datasets._hdf5_arrays import SUFFIXES, Hdf5Reader
-from loaderspec.datasets._images import ArrayImages
+from loaderspec._formats.hdf5 import SUFFIXES, Hdf5Reader
+from loaderspec._storage.finding import Paths, find_files, fingerprint_files, name_files
+from loaderspec.datasets._vision.augment import CropAndFlip, Normalize, ResizeAndCrop
+from loaderspec.datasets._vision.dataset import ArrayImages
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._order import Order, OrderRequest
+from loaderspec.specs._order.base import Order, OrderRequest
 
 __all__ = ["spec"]
 

@@ -8,17 +8,17 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from loaderspec._errors import DataError, suggest
+from loaderspec._formats.arrow import ArrowColumn
 from loaderspec.datasets import bucketed, stream
-from loaderspec.datasets._arrow_columns import ArrowColumn
-from loaderspec.datasets._hub import open_dataset, subsampled
-from loaderspec.datasets._hub_fields import RowCollate, count_labels, find_groups, is_causal
-from loaderspec.datasets._hub_rows import LABEL_COLUMNS, ArrowRows, FormattedRows, FormattedStream
+from loaderspec.datasets._hub.fields import RowCollate, count_labels, find_groups, is_causal
+from loaderspec.datasets._hub.opening import open_dataset, subsampled
+from loaderspec.datasets._hub.rows import LABEL_COLUMNS, ArrowRows, FormattedRows, FormattedStream
 from loaderspec.datasets._labels import LabelNames
-from loaderspec.datasets._sentences import Sentences
-from loaderspec.datasets._tokenizers import Encoder, load_tokenizer
+from loaderspec.datasets._text.sentences import Sentences
+from loaderspec.datasets._text.tokenizers import Encoder, load_tokenizer
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._padding import Padding
-from loaderspec.specs._seeding import borrowed_generators
+from loaderspec.specs._batch.padding import Padding
+from loaderspec.specs._contract.seeding import borrowed_generators
 
 __all__ = ["spec"]
 

@@ -9,13 +9,13 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from loaderspec._errors import DataError, check_count
-from loaderspec.datasets._augment import Normalize, ResizeAndCrop
-from loaderspec.datasets._files import fingerprint_files
-from loaderspec.datasets._image_index import index_images
-from loaderspec.datasets._images import Images
+from loaderspec._storage.finding import fingerprint_files
 from loaderspec.datasets._labels import LabelNames, number_labels
+from loaderspec.datasets._vision.augment import Normalize, ResizeAndCrop
+from loaderspec.datasets._vision.dataset import Images
+from loaderspec.datasets._vision.index import index_images
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._fingerprint import digest
+from loaderspec.specs._contract.fingerprint import digest
 
 __all__ = ["spec"]
 

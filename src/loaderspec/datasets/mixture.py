@@ -12,15 +12,15 @@ import torch
 from torch.utils.data import IterableDataset, default_collate
 
 from loaderspec._errors import DataError, check_count
-from loaderspec.datasets._arrays import group_by
+from loaderspec._formats.arrays import group_by
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._dataset import BatchDataset, order_of
-from loaderspec.specs._fingerprint import fingerprint_of
-from loaderspec.specs._joining import join_batches
-from loaderspec.specs._order import Order, OrderRequest, Rows
-from loaderspec.specs._quotas import Stage, assign
-from loaderspec.specs._reading import Reader, locate
-from loaderspec.specs._stream_rows import Stream
+from loaderspec.specs._batch.joining import join_batches
+from loaderspec.specs._contract.dataset import BatchDataset, order_of
+from loaderspec.specs._contract.fingerprint import fingerprint_of
+from loaderspec.specs._contract.reading import Reader, locate
+from loaderspec.specs._order.base import Order, OrderRequest, Rows
+from loaderspec.specs._order.quotas import Stage, assign
+from loaderspec.specs._runtime.stream_rows import Stream
 
 __all__ = ["spec"]
 

@@ -10,10 +10,10 @@ import numpy as np
 from torchvision.datasets import MNIST
 
 from loaderspec._errors import DataError
-from loaderspec._text_files import open_bytes
-from loaderspec.datasets._augment import Normalize
-from loaderspec.datasets._downloads import fetch, find_published, missing
-from loaderspec.datasets._images import MemoryImages
+from loaderspec._storage.downloads import fetch, find_published, missing
+from loaderspec._storage.text import open_bytes
+from loaderspec.datasets._vision.augment import Normalize
+from loaderspec.datasets._vision.dataset import MemoryImages
 from loaderspec.specs import DataloaderSpec
 
 __all__ = ["spec"]

@@ -5,7 +5,7 @@ from typing import Any
 
 from loaderspec._errors import DataError, check_count
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._stream_rows import SHUFFLE_BUFFER, Stream
+from loaderspec.specs._runtime.stream_rows import SHUFFLE_BUFFER, Stream
 
 __all__ = ["spec"]
 

@@ -9,9 +9,9 @@ import torch
 
 from loaderspec._errors import DataError, check_choice, check_count
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._dataset import BatchDataset
-from loaderspec.specs._hashing import below, draw, make_key, uniform
-from loaderspec.specs._order import Rows
+from loaderspec.specs._contract.dataset import BatchDataset
+from loaderspec.specs._order.base import Rows
+from loaderspec.specs._order.hashing import below, draw, make_key, uniform
 
 __all__ = ["spec"]
 

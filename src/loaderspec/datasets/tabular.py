@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from loaderspec.datasets._merlin_loader import Loader
-from loaderspec.datasets._table_dataset import WINDOW, Categories, open_dataset
-from loaderspec.datasets._table_transforms import (
+from loaderspec.datasets._compat.merlin import Loader
+from loaderspec.datasets._tables.dataset import WINDOW, Categories, open_dataset
+from loaderspec.datasets._tables.transforms import (
     Cast,
     Categorify,
     EmbeddingOperator,

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, check_choice, check_count
-from loaderspec.datasets._arrays import JoinedArray, MappedArray
-from loaderspec.datasets._buffers import converted, copy_on_write
-from loaderspec.datasets._files import Paths, find_files, fingerprint_files, name_files
-from loaderspec.datasets._hdf5_arrays import SUFFIXES, Hdf5Reader
-from loaderspec.datasets._packing import pydoc_corpus
-from loaderspec.datasets._subset import Subset
-from loaderspec.datasets._token_files import open_tokens, read_data_params
-from loaderspec.datasets._tokenizers import load_tokenizer
+from loaderspec._formats.arrays import JoinedArray, MappedArray
+from loaderspec._formats.hdf5 import SUFFIXES, Hdf5Reader
+from loaderspec._storage.finding import Paths, find_files, fingerprint_files, name_files
+from loaderspec.datasets._data_subset import Subset
+from loaderspec.datasets._text.corpus import pydoc_corpus
+from loaderspec.datasets._text.token_files import open_tokens, read_data_params
+from loaderspec.datasets._text.tokenizers import load_tokenizer
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._dataset import IGNORED, BatchDataset, Deferred
-from loaderspec.specs._order import Order, OrderRequest, ResizedOrder, Rows
+from loaderspec.specs._batch.buffers import converted, copy_on_write
+from loaderspec.specs._contract.dataset import IGNORED, BatchDataset, Deferred
+from loaderspec.specs._order.base import Order, OrderRequest, ResizedOrder, Rows
 
 __all__ = ["spec"]
 

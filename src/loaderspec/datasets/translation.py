@@ -2,9 +2,15 @@
 
 from typing import Any
 
-from loaderspec.datasets._files import Paths
-from loaderspec.datasets._pairs import Pairs, PairSource
-from loaderspec.datasets._torchlingo import BucketBatchSampler, Config, NMTDataset, collate_fn, create_dataloaders
+from loaderspec._storage.finding import Paths
+from loaderspec.datasets._compat.torchlingo import (
+    BucketBatchSampler,
+    Config,
+    NMTDataset,
+    collate_fn,
+    create_dataloaders,
+)
+from loaderspec.datasets._text.pairs import Pairs, PairSource
 from loaderspec.datasets._vocabularies import SentencePieceVocab, SimpleVocab, load_vocab
 from loaderspec.specs import DataloaderSpec
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from loaderspec.specs import Loader
-from loaderspec.specs._threads import usable_cores
+from loaderspec.specs._runtime.threads import usable_cores
 
 # More workers are recommended only when they are this much faster: they cost memory, and cores that training needs.
 _WORTHWHILE = 1.1

@@ -9,9 +9,9 @@ import torch
 
 from loaderspec.diagnostics._comparing import differing_field
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._order import Rows
-from loaderspec.specs._reading import Reader
-from loaderspec.specs._seeding import borrowed_generators, seed_host
+from loaderspec.specs._contract.reading import Reader
+from loaderspec.specs._contract.seeding import borrowed_generators, seed_host
+from loaderspec.specs._order.base import Rows
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 

@@ -10,10 +10,10 @@ import torch
 
 from loaderspec._errors import DataError
 from loaderspec.specs import Loader
-from loaderspec.specs._batches import count_rows, leaves, row_of, slice_rows
-from loaderspec.specs._padding import count_padding
-from loaderspec.specs._reading import locate
-from loaderspec.specs._source import Position
+from loaderspec.specs._batch.padding import count_padding
+from loaderspec.specs._batch.trees import count_rows, leaves, row_of, slice_rows
+from loaderspec.specs._contract.reading import locate
+from loaderspec.specs._runtime.indexed import Position
 
 _STEPS_SAMPLED = 32
 _ROWS_SAMPLED = 1 << 16

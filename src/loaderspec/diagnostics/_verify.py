@@ -12,8 +12,8 @@ from loaderspec._errors import DataError, check_count
 from loaderspec.diagnostics._causes import likely_cause
 from loaderspec.diagnostics._comparing import Difference, differing_field, first_difference, missing_row
 from loaderspec.specs import DataloaderSpec, Loader
-from loaderspec.specs._batches import count_rows, slice_rows
-from loaderspec.specs._reading import Step
+from loaderspec.specs._batch.trees import count_rows, slice_rows
+from loaderspec.specs._contract.reading import Step
 
 Batches = dict[int, tuple[Step, Any]]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from composer.core import DataSpec
 
-from loaderspec.callbacks._adapter import LoaderData
+from loaderspec.callbacks._reduction import LoaderData
 from loaderspec.specs import Loader
 
 

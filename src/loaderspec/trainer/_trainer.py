@@ -10,7 +10,7 @@ from composer.utils import dist, ensure_tuple, format_name_with_dist
 
 from loaderspec._errors import DataError
 from loaderspec.callbacks import SpecCallback
-from loaderspec.callbacks._adapter import LoaderData
+from loaderspec.callbacks._reduction import LoaderData
 from loaderspec.specs import DataloaderSpec, Loader
 from loaderspec.trainer._checkpoints import with_safe_saver
 from loaderspec.trainer._dataspec import to_dataspec

@@ -1,0 +1,96 @@
+"""Gathering rows of a memory-mapped Arrow column without making Python objects of its values."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from loaderspec._errors import DataError
+from loaderspec.datasets._text.store import Flat
+
+
+def is_number(kind: Any) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def is_list(kind: Any) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def is_text(kind: Any) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
+
+
+def list_offsets(array: Any) -> np.ndarray:
+    """Where each row starts in `array.values`."""
+    if pa.types.is_fixed_size_list(array.type):
+        return (np.arange(len(array) + 1) + array.offset) * array.type.list_size
+    return array.offsets.to_numpy()
+
+
+class ArrowColumn:
+    """Numbers, text, or lists of numbers. Integers come as int64 and floats as float32, as `set_format` gives them."""
+
+    def __init__(self, name: str, column: Any) -> None:
+        self.name, self.chunks, self.is_list = name, column.chunks, is_list(column.type)
+        kind = column.type.value_type if self.is_list else column.type
+        self.is_text = is_text(kind)
+        self.dtype = np.float32 if pa.types.is_floating(kind) else bool if pa.types.is_boolean(kind) else np.int64
+        self._views: dict[int, Any] = {}
+        self._column = column
+
+    @staticmethod
+    def can_read(kind: Any) -> bool:
+        return is_number(kind) or is_text(kind) or (is_list(kind) and is_number(kind.value_type))
+
+    @cached_property
+    def bounds(self) -> np.ndarray:
+        return np.cumsum([0, *map(len, self.chunks)])
+
+    def _view(self, index: int) -> Any:
+        chunk = self.chunks[index]
+        values = chunk.values if self.is_list else chunk
+        # Indexing a memoryview is several times quicker than indexing an array.
+        offsets = list_offsets(chunk).data if self.is_list else None
+        has_nulls = chunk.null_count or values.null_count
+        # With nulls, NumPy would turn integers into floats. Such a chunk is checked row by row instead.
+        view = self._views[index] = (
+            None if has_nulls or self.is_text else values.to_numpy(zero_copy_only=False),
+            offsets,
+        )
+        return view
+
+    def _checked(self, chunk: int, row: int) -> Any:
+        value = self.chunks[chunk][row].as_py()
+        if self.is_text or (value is not None and not (self.is_list and None in value)):
+            return value
+        if self.dtype is np.float32 and not self.is_list:
+            return np.nan
+        raise DataError(f"its {self.name!r} is null or holds a null. Filter or fill it, or leave out the column")
+
+    def take(self, rows: np.ndarray) -> Any:
+        """An array, a list of text, or a `Flat`."""
+        chunks = self.bounds.searchsorted(rows, "right") - 1
+        found, views = [], self._views
+        for chunk, row in zip(chunks.tolist(), (rows - self.bounds[chunks]).tolist()):
+            values, offsets = views.get(chunk) or self._view(chunk)
+            if values is None:
+                found.append(self._checked(chunk, row))
+            else:
+                found.append(values[row] if offsets is None else values[offsets[row] : offsets[row + 1]])
+        if self.is_list:
+            return Flat(np.concatenate(found), np.array(list(map(len, found))))
+        return found if self.is_text else np.array(found, self.dtype)
+
+    def lengths(self) -> np.ndarray:
+        return pc.list_value_length(self._column).fill_null(0).to_numpy().astype(np.int64)
+
+    def sums(self) -> np.ndarray:
+        """Each list's sum: of an attention mask, the real length."""
+        sums = []
+        for chunk in self.chunks:
+            totals = np.cumsum(np.append(0, chunk.values.fill_null(0).to_numpy(zero_copy_only=False)), dtype=np.int64)
+            sums.append(np.diff(totals[list_offsets(chunk)]))
+        return np.concatenate(sums)

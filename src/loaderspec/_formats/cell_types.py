@@ -1,0 +1,156 @@
+"""CSV and TSV as Parquet in the cache, with each column's type found from all of its rows."""
+
+import json
+import warnings
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from tqdm import tqdm
+
+from loaderspec._errors import DataError, check_choice
+from loaderspec._formats.delimited import column_index, find_layout, match_column
+from loaderspec._formats.records import TableReader
+from loaderspec._storage.cache import cached
+from loaderspec._storage.finding import cache_key
+
+_VERSION = 1
+_ROW_GROUP = 1 << 16
+# Nulls in a column of numbers. In a column of text they are words.
+_NULLS = pa.array(["", "na", "n/a", "#n/a", "null", "none", "nan"])
+# A leading zero marks a code, such as a postcode, which a number would change.
+_WHOLE = r"[-+]?(0|[1-9]\d*)"
+_PATTERNS = {
+    "bool": r"(?i)true|false",
+    "whole": _WHOLE,
+    ".": rf"(?i)({_WHOLE}(\.\d*)?|[-+]?\.\d+)(e[-+]?\d+)?|[-+]?inf(inity)?",
+    ",": rf"(?i)({_WHOLE}(,\d*)?|[-+]?,\d+)(e[-+]?\d+)?|[-+]?inf(inity)?",
+}
+
+
+class _Guess:
+    """The types that a column could still have."""
+
+    def __init__(self, name: str, is_text: bool, marks: str) -> None:
+        self.name = name
+        self.kinds = [] if is_text else ["whole", "bool", *marks]
+        self.integers = [pa.int64(), pa.uint64()]
+        # Whether every cell with a mark could also be a whole number in groups of thousands, and the first such.
+        self.grouped, self.example = True, ""
+        # The first cell that was no number, and whether most others looked like one.
+        self.odd, self.looks_numeric = "", False
+
+    def see(self, cells: Any, place: Any) -> None:
+        if not self.kinds:
+            return
+        cells = _present(cells)
+        for kind in list(self.kinds):
+            fits = pc.match_substring_regex(cells, f"^(?:{_PATTERNS[kind]})$")
+            if kind in ".,":
+                # A float would round an id of 16 digits or more.
+                fits = pc.and_(fits, pc.invert(pc.match_substring_regex(cells, r"^[-+]?\d{16,}$")))
+            if not pc.all(fits, min_count=0).as_py():
+                self.kinds.remove(kind)
+                row = pc.index(fits, False).as_py()
+                self.looks_numeric = pc.mean(pc.match_substring_regex(cells, r"^\PL*\pN\PL*$")).as_py() > 0.5
+                self.odd = f"{place(row)} holds {cells[row].as_py()!r:.40}" if kind == "." or not self.odd else self.odd
+            elif kind == "whole":
+                self.integers = [integer for integer in self.integers if _casts(cells, integer)]
+                # Whole numbers fit either mark, so there is no more to learn from these cells but their size.
+                if self.integers and not pc.any(pc.greater(pc.utf8_length(cells), 15)).as_py():
+                    self.kinds = [kind for kind in self.kinds if kind != "bool" or cells.null_count == len(cells)]
+                    return
+        marked = cells.filter(pc.match_substring_regex(cells, "[.,]"))
+        if len(marked):
+            self.grouped &= pc.all(pc.match_substring_regex(marked, r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$")).as_py()
+            self.example = self.example or marked[0].as_py()
+
+    def convert(self, cells: Any) -> Any:
+        kinds = [kind for kind in self.kinds if kind != "whole" or self.integers]
+        if not kinds:
+            return pc.if_else(pc.equal(cells, ""), None, cells)
+        cells = _present(cells)
+        if kinds[0] == "bool":
+            return pc.equal(pc.utf8_lower(cells), "true")
+        cells = pc.replace_substring(pc.utf8_ltrim(cells, "+"), ",", ".")
+        return cells.cast(self.integers[0] if kinds[0] == "whole" else pa.float64())
+
+
+def _present(cells: Any) -> Any:
+    return pc.if_else(pc.is_in(pc.utf8_lower(cells), _NULLS), None, cells)
+
+
+def _casts(cells: Any, integer: Any) -> bool:
+    try:
+        pc.utf8_ltrim(cells, "+").cast(integer)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def as_parquet(
+    files: Sequence[Path], hints: Sequence[str], text: Collection[str], decimal: str | None, encoding: str
+) -> Path:
+    """`hints` are columns that must be there, and `text` those to keep as text. A column of text that might have been
+    numbers has the first cell that prevented it in its field's metadata."""
+    check_choice("decimal", decimal, (None, ".", ","))
+
+    def build(folder: Path) -> None:
+        layout = find_layout(files[0], hints, encoding)
+        header = layout.names or []
+        names = [name for name in header if name]
+        for file in files[1:]:
+            theirs = find_layout(file, hints, encoding).names or []
+            if extra := [name for name in theirs if name and not match_column(name, header)]:
+                raise DataError(
+                    f"Schemas disagree: {file} has a column {extra[0]!r} that {files[0]} lacks. Mend either."
+                )
+        # A column takes the spelling that the user asked for.
+        spelled = {header[column_index(files[0], hint, header)]: hint for hint in hints}
+        guesses = [_Guess(spelled.get(name, name), spelled.get(name, name) in text, decimal or ".,") for name in names]
+        schema = pa.schema([(guess.name, pa.string()) for guess in guesses])
+        total = sum(file.stat().st_size for file in files)
+        with (
+            tqdm(total=total, unit="B", unit_scale=True, desc="Converting", delay=1) as bar,
+            pq.ParquetWriter(folder / "text.parquet", schema, use_dictionary=False) as writer,
+        ):
+            reader = TableReader(encoding, bar.update)
+            for block in reader.blocks(files, names):
+                columns = [pc.utf8_trim_whitespace(pa.array(cells, pa.string())) for cells in block.columns]
+                for guess, cells in zip(guesses, columns):
+                    guess.see(cells, block.place)
+                writer.write_batch(pa.record_batch(columns, schema))
+        is_european = layout.separator == ";" or any(guess.kinds[:1] == [","] for guess in guesses)
+        for guess in guesses:
+            is_unusual = is_european and guess.kinds[:1] in ([","], ["."])
+            if decimal is None and guess.example and guess.grouped and is_unusual:
+                raise DataError(
+                    f"{files[0]}: {guess.example!r} in column {guess.name!r} could be a fraction or thousands. "
+                    "Set decimal to the decimal mark, and save numbers without thousands separators."
+                )
+        _convert(folder, guesses)
+        (folder / "notes.json").write_text(json.dumps(reader.notes))
+
+    folder = cached("table", [_VERSION, cache_key(files), sorted(hints), sorted(text), decimal, encoding], build)
+    if notes := [f"{count} {what}" for what, count in json.loads((folder / "notes.json").read_text()).items()]:
+        warnings.warn(f"{files[0]}: {'; '.join(notes)}.", stacklevel=3)
+    return folder / "table.parquet"
+
+
+def _convert(folder: Path, guesses: list[_Guess]) -> None:
+    nothing = pa.array([], pa.string())
+    fields = [
+        pa.field(guess.name, guess.convert(nothing).type, metadata={"odd": guess.odd * guess.looks_numeric})
+        for guess in guesses
+    ]
+    with (
+        pq.ParquetFile(folder / "text.parquet") as text,
+        pq.ParquetWriter(folder / "table.parquet", pa.schema(fields)) as writer,
+    ):
+        for batch in text.iter_batches(_ROW_GROUP):
+            columns = [guess.convert(cells) for guess, cells in zip(guesses, batch.columns)]
+            writer.write_batch(pa.record_batch(columns, pa.schema(fields)))
+    (folder / "text.parquet").unlink()

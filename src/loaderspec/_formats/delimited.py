@@ -1,0 +1,201 @@
+"""CSV and TSV: finding the header, the separator and whether quotes are syntax, then reading every row."""
+
+import csv
+import re
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from itertools import islice, repeat
+from pathlib import Path
+from typing import NamedTuple
+
+from loaderspec._errors import DataError, listing, suggest
+from loaderspec._storage.text import LONGEST_LINE, Progress, format_suffix, read_line_blocks, read_lines, read_pieces
+
+Column = str | int
+_HEADER_SEARCH_LINES = 100
+# The csv module takes a lone CR for a line break. No decoded text holds this surrogate, so it can stand in.
+_CR = "\udc0d"
+_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
+
+
+class Layout(NamedTuple):
+    separator: str
+    # The header's cells (None without one), the lines up to and including it, and the cells in a row.
+    names: list[str] | None
+    skip: int
+    width: int
+    quoted: bool = True
+
+
+def match_column(wanted: Column, names: Sequence[str]) -> list[int]:
+    """The columns of that name: exactly, or else apart from case and spaces."""
+    exact = [index for index, name in enumerate(names) if name == wanted]
+    return exact or [index for index, name in enumerate(names) if name.strip().lower() == str(wanted).strip().lower()]
+
+
+def column_index(path: Path, wanted: Column, names: Sequence[str]) -> int:
+    found = [wanted] if isinstance(wanted, int) and 0 <= wanted < len(names) else match_column(wanted, names)
+    if not found:
+        hint = suggest(wanted, names)
+        hint = hint if hint.startswith("Did") else "Name one of those; without a header, give numbers from 0."
+        raise DataError(f"{path} has no column {wanted!r}. Its columns are: {listing(names)}. {hint}")
+    if len(found) > 1:
+        raise DataError(f"{path} has {len(found)} columns named {wanted!r}. Rename all but one.")
+    return found[0]
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return [
+        cell.strip()
+        for cell in next(csv.reader([line.replace("\r", " ")], delimiter=separator, skipinitialspace=True), [])
+    ]
+
+
+def find_layout(path: Path, wanted: Sequence[Column], encoding: str) -> Layout:
+    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+    lines = list(islice(read_lines(path, encoding), _HEADER_SEARCH_LINES))
+    if not any(map(str.strip, lines)):
+        raise DataError(f"{path} is empty. Remove it, or write it again.")
+    names = [column for column in wanted if isinstance(column, str)]
+    headless = bool(wanted) and not names
+    separators = ",\t;|" if format_suffix(path) == ".csv" else "\t,;|"
+    candidates = [_candidate(lines, separator, names, headless) for separator in separators]
+    layout = max(candidates, key=lambda candidate: candidate[0])[1]
+    return layout._replace(quoted=_quotes_are_syntax(path, layout, encoding)) if layout.separator == "\t" else layout
+
+
+def _candidate(lines: list[str], separator: str, names: list[str], headless: bool) -> tuple[tuple[float, ...], Layout]:
+    """The layout under one separator, and how well it fits."""
+    rows = [(at, _cells(line, separator)) for at, line in enumerate(lines) if line.strip(f" \t{separator}")]
+    if separator == "\t" and headless:
+        rows = [(at, lines[at].split("\t")) for at, _ in rows]
+    rows = [(at, cells) for at, cells in rows if not re.fullmatch(r'"?sep=.?"?', lines[at])] or [(0, [""])]
+    widths = Counter(len(cells) for _, cells in rows)
+    width = max(widths, key=lambda count: (widths[count], count))
+    evenness = widths[width] / len(rows) if width > 1 else 0.5 * (separator in ",\t")
+    if headless:
+        return (evenness,), Layout(separator, None, rows[0][0], width)
+    named = [row for row in rows if names and all(match_column(name, row[1]) for name in names)]
+    # A title has one cell, or is filled out with empty ones; an unnamed index column leaves one empty.
+    filled = max(sum(map(bool, cells)) for _, cells in rows[:20])
+    full = [row for row in rows if sum(map(bool, row[1])) >= min(filled, max(2, min(width, filled) - 1))]
+    at, header = (named or full or rows)[0]
+    if not named and len(header) == 1 == width:
+        evenness /= 2
+    return (bool(named), len(header) > 1, evenness), Layout(separator, header, at + 1, len(header))
+
+
+def _quotes_are_syntax(path: Path, layout: Layout, encoding: str) -> bool:
+    """In a TSV a quote is text, unless all of the file is quoted just as pandas or a spreadsheet would."""
+    if not any('"' in piece for piece in read_pieces(path, encoding)):
+        return False
+    lines = islice(read_lines(path, encoding), max(0, layout.skip - 1), None)
+    needed = spans_lines = quotes_commas = bare_commas = uneven = False
+    for number, record in enumerate(lines):
+        uneven |= bool(record.strip()) and record.count("\t") != layout.width - 1
+        if '"' not in record:
+            bare_commas |= "," in record
+            continue
+        # An open quote takes in the lines that follow, but a stray one must not swallow the file.
+        while record.count('"') % 2:
+            following = next(lines, None)
+            if following is None or record.count("\n") > 10_000 or not re.search(r'(^|\t)"', record):
+                return False
+            uneven |= following.count("\t") != layout.width - 1
+            record, spans_lines = f"{record}\n{following}", True
+        rest = _QUOTED_CELL.sub("\0", record).split("\t")
+        if any("\0" in cell and cell != "\0" for cell in rest):
+            return False
+        bare_commas |= any("," in cell for cell in rest)
+        contents = [cell[1:-1] for cell in _QUOTED_CELL.findall(record)]
+        needed |= (number == 0 and layout.names is not None) or any(
+            re.search('"' if "\n" in cell else '["\t\r]', cell) for cell in contents
+        )
+        quotes_commas |= any("," in cell for cell in contents)
+    return needed or (spans_lines and uneven) or (quotes_commas and not bare_commas and not spans_lines)
+
+
+def read_blocks(
+    path: Path, layout: Layout, encoding: str, progress: Progress | None, notes: Counter[str]
+) -> Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]:
+    """Many rows at a time: their line numbers, and their cells by column."""
+    blocks, number = read_line_blocks(path, encoding, progress), 1
+    waiting: deque[str] = deque()
+
+    def following() -> Iterator[tuple[int, str]]:
+        nonlocal number
+        while True:
+            waiting.extend(() if waiting else next(blocks, ()))
+            if not waiting:
+                return
+            number += 1
+            yield number - 1, waiting.popleft()
+
+    lines = following()
+    if titles := sum(bool(line.strip()) for _, line in islice(lines, layout.skip)) - (layout.names is not None):
+        notes["lines above the header were skipped"] += titles
+    while block := list(waiting) or next(blocks, []):
+        waiting.clear()
+        if (columns := _regular_columns(block, layout)) is not None:
+            yield range(number, number + len(block)), columns
+            number += len(block)
+            continue
+        waiting.extend(block)
+        if records := list(_records(path, layout, lines, number + len(block), notes)):
+            numbers, rows = zip(*records)
+            yield numbers, list(zip(*rows))
+
+
+def _regular_columns(lines: list[str], layout: Layout) -> list[list[str]] | None:
+    """The cells of lines that need no second look, split without a Python step for each."""
+    separator, width = layout.separator, layout.width
+    text = separator.join(lines)
+    if (layout.quoted and '"' in text) or set(map(str.count, lines, repeat(separator))) != {width - 1}:
+        return None
+    cells = text.split(separator)
+    columns = [cells[index::width] for index in range(width)]
+    has_header = layout.names is not None and layout.names[0] in columns[0]
+    return None if has_header or not all(map(str.strip, columns[0])) else columns
+
+
+def _records(
+    path: Path, layout: Layout, lines: Iterator[tuple[int, str]], stop: int, notes: Counter[str]
+) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line number and cells, up to line `stop` or the first row after it."""
+    separator, width, names, quoted = layout.separator, layout.width, layout.names, layout.quoted
+    first_name, number = names[0] if names and width > 1 else None, 0
+    while number + 1 < stop and (found := next(lines, None)) is not None:
+        number, line = found
+        cells = _quoted_cells(path, number, line, lines, separator) if quoted and '"' in line else line.split(separator)
+        if len(cells) != width or not cells[0].strip():
+            if not "".join(cells).strip():
+                notes["blank rows were skipped"] += 1
+                continue
+            # Separators at the end of a row, or of the header, hold nothing.
+            missing = "".join((names or ["?"] * width)[len(cells) :])
+            if missing or "".join(cells[width:]).strip():
+                raise DataError(
+                    f"{path}, line {number}: expected {width} cells separated by {separator!r}, found {len(cells)}. "
+                    "Mend the row, or quote a cell that holds the separator or a line break."
+                )
+            cells = (cells + [""] * width)[:width]
+        if cells[0] == first_name and [cell.strip() for cell in cells] == names:
+            notes["repeated headers were skipped"] += 1
+            continue
+        yield number, cells
+
+
+def _quoted_cells(path: Path, number: int, line: str, lines: Iterator[tuple[int, str]], separator: str) -> list[str]:
+    def record() -> Iterator[str]:
+        yield line.replace("\r", _CR) + "\n"
+        for _, following in lines:
+            yield following.replace("\r", _CR) + "\n"
+
+    try:
+        cells = next(csv.reader(record(), delimiter=separator, strict=True, skipinitialspace=separator != "\t"))
+    except csv.Error as error:
+        raise DataError(
+            f"{path}, line {number}: a quoted cell is not closed properly ({error}). Close it, and double the quotes "
+            "inside it."
+        ) from None
+    return [cell.replace(_CR, "\r") for cell in cells]

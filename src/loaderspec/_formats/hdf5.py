@@ -1,0 +1,254 @@
+"""The fastest exact way to read each HDF5 layout: a memory map, our own inflation, or h5py."""
+
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from loaderspec._errors import DataError, listing, suggest
+from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray, group_by, map_file
+from loaderspec._storage.memo import Memo
+from loaderspec.specs._batch.buffers import empty
+from loaderspec.specs._order.base import Order, OrderRequest
+from loaderspec.specs._order.blocks import BlockOrder
+
+try:
+    from deflate import zlib_decompress as _inflate
+except ImportError:
+
+    def _inflate(data: Any, size: int) -> bytes:  # type: ignore[misc]
+        return zlib.decompressobj().decompress(data, size + 1)
+
+
+SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
+
+# These three decide which order a dataset gets, and so are part of the stored format.
+_SHUFFLED_IN_CACHE_BYTES = 256 << 20
+_LARGE_BLOCK_ROWS = 8
+_LANES = 16
+
+_OPEN_FILES = 32
+_LARGEST_BLOCK_BYTES = 512 << 20
+# Indexing a chunk costs about an eighth of reading one through HDF5's own index.
+_CHUNKS_INDEXED_PER_READ = 8
+_CHUNKS_INDEXED_AT_ONCE = 1024
+
+
+def open_hdf5(path: Path) -> h5py.File:
+    try:
+        return h5py.File(path, "r")
+    except OSError as error:
+        if "truncated" in str(error):
+            raise DataError(f"{path} is truncated. Copy or write it again. HDF5 says: {error}") from error
+        if "signature not found" in str(error):
+            raise DataError(
+                f"{path} is not an HDF5 file. Check the path; to make one from text, use `loaderspec pack`."
+            ) from error
+        raise DataError(f"{path} cannot be opened: {error}. Check its permissions, and close any writer.") from error
+
+
+class Hdf5Reader:
+    """Opens the arrays of one dataset, and holds the open files and decoded chunks that they share."""
+
+    def __init__(self) -> None:
+        self.handles = Memo(_OPEN_FILES)
+        self.blocks = Memo(_SHUFFLED_IN_CACHE_BYTES)
+
+    def open(self, files: Sequence[Path], keys: Sequence[str]) -> dict[str, JoinedArray]:
+        """Arrays of equal length, each joined across the files."""
+        parts: dict[str, list[StoredArray]] = {key: [] for key in keys}
+        for file_path in files:
+            with open_hdf5(file_path) as file:
+                for key, found in parts.items():
+                    found.append(self.array(file, file_path, key))
+            lengths = {key: found[-1].shape[0] for key, found in parts.items()}
+            if len(set(lengths.values())) > 1:
+                raise DataError(f"{file_path}: the arrays differ in their rows: {lengths}. Name ones of equal length.")
+        return {key: JoinedArray(found, repr(key)) for key, found in parts.items()}
+
+    def array(self, file: h5py.File, path: Path, key: str) -> StoredArray:
+        dataset = _find(file, path, key)
+        if dataset.file != file:
+            # An external link: its addresses are in the other file.
+            file, path, key = dataset.file, Path(dataset.file.filename), dataset.name
+        properties = dataset.id.get_create_plist()
+        filters = [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
+        _load_filters(filters, path, key)
+        # Custom floats, padded integers and the like need HDF5's own conversion.
+        plain = dataset.dtype.kind in "iuf" and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+        if plain and properties.get_layout() == h5py.h5d.CONTIGUOUS and not properties.get_external_count():
+            offset = dataset.id.get_offset()
+            if offset is not None and 0 < dataset.nbytes == dataset.id.get_storage_size():
+                return MappedArray(path, dataset.shape, dataset.dtype, offset)
+        whole_rows = dataset.chunks is not None and dataset.chunks[1:] == dataset.shape[1:]
+        gzip, shuffle = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
+        if plain and whole_rows and filters in ([], [gzip], [shuffle, gzip]):
+            return _ChunkedArray(self, path, key, dataset, filters, indexable=file.userblock_size == 0)
+        return _H5pyArray(self, path, key, dataset, filters)
+
+    def order(self, arrays: Sequence[JoinedArray], rows: Sequence[range], request: OrderRequest) -> Order:
+        """A full shuffle, unless that would decode a large chunk for every row.
+
+        `rows` gives, range after range, where each of the dataset's rows starts in the arrays.
+        """
+        size = sum(map(len, rows))
+        chunked = [array for array in arrays if any(part.block_rows > 1 for part in array.parts)]
+        largest = sum(max(part.block_rows for part in array.parts) * array.row_bytes for array in chunked)
+        self.blocks.capacity = max(_SHUFFLED_IN_CACHE_BYTES, 3 * _LANES * largest)
+        if request.shuffle and sum(len(array) * array.row_bytes for array in chunked) > _SHUFFLED_IN_CACHE_BYTES:
+            coarsest = max(chunked, key=lambda array: max(part.block_rows for part in array.parts))
+            limits = coarsest.block_bounds()
+            bounds = np.unique(sum(np.clip(-((part.start - limits) // part.step), 0, len(part)) for part in rows))
+            if size >= _LARGE_BLOCK_ROWS * (len(bounds) - 1) > _LARGE_BLOCK_ROWS:
+                return BlockOrder(bounds, _LANES, request)
+        return Order(size, request)
+
+
+def _find(file: h5py.File, path: Path, key: str) -> h5py.Dataset:
+    dataset = file.get(key)
+    if not isinstance(dataset, h5py.Dataset):
+        names: list[str] = []
+        file.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
+        hint = suggest(key, names)
+        hint = hint if hint.startswith("Did") else "Name one of those."
+        raise DataError(f"{path} has no array {key!r}. Its keys are: {listing(names)}. {hint}")
+    if not dataset.shape:
+        raise DataError(f"{path}: {key!r} is a scalar, so it has no rows. Leave it out of the keys.")
+    return dataset
+
+
+def _load_filters(filters: Sequence[int], path: Path, key: str) -> None:
+    if not all(map(h5py.h5z.filter_avail, filters)):
+        with suppress(ImportError):
+            import hdf5plugin  # noqa: F401
+    if missing := [code for code in filters if not h5py.h5z.filter_avail(code)]:
+        raise DataError(
+            f"{path}: {key!r} needs HDF5 filter {missing[0]}, which is not installed. For Blosc, Zstandard, LZ4 and "
+            "others, run this in the loaderspec folder: pip install '.[hdf5]'"
+        )
+
+
+class _H5pyArray(StoredArray):
+    """Any layout. Filtered chunks of several rows are decoded whole and kept for their other rows."""
+
+    def __init__(self, reader: Hdf5Reader, path: Path, key: str, dataset: h5py.Dataset, filters: list[int]) -> None:
+        # An array type's axes follow the dataset's own, as h5py returns them.
+        super().__init__(path, dataset.shape + dataset.dtype.shape, dataset.dtype.base)
+        self.reader, self.key, self.filters = reader, key, filters
+        if filters and dataset.chunks[0] * self.row_bytes <= _LARGEST_BLOCK_BYTES:
+            self.block_rows = dataset.chunks[0]
+
+    def _dataset(self) -> h5py.Dataset:
+        def open_dataset() -> h5py.Dataset:
+            _load_filters(self.filters, self.path, self.key)
+            # The file closes with the last reference, so one that is evicted mid-read stays usable.
+            return open_hdf5(self.path)[self.key]
+
+        return self.reader.handles.get((self.path, self.key), open_dataset)
+
+    def _decode(self, block: int) -> np.ndarray:
+        return self._dataset()[block * self.block_rows : (block + 1) * self.block_rows]
+
+    def _block(self, block: int) -> np.ndarray:
+        weight = self.block_rows * self.row_bytes
+        return self.reader.blocks.get((self.path, self.key, block), lambda: self._decode(block), weight)
+
+    def span(self, start: int, stop: int) -> np.ndarray:
+        if self.block_rows == 1:
+            return self._dataset()[start:stop]
+        size = self.block_rows
+        blocks = range(start // size, (stop - 1) // size + 1)
+        return np.concatenate([self._block(at)[max(start - at * size, 0) : stop - at * size] for at in blocks])
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        out = empty((len(rows), *self.shape[1:]), self.dtype)
+        if self.block_rows > 1:
+            for block, slots in group_by(rows // self.block_rows):
+                out[slots] = self._block(block)[rows[slots] - block * self.block_rows]
+            return out
+        # One read for each run of neighbours: HDF5's own scattered selections are slower than that.
+        dataset, order = self._dataset(), rows.argsort()
+        for slots in np.split(order, np.flatnonzero(np.diff(rows[order]) != 1) + 1):
+            out[slots] = dataset[int(rows[slots[0]]) : int(rows[slots[-1]]) + 1]
+        return out
+
+
+class _ChunkedArray(_H5pyArray):
+    """Chunks of whole rows, raw or gzipped, which are inflated outside both h5py's lock and the GIL."""
+
+    def __init__(
+        self, reader: Hdf5Reader, path: Path, key: str, dataset: h5py.Dataset, filters: list[int], indexable: bool
+    ) -> None:
+        super().__init__(reader, path, key, dataset, filters)
+        self.chunk_shape = dataset.chunks
+        self.chunk_bytes = dataset.chunks[0] * self.row_bytes
+        # HDF5 releases differ on whether chunk addresses count a user block.
+        self.indexable = indexable and hasattr(dataset.id, "chunk_iter")
+        self._reads = 0
+        self._indexed: tuple[np.ndarray, memoryview] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_indexed": None}
+
+    def _index(self, reads: int) -> tuple[np.ndarray, memoryview] | None:
+        """Each chunk's offset and size, built once it has paid for itself, so that the first batch never waits."""
+        chunks = -(-self.shape[0] // self.chunk_shape[0])
+        self._reads += reads
+        worthwhile = chunks <= max(_CHUNKS_INDEXED_AT_ONCE, self._reads * _CHUNKS_INDEXED_PER_READ)
+        if self._indexed is None and self.indexable and worthwhile:
+            self.indexable = False
+            places = np.zeros((chunks, 2), np.int64)
+
+            def note(info: Any) -> None:
+                if not info.filter_mask:
+                    places[info.chunk_offset[0] // self.chunk_shape[0]] = info.byte_offset, info.size
+
+            self._dataset().id.chunk_iter(note)
+            self._indexed = places, memoryview(map_file(self.path, int(places.sum(axis=1).max())).data)
+        return self._indexed
+
+    def _raw(self, chunks: np.ndarray) -> list[Any]:
+        """Each chunk's stored bytes, or None for one that was never written or that skipped a filter."""
+        if (indexed := self._index(len(chunks))) is not None:
+            places, data = indexed
+            return [data[offset : offset + size] if size else None for offset, size in places[chunks].tolist()]
+        identifier, rest, found = self._dataset().id, (0,) * (len(self.shape) - 1), []
+        for chunk in chunks.tolist():
+            try:
+                skipped, raw = identifier.read_direct_chunk((chunk * self.chunk_shape[0], *rest))
+            except (RuntimeError, OSError, MemoryError):
+                skipped = True
+            found.append(None if skipped else raw)
+        return found
+
+    def _chunk(self, chunk: int, raw: Any) -> np.ndarray:
+        if raw is None:
+            return self._dataset()[chunk * self.chunk_shape[0] : (chunk + 1) * self.chunk_shape[0]]
+        data = np.frombuffer(_inflate(raw, self.chunk_bytes) if self.filters else raw, np.uint8)
+        if len(data) != self.chunk_bytes:
+            raise DataError(f"a chunk of {self.key!r} holds {len(data)} bytes, not {self.chunk_bytes}")
+        if len(self.filters) == 2:
+            data = data.reshape(self.dtype.itemsize, -1).T.ravel()
+        return data.view(self.stored_dtype).reshape(self.chunk_shape)
+
+    def _decode(self, block: int) -> np.ndarray:
+        return self._chunk(block, self._raw(np.array([block]))[0])
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        if self.block_rows > 1 or (not self.filters and self._index(len(rows)) is None):
+            return super().take(rows)
+        chunks, within = np.divmod(rows, self.chunk_shape[0])
+        raws, size = self._raw(chunks), self.chunk_bytes
+        if len(self.filters) == 1 and size == self.row_bytes and all(raws):
+            # Nothing but the inflation between one release of the GIL and the next.
+            inflated = [_inflate(raw, size) for raw in raws]
+            if all(len(row) == size for row in inflated):
+                return np.frombuffer(bytearray().join(inflated), self.stored_dtype).reshape(-1, *self.shape[1:])
+        out = empty((len(rows), *self.shape[1:]), self.dtype)
+        for slot, (chunk, row, raw) in enumerate(zip(chunks.tolist(), within.tolist(), raws)):
+            out[slot] = self._chunk(chunk, raw)[row]
+        return out

@@ -1,0 +1,82 @@
+"""Building a config's specs and Loaders, without Composer."""
+
+from typing import Any
+
+from loaderspec._errors import DataError
+from loaderspec.config._schema import LOADER_OPTIONS, Call, check_call, dataset_call, eval_blocks, named_call
+from loaderspec.specs import DataloaderSpec, Loader
+from loaderspec.specs._contract.seeding import seed_host
+from loaderspec.specs._order.hashing import make_key
+
+
+def build(call: Call, *arguments: Any, training: DataloaderSpec | None = None, **defaults: Any) -> Any:
+    """Run a call. `defaults` fill in those of its parameters that the YAML leaves out."""
+    parameters = call.target.signature().parameters
+    options = {name: value for name, value in defaults.items() if name in parameters and value is not None}
+    for name, value in call.options.items():
+        annotation = parameters[name].annotation if name in parameters else ""
+        options[name] = _converted(value, annotation, f"{call.place}.{name}", training)
+    for name, parameter in list(parameters.items())[len(arguments) :]:
+        if parameter.required and name not in options:
+            raise DataError(f"{call.place}.{name} is required: the data does not give it. Add it to the YAML.")
+    function = call.target.load()
+    try:
+        return function(*arguments, **options)
+    except (ValueError, TypeError, ImportError) as error:
+        if not (call.target.is_built_in or isinstance(error, DataError)):
+            raise
+        raise DataError(f"{call.place}: {error}") from error
+
+
+def _converted(value: Any, annotation: str, place: str, training: DataloaderSpec | None) -> Any:
+    """Where a parameter takes specs or code, the YAML names them."""
+    takes_specs, takes_code = "DataloaderSpec" in annotation, "Callable" in annotation
+    if isinstance(value, list) and (takes_specs or takes_code):
+        return [_converted(item, annotation, f"{place}.{index}", training) for index, item in enumerate(value)]
+    if takes_specs and isinstance(value, dict):
+        return build_spec(value, place, training)
+    if takes_code and isinstance(value, dict) and "name" in value:
+        call = named_call("transform", value, place)
+        check_call(call)
+        return build(call)
+    if takes_code and isinstance(value, str) and ":" in value:
+        return named_call("function", value, place).target.load()
+    return value
+
+
+def build_spec(block: dict[str, Any], place: str, training: DataloaderSpec | None = None) -> DataloaderSpec:
+    """With `training`, a spec for evaluation: by default unshuffled, held out, and given what that one learned."""
+    defaults = {} if training is None else {"shuffle": False, "train": False, **learned_from(training)}
+    spec = build(dataset_call(block, place), training=training, **defaults)
+    if not isinstance(spec, DataloaderSpec):
+        raise DataError(f"{place}.name: {block['name']} returned {type(spec).__name__}. Return a DataloaderSpec.")
+    return spec._replace(drop_last=block.get("drop_last", spec.drop_last) and training is None)
+
+
+def learned_from(spec: DataloaderSpec) -> dict[str, Any]:
+    return getattr(spec.dataset, "learned", {})
+
+
+def _loader(config: dict[str, Any], block: dict[str, Any], spec: DataloaderSpec, size: int, keys: Any) -> Loader:
+    options = {key: source[key] for source in (config, block) for key in keys if key in source}
+    return Loader(spec, size, seed=None if spec.generator else config["seed"], **options)
+
+
+def _seeded_spec(config: dict[str, Any], *arguments: Any) -> DataloaderSpec:
+    # A user's random split must come out the same on every rank, and for training and evaluation alike.
+    seed_host(make_key("making the data", config["seed"]))
+    return build_spec(*arguments)
+
+
+def train_loader(config: dict[str, Any]) -> Loader:
+    block = config["train_loader"]
+    spec = _seeded_spec(config, block, "train_loader")
+    return _loader(config, block, spec, config["global_train_batch_size"], LOADER_OPTIONS)
+
+
+def eval_loaders(config: dict[str, Any], training: DataloaderSpec) -> dict[str, Loader]:
+    size = config.get("global_eval_batch_size") or config["global_train_batch_size"]
+    return {
+        label: _loader(config, block, _seeded_spec(config, block, place, training), size, LOADER_OPTIONS[:2])
+        for label, (block, place) in eval_blocks(config).items()
+    }

@@ -1,0 +1,179 @@
+"""Merlin's loader interface, as a thin layer on our Loader."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset
+
+from loaderspec import specs
+from loaderspec._errors import DataError, check_count
+from loaderspec._storage.memo import Memo
+from loaderspec.datasets._tables.batches import Schema
+from loaderspec.datasets._tables.dataset import Table, open_dataset
+from loaderspec.datasets._tables.sources import MemoryTable
+from loaderspec.specs._batch.trees import ragged_pairs
+
+
+class Loader(IterableDataset[Any]):
+    """Batches of `(features, labels)` with Merlin's arguments. It is its own iterator.
+
+    Args:
+        dataset: Whatever `tabular.spec` takes as its path, or such a spec.
+        batch_size: Rows for each rank.
+        seed_fn: Called for the seed at the start of each shuffled pass. Without it the seed is 0.
+        parts_per_chunk: Multiplies the window of row groups that are shuffled together.
+        global_size, global_rank: 1 and 0 unless given.
+        device: A GPU's index, or a device. Without a GPU, batches stay on the CPU.
+        labels: As for `tabular.spec`.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        shuffle: bool = False,
+        seed_fn: Callable[[], int] | None = None,
+        parts_per_chunk: int = 1,
+        global_size: int | None = None,
+        global_rank: int | None = None,
+        drop_last: bool = False,
+        transforms: Sequence[Any] | None = None,
+        device: Any = None,
+        *,
+        labels: str | Sequence[str] | None = None,
+    ) -> None:
+        self.batch_size, self.shuffle, self.seed_fn = check_count("batch_size", batch_size), shuffle, seed_fn
+        self.global_size, self.global_rank, self.drop_last = global_size or 1, global_rank or 0, drop_last
+        self.parts_per_chunk, self.transforms = check_count("parts_per_chunk", parts_per_chunk), transforms
+        self.device = (0 if device is None else device) if torch.cuda.is_available() else "cpu"
+        if isinstance(dataset, specs.DataloaderSpec):
+            base = dataset.dataset
+            if not isinstance(base, Table) or labels is not None:
+                raise DataError("Pass a tabular spec, with its labels given to it.")
+            self.dataset = base.like(base.table, base.names, [*base.transforms, *(transforms or ())])
+        else:
+            self.dataset = open_dataset(dataset, None, labels, transforms)
+        self.dataset.window *= parts_per_chunk
+        self._maps: list[Callable[[Any, Any], Any]] = []
+        self._rebuild()
+
+    def _rebuild(self) -> None:
+        self._loader = self._loader_of(self.dataset, self.shuffle, self.global_rank, self.global_size)
+        self._batches: Iterator[Any] | None = None
+        self._peeked: list[Any] = []
+
+    def _loader_of(self, dataset: Table, shuffle: bool, rank: int, size: int) -> specs.Loader:
+        spec = dataset.as_spec(shuffle=shuffle, drop_last=self.drop_last)
+        return specs.Loader(spec, self.batch_size * size, rank=rank, world_size=size, device=self.device)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> "Loader":
+        self.stop()
+        self._start()
+        return self
+
+    def _start(self) -> Iterator[Any]:
+        if self.shuffle and self.seed_fn is not None:
+            self._loader._seed = int(self.seed_fn())
+        self._batches = iter(self._loader)
+        return self._batches
+
+    def __next__(self) -> Any:
+        if self._peeked:
+            return self._peeked.pop()
+        try:
+            batch = next(self._batches or self._start())
+        except StopIteration:
+            self._batches = None
+            raise
+        for function in self._maps:
+            batch = function(*batch)
+        return batch
+
+    def __getitem__(self, index: int) -> Any:
+        return next(self)
+
+    def peek(self) -> Any:
+        """The next batch, without using it up."""
+        self._peeked = [next(self)]
+        return self._peeked[0]
+
+    def stop(self) -> None:
+        """End the pass. The next read starts over."""
+        self._loader.stop()
+        self._batches, self._peeked = None, []
+
+    def __enter__(self) -> "Loader":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def epochs(self, epochs: int = 1) -> "Loader":
+        """A loader that makes this many passes as one stream, so a batch may straddle two."""
+        if check_count("epochs", epochs) == self.dataset.passes:
+            return self
+        other = copy.copy(self)
+        other.dataset, other._maps = copy.copy(self.dataset), list(self._maps)
+        other.dataset.passes, other.dataset.blocks = epochs, Memo(self.dataset.blocks.capacity)
+        other._rebuild()
+        return other
+
+    def map(self, fn: Callable[[Any, Any], Any]) -> "Loader":
+        """Replace each batch by `fn(features, labels)`."""
+        self._maps.append(fn)
+        self._peeked = [fn(*batch) for batch in self._peeked]
+        return self
+
+    def make_tensors(self, df: Any, use_row_lengths: bool = False) -> Iterator[Any]:
+        """The batches of one DataFrame, which is left as it is. With `use_row_lengths`, a list column has
+        `name__lengths` in place of `name__offsets`."""
+        dataset = self.dataset.like(MemoryTable(df), self.dataset.names, self.dataset.transforms)
+        for batch in self._loader_of(dataset, False, 0, 1):
+            for part in batch if use_row_lengths else ():
+                for key in ragged_pairs(part) if isinstance(part, dict) else ():
+                    part[key.removesuffix("offsets") + "lengths"] = part.pop(key).diff()
+            yield batch
+
+    def array_lib(self) -> Any:
+        return np
+
+    @property
+    def input_schema(self) -> Schema:
+        return self.dataset.stored_schema()
+
+    @input_schema.setter
+    def input_schema(self, schema: Any) -> None:
+        if self._batches is not None:
+            raise RuntimeError("The schema cannot change once reading has started. Call stop() first.")
+        if not isinstance(schema, Mapping) and not hasattr(schema, "column_names"):
+            raise DataError(
+                f"Expected a schema, such as input_schema.select_by_name([...]), not {type(schema).__name__}."
+            )
+        names = list(getattr(schema, "column_names", schema))
+        self.dataset = self.dataset.like(self.dataset.table, names, self.dataset.transforms)
+        self._rebuild()
+
+    @property
+    def output_schema(self) -> Mapping[str, Any]:
+        return self._loader.output_schema
+
+    @property
+    def schema(self) -> Schema:
+        warnings.warn("`schema` is deprecated; use `input_schema`.", DeprecationWarning, stacklevel=2)
+        return self.input_schema
+
+    @schema.setter
+    def schema(self, schema: Any) -> None:
+        warnings.warn("`schema` is deprecated; use `input_schema`.", DeprecationWarning, stacklevel=2)
+        self.input_schema = schema
+
+    cat_names = property(lambda self: self.dataset.tagged("categorical"))
+    cont_names = property(lambda self: self.dataset.tagged("continuous"))
+    label_names = property(lambda self: self.dataset.label_names)

@@ -1,0 +1,107 @@
+"""Reading Cerebras' two CSV layouts for BERT into a store."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from loaderspec._errors import DataError
+from loaderspec._formats.records import Block, TableReader
+from loaderspec.datasets._text.cerebras import check_row_count, number_lists, string_lists
+from loaderspec.datasets._text.store import Blocks, Flat
+from loaderspec.datasets._text.tokenizers import Encoder
+
+
+def _counted(reader: TableReader, files: dict[Path, int | None], columns: Sequence[str]) -> Iterator[Block]:
+    for file, listed in files.items():
+        found = 0
+        for block in reader.blocks([file], columns):
+            found += len(block.numbers)
+            yield block
+        check_row_count(file, listed, found)
+
+
+def _require(block: Block, sound: np.ndarray, problem: str) -> None:
+    if not sound.all():
+        raise DataError(f"{block.place(int(sound.argmin()))}: {problem}")
+
+
+def _kept(rows: np.ndarray, kept: np.ndarray) -> Flat:
+    return Flat(rows[kept].astype(np.int32), kept.sum(axis=1))
+
+
+def premasked_blocks(
+    files: dict[Path, int | None], names: Sequence[str], disable_nsp: bool, limit: int | None
+) -> Blocks:
+    optional = ["masked_lm_positions", "masked_lm_weights"] + (
+        [] if disable_nsp else ["token_type_ids", "next_sentence_label"]
+    )
+    columns = ["input_ids", "attention_mask", "labels", *(name for name in optional if name in names)]
+
+    def blocks(reader: TableReader, facts: dict[str, Any]) -> Iterator[dict[str, Flat]]:
+        for block in _counted(reader, files, columns):
+            cells = {name: number_lists(block, at, name) for at, name in enumerate(columns)}
+            label_width = "labels" if "masked_lm_positions" in cells else "input_ids"
+            for name, cell in cells.items():
+                like = label_width if name == "labels" or name.startswith("masked") else "input_ids"
+                expected = 1 if name == "next_sentence_label" else cells[like].lengths
+                _require(block, cell.lengths == expected, f"{name} has the wrong length. Write the row again.")
+            rows = {name: cell.padded(0) for name, cell in cells.items()}
+            used = rows["attention_mask"] != 0
+            lengths = used.sum(axis=1)[:, None]
+            _require(
+                block, (used == (np.arange(used.shape[1]) < lengths)).all(axis=1), "attention_mask must be 1s, then 0s."
+            )
+            _require(
+                block, lengths[:, 0] <= (limit or np.inf), f"the row is longer than max_seq_len={limit}. Raise that."
+            )
+            labels = rows["labels"]
+            positions = rows.get("masked_lm_positions", np.broadcast_to(np.arange(labels.shape[1]), labels.shape))
+            chosen = rows["masked_lm_weights"] != 0 if "masked_lm_weights" in rows else labels > 0
+            inside = (positions >= 0) & (positions < lengths)
+            _require(block, (inside | ~chosen).all(axis=1), "a masked position lies outside the row's tokens.")
+            facts["width"] = max(facts.get("width", 0), used.shape[1])
+            facts["predictions"] = max(facts.get("predictions", 0), labels.shape[1])
+            if not used.all():
+                facts.setdefault("pad_id", int(rows["input_ids"][~used][0]))
+            stored: dict[str, Flat] = {
+                name: _kept(rows[name], used) for name in ("input_ids", "token_type_ids") if name in rows
+            }
+            stored |= {"positions": _kept(positions, chosen), "labels": _kept(labels, chosen)}
+            yield stored | {name: cells[name] for name in ["next_sentence_label"] if name in cells}
+
+    return blocks
+
+
+def dynamic_blocks(files: dict[Path, int | None], encoder: Encoder, disable_nsp: bool, limit: int | None) -> Blocks:
+    columns = ["tokens"] if disable_nsp else ["tokens", "segment_ids", "is_random_next"]
+
+    def blocks(reader: TableReader, facts: dict[str, Any]) -> Iterator[dict[str, Flat]]:
+        known, unknown = encoder.vocabulary, encoder.special("unk", "[UNK]")
+
+        def other(token: str) -> int:
+            index = known.get(token.lower()) if encoder.do_lower else None
+            reader.notes["tokens are not in the vocabulary"] += index is None
+            return unknown if index is None else index
+
+        for block in _counted(reader, files, columns):
+            rows = [
+                [known[token] if token in known else other(token) for token in row] for row in string_lists(block, 0)
+            ]
+            fitting = np.array([len(row) <= (limit or np.inf) for row in rows])
+            _require(block, np.array(list(map(bool, rows))), "the row has no tokens. Remove it.")
+            ids = Flat.of([row[:limit] for row in rows])
+            facts["width"] = max(facts.get("width", 0), int(ids.lengths.max()))
+            if disable_nsp:
+                reader.notes[f"rows were truncated to {limit} tokens"] += int((~fitting).sum())
+                yield {"input_ids": ids}
+                continue
+            _require(block, fitting, f"the pair is longer than max_seq_len={limit}. Raise that, or set disable_nsp.")
+            types, labels = number_lists(block, 1, "segment_ids"), number_lists(block, 2, "is_random_next")
+            _require(block, types.lengths == ids.lengths, "segment_ids and tokens differ in length.")
+            _require(block, labels.lengths == 1, "is_random_next must be 0 or 1.")
+            _require(block, np.isin(labels.values, (0, 1)), "is_random_next must be 0 or 1.")
+            yield {"input_ids": ids, "token_type_ids": types, "next_sentence_label": labels}
+
+    return blocks

@@ -1,0 +1,197 @@
+"""Sentence pairs: reading them, tokenising them once, and batching them."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow
+import pyarrow.compute
+import torch
+
+from loaderspec._errors import DataError, check_count
+from loaderspec._formats.delimited import Column
+from loaderspec._formats.records import BLOCK_ROWS, TABLE_SUFFIXES, TableReader, with_gzip
+from loaderspec._storage.finding import Paths, find_files, find_split_files, natural
+from loaderspec.datasets._text.dataset import TextDataset
+from loaderspec.datasets._text.store import Flat, Ragged, Store
+from loaderspec.datasets._vocabularies import SentencePieceVocab, SimpleVocab, Vocabulary
+from loaderspec.specs._batch.joining import ragged_places
+from loaderspec.specs._batch.padding import Group
+from loaderspec.specs._contract.fingerprint import digest
+from loaderspec.specs._order.base import Rows
+from loaderspec.specs._order.lengths import Lengths
+
+_BLOCKS_AT_ONCE = 6
+
+
+class PairSource:
+    """Two columns of tables, or two lists of parallel files."""
+
+    def __init__(self, path: Paths, tgt_path: Paths | None, columns: Sequence[Column], encoding: str) -> None:
+        self.columns, self.encoding, self.parallel = list(columns), encoding, tgt_path is not None
+        if tgt_path is None:
+            self.files = find_split_files(path, TABLE_SUFFIXES)
+            return
+        sources, targets = (find_files(side, with_gzip(".txt"), key=natural) for side in (path, tgt_path))
+        if len(sources) != len(targets):
+            raise DataError(f"path names {len(sources)} files and tgt_path {len(targets)}. Give one for each.")
+        self.files = sources + targets
+
+    def blocks(self, reader: TableReader) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
+        tables = ((block.texts(0), block.texts(1)) for block in reader.blocks(self.files, self.columns))
+        for sources, targets in self._parallel(reader) if self.parallel else tables:
+            if not (all(sources) and all(targets)):
+                kept = [pair for pair in zip(sources, targets) if all(pair)]
+                reader.notes["pairs with an empty side were skipped"] += len(sources) - len(kept)
+                sources, targets = [pair[0] for pair in kept], [pair[1] for pair in kept]
+            if sources:
+                yield sources, targets
+
+    def _parallel(self, reader: TableReader) -> Iterator[tuple[list[str], list[str]]]:
+        def lines(path: Path) -> Iterator[str]:
+            return chain.from_iterable(block.texts(0) for block in reader.lines([path]))
+
+        half = len(self.files) // 2
+        for paths in zip(self.files[:half], self.files[half:]):
+            pairs = zip_longest(*map(lines, paths))
+            while block := list(islice(pairs, BLOCK_ROWS)):
+                # Blank lines at the end of one file pair with nothing.
+                if None in block[-1] and any(None in pair and any(pair) for pair in block):
+                    counts = [sum(1 for _ in lines(path)) for path in paths]
+                    raise DataError(
+                        f"{paths[0]} has {counts[0]} lines but {paths[1]} has {counts[1]}, so their pairs would be "
+                        "misaligned. Find the missing or split line."
+                    )
+                yield [pair[0] or "" for pair in block], [pair[1] or "" for pair in block]
+
+
+class _Words:
+    """Numbers every word by its first appearance, so that one cache serves any vocabulary."""
+
+    def __init__(self) -> None:
+        self.ids: dict[str, int] = {}
+        self.counts: np.ndarray = np.zeros(1024, np.int64)
+
+    def __call__(self, texts: Sequence[str]) -> Flat:
+        rows = pyarrow.compute.utf8_split_whitespace(pyarrow.array(texts, pyarrow.large_string()))
+        encoded, ids = rows.values.dictionary_encode(), self.ids
+        known = np.array([ids.setdefault(word, len(ids)) for word in encoded.dictionary.to_pylist()], np.int32)
+        if len(ids) > len(self.counts):
+            self.counts = np.pad(self.counts, (0, len(ids)))
+        local = encoded.indices.to_numpy()
+        self.counts[known] += np.bincount(local)
+        return Flat(known[local], np.diff(rows.offsets.to_numpy()))
+
+
+class Pairs(TextDataset):
+    """Rows of `(src, tgt)`, each SOS, ids, EOS."""
+
+    def __init__(self, source: PairSource, max_seq_len: int) -> None:
+        self.source, self.max_seq_len = source, check_count("max_seq_len", max_seq_len, least=2)
+
+    def use_vocabularies(
+        self, given: Sequence[Vocabulary | None], config: Any = None, min_freq: int | None = None
+    ) -> None:
+        """Where none is given, learn one from this data."""
+        models = [vocab.sp if isinstance(vocab, SentencePieceVocab) else None for vocab in given]
+
+        def blocks(reader: TableReader, facts: dict[str, Any]) -> Iterator[dict[str, Flat]]:
+            words = [_Words(), _Words()]
+
+            def encode(side: int, texts: list[str]) -> Flat:
+                model = models[side]
+                return words[side](texts) if model is None else Flat.of(model.encode(texts))
+
+            found = self.source.blocks(reader)
+            with ThreadPoolExecutor(2) as pool:
+                # Each distinct word of a block costs a Python call, so larger blocks cost less.
+                while group := list(islice(found, _BLOCKS_AT_ONCE)):
+                    sides = [list(chain.from_iterable(side)) for side in zip(*group)]
+                    yield dict(zip(("src", "tgt"), pool.map(encode, range(2), sides)))
+            facts["words"] = [[list(side.ids), side.counts[: len(side.ids)].tolist()] for side in words]
+
+        protos = [None if model is None else digest(model.serialized_model_proto()) for model in models]
+        options = ["pairs", self.source.parallel, self.source.columns, protos]
+        self.store = Store(self.source.files, options, blocks, self.source.encoding)
+        self.vocabularies: list[Vocabulary] = []
+        self.tables: list[np.ndarray | None] = []
+        for vocab, model, (words, counts) in zip(given, models, self.store.facts.pop("words")):
+            if vocab is None:
+                vocab = SimpleVocab(min_freq, config=config)
+                vocab._add_counts(words, counts)
+            self.vocabularies.append(vocab)
+            # A literal "<pad>" in the text is a word like any unknown one, not padding.
+            ids = np.array([] if model is not None else vocab.tokens_to_indices(words), np.int64)
+            self.tables.append(None if model is not None else np.where(ids < 4, vocab.unk_idx, ids))
+        self.sides = [self.store["src"], self.store["tgt"]]
+        self.eos_ids = [vocab.eos_idx for vocab in self.vocabularies]
+        self.pad_ids = [vocab.pad_idx for vocab in self.vocabularies]
+        cut = np.maximum(*(np.diff(side.offsets) for side in self.sides)) + 2 > self.max_seq_len
+        self.store.report({f"pairs were truncated to {self.max_seq_len} tokens": int(cut.sum())})
+
+    @property
+    def groups(self) -> list[Group]:
+        return [Group(((str(side), pad),)) for side, pad in enumerate(self.pad_ids)]
+
+    @property
+    def src_vocab(self) -> Vocabulary:
+        return self.vocabularies[0]
+
+    @property
+    def tgt_vocab(self) -> Vocabulary:
+        return self.vocabularies[1]
+
+    @property
+    def learned(self) -> dict[str, Any]:
+        return {"src_vocab": self.src_vocab, "tgt_vocab": self.tgt_vocab}
+
+    def __len__(self) -> int:
+        return len(self.store)
+
+    def side_lengths(self, side: Ragged) -> np.ndarray:
+        return np.minimum(np.diff(side.offsets) + 2, self.max_seq_len)
+
+    def row_lengths(self) -> Lengths:
+        source, target = map(self.side_lengths, self.sides)
+        longer = np.maximum(source, target)
+        # Ties by the difference between the sides, turning at each length, keep the shorter side even too.
+        difference = np.where(longer % 2, source - target, target - source)
+        return Lengths(longer, longer * 2 * self.max_seq_len + difference)
+
+    def _side(self, side: int, indices: np.ndarray, sizes: list[int]) -> Iterator[torch.Tensor]:
+        starts, lengths = self.sides[side].bounds(indices)
+        lengths = np.minimum(lengths + 2, self.max_seq_len)
+        # With a neighbour's token at each end, which SOS and EOS then replace.
+        places, offsets = ragged_places(starts - 1, lengths)
+        ids, table = self.sides[side].values.take(places, mode="clip"), self.tables[side]
+        ids = ids if table is None else table.take(ids)
+        ids[offsets[:-1]], ids[offsets[1:] - 1] = self.vocabularies[side].sos_idx, self.eos_ids[side]
+        return map(torch.from_numpy, Flat(ids, lengths).padded_batches(sizes, self.pad_ids[side]))
+
+    def read(self, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.read_many([rows])[0]
+
+    def read_many(self, batches: Sequence[Rows]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        indices, sizes = np.concatenate([rows.indices for rows in batches]), list(map(len, batches))
+        return list(zip(self._side(0, indices, sizes), self._side(1, indices, sizes)))
+
+    def count_loss_tokens(self, batch: Any) -> int:
+        return int((batch[1][:, 1:] != self.pad_ids[1]).sum())
+
+    def decode(self, sample: Any) -> str:
+        return " → ".join(vocab.decode(ids) for vocab, ids in zip(self.vocabularies, sample))
+
+    def fingerprint(self) -> dict[str, Any]:
+        vocabularies = digest([str(vocab.to_json()) for vocab in self.vocabularies])
+        options = {"columns": self.source.columns, "max_seq_len": self.max_seq_len}
+        return {"content": self.store.content, "vocabularies": vocabularies, **options}
+
+    def locate(self, index: int) -> str:
+        return self.store.place
+
+    def model_options(self) -> dict[str, Any]:
+        sizes = {"src_vocab_size": len(self.src_vocab), "tgt_vocab_size": len(self.tgt_vocab)}
+        return {**sizes, "max_seq_len": self.max_seq_len, "pad_idx": self.pad_ids[1]}

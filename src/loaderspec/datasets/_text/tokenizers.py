@@ -1,0 +1,113 @@
+"""Hugging Face tokenizers, by name, folder or object, and vocabulary files."""
+
+import copy
+import os
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from loaderspec._errors import DataError, import_extra
+from loaderspec._storage.finding import find_files
+from loaderspec._storage.text import read_lines
+from loaderspec.datasets._text.store import Flat
+from loaderspec.specs._contract.fingerprint import digest
+
+
+def load_tokenizer(tokenizer: Any) -> Any:
+    if not isinstance(tokenizer, (str, os.PathLike)):
+        return tokenizer
+    transformers = import_extra("transformers", "text")
+    try:
+        if Path(tokenizer).is_file():
+            return transformers.PreTrainedTokenizerFast(tokenizer_file=str(tokenizer))
+        return transformers.AutoTokenizer.from_pretrained(str(tokenizer), trust_remote_code=False)
+    except Exception as error:
+        raise DataError(
+            f"Cannot load the tokenizer {str(tokenizer)!r}: {str(error).strip().splitlines()[0]} "
+            "Give a Hugging Face name, a saved tokenizer's folder or a tokenizer.json."
+        ) from error
+
+
+def read_vocabulary(path: str | os.PathLike[str]) -> tuple[dict[str, int], int]:
+    """One token a line, numbered from 0; the last of a repeated token wins. Also the number of lines."""
+    tokens = [line.strip() for line in read_lines(find_files(path, (".txt", ".vocab"))[0])]
+    while tokens and not tokens[-1]:
+        tokens.pop()
+    return {token: index for index, token in enumerate(tokens)}, len(tokens)
+
+
+class Encoder:
+    """A fast tokenizer, or a WordPiece vocabulary file, with what the datasets need to know of it."""
+
+    def __init__(self, tokenizer: Any, do_lower: bool | None = None) -> None:
+        self.source = None
+        self.is_file = isinstance(tokenizer, (str, os.PathLike)) and Path(tokenizer).suffix.lower() in (
+            ".txt",
+            ".vocab",
+        )
+        if tokenizer is None:
+            raise DataError("This text needs a tokenizer. Give a Hugging Face name or a vocabulary file.")
+        self.name = str(tokenizer) if isinstance(tokenizer, (str, os.PathLike)) else type(tokenizer).__name__
+        if self.is_file:
+            self.vocabulary, self.size = read_vocabulary(tokenizer)
+            is_uncased = all(token == token.lower() or token.startswith(("[", "<")) for token in self.vocabulary)
+            self.do_lower = is_uncased if do_lower is None else do_lower
+            if self.do_lower:
+                self.vocabulary |= {token.lower(): index for token, index in self.vocabulary.items()}
+        else:
+            if do_lower is not None:
+                raise DataError("do_lower is for a vocabulary file: a tokenizer has its own rule. Leave it out.")
+            self.source = load_tokenizer(tokenizer)
+            if not getattr(self.source, "is_fast", False):
+                raise DataError(f"{self.name} is not a fast tokenizer. Load it with AutoTokenizer.")
+            self.vocabulary, self.size = self.source.get_vocab(), len(self.source)
+            self.do_lower = bool(getattr(self.source, "do_lower_case", False))
+
+    def special(self, role: str, *spellings: str) -> int:
+        """The id of a special token: the tokenizer's own for that role, else the first spelling that there is."""
+        found = getattr(self.source, f"{role}_token_id", None)
+        options = [self.vocabulary.get(text) for spelling in spellings for text in (spelling, spelling.lower())]
+        found = next((index for index in [found, *options] if index is not None), None)
+        if found is None:
+            raise DataError(f"{self.name} has no {role} token ({spellings[0]}). Add one, or use another vocabulary.")
+        return found
+
+    def backend(self, max_length: int | None = None) -> Any:
+        """A `tokenizers.Tokenizer` of our own, which pads nothing."""
+        tokenizers = import_extra("tokenizers", "text")
+        if self.source is None:
+            names = {role: f"[{role.upper()}]" for role in ("unk", "cls", "sep")}
+            vocabulary = self.vocabulary | {name: self.special(role, name) for role, name in names.items()}
+            backend = tokenizers.Tokenizer(tokenizers.models.WordPiece(vocabulary, max_input_chars_per_word=200))
+            backend.normalizer = tokenizers.normalizers.BertNormalizer(lowercase=self.do_lower)
+            backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+            ends = [(name, vocabulary[name]) for name in ("[SEP]", "[CLS]")]
+            backend.post_processor = tokenizers.processors.BertProcessing(*ends)
+        else:
+            backend = copy.deepcopy(self.source.backend_tokenizer)
+        backend.no_padding()
+        backend.no_truncation() if max_length is None else backend.enable_truncation(max_length)
+        return backend
+
+    def plain_ids(self, blocks: Iterable[list[str]]) -> Iterator[Flat]:
+        """Text's ids, without special tokens. Text that spells one, such as "[MASK]", stays text."""
+        backend = self.backend()
+        backend.encode_special_tokens = True
+        for texts in blocks:
+            yield Flat.of([row.ids for row in backend.encode_batch_fast(texts, add_special_tokens=False)])
+
+    @cached_property
+    def key(self) -> str:
+        if self.source is None:
+            return digest([str(self.vocabulary), self.do_lower])
+        return digest(self.backend().to_str())
+
+    @cached_property
+    def _tokens(self) -> dict[int, str]:
+        return {index: token for token, index in reversed(self.vocabulary.items())}
+
+    def decode(self, ids: Any) -> str:
+        if self.source is not None:
+            return self.source.decode(ids.tolist())
+        return " ".join(self._tokens.get(index, f"<{index}>") for index in ids.tolist())

@@ -1,0 +1,105 @@
+"""Crops, flips and normalising, for a whole batch at once and keyed by row."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
+
+from loaderspec._errors import DataError
+from loaderspec.specs._batch.buffers import empty
+from loaderspec.specs._order.hashing import below, uniform
+
+_TRIES = 10
+
+
+def flips(keys: np.ndarray) -> np.ndarray:
+    return uniform(keys, 0) < 0.5
+
+
+def crop_offsets(keys: np.ndarray, padding: int) -> np.ndarray:
+    """Each row's top and left in the padded image."""
+    return below(keys[:, None], np.arange(1, 3), 2 * padding + 1)
+
+
+@dataclass(frozen=True)
+class CropAndFlip:
+    """Pads with zeros, crops back to size at a random place, and mirrors half the images."""
+
+    padding: int
+    flip: bool
+
+    def __call__(self, images: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        count, channels, height, width = images.shape
+        if pad := self.padding:
+            padded = np.zeros((count, channels, height + 2 * pad, width + 2 * pad), images.dtype)
+            padded[:, :, pad:-pad, pad:-pad] = images
+            top, left = crop_offsets(keys, pad).T
+            images = sliding_window_view(padded, (1, 1, height, width))[np.arange(count), :, top, left, 0, 0]
+        if self.flip:
+            images, chosen = np.ascontiguousarray(images), flips(keys)
+            # Swapping the bytes of eight pixels at a time is far quicker than a reversed copy of single bytes.
+            words = images.view(np.uint64) if width % 8 == 0 else images
+            words[chosen] = words[chosen][..., ::-1].byteswap()
+        return images
+
+
+def random_box(key: int, width: int, height: int) -> tuple[int, int, int, int]:
+    """(left, top, right, bottom) for a random resized crop: 8 to 100 % of the area, at an aspect of 3/4 to 4/3."""
+    *tries, (across, down) = uniform(key, np.arange(1, 2 * _TRIES + 3)).reshape(-1, 2).tolist()
+    for share, lean in tries:
+        area, aspect = width * height * (0.08 + 0.92 * share), (4 / 3) ** (2 * lean - 1)
+        wide, tall = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < wide <= width and 0 < tall <= height:
+            left, top = int(across * (width - wide + 1)), int(down * (height - tall + 1))
+            return left, top, left + wide, top + tall
+    wide, tall = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
+    return (width - wide) // 2, (height - tall) // 2, (width + wide) // 2, (height + tall) // 2
+
+
+@dataclass(frozen=True)
+class ResizeAndCrop:
+    """A random resized crop and flip, or else a centre crop, after resizing the shorter side to `resize`."""
+
+    resize: int | None
+    size: int
+    is_random: bool
+
+    def __call__(self, picture: Image.Image, key: int) -> Image.Image:
+        if self.resize is not None:
+            short = min(picture.size)
+            width, height = (self.resize if side == short else int(self.resize * side / short) for side in picture.size)
+            picture = picture.resize((width, height), Image.Resampling.BILINEAR)
+        if not self.is_random:
+            left, top = (
+                round((side - self.size) / 2) if side >= self.size else -((self.size - side) // 2)
+                for side in picture.size
+            )
+            return picture.crop((left, top, left + self.size, top + self.size))
+        picture = picture.crop(random_box(key, *picture.size)).resize((self.size, self.size), Image.Resampling.BILINEAR)
+        return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flips(np.array([key], np.uint64))[0] else picture
+
+
+@dataclass(frozen=True)
+class Normalize:
+    """A `prefetch_fn` that turns bytes into normalised floats. Floats, from a user's transform, pass as they are."""
+
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    def __call__(self, batch: Any) -> Any:
+        images, labels = batch
+        if images.dtype != torch.uint8:
+            return images, labels
+        if {len(self.mean), len(self.std)} - {1, images.shape[1]}:
+            raise DataError(f"mean and std need one value, or one for each of the {images.shape[1]} channels.")
+        mean, std = (
+            torch.tensor(values).to(images.device, non_blocking=True).view(-1, 1, 1) for values in (self.mean, self.std)
+        )
+        scaled = (
+            torch.from_numpy(empty(tuple(images.shape), np.float32)).copy_(images) if images.is_cpu else images.float()
+        )
+        return scaled.sub_(255 * mean).div_(255 * std), labels

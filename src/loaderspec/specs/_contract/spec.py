@@ -1,0 +1,34 @@
+"""The tuple that every dataset module returns."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from loaderspec.specs._batch.trees import split_batch
+
+
+class DataloaderSpec(NamedTuple):
+    """A dataset and how to batch it. `drop_last` comes before `shuffle`, so pass both by keyword.
+
+    Attributes:
+        dataset: Anything with `__len__` and `__getitem__`, or an `IterableDataset`.
+        drop_last: Leave out an epoch's last batch when it is short. Evaluation ignores this.
+        shuffle: Visit the rows in a new seeded order each epoch.
+        collate_fn: Turns a list of samples into a batch. Defaults to torch's.
+        worker_init_fn: Called with the worker's id in each worker process, once that is seeded.
+        multiprocessing_context: How workers start: "fork", "spawn", "forkserver" or a context.
+        generator: Its `initial_seed()` is the seed when the Loader is given none. It is never drawn from.
+        prefetch_fn: Runs once on a rank's whole batch, on the device, before algorithms and splitting.
+        split_fn: `(batch, n_microbatches) -> list`. It must keep every row and leave its input unchanged.
+    """
+
+    dataset: Any
+    drop_last: bool
+    shuffle: bool
+    collate_fn: Callable[[list[Any]], Any] | None = None
+    worker_init_fn: Callable[[int], None] | None = None
+    multiprocessing_context: Any = None
+    generator: torch.Generator | None = None
+    prefetch_fn: Callable[[Any], Any] | None = None
+    split_fn: Callable[[Any, int], Sequence[Any]] = split_batch

@@ -1,0 +1,78 @@
+"""One pass over an epoch: finishing each batch for the caller, with one batch of lookahead for `peek`."""
+
+import warnings
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from loaderspec._errors import DataError
+from loaderspec.specs._batch.trees import count_rows, slice_rows
+from loaderspec.specs._contract.reading import Step, UnreadableRowError
+from loaderspec.specs._runtime.device import pin, prepare, prepare_ahead
+from loaderspec.specs._runtime.indexed import Batches, Position
+
+
+class Pass:
+    def __init__(self, source: Any, start: Position, roll_over: bool, device: torch.device | None) -> None:
+        self.start = start
+        self.ended_by: str | None = None
+        self._batches = _finished(source, start, roll_over, device)
+        self._peeked: tuple[Step, Any] | None = None
+
+    def peek(self) -> tuple[Step, Any] | None:
+        if self._peeked is None:
+            self._peeked = next(self._batches, None)
+        return self._peeked
+
+    def take(self) -> tuple[Step, Any] | None:
+        item, self._peeked = self.peek(), None
+        return item
+
+    def close(self, reason: str = "stop") -> None:
+        self.ended_by, self._peeked = reason, None
+        self._batches.close()
+
+
+def _finished(source: Any, start: Position, roll_over: bool, device: torch.device | None) -> Batches:
+    prefetch_fn = source.spec.prefetch_fn
+    with closing(_on_host(source, start, roll_over)) as batches:
+        if device is not None and device.type == "cuda":
+            yield from prepare_ahead(batches, device, prefetch_fn)
+        else:
+            for step, batch in batches:
+                yield step, prepare(step, batch, device, prefetch_fn)
+
+
+def _on_host(source: Any, start: Position, roll_over: bool) -> Batches:
+    settings, step = source.settings, None
+    if not start.done:
+        with closing(source.batches(start)) as batches:
+            for step, batch in batches:
+                if step.count == 0 and not settings.filler_rows:
+                    batch = _emptied(batch)
+                yield step, pin(batch) if settings.pin_memory else batch
+    if step is None and start.rows and roll_over:
+        yield from _on_host(source, Position(start.epoch + 1, 0), False)
+
+
+def _emptied(batch: Any) -> Any:
+    try:
+        return slice_rows(batch, 0, 0, count_rows(batch))
+    except DataError as error:
+        raise DataError(
+            "This rank has no rows in the short last batch, and a batch of this type cannot be cut to zero rows. "
+            "Pass filler=True to the Loader, or set drop_last=True."
+        ) from error
+
+
+def report_bad_rows(step: Step, seen: dict[int, str], limit: int) -> None:
+    """Warn of each replaced row, and stop once an epoch has had more than `limit`."""
+    for index, fault in step.bad_rows.items():
+        seen[index] = fault
+        if len(seen) > limit:
+            raise UnreadableRowError(
+                f"{fault} That makes {len(seen)} unreadable rows in epoch {step.epoch}, and max_bad_rows is {limit}. "
+                "Repair the data or raise the limit."
+            )
+        warnings.warn(f"{fault} Another row takes its place.", stacklevel=4)

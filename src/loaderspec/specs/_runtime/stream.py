@@ -1,0 +1,208 @@
+"""Batches of a stream, with all ranks ending together."""
+
+import warnings
+from collections.abc import Generator
+from contextlib import closing, suppress
+from functools import partial
+from itertools import chain, repeat
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch.utils.data import default_collate
+
+from loaderspec._errors import DataError
+from loaderspec.specs._batch.trees import count_rows, slice_rows
+from loaderspec.specs._contract.reading import Step
+from loaderspec.specs._contract.seeding import borrowed_generators, seed_host
+from loaderspec.specs._contract.spec import DataloaderSpec
+from loaderspec.specs._order.hashing import make_key
+from loaderspec.specs._runtime.indexed import Batches, Position, Settings
+from loaderspec.specs._runtime.ranks import has_process_group, share_of
+from loaderspec.specs._runtime.stream_rows import Stream, StreamRows
+from loaderspec.specs._runtime.workers import Workers
+
+
+class _Take(NamedTuple):
+    """What one rank took from its stream for one step."""
+
+    rows: int = 0
+    taken: int = 0
+    bookmark: Any = None
+    opening: tuple[str, ...] = ()
+    is_last: bool = False
+
+
+class StreamSource:
+    def __init__(self, spec: DataloaderSpec, settings: Settings) -> None:
+        self.spec, self.settings = spec, settings
+        self.stream = spec.dataset if isinstance(spec.dataset, Stream) else Stream(spec.dataset)
+        self.buffer = self.stream.shuffle_buffer if settings.request.shuffle else 1
+        self.batch_size = settings.request.batch_size
+        if settings.replace_bad_rows:
+            raise DataError("max_bad_rows cannot replace a stream's rows. Skip them inside the stream instead.")
+        if self.stream.sharded and self.batch_size < settings.world_size:
+            raise DataError(
+                f"A global batch of {self.batch_size} leaves some of {settings.world_size} shards unread. "
+                "Raise it to the world size or more."
+            )
+        if self.stream.size is not None and self.steps == 0:
+            raise self._too_short(f"has {self.stream.size} rows")
+
+    def _too_short(self, finding: str) -> DataError:
+        return DataError(
+            f"The stream {finding}, which makes no global batch of {self.batch_size}. Lower the batch size or set "
+            "drop_last=False. A generator runs only once: pass the function that makes it."
+        )
+
+    @property
+    def name(self) -> str:
+        if self.stream.sharded:
+            return f"sharded stream with a buffer of {self.buffer} at {self.settings.world_size} ranks"
+        return f"stream with a buffer of {self.buffer}"
+
+    @property
+    def steps(self) -> int:
+        if self.stream.size is None:
+            raise TypeError("This stream has no length.")
+        whole, rest = divmod(self.stream.size, self.batch_size)
+        return whole + bool(rest and not self.spec.drop_last)
+
+    def start_of(self, epoch: int, step: int) -> int:
+        return min(step * self.batch_size, self.stream.size or step * self.batch_size)
+
+    def probe(self) -> tuple[Step, Any]:
+        if self.stream.source is iter(self.stream):
+            raise DataError("A schema would use up rows of this iterator. Pass the function that makes it.")
+        with closing(self._takes(0, 0, None)) as takes:
+            return Step(self.settings.request.seed, 0, 0, 0, 0, 0), next(takes)[1]
+
+    def _takes(self, epoch: int, start: int, bookmark: Any) -> Generator[tuple[_Take, Any], None, None]:
+        """Read and collate, in this process or in a worker."""
+        settings, sharded, size = self.settings, self.stream.sharded, self.stream.size
+        rank, seed = settings.rank, settings.request.seed
+        first, last = share_of(self.batch_size, rank, settings.world_size)
+        with closing(StreamRows(self.stream, seed, epoch, self.buffer, rank if sharded else 0)) as stream:
+            with borrowed_generators():
+                stream.go_to(start, bookmark)
+            while True:
+                with borrowed_generators():
+                    rows = stream.take(last - first if sharded else self.batch_size)
+                    take = _Take(len(rows), stream.taken, stream.bookmark(), tuple(stream.opening))
+                    if size is not None:
+                        take = take._replace(is_last=self._ends_at(stream, size, len(rows)))
+                    if not rows:
+                        return
+                    if not sharded:
+                        first, last = share_of(len(rows), rank, settings.world_size)
+                        rows = rows[first:last] or rows[:1] * max(1, settings.filler_rows)
+                    seed_host(make_key("collate", seed, epoch, take.taken, rank))
+                    batch = (self.spec.collate_fn or default_collate)(rows)
+                yield take, batch
+                if take.is_last:
+                    return
+
+    def _ends_at(self, stream: StreamRows, size: int, got: int) -> bool:
+        """Whether that was the last step. Trainers stop at `len`, so a wrong one would lose rows unseen."""
+        left = size - stream.taken
+        if got == self.batch_size and left >= (self.batch_size if self.spec.drop_last else 1):
+            return False
+        stream.take(max(left, 0) + 1)
+        if stream.taken != size:
+            found = "more" if stream.taken > size else stream.taken
+            raise DataError(
+                f"The stream's __len__ is {size}, but it gave {found} rows. Correct or remove __len__; if the "
+                "stream shards itself, use stream.spec(..., sharded=True)."
+            )
+        return True
+
+    def batches(self, position: Position) -> Batches:
+        settings, sharded = self.settings, self.stream.sharded
+        start, bookmark = position.rows, position.stream_state
+        if sharded:
+            first, last = share_of(self.batch_size, settings.rank, settings.world_size)
+            fallback = [start // self.batch_size * (last - first), None]
+            start, bookmark = (bookmark or {}).get(str(settings.rank), fallback)
+        if start and bookmark is None:
+            warnings.warn(
+                f"Replaying {start} rows of the stream to reach its position. To resume at once, give the stream "
+                "state_dict() and load_state_dict().",
+                stacklevel=2,
+            )
+        self.stream.claim()
+        work = partial(self._takes, position.epoch, start, bookmark)
+        workers = None
+        if settings.num_workers:
+            seed, depth = settings.request.seed, settings.prefetch_factor * settings.num_workers
+            workers = Workers(work, self.spec, seed=seed, rank=settings.rank, count=1, depth=depth, stream=True)
+        try:
+            with closing(workers.run() if workers else work()) as takes:
+                steps = self._join(position, takes, [start, bookmark]) if sharded else self._slice(position, takes)
+                opening = next(steps, None)
+                if opening is None and position.rows == 0:
+                    raise self._too_short(f"ran out in epoch {position.epoch}")
+                length = None if self.stream.size is None else self.steps
+                for step, batch in chain([opening] if opening else [], steps):
+                    if not settings.skips.has(step.epoch, step.start // self.batch_size, length):
+                        yield step, batch
+        finally:
+            if workers is not None:
+                workers.close()
+
+    def _slice(self, position: Position, takes: Any) -> Batches:
+        settings = self.settings
+        for take, batch in takes:
+            if take.taken == take.rows and len(set(self._gather(take.opening).values())) > 1:
+                raise DataError(
+                    "Ranks read different rows from this stream, so keeping a slice on each would lose rows. If it "
+                    "shards itself, use stream.spec(..., sharded=True); otherwise make it give every rank the same."
+                )
+            if take.rows < self.batch_size and self.spec.drop_last:
+                return
+            first, last = share_of(take.rows, settings.rank, settings.world_size)
+            step = Step(settings.request.seed, position.epoch, take.taken - take.rows, take.taken, first, last - first)
+            step.is_last, step.stream_state = take.is_last or take.rows < self.batch_size, take.bookmark
+            yield step, batch
+
+    def _join(self, position: Position, takes: Any, own_place: list[Any]) -> Batches:
+        """Go on while any shard has rows; the ranks whose shards have run out get none."""
+        settings, start = self.settings, position.rows
+        for take, batch in chain(takes, repeat((_Take(), None))):
+            own_place = [take.taken, take.bookmark] if take.rows else own_place
+            gathered = self._gather((take.rows, take.opening, own_place))
+            counts = {rank: found[0] for rank, found in gathered.items()}
+            openings = [found[1] for found in gathered.values() if found[1]]
+            if start == 0 and len(set(openings)) < len(openings):
+                raise DataError(
+                    "sharded=True, but ranks read the same rows from this stream, which would repeat them. "
+                    "Drop sharded=True, or make the stream take only its rank's part."
+                )
+            shares = {rank: share_of(self.batch_size, rank, settings.world_size) for rank in counts}
+            any_full = any(counts[rank] == last - first for rank, (first, last) in shares.items())
+            if not (any_full or (any(counts.values()) and not self.spec.drop_last)):
+                return
+            if not all(counts.values()):
+                batch = self._lend_filler(batch, counts)
+            first = sum(count for rank, count in counts.items() if rank < settings.rank)
+            step = Step(settings.request.seed, position.epoch, start, start + sum(counts.values()), first, take.rows)
+            step.stream_state = {str(rank): found[2] for rank, found in gathered.items()}
+            start = step.stop
+            yield step, batch
+
+    def _lend_filler(self, batch: Any, counts: dict[int, int]) -> Any:
+        lender = min(rank for rank, count in counts.items() if count)
+        lent = self._gather(batch if self.settings.rank == lender else None)[lender]
+        if batch is not None:
+            return batch
+        with suppress(DataError):
+            lent = slice_rows(lent, 0, max(1, self.settings.filler_rows), count_rows(lent))
+        return lent
+
+    def _gather(self, value: Any) -> dict[int, Any]:
+        if self.settings.world_size == 1 or not (self.settings.ranks_are_live and has_process_group()):
+            return {self.settings.rank: value}
+        gathered: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(gathered, (self.settings.rank, value))
+        return dict(gathered)
+
+    def close(self) -> None:
+        """A stream's worker ends with its pass."""

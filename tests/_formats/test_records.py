@@ -1,0 +1,101 @@
+"""The table reader, on files as people save them."""
+
+import csv
+import gzip
+import io
+import json
+
+import numpy as np
+import pandas
+import pytest
+
+from loaderspec import DataError
+from loaderspec._formats.records import TableReader
+
+ROWS = [["NA", "null"], ['"Stop," he said', 'a 5" nail'], ["x\u2028y\rz", "None"], ['"open', "é"], ['close"', "a, b"]]
+FRAME = pandas.DataFrame(ROWS, columns=["src", "tgt"])
+PLAIN = "src\ttgt\n" + "".join(f"{a}\t{b}\n" for a, b in ROWS)
+
+
+def read(path, content=None, columns=("src", "tgt")):
+    if content is not None:
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+    blocks = TableReader().blocks([path], columns)
+    return [list(row) for block in blocks for row in zip(*map(block.texts, range(len(columns))))]
+
+
+SAVED = {
+    "plain.tsv": PLAIN,
+    "windows.tsv": PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "excel.txt": PLAIN.replace("\n", "\r\n").encode("utf-16"),
+    "titled.TSV": "My pairs\t\n\n" + PLAIN.replace("src\ttgt", " SRC \tTgt").replace("null\n", "null\n\t\n\n"),
+    "packed.tsv.gz": gzip.compress(PLAIN.encode()),
+    "pandas.tsv": FRAME.to_csv(sep="\t"),
+    "all.tsv": FRAME.to_csv(sep="\t", index=False, quoting=csv.QUOTE_ALL),
+    "commas.csv": FRAME.to_csv(index=False),
+    "semicolons.csv": "sep=;\n" + FRAME.to_csv(sep=";", index=False),
+    "lines.json": FRAME.to_json(orient="records", lines=True, force_ascii=False),
+    "array.json": json.dumps(FRAME.to_dict("records"), indent=1),
+    "table.parquet": FRAME.to_parquet(),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_every_form_reads_the_same(tmp_path, name):
+    assert read(tmp_path / name, SAVED[name]) == ROWS
+
+
+def test_quotes_that_nothing_needed_are_text(tmp_path):
+    assert read(tmp_path / "a.tsv", 'src\ttgt\n"Hi"\tb\nc\t"open\nclose"\td\n') == [
+        ['"Hi"', "b"],
+        ["c", '"open'],
+        ['close"', "d"],
+    ]
+
+
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("separator", ["\t", ","])
+def test_whatever_the_csv_module_writes_reads_back(tmp_path, seed, separator):
+    random = np.random.default_rng(seed)
+    rows = [["a" + "".join(random.choice(list(',; \t\n"'), 2)) + "b" for _ in range(2)] for _ in range(4)]
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows([["src", "tgt"], *rows])
+    assert read(tmp_path / "a.txt", text.getvalue()) == rows
+
+
+def test_numbered_and_nested_columns(tmp_path):
+    assert read(tmp_path / "a.tsv", "a\tb\tc\nd\te\tf\n", [2, 0]) == [["c", "a"], ["f", "d"]]
+    assert read(tmp_path / "a.jsonl", '{"t": {"en": "a", "de": 7}}', ["t.en", "t.de"]) == [["a", "7"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.tsv", "src\ttgt\na\tb\na\tb\tc\n", "a.tsv, line 3: expected 2 cells"),
+        ("a.csv", 'src,tgt\n"a,b\nc,d\n', "a.csv, line 2: a quoted cell"),
+        ("a.csv", "source,tgt\na,b\n", "no column 'src'. Its columns are: source, tgt"),
+        ("a.csv", "src,src,tgt\na,b,c\n", "2 columns named"),
+        ("a.csv", "", "is empty"),
+        ("a.jsonl", '{"src": "a", "tgt": "b"}\n{"src": "a"}', "line 2 has no column 'tgt'"),
+        ("a.jsonl", '{"src": ["a"], "tgt": "b"}', "line 1: expected text"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.parquet", "text", "not Parquet"),
+    ],
+    ids=range(9),
+)
+def test_bad_tables_are_named(tmp_path, name, content, message):
+    with pytest.raises(DataError, match=message):
+        read(tmp_path / name, content)
+
+
+def test_a_quotation_over_two_rows_does_not_merge_them(tmp_path):
+    assert read(tmp_path / "a.tsv", 'src\ttgt\n"Hi.\ta\nBye."\tb\n') == [['"Hi.', "a"], ['Bye."', "b"]]
+
+
+@pytest.mark.parametrize("piece", [7, 23, 64])
+def test_rows_may_straddle_the_pieces_that_are_read(tmp_path, monkeypatch, piece):
+    monkeypatch.setattr("loaderspec._storage.text._PIECE", piece)
+    rows = [[f"é{index}", "two\nlines" if index % 7 == 0 else "one"] for index in range(60)]
+    assert (
+        read(tmp_path / "a.csv", pandas.DataFrame(rows, columns=["src", "tgt"]).to_csv(lineterminator="\r\n")) == rows
+    )

@@ -1,0 +1,73 @@
+"""The shipped recipes train on real data, to the same weights on 1 and 2 ranks."""
+
+import os
+
+import pytest
+from cases import SENTENCES, write_lines
+from support import largest_difference, on_ranks
+from training import weights_of
+
+from loaderspec.config._load import load_config
+from loaderspec.config.building import build_trainer
+
+
+def data_overrides(recipe, real_data, folder):
+    labelled = write_lines(folder / "a.tsv", ["text\tlabel", *(f"{text}\t{len(text) % 2}" for text in SENTENCES * 4)])
+    ntrex, shakespeare = real_data / "ntrex/newstest2019", real_data / "tinyshakespeare/input.txt"
+    small = ["train_loader.dataset.max_seq_len=16", "eval_loader.dataset.max_seq_len=16"]
+    return {
+        "translation": [f"variables.path={ntrex}-src.eng.txt", f"variables.tgt_path={ntrex}-ref.deu.txt", *small],
+        "tabular": [f"variables.path={real_data}/goodbooks/books.csv"],
+        "bert": [f"variables.path={shakespeare}", *small],
+        "t5": [f"variables.path={shakespeare}", *small],
+    }.get(recipe, [f"variables.path={labelled}", "train_loader.dataset.shuffle=true"])
+
+
+@pytest.mark.parametrize("recipe", ["translation", "bert", "t5", "classification", "huggingface", "tabular"])
+def test_weights_agree_after_20_steps_of_sgd(recipe, real_data, tmp_path):
+    overrides = [
+        "max_duration=20ba",
+        "optimizer.name=sgd",
+        "optimizer.lr=0.02",
+        "eval_subset_num_batches=2",
+        "progress_bar=false",
+    ]
+    overrides += data_overrides(recipe, real_data, tmp_path)
+
+    def main():
+        os.chdir(tmp_path)
+        trainer = build_trainer(load_config(recipe, [*overrides, f"run_name=on{os.environ['WORLD_SIZE']}"]))
+        before = weights_of(trainer._original_model)
+        trainer.fit()
+        assert largest_difference(before, weights_of(trainer._original_model)) > 1e-3
+        return weights_of(trainer._original_model), [
+            float(value) for value in trainer.state.eval_metric_values.values()
+        ]
+
+    (first, metrics), (second, theirs) = on_ranks(1, main)[0], on_ranks(2, main)[0]
+    assert largest_difference(first, second) < 1e-5
+    assert metrics
+    assert metrics == pytest.approx(theirs, abs=1e-4)
+    assert recipe != "translation" or (tmp_path / "runs/on1/src_vocab.json").exists()
+
+
+def test_a_cnn_passes_95_percent_on_held_out_digits(real_data, tmp_path):
+    overrides = [f"variables.path={real_data}/mnist", "train_loader.dataset.train=false", "progress_bar=false"]
+    overrides += ["train_loader.dataset.data_subset=0-0.8", "eval_loader.dataset.data_subset=0.8-1"]
+
+    def main(*more):
+        os.chdir(tmp_path)
+        trainer = build_trainer(load_config("mnist", [*overrides, *more, "save_folder=null", "autoresume=false"]))
+        trainer.fit()
+        state = trainer.state
+        return (
+            weights_of(trainer._original_model),
+            state.eval_metric_values["MulticlassAccuracy"],
+            state.eval_timestamp.sample,
+        )
+
+    _, accuracy, rows = on_ranks(2, main)[0]
+    assert accuracy > 0.95
+    assert rows == 2000
+    short = ["max_duration=20ba", "optimizer.name=sgd", "eval_subset_num_batches=1"]
+    assert largest_difference(on_ranks(1, main, *short)[0][0], on_ranks(2, main, *short)[0][0]) < 1e-5

@@ -1,0 +1,196 @@
+import functools
+import gzip
+import hashlib
+import http.server
+import os
+import pickle
+import shutil
+import tarfile
+import threading
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from cases import pixels, write_cifar, write_mnist, write_pictures
+from composer import algorithms
+from composer.models import ComposerClassifier
+from PIL import Image, ImageOps
+from scipy import stats
+from support import largest_difference, write_h5
+from torchvision import transforms
+from torchvision.transforms.v2 import functional
+from training import train
+
+from loaderspec import DataError, Loader
+from loaderspec.datasets import cifar10, hdf5_images, imagefolder, mnist
+from loaderspec.datasets._vision import augment as _augment
+
+CIFAR, IMAGENET = ((0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.261)), ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
+def whole(spec):
+    """All rows in stored order, and their keys."""
+    loader = Loader(spec._replace(shuffle=False, drop_last=False), 10**5)
+    [(images, labels)] = loader
+    return images, labels, loader._step.rows.keys
+
+
+def normalised(picture, statistics):
+    image = picture / 255 if torch.is_tensor(picture) else transforms.functional.to_tensor(picture)
+    return functional.normalize(image, *statistics)
+
+
+def test_mnist_equals_torchvisions(real_data, tmp_path):
+    (tmp_path / "MNIST/raw").mkdir(parents=True)
+    for file in (real_data / "mnist").glob("*.gz"):
+        for split in "t10k", "train":
+            (tmp_path / "MNIST/raw" / file.stem.replace("t10k", split)).write_bytes(gzip.decompress(file.read_bytes()))
+    theirs = torchvision.datasets.MNIST(tmp_path, train=False)
+    images, labels, _ = whole(mnist.spec(real_data / "mnist", train=False))
+    assert torch.equal(labels, theirs.targets)
+    assert (images[:, 0] - theirs.data / 255).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("source", ["cifar", "hdf5"])
+def test_crop_and_flip_equal_torchvisions(tmp_path, source):
+    data = pixels(6, 60, 3072)[:5].reshape(-1, 3, 32, 32)
+    path = write_h5(tmp_path / "a.h5", images=data.transpose(0, 2, 3, 1), labels=np.zeros(300, int))
+    options = {"crop_padding": 4, "flip": True, "mean": CIFAR[0], "std": CIFAR[1]}
+    images, _, keys = whole(
+        cifar10.spec(write_cifar(tmp_path, 60)) if source == "cifar" else hdf5_images.spec(path, **options)
+    )
+    offsets, flips = _augment.crop_offsets(keys, 4), _augment.flips(keys)
+    for image, original, (top, left), flip in zip(images, data, offsets.tolist(), flips, strict=True):
+        expected = functional.crop(functional.pad(Image.fromarray(original.transpose(1, 2, 0)), 4), top, left, 32, 32)
+        assert (image - normalised(functional.hflip(expected) if flip else expected, CIFAR)).abs().max() < 1e-5
+    assert stats.chisquare(np.bincount(offsets.ravel(), minlength=9)).pvalue > 1e-3
+    assert stats.binomtest(int(flips.sum()), 300).pvalue > 1e-3
+
+
+def test_real_pictures_equal_torchvisions(real_data, tmp_path):
+    (tmp_path / "a").mkdir()
+    for file in (real_data / "images").iterdir():
+        shutil.copy(file, tmp_path / "a" / file.name.upper())
+    (tmp_path / "a/._ROCKET.JPG").write_text("stray")
+    pictures = [
+        ImageOps.exif_transpose(Image.open(file)).convert("RGB") for file in sorted((tmp_path / "a").glob("[A-Z]*G"))
+    ]
+    with pytest.warns(UserWarning, match="3 files .* passed over"):
+        centred, (cropped, _, keys) = (
+            whole(imagefolder.spec(tmp_path, train=False))[0],
+            whole(imagefolder.spec(tmp_path)),
+        )
+    assert len(pictures) == 7
+    for picture, centre, crop, key, flip in zip(
+        pictures, centred, cropped, keys.tolist(), _augment.flips(keys), strict=True
+    ):
+        assert (
+            centre - normalised(functional.center_crop(functional.resize(picture, 256), 224), IMAGENET)
+        ).abs().max() < 1e-5
+        left, top, right, bottom = _augment.random_box(key, *picture.size)
+        expected = functional.resized_crop(picture, top, left, bottom - top, right - left, [224, 224])
+        assert (crop - normalised(functional.hflip(expected) if flip else expected, IMAGENET)).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("size", [(500, 375), (600, 60)])
+def test_random_boxes_are_distributed_as_torchvisions(size):
+    torch.manual_seed(0)
+    theirs = [
+        transforms.RandomResizedCrop.get_params(Image.new("L", size), (0.08, 1), (3 / 4, 4 / 3)) for _ in range(1000)
+    ]
+    ours = [
+        (top, left, bottom - top, right - left)
+        for left, top, right, bottom in (_augment.random_box(key, *size) for key in range(1000))
+    ]
+    assert min(stats.ks_2samp(first, second).pvalue for first, second in zip(zip(*ours), zip(*theirs))) > 1e-3
+
+
+def test_the_index_follows_the_folder_and_a_damaged_image_is_named(tmp_path):
+    nested = write_pictures(tmp_path) / "train/class1/nested"
+    nested.mkdir()
+    assert len(imagefolder.spec(tmp_path).dataset) == 12
+    (nested / "cut.jpg").write_bytes((tmp_path / "train/class0/0.jpg").read_bytes()[:900])
+    with pytest.raises(DataError, match=r"Row 12 \(.*nested/cut.jpg\) could not be read"):
+        whole(imagefolder.spec(tmp_path))
+    shutil.rmtree(tmp_path / "val/class0")
+    assert set(whole(imagefolder.spec(tmp_path, train=False, label_names=["class0", "class1"]))[1].tolist()) == {1}
+
+
+class Command:
+    def __reduce__(self):
+        return os.getcwd, ()
+
+
+def test_bad_published_files_are_named(tmp_path):
+    (write_cifar(tmp_path) / "cifar-10-batches-py/test_batch").write_bytes(pickle.dumps({"data": Command()}))
+    with pytest.raises(DataError, match="test_batch .* refers to posix.getcwd"):
+        cifar10.spec(tmp_path, train=False)
+    with pytest.raises(DataError, match="download=True"):
+        mnist.spec(tmp_path)
+    os.truncate(write_mnist(tmp_path) / "MNIST/raw/train-images-idx3-ubyte", 500)
+    with pytest.raises(DataError, match="ubyte is truncated"):
+        mnist.spec(tmp_path)
+
+
+def test_download_from_a_local_server(tmp_path, monkeypatch):
+    with tarfile.open(tmp_path / "cifar.tar.gz", "w:gz") as archive:
+        archive.add(write_cifar(tmp_path) / "cifar-10-batches-py", "cifar-10-batches-py")
+    for file in (write_mnist(tmp_path) / "MNIST/raw").iterdir():
+        (tmp_path / f"{file.name}.gz").write_bytes(gzip.compress(file.read_bytes()))
+    sums = {file.name: hashlib.md5(file.read_bytes()).hexdigest() for file in tmp_path.glob("*.gz")}
+    with http.server.HTTPServer(
+        ("127.0.0.1", 0), functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    ) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            address = f"http://127.0.0.1:{server.server_port}/"
+            monkeypatch.setattr(torchvision.datasets.CIFAR10, "url", f"{address}cifar.tar.gz")
+            monkeypatch.setattr(torchvision.datasets.CIFAR10, "tgz_md5", sums["cifar.tar.gz"])
+            monkeypatch.setattr(torchvision.datasets.MNIST, "mirrors", [f"{address}gone/", address])
+            monkeypatch.setattr(torchvision.datasets.MNIST, "resources", list(sums.items()))
+            assert [len(module.spec(tmp_path / "new", download=True).dataset) for module in (cifar10, mnist)] == [
+                20,
+                23,
+            ]
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize("source", ["cifar", "folder"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        algorithms.RandAugment,
+        algorithms.AugMix,
+        algorithms.ColOut,
+        functools.partial(algorithms.ColOut, batch=False),
+        algorithms.MixUp,
+        algorithms.CutMix,
+        algorithms.ProgressiveResizing,
+    ],
+)
+def test_composers_algorithms_take_effect(tmp_path, source, make):
+    write_pictures(write_cifar(tmp_path))
+
+    def run(*chosen, **options):
+        torch.manual_seed(0)
+        layers = [torch.nn.Conv2d(3, 10, 3), torch.nn.AdaptiveMaxPool2d(1), torch.nn.Flatten()]
+        spec = cifar10.spec(tmp_path) if source == "cifar" else imagefolder.spec(tmp_path, crop_size=32)
+        return train(
+            ComposerClassifier(torch.nn.Sequential(*layers), 10),
+            spec,
+            algorithms=chosen,
+            device_train_microbatch_size=6,
+            **options,
+        )
+
+    assert largest_difference(run(), run(make())) > 1e-3
+    assert largest_difference(run(make()), run(make(), num_workers=1)) == 0
+
+
+def test_splits_are_told_from_classes(tmp_path):
+    (write_pictures(tmp_path) / "train").rename(tmp_path / "Training")
+    (tmp_path / "Training/class0").rename(tmp_path / "Training/train")
+    for path in tmp_path, tmp_path / "Training":
+        assert imagefolder.spec(path).dataset.label_names == ["class1", "train"]

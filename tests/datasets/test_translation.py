@@ -1,0 +1,139 @@
+import json
+import random
+from collections import Counter
+
+import pytest
+import sentencepiece
+import torch
+from cases import SENTENCES, pairs_file, write_lines
+from support import on_ranks
+
+from loaderspec import DataError, Loader
+from loaderspec.datasets import translation
+from loaderspec.datasets._text.store import Store
+from loaderspec.datasets.translation import BucketBatchSampler, Config, NMTDataset, collate_fn, create_dataloaders
+
+
+@pytest.fixture(scope="module")
+def ntrex(real_data):
+    return [real_data / "ntrex" / f"newstest2019-{name}.txt" for name in ("src.eng", "ref.deu")]
+
+
+def test_ids_follow_first_appearance_and_every_pair_arrives(ntrex):
+    dataset = translation.spec(ntrex[0], tgt_path=ntrex[1]).dataset
+    for side, path in enumerate(ntrex):
+        lines = path.read_text(encoding="utf-8").rstrip("\n").split("\n")
+        frequent = [word for word, count in Counter(" ".join(lines).split()).items() if count >= 2]
+        ids = {word: 4 + index for index, word in enumerate(frequent)}
+        expected = [[2, *(ids.get(word, 1) for word in line.split()), 3] for line in lines]
+        assert [dataset[index][side].tolist() for index in range(1997)] == expected
+
+
+def test_bucketing_pads_little_balances_ranks_and_drops_nothing(ntrex):
+    spec = translation.spec(ntrex[0], tgt_path=ntrex[1], drop_last=False)
+    sides = [side for batch in Loader(spec, 16) for side in batch]
+    assert sum(map(len, sides)) == 2 * 1997
+    assert sum(int((side == 0).sum()) for side in sides) / sum(side.numel() for side in sides) < 0.1
+    first, second = (
+        sum(int((src != 0).sum()) for src, _ in Loader(spec, 64, rank=rank, world_size=2)) for rank in (0, 1)
+    )
+    assert abs(first - second) < 0.02 * first
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_a_token_budget_holds_with_the_same_steps_each_epoch(ntrex, shuffle):
+    spec = translation.spec(ntrex[0], tgt_path=ntrex[1], max_tokens=500, shuffle=shuffle)
+    loader = Loader(spec, 32)
+    for _ in range(2):
+        shapes = [(len(src), max(src.shape[1], tgt.shape[1])) for src, tgt in loader]
+        assert (len(shapes), sum(rows for rows, _ in shapes)) == (len(loader), 1997)
+        assert all(rows * width <= 500 and rows <= 32 for rows, width in shapes)
+    Loader(spec, 16).load_state_dict(loader.state_dict())
+    next(iter(loader))
+    with pytest.raises(DataError, match="32 rows a batch"):
+        Loader(spec, 16).load_state_dict(loader.state_dict())
+
+
+def test_parallel_files_stay_aligned_or_fail(tmp_path):
+    source = write_lines(tmp_path / "a.en", ["a\tb", "c\rd", "", "e\u2028f <pad>"])
+    with pytest.warns(UserWarning, match="1 pairs with an empty side were skipped"):
+        dataset = translation.spec(source, tgt_path=write_lines(tmp_path / "a.de", "1234"), min_freq=1).dataset
+    assert [dataset.decode(dataset[index]) for index in range(3)] == ["a b → 1", "c d → 2", "e f → 4"]
+    assert 0 not in dataset[2][0]
+    with pytest.raises(DataError, match="a.en has 4 lines but .*b.de has 3"):
+        translation.spec(source, tgt_path=write_lines(tmp_path / "b.de", "123"))
+
+
+def test_truncation_keeps_eos_and_is_reported(tmp_path):
+    with pytest.warns(UserWarning, match="23 pairs were truncated"):
+        assert translation.spec(pairs_file(tmp_path), max_seq_len=4, min_freq=1).dataset[1][0].tolist() == [2, 5, 6, 3]
+
+
+def test_vocabularies_are_saved_and_a_version_1_file_loads(tmp_path):
+    vocab = translation.spec(pairs_file(tmp_path)).dataset.src_vocab
+    vocab.save(tmp_path / "saved.json")
+    assert translation.load_vocab(tmp_path / "saved.json").token2idx == vocab.token2idx
+    (tmp_path / "old.json").write_text(json.dumps({"version": 1, "specials": {}, "words": ["w2", "w1"]}))
+    assert translation.spec(tmp_path / "pairs.tsv", src_vocab=tmp_path / "old.json").dataset[0][0].tolist() == [
+        2,
+        1,
+        5,
+        4,
+        3,
+    ]
+
+
+def test_sentencepiece_gives_the_models_own_ids(tmp_path):
+    def model(name, **ids):
+        options = {"model_prefix": str(tmp_path / name), "vocab_size": 18, "minloglevel": 2, "model_type": "bpe"}
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(SENTENCES), **options, **ids)
+        return tmp_path / f"{name}.model"
+
+    path = model("good", pad_id=0, unk_id=1, bos_id=2, eos_id=3)
+    train, _, source, target = create_dataloaders(pairs_file(tmp_path), use_sentencepiece=True, sp_model_path=path)
+    assert source is target
+    assert train.dataset[4][0].tolist() == [2, *sentencepiece.SentencePieceProcessor(str(path)).encode(SENTENCES[4]), 3]
+    source.save(tmp_path / "saved.json")
+    assert translation.load_vocab(tmp_path / "saved.json").decode(train.dataset[4][0]) == SENTENCES[4]
+    with pytest.raises(DataError, match="pad_id=0"):
+        translation.spec(tmp_path / "pairs.tsv", src_vocab=model("default"))
+
+
+def test_ranks_that_race_tokenise_once(tmp_path, monkeypatch):
+    path, build = write_lines(tmp_path / "race.tsv", ["src\ttgt", "racing\tranks"]), Store._build
+    calls = []
+    monkeypatch.setattr(Store, "_build", lambda *arguments: calls.append(1) or build(*arguments))
+    assert sorted(on_ranks(3, lambda: (len(translation.spec(path).dataset), len(calls)))) == [(1, 0), (1, 0), (1, 1)]
+
+
+def test_torchlingos_interface(tmp_path):
+    path = pairs_file(tmp_path)
+    held_out = NMTDataset(write_lines(tmp_path / "val.csv", ["src,tgt", "w1 new,w2"]))
+    train, val, source, target = create_dataloaders(
+        path, held_out, num_workers=0, config=Config(batch_size=5, min_freq=1, d_model=8)
+    )
+    assert [len(src) for src, _ in train] == [5, 5, 5, 5, 3]
+    assert held_out.src_vocab is source
+    assert [side.tolist() for side in next(iter(val))] == [[[2, 5, 1, 3]], [[2, target.token2idx["w2"], 3]]]
+    assert [side.tolist() for side in collate_fn([(torch.tensor([2]),) * 2, (torch.tensor([2, 3]),) * 2], 9)] == [
+        [[2, 9], [2, 3]]
+    ] * 2
+    with pytest.raises(ValueError, match="0 batches.*23 examples, batch_size=20"):
+        create_dataloaders(path, batch_size=20, use_bucketing=True)
+    with pytest.raises(AssertionError):
+        create_dataloaders(path, use_sentencepiece=True)
+    with pytest.raises(ValueError, match="unsupported"):
+        NMTDataset(tmp_path / "a.txt")
+
+
+def test_torchlingos_buckets_are_inclusive_and_follow_pythons_generator(tmp_path):
+    dataset = NMTDataset(pairs_file(tmp_path))
+    lengths = [len(sentence.split()) + 2 for sentence in SENTENCES]
+    sampler = BucketBatchSampler(dataset, 2, [12, 7])
+    assert sampler.buckets == [[i for i, n in enumerate(lengths) if a < n <= b] for a, b in ((0, 7), (7, 12), (12, 99))]
+    random.seed(0)
+    batches = list(sampler)
+    random.seed(0)
+    assert batches == list(sampler) != list(sampler)
+    assert len(batches) == len(sampler) == sum(len(bucket) // 2 for bucket in sampler.buckets)
+    assert BucketBatchSampler(dataset, 2).bucket_boundaries == [sorted(lengths)[at] for at in (4, 8, 13, 17, 20)]
