@@ -7,7 +7,7 @@ from loaderspec._errors import DataError
 
 if TYPE_CHECKING:
     from loaderspec._tensorflow import to_tf_dataset
-    from loaderspec.diagnostics._verify import verify
+    from loaderspec.diagnostics import verify
     from loaderspec.specs import DataloaderSpec, Loader, split_batch
     from loaderspec.trainer import Trainer, to_dataspec
 
@@ -21,7 +21,7 @@ _HOMES = {
     "Trainer": "trainer",
     "to_dataspec": "trainer",
     "to_tf_dataset": "_tensorflow",
-    "verify": "diagnostics._verify",
+    "verify": "diagnostics",
 }
 
 

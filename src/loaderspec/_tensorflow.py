@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, import_extra, suggest
-from loaderspec.specs._batch.trees import children, is_plain_list, leaves
+from loaderspec.specs._batch import children, is_plain_list, leaves
+from loaderspec.specs._contract import BatchDataset, traits_of
 
 
 def to_tf_dataset(
@@ -23,11 +24,12 @@ def to_tf_dataset(
     tf = import_extra("tensorflow", "tensorflow")
     features, labels = ([names] if isinstance(names, str) else list(names or ()) for names in (columns, label_cols))
     dataset = getattr(loader, "dataset", None)
+    traits = traits_of(dataset)
 
     def arrange(batch: Any) -> Any:
         if not features and not labels:
             return _plain(batch)
-        fields = _fields(batch, getattr(dataset, "label_names", None) if hasattr(dataset, "batch_schema") else None)
+        fields = _fields(batch, traits.label_columns)
         targets = {name: _plain(fields.pop(name)) for name in _resolved(labels, fields)}
         inputs = {name: _plain(fields[name]) for name in _resolved(features or list(fields), fields)}
         return inputs if not targets else (inputs, targets if len(targets) > 1 else next(iter(targets.values())))
@@ -37,11 +39,9 @@ def to_tf_dataset(
             yield arrange(batch)
 
     # Only a built-in dataset that pads nothing is known to keep its widths.
-    keeps_widths = hasattr(dataset, "read") and not getattr(dataset, "pad_values", None)
-    keeps_widths = keeps_widths and getattr(getattr(loader, "spec", None), "collate_fn", None) in (
-        None,
-        getattr(dataset, "collate_fn", None),
-    )
+    keeps_widths = isinstance(dataset, BatchDataset) and dataset.reads_batches and not traits.padding.groups
+    if keeps_widths and (spec := getattr(loader, "spec", None)) is not None:
+        keeps_widths = spec.collate_fn in (None, spec.dataset.collate_fn)
 
     def signature(array: np.ndarray) -> Any:
         varies = 1 if keeps_widths or array.dtype.kind == "f" and array.ndim != 3 else 2
@@ -68,11 +68,11 @@ def _plain(node: Any) -> Any:
     return tuple(kept.values()) if len(kept) > 1 else next(iter(kept.values()))
 
 
-def _fields(batch: Any, label_names: Sequence[str] | None) -> dict[str, Any]:
-    if label_names is None:
+def _fields(batch: Any, label_columns: Sequence[str] | None) -> dict[str, Any]:
+    if label_columns is None:
         return {name: leaf for name, leaf in leaves(batch) if leaf is not None}
     features, labels = batch
-    return {**features, **(labels if isinstance(labels, dict) else dict(zip(label_names, [labels])))}
+    return {**features, **(labels if isinstance(labels, dict) else dict(zip(label_columns, [labels])))}
 
 
 def _resolved(names: Sequence[str], fields: dict[str, Any]) -> list[str]:

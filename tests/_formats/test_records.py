@@ -10,7 +10,8 @@ import pandas
 import pytest
 
 from loaderspec import DataError
-from loaderspec._formats.records import TableReader
+from loaderspec._formats.records import RecordReader
+from loaderspec._storage import File
 
 ROWS = [["NA", "null"], ['"Stop," he said', 'a 5" nail'], ["x\u2028y\rz", "None"], ['"open', "é"], ['close"', "a, b"]]
 FRAME = pandas.DataFrame(ROWS, columns=["src", "tgt"])
@@ -20,7 +21,7 @@ PLAIN = "src\ttgt\n" + "".join(f"{a}\t{b}\n" for a, b in ROWS)
 def read(path, content=None, columns=("src", "tgt")):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    blocks = TableReader().blocks([path], columns)
+    blocks = RecordReader().blocks([File(path)], columns)
     return [list(row) for block in blocks for row in zip(*map(block.texts, range(len(columns))))]
 
 

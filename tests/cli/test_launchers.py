@@ -94,7 +94,7 @@ def test_the_quickstart_learns_on_two_ranks_through_a_sigterm(tmp_path):
     assert launcher.wait(60) == 143
     result = run_command(*arguments, cwd=tmp_path)
     assert 0 < int(re.search(r"Resuming from step (\d+)", result.stdout)[1]) < 140
-    with h5py.File(pydoc_corpus()) as file:
+    with h5py.File(pydoc_corpus().local_path()) as file:
         shares = np.unique(file["data"][:], return_counts=True)[1] / len(file["data"])
     assert float(re.search(r"LanguageCrossEntropy: (\S+)", result.stdout)[1]) < -(shares * np.log(shares)).sum() - 0.7
 

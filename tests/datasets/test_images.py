@@ -25,6 +25,7 @@ from training import train
 from loaderspec import DataError, Loader
 from loaderspec.datasets import cifar10, hdf5_images, imagefolder, mnist
 from loaderspec.datasets._vision import augment as _augment
+from loaderspec.specs._runtime import cursor_of
 
 CIFAR, IMAGENET = ((0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.261)), ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
@@ -33,7 +34,7 @@ def whole(spec):
     """All rows in stored order, and their keys."""
     loader = Loader(spec._replace(shuffle=False, drop_last=False), 10**5)
     [(images, labels)] = loader
-    return images, labels, loader._step.rows.keys
+    return images, labels, cursor_of(loader).step.rows.keys
 
 
 def normalised(picture, statistics):

@@ -6,6 +6,7 @@ from support import global_batches, spec_of, write_h5
 
 from loaderspec import DataError, Loader
 from loaderspec.datasets import mixture, stream, synthetic, tokens, translation
+from loaderspec.specs._runtime import cursor_of
 
 
 def numbered(*sizes):
@@ -53,7 +54,7 @@ def test_a_stream_can_be_a_source():
 def test_built_in_sources_keep_the_batched_path_and_never_mix_conventions(tmp_path):
     path = write_h5(tmp_path / "a.h5", data=np.arange(99))
     ours, theirs = (tokens.spec(path, max_seq_len=4, features=name) for name in ("huggingface", "cerebras"))
-    assert Loader(mixture.spec([ours, ours], weights=[1, 1]), 4)._source.reader.thread_safe
+    assert cursor_of(Loader(mixture.spec([ours, ours], weights=[1, 1]), 4)).reader.thread_safe
     with pytest.raises(DataError, match="differ in features"):
         mixture.spec([ours, theirs], weights=[1, 1])
     with pytest.raises(DataError, match="disagree on field"):

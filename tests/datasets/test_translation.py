@@ -10,7 +10,7 @@ from support import on_ranks
 
 from loaderspec import DataError, Loader
 from loaderspec.datasets import translation
-from loaderspec.datasets._text.store import Store
+from loaderspec.datasets._store import Store
 from loaderspec.datasets.translation import BucketBatchSampler, Config, NMTDataset, collate_fn, create_dataloaders
 
 

@@ -8,20 +8,20 @@ from support import Noisy, spec_of
 
 from loaderspec import Loader
 from loaderspec.specs._order.base import OrderRequest, Share
-from loaderspec.specs._order.blocks import BlockOrder
-from loaderspec.specs._order.permutation import permutation, permute
+from loaderspec.specs._order.blocks import BlockOrder, Blocks
+from loaderspec.specs._order.permutation import permute, permuted_range
 from loaderspec.specs._order.quotas import Stage, assign
 
 
 @pytest.mark.parametrize("size", sorted({1, 2, 3} | {2**k + d for k in range(2, 18) for d in (-1, 0, 1)}))
 def test_the_order_is_a_bijection(size):
-    assert np.array_equal(np.sort(permutation(size, key=size)), np.arange(size))
+    assert np.array_equal(np.sort(permuted_range(size, key=size)), np.arange(size))
 
 
 def test_all_orders_of_a_tiny_dataset_are_equally_likely():
     counts = dict.fromkeys(itertools.permutations(range(4)), 0)
     for key in range(12_000):
-        counts[tuple(permutation(4, key))] += 1
+        counts[tuple(permuted_range(4, key))] += 1
     assert stats.chisquare(list(counts.values())).pvalue > 1e-3
 
 
@@ -35,8 +35,8 @@ def test_rows_and_pairs_of_rows_are_uniform_over_seeds(size):
 
 @pytest.mark.parametrize("size", [4097, 2**16, 100_003])
 def test_one_epoch_has_no_pattern(size):
-    rows = permutation(size, 7)
-    for other in np.arange(size), np.roll(rows, 1), np.roll(rows, 64), permutation(size, 8):
+    rows = permuted_range(size, 7)
+    for other in np.arange(size), np.roll(rows, 1), np.roll(rows, 64), permuted_range(size, 8):
         table = np.bincount(rows * 8 // size * 8 + other * 8 // size).reshape(8, 8)
         assert stats.chi2_contingency(table).pvalue > 1e-4
 
@@ -48,7 +48,7 @@ def batch_at(size, seed, epoch, step):
 
 
 def test_golden_values_pin_the_stored_order():
-    blocks = BlockOrder(np.arange(0, 101, 10), 4, OrderRequest(17, True, 8, False))
+    blocks = BlockOrder(Blocks(np.arange(0, 101, 10), 4), OrderRequest(17, True, 8, False))
     found = [
         batch_at(10, 0, 0, 0),
         batch_at(4096, 17, 1, 3),
@@ -87,7 +87,7 @@ def test_the_block_order_gives_each_row_once_on_any_split(seed):
     random = np.random.default_rng(seed)
     bounds = np.cumsum([0, 1, *random.integers(0, 40, random.integers(1, 30))])
     size, batch = int(bounds[-1]), int(random.integers(1, 50))
-    order = BlockOrder(bounds, int(random.integers(1, 9)), OrderRequest(seed, True, batch, False))
+    order = BlockOrder(Blocks(bounds, int(random.integers(1, 9))), OrderRequest(seed, True, batch, False))
     spans = [(start, min(start + batch, size)) for start in range(0, size, batch)]
     whole = [rows.indices.tolist() for rows in order.select(1, [Share(a, b, 0, b - a) for a, b in spans])]
     assert sorted(sum(whole, [])) == list(range(size))

@@ -2,37 +2,32 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow
 from numpy.lib.stride_tricks import sliding_window_view
 
 from loaderspec._errors import DataError
-from loaderspec.specs._batch.buffers import empty
+from loaderspec._formats.shards import Shard, Shards
+from loaderspec._storage import File
+from loaderspec.specs._batch import empty
+from loaderspec.specs._order import group_by, part_of
 
 
-def map_file(path: Path, least_size: int = 0) -> np.ndarray:
-    """A file's bytes. Arrow's mappings, unlike `mmap`'s, hold no file descriptor open."""
-    with pyarrow.memory_map(str(path)) as file:
-        if file.size() < least_size:
-            raise DataError(
-                f"{path} is truncated: it has {file.size()} bytes and needs {least_size}. Copy or write it again."
-            )
-        return np.frombuffer(file.read_buffer(), np.uint8)
-
-
-class StoredArray:
+class StoredArray(Shard):
     """An array in one file. `dtype` is in this machine's byte order, whatever the file's."""
 
     # Rows that can only be decoded together.
     block_rows = 1
 
-    def __init__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        self.path, self.shape, self.stored_dtype = path, shape, dtype
+    def __init__(self, file: File, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
+        super().__init__(file, shape[0])
+        self.shape, self.stored_dtype = shape, dtype
         self.dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
         self.row_bytes = math.prod(shape[1:]) * dtype.itemsize
+
+    def block_starts(self) -> np.ndarray:
+        return np.arange(0, self.rows, self.block_rows)
 
     def span(self, start: int, stop: int) -> np.ndarray:
         raise NotImplementedError
@@ -47,8 +42,8 @@ class StoredArray:
 class MappedArray(StoredArray):
     """Contiguous, uncompressed data, gathered straight from the page cache."""
 
-    def __init__(self, path: Path, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int) -> None:
-        super().__init__(path, shape, dtype)
+    def __init__(self, file: File, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int) -> None:
+        super().__init__(file, shape, dtype)
         self.offset = offset
         self._views: dict[int, np.ndarray] = {}
 
@@ -62,7 +57,7 @@ class MappedArray(StoredArray):
                 view = sliding_window_view(self._view(), window)
             else:
                 end = self.offset + self.shape[0] * self.row_bytes
-                view = map_file(self.path, end)[self.offset : end].view(self.stored_dtype).reshape(self.shape)
+                view = self.file.mapped(end)[self.offset : end].view(self.stored_dtype).reshape(self.shape)
             self._views[window] = view
         return view
 
@@ -76,7 +71,7 @@ class MappedArray(StoredArray):
         return self._view(length)[starts]
 
 
-class JoinedArray:
+class JoinedArray(Shards[StoredArray]):
     """Arrays of several files, end to end along the first axis."""
 
     def __init__(self, parts: Sequence[StoredArray], name: str) -> None:
@@ -84,33 +79,26 @@ class JoinedArray:
         for part in parts:
             if part.shape[1:] != first.shape[1:] or part.dtype != first.dtype:
                 raise DataError(
-                    f"Files disagree on {name}: {first.path} holds {first.dtype} of shape {first.shape}, but "
-                    f"{part.path} holds {part.dtype} of shape {part.shape}. Only the first axis may differ; "
+                    f"Files disagree on {name}: {first.file} holds {first.dtype} of shape {first.shape}, but "
+                    f"{part.file} holds {part.dtype} of shape {part.shape}. Only the first axis may differ; "
                     "leave one out or rewrite it."
                 )
-        self.parts, self.dtype, self.row_bytes = list(parts), first.dtype, first.row_bytes
-        self.bounds = np.cumsum([0, *(part.shape[0] for part in parts)])
+        super().__init__(parts)
+        self.dtype, self.row_bytes = first.dtype, first.row_bytes
         self.shape = (int(self.bounds[-1]), *first.shape[1:])
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def locate(self, row: int, unit: str = "row") -> str:
-        part = int(self.bounds.searchsorted(row, "right")) - 1
-        return f"{self.parts[part].path}, {unit} {row - self.bounds[part]}"
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         if len(self.parts) == 1:
             return self.parts[0].take(rows).astype(self.dtype, copy=False)
         out = empty((len(rows), *self.shape[1:]), self.dtype)
-        for part, slots in group_by(self.bounds.searchsorted(rows, "right") - 1):
+        for part, slots in group_by(part_of(self.bounds, rows)):
             out[slots] = self.parts[part].take(rows[slots] - self.bounds[part])
         return out
 
     def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
         """`length` elements from each of `starts`. A window may cross from one file into the next."""
         out = empty((len(starts), length), self.dtype)
-        parts = self.bounds.searchsorted(starts, "right") - 1
+        parts = part_of(self.bounds, starts)
         local = starts - self.bounds[parts]
         parts[starts + length > self.bounds[parts + 1]] = -1
         for part, slots in group_by(parts):
@@ -123,23 +111,8 @@ class JoinedArray:
     def span(self, start: int, stop: int) -> np.ndarray:
         pieces = []
         while start < stop:
-            part = int(self.bounds.searchsorted(start, "right")) - 1
-            base, end = int(self.bounds[part]), min(stop, int(self.bounds[part + 1]))
-            pieces.append(self.parts[part].span(start - base, end - base))
-            start = end
+            shard, within = self.find(start)
+            count = min(stop - start, shard.rows - within)
+            pieces.append(shard.span(within, within + count))
+            start += count
         return np.concatenate(pieces)
-
-    def block_bounds(self) -> np.ndarray:
-        """The first row of every block, and the end."""
-        starts = [np.arange(base, base + part.shape[0], part.block_rows) for base, part in zip(self.bounds, self.parts)]
-        return np.concatenate([*starts, self.bounds[-1:]])
-
-
-def group_by(labels: np.ndarray) -> list[tuple[int, np.ndarray]]:
-    """Each distinct label with the slots that hold it."""
-    if not len(labels):
-        return []
-    order = labels.argsort(kind="stable")
-    ordered = labels[order]
-    cuts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(labels)]
-    return [(label, order[a:b]) for label, a, b in zip(ordered[cuts[:-1]].tolist(), cuts, cuts[1:])]

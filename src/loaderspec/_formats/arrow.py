@@ -8,22 +8,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import DataError
-from loaderspec.datasets._text.store import Flat
+from loaderspec.specs._batch import Ragged
+from loaderspec.specs._order import part_of
 
 
-def is_number(kind: Any) -> bool:
+def is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
 
 
-def is_list(kind: Any) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 
 
-def is_text(kind: Any) -> bool:
+def is_text(kind: pa.DataType) -> bool:
     return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
 
 
-def list_offsets(array: Any) -> np.ndarray:
+def list_offsets(array: pa.Array) -> np.ndarray:
     """Where each row starts in `array.values`."""
     if pa.types.is_fixed_size_list(array.type):
         return (np.arange(len(array) + 1) + array.offset) * array.type.list_size
@@ -33,7 +34,7 @@ def list_offsets(array: Any) -> np.ndarray:
 class ArrowColumn:
     """Numbers, text, or lists of numbers. Integers come as int64 and floats as float32, as `set_format` gives them."""
 
-    def __init__(self, name: str, column: Any) -> None:
+    def __init__(self, name: str, column: pa.ChunkedArray) -> None:
         self.name, self.chunks, self.is_list = name, column.chunks, is_list(column.type)
         kind = column.type.value_type if self.is_list else column.type
         self.is_text = is_text(kind)
@@ -42,7 +43,7 @@ class ArrowColumn:
         self._column = column
 
     @staticmethod
-    def can_read(kind: Any) -> bool:
+    def can_read(kind: pa.DataType) -> bool:
         return is_number(kind) or is_text(kind) or (is_list(kind) and is_number(kind.value_type))
 
     @cached_property
@@ -70,9 +71,9 @@ class ArrowColumn:
             return np.nan
         raise DataError(f"its {self.name!r} is null or holds a null. Filter or fill it, or leave out the column")
 
-    def take(self, rows: np.ndarray) -> Any:
-        """An array, a list of text, or a `Flat`."""
-        chunks = self.bounds.searchsorted(rows, "right") - 1
+    def take(self, rows: np.ndarray) -> np.ndarray | list[str] | Ragged:
+        """An array, a list of text, or a `Ragged`."""
+        chunks = part_of(self.bounds, rows)
         found, views = [], self._views
         for chunk, row in zip(chunks.tolist(), (rows - self.bounds[chunks]).tolist()):
             values, offsets = views.get(chunk) or self._view(chunk)
@@ -81,7 +82,7 @@ class ArrowColumn:
             else:
                 found.append(values[row] if offsets is None else values[offsets[row] : offsets[row + 1]])
         if self.is_list:
-            return Flat(np.concatenate(found), np.array(list(map(len, found))))
+            return Ragged.from_lengths(np.concatenate(found), np.array(list(map(len, found))))
         return found if self.is_text else np.array(found, self.dtype)
 
     def lengths(self) -> np.ndarray:

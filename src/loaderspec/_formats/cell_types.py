@@ -2,9 +2,7 @@
 
 import json
 import warnings
-from collections.abc import Collection, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,9 +11,8 @@ from tqdm import tqdm
 
 from loaderspec._errors import DataError, check_choice
 from loaderspec._formats.delimited import column_index, find_layout, match_column
-from loaderspec._formats.records import TableReader
-from loaderspec._storage.cache import cached
-from loaderspec._storage.finding import cache_key
+from loaderspec._formats.records import RecordReader
+from loaderspec._storage import File, Folder, cache_key, cached, read_json
 
 _VERSION = 1
 _ROW_GROUP = 1 << 16
@@ -43,7 +40,7 @@ class _Guess:
         # The first cell that was no number, and whether most others looked like one.
         self.odd, self.looks_numeric = "", False
 
-    def see(self, cells: Any, place: Any) -> None:
+    def see(self, cells: pa.Array, place: Callable[[int], str]) -> None:
         if not self.kinds:
             return
         cells = _present(cells)
@@ -68,7 +65,7 @@ class _Guess:
             self.grouped &= pc.all(pc.match_substring_regex(marked, r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$")).as_py()
             self.example = self.example or marked[0].as_py()
 
-    def convert(self, cells: Any) -> Any:
+    def convert(self, cells: pa.Array) -> pa.Array:
         kinds = [kind for kind in self.kinds if kind != "whole" or self.integers]
         if not kinds:
             return pc.if_else(pc.equal(cells, ""), None, cells)
@@ -79,11 +76,11 @@ class _Guess:
         return cells.cast(self.integers[0] if kinds[0] == "whole" else pa.float64())
 
 
-def _present(cells: Any) -> Any:
+def _present(cells: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(pc.utf8_lower(cells), _NULLS), None, cells)
 
 
-def _casts(cells: Any, integer: Any) -> bool:
+def _casts(cells: pa.Array, integer: pa.DataType) -> bool:
     try:
         pc.utf8_ltrim(cells, "+").cast(integer)
     except pa.ArrowInvalid:
@@ -92,13 +89,13 @@ def _casts(cells: Any, integer: Any) -> bool:
 
 
 def as_parquet(
-    files: Sequence[Path], hints: Sequence[str], text: Collection[str], decimal: str | None, encoding: str
-) -> Path:
+    files: Sequence[File], hints: Sequence[str], text: Collection[str], decimal: str | None, encoding: str
+) -> File:
     """`hints` are columns that must be there, and `text` those to keep as text. A column of text that might have been
     numbers has the first cell that prevented it in its field's metadata."""
     check_choice("decimal", decimal, (None, ".", ","))
 
-    def build(folder: Path) -> None:
+    def build(folder: Folder) -> None:
         layout = find_layout(files[0], hints, encoding)
         header = layout.names or []
         names = [name for name in header if name]
@@ -112,12 +109,12 @@ def as_parquet(
         spelled = {header[column_index(files[0], hint, header)]: hint for hint in hints}
         guesses = [_Guess(spelled.get(name, name), spelled.get(name, name) in text, decimal or ".,") for name in names]
         schema = pa.schema([(guess.name, pa.string()) for guess in guesses])
-        total = sum(file.stat().st_size for file in files)
+        total = sum(file.size for file in files)
         with (
             tqdm(total=total, unit="B", unit_scale=True, desc="Converting", delay=1) as bar,
-            pq.ParquetWriter(folder / "text.parquet", schema, use_dictionary=False) as writer,
+            pq.ParquetWriter(folder.file("text.parquet").local_path(), schema, use_dictionary=False) as writer,
         ):
-            reader = TableReader(encoding, bar.update)
+            reader = RecordReader(encoding, bar.update)
             for block in reader.blocks(files, names):
                 columns = [pc.utf8_trim_whitespace(pa.array(cells, pa.string())) for cells in block.columns]
                 for guess, cells in zip(guesses, columns):
@@ -132,25 +129,25 @@ def as_parquet(
                     "Set decimal to the decimal mark, and save numbers without thousands separators."
                 )
         _convert(folder, guesses)
-        (folder / "notes.json").write_text(json.dumps(reader.notes))
+        folder.file("notes.json").write_text(json.dumps(reader.notes))
 
     folder = cached("table", [_VERSION, cache_key(files), sorted(hints), sorted(text), decimal, encoding], build)
-    if notes := [f"{count} {what}" for what, count in json.loads((folder / "notes.json").read_text()).items()]:
+    if notes := [f"{count} {what}" for what, count in read_json(folder.file("notes.json")).items()]:
         warnings.warn(f"{files[0]}: {'; '.join(notes)}.", stacklevel=3)
-    return folder / "table.parquet"
+    return folder.file("table.parquet")
 
 
-def _convert(folder: Path, guesses: list[_Guess]) -> None:
+def _convert(folder: Folder, guesses: list[_Guess]) -> None:
     nothing = pa.array([], pa.string())
     fields = [
         pa.field(guess.name, guess.convert(nothing).type, metadata={"odd": guess.odd * guess.looks_numeric})
         for guess in guesses
     ]
     with (
-        pq.ParquetFile(folder / "text.parquet") as text,
-        pq.ParquetWriter(folder / "table.parquet", pa.schema(fields)) as writer,
+        pq.ParquetFile(folder.file("text.parquet").local_path()) as text,
+        pq.ParquetWriter(folder.file("table.parquet").local_path(), pa.schema(fields)) as writer,
     ):
         for batch in text.iter_batches(_ROW_GROUP):
             columns = [guess.convert(cells) for guess, cells in zip(guesses, batch.columns)]
             writer.write_batch(pa.record_batch(columns, pa.schema(fields)))
-    (folder / "text.parquet").unlink()
+    folder.file("text.parquet").remove()

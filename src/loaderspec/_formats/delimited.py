@@ -1,21 +1,22 @@
-"""CSV and TSV: finding the header, the separator and whether quotes are syntax, then reading every row."""
+"""CSV and TSV: finding the header and the separator, then reading every row."""
 
 import csv
 import re
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from itertools import islice, repeat
-from pathlib import Path
 from typing import NamedTuple
 
 from loaderspec._errors import DataError, listing, suggest
-from loaderspec._storage.text import LONGEST_LINE, Progress, format_suffix, read_line_blocks, read_lines, read_pieces
+from loaderspec._formats.quoting import quotes_are_syntax
+from loaderspec._storage import LONGEST_LINE, File, Progress, read_line_blocks, read_lines, read_pieces
 
-Column = str | int
+DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
+# A column's name, or its number from 0.
+ColumnKey = str | int
 _HEADER_SEARCH_LINES = 100
 # The csv module takes a lone CR for a line break. No decoded text holds this surrogate, so it can stand in.
 _CR = "\udc0d"
-_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"')
 
 
 class Layout(NamedTuple):
@@ -27,20 +28,20 @@ class Layout(NamedTuple):
     quoted: bool = True
 
 
-def match_column(wanted: Column, names: Sequence[str]) -> list[int]:
+def match_column(wanted: ColumnKey, names: Sequence[str]) -> list[int]:
     """The columns of that name: exactly, or else apart from case and spaces."""
     exact = [index for index, name in enumerate(names) if name == wanted]
     return exact or [index for index, name in enumerate(names) if name.strip().lower() == str(wanted).strip().lower()]
 
 
-def column_index(path: Path, wanted: Column, names: Sequence[str]) -> int:
+def column_index(place: object, wanted: ColumnKey, names: Sequence[str]) -> int:
     found = [wanted] if isinstance(wanted, int) and 0 <= wanted < len(names) else match_column(wanted, names)
     if not found:
         hint = suggest(wanted, names)
         hint = hint if hint.startswith("Did") else "Name one of those; without a header, give numbers from 0."
-        raise DataError(f"{path} has no column {wanted!r}. Its columns are: {listing(names)}. {hint}")
+        raise DataError(f"{place} has no column {wanted!r}. Its columns are: {listing(names)}. {hint}")
     if len(found) > 1:
-        raise DataError(f"{path} has {len(found)} columns named {wanted!r}. Rename all but one.")
+        raise DataError(f"{place} has {len(found)} columns named {wanted!r}. Rename all but one.")
     return found[0]
 
 
@@ -51,17 +52,22 @@ def _cells(line: str, separator: str) -> list[str]:
     ]
 
 
-def find_layout(path: Path, wanted: Sequence[Column], encoding: str) -> Layout:
+def find_layout(file: File, wanted: Sequence[ColumnKey], encoding: str) -> Layout:
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-    lines = list(islice(read_lines(path, encoding), _HEADER_SEARCH_LINES))
+    lines = list(islice(read_lines(file, encoding), _HEADER_SEARCH_LINES))
     if not any(map(str.strip, lines)):
-        raise DataError(f"{path} is empty. Remove it, or write it again.")
+        raise DataError(f"{file} is empty. Remove it, or write it again.")
     names = [column for column in wanted if isinstance(column, str)]
     headless = bool(wanted) and not names
-    separators = ",\t;|" if format_suffix(path) == ".csv" else "\t,;|"
+    separators = ",\t;|" if file.suffix == ".csv" else "\t,;|"
     candidates = [_candidate(lines, separator, names, headless) for separator in separators]
     layout = max(candidates, key=lambda candidate: candidate[0])[1]
-    return layout._replace(quoted=_quotes_are_syntax(path, layout, encoding)) if layout.separator == "\t" else layout
+    if layout.separator != "\t":
+        return layout
+    if not any('"' in piece for piece in read_pieces(file, encoding)):
+        return layout._replace(quoted=False)
+    table = islice(read_lines(file, encoding), max(0, layout.skip - 1), None)
+    return layout._replace(quoted=quotes_are_syntax(table, layout.width, has_header=layout.names is not None))
 
 
 def _candidate(lines: list[str], separator: str, names: list[str], headless: bool) -> tuple[tuple[float, ...], Layout]:
@@ -85,41 +91,11 @@ def _candidate(lines: list[str], separator: str, names: list[str], headless: boo
     return (bool(named), len(header) > 1, evenness), Layout(separator, header, at + 1, len(header))
 
 
-def _quotes_are_syntax(path: Path, layout: Layout, encoding: str) -> bool:
-    """In a TSV a quote is text, unless all of the file is quoted just as pandas or a spreadsheet would."""
-    if not any('"' in piece for piece in read_pieces(path, encoding)):
-        return False
-    lines = islice(read_lines(path, encoding), max(0, layout.skip - 1), None)
-    needed = spans_lines = quotes_commas = bare_commas = uneven = False
-    for number, record in enumerate(lines):
-        uneven |= bool(record.strip()) and record.count("\t") != layout.width - 1
-        if '"' not in record:
-            bare_commas |= "," in record
-            continue
-        # An open quote takes in the lines that follow, but a stray one must not swallow the file.
-        while record.count('"') % 2:
-            following = next(lines, None)
-            if following is None or record.count("\n") > 10_000 or not re.search(r'(^|\t)"', record):
-                return False
-            uneven |= following.count("\t") != layout.width - 1
-            record, spans_lines = f"{record}\n{following}", True
-        rest = _QUOTED_CELL.sub("\0", record).split("\t")
-        if any("\0" in cell and cell != "\0" for cell in rest):
-            return False
-        bare_commas |= any("," in cell for cell in rest)
-        contents = [cell[1:-1] for cell in _QUOTED_CELL.findall(record)]
-        needed |= (number == 0 and layout.names is not None) or any(
-            re.search('"' if "\n" in cell else '["\t\r]', cell) for cell in contents
-        )
-        quotes_commas |= any("," in cell for cell in contents)
-    return needed or (spans_lines and uneven) or (quotes_commas and not bare_commas and not spans_lines)
-
-
 def read_blocks(
-    path: Path, layout: Layout, encoding: str, progress: Progress | None, notes: Counter[str]
+    file: File, layout: Layout, encoding: str, progress: Progress | None, notes: Counter[str]
 ) -> Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]:
     """Many rows at a time: their line numbers, and their cells by column."""
-    blocks, number = read_line_blocks(path, encoding, progress), 1
+    blocks, number = read_line_blocks(file, encoding, progress), 1
     waiting: deque[str] = deque()
 
     def following() -> Iterator[tuple[int, str]]:
@@ -141,7 +117,7 @@ def read_blocks(
             number += len(block)
             continue
         waiting.extend(block)
-        if records := list(_records(path, layout, lines, number + len(block), notes)):
+        if records := list(_records(file, layout, lines, number + len(block), notes)):
             numbers, rows = zip(*records)
             yield numbers, list(zip(*rows))
 
@@ -159,14 +135,14 @@ def _regular_columns(lines: list[str], layout: Layout) -> list[list[str]] | None
 
 
 def _records(
-    path: Path, layout: Layout, lines: Iterator[tuple[int, str]], stop: int, notes: Counter[str]
+    file: File, layout: Layout, lines: Iterator[tuple[int, str]], stop: int, notes: Counter[str]
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row's line number and cells, up to line `stop` or the first row after it."""
     separator, width, names, quoted = layout.separator, layout.width, layout.names, layout.quoted
     first_name, number = names[0] if names and width > 1 else None, 0
     while number + 1 < stop and (found := next(lines, None)) is not None:
         number, line = found
-        cells = _quoted_cells(path, number, line, lines, separator) if quoted and '"' in line else line.split(separator)
+        cells = _quoted_cells(file, number, line, lines, separator) if quoted and '"' in line else line.split(separator)
         if len(cells) != width or not cells[0].strip():
             if not "".join(cells).strip():
                 notes["blank rows were skipped"] += 1
@@ -175,7 +151,7 @@ def _records(
             missing = "".join((names or ["?"] * width)[len(cells) :])
             if missing or "".join(cells[width:]).strip():
                 raise DataError(
-                    f"{path}, line {number}: expected {width} cells separated by {separator!r}, found {len(cells)}. "
+                    f"{file}, line {number}: expected {width} cells separated by {separator!r}, found {len(cells)}. "
                     "Mend the row, or quote a cell that holds the separator or a line break."
                 )
             cells = (cells + [""] * width)[:width]
@@ -185,7 +161,7 @@ def _records(
         yield number, cells
 
 
-def _quoted_cells(path: Path, number: int, line: str, lines: Iterator[tuple[int, str]], separator: str) -> list[str]:
+def _quoted_cells(file: File, number: int, line: str, lines: Iterator[tuple[int, str]], separator: str) -> list[str]:
     def record() -> Iterator[str]:
         yield line.replace("\r", _CR) + "\n"
         for _, following in lines:
@@ -195,7 +171,7 @@ def _quoted_cells(path: Path, number: int, line: str, lines: Iterator[tuple[int,
         cells = next(csv.reader(record(), delimiter=separator, strict=True, skipinitialspace=separator != "\t"))
     except csv.Error as error:
         raise DataError(
-            f"{path}, line {number}: a quoted cell is not closed properly ({error}). Close it, and double the quotes "
+            f"{file}, line {number}: a quoted cell is not closed properly ({error}). Close it, and double the quotes "
             "inside it."
         ) from None
     return [cell.replace(_CR, "\r") for cell in cells]

@@ -3,18 +3,16 @@
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
 
 from loaderspec._errors import DataError, listing, suggest
-from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray, group_by, map_file
-from loaderspec._storage.memo import Memo
-from loaderspec.specs._batch.buffers import empty
-from loaderspec.specs._order.base import Order, OrderRequest
-from loaderspec.specs._order.blocks import BlockOrder
+from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray
+from loaderspec._storage import File, Memo
+from loaderspec.specs._batch import empty
+from loaderspec.specs._order import Blocks, group_by
 
 try:
     from deflate import zlib_decompress as _inflate
@@ -24,31 +22,31 @@ except ImportError:
         return zlib.decompressobj().decompress(data, size + 1)
 
 
-SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
+HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5")
 
-# These three decide which order a dataset gets, and so are part of the stored format.
+# These four decide which order a dataset gets, and so are part of the stored format.
 _SHUFFLED_IN_CACHE_BYTES = 256 << 20
 _LARGE_BLOCK_ROWS = 8
+_LARGEST_BLOCK_BYTES = 512 << 20
 _LANES = 16
 
 _OPEN_FILES = 32
-_LARGEST_BLOCK_BYTES = 512 << 20
 # Indexing a chunk costs about an eighth of reading one through HDF5's own index.
 _CHUNKS_INDEXED_PER_READ = 8
 _CHUNKS_INDEXED_AT_ONCE = 1024
 
 
-def open_hdf5(path: Path) -> h5py.File:
+def open_hdf5(file: File) -> h5py.File:
     try:
-        return h5py.File(path, "r")
+        return h5py.File(file.local_path(), "r")
     except OSError as error:
         if "truncated" in str(error):
-            raise DataError(f"{path} is truncated. Copy or write it again. HDF5 says: {error}") from error
+            raise DataError(f"{file} is truncated. Copy or write it again. HDF5 says: {error}") from error
         if "signature not found" in str(error):
             raise DataError(
-                f"{path} is not an HDF5 file. Check the path; to make one from text, use `loaderspec pack`."
+                f"{file} is not an HDF5 file. Check the path; to make one from text, use `loaderspec pack`."
             ) from error
-        raise DataError(f"{path} cannot be opened: {error}. Check its permissions, and close any writer.") from error
+        raise DataError(f"{file} cannot be opened: {error}. Check its permissions, and close any writer.") from error
 
 
 class Hdf5Reader:
@@ -57,77 +55,80 @@ class Hdf5Reader:
     def __init__(self) -> None:
         self.handles = Memo(_OPEN_FILES)
         self.blocks = Memo(_SHUFFLED_IN_CACHE_BYTES)
+        self._largest: dict[str, int] = {}
 
-    def open(self, files: Sequence[Path], keys: Sequence[str]) -> dict[str, JoinedArray]:
+    def open(self, files: Sequence[File], keys: Sequence[str]) -> dict[str, JoinedArray]:
         """Arrays of equal length, each joined across the files."""
         parts: dict[str, list[StoredArray]] = {key: [] for key in keys}
-        for file_path in files:
-            with open_hdf5(file_path) as file:
+        for file in files:
+            with open_hdf5(file) as opened:
                 for key, found in parts.items():
-                    found.append(self.array(file, file_path, key))
+                    found.append(self.array(opened, file, key))
             lengths = {key: found[-1].shape[0] for key, found in parts.items()}
             if len(set(lengths.values())) > 1:
-                raise DataError(f"{file_path}: the arrays differ in their rows: {lengths}. Name ones of equal length.")
+                raise DataError(f"{file}: the arrays differ in their rows: {lengths}. Name ones of equal length.")
         return {key: JoinedArray(found, repr(key)) for key, found in parts.items()}
 
-    def array(self, file: h5py.File, path: Path, key: str) -> StoredArray:
-        dataset = _find(file, path, key)
-        if dataset.file != file:
+    def array(self, opened: h5py.File, file: File, key: str) -> StoredArray:
+        dataset = _find(opened, file, key)
+        if dataset.file != opened:
             # An external link: its addresses are in the other file.
-            file, path, key = dataset.file, Path(dataset.file.filename), dataset.name
+            opened, file, key = dataset.file, File(dataset.file.filename), dataset.name
         properties = dataset.id.get_create_plist()
         filters = [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
-        _load_filters(filters, path, key)
+        _load_filters(filters, file, key)
         # Custom floats, padded integers and the like need HDF5's own conversion.
         plain = dataset.dtype.kind in "iuf" and dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
         if plain and properties.get_layout() == h5py.h5d.CONTIGUOUS and not properties.get_external_count():
             offset = dataset.id.get_offset()
             if offset is not None and 0 < dataset.nbytes == dataset.id.get_storage_size():
-                return MappedArray(path, dataset.shape, dataset.dtype, offset)
+                return MappedArray(file, dataset.shape, dataset.dtype, offset)
         whole_rows = dataset.chunks is not None and dataset.chunks[1:] == dataset.shape[1:]
         gzip, shuffle = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
         if plain and whole_rows and filters in ([], [gzip], [shuffle, gzip]):
-            return _ChunkedArray(self, path, key, dataset, filters, indexable=file.userblock_size == 0)
-        return _H5pyArray(self, path, key, dataset, filters)
+            return _ChunkedArray(self, file, key, dataset, filters, indexable=opened.userblock_size == 0)
+        return _H5pyArray(self, file, key, dataset, filters)
 
-    def order(self, arrays: Sequence[JoinedArray], rows: Sequence[range], request: OrderRequest) -> Order:
-        """A full shuffle, unless that would decode a large chunk for every row.
-
-        `rows` gives, range after range, where each of the dataset's rows starts in the arrays.
-        """
-        size = sum(map(len, rows))
-        chunked = [array for array in arrays if any(part.block_rows > 1 for part in array.parts)]
-        largest = sum(max(part.block_rows for part in array.parts) * array.row_bytes for array in chunked)
-        self.blocks.capacity = max(_SHUFFLED_IN_CACHE_BYTES, 3 * _LANES * largest)
-        if request.shuffle and sum(len(array) * array.row_bytes for array in chunked) > _SHUFFLED_IN_CACHE_BYTES:
-            coarsest = max(chunked, key=lambda array: max(part.block_rows for part in array.parts))
-            limits = coarsest.block_bounds()
-            bounds = np.unique(sum(np.clip(-((part.start - limits) // part.step), 0, len(part)) for part in rows))
-            if size >= _LARGE_BLOCK_ROWS * (len(bounds) - 1) > _LARGE_BLOCK_ROWS:
-                return BlockOrder(bounds, _LANES, request)
-        return Order(size, request)
+    def make_room(self, key: str, block_bytes: int) -> None:
+        """Let the cache hold three windows of every array's largest chunks."""
+        self._largest[key] = max(self._largest.get(key, 0), block_bytes)
+        self.blocks.capacity = max(_SHUFFLED_IN_CACHE_BYTES, 3 * _LANES * sum(self._largest.values()))
 
 
-def _find(file: h5py.File, path: Path, key: str) -> h5py.Dataset:
-    dataset = file.get(key)
+def hdf5_blocks(arrays: Sequence[JoinedArray], starts: Sequence[range]) -> Blocks | None:
+    """The blocks to shuffle by, if a full shuffle would decode a large chunk for every row.
+
+    `starts` gives, range after range, where each of the dataset's rows starts in the arrays.
+    """
+    chunked = [array for array in arrays if any(part.block_rows > 1 for part in array.parts)]
+    if sum(len(array) * array.row_bytes for array in chunked) <= _SHUFFLED_IN_CACHE_BYTES:
+        return None
+    limits = max(chunked, key=lambda array: max(part.block_rows for part in array.parts)).block_bounds()
+    rows_before = sum(np.clip(-((part.start - limits) // part.step), 0, len(part)) for part in starts)
+    blocks = Blocks(np.unique(rows_before), _LANES)
+    return blocks if blocks.bounds[-1] >= _LARGE_BLOCK_ROWS * blocks.number else None
+
+
+def _find(opened: h5py.File, file: File, key: str) -> h5py.Dataset:
+    dataset = opened.get(key)
     if not isinstance(dataset, h5py.Dataset):
         names: list[str] = []
-        file.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
+        opened.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
         hint = suggest(key, names)
         hint = hint if hint.startswith("Did") else "Name one of those."
-        raise DataError(f"{path} has no array {key!r}. Its keys are: {listing(names)}. {hint}")
+        raise DataError(f"{file} has no array {key!r}. Its keys are: {listing(names)}. {hint}")
     if not dataset.shape:
-        raise DataError(f"{path}: {key!r} is a scalar, so it has no rows. Leave it out of the keys.")
+        raise DataError(f"{file}: {key!r} is a scalar, so it has no rows. Leave it out of the keys.")
     return dataset
 
 
-def _load_filters(filters: Sequence[int], path: Path, key: str) -> None:
+def _load_filters(filters: Sequence[int], file: File, key: str) -> None:
     if not all(map(h5py.h5z.filter_avail, filters)):
         with suppress(ImportError):
             import hdf5plugin  # noqa: F401
     if missing := [code for code in filters if not h5py.h5z.filter_avail(code)]:
         raise DataError(
-            f"{path}: {key!r} needs HDF5 filter {missing[0]}, which is not installed. For Blosc, Zstandard, LZ4 and "
+            f"{file}: {key!r} needs HDF5 filter {missing[0]}, which is not installed. For Blosc, Zstandard, LZ4 and "
             "others, run this in the loaderspec folder: pip install '.[hdf5]'"
         )
 
@@ -135,27 +136,28 @@ def _load_filters(filters: Sequence[int], path: Path, key: str) -> None:
 class _H5pyArray(StoredArray):
     """Any layout. Filtered chunks of several rows are decoded whole and kept for their other rows."""
 
-    def __init__(self, reader: Hdf5Reader, path: Path, key: str, dataset: h5py.Dataset, filters: list[int]) -> None:
+    def __init__(self, reader: Hdf5Reader, file: File, key: str, dataset: h5py.Dataset, filters: list[int]) -> None:
         # An array type's axes follow the dataset's own, as h5py returns them.
-        super().__init__(path, dataset.shape + dataset.dtype.shape, dataset.dtype.base)
+        super().__init__(file, dataset.shape + dataset.dtype.shape, dataset.dtype.base)
         self.reader, self.key, self.filters = reader, key, filters
         if filters and dataset.chunks[0] * self.row_bytes <= _LARGEST_BLOCK_BYTES:
             self.block_rows = dataset.chunks[0]
+            reader.make_room(key, self.block_rows * self.row_bytes)
 
     def _dataset(self) -> h5py.Dataset:
         def open_dataset() -> h5py.Dataset:
-            _load_filters(self.filters, self.path, self.key)
+            _load_filters(self.filters, self.file, self.key)
             # The file closes with the last reference, so one that is evicted mid-read stays usable.
-            return open_hdf5(self.path)[self.key]
+            return open_hdf5(self.file)[self.key]
 
-        return self.reader.handles.get((self.path, self.key), open_dataset)
+        return self.reader.handles.get((self.file, self.key), open_dataset)
 
     def _decode(self, block: int) -> np.ndarray:
         return self._dataset()[block * self.block_rows : (block + 1) * self.block_rows]
 
     def _block(self, block: int) -> np.ndarray:
         weight = self.block_rows * self.row_bytes
-        return self.reader.blocks.get((self.path, self.key, block), lambda: self._decode(block), weight)
+        return self.reader.blocks.get((self.file, self.key, block), lambda: self._decode(block), weight)
 
     def span(self, start: int, stop: int) -> np.ndarray:
         if self.block_rows == 1:
@@ -181,9 +183,9 @@ class _ChunkedArray(_H5pyArray):
     """Chunks of whole rows, raw or gzipped, which are inflated outside both h5py's lock and the GIL."""
 
     def __init__(
-        self, reader: Hdf5Reader, path: Path, key: str, dataset: h5py.Dataset, filters: list[int], indexable: bool
+        self, reader: Hdf5Reader, file: File, key: str, dataset: h5py.Dataset, filters: list[int], indexable: bool
     ) -> None:
-        super().__init__(reader, path, key, dataset, filters)
+        super().__init__(reader, file, key, dataset, filters)
         self.chunk_shape = dataset.chunks
         self.chunk_bytes = dataset.chunks[0] * self.row_bytes
         # HDF5 releases differ on whether chunk addresses count a user block.
@@ -208,7 +210,7 @@ class _ChunkedArray(_H5pyArray):
                     places[info.chunk_offset[0] // self.chunk_shape[0]] = info.byte_offset, info.size
 
             self._dataset().id.chunk_iter(note)
-            self._indexed = places, memoryview(map_file(self.path, int(places.sum(axis=1).max())).data)
+            self._indexed = places, memoryview(self.file.mapped(int(places.sum(axis=1).max())).data)
         return self._indexed
 
     def _raw(self, chunks: np.ndarray) -> list[Any]:

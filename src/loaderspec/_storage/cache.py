@@ -1,25 +1,25 @@
 """Derived data: built once under a lock, written atomically, kept in the user's cache folder."""
 
+import hashlib
+import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import platformdirs
 from filelock import FileLock
 
 from loaderspec._errors import DataError
-from loaderspec.specs._contract.fingerprint import digest
+from loaderspec._storage.file import Folder
 
 
-def cached(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
-    """The folder that `build` fills for this `key`."""
+def cached(kind: str, key: object, build: Callable[[Folder], None]) -> Folder:
+    """The folder that `build` fills for this `key`, which is made of plain values."""
     root = Path(os.environ.get("LOADERSPEC_CACHE") or platformdirs.user_cache_path("loaderspec"))
-    folder = root / f"{kind}-{digest(key)}"
+    folder = root / f"{kind}-{hashlib.sha256(json.dumps(key, default=repr).encode()).hexdigest()[:16]}"
     if folder.is_dir():
-        return folder
+        return Folder(folder)
     try:
         root.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder.with_suffix(".lock"))
@@ -31,23 +31,9 @@ def cached(kind: str, key: Any, build: Callable[[Path], None]) -> Path:
         if not folder.is_dir():
             shutil.rmtree(unfinished, ignore_errors=True)
             unfinished.mkdir()
-            build(unfinished)
+            build(Folder(unfinished))
             unfinished.rename(folder)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
         lock.release()
-    return folder
-
-
-@contextmanager
-def written_atomically(path: Path) -> Iterator[Path]:
-    """A temporary path that replaces `path` only if the block succeeds."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.unfinished")
-    try:
-        yield temporary
-        with open(temporary, "rb") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    return Folder(folder)

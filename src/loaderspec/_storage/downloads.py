@@ -1,27 +1,29 @@
 """Finding a published dataset's files on disk, and fetching them when asked."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from filelock import FileLock
 
 from loaderspec._errors import DataError, MissingFileError
+from loaderspec._storage.file import File, Folder
 
 
-def find_published(path: str | os.PathLike[str], folders: Sequence[str], names: Sequence[str]) -> Path | None:
-    places = (Path(path).expanduser() / folder / name for folder in folders for name in names)
-    return next((place for place in places if place.is_file()), None)
+def find_published(root: Folder, folders: Sequence[str], names: Sequence[str]) -> File | None:
+    places = (root.folder(folder).file(name) for folder in folders for name in names)
+    return next((place for place in places if place.exists()), None)
 
 
-def missing(path: str | os.PathLike[str], name: str) -> MissingFileError:
-    return MissingFileError(f"{path} has no {name}. Check the path, or set download=True.")
+def missing(root: Folder, name: str) -> MissingFileError:
+    return MissingFileError(f"{root} has no {name}. Check the path, or set download=True.")
 
 
-def fetch(urls: Sequence[str], checksum: str, folder: Path, unpack: bool = False) -> None:
-    """From the first mirror that works. Ranks take turns, and a file that is already whole is not fetched again."""
-    from torchvision.datasets.utils import download_url, extract_archive
+def fetch(urls: Sequence[str], target: Folder, download: Callable[[str, str], object]) -> None:
+    """From the first mirror that works, by `download(url, folder)`, which checks and perhaps unpacks it.
 
+    Ranks take turns, and a file that is already whole is not fetched again.
+    """
+    folder = Path(str(target))
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".download.lock"):
         for url in urls:
@@ -29,9 +31,7 @@ def fetch(urls: Sequence[str], checksum: str, folder: Path, unpack: bool = False
             staging = folder / ".unfinished"
             try:
                 if not archive.exists():
-                    download_url(url, staging, md5=checksum)
-                    if unpack:
-                        extract_archive(staging / archive.name)
+                    download(url, str(staging))
                     for item in sorted(staging.iterdir(), key=lambda item: item.name == archive.name):
                         item.replace(folder / item.name)
                     staging.rmdir()

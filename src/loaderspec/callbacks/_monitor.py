@@ -10,7 +10,7 @@ from composer.loggers import Logger
 
 from loaderspec._errors import DataError, check_count
 from loaderspec.specs import Loader
-from loaderspec.specs._batch.padding import count_padding
+from loaderspec.specs._runtime import cursor_of
 
 
 class DataMonitor(Callback):
@@ -28,21 +28,21 @@ class DataMonitor(Callback):
         if not isinstance(state.dataloader, Loader):
             raise DataError("DataMonitor watches a loaderspec Loader, and this Trainer has none. Leave it out.")
         self._steps.clear()
-        self._is_first = True
+        self._is_first, self._traits = True, cursor_of(state.dataloader).source.traits
 
     def before_dataloader(self, state: State, logger: Logger) -> None:
         self._began = time.perf_counter()
 
     def after_dataloader(self, state: State, logger: Logger) -> None:
         loader = state.dataloader
-        self._padding = count_padding(loader.dataset, state.batch) if loader.real_rows else (0, 0)
+        self._padding = self._traits.count_padding(state.batch) if loader.real_rows else (0, 0)
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        loader, now, before = state.dataloader, state.timestamp, state.previous_timestamp
+        cursor, now, before = cursor_of(state.dataloader), state.timestamp, state.previous_timestamp
         counts = int(now.sample - before.sample), int(now.token - before.token)
-        self._steps.append((time.perf_counter() - self._began, loader._waited, *counts, *self._padding))
+        self._steps.append((time.perf_counter() - self._began, cursor.waited, *counts, *self._padding))
         seconds, waited, rows, tokens, padding, cells = np.sum(self._steps, axis=0).tolist()
-        metrics = {"wait_seconds": loader._waited, "wait_share": waited / seconds, "rows_per_second": rows / seconds}
+        metrics = {"wait_seconds": cursor.waited, "wait_share": waited / seconds, "rows_per_second": rows / seconds}
         metrics |= {"tokens_per_second": tokens / seconds} if tokens else {}
         metrics |= {"padding_share": padding / cells} if cells else {}
         logger.log_metrics({f"data/{name}": value for name, value in metrics.items()})
@@ -52,11 +52,11 @@ class DataMonitor(Callback):
             self._steps.clear()
         elif len(self._steps) == self._steps.maxlen and waited > self._starved_share * seconds and not self._has_warned:
             self._has_warned = True
-            on_threads = not loader._is_stream and loader._source.reader.thread_safe
+            on_threads = cursor.reader is not None and cursor.reader.thread_safe
             remedy = (
                 "Give it more cores or faster storage"
                 if on_threads
-                else f"Raise num_workers (now {loader.num_workers})"
+                else f"Raise num_workers (now {cursor.num_workers})"
             )
             warnings.warn(
                 f"The trainer is starved: it spent {waited / seconds:.0%} of the last {len(self._steps)} steps waiting "

@@ -12,7 +12,7 @@ def bench(file: str, overrides: tuple[str, ...], seconds: float) -> None:
     config = data_config(file, overrides)
 
     from loaderspec.config.data import train_loader
-    from loaderspec.diagnostics._bench import recommended, timings
+    from loaderspec.diagnostics import recommended, timings
 
     loader, measured = train_loader(config), []
     click.echo("num_workers  prefetch_factor  first batch, s  rows a second")

@@ -13,7 +13,7 @@ def yaml_command(function: Callable[..., None]) -> click.Command:
 
 
 def data_config(file: str, overrides: tuple[str, ...]) -> dict[str, Any]:
-    from loaderspec.config._load import load_config
+    from loaderspec.config import load_config
 
     show_warnings_plainly()
     return load_config(file, overrides, with_model=False)

@@ -20,17 +20,17 @@ def inspect(
     config = data_config(file, overrides)
 
     from loaderspec.config.data import train_loader
-    from loaderspec.diagnostics import _inspect
+    from loaderspec.diagnostics import batch_at, image_grid, previews, summary
 
     subset = config.get("train_subset_num_batches", -1)
     with train_loader(config) as loader:
         loader.num_workers = loader.prefetch_factor = 0
         if step is None:
-            facts = _inspect.summary(loader, subset)
+            facts = summary(loader, subset)
             click.echo(json.dumps(facts) if as_json else _described(facts))
             return
-        facts, batch = _inspect.batch_at(loader, step, subset)
-    if (image or not as_json) and (grid := _inspect.image_grid(batch, most)) is not None:
+        facts, batch = batch_at(loader, step, subset)
+    if (image or not as_json) and (grid := image_grid(batch, most)) is not None:
         facts["image"] = image or f"step-{step}.png"
         grid.save(facts["image"])
     if as_json:
@@ -39,7 +39,7 @@ def inspect(
     click.echo(
         f"Step {step} is step {facts['step_in_epoch']} of epoch {facts['epoch']}{', skipped' * facts['skipped']}."
     )
-    for slot, preview in enumerate(_inspect.previews(loader.dataset, batch, most)):
+    for slot, preview in enumerate(previews(loader, batch, most)):
         place = f" ({facts['files'][slot]})" if facts["files"] and facts["files"][slot] else ""
         click.echo(f"row {facts['rows'][slot]}{place}: {preview}" if facts["rows"] else preview)
     if len(facts["rows"] or ()) > most:

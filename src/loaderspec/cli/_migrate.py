@@ -10,8 +10,7 @@ from loaderspec.cli._data_command import yaml_command
 @click.option("-n", "--processes", type=click.IntRange(min=1), default=1, help="The ranks that grad_accum is for.")
 def migrate(processes: int, file: str, overrides: tuple[str, ...]) -> None:
     """Print today's YAML for a Composer 0.3 FILE, with a comment on all that has no equivalent."""
-    from loaderspec.config._load import read_config
-    from loaderspec.config._yaml import to_yaml
+    from loaderspec.config import read_config, to_yaml
 
     config, notes = read_config(file, overrides, processes)
     if notes is None:

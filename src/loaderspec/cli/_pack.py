@@ -1,7 +1,5 @@
 """`loaderspec pack`."""
 
-from pathlib import Path
-
 import click
 
 from loaderspec._errors import DataError
@@ -24,21 +22,21 @@ def pack(
     encoding: str,
     overwrite: bool,
 ) -> None:
-    """Tokenise text or JSON Lines (files, folders or globs; gzipped or not) into an HDF5 corpus.
+    """Tokenise text or JSON Lines (files, folders or globs; compressed or not) into an HDF5 corpus.
 
     A text file is one document, and so is each line of JSON Lines.
     """
-    from loaderspec._storage.finding import find_files
-    from loaderspec.datasets._text import corpus as _packing
+    from loaderspec._storage import File, find_files
+    from loaderspec.datasets._text import TEXT_SUFFIXES, read_documents, write_corpus
 
     if output is None:
         if len(paths) < 2 or not paths[-1].lower().endswith((".h5", ".hdf5")):
             raise click.UsageError("Name the corpus to write: loaderspec pack input.txt corpus.h5")
         paths, output = paths[:-1], paths[-1]
-    files, target = find_files(paths, _packing.TEXT_SUFFIXES), Path(output).expanduser()
-    if target.exists() and any(target.samefile(file) for file in files):
+    files, target = find_files(paths, TEXT_SUFFIXES), File(output)
+    if any(map(target.is_same, files)):
         raise DataError(f"{target} is also an input. Name another output.")
     if target.exists() and not overwrite:
         raise DataError(f"{target} exists. Pass --overwrite to replace it.")
-    packed = _packing.pack(_packing.read_documents(files, text_key, encoding), target, tokenizer, eos_id)
+    packed = write_corpus(read_documents(files, text_key, encoding), target, tokenizer, eos_id)
     click.echo(f"{target}: {packed.tokens} tokens, {packed.documents} documents, vocabulary of {packed.vocab_size}.")

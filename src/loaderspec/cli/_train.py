@@ -17,7 +17,7 @@ from loaderspec.cli._launch import die_with_launcher, launch
 @click.option("-n", "--processes", type=click.IntRange(min=1), default=1, help="Ranks to start on this machine.")
 def train(processes: int, file: str, overrides: tuple[str, ...]) -> None:
     """Train from a YAML FILE, or a recipe such as `quickstart`. OVERRIDES are key.path=value."""
-    from loaderspec.config._load import load_config, read_config
+    from loaderspec.config import load_config, read_config
 
     die_with_launcher()
     if processes == 1:
@@ -34,7 +34,7 @@ def _run(config: dict[str, Any]) -> None:
     import torch
 
     from loaderspec.config.building import build_trainer
-    from loaderspec.specs._runtime.threads import usable_cores
+    from loaderspec.specs._runtime import usable_cores
 
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(min(torch.get_num_threads(), usable_cores()))

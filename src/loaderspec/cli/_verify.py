@@ -13,12 +13,12 @@ def verify(file: str, overrides: tuple[str, ...], steps: int) -> None:
     """Check that FILE's training batches are the same across ranks, workers, a resume and microbatch splits."""
     config = data_config(file, overrides)
 
+    from loaderspec import diagnostics
     from loaderspec.config.data import train_loader
-    from loaderspec.diagnostics import _verify
 
     loader = train_loader(config)
     specs = [loader.spec]
-    checked = _verify.verify(
+    checked = diagnostics.verify(
         lambda: specs.pop() if specs else train_loader(config).spec,
         loader.global_batch_size,
         seed=loader.seed,

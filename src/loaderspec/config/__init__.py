@@ -1,1 +1,9 @@
-"""From a YAML file to a Trainer. All of it is private, and only `_build` imports Composer."""
+"""From a YAML file to a Trainer. All of it is private.
+
+What is offered here imports no torch. `data` builds Loaders without Composer, and `building` the Trainer.
+"""
+
+from loaderspec.config._load import load_config, read_config
+from loaderspec.config._yaml import to_yaml
+
+__all__ = ["load_config", "read_config", "to_yaml"]

@@ -8,8 +8,7 @@ from typing import Any
 from loaderspec._errors import DataError
 from loaderspec.config._schema import check_config
 from loaderspec.config._yaml import find_yaml, read_yaml, resolved, with_overrides
-from loaderspec.config.dialects.composer_0_3._reading import is_old
-from loaderspec.config.dialects.composer_0_3._translate import translate
+from loaderspec.config.dialects.composer_0_3 import is_old, translate
 
 DEFAULT_SEED = 17
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError, suggest
@@ -10,6 +11,7 @@ from loaderspec.config._signatures import Parameter, Signature, static_signature
 from loaderspec.config._types import fits
 
 LOADER_OPTIONS = ("num_workers", "prefetch_factor", "max_bad_rows", "skip_steps")
+SPLIT = "loaderspec.datasets.split"
 COLLECTIONS = {"algorithms": "algorithm", "callbacks": "callback", "loggers": "logger"}
 # Keys that are not passed to the Trainer as they stand.
 SECTIONS = {
@@ -112,13 +114,17 @@ def check_config(config: dict[str, Any], with_model: bool = True) -> None:
     calls += [(call, _nothing) for key in COLLECTIONS for call in collection_calls(config, key)]
     calls += [(call, _everything) for call in profiler_calls(config)]
     calls = [entry for entry in calls if with_model or entry[0].target.is_built_in]
-    calls += _loader_calls(config["train_loader"], "train_loader", LOADER_OPTIONS)
-    for block, place in eval_blocks(config).values():
-        calls += _loader_calls(block, place, ("label", *LOADER_OPTIONS[:2]))
+    loaders = [_loader_call(config["train_loader"], "train_loader", LOADER_OPTIONS)]
+    loaders += [_loader_call(*entry, ("label", *LOADER_OPTIONS[:2])) for entry in eval_blocks(config).values()]
+    calls += [(call, _nothing) for loader in loaders for call in _with_nested(loader, in_users=False)]
     # Users' modules last: importing them may be slow.
     for call, supplied in sorted(calls, key=lambda entry: not entry[0].target.is_built_in):
         signature = call.target.signature()
         _check_options(call.options, signature, f"{call.place}.", supplied(signature))
+    training, *evaluation = (list(_with_nested(loader, in_users=True)) for loader in loaders)
+    for call in chain(training, *evaluation):
+        check_call(call)
+    _check_splits_agree(training, list(chain(*evaluation)))
 
 
 def _nothing(signature: Signature) -> list[str]:
@@ -133,7 +139,7 @@ def _everything(signature: Signature) -> list[str]:
     return list(signature.parameters)
 
 
-def _loader_calls(block: Any, place: str, extra_keys: Collection[str]) -> list[tuple[Call, Any]]:
+def _loader_call(block: Any, place: str, extra_keys: Collection[str] = ()) -> Call:
     keys = {"name": Parameter("str", True), "dataset": Parameter("dict | None", False)}
     keys |= {
         key: Parameter({"label": "str", "skip_steps": "list[int | str]"}.get(key, "int"), False) for key in extra_keys
@@ -144,15 +150,55 @@ def _loader_calls(block: Any, place: str, extra_keys: Collection[str]) -> list[t
     if "shuffle" in block:
         raise DataError(f"{place}.shuffle: unknown key. It belongs inside `dataset`.")
     _check_options(block, Signature(keys, False), f"{place}.")
-    call = dataset_call(block, place)
-    calls = [(call, _nothing)]
-    if call.target.module == "loaderspec.datasets.mixture" and isinstance(call.options.get("specs"), list):
-        for index, source in enumerate(call.options["specs"]):
-            calls += _loader_calls(source, f"{call.place}.specs.{index}", ())
-    if call.target.module == "loaderspec.datasets.tabular":
-        blocks = [entry for entry in listed(call.options, "transforms") if isinstance(entry[0], dict)]
-        calls += [(named_call("transform", item, f"{call.place}.{key}"), _nothing) for item, key in blocks]
-    return calls
+    return dataset_call(block, place)
+
+
+def _nested(call: Call) -> Iterator[Call]:
+    """The specs and the transforms among a call's options."""
+    for name, parameter in call.target.signature().parameters.items():
+        takes_specs, takes_code = "DataloaderSpec" in parameter.annotation, "Callable" in parameter.annotation
+        for item, key in listed(call.options, name):
+            is_block = isinstance(item, dict)
+            if takes_specs and (is_block or (call.target.is_built_in and "|" not in parameter.annotation)):
+                yield _loader_call(item, f"{call.place}.{key}")
+            elif takes_code and is_block and "name" in item:
+                yield named_call("transform", item, f"{call.place}.{key}")
+
+
+def _with_nested(call: Call, in_users: bool) -> Iterator[Call]:
+    """A call and all those within it. Looking into a user's function imports its module."""
+    yield call
+    for inner in _nested(call) if in_users or call.target.is_built_in else ():
+        yield from _with_nested(inner, in_users)
+
+
+def _check_splits_agree(training: list[Call], evaluation: list[Call]) -> None:
+    """Two partitions of the same data share rows, so a held-out part of one is trained on in the other."""
+    defaults = {"fractions": None, "seed": 0, "stratify": None, "groups": None}
+    for held_out in (call for call in evaluation if call.target.module == SPLIT):
+        others = [call for call in training if call.target.module == SPLIT and _origin(call) == _origin(held_out)]
+        differences = [
+            [
+                key
+                for key, default in defaults.items()
+                if call.options.get(key, default) != held_out.options.get(key, default)
+            ]
+            for call in others
+        ]
+        if others and all(differences):
+            raise DataError(
+                f"{held_out.place} splits the same data as {others[0].place}, but differs in "
+                f"{' and '.join(differences[0])}, so it would evaluate on training rows. Give both the same."
+            )
+
+
+def _origin(call: Call) -> list[Any]:
+    """What tells one source of rows from another: the nesting, and the files or else the options of the innermost."""
+    if specs := [spec for spec in _nested(call) if spec.place.endswith(".dataset")]:
+        return [call.target, *map(_origin, specs)]
+    if "path" in call.options:
+        return [call.target, call.options["path"], call.options.get("train", True), call.options.get("data_subset")]
+    return [call.target, {name: value for name, value in call.options.items() if name != "shuffle"}]
 
 
 def check_call(call: Call) -> None:

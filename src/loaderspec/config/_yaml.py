@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from loaderspec._errors import DataError, MissingFileError, listing
-from loaderspec._storage.text import read_pieces
+from loaderspec._storage import File, read_pieces
 
 RECIPES = Path(__file__).parent.parent / "yamls"
 _LARGEST_FILE = 4 << 20
@@ -31,7 +31,7 @@ def find_yaml(name: str) -> Path:
 def read_yaml(path: Path) -> dict[str, Any]:
     """The file's mapping, with `${...}` left as it stands."""
     text = ""
-    for piece in read_pieces(path):
+    for piece in read_pieces(File(path)):
         text += piece
         if len(text) > _LARGEST_FILE:
             raise DataError(f"{path} is larger than {_LARGEST_FILE >> 20} MiB. Is it the right file?")

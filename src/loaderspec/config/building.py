@@ -1,8 +1,6 @@
 """Building a config's Trainer."""
 
-import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +9,7 @@ from composer.models import ComposerModel
 from composer.utils import create_interval_scheduler, dist, format_name_with_dist, parse_uri, reproducibility
 
 from loaderspec._errors import DataError
-from loaderspec._storage.cache import written_atomically
+from loaderspec._storage import Folder
 from loaderspec.config._schema import (
     COLLECTIONS,
     LOADER_OPTIONS,
@@ -22,7 +20,8 @@ from loaderspec.config._schema import (
     profiler_calls,
 )
 from loaderspec.config._yaml import to_yaml
-from loaderspec.config.data import build, eval_loaders, learned_from, train_loader
+from loaderspec.config.data import build, eval_loaders, train_loader
+from loaderspec.specs._contract import to_json, traits_of
 from loaderspec.trainer import Trainer
 
 
@@ -40,7 +39,7 @@ def trainer_arguments(config: dict[str, Any]) -> dict[str, Any]:
     training = train_loader(config)
     evaluation = eval_loaders(config, training.spec)
     reproducibility.seed_all(config["seed"])
-    from_data: dict[str, Any] = getattr(training.dataset, "model_options", dict)()
+    from_data = (traits_of(training.dataset).model_options or dict)()
     model = build(named_call("model", config["model"], "model"), **from_data)
     if not isinstance(model, ComposerModel):
         raise DataError(
@@ -91,9 +90,9 @@ class _ConfigWriter(Callback):
         if not is_due or folder is None or parse_uri(folder)[0] or dist.get_global_rank() != 0:
             return
         files = {"config.yaml": to_yaml({**self.config, "run_name": state.run_name})}
-        for name, value in learned_from(state.train_dataloader.spec).items():
+        for name, value in traits_of(state.train_dataloader.dataset).learned.items():
             if value is not None:
-                files[f"{name}.json"] = json.dumps(value, default=lambda item: item.to_json(), ensure_ascii=False)
+                files[f"{name}.json"] = to_json(value)
         for name, text in files.items():
-            with written_atomically(Path(format_name_with_dist(folder, state.run_name), name)) as temporary:
-                temporary.write_text(text, encoding="utf-8")
+            with Folder(format_name_with_dist(folder, state.run_name)).file(name).written_atomically() as temporary:
+                temporary.write_text(text)

@@ -1,21 +1,36 @@
 """Building a config's specs and Loaders, without Composer."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError
-from loaderspec.config._schema import LOADER_OPTIONS, Call, check_call, dataset_call, eval_blocks, named_call
+from loaderspec.config._schema import LOADER_OPTIONS, SPLIT, Call, dataset_call, eval_blocks, named_call
 from loaderspec.specs import DataloaderSpec, Loader
-from loaderspec.specs._contract.seeding import seed_host
-from loaderspec.specs._order.hashing import make_key
+from loaderspec.specs._contract import seed_host, traits_of
+from loaderspec.specs._order import make_key
 
 
-def build(call: Call, *arguments: Any, training: DataloaderSpec | None = None, **defaults: Any) -> Any:
+class _Evaluation(NamedTuple):
+    """A spec for evaluation is by default unshuffled, held out, and given what the training data learned."""
+
+    learned: Mapping[str, Any]
+    is_beneath_split: bool = False
+
+    def defaults_for(self, call: Call) -> dict[str, Any]:
+        if not self.is_beneath_split:
+            return {"shuffle": False, "train": False, **self.learned}
+        # A split holds out rows of the training files, so only their augmentation is turned off. A transform has
+        # already replaced that.
+        return {"shuffle": False, "augment": None if call.options.get("transform") else False, **self.learned}
+
+
+def build(call: Call, *arguments: Any, evaluation: _Evaluation | None = None, **defaults: Any) -> Any:
     """Run a call. `defaults` fill in those of its parameters that the YAML leaves out."""
     parameters = call.target.signature().parameters
     options = {name: value for name, value in defaults.items() if name in parameters and value is not None}
     for name, value in call.options.items():
         annotation = parameters[name].annotation if name in parameters else ""
-        options[name] = _converted(value, annotation, f"{call.place}.{name}", training)
+        options[name] = _converted(value, annotation, f"{call.place}.{name}", evaluation)
     for name, parameter in list(parameters.items())[len(arguments) :]:
         if parameter.required and name not in options:
             raise DataError(f"{call.place}.{name} is required: the data does not give it. Add it to the YAML.")
@@ -28,33 +43,29 @@ def build(call: Call, *arguments: Any, training: DataloaderSpec | None = None, *
         raise DataError(f"{call.place}: {error}") from error
 
 
-def _converted(value: Any, annotation: str, place: str, training: DataloaderSpec | None) -> Any:
+def _converted(value: Any, annotation: str, place: str, evaluation: _Evaluation | None) -> Any:
     """Where a parameter takes specs or code, the YAML names them."""
     takes_specs, takes_code = "DataloaderSpec" in annotation, "Callable" in annotation
     if isinstance(value, list) and (takes_specs or takes_code):
-        return [_converted(item, annotation, f"{place}.{index}", training) for index, item in enumerate(value)]
+        return [_converted(item, annotation, f"{place}.{index}", evaluation) for index, item in enumerate(value)]
     if takes_specs and isinstance(value, dict):
-        return build_spec(value, place, training)
+        return build_spec(value, place, evaluation)
     if takes_code and isinstance(value, dict) and "name" in value:
-        call = named_call("transform", value, place)
-        check_call(call)
-        return build(call)
+        return build(named_call("transform", value, place))
     if takes_code and isinstance(value, str) and ":" in value:
         return named_call("function", value, place).target.load()
     return value
 
 
-def build_spec(block: dict[str, Any], place: str, training: DataloaderSpec | None = None) -> DataloaderSpec:
-    """With `training`, a spec for evaluation: by default unshuffled, held out, and given what that one learned."""
-    defaults = {} if training is None else {"shuffle": False, "train": False, **learned_from(training)}
-    spec = build(dataset_call(block, place), training=training, **defaults)
+def build_spec(block: dict[str, Any], place: str, evaluation: _Evaluation | None = None) -> DataloaderSpec:
+    call = dataset_call(block, place)
+    defaults = {} if evaluation is None else evaluation.defaults_for(call)
+    if evaluation is not None and call.target.module == SPLIT:
+        evaluation = evaluation._replace(is_beneath_split=True)
+    spec = build(call, evaluation=evaluation, **defaults)
     if not isinstance(spec, DataloaderSpec):
         raise DataError(f"{place}.name: {block['name']} returned {type(spec).__name__}. Return a DataloaderSpec.")
-    return spec._replace(drop_last=block.get("drop_last", spec.drop_last) and training is None)
-
-
-def learned_from(spec: DataloaderSpec) -> dict[str, Any]:
-    return getattr(spec.dataset, "learned", {})
+    return spec._replace(drop_last=block.get("drop_last", spec.drop_last) and evaluation is None)
 
 
 def _loader(config: dict[str, Any], block: dict[str, Any], spec: DataloaderSpec, size: int, keys: Any) -> Loader:
@@ -76,7 +87,8 @@ def train_loader(config: dict[str, Any]) -> Loader:
 
 def eval_loaders(config: dict[str, Any], training: DataloaderSpec) -> dict[str, Loader]:
     size = config.get("global_eval_batch_size") or config["global_train_batch_size"]
+    evaluation = _Evaluation(traits_of(training.dataset).learned)
     return {
-        label: _loader(config, block, _seeded_spec(config, block, place, training), size, LOADER_OPTIONS[:2])
+        label: _loader(config, block, _seeded_spec(config, block, place, evaluation), size, LOADER_OPTIONS[:2])
         for label, (block, place) in eval_blocks(config).items()
     }

@@ -5,9 +5,10 @@ import re
 import numpy as np
 
 from loaderspec._errors import DataError
+from loaderspec.specs._order import part_of
 
 
-class Subset:
+class DataSubset:
     def __init__(self, text: str | None, rows: int, place: str) -> None:
         self.ranges = _parse_subset(text, rows)
         self._bounds = np.cumsum([0, *map(len, self.ranges)])
@@ -19,7 +20,7 @@ class Subset:
         return int(self._bounds[-1])
 
     def stored(self, indices: np.ndarray) -> np.ndarray:
-        return indices + self._shifts[self._bounds.searchsorted(indices, "right") - 1]
+        return indices + self._shifts[part_of(self._bounds, indices)]
 
     def to_json(self) -> list[list[int]]:
         return [[part.start, part.stop] for part in self.ranges]

@@ -3,20 +3,21 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
 
 from loaderspec._errors import DataError, suggest
-from loaderspec._storage.text import read_json
+from loaderspec._storage import File, read_json
 
 LabelNames = Sequence[str] | str | os.PathLike[str] | None
+# What users may call the labels of any dataset.
+LABEL_FIELDS = ("label", "labels")
 _ENTAILMENT = ["entailment", "neutral", "contradiction"]
 
 
 def number_labels(found: Mapping[str, str], given: LabelNames) -> tuple[np.ndarray, list[str] | None]:
     """The value of each label in `found` (which gives where it first stands), and the classes' names if not numbers."""
-    names = read_json(Path(given)) if isinstance(given, (str, os.PathLike)) else given
+    names = read_json(File(given)) if isinstance(given, (str, os.PathLike)) else given
     if names is None:
         numeric = [label for label in found if re.fullmatch(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?", label)]
         if len(numeric) == len(found):

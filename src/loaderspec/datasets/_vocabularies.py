@@ -1,16 +1,17 @@
-"""Word and SentencePiece vocabularies for translation."""
+"""Word and SentencePiece vocabularies for translation.
+
+Users pickle these into their own checkpoints, so this module keeps its path.
+"""
 
 import base64
 import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from loaderspec._errors import DataError, MissingFileError, import_extra
-from loaderspec._storage.cache import written_atomically
-from loaderspec._storage.text import read_json
+from loaderspec._storage import File, read_json
 
 VOCABULARY_VERSION = 1
 _SPECIALS = {"pad": "<pad>", "unk": "<unk>", "sos": "<sos>", "eos": "<eos>"}
@@ -69,8 +70,8 @@ class Vocabulary:
         return self._text([int(index) for index in ids if int(index) not in skipped])
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with written_atomically(Path(path)) as temporary:
-            temporary.write_text(json.dumps(self.to_json(), ensure_ascii=False), encoding="utf-8")
+        with File(path).written_atomically() as temporary:
+            temporary.write_text(json.dumps(self.to_json(), ensure_ascii=False))
 
 
 class SimpleVocab(Vocabulary):
@@ -90,16 +91,7 @@ class SimpleVocab(Vocabulary):
 
     def build_vocab(self, sentences: Iterable[str]) -> None:
         counts = Counter(word for sentence in sentences for word in sentence.split())
-        self._add_counts(list(counts), list(counts.values()))
-
-    def _add_counts(self, words: Sequence[str], counts: Sequence[int]) -> None:
-        for word, count in zip(words, counts):
-            self.token_freqs[word] = self.token_freqs.get(word, 0) + count
-        self._add(word for word, count in self.token_freqs.items() if count >= self.min_freq)
-
-    def _add(self, words: Iterable[str]) -> None:
-        for word in words:
-            self.idx2token[self.token2idx.setdefault(word, len(self.token2idx))] = word
+        add_counts(self, list(counts), list(counts.values()))
 
     def token_to_idx(self, token: str) -> int:
         return self.token2idx.get(token, self.unk_idx)
@@ -117,15 +109,26 @@ class SimpleVocab(Vocabulary):
         return {**super().to_json(), "words": self.indices_to_tokens(range(4, len(self)))}
 
 
+def add_counts(vocab: SimpleVocab, words: Sequence[str], counts: Sequence[int]) -> None:
+    for word, count in zip(words, counts):
+        vocab.token_freqs[word] = vocab.token_freqs.get(word, 0) + count
+    _add_words(vocab, (word for word, count in vocab.token_freqs.items() if count >= vocab.min_freq))
+
+
+def _add_words(vocab: SimpleVocab, words: Iterable[str]) -> None:
+    for word in words:
+        vocab.idx2token[vocab.token2idx.setdefault(word, len(vocab.token2idx))] = word
+
+
 class SentencePieceVocab(Vocabulary):
     """A trained SentencePiece model, whose special ids must be ours: pad 0, unk 1, bos 2 and eos 3 by default."""
 
     def __init__(self, model_path: str | os.PathLike[str] | bytes, *, config: Any = None, **specials: Any) -> None:
         super().__init__(config, **specials)
         name = "The saved vocabulary" if isinstance(model_path, bytes) else str(model_path)
-        if not isinstance(model_path, bytes) and not Path(model_path).is_file():
+        if not isinstance(model_path, bytes) and not File(model_path).exists():
             raise MissingFileError(f"{name}: no such SentencePiece model. Check the path.")
-        proto = model_path if isinstance(model_path, bytes) else Path(model_path).read_bytes()
+        proto = model_path if isinstance(model_path, bytes) else File(model_path).read()
         try:
             self.sp = import_extra("sentencepiece", "text").SentencePieceProcessor(model_proto=proto)
             found = [self.sp.pad_id(), self.sp.unk_id(), self.sp.bos_id(), self.sp.eos_id()]
@@ -163,9 +166,9 @@ def load_vocab(source: Any) -> Vocabulary:
         return source
     if not isinstance(source, (str, os.PathLike)):
         raise DataError(f"A vocabulary is a SimpleVocab, a SentencePieceVocab or a path, not {type(source).__name__}.")
-    if Path(source).suffix.lower() != ".json":
+    if File(source).suffix != ".json":
         return SentencePieceVocab(source)
-    saved = read_json(Path(source))
+    saved = read_json(File(source))
     if not isinstance(saved, dict) or saved.get("version") != VOCABULARY_VERSION:
         raise DataError(
             f"{source} is not a vocabulary of version {VOCABULARY_VERSION}. Check it, or upgrade loaderspec."
@@ -173,5 +176,5 @@ def load_vocab(source: Any) -> Vocabulary:
     if "sentencepiece" in saved:
         return SentencePieceVocab(base64.b64decode(saved["sentencepiece"]), **saved["specials"])
     vocabulary = SimpleVocab(**saved["specials"])
-    vocabulary._add(saved["words"])
+    _add_words(vocabulary, saved["words"])
     return vocabulary

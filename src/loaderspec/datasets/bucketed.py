@@ -1,22 +1,32 @@
 """Batching by length for your own dataset."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
 
 from loaderspec._errors import DataError, check_count, suggest
+from loaderspec.datasets._operations import inherited_fields, source_of
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._batch.padding import Group, PadCollate, Padding, named_fields
-from loaderspec.specs._contract.fingerprint import digest, fingerprint_of
-from loaderspec.specs._contract.seeding import borrowed_generators
-from loaderspec.specs._order.base import Order, OrderRequest
-from loaderspec.specs._order.lengths import Lengths, length_order
+from loaderspec.specs._batch import Group, PadCollate, PaddedFields, Sample, named_fields
+from loaderspec.specs._contract import (
+    ItemView,
+    Traits,
+    borrowed_generators,
+    checked_lengths,
+    compared_on_resume,
+    digest,
+    fingerprint_of,
+    plan_of,
+)
+from loaderspec.specs._order import Lengths, Plan
 
 __all__ = ["spec"]
 
 
+@compared_on_resume(but=("dataset", "lengths"))
 def spec(
     dataset: DataloaderSpec | Dataset[Any],
     *,
@@ -31,34 +41,26 @@ def spec(
 
     Args:
         dataset: A dataset, or a spec, whose other fields are kept.
-        lengths: One for each row. Defaults to the dataset's `lengths` attribute.
+        lengths: One for each row. Defaults to those of a text spec, or the dataset's `lengths` attribute.
         max_tokens: Cap each global batch at this many rows times its longest.
         pad_values: The fields to pad, by key or place in a tuple, or one value if samples are bare tensors. Each
             microbatch is then trimmed of them, and fields of equal length stay aligned.
     """
     base = dataset if isinstance(dataset, DataloaderSpec) else DataloaderSpec(dataset, drop_last, shuffle)
-    found = np.asarray(getattr(base.dataset, "lengths", ()) if lengths is None else lengths)
-    if found.shape != (len(base.dataset),) or found.dtype.kind not in "iu" or found.min(initial=0) < 0:
-        raise DataError(
-            f"lengths must be {len(base.dataset)} whole numbers, one a row, not {found.dtype} {found.shape}."
-        )
-    bucketed = _Bucketed(base.dataset, found.astype(np.int64), max_tokens and check_count("max_tokens", max_tokens))
-    if pad_values is not None:
-        named = (
-            {str(key): value for key, value in pad_values.items()}
-            if isinstance(pad_values, Mapping)
-            else {"": pad_values}
-        )
-        padding = Padding(_groups(base.dataset, found, named))
-        bucketed.pad_values = named
-        base = base._replace(collate_fn=base.collate_fn or PadCollate(padding), split_fn=padding)
-    return base._replace(
-        dataset=bucketed, collate_fn=collate_fn or base.collate_fn, shuffle=shuffle, drop_last=drop_last
-    )
+    own = plan_of(source_of(base).dataset).lengths
+    given = getattr(base.dataset, "lengths", ()) if lengths is None and own is None else lengths
+    found = checked_lengths(own().lengths if given is None and own else given, len(base.dataset))
+    padding = None if pad_values is None else PaddedFields(_groups(base.dataset, found.lengths, pad_values))
+    bucketed = _Bucketed(base, found, max_tokens and check_count("max_tokens", max_tokens), padding)
+    result = DataloaderSpec(bucketed, drop_last, shuffle, collate_fn or base.collate_fn, **inherited_fields([base]))
+    if padding is None:
+        return result
+    return result._replace(collate_fn=result.collate_fn or PadCollate(padding), split_fn=padding)
 
 
-def _groups(dataset: Any, lengths: np.ndarray, pad_values: dict[str, Any]) -> tuple[Group, ...]:
+def _groups(dataset: Any, lengths: np.ndarray, given: Mapping[str | int, float] | float) -> tuple[Group, ...]:
     """Fields that are equally long in rows both short and long must stay aligned."""
+    pad_values = {str(key): value for key, value in given.items()} if isinstance(given, Mapping) else {"": given}
     probes = lengths.argsort()[np.linspace(0, len(lengths) - 1, min(8, len(lengths))).astype(int)]
     with borrowed_generators():
         samples = [named_fields(dataset[index]) for index in probes.tolist()]
@@ -70,25 +72,29 @@ def _groups(dataset: Any, lengths: np.ndarray, pad_values: dict[str, Any]) -> tu
     return tuple(Group(tuple(fields)) for fields in aligned.values())
 
 
-class _Bucketed(Dataset[Any]):
-    pad_values: dict[str, Any]
+class _Bucketed(ItemView):
+    def __init__(
+        self, base: DataloaderSpec, rows: Lengths, max_tokens: int | None, padding: PaddedFields | None
+    ) -> None:
+        super().__init__([base.dataset], base.collate_fn)
+        self.dataset, self.rows, self.max_tokens = base.dataset, rows, max_tokens
+        self.padding = padding or self.padding
+        self._has_drawn_source = not super().plan().sees_each_once
 
-    def __init__(self, dataset: Any, lengths: np.ndarray, max_tokens: int | None) -> None:
-        self.dataset, self.lengths, self.max_tokens = dataset, lengths, max_tokens
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: int) -> Sample:
         return self.dataset[index]
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("count_rows", "count_loss_tokens", "locate"):
-            return getattr(self.dataset, name)
-        raise AttributeError(name)
+    def __getitems__(self, indices: list[int]) -> list[Sample]:
+        return [self.dataset[index] for index in indices]
 
-    def make_order(self, request: OrderRequest) -> Order:
-        return length_order(Lengths(self.lengths, self.lengths), self.max_tokens, request)
+    @property
+    def traits(self) -> Traits:
+        traits = super().traits
+        return replace(traits, padding=self.padding, was_reordered=traits.was_reordered or self._has_drawn_source)
+
+    def plan(self) -> Plan:
+        # That it starts from a full shuffle, whatever the source's blocks, is part of the stored order.
+        return replace(super().plan(), lengths=lambda: self.rows, bucket=True, max_tokens=self.max_tokens, blocks=None)
 
     def fingerprint(self) -> dict[str, Any]:
-        return {**fingerprint_of(self.dataset), "lengths": digest(self.lengths)}
+        return {**fingerprint_of(self.dataset), "lengths": digest(self.rows.lengths)}

@@ -3,23 +3,25 @@
 import os
 import pickle
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torchvision.datasets import CIFAR10
+from torchvision.datasets.utils import download_and_extract_archive
 
 from loaderspec._errors import DataError
-from loaderspec._storage.downloads import fetch, find_published, missing
-from loaderspec.datasets._vision.augment import CropAndFlip, Normalize
-from loaderspec.datasets._vision.dataset import MemoryImages
+from loaderspec._storage import File, Folder, fetch, find_published, missing
+from loaderspec.datasets._vision import CropAndFlip, MemoryImages, Normalize, Treatment
 from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._contract import compared_on_resume
 
 __all__ = ["spec"]
 
 _NORMALIZE = Normalize((0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.261))
 
 
+@compared_on_resume(but=("download", "data_subset"))
 def spec(
     path: str | os.PathLike[str],
     *,
@@ -39,18 +41,17 @@ def spec(
         data_subset: Fractions of the rows to keep, such as "0.0-0.9".
         transform: Takes each Pillow image. Floats that it returns are not normalised again.
     """
-    batches, folders = [], [CIFAR10.base_folder, "."]
+    batches, root, folders = [], Folder(path), [CIFAR10.base_folder, "."]
     for name, _ in CIFAR10.train_list if train else CIFAR10.test_list:
-        if download and find_published(path, folders, [name]) is None:
-            fetch([CIFAR10.url], CIFAR10.tgz_md5, Path(path).expanduser(), unpack=True)
-        if (file := find_published(path, folders, [name])) is None:
-            raise missing(path, f"{CIFAR10.base_folder}/{name}")
+        if download and find_published(root, folders, [name]) is None:
+            fetch([CIFAR10.url], root, partial(download_and_extract_archive, md5=CIFAR10.tgz_md5))
+        if (file := find_published(root, folders, [name])) is None:
+            raise missing(root, f"{CIFAR10.base_folder}/{name}")
         batches.append(_read_batch(file))
     images, labels = map(np.concatenate, zip(*batches))
     augments = (train and transform is None) if augment is None else augment
-    dataset = MemoryImages(
-        str(path), images, labels, data_subset, CropAndFlip(4, True) if augments else None, transform
-    )
+    treatment = Treatment(data_subset, CropAndFlip(4, True) if augments else None, transform)
+    dataset = MemoryImages(str(path), images, labels, treatment)
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=_NORMALIZE)
 
 
@@ -84,15 +85,15 @@ class _ArraysOnly(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it refers to {module}.{name}, and only arrays are loaded")
 
 
-def _read_batch(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def _read_batch(file: File) -> tuple[np.ndarray, np.ndarray]:
     try:
-        with open(path, "rb") as file:
-            loaded = _ArraysOnly(file, encoding="latin1").load()
+        with file.open() as stream:
+            loaded = _ArraysOnly(stream, encoding="latin1").load()
         fields = {key.decode() if isinstance(key, bytes) else key: value for key, value in loaded.items()}
         images, labels = fields["data"].as_array(), fields["labels"]
         labels = labels.as_array() if isinstance(labels, _Inert) else np.array(labels)
         if images.dtype != np.uint8 or images.shape != (len(labels), 3072) or labels.dtype.kind not in "iu":
             raise ValueError(f"it holds {images.dtype} {images.shape} and {len(labels)} labels")
     except Exception as error:
-        raise DataError(f"{path} is not a CIFAR-10 batch: {error}. Fetch it again.") from error
+        raise DataError(f"{file} is not a CIFAR-10 batch: {error}. Fetch it again.") from error
     return images.reshape(-1, 3, 32, 32), labels

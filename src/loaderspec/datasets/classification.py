@@ -1,25 +1,22 @@
 """Labelled sentences and sentence pairs."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import compress
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from loaderspec._errors import DataError, listing
-from loaderspec._formats.delimited import match_column
-from loaderspec._formats.records import TABLE_SUFFIXES, TableReader
-from loaderspec._storage.finding import Paths, find_split_files
-from loaderspec.datasets._labels import LabelNames, number_labels
-from loaderspec.datasets._text.dataset import TextDataset, tensors
-from loaderspec.datasets._text.sentences import Sentences
-from loaderspec.datasets._text.store import Flat, Store
-from loaderspec.datasets._text.tokenizers import Encoder
+from loaderspec._formats import TABLE_SUFFIXES, RecordReader, match_column
+from loaderspec._storage import File, Paths, find_split_files
+from loaderspec.datasets._labels import LABEL_FIELDS, LabelNames, number_labels
+from loaderspec.datasets._store import Store
+from loaderspec.datasets._text import Encoder, Sentences, TextDataset, tensors
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._order.base import Rows
-from loaderspec.specs._order.lengths import Lengths
+from loaderspec.specs._batch import Ragged, Sample
+from loaderspec.specs._contract import Traits, compared_on_resume
+from loaderspec.specs._order import Lengths, Rows
 
 __all__ = ["spec"]
 
@@ -34,6 +31,7 @@ _TEXT_COLUMNS = [
 _LABEL_COLUMNS = [["gold_label"], ["Quality"], ["label"]]
 
 
+@compared_on_resume(but=("tokenizer", "text_cols", "max_seq_len", "label_names", "do_lower"))
 def spec(
     path: Paths,
     *,
@@ -64,7 +62,7 @@ def spec(
     label_col = _known_columns(files[0], _LABEL_COLUMNS, "label_col", encoding)[0] if label_col is None else label_col
     sentences = Sentences(Encoder(tokenizer, do_lower), text_cols, max_seq_len)
 
-    def blocks(reader: TableReader, facts: dict[str, Any]) -> Iterator[dict[str, Flat]]:
+    def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         ids: dict[str, int] = {}
         places = facts["labels"] = {}
         for block in reader.blocks(files, [label_col, *sentences.columns]):
@@ -76,40 +74,52 @@ def spec(
                     ids[label], places[label] = len(ids), block.place(row)
             if any(kept):
                 encoded = sentences.encode([list(compress(column, kept)) for column in texts], reader.notes)
-                yield {**encoded, "labels": Flat.of([[ids[label]] for label in compress(labels, kept)])}
+                yield {**encoded, "labels": Ragged.of([[ids[label]] for label in compress(labels, kept)])}
 
-    store = Store(files, ["classification", sentences.options, label_col], blocks, encoding)
-    dataset = _Classification(store, sentences, label_names)
-    dataset.set_batching([sentences.group], bucket, max_tokens)
+    store = Store(files, ["classification", sentences.options, label_col], fill, encoding)
+    dataset = _Classification(store, sentences, label_names, bucket, max_tokens)
+    dataset.options = {"label_col": label_col}
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
 
 
-def _known_columns(file: Path, layouts: list[list[str]], option: str, encoding: str) -> list[str]:
+def _known_columns(file: File, layouts: list[list[str]], option: str, encoding: str) -> list[str]:
     for columns in layouts:
-        names = TableReader(encoding).column_names(file, columns)
+        names = RecordReader(encoding).column_names(file, columns)
         if all(match_column(column, names) for column in columns):
             return columns
     raise DataError(f"{file} has the columns {listing(names)}, which is no layout that is known. Set {option}.")
 
 
 class _Classification(TextDataset):
-    def __init__(self, store: Store, sentences: Sentences, label_names: LabelNames) -> None:
+    def __init__(
+        self, store: Store, sentences: Sentences, label_names: LabelNames, bucket: bool, max_tokens: int | None
+    ) -> None:
         self.store, self.sentences = store, sentences
         self.label_values, self.label_names = number_labels(store.facts["labels"], label_names)
-        self.learned = {"label_names": self.label_names}
+        super().__init__([sentences.group], bucket, max_tokens)
+
+    @property
+    def traits(self) -> Traits:
+        return replace(
+            super().traits,
+            learned={"label_names": self.label_names},
+            meanings=self.sentences.encoder.meanings,
+            model_options=self.model_options,
+            decode=self.decode,
+            values_of=lambda name: self.label_values[self.store["labels"].values] if name in LABEL_FIELDS else None,
+        )
 
     def __len__(self) -> int:
         return len(self.store)
 
     def row_lengths(self) -> Lengths:
-        lengths = np.diff(self.store["input_ids"].offsets)
-        return Lengths(lengths, lengths)
+        return Lengths(self.store["input_ids"].lengths)
 
     def read(self, rows: Rows) -> dict[str, torch.Tensor]:
         labels = self.label_values[self.store["labels"].values[rows.indices]]
         return tensors(self.sentences.read(self.store, rows.indices) | {"labels": labels})
 
-    def decode(self, sample: Any) -> str:
+    def decode(self, sample: Sample) -> str:
         label = sample["labels"].item()
         text = self.sentences.encoder.decode(sample["input_ids"])
         return f"{text} → {self.label_names[label] if self.label_names else label}"

@@ -7,15 +7,16 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError
-from loaderspec._formats.hdf5 import SUFFIXES, Hdf5Reader
-from loaderspec._storage.finding import Paths, find_files, fingerprint_files
+from loaderspec._formats import HDF5_SUFFIXES, Hdf5Reader, hdf5_blocks
+from loaderspec._storage import Paths, find_files, fingerprint_files
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract.dataset import BatchDataset
-from loaderspec.specs._order.base import Order, OrderRequest, Rows
+from loaderspec.specs._contract import BatchDataset, Traits, compared_on_resume
+from loaderspec.specs._order import Plan, Rows
 
 __all__ = ["spec"]
 
 
+@compared_on_resume(but=("keys",))
 def spec(path: Paths, *, keys: str | Sequence[str], shuffle: bool = True, drop_last: bool = True) -> DataloaderSpec:
     """Batches that map each of `keys` to its rows, with the values and dtype that h5py gives.
 
@@ -30,19 +31,26 @@ class _Hdf5(BatchDataset):
     def __init__(self, path: Paths, keys: list[str]) -> None:
         if not keys:
             raise DataError("keys is empty. Name the arrays to read.")
-        self.files = find_files(path, SUFFIXES)
-        self.reader = Hdf5Reader()
-        self.arrays = self.reader.open(self.files, keys)
+        self.files = find_files(path, HDF5_SUFFIXES)
+        self.arrays = Hdf5Reader().open(self.files, keys)
         self._first = self.arrays[keys[0]]
 
     def __len__(self) -> int:
         return len(self._first)
 
     def read(self, rows: Rows) -> dict[str, Any]:
-        return {key: _to_field(array.take(rows.indices)) for key, array in self.arrays.items()}
+        indices = rows.indices
+        return {key: _to_field(array.take(indices)) for key, array in self.arrays.items()}
 
-    def make_order(self, request: OrderRequest) -> Order:
-        return self.reader.order(list(self.arrays.values()), [range(len(self))], request)
+    @property
+    def traits(self) -> Traits:
+        return Traits(plan=self._plan, values_of=self._values_of)
+
+    def _plan(self) -> Plan:
+        return Plan(len(self), blocks=hdf5_blocks(list(self.arrays.values()), [range(len(self))]))
+
+    def _values_of(self, name: str) -> np.ndarray | None:
+        return self.arrays[name].span(0, len(self)) if name in self.arrays else None
 
     def fingerprint(self) -> dict[str, Any]:
         return {"keys": sorted(self.arrays), "content": fingerprint_files(self.files)}

@@ -1,27 +1,30 @@
 """Images of one size held in HDF5, with the same augmentations as the other image datasets."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from loaderspec._errors import DataError, check_count
-from loaderspec._formats.hdf5 import SUFFIXES, Hdf5Reader
-from loaderspec._storage.finding import Paths, find_files, fingerprint_files, name_files
-from loaderspec.datasets._vision.augment import CropAndFlip, Normalize, ResizeAndCrop
-from loaderspec.datasets._vision.dataset import ArrayImages
+from loaderspec._formats import HDF5_SUFFIXES, Hdf5Reader, hdf5_blocks
+from loaderspec._storage import Paths, find_files, fingerprint_files, name_files
+from loaderspec.datasets._vision import ArrayImages, CropAndFlip, Normalize, ResizeAndCrop, Treatment
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._order.base import Order, OrderRequest
+from loaderspec.specs._contract import Traits, compared_on_resume
+from loaderspec.specs._order import Plan
 
 __all__ = ["spec"]
 
 
+@compared_on_resume(but=("data_subset",))
 def spec(
     path: Paths,
     *,
     images: str = "images",
     labels: str = "labels",
     train: bool = True,
+    augment: bool | None = None,
     crop_padding: int = 0,
     flip: bool = False,
     crop_size: int | None = None,
@@ -37,28 +40,29 @@ def spec(
 
     Args:
         images, labels: The arrays' keys. Images are uint8, with 1, 3 or 4 channels first or last, or with no such axis.
-        train: False turns off all that is random.
+        train, augment: False turns off all that is random. `augment` defaults to `train`.
         crop_padding, flip: As for CIFAR: pad and crop back at a random place, and mirror half the images.
         crop_size, resize_size: Instead, as for `imagefolder`: a random resized crop and flip, or a centre crop.
         transform: Then takes each Pillow image. Floats that it returns are not normalised again.
     """
-    augment: Any = None
+    is_random = train if augment is None else augment
+    crop: CropAndFlip | ResizeAndCrop | None = None
     if crop_size is not None:
         if crop_padding or flip:
             raise DataError("crop_size has its own crop and flip. Leave out crop_padding and flip.")
-        augment = ResizeAndCrop(resize_size, check_count("crop_size", crop_size), train)
+        crop = ResizeAndCrop(resize_size, check_count("crop_size", crop_size), is_random)
     elif resize_size is not None:
         raise DataError("resize_size comes before a crop. Give crop_size too.")
-    elif train and (crop_padding or flip):
-        augment = CropAndFlip(check_count("crop_padding", crop_padding, least=0), flip)
-    dataset = _Hdf5Images(path, images, labels, data_subset, augment, transform)
+    elif is_random and (crop_padding or flip):
+        crop = CropAndFlip(check_count("crop_padding", crop_padding, least=0), flip)
+    dataset = _Hdf5Images(path, images, labels, Treatment(data_subset, crop, transform))
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=Normalize(tuple(mean), tuple(std)))
 
 
 class _Hdf5Images(ArrayImages):
-    def __init__(self, path: Paths, images: str, labels: str, *options: Any) -> None:
-        self.files, self.reader = find_files(path, SUFFIXES), Hdf5Reader()
-        arrays, place = self.reader.open(self.files, [images, labels]), name_files(self.files)
+    def __init__(self, path: Paths, images: str, labels: str, treatment: Treatment) -> None:
+        self.files = find_files(path, HDF5_SUFFIXES)
+        arrays, place = Hdf5Reader().open(self.files, [images, labels]), name_files(self.files)
         self.array, shape = arrays[images], arrays[images].shape
         self.channels_last = len(shape) == 4 and shape[3] in (1, 3, 4)
         if self.array.dtype != np.uint8 or not (
@@ -70,14 +74,15 @@ class _Hdf5Images(ArrayImages):
         if arrays[labels].dtype.kind not in "iub" or arrays[labels].shape[1:] not in ((), (1,)) or not shape[0]:
             raise DataError(f"{place}: {labels!r} must hold one integer for each of one or more images.")
         values = arrays[labels].span(0, shape[0]).astype(np.int64).ravel()
-        super().__init__(place, values, int(values.max()) + 1, *options)
+        super().__init__(place, values, int(values.max()) + 1, treatment)
 
-    def take(self, stored: np.ndarray) -> np.ndarray:  # type: ignore[override]
+    def take(self, stored: np.ndarray) -> np.ndarray:
         pixels = self.array.take(stored)
         return pixels[:, None] if pixels.ndim == 3 else pixels.transpose(0, 3, 1, 2) if self.channels_last else pixels
 
-    def make_order(self, request: OrderRequest) -> Order:
-        return self.reader.order([self.array], self.kept.ranges, request)
+    @property
+    def traits(self) -> Traits:
+        return replace(super().traits, plan=lambda: Plan(len(self), blocks=hdf5_blocks([self.array], self.kept.ranges)))
 
     def content(self) -> str:
         return fingerprint_files(self.files)

@@ -1,28 +1,32 @@
 """Hugging Face datasets, read from Arrow a batch at a time."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
-import numpy as np
 from torch.utils.data import IterableDataset
 
 from loaderspec._errors import DataError, suggest
-from loaderspec._formats.arrow import ArrowColumn
-from loaderspec.datasets import bucketed, stream
-from loaderspec.datasets._hub.fields import RowCollate, count_labels, find_groups, is_causal
-from loaderspec.datasets._hub.opening import open_dataset, subsampled
-from loaderspec.datasets._hub.rows import LABEL_COLUMNS, ArrowRows, FormattedRows, FormattedStream
+from loaderspec._formats import ArrowColumn
+from loaderspec.datasets import bucketed
+from loaderspec.datasets._hub import (
+    LABEL_COLUMNS,
+    ArrowRows,
+    FormattedRows,
+    FormattedStream,
+    RowCollate,
+    TokenFacts,
+    open_hub_dataset,
+    subsampled,
+)
 from loaderspec.datasets._labels import LabelNames
-from loaderspec.datasets._text.sentences import Sentences
-from loaderspec.datasets._text.tokenizers import Encoder, load_tokenizer
+from loaderspec.datasets._text import Encoder, Sentences, load_tokenizer
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._batch.padding import Padding
-from loaderspec.specs._contract.seeding import borrowed_generators
+from loaderspec.specs._contract import Stream, compared_on_resume
 
 __all__ = ["spec"]
 
 
+@compared_on_resume(but=("dataset", "tokenizer", "text_cols", "max_seq_len", "label_names", "split", "streaming"))
 def spec(
     dataset: Any,
     *,
@@ -54,7 +58,7 @@ def spec(
         collate_fn: Your own collator, such as `DataCollatorWithPadding`, which then gets the rows.
     """
     text = [text_cols] if isinstance(text_cols, str) else list(text_cols or ())
-    data = open_dataset(dataset, split, config, streaming, text, encoding)
+    data = open_hub_dataset(dataset, split, config, streaming, text, encoding)
     data = data if subsample is None else subsampled(data, subsample)
     if max_seq_len is not None and not text:
         raise DataError("max_seq_len applies to text_cols, and nothing already tokenised is truncated. Leave it out.")
@@ -63,45 +67,41 @@ def spec(
             raise DataError(f"The dataset has no column {name!r}. {suggest(name, available)}")
     tokenizer = load_tokenizer(tokenizer)
     sentences = Sentences(Encoder(tokenizer), text, max_seq_len) if text else None
-    pad_id = next(
-        (found for role in ("pad", "eos") if (found := getattr(tokenizer, f"{role}_token_id", None)) is not None), None
-    )
-    left = getattr(tokenizer, "padding_side", "right") == "left"
-    is_stream = isinstance(data, IterableDataset)
-    if not is_stream:
-        if not len(data):
-            raise DataError("The dataset has 0 rows. Check its split and filters.")
-        chosen = _chosen_columns(data, columns, bool(text))
-        if data.format["type"] != "custom" and all(
-            ArrowColumn.can_read(data.data.schema.field(name).type) for name in chosen
-        ):
-            rows = ArrowRows(data, chosen, sentences, label_names)
-            rows.pad_with(pad_id, left, bucket, max_tokens)
-            return rows.as_spec(shuffle=shuffle, drop_last=drop_last, collate_fn=collate_fn or rows.collate_fn)
-    elif bucket or max_tokens:
+    tokens, is_stream = TokenFacts.of(tokenizer), isinstance(data, IterableDataset)
+    if is_stream and (bucket or max_tokens):
         raise DataError("A stream's lengths are not known ahead, so it cannot be bucketed. Leave that out.")
-    formatted: Any = (FormattedStream if is_stream else FormattedRows)(data, columns, sentences, label_names)
-    with borrowed_generators():
-        samples = formatted.first_rows()
-    padding = Padding(tuple(find_groups(samples, pad_id, left)))
-    formatted.pad_values = padding.pad_values
-    if "labels" in padding.pad_values and collate_fn is None:
-        formatted.count_loss_tokens = partial(count_labels, is_causal(samples))
-    result = DataloaderSpec(formatted, drop_last, shuffle, collate_fn or RowCollate(padding), split_fn=padding)
+    if not is_stream and not len(data):
+        raise DataError("The dataset has 0 rows. Check its split and filters.")
+    if not is_stream and _is_plain_arrow(data, chosen := _chosen_columns(data, columns, bool(text))):
+        rows = ArrowRows(data, chosen, sentences, label_names, tokens, bucket, max_tokens)
+        return rows.as_spec(shuffle=shuffle, drop_last=drop_last, collate_fn=collate_fn or rows.collate_fn)
+    kind = FormattedStream if is_stream else FormattedRows
+    formatted = kind(data, columns, sentences, label_names, tokens, counts_labels=collate_fn is None)
     if is_stream:
-        return result._replace(dataset=stream.spec(formatted).dataset)
-    if bucket or max_tokens:
-        if "input_ids" not in available:
-            raise DataError("Bucketing needs stored input_ids. Tokenise with map, or use bucketed.spec with lengths.")
-        lengths = np.array(
-            [
-                len(ids)
-                for batch in data.with_format(None).select_columns("input_ids").iter(1000)
-                for ids in batch["input_ids"]
-            ]
-        )
-        return bucketed.spec(result, lengths=lengths, max_tokens=max_tokens, shuffle=shuffle, drop_last=drop_last)
-    return result
+        # A stream's content is not fingerprinted, so nothing else would tell one split from another.
+        formatted.options = {**formatted.options, "split": split or "train"}
+    result = DataloaderSpec(
+        Stream(formatted) if is_stream else formatted,
+        drop_last=drop_last,
+        shuffle=shuffle,
+        collate_fn=collate_fn or RowCollate(formatted.padding),
+        split_fn=formatted.padding,
+    )
+    if not (bucket or max_tokens):
+        return result
+    return bucketed.spec(result, lengths=_lengths(data), max_tokens=max_tokens, shuffle=shuffle, drop_last=drop_last)
+
+
+def _is_plain_arrow(data: Any, columns: Sequence[str]) -> bool:
+    schema = data.data.schema
+    return data.format["type"] != "custom" and all(ArrowColumn.can_read(schema.field(name).type) for name in columns)
+
+
+def _lengths(data: Any) -> list[int]:
+    if "input_ids" not in data.column_names:
+        raise DataError("Bucketing needs stored input_ids. Tokenise with map, or use bucketed.spec with lengths.")
+    batches = data.with_format(None).select_columns("input_ids").iter(1000)
+    return [len(ids) for batch in batches for ids in batch["input_ids"]]
 
 
 def _chosen_columns(data: Any, columns: Sequence[str] | None, tokenises: bool) -> list[str]:

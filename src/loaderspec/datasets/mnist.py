@@ -3,24 +3,25 @@
 import math
 import os
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torchvision.datasets import MNIST
+from torchvision.datasets.utils import download_url
 
 from loaderspec._errors import DataError
-from loaderspec._storage.downloads import fetch, find_published, missing
-from loaderspec._storage.text import open_bytes
-from loaderspec.datasets._vision.augment import Normalize
-from loaderspec.datasets._vision.dataset import MemoryImages
+from loaderspec._storage import File, Folder, fetch, find_published, missing
+from loaderspec.datasets._vision import MemoryImages, Normalize, Treatment
 from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._contract import compared_on_resume
 
 __all__ = ["spec"]
 
 _LARGEST_FILE = 8 << 30
 
 
+@compared_on_resume(but=("download", "data_subset"))
 def spec(
     path: str | os.PathLike[str],
     *,
@@ -38,29 +39,29 @@ def spec(
         data_subset: Fractions of the rows to keep, such as "0.0-0.8".
         transform: Takes each Pillow image. Floats that it returns are not scaled again.
     """
-    arrays = []
+    arrays, root = [], Folder(path)
     for kind, axes in ("images", 3), ("labels", 1):
         name = f"{'train' if train else 't10k'}-{kind}-idx{axes}-ubyte"
         names, folders = [name, f"{name}.gz", name.replace("-idx", ".idx")], ["MNIST/raw", "raw", "."]
-        if download and find_published(path, folders, names) is None:
+        if download and find_published(root, folders, names) is None:
             urls = [f"{mirror}{name}.gz" for mirror in MNIST.mirrors]
-            fetch(urls, dict(MNIST.resources)[f"{name}.gz"], Path(path).expanduser() / folders[0])
-        if (file := find_published(path, folders, names)) is None:
-            raise missing(path, f"MNIST/raw/{name}")
+            fetch(urls, root.folder(folders[0]), partial(download_url, md5=dict(MNIST.resources)[f"{name}.gz"]))
+        if (file := find_published(root, folders, names)) is None:
+            raise missing(root, f"MNIST/raw/{name}")
         arrays.append(_read_idx(file, axes))
-    dataset = MemoryImages(str(path), arrays[0][:, None], arrays[1], data_subset, None, transform)
+    dataset = MemoryImages(str(path), arrays[0][:, None], arrays[1], Treatment(data_subset, None, transform))
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=Normalize())
 
 
-def _read_idx(path: Path, axes: int) -> np.ndarray:
-    with open_bytes(path) as (_, stream):
+def _read_idx(file: File, axes: int) -> np.ndarray:
+    with file.stream() as (stream, _):
         header = stream.read(4 + 4 * axes)
         if len(header) < 4 + 4 * axes or header[:4] != bytes([0, 0, 8, axes]):
-            raise DataError(f"{path} is not an idx file of bytes with {axes} axes. Fetch it again.")
+            raise DataError(f"{file} is not an idx file of bytes with {axes} axes. Fetch it again.")
         shape = np.frombuffer(header[4:], ">u4").tolist()
         if math.prod(shape) > _LARGEST_FILE:
-            raise DataError(f"{path} claims the shape {shape}, which is over 8 GiB. Fetch it again.")
+            raise DataError(f"{file} claims the shape {shape}, which is over 8 GiB. Fetch it again.")
         data = stream.read(math.prod(shape) + 1)
     if len(data) != math.prod(shape):
-        raise DataError(f"{path} is truncated or overlong for its shape, {shape}. Fetch it again.")
+        raise DataError(f"{file} is truncated or overlong for its shape, {shape}. Fetch it again.")
     return np.frombuffer(data, np.uint8).reshape(shape)

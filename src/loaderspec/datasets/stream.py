@@ -5,11 +5,12 @@ from typing import Any
 
 from loaderspec._errors import DataError, check_count
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._runtime.stream_rows import SHUFFLE_BUFFER, Stream
+from loaderspec.specs._contract import SHUFFLE_BUFFER, Stream, compared_on_resume, fingerprint_of
 
 __all__ = ["spec"]
 
 
+@compared_on_resume(but=("iterable", "sharded", "shuffle_buffer"))
 def spec(
     iterable: Iterable[Any] | Callable[[], Iterable[Any]],
     *,
@@ -30,4 +31,6 @@ def spec(
     if isinstance(iterable, (str, bytes)) or not (isinstance(iterable, Iterable) or callable(iterable)):
         raise DataError(f"A stream is an iterable of samples or a function that returns one, not {iterable!r:.60}.")
     stream = Stream(iterable, sharded, check_count("shuffle_buffer", shuffle_buffer))
+    if stream.size is not None:
+        stream.options = {"iterable": fingerprint_of(iterable)}
     return DataloaderSpec(stream, drop_last=drop_last, shuffle=shuffle, collate_fn=collate_fn)

@@ -9,9 +9,8 @@ import torch
 
 from loaderspec._errors import DataError, check_choice, check_count
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract.dataset import BatchDataset
-from loaderspec.specs._order.base import Rows
-from loaderspec.specs._order.hashing import below, draw, make_key, uniform
+from loaderspec.specs._contract import BatchDataset, Traits
+from loaderspec.specs._order import Rows, below, draw, make_key, uniform
 
 __all__ = ["spec"]
 
@@ -58,30 +57,30 @@ def spec(
 
 
 class _Synthetic(BatchDataset):
-    def __init__(self, **options: Any) -> None:
-        self.options = options
-        self.unique = min(options["num_unique"] or options["size"], options["size"])
-        self.pooled = options["num_unique"] and 4 * self.unique * math.prod(options["shape"]) <= _LARGEST_POOL_BYTES
+    def __init__(self, **recipe: Any) -> None:
+        self.recipe = recipe
+        self.unique = min(recipe["num_unique"] or recipe["size"], recipe["size"])
+        self.pooled = recipe["num_unique"] and 4 * self.unique * math.prod(recipe["shape"]) <= _LARGEST_POOL_BYTES
         self._pool: list[np.ndarray] | None = None
 
     def __len__(self) -> int:
-        return self.options["size"]
+        return self.recipe["size"]
 
     def _make(self, indices: np.ndarray) -> list[np.ndarray]:
-        options, count = self.options, len(indices)
-        keys = draw(make_key("synthetic", options["seed"]), indices)[:, None]
-        elements = np.arange(math.prod(options["shape"]))
+        recipe, count = self.recipe, len(indices)
+        keys = draw(make_key("synthetic", recipe["seed"]), indices)[:, None]
+        elements = np.arange(math.prod(recipe["shape"]))
         # Box and Muller's transform.
         radius = np.sqrt(-2 * np.log1p(-uniform(keys, 2 * elements)))
         inputs = radius * np.cos(2 * np.pi * uniform(keys, 2 * elements + 1))
-        label_shape = options["label_shape"] if options["label_type"] == "random_int" else []
-        labels = below(~keys, np.arange(math.prod(label_shape)), options["num_classes"])
-        if options["data_type"] == "separable":
+        label_shape = recipe["label_shape"] if recipe["label_type"] == "random_int" else []
+        labels = below(~keys, np.arange(math.prod(label_shape)), recipe["num_classes"])
+        if recipe["data_type"] == "separable":
             inputs += 6 * labels - 3
         labels = labels.reshape(count, *label_shape)
-        if options["label_type"] == "classification_one_hot":
-            labels = (labels[:, None] == np.arange(options["num_classes"])).astype(np.float32)
-        return [inputs.astype(np.float32).reshape(count, *options["shape"]), labels]
+        if recipe["label_type"] == "classification_one_hot":
+            labels = (labels[:, None] == np.arange(recipe["num_classes"])).astype(np.float32)
+        return [inputs.astype(np.float32).reshape(count, *recipe["shape"]), labels]
 
     def read(self, rows: Rows) -> tuple[torch.Tensor, ...]:
         indices = rows.indices % self.unique
@@ -91,7 +90,9 @@ class _Synthetic(BatchDataset):
         return tuple(map(torch.from_numpy, arrays))
 
     def fingerprint(self) -> dict[str, Any]:
-        return self.options
+        return self.recipe
 
-    def model_options(self) -> dict[str, Any]:
-        return {"num_classes": self.options["num_classes"], "input_shape": self.options["shape"]}
+    @property
+    def traits(self) -> Traits:
+        recipe = self.recipe
+        return Traits(model_options=lambda: {"num_classes": recipe["num_classes"], "input_shape": recipe["shape"]})

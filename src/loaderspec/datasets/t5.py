@@ -2,31 +2,26 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from loaderspec._errors import DataError, check_choice, check_count
-from loaderspec._formats.records import TableReader
-from loaderspec._storage.finding import Paths
-from loaderspec.datasets._text.cerebras import check_row_count, listed_files
-from loaderspec.datasets._text.dataset import TextDataset, tensors
-from loaderspec.datasets._text.masking import lowest
-from loaderspec.datasets._text.store import Flat, Store
-from loaderspec.datasets._text.tokenizers import Encoder
+from loaderspec._formats import RecordReader
+from loaderspec._storage import Paths
+from loaderspec.datasets._store import Store
+from loaderspec.datasets._text import Encoder, TextDataset, check_row_count, listed_files, lowest, tensors
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._batch.joining import ragged_places
-from loaderspec.specs._batch.padding import group
-from loaderspec.specs._contract.dataset import IGNORED
-from loaderspec.specs._order.base import Rows
-from loaderspec.specs._order.hashing import draw
-from loaderspec.specs._order.lengths import Lengths
+from loaderspec.specs._batch import IGNORED, Batch, Ragged, Sample, group, ragged_places
+from loaderspec.specs._contract import Traits, compared_on_resume
+from loaderspec.specs._order import Lengths, Rows, draw
 
 __all__ = ["spec"]
 
 
+@compared_on_resume(but=("tokenizer", "vocab_file", "max_seq_len"))
 def spec(
     path: Paths,
     *,
@@ -60,34 +55,33 @@ def spec(
     check_choice("features", features, ("huggingface", "cerebras"))
     if not 0 < noise_density <= 0.5 or mean_span_length < 1:
         raise DataError("noise_density must be above 0 and at most 0.5, and mean_span_length at least 1.")
-    if tokenizer is not None and vocab_file is not None:
-        raise DataError("Give either tokenizer or vocab_file, not both.")
     files = listed_files(path)
-    encoder = Encoder(tokenizer) if vocab_file is None else Encoder(Path(vocab_file), do_lower=False)
+    encoder = Encoder.from_either(tokenizer, vocab_file, do_lower=None if vocab_file is None else False)
 
-    def blocks(reader: TableReader, facts: dict[str, Any]) -> Iterator[dict[str, Flat]]:
+    def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         for file, listed in files.items():
             documents, count = reader.documents([file], text_col), 0
             blank, unknown = reader.notes.total(), 0
-            for flat in _pieces(documents, encoder) if encoder.is_file else encoder.plain_ids(documents):
-                count += len(flat.lengths)
-                unknown += int((flat.values == encoder.special("unk", "<unk>")).sum()) if encoder.is_file else 0
-                yield {"ids": flat}
+            for rows in _pieces(documents, encoder) if encoder.is_file else encoder.plain_ids(documents):
+                count += len(rows)
+                unknown += int((rows.values == encoder.special("unk", "<unk>")).sum()) if encoder.is_file else 0
+                yield {"ids": rows}
             check_row_count(file, listed, count, count + reader.notes.total() - blank)
             reader.notes["pieces are not in the vocabulary"] += unknown
 
-    store = Store(list(files), ["documents", encoder.key, text_col, list(files.values())], blocks, encoding)
-    dataset = _T5(store, encoder, features, noise_density, mean_span_length)
-    dataset.cut(check_count("max_seq_len", max_seq_len, least=3), max_target_len, extra_ids, pack_sequences)
-    groups = [group(attention_mask=0, input_ids=dataset.pad_id), group(labels=IGNORED)]
-    dataset.set_batching(groups if features == "huggingface" else [], bucket, max_tokens)
+    store = Store(list(files), ["documents", encoder.key, text_col, list(files.values())], fill, encoding)
+    noise = _Noise(noise_density, mean_span_length)
+    sizes = _sizes(noise, check_count("max_seq_len", max_seq_len, least=3), max_target_len)
+    bounds = _row_bounds(store["ids"].offsets[[0, -1]] if pack_sequences else store["ids"].offsets, sizes.text)
+    sentinels = _sentinels(encoder, extra_ids, sizes.spans)
+    dataset = _T5(store, bounds, encoder, sentinels, noise, sizes, features, bucket, max_tokens)
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
 
 
-def _pieces(documents: Iterator[list[str]], encoder: Encoder) -> Iterator[Flat]:
+def _pieces(documents: Iterator[list[str]], encoder: Encoder) -> Iterator[Ragged]:
     known, unknown = encoder.vocabulary, encoder.special("unk", "<unk>")
     for texts in documents:
-        yield Flat.of([[known.get(piece, unknown) for piece in text.replace("\0", "").split()] for text in texts])
+        yield Ragged.of([[known.get(piece, unknown) for piece in text.replace("\0", "").split()] for text in texts])
 
 
 def _run_lengths(totals: np.ndarray, runs: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -99,70 +93,114 @@ def _run_lengths(totals: np.ndarray, runs: np.ndarray, keys: np.ndarray) -> np.n
     return np.diff(columns + (np.cumsum(totals) - totals)[rows], prepend=0)
 
 
+class _Noise(NamedTuple):
+    density: float
+    mean_span: float
+
+    def amounts(self, lengths: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens to drop from rows of these lengths, and the spans that they form."""
+        dropped = np.clip(np.rint(lengths * self.density), 1, np.maximum(lengths - 1, 1)).astype(np.int64)
+        spans = np.clip(np.rint(dropped / self.mean_span), 1, np.maximum(lengths - dropped, 1))
+        return dropped, spans.astype(np.int64)
+
+    def input_lengths(self, lengths: np.ndarray) -> np.ndarray:
+        dropped, spans = self.amounts(lengths)
+        return lengths - dropped + spans + 1
+
+
+class _Sizes(NamedTuple):
+    """Of a full row: the tokens of its text, its input and its target, and its spans."""
+
+    text: int
+    input: int
+    target: int
+    spans: int
+
+
+def _sizes(noise: _Noise, width: int, target_width: int | None) -> _Sizes:
+    candidates = np.arange(width - 1, 2 * width + 2)
+    text = int(candidates[np.argmax(noise.input_lengths(candidates) >= width)])
+    dropped, spans = map(int, noise.amounts(text))
+    needed = dropped + spans + 1
+    if (target_width or needed) < needed:
+        raise DataError(f"max_seq_len={width} makes targets of {needed} tokens. Raise max_target_len.")
+    return _Sizes(text, width, target_width or needed, spans)
+
+
+def _row_bounds(documents: np.ndarray, length: int) -> np.ndarray:
+    """Where rows begin when the documents between these offsets are each cut to `length`, and where the last ends."""
+    pieces = -(-np.diff(documents) // length)
+    within = ragged_places(np.zeros_like(pieces), pieces)[0]
+    return np.append(np.repeat(documents[:-1], pieces) + within * length, documents[-1])
+
+
+def _sentinels(encoder: Encoder, extra_ids: int, spans: int) -> np.ndarray:
+    known = encoder.vocabulary
+    if "<extra_id_0>" in known:
+        sentinels = [known[name] for index in range(spans) if (name := f"<extra_id_{index}>") in known]
+    else:
+        sentinels = list(range(encoder.size, encoder.size + check_count("extra_ids", extra_ids, least=0)))[::-1]
+    if len(sentinels) < spans:
+        raise DataError(f"A row has up to {spans} spans, but there are {len(sentinels)} sentinels. Raise extra_ids.")
+    return np.array(sentinels)
+
+
 class _T5(TextDataset):
     is_random = True
 
-    def __init__(self, store: Store, encoder: Encoder, features: str, density: float, span: float) -> None:
-        self.store, self.encoder, self.features, self.density, self.span = store, encoder, features, density, span
+    def __init__(
+        self,
+        store: Store,
+        bounds: np.ndarray,
+        encoder: Encoder,
+        sentinels: np.ndarray,
+        noise: _Noise,
+        sizes: _Sizes,
+        features: str,
+        bucket: bool,
+        max_tokens: int | None,
+    ) -> None:
+        self.store, self.bounds, self.encoder, self.sentinels = store, bounds, encoder, sentinels
+        self.noise, self.width, self.target_width, self.features = noise, sizes.input, sizes.target, features
+        self.options = {"max_target_len": sizes.target}
         self.pad_id, self.eos_id = encoder.special("pad", "<pad>"), encoder.special("eos", "</s>")
         if features == "cerebras":
             self.start_id = encoder.special("bos", "<s>", *(() if encoder.is_file else ("<pad>",)))
+        groups = [group(attention_mask=0, input_ids=self.pad_id), group(labels=IGNORED)]
+        super().__init__(groups if features == "huggingface" else [], bucket, max_tokens)
 
-    def _noise(self, lengths: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens to drop from rows of these lengths, and the spans that they form."""
-        dropped = np.clip(np.rint(lengths * self.density), 1, np.maximum(lengths - 1, 1)).astype(np.int64)
-        spans = np.clip(np.rint(dropped / self.span), 1, np.maximum(lengths - dropped, 1))
-        return dropped, spans.astype(np.int64)
-
-    def _input_lengths(self, lengths: Any) -> np.ndarray:
-        dropped, spans = self._noise(lengths)
-        return lengths - dropped + spans + 1
-
-    def cut(self, width: int, target_width: int | None, extra_ids: int, pack: bool) -> None:
-        candidates = np.arange(width - 1, 2 * width + 2)
-        raw = int(candidates[np.argmax(self._input_lengths(candidates) >= width)])
-        dropped, spans = map(int, self._noise(raw))
-        self.width, self.target_width = width, target_width or dropped + spans + 1
-        if self.target_width < dropped + spans + 1:
-            raise DataError(f"max_seq_len={width} makes targets of {dropped + spans + 1} tokens. Raise max_target_len.")
-        known, self.vocab_size = self.encoder.vocabulary, self.encoder.size
-        if "<extra_id_0>" in known:
-            sentinels = [known[name] for index in range(spans) if (name := f"<extra_id_{index}>") in known]
-        else:
-            self.vocab_size += check_count("extra_ids", extra_ids, least=0)
-            sentinels = list(range(self.vocab_size - 1, self.encoder.size - 1, -1))
-        if len(sentinels) < spans:
-            raise DataError(
-                f"A row has up to {spans} spans, but there are {len(sentinels)} sentinels. Raise extra_ids."
-            )
-        self.sentinels = np.array(sentinels)
-        offsets = self.store["ids"].offsets[[0, -1]] if pack else self.store["ids"].offsets
-        pieces = -(-np.diff(offsets) // raw)
-        within = ragged_places(np.zeros_like(pieces), pieces)[0]
-        self.bounds = np.append(np.repeat(offsets[:-1], pieces) + within * raw, offsets[-1])
+    @property
+    def traits(self) -> Traits:
+        first_sentinel = int(self.sentinels[0])
+        return replace(
+            super().traits,
+            count_loss_tokens=self.count_loss_tokens,
+            meanings=lambda: {"features": self.features, **self.encoder.meanings(), "extra_ids": first_sentinel},
+            model_options=lambda: {"vocab_size": max(self.encoder.size, first_sentinel + 1), "features": self.features},
+            decode=self.decode,
+        )
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
     def row_lengths(self) -> Lengths:
-        lengths = self._input_lengths(np.diff(self.bounds))
-        return Lengths(lengths, lengths)
+        return Lengths(self.noise.input_lengths(np.diff(self.bounds)))
 
-    def _corrupt(self, rows: Rows) -> tuple[Flat, Flat]:
+    def _corrupt(self, rows: Rows) -> tuple[Ragged, Ragged]:
         """Kept runs and dropped spans alternate, kept first. Returns inputs and targets, without EOS."""
         starts, keys = self.bounds[rows.indices], rows.keys
         lengths = self.bounds[rows.indices + 1] - starts
         ids = self.store["ids"].values[ragged_places(starts, lengths)[0]]
-        dropped, spans = self._noise(lengths)
+        dropped, spans = self.noise.amounts(lengths)
         kept_runs, dropped_runs = _run_lengths(lengths - dropped, spans, keys), _run_lengths(dropped, spans, ~keys)
         is_dropped = np.repeat(np.tile([False, True], len(kept_runs)), np.stack([kept_runs, dropped_runs], 1).ravel())
         sentinels = self.sentinels[ragged_places(np.zeros_like(spans), spans)[0]]
         inputs = np.insert(ids[~is_dropped], np.cumsum(kept_runs), sentinels)
         targets = np.insert(ids[is_dropped], np.cumsum(dropped_runs) - dropped_runs, sentinels)
-        return Flat(inputs, lengths - dropped + spans), Flat(targets, dropped + spans)
+        return Ragged.from_lengths(inputs, lengths - dropped + spans), Ragged.from_lengths(targets, dropped + spans)
 
-    def _ended(self, flat: Flat) -> Flat:
-        return Flat(np.insert(flat.values, np.cumsum(flat.lengths), self.eos_id), flat.lengths + 1)
+    def _ended(self, rows: Ragged) -> Ragged:
+        return Ragged.from_lengths(np.insert(rows.values, rows.offsets[1:], self.eos_id), rows.lengths + 1)
 
     def read(self, rows: Rows) -> dict[str, torch.Tensor]:
         inputs, targets = self._corrupt(rows)
@@ -183,11 +221,11 @@ class _T5(TextDataset):
             }
         )
 
-    def count_loss_tokens(self, batch: Any) -> int:
+    def count_loss_tokens(self, batch: Batch) -> int:
         is_cerebras = self.features == "cerebras"
         return int(batch["decoder_attention_mask"].sum() if is_cerebras else (batch["labels"] != IGNORED).sum())
 
-    def decode(self, sample: Any) -> str:
+    def decode(self, sample: Sample) -> str:
         return " → ".join(self.encoder.decode(sample[name]) for name in ("input_ids", "labels"))
 
     def fingerprint(self) -> dict[str, Any]:
@@ -196,9 +234,6 @@ class _T5(TextDataset):
     def locate(self, index: int) -> str:
         return self.store.place
 
-    def model_options(self) -> dict[str, Any]:
-        return {"vocab_size": self.vocab_size, "features": self.features}
 
-
-def _mask(flat: Flat, width: int | None, dtype: Any) -> np.ndarray:
-    return (np.arange(width or flat.lengths.max()) < flat.lengths[:, None]).astype(dtype)
+def _mask(rows: Ragged, width: int | None, dtype: Any) -> np.ndarray:
+    return (np.arange(width or rows.lengths.max()) < rows.lengths[:, None]).astype(dtype)

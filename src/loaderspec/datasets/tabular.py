@@ -3,22 +3,28 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from loaderspec.datasets._compat.merlin import Loader
-from loaderspec.datasets._tables.dataset import WINDOW, Categories, open_dataset
-from loaderspec.datasets._tables.transforms import (
+from loaderspec.datasets._compat import MerlinLoader
+from loaderspec.datasets._tables import (
+    WINDOW,
     Cast,
+    Categories,
     Categorify,
     EmbeddingOperator,
     FillNull,
     Flatten,
     Padding,
     Transform,
+    open_table,
 )
 from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._contract import compared_on_resume
 
 __all__ = ["Cast", "Categorify", "EmbeddingOperator", "FillNull", "Flatten", "Loader", "Padding", "spec"]
 
+Loader = MerlinLoader
 
+
+@compared_on_resume(but=("columns", "categories", "window"))
 def spec(
     path: Any,
     *,
@@ -43,5 +49,5 @@ def spec(
         window: The row groups that are shuffled together, and so held in memory, over all ranks.
         decimal: The decimal mark in a text file, for when the data leaves it in doubt.
     """
-    dataset = open_dataset(path, columns, labels, transforms, categories, window, decimal, encoding)
+    dataset = open_table(path, columns, labels, transforms, categories, window, decimal, encoding)
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)

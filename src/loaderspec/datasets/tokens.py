@@ -3,23 +3,20 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from loaderspec._errors import DataError, check_choice, check_count
-from loaderspec._formats.arrays import JoinedArray, MappedArray
-from loaderspec._formats.hdf5 import SUFFIXES, Hdf5Reader
-from loaderspec._storage.finding import Paths, find_files, fingerprint_files, name_files
-from loaderspec.datasets._data_subset import Subset
-from loaderspec.datasets._text.corpus import pydoc_corpus
-from loaderspec.datasets._text.token_files import open_tokens, read_data_params
-from loaderspec.datasets._text.tokenizers import load_tokenizer
+from loaderspec._formats import HDF5_SUFFIXES, Hdf5Reader, JoinedArray, MappedArray, hdf5_blocks
+from loaderspec._storage import Paths, find_files, name_files
+from loaderspec.datasets._data_subset import DataSubset
+from loaderspec.datasets._text import load_tokenizer, open_tokens, pydoc_corpus, read_data_params
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._batch.buffers import converted, copy_on_write
-from loaderspec.specs._contract.dataset import IGNORED, BatchDataset, Deferred
-from loaderspec.specs._order.base import Order, OrderRequest, ResizedOrder, Rows
+from loaderspec.specs._batch import IGNORED, Batch, Sample, converted, copy_on_write
+from loaderspec.specs._contract import BatchDataset, Deferred, Traits, compared_on_resume
+from loaderspec.specs._order import Plan, Rows
 
 __all__ = ["spec"]
 
@@ -28,6 +25,7 @@ _VSL_FEATURES = [*_FEATURES, "attention_span", "position_ids"]
 _tokenizer = lru_cache(maxsize=1)(load_tokenizer)
 
 
+@compared_on_resume(but=("max_seq_len", "data_subset", "num_samples", "sort_files"))
 def spec(
     path: Paths,
     *,
@@ -55,33 +53,50 @@ def spec(
         sort_files: Sort all paths together as plain text. False keeps a list's own order.
     """
     check_choice("features", features, ("huggingface", "cerebras"))
-    files = find_files(pydoc_corpus() if path == "builtin:pydoc" else path, SUFFIXES, (".npy", ".bin"))
+    files = [pydoc_corpus()] if path == "builtin:pydoc" else find_files(path, HDF5_SUFFIXES, (".npy", ".bin"))
     files = sorted(files, key=str) if sort_files else files
     reader = Hdf5Reader()
     facts: dict[str, Any] = {}
     data = JoinedArray([open_tokens(file, reader, dtype, facts) for file in files], "the tokens")
     read_data_params(files, facts)
-    dataset = (_Corpus if len(data.shape) == 1 else _Samples)(data, reader, facts, features, max_seq_len, use_vsl)
-    dataset.restrict(data_subset, num_samples)
-    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
+    asked = _Asked(max_seq_len, features, data_subset, num_samples, use_vsl)
+    return (_Corpus if len(data.shape) == 1 else _Samples)(data, facts, asked).as_spec(
+        shuffle=shuffle, drop_last=drop_last
+    )
+
+
+class _Asked(NamedTuple):
+    max_seq_len: int | None
+    features: str
+    data_subset: str | None
+    num_samples: int | None
+    use_vsl: bool
 
 
 class _Tokens(BatchDataset):
-    # Rows in the files, their length, and how far apart they start in `data`.
-    stored_rows: int
-    length: int
-    stride = 1
+    """The files hold `rows` rows of `length` tokens, which start `stride` apart in `data`."""
 
-    def __init__(self, data: JoinedArray, reader: Hdf5Reader, facts: dict[str, Any], features: str) -> None:
-        self.data, self.reader, self.facts, self.features = data, reader, facts, features
+    def __init__(
+        self, data: JoinedArray, facts: dict[str, Any], asked: _Asked, rows: int, length: int, stride: int
+    ) -> None:
+        self.data, self.facts, self.features, self.length, self.stride = data, facts, asked.features, length, stride
+        self.kept = DataSubset(asked.data_subset, rows, name_files(data.files))
+        self.num_samples = None if asked.num_samples is None else check_count("num_samples", asked.num_samples)
+        self.options = {"dtype": data.dtype.name}
         # A mapped gather is too quick to share out: more threads would only queue for the GIL.
         self.most_threads = 1 if all(isinstance(part, MappedArray) for part in data.parts) else self.most_threads
-        self.masks_loss = features == "cerebras"
-        self.place = name_files([part.path for part in data.parts])
 
-    def restrict(self, data_subset: str | None, num_samples: int | None) -> None:
-        self.kept = Subset(data_subset, self.stored_rows, self.place)
-        self.num_samples = None if num_samples is None else check_count("num_samples", num_samples)
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            count_tokens=self.count_tokens,
+            count_loss_tokens=self.count_loss_tokens,
+            masks_loss=self.features == "cerebras",
+            meanings=self._meanings,
+            model_options=self.model_options,
+            decode=self.decode,
+            plan=self._plan,
+        )
 
     def __len__(self) -> int:
         return len(self.kept)
@@ -103,28 +118,32 @@ class _Tokens(BatchDataset):
         # Widened, a batch is a dozen times the size: made ahead, it would only push the others out of the cache.
         return [Deferred(self._batch, stored[a:b]) for a, b in pairwise(accumulate(map(len, batches), initial=0))]
 
-    def count_loss_tokens(self, batch: Any) -> int:
+    def count_loss_tokens(self, batch: Batch) -> int:
         if self.features == "cerebras":
             return int(batch["attention_mask"].sum())
         return int((batch["labels"][:, 1:] != IGNORED).sum())
 
-    def count_tokens(self, batch: Any) -> int:
-        return batch["input_ids"].numel() if self.masks_loss else int(batch["attention_mask"].sum())
+    def count_tokens(self, batch: Batch) -> int:
+        return batch["input_ids"].numel() if self.features == "cerebras" else int(batch["attention_mask"].sum())
 
-    def decode(self, sample: Any) -> str | None:
+    def decode(self, sample: Sample) -> str | None:
         name, ids = self.facts.get("tokenizer"), sample["input_ids"].tolist()
         if name == "bytes":
             return bytes(ids).decode(errors="replace")
         return name and _tokenizer(name).decode(ids)
 
-    def make_order(self, request: OrderRequest) -> Order:
+    def _meanings(self) -> dict[str, Any]:
+        name = self.facts.get("tokenizer")
+        kind = name and ("bytes" if name == "bytes" else "pieces")
+        return {"features": self.features, "tokenizer": name, "kind of token": kind}
+
+    def _plan(self) -> Plan:
         starts = [range(part.start * self.stride, part.stop * self.stride, self.stride) for part in self.kept.ranges]
-        order = self.reader.order([self.data], starts, request)
-        return order if self.num_samples in (None, len(self)) else ResizedOrder(order, self.num_samples or 0)
+        return Plan(len(self), blocks=hdf5_blocks([self.data], starts), epoch_rows=self.num_samples)
 
     def fingerprint(self) -> dict[str, Any]:
         return {
-            "content": fingerprint_files([part.path for part in self.data.parts]),
+            "content": self.data.fingerprint(),
             "max_seq_len": self.length,
             "data_subset": self.kept.to_json(),
             "num_samples": self.num_samples,
@@ -141,21 +160,19 @@ class _Tokens(BatchDataset):
 class _Corpus(_Tokens):
     """Row i is the L + 1 tokens from i * L, across documents and files."""
 
-    def __init__(
-        self, data: JoinedArray, reader: Hdf5Reader, facts: Any, features: str, length: int | None, use_vsl: bool
-    ) -> None:
-        super().__init__(data, reader, facts, features)
-        if length is None:
-            raise DataError(f"{self.place} is a flat corpus, which is read in windows. Set max_seq_len.")
-        if use_vsl:
-            raise DataError(f"{self.place} is a flat corpus, but use_vsl needs packed samples. Leave it out.")
-        self.length = self.stride = check_count("max_seq_len", length)
-        self.stored_rows = (len(data) - 1) // length
-        if self.stored_rows < 1:
+    def __init__(self, data: JoinedArray, facts: dict[str, Any], asked: _Asked) -> None:
+        place = name_files(data.files)
+        if asked.max_seq_len is None:
+            raise DataError(f"{place} is a flat corpus, which is read in windows. Set max_seq_len.")
+        if asked.use_vsl:
+            raise DataError(f"{place} is a flat corpus, but use_vsl needs packed samples. Leave it out.")
+        length = check_count("max_seq_len", asked.max_seq_len)
+        if len(data) <= length:
             raise DataError(
-                f"{self.place}: the corpus has {len(data)} tokens, and one window of max_seq_len={length} needs "
+                f"{place}: the corpus has {len(data)} tokens, and one window of max_seq_len={length} needs "
                 f"{length + 1}. Lower max_seq_len or add text."
             )
+        super().__init__(data, facts, asked, rows=(len(data) - 1) // length, length=length, stride=length)
 
     def _gather(self, starts: np.ndarray) -> np.ndarray:
         return self.data.windows(starts, self.length + (self.features == "cerebras"))
@@ -189,13 +206,10 @@ def _ones(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
 class _Samples(_Tokens):
     """Rows of [features, L], with shifted labels and a loss mask."""
 
-    def __init__(
-        self, data: JoinedArray, reader: Hdf5Reader, facts: Any, features: str, length: int | None, use_vsl: bool
-    ) -> None:
-        super().__init__(data, reader, facts, features)
-        self.stored_rows, count, self.length = data.shape
-        if length not in (None, self.length):
-            raise DataError(f"{self.place} holds samples of length {self.length}, not {length}. Unset max_seq_len.")
+    def __init__(self, data: JoinedArray, facts: dict[str, Any], asked: _Asked) -> None:
+        (rows, count, length), place, use_vsl = data.shape, name_files(data.files), asked.use_vsl
+        if asked.max_seq_len not in (None, length):
+            raise DataError(f"{place} holds samples of length {length}, not {asked.max_seq_len}. Unset max_seq_len.")
         wanted = _VSL_FEATURES if use_vsl else _FEATURES
         names = facts.get("features") or {3: _FEATURES, 5: _VSL_FEATURES}.get(count, [])
         if use_vsl and count == 5 and not set(wanted) <= set(names):
@@ -203,10 +217,11 @@ class _Samples(_Tokens):
         names = ["attention_mask" if name == "loss_mask" else name for name in names]
         if len(names) != count or not set(wanted) <= set(names):
             raise DataError(
-                f"{self.place} holds {count} features ({', '.join(map(str, names)) or 'unnamed'}), but this needs "
+                f"{place} holds {count} features ({', '.join(map(str, names)) or 'unnamed'}), but this needs "
                 f"{', '.join(wanted)}. Check use_vsl, or name them under 'features' in data_params.json."
             )
         self.columns = {name: names.index(name) for name in wanted}
+        super().__init__(data, facts, asked, rows=rows, length=length, stride=1)
 
     def _gather(self, starts: np.ndarray) -> np.ndarray:
         return self.data.take(starts)

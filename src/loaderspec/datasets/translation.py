@@ -2,17 +2,12 @@
 
 from typing import Any
 
-from loaderspec._storage.finding import Paths
-from loaderspec.datasets._compat.torchlingo import (
-    BucketBatchSampler,
-    Config,
-    NMTDataset,
-    collate_fn,
-    create_dataloaders,
-)
-from loaderspec.datasets._text.pairs import Pairs, PairSource
+from loaderspec._storage import Paths
+from loaderspec.datasets._compat import BucketBatchSampler, Config, NMTDataset, collate_fn, create_dataloaders
+from loaderspec.datasets._text import Pairs, PairSource
 from loaderspec.datasets._vocabularies import SentencePieceVocab, SimpleVocab, load_vocab
 from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._contract import compared_on_resume
 
 __all__ = [
     "BucketBatchSampler",
@@ -27,6 +22,7 @@ __all__ = [
 ]
 
 
+@compared_on_resume(but=("tgt_path", "src_col", "tgt_col", "src_vocab", "tgt_vocab", "min_freq", "max_seq_len"))
 def spec(
     path: Paths,
     *,
@@ -53,9 +49,7 @@ def spec(
         bucket: When shuffling, batch rows of similar length.
         max_tokens: Cap each global batch at this many rows times its longest side.
     """
-    pairs = Pairs(PairSource(path, tgt_path, [src_col, tgt_col], encoding), max_seq_len)
-    pairs.use_vocabularies(
-        [None if vocab is None else load_vocab(vocab) for vocab in (src_vocab, tgt_vocab)], min_freq=min_freq
-    )
-    pairs.set_batching(pairs.groups, bucket, max_tokens)
+    source = PairSource(path, tgt_path, [src_col, tgt_col], encoding)
+    given = [None if vocab is None else load_vocab(vocab) for vocab in (src_vocab, tgt_vocab)]
+    pairs = Pairs(source, given, max_seq_len, min_freq=min_freq, bucket=bucket, max_tokens=max_tokens)
     return pairs.as_spec(shuffle=shuffle, drop_last=drop_last)

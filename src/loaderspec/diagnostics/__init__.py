@@ -1,1 +1,7 @@
 """Proving, inspecting and timing a spec, without a model. Only `loaderspec.verify` is public."""
+
+from loaderspec.diagnostics._bench import recommended, timings
+from loaderspec.diagnostics._inspect import batch_at, image_grid, previews, summary
+from loaderspec.diagnostics._verify import verify
+
+__all__ = ["batch_at", "image_grid", "previews", "recommended", "summary", "timings", "verify"]

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from loaderspec.specs import Loader
-from loaderspec.specs._runtime.threads import usable_cores
+from loaderspec.specs._runtime import cursor_of, usable_cores
 
 # More workers are recommended only when they are this much faster: they cost memory, and cores that training needs.
 _WORTHWHILE = 1.1
@@ -21,7 +21,7 @@ class Timing(NamedTuple):
 def timings(loader: Loader, seconds: float) -> Iterator[Timing]:
     """From the cheapest setting to the dearest."""
     cores = usable_cores()
-    counts = [0, 1] if loader._is_stream else sorted({0, 1, min(2, cores), max(1, cores // 2), cores})
+    counts = [0, 1] if cursor_of(loader).is_stream else sorted({0, 1, min(2, cores), max(1, cores // 2), cores})
     for workers, depth in [*((count, 2) for count in counts), (counts[-1], 8)]:
         options = {"num_workers": workers, "prefetch_factor": depth, "max_bad_rows": loader.max_bad_rows}
         with Loader(loader.spec, loader.global_batch_size, seed=loader.seed, **options) as timed:  # type: ignore[arg-type]

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from loaderspec.diagnostics._comparing import differing_field
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract.reading import Reader
-from loaderspec.specs._contract.seeding import borrowed_generators, seed_host
-from loaderspec.specs._order.base import Rows
+from loaderspec.specs._contract import borrowed_generators, reader_of, seed_host
+from loaderspec.specs._order import Rows
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 
@@ -19,7 +19,7 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.
 def likely_cause(spec: DataloaderSpec, rows: Rows | None, otherwise: str) -> str:
     if rows is None:
         return f"the stream owns a random generator or other state, or {otherwise}"
-    reader = Reader(spec)
+    reader = reader_of(spec.dataset, spec.collate_fn)
 
     def run(function: Any, given: Any, key: int) -> Any:
         seed_host(key)
@@ -31,7 +31,7 @@ def likely_cause(spec: DataloaderSpec, rows: Rows | None, otherwise: str) -> str
             fix = "Draw from random, numpy.random or torch, which are seeded for each row"
             return f"{_state_of('the dataset', spec.dataset)}. {fix}"
         for name, function in (
-            ("collate_fn", None if reader.batched else reader.collate_fn),
+            ("collate_fn", None if reader.batched else reader.collate_fn or default_collate),
             ("prefetch_fn", spec.prefetch_fn),
         ):
             if function is None:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loaderspec.specs._batch.trees import ARRAYS, count_rows, is_plain_list, leaves, slice_rows
-from loaderspec.specs._contract.fingerprint import digest
+from loaderspec.specs._batch import ARRAYS, count_rows, is_plain_list, leaves, slice_rows
+from loaderspec.specs._contract import digest
 
 
 class Difference(NamedTuple):

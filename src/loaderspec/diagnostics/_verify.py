@@ -12,8 +12,9 @@ from loaderspec._errors import DataError, check_count
 from loaderspec.diagnostics._causes import likely_cause
 from loaderspec.diagnostics._comparing import Difference, differing_field, first_difference, missing_row
 from loaderspec.specs import DataloaderSpec, Loader
-from loaderspec.specs._batch.trees import count_rows, slice_rows
-from loaderspec.specs._contract.reading import Step
+from loaderspec.specs._batch import count_rows, slice_rows
+from loaderspec.specs._contract import Step, Stream, traits_of
+from loaderspec.specs._runtime import cursor_of
 
 Batches = dict[int, tuple[Step, Any]]
 
@@ -59,18 +60,19 @@ class _Replay:
     def read(self, spec: DataloaderSpec, resume_after: int | None = None, **options: Any) -> Batches:
         batches = {}
         with Loader(spec, self.size, **{"rank": 0, "world_size": 1, **self.options, **options}) as loader:
-            start, last = 0, None if loader._is_stream else len(loader) - 1
+            cursor = cursor_of(loader)
+            start, last = 0, None if cursor.is_stream else len(loader) - 1
             if resume_after is not None:
                 loader.load_state_dict(json.loads(json.dumps(self.states[resume_after])))
                 start = resume_after + 1
             count = min(self.steps, self.steps if last is None else last)
             for number, batch in enumerate(islice(loader, max(0, count - start)), start):
-                batches[number] = loader._step, copy.deepcopy(batch)
+                batches[number] = cursor.step, copy.deepcopy(batch)
                 self.states.setdefault(number, loader.state_dict())
             for epoch, step in [(0, last), (1, 0)] if last is not None else ():
                 loader.seek(epoch, step)
                 batch = copy.deepcopy(next(iter(loader)))
-                batches[(last or 0) + epoch] = loader._step, batch
+                batches[(last or 0) + epoch] = cursor.step, batch
         return batches  # type: ignore[return-value]
 
     def check_all(
@@ -93,7 +95,7 @@ class _Replay:
             )
             yield "a resume"
         can_cut = all(self.rows_in(batch) == step.count for step, batch in self.expected.values())
-        if can_cut and not getattr(self.spec.dataset, "sharded", False):
+        if can_cut and not (isinstance(self.spec.dataset, Stream) and self.spec.dataset.sharded):
             for world in world_sizes:
                 ranks = [self.read(self.spec, rank=rank, world_size=world) for rank in range(world)]
                 for number in self.expected:
@@ -127,7 +129,7 @@ class _Replay:
                 )
 
     def check_split(self, number: int, step: Step, batch: Any) -> None:
-        counter = getattr(self.spec.dataset, "count_rows", count_rows)
+        counter = traits_of(self.spec.dataset).count_rows or count_rows
         for pieces in sorted({1, min(2, step.count), min(3, step.count)}):
             given = copy.deepcopy(batch)
             parts = list(self.spec.split_fn(given, pieces))

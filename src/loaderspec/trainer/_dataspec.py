@@ -5,7 +5,7 @@ from typing import Any
 
 from composer.core import DataSpec
 
-from loaderspec.callbacks._reduction import LoaderData
+from loaderspec.callbacks._plugin import LoaderData
 from loaderspec.specs import Loader
 
 
@@ -24,8 +24,6 @@ def to_dataspec(
     """
     if not isinstance(loader, Loader):
         raise TypeError(f"to_dataspec takes a Loader, not {type(loader).__name__}. Use Loader(spec, batch_size).")
-    # Composer shows callbacks the Loader alone, so that is where SpecCallback finds the rest.
-    data = loader.__dict__.get("_adapter") or LoaderData(loader)
+    data = LoaderData.of(loader) or LoaderData(loader)
     data.row_counter, data.token_counter = count_rows or data.row_counter, count_loss_tokens or data.token_counter
-    loader.__dict__["_adapter"] = data
     return data

@@ -10,8 +10,9 @@ from composer.utils import dist, ensure_tuple, format_name_with_dist
 
 from loaderspec._errors import DataError
 from loaderspec.callbacks import SpecCallback
-from loaderspec.callbacks._reduction import LoaderData
+from loaderspec.callbacks._plugin import LoaderData
 from loaderspec.specs import DataloaderSpec, Loader
+from loaderspec.specs._runtime import cursor_of
 from loaderspec.trainer._checkpoints import with_safe_saver
 from loaderspec.trainer._dataspec import to_dataspec
 
@@ -118,16 +119,16 @@ class Trainer(composer.Trainer):
                 raise DataError("Several evaluation specs need labels. Pass a dict: {label: spec}.")
             return given
         evaluators = []
-        for label, source in labelled.items():
-            data = self._eval_data(source)
+        for label, item in labelled.items():
+            data = self._eval_data(item)
             # Composer takes a stream without a length to be endless, unless it is given a limit.
-            unlimited = subset_num_batches == -1 and isinstance(data, LoaderData) and data.dataloader._is_stream
-            unlimited = unlimited and not getattr(data.dataloader.dataset, "is_endless", False)
+            source = cursor_of(data.dataloader).source if isinstance(data, LoaderData) else None
+            is_open_ended = source is not None and source.steps is None and not source.traits.is_endless
             evaluators.append(
                 Evaluator(
                     label=label,
                     dataloader=data,
-                    subset_num_batches=2**31 if unlimited and data.dataloader._source.stream.size is None else None,
+                    subset_num_batches=2**31 if is_open_ended and subset_num_batches == -1 else None,
                     device_eval_microbatch_size=self._eval_microbatch_size,
                 )
             )

@@ -1,0 +1,1 @@
+"""Other projects' YAML files, each translated into ours."""

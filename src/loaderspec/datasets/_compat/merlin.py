@@ -9,16 +9,14 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from loaderspec import specs
 from loaderspec._errors import DataError, check_count
-from loaderspec._storage.memo import Memo
-from loaderspec.datasets._tables.batches import Schema
-from loaderspec.datasets._tables.dataset import Table, open_dataset
-from loaderspec.datasets._tables.sources import MemoryTable
-from loaderspec.specs._batch.trees import ragged_pairs
+from loaderspec.datasets._tables import WINDOW, MemoryTable, Schema, Table, open_table
+from loaderspec.specs import DataloaderSpec, Loader
+from loaderspec.specs._batch import ragged_pairs
+from loaderspec.specs._runtime import cursor_of
 
 
-class Loader(IterableDataset[Any]):
+class MerlinLoader(IterableDataset[Any]):
     """Batches of `(features, labels)` with Merlin's arguments. It is its own iterator.
 
     Args:
@@ -50,14 +48,14 @@ class Loader(IterableDataset[Any]):
         self.global_size, self.global_rank, self.drop_last = global_size or 1, global_rank or 0, drop_last
         self.parts_per_chunk, self.transforms = check_count("parts_per_chunk", parts_per_chunk), transforms
         self.device = (0 if device is None else device) if torch.cuda.is_available() else "cpu"
-        if isinstance(dataset, specs.DataloaderSpec):
+        if isinstance(dataset, DataloaderSpec):
             base = dataset.dataset
             if not isinstance(base, Table) or labels is not None:
                 raise DataError("Pass a tabular spec, with its labels given to it.")
-            self.dataset = base.like(base.table, base.names, [*base.transforms, *(transforms or ())])
+            window = base.window.size * parts_per_chunk
+            self.dataset = base.like(transforms=[*base.transforms, *(transforms or ())], window=window)
         else:
-            self.dataset = open_dataset(dataset, None, labels, transforms)
-        self.dataset.window *= parts_per_chunk
+            self.dataset = open_table(dataset, None, labels, transforms, window=WINDOW * parts_per_chunk)
         self._maps: list[Callable[[Any, Any], Any]] = []
         self._rebuild()
 
@@ -66,21 +64,21 @@ class Loader(IterableDataset[Any]):
         self._batches: Iterator[Any] | None = None
         self._peeked: list[Any] = []
 
-    def _loader_of(self, dataset: Table, shuffle: bool, rank: int, size: int) -> specs.Loader:
+    def _loader_of(self, dataset: Table, shuffle: bool, rank: int, size: int) -> Loader:
         spec = dataset.as_spec(shuffle=shuffle, drop_last=self.drop_last)
-        return specs.Loader(spec, self.batch_size * size, rank=rank, world_size=size, device=self.device)
+        return Loader(spec, self.batch_size * size, rank=rank, world_size=size, device=self.device)
 
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> "Loader":
+    def __iter__(self) -> "MerlinLoader":
         self.stop()
         self._start()
         return self
 
     def _start(self) -> Iterator[Any]:
         if self.shuffle and self.seed_fn is not None:
-            self._loader._seed = int(self.seed_fn())
+            cursor_of(self._loader).given_seed = int(self.seed_fn())
         self._batches = iter(self._loader)
         return self._batches
 
@@ -109,23 +107,22 @@ class Loader(IterableDataset[Any]):
         self._loader.stop()
         self._batches, self._peeked = None, []
 
-    def __enter__(self) -> "Loader":
+    def __enter__(self) -> "MerlinLoader":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def epochs(self, epochs: int = 1) -> "Loader":
+    def epochs(self, epochs: int = 1) -> "MerlinLoader":
         """A loader that makes this many passes as one stream, so a batch may straddle two."""
         if check_count("epochs", epochs) == self.dataset.passes:
             return self
         other = copy.copy(self)
-        other.dataset, other._maps = copy.copy(self.dataset), list(self._maps)
-        other.dataset.passes, other.dataset.blocks = epochs, Memo(self.dataset.blocks.capacity)
+        other.dataset, other._maps = self.dataset.like(passes=epochs), list(self._maps)
         other._rebuild()
         return other
 
-    def map(self, fn: Callable[[Any, Any], Any]) -> "Loader":
+    def map(self, fn: Callable[[Any, Any], Any]) -> "MerlinLoader":
         """Replace each batch by `fn(features, labels)`."""
         self._maps.append(fn)
         self._peeked = [fn(*batch) for batch in self._peeked]
@@ -134,7 +131,7 @@ class Loader(IterableDataset[Any]):
     def make_tensors(self, df: Any, use_row_lengths: bool = False) -> Iterator[Any]:
         """The batches of one DataFrame, which is left as it is. With `use_row_lengths`, a list column has
         `name__lengths` in place of `name__offsets`."""
-        dataset = self.dataset.like(MemoryTable(df), self.dataset.names, self.dataset.transforms)
+        dataset = self.dataset.like(MemoryTable(df))
         for batch in self._loader_of(dataset, False, 0, 1):
             for part in batch if use_row_lengths else ():
                 for key in ragged_pairs(part) if isinstance(part, dict) else ():
@@ -157,7 +154,7 @@ class Loader(IterableDataset[Any]):
                 f"Expected a schema, such as input_schema.select_by_name([...]), not {type(schema).__name__}."
             )
         names = list(getattr(schema, "column_names", schema))
-        self.dataset = self.dataset.like(self.dataset.table, names, self.dataset.transforms)
+        self.dataset = self.dataset.like(columns=names)
         self._rebuild()
 
     @property
@@ -174,6 +171,10 @@ class Loader(IterableDataset[Any]):
         warnings.warn("`schema` is deprecated; use `input_schema`.", DeprecationWarning, stacklevel=2)
         self.input_schema = schema
 
-    cat_names = property(lambda self: self.dataset.tagged("categorical"))
-    cont_names = property(lambda self: self.dataset.tagged("continuous"))
-    label_names = property(lambda self: self.dataset.label_names)
+    def _tagged(self, tag: str) -> list[str]:
+        described = self.dataset.source.described
+        return [name for name in self.dataset.names if name in described and tag in described[name].tags]
+
+    cat_names = property(lambda self: self._tagged("categorical"))
+    cont_names = property(lambda self: self._tagged("continuous"))
+    label_names = property(lambda self: self.dataset.label_columns)

@@ -13,11 +13,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from loaderspec._errors import DataError, check_count
-from loaderspec._formats.records import TABLE_SUFFIXES, TableReader
-from loaderspec.datasets._text.pairs import Pairs, PairSource
+from loaderspec._formats import TABLE_SUFFIXES, RecordReader
+from loaderspec._storage import File
+from loaderspec.datasets._text import Pairs, PairSource
 from loaderspec.datasets._vocabularies import SentencePieceVocab, load_vocab
-from loaderspec.specs._batch.padding import Group, PadCollate, Padding
-from loaderspec.specs._order.base import Rows
+from loaderspec.specs._batch import Group, PadCollate, PaddedFields
+from loaderspec.specs._order import Rows
 
 _DEFAULTS = {
     **{"pad_token": "<pad>", "unk_token": "<unk>", "sos_token": "<sos>", "eos_token": "<eos>"},
@@ -86,7 +87,7 @@ class NMTDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
             _setting(eos_idx, config, "eos_idx"),
         )
         self._source = PairSource(data_file, None, [self.src_col, self.tgt_col], "utf-8")
-        names = TableReader().column_names(self.data_file, self._source.columns)
+        names = RecordReader().column_names(File(data_file), self._source.columns)
         self.has_tokenized = self.src_tok_col in names and self.tgt_tok_col in names
         self._use(src_vocab, tgt_vocab)
 
@@ -97,8 +98,7 @@ class NMTDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         if self.has_tokenized:
             choices = zip(vocabularies, source.columns, (self.src_tok_col, self.tgt_tok_col))
             source.columns = [raw if isinstance(vocab, SentencePieceVocab) else split for vocab, raw, split in choices]
-        self._pairs = Pairs(source, self.max_length)
-        self._pairs.use_vocabularies(vocabularies, self._config)
+        self._pairs = Pairs(source, vocabularies, self.max_length, config=self._config)
 
     src_vocab = property(lambda self: self._pairs.src_vocab, lambda self, vocab: self._use(vocab, self.tgt_vocab))
     tgt_vocab = property(lambda self: self._pairs.tgt_vocab, lambda self, vocab: self._use(self.src_vocab, vocab))
@@ -107,7 +107,7 @@ class NMTDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
 
     @cached_property
     def _sentences(self) -> list[list[str]]:
-        blocks = list(self._source.blocks(TableReader()))
+        blocks = list(self._source.blocks(RecordReader()))
         return [[text for block in blocks for text in block[side]] for side in range(2)]
 
     def __len__(self) -> int:
@@ -118,7 +118,7 @@ class NMTDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
 
     def __getitems__(self, indices: list[int]) -> list[tuple[torch.Tensor, torch.Tensor]]:
         chosen, sides = np.array(indices), []
-        for stored, batch in zip(self._pairs.sides, self._pairs.read(Rows(chosen, chosen, 0))):
+        for stored, batch in zip(self._pairs.sides, self._pairs.read(Rows.keyed_by_index(chosen))):
             lengths = stored.bounds(chosen)[1] + 2
             if self._eos_idx is not None:
                 batch[torch.from_numpy(lengths > self.max_length), -1] = self._eos_idx
@@ -131,7 +131,7 @@ def collate_fn(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`(src, tgt)`, each padded on the right to its own longest row."""
     pad = _setting(pad_idx, config, "pad_idx")
-    source, target = PadCollate(Padding((Group((("0", pad), ("1", pad))),)))(batch)
+    source, target = PadCollate(PaddedFields((Group((("0", pad), ("1", pad))),)))(batch)
     return source, target
 
 

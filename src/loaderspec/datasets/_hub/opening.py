@@ -3,19 +3,16 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from loaderspec._errors import DataError, import_extra, listing, suggest
-from loaderspec._formats.cell_types import as_parquet
-from loaderspec._formats.records import DELIMITED_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES, TABLE_SUFFIXES, with_gzip
-from loaderspec._storage.finding import find_split_files
-from loaderspec._storage.text import format_suffix
+from loaderspec._formats import DELIMITED_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES, TABLE_SUFFIXES, as_parquet
+from loaderspec._storage import VALIDATION_NAMES, File, Folder, entries_of, find_split_files, with_compression
 
 _BUILDERS = {**dict.fromkeys(JSON_SUFFIXES, "json"), **dict.fromkeys(PARQUET_SUFFIXES, "parquet"), ".arrow": "arrow"}
 
 
-def open_dataset(
+def open_hub_dataset(
     source: Any, split: str | None, config: str | None, streaming: bool, text: Sequence[str], encoding: str
 ) -> Any:
     datasets = import_extra("datasets", "text")
@@ -27,18 +24,22 @@ def open_dataset(
         except Exception as error:
             cause = str(error.__cause__ or error).strip().splitlines()[0]
             raise DataError(f"Cannot load the dataset {source}: {cause} Check the path or name.") from error
-    if isinstance(source, dict):
-        if split is None and len(source) > 1 and "train" not in source:
-            raise DataError(f"The dataset has the splits {listing(source)}. Set split.")
-        split = split or ("train" if "train" in source else next(iter(source)))
-        if split not in source:
-            raise DataError(f"The dataset has no split {split!r}. {suggest(split, source)}")
-        return source[split]
-    if not isinstance(source, (datasets.Dataset, datasets.IterableDataset)):
+    if not isinstance(source, (dict, datasets.Dataset, datasets.IterableDataset)):
         raise DataError(f"Expected a Hugging Face dataset, a path or a Hub name, not {type(source).__name__}.")
-    if split is not None:
-        raise DataError(f"This dataset has no splits, so split={split!r} cannot apply. Leave it out.")
-    return source
+    return _split_of(source, split)
+
+
+def _split_of(data: Any, split: str | None) -> Any:
+    if not isinstance(data, dict):
+        if split is not None:
+            raise DataError(f"This dataset has no splits, so split={split!r} cannot apply. Leave it out.")
+        return data
+    if split is None and len(data) > 1 and "train" not in data:
+        raise DataError(f"The dataset has the splits {listing(data)}. Set split.")
+    split = split or ("train" if "train" in data else next(iter(data)))
+    if split not in data:
+        raise DataError(f"The dataset has no split {split!r}. {suggest(split, data)}")
+    return data[split]
 
 
 def _load(
@@ -51,32 +52,32 @@ def _load(
     encoding: str,
 ) -> tuple[Any, str | None]:
     """The dataset, and the split that is still to be picked from it."""
-    paths = [Path(entry).expanduser() for entry in (source if isinstance(source, (list, tuple)) else [source])]
-    if all((path / "state.json").is_file() or (path / "dataset_dict.json").is_file() for path in paths):
-        saved = [open_dataset(datasets.load_from_disk(str(path)), split, None, False, text, encoding) for path in paths]
+    folders = [Folder(entry) for entry in entries_of(source)]
+    if all(folder.file("state.json").exists() or folder.file("dataset_dict.json").exists() for folder in folders):
+        saved = [_split_of(datasets.load_from_disk(str(folder)), split) for folder in folders]
         return saved[0] if len(saved) == 1 else datasets.concatenate_datasets(saved), None
     if not isinstance(source, (list, tuple)):
-        [path] = paths
-        is_name = re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", str(source)) and not path.exists()
-        if path.is_dir() and split and (tables := _split_tables(path, split)):
-            source, split = tables, None
-        elif (is_name and not path.name.lower().endswith((*TABLE_SUFFIXES, ".txt"))) or (path.is_dir() and split):
+        [folder] = folders
+        is_local = folder.exists() or File(source).exists() or folder.name.lower().endswith((*TABLE_SUFFIXES, ".txt"))
+        is_name = re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", str(source)) and not is_local
+        if folder.exists() and split and (tables := _split_tables(folder, split)):
+            source, split = list(map(str, tables)), None
+        elif is_name or (folder.exists() and split):
             return datasets.load_dataset(str(source), config, split=split, streaming=streaming), None
-    files = find_split_files(source, (*TABLE_SUFFIXES, ".arrow"), with_gzip(".txt"))
-    builder = _BUILDERS.get(format_suffix(files[0]), "text")
-    if format_suffix(files[0]) in DELIMITED_SUFFIXES:
+    files = find_split_files(source, (*TABLE_SUFFIXES, ".arrow"), with_compression(".txt"))
+    builder = _BUILDERS.get(files[0].suffix, "text")
+    if files[0].suffix in DELIMITED_SUFFIXES:
         builder, files = "parquet", [as_parquet(files, text, text, None, encoding)]
-    return datasets.load_dataset(
-        builder, data_files=list(map(str, files)), split=split or "train", streaming=streaming
-    ), None
+    paths = [file.local_path() for file in files]
+    return datasets.load_dataset(builder, data_files=paths, split=split or "train", streaming=streaming), None
 
 
-def _split_tables(folder: Path, split: str) -> list[Path]:
+def _split_tables(folder: Folder, split: str) -> list[File]:
     """A split's CSV and TSV files, which the library's own reader would misread."""
-    tables = [file for file in sorted(folder.rglob("*")) if format_suffix(file) in DELIMITED_SUFFIXES]
-    names = {"validation", "valid", "val", "dev"}
-    names = names if split in names else {split.lower()}
-    chosen = [file for file in tables if names & set(re.split(r"[^a-z0-9]", str(file.relative_to(folder)).lower()))]
+    below = {file.parts_below(folder) or (): file for file in folder.files(recursive=True)}
+    tables = {parts: below[parts] for parts in sorted(below) if below[parts].suffix in DELIMITED_SUFFIXES}
+    names = set(VALIDATION_NAMES) if split in VALIDATION_NAMES else {split.lower()}
+    chosen = [file for parts, file in tables.items() if names & set(re.split(r"[^a-z0-9]", "/".join(parts).lower()))]
     if tables and not chosen:
         raise DataError(f"{folder} has no table named for the split {split!r}. Name the file to read.")
     return chosen

@@ -1,30 +1,23 @@
 """A table's columns as NumPy arrays, or as values with offsets, without changing any value."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from loaderspec._errors import DataError
-from loaderspec._formats.arrow import is_list, is_number, is_text, list_offsets
-from loaderspec.specs._batch.joining import ragged_places
+from loaderspec._formats import is_list, is_number, is_text, list_offsets
+from loaderspec.specs._batch import Ragged
+
+Column = np.ndarray | Ragged
+Columns = dict[str, Column]
 
 
-class Lists(NamedTuple):
-    values: np.ndarray
-    offsets: np.ndarray
-
-
-Column = np.ndarray | Lists
-
-
-def plain_array(array: Any) -> Any:
-    array = (
-        (array.chunk(0) if array.num_chunks == 1 else array.combine_chunks())
-        if isinstance(array, pa.ChunkedArray)
-        else array
-    )
+def plain_array(array: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """In one chunk, and not dictionary-encoded."""
+    if isinstance(array, pa.ChunkedArray):
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
 
 
@@ -34,7 +27,7 @@ def nulls_error(name: str) -> DataError:
     )
 
 
-def to_column(name: str, array: Any, shape: tuple[int, ...] | None) -> Column:
+def to_column(name: str, array: pa.Array, shape: tuple[int, ...] | None) -> Column:
     """`shape` is what a schema file fixes for a list."""
     levels = []
     while is_list(array.type):
@@ -65,10 +58,10 @@ def to_column(name: str, array: Any, shape: tuple[int, ...] | None) -> Column:
             f"Column {name!r} holds lists of lists. Add a Flatten transform for it, or leave it out of columns."
         )
     offsets = levels[0][0].astype(np.int64)
-    return Lists(values.reshape(-1, *sizes[1:]), offsets - offsets[0])
+    return Ragged(values.reshape(-1, *sizes[1:]), offsets - offsets[0])
 
 
-def _type_error(name: str, kind: Any) -> DataError:
+def _type_error(name: str, kind: pa.DataType) -> DataError:
     if is_text(kind) or pa.types.is_binary(kind) or pa.types.is_large_binary(kind):
         fix = "Add a Categorify transform for it"
     elif pa.types.is_null(kind):
@@ -81,21 +74,11 @@ def _type_error(name: str, kind: Any) -> DataError:
 
 
 def take(column: Column, rows: np.ndarray) -> Column:
-    if isinstance(column, np.ndarray):
-        return column.take(rows, axis=0)
-    starts = column.offsets.take(rows)
-    places, offsets = ragged_places(starts, column.offsets[1:].take(rows) - starts)
-    return Lists(column.values.take(places, axis=0), offsets)
+    return column.take(rows) if isinstance(column, Ragged) else column.take(rows, axis=0)
 
 
 def joined(stretches: Sequence[tuple[Any, int, int]]) -> Column:
     """A copy of rows `start` to `stop` of each column, end to end."""
-    if isinstance(stretches[0][0], np.ndarray):
-        return np.concatenate([column[start:stop] for column, start, stop in stretches])
-    values, offsets, total = [], [np.zeros(1, np.int64)], 0
-    for column, start, stop in stretches:
-        first, last = column.offsets[start], column.offsets[stop]
-        values.append(column.values[first:last])
-        offsets.append(column.offsets[start + 1 : stop + 1] + (total - first))
-        total += last - first
-    return Lists(np.concatenate(values), np.concatenate(offsets))
+    if isinstance(stretches[0][0], Ragged):
+        return Ragged.joined(stretches)
+    return np.concatenate([column[start:stop] for column, start, stop in stretches])

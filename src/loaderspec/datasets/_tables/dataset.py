@@ -1,283 +1,31 @@
 """A table's rows as `(features, labels)`."""
 
 import copy
-import json
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, check_count, listing, suggest
-from loaderspec._formats.arrays import group_by
-from loaderspec._storage.cache import cached
-from loaderspec._storage.finding import cache_key
-from loaderspec._storage.memo import Memo
-from loaderspec._storage.text import read_json
-from loaderspec.datasets._tables.batches import Schema, collate_rows, schema_of_columns, to_columns, to_tensors
-from loaderspec.datasets._tables.columns import Column, Lists, joined, nulls_error, plain_array, take, to_column
-from loaderspec.datasets._tables.merlin_schema import Described
-from loaderspec.datasets._tables.sources import open_table
-from loaderspec.datasets._tables.transforms import (
-    FIRST_ID,
-    BatchTransform,
-    Categorify,
-    ColumnTransform,
-    FillNull,
-    leaf_values,
-)
-from loaderspec.datasets._tables.window import Lazy, PieceRows, WindowOrder
-from loaderspec.specs._batch.trees import ragged_pairs, row_of, slice_rows
-from loaderspec.specs._contract.dataset import BatchDataset
-from loaderspec.specs._contract.fingerprint import digest
-from loaderspec.specs._contract.seeding import seed_host
-from loaderspec.specs._order.base import Order, OrderRequest, ResizedOrder, Rows
-from loaderspec.specs._order.hashing import draw
+from loaderspec._storage import File, read_json
+from loaderspec.datasets._labels import LABEL_FIELDS
+from loaderspec.datasets._tables.batches import Schema, schema_of_columns, to_columns, to_tensors
+from loaderspec.datasets._tables.columns import Columns
+from loaderspec.datasets._tables.decoding import Decoder
+from loaderspec.datasets._tables.sources import TableSource, open_source
+from loaderspec.datasets._tables.transforms import FIRST_ID, BatchTransform, Categorify, ColumnTransform, settings_of
+from loaderspec.datasets._tables.window import Window
+from loaderspec.specs._batch import Batch, Ragged, collate_ragged
+from loaderspec.specs._contract import BatchDataset, Traits, digest, seed_host
+from loaderspec.specs._order import Blocks, Plan, Rows
 
 WINDOW = 16
 Categories = Mapping[str, Sequence[Any]] | str | os.PathLike[str] | None
 
 
-class Table(BatchDataset):
-    collate_fn = staticmethod(collate_rows)
-    # Merlin's `epochs`: passes that are joined into one.
-    passes = 1
-
-    def __init__(self, table: Any, columns: Sequence[str] | None, labels: Sequence[str] | None, window: int) -> None:
-        self.table, self.window = table, window
-        self.described: dict[str, Described] = table.described or {}
-        stored = table.schema.names
-        tagged = [name for name, found in self.described.items() if "target" in found.tags]
-        self.label_names = list(tagged if labels is None else labels)
-        default = list(self.described) or [name for name in stored if not name.startswith("__index_level_")]
-        self.names = list(dict.fromkeys([*(default if columns is None else columns), *self.label_names]))
-        for name in self.names:
-            if stored.count(name) != 1:
-                problem = (
-                    f"has no column {name!r}. {suggest(name, stored)}" if name not in stored else f"repeats {name!r}."
-                )
-                raise DataError(f"{table.place} {problem}")
-        if not self.names or not len(self):
-            raise DataError(f"{table.place} has {len(self)} rows and {len(self.names)} columns to read. Check it.")
-        table.check(self.names, chosen=columns is not None or bool(self.described))
-        self.blocks = Memo(4)
-
-    def __len__(self) -> int:
-        return int(self.table.bounds[-1])
-
-    def use_transforms(self, transforms: Sequence[Any], given: Mapping[str, Sequence[Any]] | None) -> None:
-        if wrong := [
-            item for item in transforms if not (isinstance(item, (ColumnTransform, BatchTransform)) or callable(item))
-        ]:
-            raise TypeError(f"A transform is one of tabular's or a function of the features, not {wrong[0]!r}.")
-        self.transforms = list(transforms)
-        self.steps: dict[str, list[ColumnTransform]] = {name: [] for name in self.names}
-        self.categories: dict[str, list[str]] = {}
-        for transform in (copy.copy(item) for item in transforms if isinstance(item, ColumnTransform)):
-            for name in set(transform.columns or ()) - set(self.names):
-                raise DataError(
-                    f"{type(transform).__name__} names {name!r}, which is not read. {suggest(name, self.names)}"
-                )
-            names = transform.columns or [name for name in self.names if transform.suits(self._empty(name).type)]
-            if isinstance(transform, Categorify):
-                if given and transform.columns is None:
-                    # The training data's columns: here one of them may look like numbers.
-                    names = [name for name in self.names if name in given and name not in self.categories]
-                for name in names if not given and transform.columns is None else ():
-                    if hint := self._numbers_hint(name):
-                        warnings.warn(f"Categorify takes {name!r} as text.{hint} Name it to confirm.", stacklevel=4)
-                found = {
-                    name: list(map(str, given[name])) if given and name in given else self._learn(name)
-                    for name in names
-                }
-                transform.categories = {name: pa.array(values, pa.large_string()) for name, values in found.items()}
-                self.categories |= found
-            for name in names:
-                self.steps[name].append(transform)
-        self.batch_steps = [item for item in transforms if not isinstance(item, ColumnTransform)]
-        self.learned = {"categories": self.categories or None}
-        self.empty = {name: self._checked(name) for name in self.names}
-
-    def like(self, table: Any, names: Sequence[str], transforms: Sequence[Any]) -> "Table":
-        """Other rows, columns or transforms, with this table's schema file, categories and labels."""
-        table = copy.copy(table)
-        table.described = self.described
-        other = Table(table, names, [name for name in self.label_names if name in names], self.window)
-        other.use_transforms(transforms, self.categories)
-        other.passes = self.passes
-        return other
-
-    def _transformed(self, name: str, array: Any) -> Any:
-        array = plain_array(array)
-        for step in self.steps[name]:
-            try:
-                array = step.apply(name, array)
-            except pa.ArrowException as error:
-                raise DataError(
-                    f"{type(step).__name__} cannot take column {name!r} of {array.type}: {error}"
-                ) from error
-        return array
-
-    def _empty(self, name: str) -> Any:
-        return self._transformed(name, pa.array([], self.table.schema.field(name).type))
-
-    def _shape(self, name: str) -> tuple[int, ...] | None:
-        return self.described[name].shape if name in self.described else None
-
-    def _checked(self, name: str) -> Column:
-        """The column with no rows, which shows at once whether it can be read."""
-        try:
-            column = to_column(name, self._empty(name), self._shape(name))
-            is_filled = any(isinstance(step, (FillNull, Categorify)) for step in self.steps[name])
-            if (
-                isinstance(column, np.ndarray)
-                and column.dtype.kind != "f"
-                and not is_filled
-                and self.table.has_nulls(name)
-            ):
-                raise nulls_error(name)
-        except DataError as error:
-            raise DataError(f"{self.table.place}: {error}{self._numbers_hint(name)}") from None
-        return column
-
-    def _numbers_hint(self, name: str) -> str:
-        odd = (self.table.schema.field(name).metadata or {}).get(b"odd", b"").decode()
-        return odd and f" It looks like numbers, but {odd}."
-
-    def _learn(self, name: str) -> list[str]:
-        def scan() -> list[str]:
-            found: set[str] = set()
-            for block in range(len(self.table.bounds) - 1):
-                values = leaf_values(self._transformed(name, self.table.read(block, [name])[name]))
-                distinct = pc.unique(values.filter(pc.invert(values.is_null(nan_is_null=True))))
-                found.update(Categorify.comparable(distinct).to_pylist())
-            return sorted(found)
-
-        if not hasattr(self.table, "files") or self.steps[name] or name in self.table.partitions:
-            return scan()
-
-        def build(folder: Path) -> None:
-            (folder / "values.json").write_text(json.dumps(scan()))
-
-        folder = cached("categories", [cache_key(self.table.files), name], build)
-        return json.loads((folder / "values.json").read_text())
-
-    def decode_block(self, block: int) -> dict[str, Column]:
-        arrays = self.table.read(block, self.names)
-        try:
-            return {name: to_column(name, self._transformed(name, arrays[name]), self._shape(name)) for name in arrays}
-        except DataError as error:
-            raise DataError(f"{self.table.locate(int(self.table.bounds[block]))} onward: {error}") from error
-
-    def make_order(self, request: OrderRequest) -> Order:
-        order = Order(len(self), request)
-        if request.shuffle and len(self.table.bounds) > 2:
-            order = WindowOrder(self.table.bounds, self.window, request, self.decode_block)
-            # For reads by index, as a mixture or a worker makes them.
-            self.blocks.capacity = 2 * self.window + 2
-        return order if self.passes == 1 else ResizedOrder(order, self.passes * len(self))
-
-    def _block(self, block: int) -> Lazy:
-        return self.blocks.get(block, lambda: Lazy(partial(self.decode_block, block)))
-
-    def _gather(self, rows: Rows) -> dict[str, Column]:
-        if isinstance(rows, PieceRows) and "indices" not in vars(rows):
-            for piece in [piece for piece, _, _ in rows.stretches[1:]] + rows.upcoming:
-                piece.start()
-            stretches = [(piece.get(), start, stop) for piece, start, stop in rows.stretches]
-            return {name: joined([(piece[name], a, b) for piece, a, b in stretches]) for name in self.names}
-        bounds, indices = self.table.bounds, rows.indices
-        groups = group_by(bounds.searchsorted(indices, "right") - 1)
-        if len(indices) > 1 and (np.diff(indices) == 1).all():
-            if groups[-1][0] + 2 < len(bounds):
-                self._block(groups[-1][0] + 1).start()
-            spans = [(self._block(at).get(), *(indices[slots[[0, -1]]] - bounds[at] + [0, 1])) for at, slots in groups]
-            return {name: joined([(block[name], a, b) for block, a, b in spans]) for name in self.names}
-        parts = []
-        for at, slots in groups:
-            block, within = self._block(at).get(), indices[slots] - bounds[at]
-            parts.append(({name: take(column, within) for name, column in block.items()}, len(slots)))
-        if len(parts) == 1:
-            return parts[0][0]
-        order = np.concatenate([slots for _, slots in groups]).argsort()
-        return {name: take(joined([(part[name], 0, size) for part, size in parts]), order) for name in self.names}
-
-    @property
-    def runs_user_code(self) -> bool:
-        return not all(isinstance(step, BatchTransform) for step in self.batch_steps)
-
-    is_random = runs_user_code  # type: ignore[assignment]
-
-    def read(self, rows: Rows) -> tuple[dict[str, Any], Any]:
-        features = self._gather(rows)
-        labels = to_tensors({name: features.pop(name) for name in self.label_names})
-        for step in self.batch_steps:
-            features = step.apply(features) if isinstance(step, BatchTransform) else _call(step, features, rows)
-        return to_tensors(features), next(iter(labels.values())) if len(labels) == 1 else labels or None
-
-    def samples(self, rows: Rows) -> list[Any]:
-        def sample(part: Any) -> Any:
-            if not isinstance(part, dict):
-                return row_of(part, 0)
-            return {
-                key: value if key.endswith("__values") else value[0]
-                for key, value in part.items()
-                if key not in ragged_pairs(part)
-            }
-
-        batch = self.read(rows)
-        return [tuple(map(sample, slice_rows(batch, at, at + 1, len(rows)))) for at in range(len(rows))]
-
-    def stored_schema(self) -> Schema:
-        return schema_of_columns(self.empty)
-
-    def batch_schema(self, batch: Any) -> Schema:
-        features, labels = batch
-        return schema_of_columns(
-            to_columns(features | (labels if isinstance(labels, dict) else dict(zip(self.label_names, [labels]))))
-        )
-
-    def tagged(self, tag: str) -> list[str]:
-        return [name for name in self.names if name in self.described and tag in self.described[name].tags]
-
-    def fingerprint(self) -> dict[str, Any]:
-        return {
-            "content": self.table.content(),
-            "columns": listing(self.names, 1000),
-            "categories": digest(str(self.categories)),
-        }
-
-    def locate(self, index: int) -> str:
-        return self.table.locate(index)
-
-    def model_options(self) -> dict[str, Any]:
-        sizes = {name: found.cardinality for name, found in self.described.items() if found.cardinality}
-        sizes |= {name: FIRST_ID + len(values) for name, values in self.categories.items()}
-        first = np.zeros(1, np.int64)
-        features = to_columns(self.read(Rows(first, first, 0))[0])
-        dense = {
-            name: column for name, column in features.items() if name not in sizes and not isinstance(column, Lists)
-        }
-        return {
-            "cardinalities": {name: sizes[name] for name in features if name in sizes},
-            "continuous": {name: int(column.size) for name, column in dense.items()},
-        }
-
-
-def _call(function: Callable[[Any], Any], features: dict[str, Column], rows: Rows) -> dict[str, Column]:
-    seed_host(int(draw(rows.epoch_key, rows.positions[:1])[0]))
-    result = function(to_tensors(features))
-    if not isinstance(result, Mapping):
-        raise DataError(f"The transform {function!r} returned {type(result).__name__}. Return the dict of features.")
-    return to_columns(result)
-
-
-def open_dataset(
+def open_table(
     path: Any,
     columns: Sequence[str] | None,
     labels: str | Sequence[str] | None,
@@ -286,13 +34,138 @@ def open_dataset(
     window: int = WINDOW,
     decimal: str | None = None,
     encoding: str = "utf-8",
-) -> Table:
+) -> "Table":
     columns, labels = ([names] if isinstance(names, str) else names for names in (columns, labels))
     # Categories in a text file stay as they are written: 7 and 007 differ.
     text = [name for item in transforms or () if isinstance(item, Categorify) for name in item.columns or ()]
-    given = read_json(Path(categories)) if isinstance(categories, (str, os.PathLike)) else categories
+    given = read_json(File(categories)) if isinstance(categories, (str, os.PathLike)) else categories
     hints = list(dict.fromkeys([*(columns or ()), *(labels or ()), *text]))
-    table = open_table(path, hints, [*text, *(given or ())], decimal, encoding)
-    dataset = Table(table, columns, labels, check_count("window", window))
-    dataset.use_transforms(transforms or (), given)
-    return dataset
+    source = open_source(path, hints, [*text, *(given or ())], decimal, encoding)
+    return Table(source, columns, labels, transforms or (), given or {}, check_count("window", window))
+
+
+class Table(BatchDataset):
+    """An epoch is `passes` passes over the rows, as for Merlin's `epochs`."""
+
+    collate_fn = staticmethod(collate_ragged)
+
+    def __init__(
+        self,
+        source: TableSource,
+        columns: Sequence[str] | None,
+        labels: Sequence[str] | None,
+        transforms: Sequence[Any],
+        categories: Mapping[str, Sequence[Any]],
+        window: int,
+        passes: int = 1,
+    ) -> None:
+        self.source, self.transforms, self.passes = source, list(transforms), passes
+        tagged = [name for name, found in source.described.items() if "target" in found.tags]
+        self.label_columns = list(tagged if labels is None else labels)
+        self.names = _checked_names(source, columns, self.label_columns)
+        for item in transforms:
+            if not (isinstance(item, (ColumnTransform, BatchTransform)) or callable(item)):
+                raise TypeError(f"A transform is one of tabular's or a function of the features, not {item!r}.")
+        self.batch_steps = [item for item in transforms if not isinstance(item, ColumnTransform)]
+        column_steps = [item for item in transforms if isinstance(item, ColumnTransform)]
+        self.decoder = Decoder(source, self.names, column_steps, categories)
+        self.categories, self.window = self.decoder.categories, Window(source.bounds, self.decoder, window)
+        self.options = {"labels": self.label_columns, "transforms": list(map(settings_of, transforms))}
+
+    def like(self, source: TableSource | None = None, columns: Sequence[str] | None = None, **changes: Any) -> "Table":
+        """This table with other arguments, but its own schema file, categories and labels."""
+        source, columns = copy.copy(source or self.source), self.names if columns is None else columns
+        source.described = self.source.described
+        labels = [name for name in self.label_columns if name in columns]
+        kept = {"transforms": self.transforms, "window": self.window.size, "passes": self.passes}
+        return Table(source, columns, labels, categories=self.categories, **{**kept, **changes})
+
+    def __len__(self) -> int:
+        return int(self.source.bounds[-1])
+
+    @property
+    def runs_user_code(self) -> bool:
+        return not all(isinstance(step, BatchTransform) for step in self.batch_steps)
+
+    def read(self, rows: Rows) -> Batch:
+        features = self.window.gather(rows)
+        labels = to_tensors({name: features.pop(name) for name in self.label_columns})
+        for step in self.batch_steps:
+            features = step.apply(features) if isinstance(step, BatchTransform) else _call(step, features, rows)
+        return to_tensors(features), next(iter(labels.values())) if len(labels) == 1 else labels or None
+
+    @property
+    def traits(self) -> Traits:
+        blocks = Blocks(self.source.bounds, self.window.size)
+        return Traits(
+            learned={"categories": self.categories or None},
+            model_options=self.model_options,
+            stored_schema=self.stored_schema,
+            batch_schema=self._batch_schema,
+            label_columns=self.label_columns,
+            plan=lambda: Plan(
+                len(self), blocks=blocks, epoch_rows=None if self.passes == 1 else self.passes * len(self)
+            ),
+            values_of=self._values_of,
+        )
+
+    def stored_schema(self) -> Schema:
+        return schema_of_columns(self.decoder.empty)
+
+    def _batch_schema(self, batch: Batch) -> Schema:
+        features, labels = batch
+        labels = labels if isinstance(labels, dict) else dict(zip(self.label_columns, [labels]))
+        return schema_of_columns(to_columns(features | labels))
+
+    def _values_of(self, name: str) -> np.ndarray | None:
+        """Also of a column that batches leave out, such as an id to group by."""
+        stored = self.source.schema
+        if name not in stored.names and name in (*LABEL_FIELDS, "1") and len(self.label_columns) == 1:
+            [name] = self.label_columns
+        if stored.names.count(name) != 1 or pa.types.is_nested(stored.field(name).type):
+            return None
+        self.source.check([name], chosen=True)
+        return np.concatenate([array.to_numpy(zero_copy_only=False) for array in self.decoder.scan(name)])
+
+    def model_options(self) -> dict[str, Any]:
+        sizes = {name: found.cardinality for name, found in self.source.described.items() if found.cardinality}
+        sizes |= {name: FIRST_ID + len(values) for name, values in self.categories.items()}
+        features = to_columns(self.read(Rows.keyed_by_index(np.zeros(1, np.int64)))[0])
+        dense = {name: column for name, column in features.items() if not isinstance(column, Ragged)}
+        return {
+            "cardinalities": {name: sizes[name] for name in features if name in sizes},
+            "continuous": {name: int(column.size) for name, column in dense.items() if name not in sizes},
+        }
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {
+            "content": self.source.fingerprint(),
+            "columns": listing(self.names, 1000),
+            "categories": digest(str(self.categories)),
+        }
+
+    def locate(self, index: int) -> str:
+        return self.source.locate(index)
+
+
+def _checked_names(source: TableSource, columns: Sequence[str] | None, labels: Sequence[str]) -> list[str]:
+    stored = source.schema.names
+    default = list(source.described) or [name for name in stored if not name.startswith("__index_level_")]
+    names = list(dict.fromkeys([*(default if columns is None else columns), *labels]))
+    for name in names:
+        if name not in stored:
+            raise DataError(f"{source.place} has no column {name!r}. {suggest(name, stored)}")
+        if stored.count(name) > 1:
+            raise DataError(f"{source.place} repeats {name!r}.")
+    if not names or not source.bounds[-1]:
+        raise DataError(f"{source.place} has {source.bounds[-1]} rows and {len(names)} columns to read. Check it.")
+    source.check(names, chosen=columns is not None or bool(source.described))
+    return names
+
+
+def _call(function: Callable[[Any], Any], features: Columns, rows: Rows) -> Columns:
+    seed_host(int(rows.keys[0]))
+    result = function(to_tensors(features))
+    if not isinstance(result, Mapping):
+        raise DataError(f"The transform {function!r} returned {type(result).__name__}. Return the dict of features.")
+    return to_columns(result)

@@ -3,11 +3,10 @@
 import codecs
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError
-from loaderspec._storage.text import read_json, read_pieces
+from loaderspec._storage import Folder, read_json, read_pieces
 
 _TOKEN = re.compile(r"""#[^\n]*|("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[{}]|[^\s{}:,;"'#\[\]]+)""")
 _DEEPEST_NESTING = 32
@@ -20,23 +19,25 @@ class Described(NamedTuple):
     cardinality: int | None
 
 
-def read_schema(folder: Path) -> dict[str, Described] | None:
-    places = [parent / name for name in (".merlin/schema.json", "schema.pbtxt") for parent in (folder, folder.parent)]
-    path = next((place for place in places if place.is_file()), None)
-    if path is None:
+def read_schema(folder: Folder) -> dict[str, Described] | None:
+    places = [
+        parent.file(name) for name in (".merlin/schema.json", "schema.pbtxt") for parent in (folder, folder.parent)
+    ]
+    file = next((place for place in places if place.exists()), None)
+    if file is None:
         return None
     try:
-        if path.suffix == ".json":
-            features = read_json(path)["feature"]
+        if file.suffix == ".json":
+            features = read_json(file)["feature"]
         else:
-            tokens = (token for token in _TOKEN.findall("".join(read_pieces(path))) if token)
+            tokens = (token for token in _TOKEN.findall("".join(read_pieces(file))) if token)
             features = [_as_json(feature) for feature in _message(tokens, 0)["feature"]]
         return {feature["name"]: _describe(feature) for feature in features}
     except DataError:
         raise
     except Exception as error:
         raise DataError(
-            f"{path} is not a Merlin schema ({type(error).__name__}: {error}). Mend or remove it."
+            f"{file} is not a Merlin schema ({type(error).__name__}: {error}). Mend or remove it."
         ) from error
 
 

@@ -3,37 +3,71 @@
 import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 
 from loaderspec._errors import DataError, listing
-from loaderspec._formats.arrow import is_list, is_text
-from loaderspec._formats.cell_types import as_parquet
-from loaderspec._formats.records import DELIMITED_SUFFIXES, PARQUET_SUFFIXES, open_parquet, with_gzip
-from loaderspec._storage.finding import find_files, fingerprint_files, name_files, natural
-from loaderspec._storage.text import format_suffix
+from loaderspec._formats import DELIMITED_SUFFIXES, PARQUET_SUFFIXES, ParquetShard, Shards, as_parquet, is_list, is_text
+from loaderspec._storage import (
+    File,
+    Folder,
+    cache_key,
+    entries_of,
+    find_files,
+    fingerprint_files,
+    name_files,
+    natural,
+    with_compression,
+)
 from loaderspec.datasets._tables.merlin_schema import Described, read_schema
-from loaderspec.specs._contract.fingerprint import digest
+from loaderspec.specs._contract import digest
+from loaderspec.specs._order import part_of
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-def open_table(source: Any, hints: Sequence[str], text: Sequence[str], decimal: str | None, encoding: str) -> Any:
-    if not isinstance(source, (str, os.PathLike, list, tuple)):
-        return MemoryTable(source)
-    files = find_files(source, PARQUET_SUFFIXES, with_gzip(*DELIMITED_SUFFIXES), recursive=True, key=natural)
-    is_delimited = [format_suffix(file) in (*DELIMITED_SUFFIXES, ".txt") for file in files]
+class TableSource(Protocol):
+    """Block i is rows `bounds[i]` to `bounds[i + 1]`. `described` is what a Merlin schema file says."""
+
+    place: str
+    schema: pa.Schema
+    bounds: np.ndarray
+    described: dict[str, Described]
+
+    def check(self, columns: Sequence[str], chosen: bool) -> None:
+        """That all files agree on `columns`, and unless the user has `chosen` those, have no others."""
+
+    def has_nulls(self, name: str) -> bool:
+        """As far as can be told without reading the rows."""
+
+    def read(self, block: int, columns: Sequence[str]) -> dict[str, pa.Array | pa.ChunkedArray]: ...
+
+    def locate(self, row: int) -> str: ...
+
+    def fingerprint(self) -> str: ...
+
+    def cache_key(self, name: str) -> object | None:
+        """Names what is derived from a column, if that is worth keeping."""
+
+
+def open_source(
+    path: Any, hints: Sequence[str], text: Sequence[str], decimal: str | None, encoding: str
+) -> TableSource:
+    if not isinstance(path, (str, os.PathLike, list, tuple)):
+        return MemoryTable(path)
+    files = find_files(path, PARQUET_SUFFIXES, with_compression(*DELIMITED_SUFFIXES), recursive=True, key=natural)
+    is_delimited = [file.suffix in (*DELIMITED_SUFFIXES, ".txt") for file in files]
     if len(set(is_delimited)) > 1:
-        raise DataError(f"{name_files(files)} mixes Parquet and text files. Read them as a mixture of two specs.")
-    first = Path(source if isinstance(source, (str, os.PathLike)) else source[0]).expanduser().absolute()
-    folder = first if first.is_dir() else files[0].parent
+        raise DataError(f"{name_files(files)} mixes Parquet and text files. Read them as a concat of two specs.")
+    first = entries_of(path)[0]
+    named = Folder(first).absolute()
+    folder = named if named.exists() else files[0].parent
     # Below the folder that was named; for a glob or a list, wherever the path has them.
-    root = first if first.is_dir() and all(file.is_relative_to(first) for file in files) else Path(files[0].anchor)
-    partitions = {} if first.is_file() and len(files) == 1 else _partitions(files, root)
+    root = named if named.exists() and all(file.parts_below(named) for file in files) else None
+    partitions = {} if File(first).exists() and len(files) == 1 else _partitions(files, root)
     if not is_delimited[0]:
         return ParquetTable(files, files, folder, partitions)
     if partitions:
@@ -41,9 +75,9 @@ def open_table(source: Any, hints: Sequence[str], text: Sequence[str], decimal: 
     return ParquetTable([as_parquet(files, hints, text, decimal, encoding)], files, folder, {})
 
 
-def _partitions(files: Sequence[Path], root: Path) -> dict[str, Any]:
+def _partitions(files: Sequence[File], root: Folder | None) -> dict[str, pa.Array]:
     """Hive's `key=value` folders: each key's value for every file."""
-    found = [dict(part.split("=", 1) for part in file.relative_to(root).parts[:-1] if "=" in part) for file in files]
+    found = [dict(part.split("=", 1) for part in file.parent.parts_below(root) or () if "=" in part) for file in files]
     columns = {}
     for key in dict.fromkeys(key for keys in found for key in keys):
         if missing := [file for file, keys in zip(files, found) if key not in keys]:
@@ -55,7 +89,7 @@ def _partitions(files: Sequence[Path], root: Path) -> dict[str, Any]:
     return columns
 
 
-def _essence(kind: Any) -> str:
+def _essence(kind: pa.DataType) -> str:
     """A type, less what differs between writers of the same data."""
     if pa.types.is_dictionary(kind):
         return _essence(kind.value_type)
@@ -65,77 +99,54 @@ def _essence(kind: Any) -> str:
 
 
 class ParquetTable:
-    def __init__(self, files: list[Path], sources: list[Path], folder: Path, partitions: dict[str, Any]) -> None:
-        self.files, self.sources, self.place = files, sources, name_files(sources)
-        self.described: dict[str, Described] | None = read_schema(folder)
-        self.footers, self.schemas = [], []
-        for path in files:
-            with open_parquet(path) as file:
-                self.footers.append(file.metadata)
-                self.schemas.append(file.schema_arrow)
-        self.partitions = {key: values for key, values in partitions.items() if key not in self.schemas[0].names}
-        self.schema = pa.schema([*self.schemas[0], *((key, values.type) for key, values in self.partitions.items())])
-        # From the row groups, since some writers leave the footer's total at 0.
-        groups = [
-            (at, group, footer.row_group(group).num_rows)
-            for at, footer in enumerate(self.footers)
-            for group in range(footer.num_row_groups)
-        ]
-        self.groups = np.array([group for group in groups if group[2]], np.int64).reshape(-1, 3)
-        self.bounds = np.cumsum([0, *self.groups[:, 2]])
+    """Parquet `files`, which are the user's own `originals` or were converted from them."""
+
+    def __init__(
+        self, files: list[File], originals: list[File], folder: Folder, partitions: dict[str, pa.Array]
+    ) -> None:
+        self.originals, self.place = originals, name_files(originals)
+        self.described = read_schema(folder) or {}
+        self.shards = Shards([ParquetShard(file) for file in files])
+        self.bounds = self.shards.block_bounds()
+        stored = self.shards.parts[0].schema
+        self.partitions = {key: values for key, values in partitions.items() if key not in stored.names}
+        self.schema = pa.schema([*stored, *((key, values.type) for key, values in self.partitions.items())])
 
     def check(self, columns: Sequence[str], chosen: bool) -> None:
-        """That all files agree on `columns`, and unless the user has `chosen` those, have no others."""
-        first = {field.name: _essence(field.type) for field in self.schemas[0]}
-        for path, schema in zip(self.files[1:], self.schemas[1:]):
-            theirs = {field.name: _essence(field.type) for field in schema}
-            for name in columns if chosen else {**first, **theirs}:
-                if first.get(name) != theirs.get(name) and not name.startswith("__index_level_"):
+        first, *others = self.shards.parts
+        expected = {field.name: _essence(field.type) for field in first.schema}
+        for shard in others:
+            found = {field.name: _essence(field.type) for field in shard.schema}
+            for name in columns if chosen else {**expected, **found}:
+                if expected.get(name) != found.get(name) and not name.startswith("__index_level_"):
                     raise DataError(
-                        f"Schemas disagree on column {name!r}: {first.get(name, 'absent')} in {self.files[0]}, but "
-                        f"{theirs.get(name, 'absent')} in {path}. Rewrite one, or leave it out of columns."
+                        f"Schemas disagree on column {name!r}: {expected.get(name, 'absent')} in {first.file}, but "
+                        f"{found.get(name, 'absent')} in {shard.file}. Rewrite one, or leave it out of columns."
                     )
 
     def has_nulls(self, name: str) -> bool:
-        """As far as the first file's statistics tell."""
-        footer = self.footers[0]
-        places = [at for at in range(footer.num_columns) if footer.schema.column(at).path == name]
-        statistics = [
-            footer.row_group(group).column(at).statistics for at in places for group in range(footer.num_row_groups)
-        ]
-        return any(found is not None and found.null_count for found in statistics)
+        return self.shards.parts[0].has_nulls(name)
 
-    def read(self, block: int, columns: Sequence[str]) -> dict[str, Any]:
-        at, group, rows = self.groups[block].tolist()
-        stored = [name for name in columns if name not in self.partitions]
-        try:
-            with open_parquet(
-                self.files[at], metadata=self.footers[at], page_checksum_verification=True, pre_buffer=False
-            ) as file:
-                table = file.read_row_group(group, stored, use_threads=False)
-            if len(table) != rows:
-                raise OSError(f"it holds {len(table)} rows, not {rows}")
-        except (OSError, pa.ArrowException) as error:
-            raise DataError(
-                f"{self.files[at]}: row group {group} is corrupt ({str(error).strip()}). Write the file again."
-            ) from error
-        return {name: table[name] if name in stored else pa.repeat(self.partitions[name][at], rows) for name in columns}
+    def read(self, block: int, columns: Sequence[str]) -> dict[str, pa.Array | pa.ChunkedArray]:
+        first, stop = self.bounds[block : block + 2].tolist()
+        shard, row = self.shards.find(first)
+        table = shard.take_block(row, [name for name in columns if name not in self.partitions])
+        own = {key: values[part_of(self.shards.bounds, first)] for key, values in self.partitions.items()}
+        return {name: pa.repeat(own[name], stop - first) if name in own else table[name] for name in columns}
 
     def locate(self, row: int) -> str:
-        if self.files != self.sources:
-            return f"{self.place}, data row {row}"
-        block = int(self.bounds.searchsorted(row, "right")) - 1
-        at, group, _ = self.groups[block]
-        return f"{self.files[at]}, row group {group}, row {row - self.bounds[block]}"
+        return self.shards.locate(row) if self.shards.files == self.originals else f"{self.place}, data row {row}"
 
-    def content(self) -> str:
-        return digest(
-            [fingerprint_files(self.sources), {key: values.to_pylist() for key, values in self.partitions.items()}]
-        )
+    def fingerprint(self) -> str:
+        partitions = {key: values.to_pylist() for key, values in self.partitions.items()}
+        return digest([fingerprint_files(self.originals), partitions])
+
+    def cache_key(self, name: str) -> object | None:
+        return None if name in self.partitions else [cache_key(self.shards.files), name]
 
 
 class MemoryTable:
-    described, place = None, "The table"
+    """An Arrow table or a DataFrame, as one block."""
 
     def __init__(self, table: Any) -> None:
         try:
@@ -146,6 +157,8 @@ class MemoryTable:
             raise DataError(
                 f"Expected a path, an Arrow table or a DataFrame whose columns each have one type: {error}"
             ) from error
+        self.place = "The table"
+        self.described: dict[str, Described] = {}
         self.schema, self.bounds = self.table.schema, np.array([0, len(self.table)])
 
     def check(self, columns: Sequence[str], chosen: bool) -> None:
@@ -154,11 +167,14 @@ class MemoryTable:
     def has_nulls(self, name: str) -> bool:
         return self.table[name].null_count > 0
 
-    def read(self, block: int, columns: Sequence[str]) -> dict[str, Any]:
+    def read(self, block: int, columns: Sequence[str]) -> dict[str, pa.Array | pa.ChunkedArray]:
         return {name: self.table[name] for name in columns}
 
     def locate(self, row: int) -> str:
         return f"row {row} of the table"
 
-    def content(self) -> str:
+    def fingerprint(self) -> str:
         return digest(self.table.take(np.arange(0, len(self.table), max(1, len(self.table) // 1024))).to_pydict())
+
+    def cache_key(self, name: str) -> object | None:
+        return None

@@ -9,22 +9,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, check_count, suggest
-from loaderspec._formats.arrow import is_list, is_number, is_text, list_offsets
-from loaderspec.datasets._tables.columns import Column, Lists, plain_array, take
+from loaderspec._formats import is_list, is_number, is_text, list_offsets
+from loaderspec._storage import File
+from loaderspec.datasets._tables.columns import Column, plain_array, take
+from loaderspec.specs._batch import Ragged
 
 NULL_ID, UNKNOWN_ID, FIRST_ID = 1, 2, 3
 
 
-def leaf_type(kind: Any) -> Any:
+def leaf_type(kind: pa.DataType) -> pa.DataType:
     return leaf_type(kind.value_type) if is_list(kind) or pa.types.is_dictionary(kind) else kind
 
 
-def leaf_values(array: Any) -> Any:
+def leaf_values(array: pa.Array) -> pa.Array:
     array = plain_array(array)
     return leaf_values(array.flatten()) if is_list(array.type) else array
 
 
-def _on_leaves(array: Any, function: Callable[[Any], Any]) -> Any:
+def _on_leaves(array: pa.Array, function: Callable[[pa.Array], pa.Array]) -> pa.Array:
     if not is_list(array.type):
         return function(array)
     values, nulls = _on_leaves(plain_array(array.values), function), array.is_null() if array.null_count else None
@@ -39,12 +41,22 @@ class Transform:
         self.columns = [columns] if isinstance(columns, str) else None if columns is None else list(columns)
 
 
+def settings_of(transform: object) -> object:
+    """What tells a transform from another, for the check on resume. A function stands for itself."""
+    if not isinstance(transform, Transform):
+        return transform
+    settings = {
+        name: str(value) if isinstance(value, pa.DataType) else value for name, value in vars(transform).items()
+    }
+    return [type(transform).__name__, settings]
+
+
 class ColumnTransform(Transform):
-    def suits(self, kind: Any) -> bool:
+    def suits(self, kind: pa.DataType) -> bool:
         """Whether it applies to a column of this type when it names none."""
         return True
 
-    def apply(self, name: str, array: Any) -> Any:
+    def apply(self, name: str, array: pa.Array) -> pa.Array:
         raise NotImplementedError
 
 
@@ -55,12 +67,12 @@ class FillNull(ColumnTransform):
         super().__init__(columns)
         self.value = value
 
-    def suits(self, kind: Any) -> bool:
+    def suits(self, kind: pa.DataType) -> bool:
         leaf = leaf_type(kind)
         return pa.types.is_null(leaf) or (is_text(leaf) if isinstance(self.value, str) else is_number(leaf))
 
-    def apply(self, name: str, array: Any) -> Any:
-        def fill(values: Any) -> Any:
+    def apply(self, name: str, array: pa.Array) -> pa.Array:
+        def fill(values: pa.Array) -> pa.Array:
             if pa.types.is_null(values.type):
                 return pa.repeat(self.value, len(values))
             if pa.types.is_floating(values.type):
@@ -68,7 +80,7 @@ class FillNull(ColumnTransform):
                 return pa.array(np.where(np.isnan(numbers), numbers.dtype.type(self.value), numbers))
             return values.fill_null(pa.scalar(self.value).cast(values.type)) if values.null_count else values
 
-        def without_null_lists(lists: Any) -> Any:
+        def without_null_lists(lists: pa.Array) -> pa.Array:
             if not is_list(lists.type):
                 return fill(lists)
             if not lists.null_count and pa.types.is_fixed_size_list(lists.type):
@@ -86,18 +98,18 @@ class Categorify(ColumnTransform):
         super().__init__(columns)
         self.categories: dict[str, Any] = {}
 
-    def suits(self, kind: Any) -> bool:
+    def suits(self, kind: pa.DataType) -> bool:
         return is_text(leaf_type(kind)) or pa.types.is_binary(leaf_type(kind))
 
-    def apply(self, name: str, array: Any) -> Any:
-        def number(values: Any) -> Any:
+    def apply(self, name: str, array: pa.Array) -> pa.Array:
+        def number(values: pa.Array) -> pa.Array:
             ids = pc.add(pc.index_in(self.comparable(values), self.categories[name]).cast(pa.int64()), FIRST_ID)
             return pc.if_else(values.is_null(nan_is_null=True), NULL_ID, ids.fill_null(UNKNOWN_ID))
 
         return _on_leaves(array, number)
 
     @staticmethod
-    def comparable(values: Any) -> Any:
+    def comparable(values: pa.Array) -> pa.Array:
         """As text, so that a saved map is JSON and fits a file in which the column has another width."""
         return values.cast(pa.large_string())
 
@@ -109,8 +121,8 @@ class Cast(ColumnTransform):
         super().__init__(columns)
         self.dtype = pa.from_numpy_dtype(np.dtype(dtype))
 
-    def apply(self, name: str, array: Any) -> Any:
-        def cast(values: Any) -> Any:
+    def apply(self, name: str, array: pa.Array) -> pa.Array:
+        def cast(values: pa.Array) -> pa.Array:
             is_time = pa.types.is_temporal(values.type)
             return (values.view(pa.int32() if values.type.bit_width == 32 else pa.int64()) if is_time else values).cast(
                 self.dtype
@@ -125,10 +137,10 @@ class Flatten(ColumnTransform):
     def __init__(self, columns: str | Sequence[str] | None = None) -> None:
         super().__init__(columns)
 
-    def suits(self, kind: Any) -> bool:
+    def suits(self, kind: pa.DataType) -> bool:
         return is_list(kind) and is_list(kind.value_type)
 
-    def apply(self, name: str, array: Any) -> Any:
+    def apply(self, name: str, array: pa.Array) -> pa.Array:
         while self.suits(array.type):
             offsets = pa.array(list_offsets(array.values)[list_offsets(array)].astype(np.int64))
             array = pa.LargeListArray.from_arrays(offsets, array.values.values, mask=array.is_null())
@@ -154,15 +166,15 @@ class Padding(BatchTransform):
         self.size, self.value = check_count("padding_size", padding_size), padding_value
 
     def apply(self, features: dict[str, Column]) -> dict[str, Column]:
-        for name in self.columns or [name for name, column in features.items() if isinstance(column, Lists)]:
+        for name in self.columns or [name for name, column in features.items() if isinstance(column, Ragged)]:
             column = _named(features, name)
-            if not isinstance(column, Lists):
+            if not isinstance(column, Ragged):
                 raise DataError(f"Padding names {name!r}, which is not a list of varying length. Leave it out.")
             if column.values.dtype.kind != "f" and np.array(self.value).astype(column.values.dtype) != self.value:
                 raise DataError(
                     f"Column {name!r} holds {column.values.dtype}, so it cannot be padded with {self.value}."
                 )
-            used = np.arange(self.size) < np.diff(column.offsets)[:, None]
+            used = np.arange(self.size) < column.lengths[:, None]
             dense = np.full((*used.shape, *column.values.shape[1:]), self.value, column.values.dtype)
             dense[used] = column.values[(column.offsets[:-1, None] + np.arange(self.size))[used]]
             features[name] = dense
@@ -202,7 +214,7 @@ class EmbeddingOperator(BatchTransform):
 
     def apply(self, features: dict[str, Column]) -> dict[str, Column]:
         column = _named(features, self.key)
-        ids = column.values if isinstance(column, Lists) else column
+        ids = column.values if isinstance(column, Ragged) else column
         if ids.dtype.kind not in "iu":
             raise DataError(f"Column {self.key!r} holds {ids.dtype}, not ids. Add a Cast transform for it.")
         if self.ids is None:
@@ -219,7 +231,10 @@ class EmbeddingOperator(BatchTransform):
             )
         vectors = np.asarray(take(self.table, np.where(known, rows, 0)))
         vectors[~known] = self.unknown
-        return {**features, self.name: Lists(vectors, column.offsets.copy()) if isinstance(column, Lists) else vectors}
+        return {
+            **features,
+            self.name: Ragged(vectors, column.offsets.copy()) if isinstance(column, Ragged) else vectors,
+        }
 
 
 class _LengthError(DataError, AssertionError):
@@ -232,6 +247,6 @@ def _array(source: Any, mmap: bool) -> np.ndarray:
     if not isinstance(source, (str, os.PathLike)):
         raise DataError(f"Expected a NumPy array or a .npy file's path, not {type(source).__name__}.")
     try:
-        return np.load(source, mmap_mode="r" if mmap else None, allow_pickle=False)
+        return np.load(File(source).local_path(), mmap_mode="r" if mmap else None, allow_pickle=False)
     except (OSError, ValueError, EOFError) as error:
         raise DataError(f"{source} cannot be read as a .npy array: {error}. Check the file.") from error

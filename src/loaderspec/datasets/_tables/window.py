@@ -1,32 +1,35 @@
-"""The window of row groups behind a shuffled table.
+"""The decoded blocks behind a table's batches.
 
-A piece of a row group is shuffled once, when it is decoded, so that a batch is only slices of pieces. Planned steps
-hold their pieces, and nothing else does: a piece is freed as soon as its last batch has been read.
+In a block order, a piece of a block is shuffled once, when it is decoded, so that a batch is only slices of pieces.
+The data is kept with the piece, and so is freed once its last batch has been read. Other reads share small caches.
 """
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from loaderspec.datasets._tables.columns import take
-from loaderspec.specs._order.base import OrderRequest, Rows, Share
-from loaderspec.specs._order.blocks import BlockOrder
-from loaderspec.specs._order.permutation import sorted_permutation
-from loaderspec.specs._runtime.threads import run_in_background
+from loaderspec._storage import Memo
+from loaderspec.datasets._tables.columns import Columns, joined, take
+from loaderspec.specs._order import Piece, PieceRows, Rows, group_by, part_of
+from loaderspec.specs._runtime import run_in_background
+
+_BLOCKS_KEPT_IN_ORDER = 4
+# A lane comes back to its first block. One this small costs less to remember than to decode again.
+_SMALL_BLOCK_ROWS = 8192
 
 
-class Lazy:
-    """A value that is computed once, by whichever thread first needs it."""
+class _Lazy:
+    """Columns that are computed once, by whichever thread first needs them."""
 
-    def __init__(self, compute: Callable[[], Any]) -> None:
-        self._compute: Callable[[], Any] | None = compute
+    def __init__(self, compute: Callable[[], Columns]) -> None:
+        self._compute: Callable[[], Columns] | None = compute
         self._lock, self._is_started = threading.Lock(), False
 
-    def get(self) -> Any:
+    def get(self) -> Columns:
         with self._lock:
             if self._compute is not None:
                 self._is_started = True
@@ -40,61 +43,56 @@ class Lazy:
             run_in_background(lambda: (lazy := wanted()) is None or lazy.get())
 
 
-class PieceRows(Rows):
-    """Rows given as stretches of pieces. Their indices are worked out only if asked for."""
-
-    def __init__(self, order: "WindowOrder", epoch: int, share: Share) -> None:
-        self.order, self.epoch, self.share = order, epoch, share
-        self.positions, self.epoch_key = share.positions, order.key("rows", epoch)
-        self.stretches: list[tuple[Lazy, int, int]] = []
-        self.upcoming: list[Lazy] = []
-
-    @cached_property
-    def indices(self) -> np.ndarray:  # type: ignore[override]
-        return BlockOrder.select(self.order, self.epoch, [self.share])[0].indices
+class Window:
+    def __init__(self, bounds: np.ndarray, decode: Callable[[int], Columns], size: int) -> None:
+        self.bounds, self.decode, self.size = bounds, decode, size
+        self._in_order, self._scattered = Memo(_BLOCKS_KEPT_IN_ORDER), Memo(2 * size + 2)
+        # Blocks that a piece is still waiting for, which a neighbouring piece can share.
+        self._awaited: weakref.WeakValueDictionary[int, _Lazy] = weakref.WeakValueDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Rows, (self.indices, self.positions, self.epoch_key)
+        return Window, (self.bounds, self.decode, self.size)
+
+    def gather(self, rows: Rows) -> Columns:
+        return self._from_pieces(rows) if isinstance(rows, PieceRows) else self._from_blocks(rows)
+
+    def _from_pieces(self, rows: PieceRows) -> Columns:
+        stretches = [(self._shuffled(piece), start, stop) for piece, start, stop in rows.stretches]
+        for lazy in [lazy for lazy, _, _ in stretches[1:]] + list(map(self._shuffled, rows.upcoming)):
+            lazy.start()
+        return _joined([(lazy.get(), start, stop) for lazy, start, stop in stretches])
+
+    def _shuffled(self, piece: Piece) -> _Lazy:
+        def make() -> _Lazy:
+            block, find_indices = int(part_of(self.bounds, piece.first)), piece.find_indices
+            fresh = _Lazy(partial(self.decode, block))
+            is_small = self.bounds[block + 1] - self.bounds[block] <= _SMALL_BLOCK_ROWS
+            decoded = self._scattered.get(block, lambda: fresh) if is_small else self._awaited.setdefault(block, fresh)
+            return _Lazy(lambda: _taken(decoded.get(), find_indices() - self.bounds[block]))
+
+        return piece.keep(self, make)
+
+    def _from_blocks(self, rows: Rows) -> Columns:
+        indices, memo = rows.indices, self._in_order if rows.in_order else self._scattered
+
+        def lazy(block: int) -> _Lazy:
+            return memo.get(block, lambda: _Lazy(partial(self.decode, block)))
+
+        groups = group_by(part_of(self.bounds, indices))
+        if rows.in_order and (following := groups[-1][0] + 1) < len(self.bounds) - 1:
+            lazy(following).start()
+        parts = [(block, indices[slots] - self.bounds[block]) for block, slots in groups]
+        if (np.diff(indices) == 1).all():
+            return _joined([(lazy(block).get(), within[0], within[-1] + 1) for block, within in parts])
+        taken = [(_taken(lazy(block).get(), within), 0, len(within)) for block, within in parts]
+        if len(taken) == 1:
+            return taken[0][0]
+        return _taken(_joined(taken), np.concatenate([slots for _, slots in groups]).argsort())
 
 
-class WindowOrder(BlockOrder):
-    def __init__(self, bounds: np.ndarray, lanes: int, request: OrderRequest, decode: Callable[[int], Any]) -> None:
-        super().__init__(bounds, lanes, request)
-        self._decode = decode
-        self._live: weakref.WeakValueDictionary[Any, Lazy] = weakref.WeakValueDictionary()
-
-    def _lazy(self, name: Any, make: Callable[[], Callable[[], Any]]) -> Lazy:
-        lazy = self._live.get(name)
-        if lazy is None:
-            lazy = self._live[name] = Lazy(make())
-        return lazy
-
-    def _piece(self, epoch: int, first: int, size: int) -> Lazy:
-        def make() -> Callable[[], Any]:
-            block = int(self.bounds.searchsorted(first, "right")) - 1
-            decoded = self._lazy(block, lambda: partial(self._decode, block))
-            return partial(_shuffled, decoded, first - int(self.bounds[block]), size, self.key("piece", epoch, first))
-
-        return self._lazy((epoch, first), make)
-
-    def select(self, epoch: int, shares: Sequence[Share]) -> list[Rows]:
-        layout, selected = self._layout(epoch), []
-        for share in shares:
-            rows = PieceRows(self, epoch, share)
-            for start, stop in self._stretches(share):
-                at = int(layout.starts.searchsorted(start, "right")) - 1
-                while start < stop:
-                    first, size, base = (int(column[at]) for column in layout)
-                    end = min(stop, base + size)
-                    rows.stretches.append((self._piece(epoch, first, size), start - base, end - base))
-                    start, at = end, at + 1
-                # In a piece's last eighth, the next one of its lane is decoded ahead.
-                if 8 * (base + size - stop) < size and base + size not in self.lane_bounds:
-                    rows.upcoming.append(self._piece(epoch, int(layout.first_rows[at]), int(layout.sizes[at])))
-            selected.append(rows)
-        return list(selected)
+def _taken(columns: Columns, rows: np.ndarray) -> Columns:
+    return {name: take(column, rows) for name, column in columns.items()}
 
 
-def _shuffled(block: Lazy, first: int, size: int, key: int) -> dict[str, Any]:
-    rows = first + sorted_permutation(size, key)
-    return {name: take(column, rows) for name, column in block.get().items()}
+def _joined(stretches: list[tuple[Columns, int, int]]) -> Columns:
+    return {name: joined([(columns[name], a, b) for columns, a, b in stretches]) for name in stretches[0][0]}

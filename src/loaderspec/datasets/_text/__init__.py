@@ -1,0 +1,34 @@
+"""What the text datasets share: tokenizers, sentences and pairs, masking, corpora and Cerebras' layouts."""
+
+from loaderspec.datasets._text.bert_files import dynamic_blocks, premasked_blocks
+from loaderspec.datasets._text.cerebras import check_row_count, listed_files
+from loaderspec.datasets._text.corpus import TEXT_SUFFIXES, pydoc_corpus, read_documents, write_corpus
+from loaderspec.datasets._text.dataset import TextDataset, tensors
+from loaderspec.datasets._text.masking import Masker, lowest
+from loaderspec.datasets._text.pairs import Pairs, PairSource
+from loaderspec.datasets._text.sentences import Sentences
+from loaderspec.datasets._text.token_files import open_tokens, read_data_params
+from loaderspec.datasets._text.tokenizers import Encoder, load_tokenizer, vocabulary_meanings
+
+__all__ = [
+    "Encoder",
+    "Masker",
+    "PairSource",
+    "Pairs",
+    "Sentences",
+    "TEXT_SUFFIXES",
+    "TextDataset",
+    "check_row_count",
+    "dynamic_blocks",
+    "listed_files",
+    "load_tokenizer",
+    "lowest",
+    "open_tokens",
+    "premasked_blocks",
+    "pydoc_corpus",
+    "read_data_params",
+    "read_documents",
+    "tensors",
+    "vocabulary_meanings",
+    "write_corpus",
+]

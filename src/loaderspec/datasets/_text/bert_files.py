@@ -1,19 +1,20 @@
 """Reading Cerebras' two CSV layouts for BERT into a store."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from loaderspec._errors import DataError
-from loaderspec._formats.records import Block, TableReader
+from loaderspec._formats import RecordReader, Records
+from loaderspec._storage import File
+from loaderspec.datasets._store import Fill
 from loaderspec.datasets._text.cerebras import check_row_count, number_lists, string_lists
-from loaderspec.datasets._text.store import Blocks, Flat
 from loaderspec.datasets._text.tokenizers import Encoder
+from loaderspec.specs._batch import Ragged
 
 
-def _counted(reader: TableReader, files: dict[Path, int | None], columns: Sequence[str]) -> Iterator[Block]:
+def _counted(reader: RecordReader, files: dict[File, int | None], columns: Sequence[str]) -> Iterator[Records]:
     for file, listed in files.items():
         found = 0
         for block in reader.blocks([file], columns):
@@ -22,24 +23,22 @@ def _counted(reader: TableReader, files: dict[Path, int | None], columns: Sequen
         check_row_count(file, listed, found)
 
 
-def _require(block: Block, sound: np.ndarray, problem: str) -> None:
+def _require(block: Records, sound: np.ndarray, problem: str) -> None:
     if not sound.all():
         raise DataError(f"{block.place(int(sound.argmin()))}: {problem}")
 
 
-def _kept(rows: np.ndarray, kept: np.ndarray) -> Flat:
-    return Flat(rows[kept].astype(np.int32), kept.sum(axis=1))
+def _kept(rows: np.ndarray, kept: np.ndarray) -> Ragged:
+    return Ragged.from_lengths(rows[kept].astype(np.int32), kept.sum(axis=1))
 
 
-def premasked_blocks(
-    files: dict[Path, int | None], names: Sequence[str], disable_nsp: bool, limit: int | None
-) -> Blocks:
+def premasked_blocks(files: dict[File, int | None], names: Sequence[str], disable_nsp: bool, limit: int | None) -> Fill:
     optional = ["masked_lm_positions", "masked_lm_weights"] + (
         [] if disable_nsp else ["token_type_ids", "next_sentence_label"]
     )
     columns = ["input_ids", "attention_mask", "labels", *(name for name in optional if name in names)]
 
-    def blocks(reader: TableReader, facts: dict[str, Any]) -> Iterator[dict[str, Flat]]:
+    def blocks(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         for block in _counted(reader, files, columns):
             cells = {name: number_lists(block, at, name) for at, name in enumerate(columns)}
             label_width = "labels" if "masked_lm_positions" in cells else "input_ids"
@@ -65,7 +64,7 @@ def premasked_blocks(
             facts["predictions"] = max(facts.get("predictions", 0), labels.shape[1])
             if not used.all():
                 facts.setdefault("pad_id", int(rows["input_ids"][~used][0]))
-            stored: dict[str, Flat] = {
+            stored: dict[str, Ragged] = {
                 name: _kept(rows[name], used) for name in ("input_ids", "token_type_ids") if name in rows
             }
             stored |= {"positions": _kept(positions, chosen), "labels": _kept(labels, chosen)}
@@ -74,10 +73,10 @@ def premasked_blocks(
     return blocks
 
 
-def dynamic_blocks(files: dict[Path, int | None], encoder: Encoder, disable_nsp: bool, limit: int | None) -> Blocks:
+def dynamic_blocks(files: dict[File, int | None], encoder: Encoder, disable_nsp: bool, limit: int | None) -> Fill:
     columns = ["tokens"] if disable_nsp else ["tokens", "segment_ids", "is_random_next"]
 
-    def blocks(reader: TableReader, facts: dict[str, Any]) -> Iterator[dict[str, Flat]]:
+    def blocks(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         known, unknown = encoder.vocabulary, encoder.special("unk", "[UNK]")
 
         def other(token: str) -> int:
@@ -91,7 +90,7 @@ def dynamic_blocks(files: dict[Path, int | None], encoder: Encoder, disable_nsp:
             ]
             fitting = np.array([len(row) <= (limit or np.inf) for row in rows])
             _require(block, np.array(list(map(bool, rows))), "the row has no tokens. Remove it.")
-            ids = Flat.of([row[:limit] for row in rows])
+            ids = Ragged.of([row[:limit] for row in rows])
             facts["width"] = max(facts.get("width", 0), int(ids.lengths.max()))
             if disable_nsp:
                 reader.notes[f"rows were truncated to {limit} tokens"] += int((~fitting).sum())

@@ -1,17 +1,14 @@
 """Cerebras' text layouts: `meta.dat`, and CSV cells that hold Python lists."""
 
 import ast
-import os
 import re
-from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
 from loaderspec._errors import DataError
-from loaderspec._formats.records import TABLE_SUFFIXES, Block, with_gzip
-from loaderspec._storage.finding import Paths, find_split_files
-from loaderspec._storage.text import read_lines
-from loaderspec.datasets._text.store import Flat
+from loaderspec._formats import TABLE_SUFFIXES, Records
+from loaderspec._storage import File, Folder, Paths, entries_of, find_split_files, read_lines, with_compression
+from loaderspec.specs._batch import Ragged
 
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
 _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
@@ -19,13 +16,13 @@ _STRING_LIST = re.compile(rf"\[\s*(?:{_STRING}\s*(?:,\s*|(?=\])))*+\]")
 _STRINGS = re.compile(_STRING)
 
 
-def listed_files(path: Paths) -> dict[Path, int | None]:
+def listed_files(path: Paths) -> dict[File, int | None]:
     """The files to read, in order, with their row counts where a folder's `meta.dat` gives them."""
-    files: dict[Path, int | None] = {}
-    for entry in [path] if isinstance(path, (str, os.PathLike)) else path:
-        meta = Path(entry).expanduser().absolute() / "meta.dat"
-        if not meta.is_file():
-            files |= dict.fromkeys(find_split_files(entry, with_gzip(".txt"), TABLE_SUFFIXES))
+    files: dict[File, int | None] = {}
+    for entry in entries_of(path):
+        meta = Folder(entry).absolute().file("meta.dat")
+        if not meta.exists():
+            files |= dict.fromkeys(find_split_files(entry, with_compression(".txt"), TABLE_SUFFIXES))
             continue
         for number, line in enumerate(read_lines(meta), 1):
             if not line.strip():
@@ -33,9 +30,9 @@ def listed_files(path: Paths) -> dict[Path, int | None]:
             if not (match := re.fullmatch(r"\s*(.*?\S)\s+(\d+)\s*", line)):
                 raise DataError(f"{meta}, line {number}: expected a file's name and its row count, not {line!r:.80}.")
             # Some writers record the folder that the data was first written to.
-            choices = [meta.parent / PureWindowsPath(match[1]).name, meta.parent / match[1]]
-            choices.sort(key=lambda choice: choice != meta.parent / match[1] or os.path.isabs(match[1]))
-            file = next((choice for choice in choices if choice.is_file()), None)
+            as_listed, beside = meta.sibling(match[1]), meta.sibling(re.split(r"[/\\]", match[1])[-1])
+            choices = [beside, as_listed] if match[1].startswith("/") else [as_listed, beside]
+            file = next((choice for choice in choices if choice.exists()), None)
             if file is None or file in files:
                 raise DataError(f"{meta}, line {number}: {match[1]} is missing or listed twice. Correct the line.")
             files[file] = int(match[2])
@@ -44,12 +41,12 @@ def listed_files(path: Paths) -> dict[Path, int | None]:
     return files
 
 
-def check_row_count(file: Path, listed: int | None, *found: int) -> None:
+def check_row_count(file: File, listed: int | None, *found: int) -> None:
     if listed is not None and listed not in found:
         raise DataError(f"{file} has {found[0]} rows, but meta.dat says {listed}. It may be truncated; mend either.")
 
 
-def number_lists(block: Block, column: int, name: str) -> Flat:
+def number_lists(block: Records, column: int, name: str) -> Ragged:
     """Cells such as `[101, 2023]`, `[np.float32(1.0)]` or a bare number, as int32."""
     rows = []
     for row, cell in enumerate(block.columns[column]):
@@ -65,10 +62,10 @@ def number_lists(block: Block, column: int, name: str) -> Flat:
             found = block.columns[column][row]
             raise DataError(f"{block.place(row)}: {name} must be a list of whole numbers, not {found!r:.60}.") from None
         rows.append(values)
-    return Flat(np.concatenate(rows).astype(np.int32), np.array([len(row) for row in rows]))
+    return Ragged.from_lengths(np.concatenate(rows).astype(np.int32), np.array([len(row) for row in rows]))
 
 
-def string_lists(block: Block, column: int) -> list[list[str]]:
+def string_lists(block: Records, column: int) -> list[list[str]]:
     """Cells such as `['[CLS]', "it's"]`. They are matched against a pattern, never run."""
     rows = []
     for row, cell in enumerate(block.columns[column]):

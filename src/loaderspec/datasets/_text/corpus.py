@@ -1,9 +1,7 @@
 """Writing text as a token corpus in HDF5."""
 
-import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import h5py
@@ -11,12 +9,12 @@ import numpy as np
 from tqdm import tqdm
 
 from loaderspec._errors import DataError, suggest
-from loaderspec._storage.cache import cached, written_atomically
-from loaderspec._storage.text import format_suffix, parse_json, read_lines, read_pieces
+from loaderspec._formats import JSON_SUFFIXES
+from loaderspec._storage import File, Folder, cached, parse_json, read_lines, read_pieces, with_compression
 from loaderspec.datasets._text.tokenizers import load_tokenizer
 
 CORPUS_VERSION = 1
-TEXT_SUFFIXES = tuple(suffix + gz for suffix in (".txt", ".md", ".jsonl", ".ndjson", ".json") for gz in ("", ".gz"))
+TEXT_SUFFIXES = with_compression(".txt", ".md", *JSON_SUFFIXES)
 _BATCH_CHARACTERS = 1 << 20
 _COPIED_TOKENS = 1 << 22
 
@@ -28,7 +26,7 @@ class Text(NamedTuple):
     ends_document: bool = True
 
 
-class Packed(NamedTuple):
+class CorpusSize(NamedTuple):
     documents: int
     tokens: int
     vocab_size: int
@@ -55,18 +53,18 @@ class _Pretrained:
         return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
 
 
-def read_documents(files: Sequence[Path], text_key: str, encoding: str) -> Iterator[Text]:
+def read_documents(files: Sequence[File], text_key: str, encoding: str) -> Iterator[Text]:
     """A text file is one document; so is each line of JSON Lines."""
-    total = sum(file.stat().st_size for file in files)
+    total = sum(file.size for file in files)
     with tqdm(total=total, unit="B", unit_scale=True, desc="Packing") as bar:
         for file in files:
-            if format_suffix(file) in (".jsonl", ".ndjson", ".json"):
+            if file.suffix in JSON_SUFFIXES:
                 yield from _json_documents(file, read_lines(file, encoding, bar.update), text_key)
             else:
                 yield from _stretches(read_pieces(file, encoding, bar.update))
 
 
-def _json_documents(file: Path, lines: Iterable[str], key: str) -> Iterator[Text]:
+def _json_documents(file: File, lines: Iterable[str], key: str) -> Iterator[Text]:
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -111,7 +109,9 @@ def _batched(texts: Iterable[Text]) -> Iterator[list[Text]]:
         yield batch
 
 
-def pack(texts: Iterable[Text], output: Path, tokenizer: str = "bytes", eos_id: int | None = None) -> Packed:
+def write_corpus(
+    texts: Iterable[Text], output: File, tokenizer: str = "bytes", eos_id: int | None = None
+) -> CorpusSize:
     """Write `texts` as one contiguous array `data`, with an end token after each document."""
     encoder = _Bytes() if tokenizer == "bytes" else _Pretrained(tokenizer, eos_id)
     if tokenizer == "bytes" and eos_id is not None:
@@ -121,7 +121,7 @@ def pack(texts: Iterable[Text], output: Path, tokenizer: str = "bytes", eos_id: 
     dtype = np.min_scalar_type(encoder.vocab_size - 1)
     documents = tokens = 0
     # A contiguous array needs its length first, so the ids wait in a nameless file.
-    with written_atomically(output) as temporary, tempfile.TemporaryFile(dir=output.parent) as spool:
+    with output.written_atomically() as temporary, output.parent.scratch_file() as spool:
         for batch in _batched(texts):
             ends = ([encoder.eos_id] * text.ends_document for text in batch)
             parts = chain.from_iterable(zip(encoder.encode([text.text for text in batch]), ends))
@@ -130,7 +130,7 @@ def pack(texts: Iterable[Text], output: Path, tokenizer: str = "bytes", eos_id: 
         if not tokens:
             raise DataError("The input holds no text, so there is nothing to pack. Check the files.")
         spool.seek(0)
-        with h5py.File(temporary, "w") as file:
+        with h5py.File(temporary.local_path(), "w") as file:
             data = file.create_dataset("data", (tokens,), dtype, track_times=False)
             for start in range(0, tokens, _COPIED_TOKENS):
                 data[start : start + _COPIED_TOKENS] = np.frombuffer(spool.read(_COPIED_TOKENS * dtype.itemsize), dtype)
@@ -140,10 +140,10 @@ def pack(texts: Iterable[Text], output: Path, tokenizer: str = "bytes", eos_id: 
                 vocab_size=encoder.vocab_size,
                 eos_id=encoder.eos_id,
             )
-    return Packed(documents, tokens, encoder.vocab_size)
+    return CorpusSize(documents, tokens, encoder.vocab_size)
 
 
-def pydoc_corpus() -> Path:
+def pydoc_corpus() -> File:
     """The language reference that ships with Python, packed on first use."""
     from pydoc_data.topics import topics
 
@@ -155,7 +155,7 @@ def pydoc_corpus() -> Path:
         seen.update(fresh)
         texts.append("\n\n".join(fresh))
 
-    def build(folder: Path) -> None:
-        pack(map(Text, texts), folder / "pydoc.h5")
+    def build(folder: Folder) -> None:
+        write_corpus(map(Text, texts), folder.file("pydoc.h5"))
 
-    return cached("pydoc", [CORPUS_VERSION, texts], build) / "pydoc.h5"
+    return cached("pydoc", [CORPUS_VERSION, texts], build).file("pydoc.h5")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from loaderspec.specs._order.hashing import below, draw, uniform
+from loaderspec.specs._order import below, draw, uniform
 
 # Each use of a row's key has its own range of counters.
 _ACTION, _REPLACEMENT = 1 << 32, 2 << 32

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from itertools import chain, islice, zip_longest
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,14 @@ import pyarrow.compute
 import torch
 
 from loaderspec._errors import DataError, check_count
-from loaderspec._formats.delimited import Column
-from loaderspec._formats.records import BLOCK_ROWS, TABLE_SUFFIXES, TableReader, with_gzip
-from loaderspec._storage.finding import Paths, find_files, find_split_files, natural
+from loaderspec._formats import BLOCK_ROWS, TABLE_SUFFIXES, ColumnKey, RecordReader
+from loaderspec._storage import File, Paths, find_files, find_split_files, natural, with_compression
+from loaderspec.datasets._store import Store
 from loaderspec.datasets._text.dataset import TextDataset
-from loaderspec.datasets._text.store import Flat, Ragged, Store
-from loaderspec.datasets._vocabularies import SentencePieceVocab, SimpleVocab, Vocabulary
-from loaderspec.specs._batch.joining import ragged_places
-from loaderspec.specs._batch.padding import Group
-from loaderspec.specs._contract.fingerprint import digest
-from loaderspec.specs._order.base import Rows
-from loaderspec.specs._order.lengths import Lengths
+from loaderspec.datasets._vocabularies import SentencePieceVocab, SimpleVocab, Vocabulary, add_counts
+from loaderspec.specs._batch import Batch, Group, Ragged, Sample, ragged_places
+from loaderspec.specs._contract import Traits, digest
+from loaderspec.specs._order import Lengths, Rows
 
 _BLOCKS_AT_ONCE = 6
 
@@ -30,17 +27,17 @@ _BLOCKS_AT_ONCE = 6
 class PairSource:
     """Two columns of tables, or two lists of parallel files."""
 
-    def __init__(self, path: Paths, tgt_path: Paths | None, columns: Sequence[Column], encoding: str) -> None:
+    def __init__(self, path: Paths, tgt_path: Paths | None, columns: Sequence[ColumnKey], encoding: str) -> None:
         self.columns, self.encoding, self.parallel = list(columns), encoding, tgt_path is not None
         if tgt_path is None:
             self.files = find_split_files(path, TABLE_SUFFIXES)
             return
-        sources, targets = (find_files(side, with_gzip(".txt"), key=natural) for side in (path, tgt_path))
+        sources, targets = (find_files(side, with_compression(".txt"), key=natural) for side in (path, tgt_path))
         if len(sources) != len(targets):
             raise DataError(f"path names {len(sources)} files and tgt_path {len(targets)}. Give one for each.")
         self.files = sources + targets
 
-    def blocks(self, reader: TableReader) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
+    def blocks(self, reader: RecordReader) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
         tables = ((block.texts(0), block.texts(1)) for block in reader.blocks(self.files, self.columns))
         for sources, targets in self._parallel(reader) if self.parallel else tables:
             if not (all(sources) and all(targets)):
@@ -50,8 +47,8 @@ class PairSource:
             if sources:
                 yield sources, targets
 
-    def _parallel(self, reader: TableReader) -> Iterator[tuple[list[str], list[str]]]:
-        def lines(path: Path) -> Iterator[str]:
+    def _parallel(self, reader: RecordReader) -> Iterator[tuple[list[str], list[str]]]:
+        def lines(path: File) -> Iterator[str]:
             return chain.from_iterable(block.texts(0) for block in reader.lines([path]))
 
         half = len(self.files) // 2
@@ -75,7 +72,7 @@ class _Words:
         self.ids: dict[str, int] = {}
         self.counts: np.ndarray = np.zeros(1024, np.int64)
 
-    def __call__(self, texts: Sequence[str]) -> Flat:
+    def __call__(self, texts: Sequence[str]) -> Ragged:
         rows = pyarrow.compute.utf8_split_whitespace(pyarrow.array(texts, pyarrow.large_string()))
         encoded, ids = rows.values.dictionary_encode(), self.ids
         known = np.array([ids.setdefault(word, len(ids)) for word in encoded.dictionary.to_pylist()], np.int32)
@@ -83,93 +80,100 @@ class _Words:
             self.counts = np.pad(self.counts, (0, len(ids)))
         local = encoded.indices.to_numpy()
         self.counts[known] += np.bincount(local)
-        return Flat(known[local], np.diff(rows.offsets.to_numpy()))
+        return Ragged(known[local], rows.offsets.to_numpy().astype(np.int64))
+
+
+def _tokenised(source: PairSource, models: Sequence[Any]) -> Store:
+    """Columns `src` and `tgt`: a side's SentencePiece ids, or without a model its words' numbers in `facts`."""
+
+    def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
+        words = [_Words(), _Words()]
+
+        def encode(side: int, texts: list[str]) -> Ragged:
+            model = models[side]
+            return words[side](texts) if model is None else Ragged.of(model.encode(texts))
+
+        found = source.blocks(reader)
+        with ThreadPoolExecutor(2) as pool:
+            # Each distinct word of a block costs a Python call, so larger blocks cost less.
+            while group := list(islice(found, _BLOCKS_AT_ONCE)):
+                sides = [list(chain.from_iterable(side)) for side in zip(*group)]
+                yield dict(zip(("src", "tgt"), pool.map(encode, range(2), sides)))
+        facts["words"] = [[list(side.ids), side.counts[: len(side.ids)].tolist()] for side in words]
+
+    protos = [None if model is None else digest(model.serialized_model_proto()) for model in models]
+    return Store(source.files, ["pairs", source.parallel, source.columns, protos], fill, source.encoding)
 
 
 class Pairs(TextDataset):
-    """Rows of `(src, tgt)`, each SOS, ids, EOS."""
+    """Rows of `(src, tgt)`, each SOS, ids, EOS. A vocabulary that is not `given` is learned from this data."""
 
-    def __init__(self, source: PairSource, max_seq_len: int) -> None:
-        self.source, self.max_seq_len = source, check_count("max_seq_len", max_seq_len, least=2)
-
-    def use_vocabularies(
-        self, given: Sequence[Vocabulary | None], config: Any = None, min_freq: int | None = None
+    def __init__(
+        self,
+        source: PairSource,
+        given: Sequence[Vocabulary | None],
+        max_seq_len: int,
+        *,
+        min_freq: int | None = None,
+        config: Any = None,
+        bucket: bool = False,
+        max_tokens: int | None = None,
     ) -> None:
-        """Where none is given, learn one from this data."""
+        self.source, self.max_seq_len = source, check_count("max_seq_len", max_seq_len, least=2)
         models = [vocab.sp if isinstance(vocab, SentencePieceVocab) else None for vocab in given]
-
-        def blocks(reader: TableReader, facts: dict[str, Any]) -> Iterator[dict[str, Flat]]:
-            words = [_Words(), _Words()]
-
-            def encode(side: int, texts: list[str]) -> Flat:
-                model = models[side]
-                return words[side](texts) if model is None else Flat.of(model.encode(texts))
-
-            found = self.source.blocks(reader)
-            with ThreadPoolExecutor(2) as pool:
-                # Each distinct word of a block costs a Python call, so larger blocks cost less.
-                while group := list(islice(found, _BLOCKS_AT_ONCE)):
-                    sides = [list(chain.from_iterable(side)) for side in zip(*group)]
-                    yield dict(zip(("src", "tgt"), pool.map(encode, range(2), sides)))
-            facts["words"] = [[list(side.ids), side.counts[: len(side.ids)].tolist()] for side in words]
-
-        protos = [None if model is None else digest(model.serialized_model_proto()) for model in models]
-        options = ["pairs", self.source.parallel, self.source.columns, protos]
-        self.store = Store(self.source.files, options, blocks, self.source.encoding)
+        self.store = _tokenised(source, models)
         self.vocabularies: list[Vocabulary] = []
+        # For each side, the id of each stored number, unless ids are what is stored.
         self.tables: list[np.ndarray | None] = []
         for vocab, model, (words, counts) in zip(given, models, self.store.facts.pop("words")):
             if vocab is None:
                 vocab = SimpleVocab(min_freq, config=config)
-                vocab._add_counts(words, counts)
+                add_counts(vocab, words, counts)
             self.vocabularies.append(vocab)
             # A literal "<pad>" in the text is a word like any unknown one, not padding.
             ids = np.array([] if model is not None else vocab.tokens_to_indices(words), np.int64)
             self.tables.append(None if model is not None else np.where(ids < 4, vocab.unk_idx, ids))
-        self.sides = [self.store["src"], self.store["tgt"]]
-        self.eos_ids = [vocab.eos_idx for vocab in self.vocabularies]
-        self.pad_ids = [vocab.pad_idx for vocab in self.vocabularies]
-        cut = np.maximum(*(np.diff(side.offsets) for side in self.sides)) + 2 > self.max_seq_len
+        self.src_vocab, self.tgt_vocab = self.vocabularies
+        groups = [Group(((str(side), vocab.pad_idx),)) for side, vocab in enumerate(self.vocabularies)]
+        super().__init__(groups, bucket, max_tokens)
+        cut = np.maximum(*(side.lengths for side in self.sides)) + 2 > self.max_seq_len
         self.store.report({f"pairs were truncated to {self.max_seq_len} tokens": int(cut.sum())})
 
     @property
-    def groups(self) -> list[Group]:
-        return [Group(((str(side), pad),)) for side, pad in enumerate(self.pad_ids)]
+    def sides(self) -> tuple[Ragged, Ragged]:
+        return self.store["src"], self.store["tgt"]
 
     @property
-    def src_vocab(self) -> Vocabulary:
-        return self.vocabularies[0]
-
-    @property
-    def tgt_vocab(self) -> Vocabulary:
-        return self.vocabularies[1]
-
-    @property
-    def learned(self) -> dict[str, Any]:
-        return {"src_vocab": self.src_vocab, "tgt_vocab": self.tgt_vocab}
+    def traits(self) -> Traits:
+        return replace(
+            super().traits,
+            count_loss_tokens=self.count_loss_tokens,
+            learned={"src_vocab": self.src_vocab, "tgt_vocab": self.tgt_vocab},
+            model_options=self.model_options,
+            decode=self.decode,
+        )
 
     def __len__(self) -> int:
         return len(self.store)
 
     def side_lengths(self, side: Ragged) -> np.ndarray:
-        return np.minimum(np.diff(side.offsets) + 2, self.max_seq_len)
+        return np.minimum(side.lengths + 2, self.max_seq_len)
 
     def row_lengths(self) -> Lengths:
         source, target = map(self.side_lengths, self.sides)
         longer = np.maximum(source, target)
         # Ties by the difference between the sides, turning at each length, keep the shorter side even too.
-        difference = np.where(longer % 2, source - target, target - source)
-        return Lengths(longer, longer * 2 * self.max_seq_len + difference)
+        return Lengths(longer, np.where(longer % 2, source - target, target - source))
 
     def _side(self, side: int, indices: np.ndarray, sizes: list[int]) -> Iterator[torch.Tensor]:
-        starts, lengths = self.sides[side].bounds(indices)
-        lengths = np.minimum(lengths + 2, self.max_seq_len)
+        stored, table, vocab = self.sides[side], self.tables[side], self.vocabularies[side]
+        starts, lengths = stored.bounds(indices)
         # With a neighbour's token at each end, which SOS and EOS then replace.
-        places, offsets = ragged_places(starts - 1, lengths)
-        ids, table = self.sides[side].values.take(places, mode="clip"), self.tables[side]
+        places, offsets = ragged_places(starts - 1, np.minimum(lengths + 2, self.max_seq_len))
+        ids = stored.values.take(places, mode="clip")
         ids = ids if table is None else table.take(ids)
-        ids[offsets[:-1]], ids[offsets[1:] - 1] = self.vocabularies[side].sos_idx, self.eos_ids[side]
-        return map(torch.from_numpy, Flat(ids, lengths).padded_batches(sizes, self.pad_ids[side]))
+        ids[offsets[:-1]], ids[offsets[1:] - 1] = vocab.sos_idx, vocab.eos_idx
+        return map(torch.from_numpy, Ragged(ids, offsets).padded_batches(sizes, vocab.pad_idx))
 
     def read(self, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
         return self.read_many([rows])[0]
@@ -178,10 +182,10 @@ class Pairs(TextDataset):
         indices, sizes = np.concatenate([rows.indices for rows in batches]), list(map(len, batches))
         return list(zip(self._side(0, indices, sizes), self._side(1, indices, sizes)))
 
-    def count_loss_tokens(self, batch: Any) -> int:
-        return int((batch[1][:, 1:] != self.pad_ids[1]).sum())
+    def count_loss_tokens(self, batch: Batch) -> int:
+        return int((batch[1][:, 1:] != self.tgt_vocab.pad_idx).sum())
 
-    def decode(self, sample: Any) -> str:
+    def decode(self, sample: Sample) -> str:
         return " → ".join(vocab.decode(ids) for vocab, ids in zip(self.vocabularies, sample))
 
     def fingerprint(self) -> dict[str, Any]:
@@ -194,4 +198,4 @@ class Pairs(TextDataset):
 
     def model_options(self) -> dict[str, Any]:
         sizes = {"src_vocab_size": len(self.src_vocab), "tgt_vocab_size": len(self.tgt_vocab)}
-        return {**sizes, "max_seq_len": self.max_seq_len, "pad_idx": self.pad_ids[1]}
+        return {**sizes, "max_seq_len": self.max_seq_len, "pad_idx": self.tgt_vocab.pad_idx}

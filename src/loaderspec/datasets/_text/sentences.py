@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError, check_count
-from loaderspec.datasets._text.store import Flat, Store
+from loaderspec.datasets._store import Store
 from loaderspec.datasets._text.tokenizers import Encoder
-from loaderspec.specs._batch.padding import Group, group
+from loaderspec.specs._batch import Group, Ragged, group
 
 
 class Sentences:
@@ -27,21 +27,21 @@ class Sentences:
         self.options = [encoder.key, self.columns, self.limit, self.has_types]
         self._backend: Any = None
 
-    def encode(self, texts: Sequence[Sequence[str]], notes: Counter[str]) -> dict[str, Flat]:
+    def encode(self, texts: Sequence[Sequence[str]], notes: Counter[str]) -> dict[str, Ragged]:
         self._backend = self._backend or self.encoder.backend(self.limit)
         rows = self._backend.encode_batch_fast(list(texts[0]) if len(texts) == 1 else list(zip(*texts)))
         notes[f"rows were truncated to {self.limit} tokens"] += sum(bool(row.overflowing) for row in rows)
-        types = {"token_type_ids": Flat.of([row.type_ids for row in rows], np.int8)} if self.has_types else {}
-        return {"input_ids": Flat.of([row.ids for row in rows]), **types}
+        types = {"token_type_ids": Ragged.of([row.type_ids for row in rows], np.int8)} if self.has_types else {}
+        return {"input_ids": Ragged.of([row.ids for row in rows]), **types}
 
     @property
     def group(self) -> Group:
         return group(self.left, attention_mask=0, input_ids=self.pad_id, token_type_ids=0)
 
     def read(self, store: Store, indices: np.ndarray) -> dict[str, np.ndarray]:
-        ids = store["input_ids"].padded(indices, self.pad_id, left=self.left)
+        ids = store["input_ids"].take_padded(indices, self.pad_id, left=self.left)
         used = np.arange(ids.shape[1]) < store["input_ids"].bounds(indices)[1][:, None]
         batch = {"input_ids": ids, "attention_mask": (used[:, ::-1] if self.left else used).astype(np.int64)}
         if self.has_types:
-            batch["token_type_ids"] = store["token_type_ids"].padded(indices, 0, left=self.left)
+            batch["token_type_ids"] = store["token_type_ids"].take_padded(indices, 0, left=self.left)
         return batch

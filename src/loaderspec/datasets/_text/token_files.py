@@ -1,85 +1,81 @@
 """Opening token files (HDF5, .npy, .bin) and the facts stored beside them."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from loaderspec._errors import DataError
-from loaderspec._formats.arrays import MappedArray, StoredArray
-from loaderspec._formats.hdf5 import Hdf5Reader, open_hdf5
-from loaderspec._storage.text import read_json
+from loaderspec._formats import Hdf5Reader, MappedArray, StoredArray, open_hdf5
+from loaderspec._storage import File, read_json
 
 # llm.c's shards open with 256 int32s: one of these numbers, a version and the token count.
 _LLM_C_DTYPES = {20240520: "<u2", 20240801: "<u4"}
 _LLM_C_HEADER = 1024
 
 
-def open_tokens(path: Path, reader: Hdf5Reader, dtype: str | None, facts: dict[str, Any]) -> StoredArray:
+def open_tokens(file: File, reader: Hdf5Reader, dtype: str | None, facts: dict[str, Any]) -> StoredArray:
     """One file's tokens. What the file says of itself is added to `facts`."""
-    if path.suffix.lower() == ".bin":
-        array: StoredArray = _open_bin(path, dtype)
-    elif path.suffix.lower() == ".npy":
-        array = _open_npy(path)
+    if file.name.lower().endswith(".bin"):
+        array: StoredArray = _open_bin(file, dtype)
+    elif file.name.lower().endswith(".npy"):
+        array = _open_npy(file)
     else:
-        with open_hdf5(path) as file:
-            array = reader.array(file, path, "data")
-            if "img_path" in file or ("labels" in file and array.shape[1:2] == (4,)):
-                raise DataError(f"{path} holds multimodal or masked-LM samples. Read them with the hdf5 dataset.")
-            if "loaderspec_corpus_version" in file.attrs:
-                _agree(facts, path, vocab_size=int(file.attrs["vocab_size"]), eos_id=int(file.attrs["eos_id"]))
-                facts.setdefault("tokenizer", str(file.attrs["tokenizer"]))
-            examples = file.attrs.get("n_examples")
+        with open_hdf5(file) as opened:
+            array = reader.array(opened, file, "data")
+            if "img_path" in opened or ("labels" in opened and array.shape[1:2] == (4,)):
+                raise DataError(f"{file} holds multimodal or masked-LM samples. Read them with the hdf5 dataset.")
+            if "loaderspec_corpus_version" in opened.attrs:
+                _agree(facts, file, vocab_size=int(opened.attrs["vocab_size"]), eos_id=int(opened.attrs["eos_id"]))
+                facts.setdefault("tokenizer", str(opened.attrs["tokenizer"]))
+            examples = opened.attrs.get("n_examples")
             if examples is not None and len(array.shape) == 3 and examples != array.shape[0]:
                 raise DataError(
-                    f"{path}: n_examples is {examples}, but 'data' has {array.shape[0]} rows, so it may be half "
+                    f"{file}: n_examples is {examples}, but 'data' has {array.shape[0]} rows, so it may be half "
                     "written. Write it again, or correct the attribute."
                 )
     if array.dtype.kind not in "iu" or len(array.shape) not in (1, 3):
         raise DataError(
-            f"{path} holds {array.dtype} of shape {array.shape}. Tokens are integers, either flat or shaped "
+            f"{file} holds {array.dtype} of shape {array.shape}. Tokens are integers, either flat or shaped "
             "[examples, features, length]. For other HDF5 arrays, use the hdf5 dataset."
         )
     return array
 
 
-def _agree(facts: dict[str, Any], path: Path, **found: Any) -> None:
+def _agree(facts: dict[str, Any], file: File, **found: Any) -> None:
     for name, value in found.items():
         if value is not None and facts.setdefault(name, value) != value:
             raise DataError(
-                f"{path} has {name}={value!r}, but other files have {facts[name]!r}. Read them with separate specs."
+                f"{file} has {name}={value!r}, but other files have {facts[name]!r}. Read them with separate specs."
             )
 
 
-def _open_bin(path: Path, dtype: str | None) -> MappedArray:
-    size = path.stat().st_size
-    with open(path, "rb") as file:
-        head = file.read(1 << 16)
+def _open_bin(file: File, dtype: str | None) -> MappedArray:
+    size, head = file.size, file.read(1 << 16)
     words = np.frombuffer(head[: len(head) // 4 * 4], "<u4")
     if len(head) >= _LLM_C_HEADER and int(words[0]) in _LLM_C_DTYPES:
-        return _whole(MappedArray(path, (int(words[2]),), np.dtype(_LLM_C_DTYPES[int(words[0])]), _LLM_C_HEADER))
+        return _whole(MappedArray(file, (int(words[2]),), np.dtype(_LLM_C_DTYPES[int(words[0])]), _LLM_C_HEADER))
     if dtype is None and len(words) >= 16 and np.mean(words < 1 << 16) > 0.5 and 0 < words.max() < 1 << 20:
-        raise DataError(f"{path} looks like 32-bit tokens: most upper halves are 0. Set dtype to uint32 or uint16.")
+        raise DataError(f"{file} looks like 32-bit tokens: most upper halves are 0. Set dtype to uint32 or uint16.")
     try:
         stored = np.dtype(dtype or "<u2")
     except TypeError:
         raise DataError(f"dtype {dtype!r} is not known. Use uint8, uint16, uint32, int32 or int64.") from None
     if size % stored.itemsize:
         raise DataError(
-            f"{path} has {size} bytes, which is no whole number of {stored}. It is truncated, or set dtype."
+            f"{file} has {size} bytes, which is no whole number of {stored}. It is truncated, or set dtype."
         )
-    return MappedArray(path, (size // stored.itemsize,), stored, 0)
+    return MappedArray(file, (size // stored.itemsize,), stored, 0)
 
 
-def _open_npy(path: Path) -> MappedArray:
+def _open_npy(file: File) -> MappedArray:
     try:
-        mapped = np.lib.format.open_memmap(path, "r")
+        mapped = np.lib.format.open_memmap(file.local_path(), "r")
     except (ValueError, EOFError) as error:
-        raise DataError(f"{path} is truncated or is not a .npy array of numbers ({error}). Save it again.") from error
+        raise DataError(f"{file} is truncated or is not a .npy array of numbers ({error}). Save it again.") from error
     if not mapped.flags.c_contiguous or not mapped.shape:
-        raise DataError(f"{path} is a scalar or in Fortran order. Save np.ascontiguousarray(tokens) instead.")
-    return MappedArray(path, mapped.shape, mapped.dtype, mapped.offset)
+        raise DataError(f"{file} is a scalar or in Fortran order. Save np.ascontiguousarray(tokens) instead.")
+    return MappedArray(file, mapped.shape, mapped.dtype, mapped.offset)
 
 
 def _whole(array: MappedArray) -> MappedArray:
@@ -87,15 +83,15 @@ def _whole(array: MappedArray) -> MappedArray:
     return array
 
 
-def read_data_params(files: Sequence[Path], facts: dict[str, Any]) -> None:
+def read_data_params(files: Sequence[File], facts: dict[str, Any]) -> None:
     """Add what Cerebras' writers leave in `data_params.json`."""
     for folder in dict.fromkeys(file.parent for file in files):
-        path = folder / "data_params.json"
-        if not path.is_file():
+        file = folder.file("data_params.json")
+        if not file.exists():
             continue
-        params = read_json(path)
+        params = read_json(file)
         processing = params.get("processing", {}) if isinstance(params, dict) else None
         if not isinstance(processing, dict) or not isinstance(params.get("features") or [], list):
-            raise DataError(f"{path}: expected an object, with a list as its 'features'. Correct or remove the file.")
-        _agree(facts, path, features=params.get("features") or None, vocab_size=processing.get("vocab_size"))
-        _agree(facts, path, inverted_mask=bool(processing.get("inverted_mask")))
+            raise DataError(f"{file}: expected an object, with a list as its 'features'. Correct or remove the file.")
+        _agree(facts, file, features=params.get("features") or None, vocab_size=processing.get("vocab_size"))
+        _agree(facts, file, inverted_mask=bool(processing.get("inverted_mask")))

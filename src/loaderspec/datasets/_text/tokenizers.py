@@ -2,16 +2,14 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from loaderspec._errors import DataError, import_extra
-from loaderspec._storage.finding import find_files
-from loaderspec._storage.text import read_lines
-from loaderspec.datasets._text.store import Flat
-from loaderspec.specs._contract.fingerprint import digest
+from loaderspec._storage import File, Location, find_files, read_lines
+from loaderspec.specs._batch import Ragged
+from loaderspec.specs._contract import digest
 
 
 def load_tokenizer(tokenizer: Any) -> Any:
@@ -19,8 +17,8 @@ def load_tokenizer(tokenizer: Any) -> Any:
         return tokenizer
     transformers = import_extra("transformers", "text")
     try:
-        if Path(tokenizer).is_file():
-            return transformers.PreTrainedTokenizerFast(tokenizer_file=str(tokenizer))
+        if File(tokenizer).exists():
+            return transformers.PreTrainedTokenizerFast(tokenizer_file=File(tokenizer).local_path())
         return transformers.AutoTokenizer.from_pretrained(str(tokenizer), trust_remote_code=False)
     except Exception as error:
         raise DataError(
@@ -29,7 +27,7 @@ def load_tokenizer(tokenizer: Any) -> Any:
         ) from error
 
 
-def read_vocabulary(path: str | os.PathLike[str]) -> tuple[dict[str, int], int]:
+def read_vocabulary(path: Location) -> tuple[dict[str, int], int]:
     """One token a line, numbered from 0; the last of a repeated token wins. Also the number of lines."""
     tokens = [line.strip() for line in read_lines(find_files(path, (".txt", ".vocab"))[0])]
     while tokens and not tokens[-1]:
@@ -37,15 +35,18 @@ def read_vocabulary(path: str | os.PathLike[str]) -> tuple[dict[str, int], int]:
     return {token: index for index, token in enumerate(tokens)}, len(tokens)
 
 
+def vocabulary_meanings(ids: Mapping[str, int]) -> dict[str, Any]:
+    """What each id stands for, as `Traits.meanings` gives it."""
+    tokens = {index: token for token, index in reversed(list(ids.items()))}
+    return {"kind of token": "pieces", "vocabulary": tuple(map(tokens.get, range(max(tokens, default=-1) + 1)))}
+
+
 class Encoder:
     """A fast tokenizer, or a WordPiece vocabulary file, with what the datasets need to know of it."""
 
     def __init__(self, tokenizer: Any, do_lower: bool | None = None) -> None:
         self.source = None
-        self.is_file = isinstance(tokenizer, (str, os.PathLike)) and Path(tokenizer).suffix.lower() in (
-            ".txt",
-            ".vocab",
-        )
+        self.is_file = isinstance(tokenizer, (str, os.PathLike)) and File(tokenizer).suffix in (".txt", ".vocab")
         if tokenizer is None:
             raise DataError("This text needs a tokenizer. Give a Hugging Face name or a vocabulary file.")
         self.name = str(tokenizer) if isinstance(tokenizer, (str, os.PathLike)) else type(tokenizer).__name__
@@ -90,12 +91,18 @@ class Encoder:
         backend.no_truncation() if max_length is None else backend.enable_truncation(max_length)
         return backend
 
-    def plain_ids(self, blocks: Iterable[list[str]]) -> Iterator[Flat]:
+    def plain_ids(self, blocks: Iterable[list[str]]) -> Iterator[Ragged]:
         """Text's ids, without special tokens. Text that spells one, such as "[MASK]", stays text."""
         backend = self.backend()
         backend.encode_special_tokens = True
         for texts in blocks:
-            yield Flat.of([row.ids for row in backend.encode_batch_fast(texts, add_special_tokens=False)])
+            yield Ragged.of([row.ids for row in backend.encode_batch_fast(texts, add_special_tokens=False)])
+
+    @classmethod
+    def from_either(cls, tokenizer: Any, vocab_file: Location | None, do_lower: bool | None = None) -> "Encoder":
+        if tokenizer is not None and vocab_file is not None:
+            raise DataError("Give either tokenizer or vocab_file, not both.")
+        return cls(tokenizer if vocab_file is None else vocab_file, do_lower)
 
     @cached_property
     def key(self) -> str:
@@ -106,6 +113,9 @@ class Encoder:
     @cached_property
     def _tokens(self) -> dict[int, str]:
         return {index: token for token, index in reversed(self.vocabulary.items())}
+
+    def meanings(self) -> dict[str, Any]:
+        return vocabulary_meanings(self.vocabulary)
 
     def decode(self, ids: Any) -> str:
         if self.source is not None:

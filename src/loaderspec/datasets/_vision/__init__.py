@@ -1,0 +1,18 @@
+"""What the image datasets share: their base, augmentation, and the index of a folder."""
+
+from loaderspec.datasets._vision.augment import CropAndFlip, Normalize, ResizeAndCrop
+from loaderspec.datasets._vision.dataset import ArrayImages, Images, MemoryImages, Treatment
+from loaderspec.datasets._vision.index import index_images
+from loaderspec.datasets._vision.views import editable
+
+__all__ = [
+    "ArrayImages",
+    "CropAndFlip",
+    "Images",
+    "MemoryImages",
+    "Normalize",
+    "ResizeAndCrop",
+    "Treatment",
+    "editable",
+    "index_images",
+]

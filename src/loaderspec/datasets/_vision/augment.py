@@ -10,8 +10,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
 from loaderspec._errors import DataError
-from loaderspec.specs._batch.buffers import empty
-from loaderspec.specs._order.hashing import below, uniform
+from loaderspec.specs._batch import empty
+from loaderspec.specs._order import below, uniform
 
 _TRIES = 10
 

@@ -1,7 +1,7 @@
 """The base of image datasets."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,25 +9,37 @@ from PIL import Image
 from torchvision.datasets import VisionDataset
 
 from loaderspec._errors import DataError
-from loaderspec.datasets._data_subset import Subset
+from loaderspec.datasets._data_subset import DataSubset
+from loaderspec.datasets._labels import LABEL_FIELDS
 from loaderspec.datasets._vision.augment import CropAndFlip, ResizeAndCrop
-from loaderspec.specs._batch.buffers import empty
-from loaderspec.specs._contract.dataset import BatchDataset
-from loaderspec.specs._contract.fingerprint import digest, spread
-from loaderspec.specs._contract.seeding import seed_host
-from loaderspec.specs._order.base import Rows
-from loaderspec.specs._order.hashing import draw
+from loaderspec.specs._batch import Sample, empty
+from loaderspec.specs._contract import BatchDataset, Traits, digest, seed_host, spread
+from loaderspec.specs._order import Rows, draw
+
+
+class Treatment(NamedTuple):
+    """What every image dataset lets its user choose."""
+
+    data_subset: str | None
+    augment: CropAndFlip | ResizeAndCrop | None
+    transform: Callable[[Image.Image], Any] | None
 
 
 class Images(BatchDataset, VisionDataset):
     """A VisionDataset, because Composer's RandAugment, AugMix and ColOut work by editing one's `transform`."""
 
-    def __init__(
-        self, root: str, labels: np.ndarray, classes: int, subset: str | None, augment: Any, transform: Any
-    ) -> None:
-        VisionDataset.__init__(self, root, transform=transform)
-        self.labels, self.num_classes, self.kept = labels, classes, Subset(subset, len(labels), root)
-        self.augment: CropAndFlip | ResizeAndCrop | None = augment
+    def __init__(self, root: str, labels: np.ndarray, classes: int, treatment: Treatment) -> None:
+        VisionDataset.__init__(self, root, transform=treatment.transform)
+        self.labels, self.num_classes, self.augment = labels, classes, treatment.augment
+        self.kept = DataSubset(treatment.data_subset, len(labels), root)
+        self.options = {"augment": self.augment and vars(self.augment)}
+
+    @property
+    def traits(self) -> Traits:
+        return Traits(model_options=lambda: {"num_classes": self.num_classes}, values_of=self._values_of)
+
+    def _values_of(self, name: str) -> np.ndarray | None:
+        return self.labels[self.kept.stored(np.arange(len(self)))] if name in (*LABEL_FIELDS, "1") else None
 
     def __len__(self) -> int:
         return len(self.kept)
@@ -37,11 +49,10 @@ class Images(BatchDataset, VisionDataset):
         return self.transform is not None
 
     @property
-    def is_random(self) -> bool:  # type: ignore[override]
+    def is_random(self) -> bool:
         return self.runs_user_code or getattr(self.augment, "is_random", self.augment is not None)
 
-    def pictures(self, stored: np.ndarray) -> Any:
-        """The images as an iterable of Pillow's."""
+    def pictures(self, stored: np.ndarray) -> Iterable[Image.Image]:
         raise NotImplementedError
 
     def pixels(self, stored: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -79,7 +90,7 @@ class Images(BatchDataset, VisionDataset):
             images = torch.stack(each).as_subclass(torch.Tensor)
         return images, torch.from_numpy(self.labels[stored])
 
-    def samples(self, rows: Rows) -> list[Any]:
+    def samples(self, rows: Rows) -> Iterable[Sample]:
         if self.transform is None:
             return super().samples(rows)
         stored = self.kept.stored(rows.indices)
@@ -91,9 +102,6 @@ class Images(BatchDataset, VisionDataset):
     def fingerprint(self) -> dict[str, Any]:
         return {"content": self.content(), "labels": digest(self.labels), "data_subset": self.kept.to_json()}
 
-    def model_options(self) -> dict[str, Any]:
-        return {"num_classes": self.num_classes}
-
 
 def to_picture(pixels: np.ndarray) -> Image.Image:
     return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
@@ -103,9 +111,11 @@ class ArrayImages(Images):
     """Images of one size, which `take` gives as [rows, channels, height, width]."""
 
     most_threads = 4
-    take: Callable[[np.ndarray], np.ndarray]
 
-    def pictures(self, stored: np.ndarray) -> Any:
+    def take(self, stored: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    def pictures(self, stored: np.ndarray) -> Iterable[Image.Image]:
         return map(to_picture, self.take(stored))
 
     def pixels(self, stored: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -116,13 +126,13 @@ class ArrayImages(Images):
 
 
 class MemoryImages(ArrayImages):
-    def __init__(self, root: str, images: np.ndarray, labels: np.ndarray, *options: Any) -> None:
+    def __init__(self, root: str, images: np.ndarray, labels: np.ndarray, treatment: Treatment) -> None:
         if len(images) != len(labels):
             raise DataError(f"{root} has {len(images)} images but {len(labels)} labels. Fetch the files again.")
-        super().__init__(root, labels.astype(np.int64), max(10, int(labels.max(initial=0)) + 1), *options)
+        super().__init__(root, labels.astype(np.int64), max(10, int(labels.max(initial=0)) + 1), treatment)
         self.images = images
 
-    def take(self, stored: np.ndarray) -> np.ndarray:  # type: ignore[override]
+    def take(self, stored: np.ndarray) -> np.ndarray:
         return self.images[stored]
 
     def content(self) -> str:

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import pyarrow
 import torch
+from numpy.typing import DTypeLike
 
 _SMALLEST_BYTES = 32 << 10
 
 
-def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Like `np.empty`, from Arrow's allocator, which keeps freed pages for a while where malloc returns them."""
     dtype = np.dtype(dtype)
     size = math.prod(shape) * dtype.itemsize
@@ -19,7 +20,7 @@ def empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return np.ndarray(shape, dtype, pyarrow.allocate_buffer(size))
 
 
-def converted(values: Any, dtype: Any, shape: tuple[int, ...] | None = None) -> np.ndarray:
+def converted(values: Any, dtype: DTypeLike, shape: tuple[int, ...] | None = None) -> np.ndarray:
     """A copy of `values` as `dtype`, broadcast to `shape`."""
     out = empty(values.shape if shape is None else shape, dtype)
     out[...] = values

@@ -7,7 +7,11 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from loaderspec.specs._batch.trees import children, rebuild, split_batch
+from loaderspec._errors import DataError
+from loaderspec.specs._batch.trees import Batch, children, rebuild, split_batch
+
+# The label that losses and metrics pass over.
+IGNORED = -100
 
 
 @dataclass(frozen=True)
@@ -23,19 +27,25 @@ def group(left: bool = False, **pad_values: Any) -> Group:
 
 
 @dataclass(frozen=True)
-class Padding:
-    """A `split_fn` that trims each piece. Dropout depends on width, which must not depend on a row's neighbours."""
+class PaddedFields:
+    """The fields of a batch that are padded. As a `split_fn`, it trims each piece to its own longest row.
 
-    groups: tuple[Group, ...]
+    Dropout depends on a tensor's width, which therefore must not depend on the rest of the rank's batch.
+    """
+
+    groups: tuple[Group, ...] = ()
 
     @property
     def pad_values(self) -> dict[str, Any]:
         return {name: value for item in self.groups for name, value in item.fields}
 
-    def __call__(self, batch: Any, n_microbatches: int) -> list[Any]:
+    def is_left(self, name: str) -> bool:
+        return any(item.left for item in self.groups if name in dict(item.fields))
+
+    def __call__(self, batch: Batch, n_microbatches: int) -> list[Any]:
         return [self.trim_padding(piece) for piece in split_batch(batch, n_microbatches)]
 
-    def trim_padding(self, batch: Any) -> Any:
+    def trim_padding(self, batch: Batch) -> Any:
         parts = named_fields(batch)
         for item in self.groups:
             ruler = item.fields[0][0]
@@ -57,14 +67,16 @@ class Padding:
                     parts[name] = parts[name][:, kept].contiguous()
         return _like(batch, parts)
 
-    def count_tokens(self, batch: Any) -> int:
+    def count_tokens(self, batch: Batch) -> int:
         parts = named_fields(batch)
         return sum(int((parts[name] != pad).sum()) for name, pad in (g.fields[0] for g in self.groups) if name in parts)
 
 
 @dataclass(frozen=True)
 class PadCollate:
-    padding: Padding
+    """A `collate_fn` that pads those fields, and stacks the others."""
+
+    padding: PaddedFields
 
     def __call__(self, samples: Sequence[Any]) -> Any:
         rows = [named_fields(sample) for sample in samples]
@@ -76,18 +88,14 @@ class PadCollate:
                 pad, left = sides[name]
                 tensors = [torch.as_tensor(value) for value in values]
                 parts[name] = torch.nn.utils.rnn.pad_sequence(tensors, True, pad, "left" if left else "right")
+            elif len({tuple(getattr(value, "shape", ())) for value in values}) > 1:
+                raise DataError(
+                    f"Rows differ in the shape of field {name!r}, and there is no rule to pad it. Give it one shape, "
+                    "or give the spec a collate_fn that pads it."
+                )
             else:
                 parts[name] = default_collate(values)
         return _like(samples[0], parts)
-
-
-def count_padding(dataset: Any, batch: Any) -> tuple[int, int]:
-    """A batch's cells of padding, and all its cells. Both are 0 if the dataset is not known to pad."""
-    parts, pads = named_fields(batch), getattr(dataset, "pad_values", {})
-    if "attention_mask" in parts and not getattr(dataset, "masks_loss", False):
-        pads = {"attention_mask": 0}
-    fields = [(parts[name], pad) for name, pad in pads.items() if torch.is_tensor(parts.get(name))]
-    return sum(int((field == pad).sum()) for field, pad in fields), sum(field.numel() for field, _ in fields)
 
 
 def named_fields(node: Any) -> dict[str, Any]:

@@ -4,12 +4,16 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
 from loaderspec._errors import DataError, check_count
+
+# Whatever a collate_fn returns, and whatever a dataset's `__getitem__` does.
+Batch: TypeAlias = Any
+Sample: TypeAlias = Any
 
 ARRAYS = (torch.Tensor, np.ndarray)
 _PLAIN = (str, bytes, int, float, np.generic)
@@ -55,6 +59,10 @@ def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
     if parts is None:
         return function(node)
     return rebuild(node, {key: map_leaves(function, part) for key, part in parts.items()})
+
+
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Batch) -> Batch:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, batch)
 
 
 def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -169,9 +177,16 @@ def split_batch(batch: Any, n_microbatches: int) -> list[Any]:
     return split_at(batch, even_bounds(rows, max(1, min(n_microbatches, rows))))
 
 
-def row_of(batch: Any, row: int) -> Any:
-    """One sample of a batch that holds only dense fields."""
-    if isinstance(batch, ARRAYS) or is_plain_list(batch):
+def row_of(batch: Batch, row: int) -> Sample:
+    """One sample of a batch. Of a ragged column, a sample has the values alone."""
+    if isinstance(batch, ARRAYS):
+        return batch[row] if batch.ndim else batch
+    if is_plain_list(batch):
         return batch[row]
     parts = children(batch)
-    return batch if parts is None else rebuild(batch, {key: row_of(part, row) for key, part in parts.items()})
+    if parts is None:
+        return batch
+    if not (pairs := ragged_pairs(parts)):
+        return rebuild(batch, {key: row_of(part, row) for key, part in parts.items()})
+    ragged = {values: parts[values][parts[key][row] : parts[key][row + 1]] for key, values in pairs.items()}
+    return {key: ragged[key] if key in ragged else row_of(parts[key], row) for key in parts if key not in pairs}

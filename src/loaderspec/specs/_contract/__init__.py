@@ -1,0 +1,81 @@
+"""What a dataset is: the spec, the traits that it declares, views of it, and how it is read and recognised."""
+
+from loaderspec.specs._contract.adapting import ItemView, reader_of
+from loaderspec.specs._contract.dataset import BatchDataset, BuiltIn, Collate, Deferred, draw_item_key, finish
+from loaderspec.specs._contract.fingerprint import (
+    Fingerprint,
+    Schedule,
+    as_saved,
+    changes,
+    digest,
+    fingerprint_of,
+    spread,
+)
+from loaderspec.specs._contract.options import compared_on_resume, describe
+from loaderspec.specs._contract.own_dataset import OwnDataset, UnreadableRowError, describe_fault
+from loaderspec.specs._contract.reading import Reader, Step, StepReader
+from loaderspec.specs._contract.seeding import (
+    borrowed_generators,
+    next_draws,
+    restore_generators,
+    save_generators,
+    seed_all,
+    seed_host,
+)
+from loaderspec.specs._contract.spec import DataloaderSpec
+from loaderspec.specs._contract.stream import SHUFFLE_BUFFER, Stream
+from loaderspec.specs._contract.traits import (
+    Counter,
+    Traits,
+    check_agree,
+    checked_lengths,
+    merged,
+    plan_of,
+    to_json,
+    traits_of,
+)
+from loaderspec.specs._contract.view import View
+
+__all__ = [
+    "BatchDataset",
+    "BuiltIn",
+    "Collate",
+    "Counter",
+    "DataloaderSpec",
+    "Deferred",
+    "Fingerprint",
+    "ItemView",
+    "OwnDataset",
+    "Reader",
+    "SHUFFLE_BUFFER",
+    "Schedule",
+    "Step",
+    "StepReader",
+    "Stream",
+    "Traits",
+    "UnreadableRowError",
+    "View",
+    "as_saved",
+    "borrowed_generators",
+    "changes",
+    "check_agree",
+    "checked_lengths",
+    "compared_on_resume",
+    "describe",
+    "describe_fault",
+    "digest",
+    "draw_item_key",
+    "fingerprint_of",
+    "finish",
+    "merged",
+    "next_draws",
+    "plan_of",
+    "reader_of",
+    "restore_generators",
+    "save_generators",
+    "seed_all",
+    "seed_host",
+    "spread",
+    "to_json",
+    "traits_of",
+]

@@ -1,90 +1,125 @@
-"""The base of built-in datasets, which read a whole batch in one call."""
+"""The bases of built-in datasets."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from loaderspec.specs._batch.trees import row_of, split_batch
+from loaderspec.specs._batch import Batch, PaddedFields, Sample, row_of, slice_rows, split_batch
 from loaderspec.specs._contract.seeding import borrowed_generators
 from loaderspec.specs._contract.spec import DataloaderSpec
-from loaderspec.specs._order.base import Order, OrderRequest, Rows
+from loaderspec.specs._contract.traits import Traits
+from loaderspec.specs._order import Rows, draw
 
-# The label that losses and metrics pass over.
-IGNORED = -100
+Collate = Callable[[list[Sample]], Batch]
+
+_TRAITS_SHOWN = ("count_rows", "count_tokens", "count_loss_tokens", "decode", "model_options")
+_LEARNED_SHOWN = ("src_vocab", "tgt_vocab", "label_names", "categories")
 
 
-class Deferred(partial[Any]):
+class Deferred(partial[Batch]):
     """The last, quick step in making a batch, left to the thread that uses it so that the result is in its cache."""
 
 
-def finish(batch: Any) -> Any:
+def finish(batch: Batch | Deferred) -> Batch:
     return batch() if isinstance(batch, Deferred) else batch
 
 
-class BatchDataset(Dataset[Any]):
-    """Subclasses define `__len__` and `read`; `read` must be safe to call from several threads."""
+class BuiltIn:
+    """A dataset of ours, indexed or a stream: it declares its traits, and what to compare on resume."""
+
+    # The options that shape its rows, which `compared_on_resume` fills in.
+    options: Mapping[str, Any] = {}
+
+    @property
+    def traits(self) -> Traits:
+        return Traits()
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Small, JSON-safe facts that change with the data but not with its path. The keys are a stored format."""
+        return {}
+
+    # Hidden from the type checker, which would otherwise accept any attribute.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """Users' code reads traits as attributes, the way that their own datasets give them."""
+            if name == "learned":
+                return self.traits.learned
+            if name == "pad_values":
+                return self.traits.padding.pad_values
+            if name in _TRAITS_SHOWN and (found := getattr(self.traits, name)) is not None:
+                return found
+            if name in _LEARNED_SHOWN and name in (learned := self.traits.learned):
+                return learned[name]
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+
+class BatchDataset(BuiltIn, Dataset[Sample]):
+    """Rows that are read a batch at a time. A subclass defines `__len__` and `read`, which threads may share."""
 
     # Makes of this dataset's samples what `read` returns. None is torch's default.
-    collate_fn: Callable[[list[Any]], Any] | None = None
-    # Whether `read` uses the rows' keys.
-    is_random = False
+    collate_fn: Collate | None = None
+    # The padded fields of what `read` returns.
+    padding = PaddedFields()
+    # If not, `samples` and a collate_fn stand in for `read`.
+    reads_batches = True
     # The prefetch threads that are worth starting, if there are cores for them.
     most_threads = 8
 
     def __len__(self) -> int:
         raise NotImplementedError
 
-    def read(self, rows: Rows) -> Any:
+    def read(self, rows: Rows) -> Batch:
         raise NotImplementedError
+
+    def read_many(self, batches: Sequence[Rows]) -> Sequence[Batch | Deferred]:
+        """Worth overriding where one long read costs less than several short ones."""
+        return [self.read(rows) for rows in batches]
 
     @property
     def runs_user_code(self) -> bool:
-        """If so, `read` seeds the global generators, and so never runs on a prefetch thread."""
+        """If so, a read seeds the global generators, and so never runs on a prefetch thread."""
         return False
 
-    def samples(self, rows: Rows) -> list[Any]:
-        """The rows one by one, for another `collate_fn`."""
-        batch = self.read(rows)
-        return [row_of(batch, row) for row in range(len(rows))]
+    @property
+    def is_random(self) -> bool:
+        """Whether a read uses the rows' keys."""
+        return self.runs_user_code
 
-    def __getitem__(self, index: int) -> Any:
-        return self.__getitems__([index])[0]
-
-    def __getitems__(self, indices: list[int]) -> list[Any]:
-        size = len(self)
-        chosen = np.array([operator.index(index) for index in indices], dtype=np.int64)
-        if ((chosen < -size) | (chosen >= size)).any():
-            raise IndexError(f"Rows {indices} are not all within this dataset of {size} rows.")
-        # Outside a Loader there is no position to key by, so augmentation follows torch's generator.
-        key = int(torch.randint(2**62, ())) if self.is_random else 0
-        with borrowed_generators() if self.runs_user_code else nullcontext():
-            return self.samples(Rows(chosen % size, np.arange(len(chosen)), key))
-
-    def make_order(self, request: OrderRequest) -> Order:
-        return Order(len(self), request)
-
-    def fingerprint(self) -> dict[str, Any]:
-        """Small, JSON-safe facts that change with the data or with what is made of it, but not with its path."""
-        return {}
+    def samples(self, rows: Rows) -> Iterable[Sample]:
+        """The rows one by one and without padding, for another `collate_fn`."""
+        batch, count, padding = self.read(rows), len(rows), self.padding
+        if not padding.groups:
+            return (row_of(batch, at) for at in range(count))
+        return (row_of(padding.trim_padding(slice_rows(batch, at, at + 1, count)), 0) for at in range(count))
 
     def locate(self, index: int) -> str | None:
         """Where a row is stored."""
         return None
 
-    def model_options(self) -> dict[str, Any]:
-        """Sizes that a YAML's model takes from the data unless it sets them."""
-        return {}
+    def __getitem__(self, index: int) -> Sample:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: list[int]) -> list[Sample]:
+        size = len(self)
+        chosen = np.array([operator.index(index) for index in indices], dtype=np.int64)
+        if ((chosen < -size) | (chosen >= size)).any():
+            raise IndexError(f"Rows {indices} are not all within this dataset of {size} rows.")
+        # Outside a Loader there is no position to key by, so augmentation follows torch's generator.
+        key = draw_item_key() if self.is_random else 0
+        with borrowed_generators() if self.runs_user_code else nullcontext():
+            return list(self.samples(Rows(chosen % size, draw(key, np.arange(len(chosen))))))
 
     def as_spec(self, *, shuffle: bool, drop_last: bool, **fields: Any) -> DataloaderSpec:
         fields = {"collate_fn": self.collate_fn, "split_fn": split_batch, **fields}
         return DataloaderSpec(dataset=self, drop_last=drop_last, shuffle=shuffle, **fields)
 
 
-def order_of(dataset: Any, request: OrderRequest) -> Order:
-    return dataset.make_order(request) if hasattr(dataset, "make_order") else Order(len(dataset), request)
+def draw_item_key(generator: torch.Generator | None = None) -> int:
+    return int(torch.randint(2**62, (), generator=generator))

@@ -2,33 +2,91 @@
 
 import hashlib
 import json
-from collections.abc import Sized
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from loaderspec.specs._batch.trees import ARRAYS, children
+from loaderspec.specs._batch import ARRAYS, children
+from loaderspec.specs._contract.dataset import BuiltIn
+from loaderspec.specs._order import Stage, shares_of
 
 _ROWS_SAMPLED = 256
+# An option is compared only if both sides have it, so that a later release may add one.
+OPTIONS = "spec options"
 
 
-def fingerprint_of(dataset: Any) -> dict[str, Any]:
+class Fingerprint(dict[str, Any]):
+    """One dataset's facts, which may include its sources' fingerprints."""
+
+
+class Schedule(list[Stage]):
+    """A mixture's weights, stage by stage. Only their ratios count, and only in the stages that have begun."""
+
+    def agrees(self, saved: Any, drawn: int) -> bool:
+        def begun(stages: Any) -> list[Any]:
+            return [(start, shares_of(weights)) for start, weights in stages if start < max(1, drawn)]
+
+        return isinstance(saved, list) and begun(saved) == begun(self)
+
+
+def fingerprint_of(dataset: Any) -> Fingerprint:
     """Facts about a dataset that are known without running its `__getitem__`."""
-    facts: dict[str, Any] = {"rows": len(dataset)} if isinstance(dataset, Sized) else {}
+    facts = Fingerprint(rows=len(dataset)) if isinstance(dataset, Sized) else Fingerprint()
     if callable(getattr(dataset, "fingerprint", None)):
-        own = dataset.fingerprint()
-        facts.update(own if isinstance(own, dict) else {"content": own})
+        facts |= stated_facts(dataset)
     elif isinstance(dataset, TensorDataset):
         facts["content"] = digest([spread(tensor) for tensor in dataset.tensors])
     elif isinstance(dataset, Subset):
-        facts["content"] = digest([spread(dataset.indices), fingerprint_of(dataset.dataset)])
+        inner, facts[OPTIONS] = _apart_from_options(fingerprint_of(dataset.dataset))
+        facts["content"] = digest([spread(dataset.indices), inner])
     elif isinstance(dataset, ConcatDataset):
-        facts["content"] = digest([fingerprint_of(part) for part in dataset.datasets])
+        parts, options = zip(*(_apart_from_options(fingerprint_of(part)) for part in dataset.datasets))
+        facts["content"], facts[OPTIONS] = digest(parts), _by_source(dict(enumerate(options)))
     elif type(dataset) in (list, tuple, range) or isinstance(dataset, ARRAYS):
         facts["content"] = digest(spread(dataset))
+    return facts
+
+
+def stated_facts(dataset: Any) -> dict[str, Any]:
+    """What a dataset's own `fingerprint` method gives, and a built-in one's options."""
+    own = dataset.fingerprint() if callable(getattr(dataset, "fingerprint", None)) else {}
+    own = dict(own) if isinstance(own, dict) else {"content": own}
+    if not isinstance(dataset, BuiltIn):
+        return as_saved(own)
+    return {**own, OPTIONS: {**own.get(OPTIONS, {}), **dataset.options}}
+
+
+def as_saved(facts: Any) -> Any:
     return json.loads(json.dumps(facts))
+
+
+def _apart_from_options(facts: Fingerprint) -> tuple[dict[str, Any], dict[str, Any]]:
+    """For a digest, which would change with every option that a release adds."""
+    rest, options = {key: value for key, value in facts.items() if key != OPTIONS}, dict(facts.get(OPTIONS, {}))
+    for key, value in rest.items():
+        if isinstance(value, Fingerprint):
+            rest[key], inner = _apart_from_options(value)
+            options |= _by_source({key.removeprefix("source "): inner})
+    return as_saved(rest), options
+
+
+def _by_source(options: Mapping[Any, Mapping[str, Any]]) -> dict[str, Any]:
+    return {f"source {source}: {name}": value for source, own in options.items() for name, value in own.items()}
+
+
+def changes(saved: Mapping[str, Any], current: Fingerprint, drawn: int) -> Iterator[str]:
+    """In words, what differs from a state that was saved when the run had drawn `drawn` rows."""
+    options = current.get(OPTIONS, {})
+    compared = [(key, saved.get(key), current.get(key)) for key in {**saved, **current} if key != OPTIONS]
+    compared += [(name, value, options[name]) for name, value in saved.get(OPTIONS, {}).items() if name in options]
+    for key, before, now in compared:
+        if isinstance(now, Fingerprint) and isinstance(before, Mapping):
+            yield from (f"in {key}, {change}" for change in changes(before, now, drawn))
+        elif not (now.agrees(before, drawn) if isinstance(now, Schedule) else before == as_saved(now)):
+            yield f"{key} was {before!r} and is now {as_saved(now)!r}"
 
 
 def spread(rows: Any) -> Any:
@@ -64,10 +122,3 @@ def _feed(hasher: Any, value: Any) -> None:
     else:
         # The repr of an arbitrary object may hold its address.
         hasher.update(type(value).__name__.encode())
-
-
-def differences(
-    saved: dict[str, Any], current: dict[str, Any], wording: str = "{key} was {0!r} and is now {1!r}"
-) -> list[str]:
-    changed = [key for key in {**saved, **current} if saved.get(key) != current.get(key)]
-    return [wording.format(saved.get(key), current.get(key), key=key) for key in changed]

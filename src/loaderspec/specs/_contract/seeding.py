@@ -45,3 +45,10 @@ def borrowed_generators(device: bool = False) -> Iterator[None]:
         yield
     finally:
         restore_generators(saved)
+
+
+def next_draws(after_seed: int | None = None) -> tuple[float, ...]:
+    """A number from each of the host's generators, by which to tell whether some code has drawn from one."""
+    if after_seed is not None:
+        seed_host(after_seed)
+    return random.random(), np.random.rand(), torch.rand((), dtype=torch.float64, device="cpu").item()

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from loaderspec.specs._batch.trees import split_batch
+from loaderspec.specs._batch import split_batch
 
 
 class DataloaderSpec(NamedTuple):

@@ -1,0 +1,44 @@
+"""Which rows each step has. An order holds no data, and all that it gives is a stored format."""
+
+from loaderspec.specs._order.base import ORDER_VERSION, Order, OrderName, OrderRequest, Share, count_steps
+from loaderspec.specs._order.blocks import Blocks
+from loaderspec.specs._order.hashing import below, draw, make_key, uniform
+from loaderspec.specs._order.lengths import Lengths
+from loaderspec.specs._order.mixing import Mixed, concatenated, mixed
+from loaderspec.specs._order.permutation import permuted_range, sorted_permutation
+from loaderspec.specs._order.plan import Plan, RowWeights
+from loaderspec.specs._order.quotas import Stage, assign, deal, shares_of
+from loaderspec.specs._order.rows import Piece, PieceRows, Rows, group_by, part_of
+from loaderspec.specs._order.weights import with_weights
+
+__all__ = [
+    "Blocks",
+    "Lengths",
+    "Mixed",
+    "ORDER_VERSION",
+    "Order",
+    "OrderName",
+    "OrderRequest",
+    "Piece",
+    "PieceRows",
+    "Plan",
+    "RowWeights",
+    "Rows",
+    "Share",
+    "Stage",
+    "assign",
+    "below",
+    "concatenated",
+    "count_steps",
+    "deal",
+    "draw",
+    "group_by",
+    "make_key",
+    "mixed",
+    "part_of",
+    "permuted_range",
+    "shares_of",
+    "sorted_permutation",
+    "uniform",
+    "with_weights",
+]

@@ -1,28 +1,41 @@
 """The sample order: a pure function from (seed, epoch, position) to a row."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from loaderspec.specs._order.hashing import draw, make_key
 from loaderspec.specs._order.permutation import permute
+from loaderspec.specs._order.rows import Rows, group_by
 
 ORDER_VERSION = 1
 
-# "source" is a part of a mixture, which has no batches of its own.
-Mode = Literal["train", "eval", "predict", "source"]
-
 
 class OrderRequest(NamedTuple):
-    """All that an order may depend on, apart from the data."""
+    """All that an order may depend on, apart from the data.
+
+    Attributes:
+        batch_size: None for a source of another order, which forms no batches of its own.
+        each_once: For evaluation: every row once, whatever weighs the rows or resizes an epoch.
+    """
 
     seed: int
     shuffle: bool
-    batch_size: int
-    drop_last: bool
-    mode: Mode = "train"
+    batch_size: int | None = None
+    drop_last: bool = False
+    each_once: bool = False
+
+
+class OrderName(NamedTuple):
+    """What a saved position is a position in. `detail` may change between two epochs, and `kind` never."""
+
+    kind: str
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.kind} at {self.detail}" if self.detail else self.kind
 
 
 class Share(NamedTuple):
@@ -33,60 +46,43 @@ class Share(NamedTuple):
     first: int
     last: int
 
-    @property
-    def positions(self) -> np.ndarray:
-        return np.arange(self.start + self.first, self.start + self.last)
 
-
-@dataclass
-class Rows:
-    """Rows to read, with what their randomness is keyed by."""
-
-    indices: np.ndarray
-    positions: np.ndarray
-    epoch_key: int
-
-    def __len__(self) -> int:
-        return len(self.positions)
-
-    def __getitem__(self, selection: slice | np.ndarray) -> "Rows":
-        return Rows(self.indices[selection], self.positions[selection], self.epoch_key)
-
-    @property
-    def keys(self) -> np.ndarray:
-        """One 64-bit key a row, from (seed, epoch, position)."""
-        return draw(self.epoch_key, self.positions)
+def count_steps(rows: int, batch_size: int, drop_last: bool) -> int:
+    whole, rest = divmod(rows, batch_size)
+    return whole + bool(rest and not drop_last)
 
 
 class Order:
     """Every row once an epoch, cut into batches of equal size. Other orders override parts of this."""
 
     def __init__(self, size: int, request: OrderRequest) -> None:
-        self.size = size
-        self.request = request
+        self.size, self.request, self.batch_size = size, request, request.batch_size or 1
 
     @property
-    def name(self) -> str:
-        """Differs between two orders when a position in one means nothing in the other."""
-        return "shuffled" if self.request.shuffle else "sequential"
+    def name(self) -> OrderName:
+        """Differs between two orders when a position in one means nothing in the other. It is a stored format."""
+        return OrderName("shuffled" if self.request.shuffle else "sequential")
 
     @property
     def steps(self) -> int:
-        whole, rest = divmod(self.size, self.request.batch_size)
-        return whole + bool(rest and not self.request.drop_last)
+        return count_steps(self.size, self.batch_size, self.request.drop_last)
 
     def start_of(self, epoch: int, step: int) -> int:
-        return min(step * self.request.batch_size, self.size)
+        return min(step * self.batch_size, self.size)
 
     def step_at(self, epoch: int, start: int) -> int:
-        return -(-start // self.request.batch_size)
+        return -(-start // self.batch_size)
 
     def stop_of(self, epoch: int, start: int) -> int | None:
         """Where the batch that begins at `start` ends. None when the epoch is over."""
-        stop = start + self.request.batch_size
+        stop = start + self.batch_size
         if stop <= self.size:
             return stop
         return None if self.request.drop_last or start >= self.size else self.size
+
+    def drawn_by(self, epoch: int, position: int) -> int:
+        """The rows that the run has drawn by a position, with those that are only waiting to be sorted."""
+        return epoch * self.size + position
 
     def key(self, purpose: str, *numbers: int) -> int:
         return make_key(purpose, self.request.seed, *numbers)
@@ -99,23 +95,24 @@ class Order:
         """The rows at `draws`, counted through one epoch after another."""
         epochs, positions = np.divmod(draws, self.size)
         rows = np.empty(len(draws), np.int64)
-        for epoch in np.unique(epochs).tolist():
-            chosen = epochs == epoch
-            rows[chosen] = self.rows_at(epoch, positions[chosen])
+        for epoch, slots in group_by(epochs):
+            rows[slots] = self.rows_at(epoch, positions[slots])
         return rows
 
     def select(self, epoch: int, shares: Sequence[Share]) -> list[Rows]:
         """The rows of several batches at once, which spreads the permutation's fixed cost."""
-        return self.deal(epoch, shares, self.rows_at(epoch, np.concatenate([share.positions for share in shares])))
+        positions, batches = self._positions(shares)
+        rows = Rows(self.rows_at(epoch, positions), self._keys(epoch, positions), in_order=not self.request.shuffle)
+        return [rows[batch] for batch in batches]
 
-    def deal(self, epoch: int, shares: Sequence[Share], indices: np.ndarray) -> list[Rows]:
-        """Hand the rows of all `shares`, given end to end, to each."""
-        key, at, dealt = self.key("rows", epoch), 0, []
-        for share in shares:
-            count = share.last - share.first
-            dealt.append(Rows(indices[at : at + count], share.positions, key))
-            at += count
-        return dealt
+    @staticmethod
+    def _positions(shares: Sequence[Share]) -> tuple[np.ndarray, list[slice]]:
+        """The positions of all `shares`, end to end, and where each share's lie."""
+        each = [np.arange(share.start + share.first, share.start + share.last) for share in shares]
+        return np.concatenate(each), [slice(a, b) for a, b in pairwise(accumulate(map(len, each), initial=0))]
+
+    def _keys(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        return draw(self.key("rows", epoch), positions)
 
 
 class ResizedOrder(Order):
@@ -126,7 +123,7 @@ class ResizedOrder(Order):
         self.inner, self.passes = inner, -(-size // inner.size)
 
     @property
-    def name(self) -> str:
+    def name(self) -> OrderName:
         return self.inner.name
 
     def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:

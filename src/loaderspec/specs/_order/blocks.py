@@ -6,91 +6,145 @@ use at a time, a rank's slice touches only its own lanes, and each batch samples
 The price: rows of one block arrive within a stretch of the epoch rather than all over it.
 """
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from loaderspec.specs._batch.trees import even_bounds
-from loaderspec.specs._order.base import Order, OrderRequest, Rows, Share
-from loaderspec.specs._order.permutation import permutation, sorted_permutation
+from loaderspec.specs._batch import even_bounds
+from loaderspec.specs._order.base import Order, OrderName, OrderRequest, Share
+from loaderspec.specs._order.permutation import permuted_range, sorted_permutation
+from loaderspec.specs._order.rows import Piece, PieceRows, Rows, Stretch, group_by, part_of
 
+# A lane with this many whole blocks is staggered.
 _STAGGERED_FROM = 6
+# In the last eighth of a piece, the next one of its lane is announced.
+_ANNOUNCED_WITHIN = 8
+
+_Span = tuple[int, int]
+
+
+class Blocks(NamedTuple):
+    """Rows that decode together: block i is rows `bounds[i]` to `bounds[i + 1]`. `window` of them fit in memory."""
+
+    bounds: np.ndarray
+    window: int
+
+    @property
+    def number(self) -> int:
+        return len(self.bounds) - 1
+
+    def among(self, rows: np.ndarray) -> "Blocks":
+        """The blocks of a dataset that consists of `rows`, which ascend."""
+        return Blocks(np.unique(rows.searchsorted(self.bounds)), self.window)
 
 
 class _Layout(NamedTuple):
-    """An epoch's pieces (blocks, cut at lane boundaries), lane after lane, in the order that they are visited."""
+    """An epoch's pieces, lane after lane, in the order that they are visited. A `place` counts along all of them."""
 
     first_rows: np.ndarray
     sizes: np.ndarray
-    starts: np.ndarray
+    first_places: np.ndarray
 
 
 class BlockOrder(Order):
-    def __init__(self, bounds: np.ndarray, lanes: int, request: OrderRequest) -> None:
-        super().__init__(int(bounds[-1]), request)
-        self.bounds = np.unique(bounds)
-        self.lanes = min(lanes, len(self.bounds) - 1)
+    def __init__(self, blocks: Blocks, request: OrderRequest) -> None:
+        super().__init__(int(blocks.bounds[-1]), request)
+        self.bounds = np.unique(blocks.bounds)
+        self.lanes = min(blocks.window, len(self.bounds) - 1)
         self.lane_bounds = np.array(even_bounds(self.size, self.lanes))
         self._layout = lru_cache(maxsize=2)(self._lay_out)
         self._shuffle = lru_cache(maxsize=2 * self.lanes)(sorted_permutation)
+        self._pieces: weakref.WeakValueDictionary[tuple[int, int], Piece] = weakref.WeakValueDictionary()
 
     @property
-    def name(self) -> str:
-        return f"{len(self.bounds) - 1} blocks in {self.lanes} lanes"
+    def name(self) -> OrderName:
+        return OrderName(f"{len(self.bounds) - 1} blocks in {self.lanes} lanes")
 
     def _lay_out(self, epoch: int) -> _Layout:
-        turn = int(self.bounds[self.key("rotation", epoch) % (len(self.bounds) - 1)])
-        cuts = np.union1d((self.bounds - turn) % self.size, self.lane_bounds)
-        edges = np.searchsorted(cuts, self.lane_bounds)
-        shared = ~np.isin((self.lane_bounds + turn) % self.size, self.bounds)
-        visits = []
+        """Rotate the rows to begin at a random block, cut them at blocks and lanes, and route each lane."""
+        rotation = int(self.bounds[self.key("rotation", epoch) % (len(self.bounds) - 1)])
+        cuts = np.union1d((self.bounds - rotation) % self.size, self.lane_bounds)
+        lane_cuts = np.searchsorted(cuts, self.lane_bounds)
+        splits_a_block = ~np.isin((self.lane_bounds + rotation) % self.size, self.bounds)
+        route: list[_Span] = []
         for lane in range(self.lanes):
-            pieces = list(pairwise(cuts[edges[lane] : edges[lane + 1] + 1].tolist()))
-            left = int(shared[lane])
-            right = max(left, len(pieces) - int(shared[lane + 1]))
-            inner = [pieces[left + at] for at in permutation(right - left, self.key("blocks", epoch, lane)).tolist()]
-            if len(inner) >= _STAGGERED_FROM:
-                # Lanes that all changed blocks in the same step would stall it, and hold two windows at once.
-                start, stop = inner[0]
-                middle = start + (stop - start) * lane // self.lanes
-                inner = [(start, middle), *inner[1:], (middle, stop)]
-            # Neighbouring lanes run in opposite directions, so a block that two share is needed at one time.
-            visit = [piece for piece in pieces[:left] + inner + pieces[right:] if piece[0] < piece[1]]
-            visits += visit if lane % 2 else visit[::-1]
-        starts, stops = np.array(visits).T
-        return _Layout((starts + turn) % self.size, stops - starts, np.cumsum(stops - starts) - (stops - starts))
+            pieces = list(pairwise(cuts[lane_cuts[lane] : lane_cuts[lane + 1] + 1].tolist()))
+            route += self._route(epoch, lane, pieces, splits_a_block[lane], splits_a_block[lane + 1])
+        starts, stops = np.array(route).T
+        sizes = stops - starts
+        return _Layout((starts + rotation) % self.size, sizes, np.cumsum(sizes) - sizes)
 
-    def _rows_along(self, epoch: int, places: np.ndarray) -> np.ndarray:
-        """The rows at `places` along the lanes laid end to end."""
-        layout = self._layout(epoch)
-        pieces = np.searchsorted(layout.starts, places, side="right") - 1
-        rows = np.empty(len(places), np.int64)
-        for piece in np.unique(pieces).tolist():
-            chosen = pieces == piece
-            first, size = int(layout.first_rows[piece]), int(layout.sizes[piece])
-            rows[chosen] = (
-                first + self._shuffle(size, self.key("piece", epoch, first))[places[chosen] - layout.starts[piece]]
-            )
-        return rows
+    def _route(self, epoch: int, lane: int, pieces: list[_Span], shares_first: bool, shares_last: bool) -> list[_Span]:
+        """The order in which a lane visits its pieces.
+
+        A piece of a block that it shares with a neighbour stays at its end of the lane, and neighbours run in
+        opposite directions, so both need that block at the same time and it is decoded once.
+        """
+        head = [pieces.pop(0)] if shares_first else []
+        tail = [pieces.pop()] if shares_last and pieces else []
+        whole = [pieces[at] for at in permuted_range(len(pieces), self.key("blocks", epoch, lane)).tolist()]
+        route = head + self._staggered(lane, whole) + tail
+        return route if lane % 2 else route[::-1]
+
+    def _staggered(self, lane: int, blocks: list[_Span]) -> list[_Span]:
+        """Leave a part of the first block for last, a different part in each lane.
+
+        Lanes that all changed blocks in the same step would stall it, and hold two windows at once.
+        """
+        if len(blocks) < _STAGGERED_FROM:
+            return blocks
+        (start, stop), *others = blocks
+        middle = start + (stop - start) * lane // self.lanes
+        return [(a, b) for a, b in [(start, middle), *others, (middle, stop)] if a < b]
 
     def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
-        depth, lane = np.divmod(positions, self.lanes)
-        return self._rows_along(epoch, self.lane_bounds[lane] + depth)
-
-    def _stretches(self, share: Share) -> list[tuple[int, int]]:
-        """The stretches of the lanes that fill a share's slots."""
-        stretches, slot = [], 0
-        for lane, base in enumerate(self.lane_bounds[:-1].tolist()):
-            begin, end = (-(-(position - lane) // self.lanes) for position in (share.start, share.stop))
-            low, high = max(share.first - slot, 0), min(share.last - slot, end - begin)
-            if low < high:
-                stretches.append((base + begin + low, base + begin + high))
-            slot += end - begin
-        return stretches
+        depths, lanes = np.divmod(positions, self.lanes)
+        places, layout = self.lane_bounds[lanes] + depths, self._layout(epoch)
+        rows = np.empty(len(places), np.int64)
+        for piece, slots in group_by(part_of(layout.first_places, places)):
+            first, size, first_place = (int(column[piece]) for column in layout)
+            rows[slots] = first + self._shuffle(size, self.key("piece", epoch, first))[places[slots] - first_place]
+        return rows
 
     def select(self, epoch: int, shares: Sequence[Share]) -> list[Rows]:
-        places = [np.arange(*stretch) for share in shares for stretch in self._stretches(share)]
-        return self.deal(epoch, shares, self._rows_along(epoch, np.concatenate(places)))
+        positions, batches = self._positions(shares)
+        keys = self._keys(epoch, positions)
+        return [self._piece_rows(epoch, share, keys[batch]) for share, batch in zip(shares, batches)]
+
+    def _piece_rows(self, epoch: int, share: Share, keys: np.ndarray) -> PieceRows:
+        layout, rows = self._layout(epoch), PieceRows([], [], keys)
+        for start, stop, lane_end in self._places(share):
+            at = int(part_of(layout.first_places, start))
+            while start < stop:
+                first_place, size = int(layout.first_places[at]), int(layout.sizes[at])
+                piece_end = first_place + size
+                end = min(stop, piece_end)
+                rows.stretches.append(Stretch(self._piece(epoch, at), start - first_place, end - first_place))
+                start, at = end, at + 1
+            if _ANNOUNCED_WITHIN * (piece_end - stop) < size and piece_end < lane_end:
+                rows.upcoming.append(self._piece(epoch, at))
+        return rows
+
+    def _places(self, share: Share) -> Iterator[tuple[int, int, int]]:
+        """For each lane that fills some of a share's slots: from which place, to which, and where the lane ends."""
+        slot = 0
+        for lane, (lane_start, lane_end) in enumerate(pairwise(self.lane_bounds.tolist())):
+            # Positions are dealt to the lanes in turn; this lane has had `before` of them, and then has `after`.
+            before, after = (-(-(position - lane) // self.lanes) for position in (share.start, share.stop))
+            low, high = max(share.first - slot, 0), min(share.last - slot, after - before)
+            if low < high:
+                yield lane_start + before + low, lane_start + before + high, lane_end
+            slot += after - before
+
+    def _piece(self, epoch: int, at: int) -> Piece:
+        """The same object for as long as any planned batch holds it."""
+        piece = self._pieces.get((epoch, at))
+        if piece is None:
+            first, size, _ = (int(column[at]) for column in self._layout(epoch))
+            key = self.key("piece", epoch, first)
+            piece = self._pieces[epoch, at] = Piece(first, lambda: first + sorted_permutation(size, key))
+        return piece

@@ -1,14 +1,20 @@
-"""Orders that put rows of similar length in a batch, so that little of it is padding."""
+"""Orders that regroup another's rows by length, so that little of a batch is padding."""
 
+import heapq
+import math
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from loaderspec._errors import DataError
-from loaderspec.specs._order.base import Order, OrderRequest
+from loaderspec.specs._batch import offsets_of
+from loaderspec.specs._order.base import Order, OrderName
 from loaderspec.specs._order.hashing import draw
-from loaderspec.specs._order.permutation import permutation
+from loaderspec.specs._order.permutation import permuted_range
+from loaderspec.specs._order.rows import group_by
 
 # Wider windows pad less, but leave a row fewer different neighbours.
 _WINDOW_BATCHES = 256
@@ -16,18 +22,21 @@ _MOST_WINDOW_ROWS = 1 << 20
 
 
 class Lengths(NamedTuple):
-    """Each row's length, and what to sort by, which must grow with the length."""
+    """Each row's length, and optionally what sorts rows of equal length."""
 
     lengths: np.ndarray
-    sort_keys: np.ndarray
+    ties: np.ndarray | None = None
 
+    @staticmethod
+    def joined(parts: Sequence["Lengths"]) -> "Lengths":
+        ties = [np.zeros_like(part.lengths) if part.ties is None else part.ties for part in parts]
+        return Lengths(np.concatenate([part.lengths for part in parts]), np.concatenate(ties))
 
-def length_order(rows: Lengths, max_tokens: int | None, request: OrderRequest) -> Order:
-    if max_tokens is not None and request.mode != "source":
-        return _BudgetOrder(rows, max_tokens, request)
-    if request.shuffle and request.mode != "source":
-        return _BucketOrder(rows.sort_keys, request)
-    return Order(len(rows.lengths), request)
+    def take(self, rows: np.ndarray) -> "Lengths":
+        return Lengths(self.lengths[rows], None if self.ties is None else self.ties[rows])
+
+    def sort_keys(self) -> np.ndarray:
+        return self.lengths if self.ties is None else self.lengths * (int(np.ptp(self.ties)) + 1) + self.ties
 
 
 @lru_cache(maxsize=1024)
@@ -36,74 +45,101 @@ def _interleave(size: int) -> np.ndarray:
     return np.argsort(np.arange(size) * 40503 % 65536, kind="stable")
 
 
-class _BucketOrder(Order):
+def _of(inner: Order) -> str:
+    """The words that name `inner` in another order's name, unless it is the plain one."""
+    return "" if type(inner) is Order else f" of {inner.name}"
+
+
+class BucketOrder(Order):
     """Sorts within a window of the shuffled order, cuts it into batches, and shuffles those."""
 
-    def __init__(self, sort_keys: np.ndarray, request: OrderRequest) -> None:
-        super().__init__(len(sort_keys), request)
-        self.sort_keys, size = sort_keys, request.batch_size
-        self.window_rows = size * max(1, min(_WINDOW_BATCHES, _MOST_WINDOW_ROWS // size))
+    def __init__(self, inner: Order, rows: Lengths) -> None:
+        super().__init__(inner.size, inner.request)
+        self.inner, self.sort_keys = inner, rows.sort_keys()
+        self.window_rows = self.batch_size * max(1, min(_WINDOW_BATCHES, _MOST_WINDOW_ROWS // self.batch_size))
         self._window = lru_cache(maxsize=2)(self._arrange)
 
     @property
-    def name(self) -> str:
-        return f"bucketed at a batch size of {self.request.batch_size}"
+    def name(self) -> OrderName:
+        return OrderName(f"bucketed{_of(self.inner)}", f"a batch size of {self.batch_size}")
+
+    def drawn_by(self, epoch: int, position: int) -> int:
+        return super().drawn_by(epoch, min(self.size, position + -position % self.window_rows))
 
     def _arrange(self, epoch: int, window: int) -> np.ndarray:
-        start, size = window * self.window_rows, self.request.batch_size
-        rows = super().rows_at(epoch, np.arange(start, min(start + self.window_rows, self.size)))
+        start, size = window * self.window_rows, self.batch_size
+        rows = self.inner.rows_at(epoch, np.arange(start, min(start + self.window_rows, self.size)))
         # The short last batch is left unsorted, so that drop_last does not always lose the longest rows.
         whole = rows[: len(rows) // size * size]
         batches = whole[self.sort_keys[whole].argsort(kind="stable")].reshape(-1, size)
-        whole[:] = batches[permutation(len(batches), self.key("batches", epoch, window))][:, _interleave(size)].ravel()
+        visits = permuted_range(len(batches), self.key("batches", epoch, window))
+        whole[:] = batches[visits][:, _interleave(size)].ravel()
         return rows
 
     def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         windows, places = np.divmod(positions, self.window_rows)
         rows = np.empty(len(positions), np.int64)
-        for window in np.unique(windows).tolist():
-            chosen = windows == window
-            rows[chosen] = self._window(epoch, window)[places[chosen]]
+        for window, slots in group_by(windows):
+            rows[slots] = self._window(epoch, window)[places[slots]]
         return rows
 
 
-class _BudgetOrder(Order):
-    """Cuts the sorted lengths once, so every epoch has the same steps; ties and the batches' order are reshuffled."""
+class BudgetOrder(Order):
+    """Batches of at most `max_tokens`, counting padding. Ties and the batches' order are reshuffled each epoch.
 
-    def __init__(self, rows: Lengths, max_tokens: int, request: OrderRequest) -> None:
-        super().__init__(len(rows.lengths), request)
-        if self.size and rows.lengths.max() > max_tokens:
+    The sorted lengths are cut once, so every epoch has the same steps.
+    """
+
+    def __init__(self, inner: Order, rows: Lengths, max_tokens: int) -> None:
+        super().__init__(inner.size, inner.request)
+        if rows.lengths.max(initial=0) > max_tokens:
             raise DataError(
                 f"Row {rows.lengths.argmax()} has {rows.lengths.max()} tokens, more than max_tokens={max_tokens}. "
                 "Raise that, or lower max_seq_len."
             )
-        self.sort_keys, self.max_tokens = rows.sort_keys, max_tokens
-        lengths = np.sort(rows.lengths) if request.shuffle else rows.lengths
-        cuts = [0]
-        while cuts[-1] < self.size:
-            most = min(request.batch_size, max_tokens // max(1, int(lengths[cuts[-1]])))
-            widths = np.maximum.accumulate(lengths[cuts[-1] : cuts[-1] + most])
-            cuts.append(cuts[-1] + int(np.count_nonzero(widths * np.arange(1, len(widths) + 1) <= max_tokens)))
-        self.cuts = np.array(cuts)
+        self.inner, self.lengths, self.sort_keys, self.max_tokens = inner, rows.lengths, rows.sort_keys(), max_tokens
+        lengths = self.lengths[self._drawn(0)]
+        self.cuts = self._cut(np.sort(lengths) if self.request.shuffle else lengths)
         self._epoch = lru_cache(maxsize=1)(self._arrange)
 
     @property
-    def name(self) -> str:
-        return f"{super().name} by tokens at {self.max_tokens} tokens and {self.request.batch_size} rows a batch"
+    def name(self) -> OrderName:
+        limits = f"{self.max_tokens} tokens and {self.batch_size} rows a batch"
+        return OrderName(f"{super().name} by tokens{_of(self.inner)}", limits)
 
     @property
     def steps(self) -> int:
         return len(self.cuts) - 1
 
+    def drawn_by(self, epoch: int, position: int) -> int:
+        return (epoch + 1) * self.size
+
+    def _drawn(self, epoch: int) -> np.ndarray:
+        return np.arange(self.size)
+
+    def _cuts_for(self, rows: np.ndarray) -> np.ndarray:
+        return self.cuts
+
+    def _cut(self, lengths: np.ndarray) -> np.ndarray:
+        """Where batches begin, if each takes as many of the next rows as fit."""
+        cuts = [0]
+        while cuts[-1] < len(lengths):
+            most = min(self.batch_size, self.max_tokens // max(1, int(lengths[cuts[-1]])))
+            widths = np.maximum.accumulate(lengths[cuts[-1] : cuts[-1] + most])
+            cuts.append(cuts[-1] + int(np.count_nonzero(widths * np.arange(1, len(widths) + 1) <= self.max_tokens)))
+        return np.array(cuts)
+
     def _arrange(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """The epoch's rows, and the position of each step."""
+        rows = self._drawn(epoch)
         if not self.request.shuffle:
-            return np.arange(self.size), self.cuts
-        rows = np.lexsort((draw(self.key("ties", epoch), np.arange(self.size)), self.sort_keys))
-        visits = permutation(self.steps, self.key("batches", epoch))
-        sizes = np.diff(self.cuts)[visits]
-        places = [start + _interleave(size) for start, size in zip(self.cuts[visits].tolist(), sizes.tolist())]
-        return rows[np.concatenate(places)], np.concatenate([[0], np.cumsum(sizes)])
+            return rows, self._cuts_for(rows)[: self.steps + 1]
+        rows = rows[np.lexsort((draw(self.key("ties", epoch), np.arange(self.size)), self.sort_keys[rows]))]
+        cuts = self._cuts_for(rows)
+        visits = permuted_range(len(cuts) - 1, self.key("batches", epoch))[: self.steps]
+        sizes = np.diff(cuts)[visits]
+        places = [start + _interleave(size) for start, size in zip(cuts[visits].tolist(), sizes.tolist())]
+        return rows[np.concatenate(places)], offsets_of(sizes)
 
     def start_of(self, epoch: int, step: int) -> int:
         return int(self._epoch(epoch)[1][step])
@@ -113,7 +149,34 @@ class _BudgetOrder(Order):
 
     def stop_of(self, epoch: int, start: int) -> int | None:
         starts = self._epoch(epoch)[1]
-        return int(starts[starts.searchsorted(start, "right")]) if start < self.size else None
+        return int(starts[starts.searchsorted(start, "right")]) if start < starts[-1] else None
 
     def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         return self._epoch(epoch)[0][positions]
+
+
+class DrawnBudgetOrder(BudgetOrder):
+    """A token budget over epochs that draw different rows.
+
+    Trainers need every epoch to have the same steps. So an epoch has as many as the first needs, plus room for chance,
+    and halves its largest batches to reach that number. One that needs still more leaves some batches out.
+    """
+
+    @property
+    def steps(self) -> int:
+        needed = len(self.cuts) - 1
+        return min(self.size, needed + math.isqrt(needed))
+
+    def _drawn(self, epoch: int) -> np.ndarray:
+        return self.inner.rows_at(epoch, np.arange(self.size))
+
+    def _cuts_for(self, rows: np.ndarray) -> np.ndarray:
+        batches = pairwise(self._cut(self.lengths[rows]).tolist())
+        largest_first = [(start - stop, start, stop) for start, stop in batches]
+        heapq.heapify(largest_first)
+        while len(largest_first) < self.steps:
+            _, start, stop = heapq.heappop(largest_first)
+            middle = (start + stop) // 2
+            heapq.heappush(largest_first, (start - middle, start, middle))
+            heapq.heappush(largest_first, (middle - stop, middle, stop))
+        return np.array([0, *sorted(stop for _, _, stop in largest_first)])

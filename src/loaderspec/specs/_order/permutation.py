@@ -9,7 +9,7 @@ _SORTED_UP_TO = 4096
 _ROUNDS = 6
 
 
-def permutation(size: int, key: int) -> np.ndarray:
+def permuted_range(size: int, key: int) -> np.ndarray:
     """The whole of `permute`'s permutation."""
     return permute(np.arange(size), size, key)
 

@@ -19,24 +19,35 @@ class Stage(NamedTuple):
     weights: tuple[float, ...]
 
 
-def _left_count(draws: np.ndarray, weights: Sequence[float], half: int) -> np.ndarray:
+def _left_share(weights: Sequence[float], half: int) -> Fraction:
     total = sum(map(Fraction, weights))
-    share = (sum(map(Fraction, weights[:half])) / total if total else Fraction(0)).limit_denominator(
-        _LARGEST_DENOMINATOR
-    )
+    share = sum(map(Fraction, weights[:half])) / total if total else Fraction(0)
+    return share.limit_denominator(_LARGEST_DENOMINATOR)
+
+
+def shares_of(weights: Sequence[float]) -> list[Fraction]:
+    """The share of every split: all of the weights that the draws depend on."""
+    if len(weights) == 1:
+        return []
+    half = len(weights) // 2
+    return [_left_share(weights, half), *shares_of(weights[:half]), *shares_of(weights[half:])]
+
+
+def _left_count(draws: np.ndarray, weights: Sequence[float], half: int) -> np.ndarray:
+    share = _left_share(weights, half)
     whole, rest = np.divmod(draws, share.denominator)
     return whole * share.numerator + (rest * share.numerator + share.denominator // 2) // share.denominator
 
 
-def _deal(draws: np.ndarray, weights: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
+def deal(draws: np.ndarray, weights: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
     """Each draw's source, and how many draws that source has had before it."""
     sources, earlier = np.zeros(len(draws), np.int64), draws.copy()
     if len(weights) > 1 and len(draws):
         half = len(weights) // 2
         before, after = _left_count(np.stack([draws, draws + 1]), weights, half)
         left = after > before
-        sources[left], earlier[left] = _deal(before[left], weights[:half])
-        sources[~left], earlier[~left] = _deal((draws - before)[~left], weights[half:])
+        sources[left], earlier[left] = deal(before[left], weights[:half])
+        sources[~left], earlier[~left] = deal((draws - before)[~left], weights[half:])
         sources[~left] += half
     return sources, earlier
 
@@ -50,12 +61,12 @@ def _counts(draws: int, weights: Sequence[float]) -> list[int]:
 
 
 def assign(draws: np.ndarray, stages: Sequence[Stage]) -> tuple[np.ndarray, np.ndarray]:
-    """Like `_deal`, through stages of different weights."""
+    """Like `deal`, through stages of different weights."""
     sources, earlier = np.empty((2, len(draws)), np.int64)
     used = np.zeros(len(stages[0].weights), np.int64)
     for stage, following in zip(stages, [*stages[1:], None]):
         chosen = (draws >= stage.start) & (following is None or draws < following.start)
-        sources[chosen], within = _deal(draws[chosen] - stage.start, stage.weights)
+        sources[chosen], within = deal(draws[chosen] - stage.start, stage.weights)
         earlier[chosen] = used[sources[chosen]] + within
         if following is not None:
             used += _counts(following.start - stage.start, stage.weights)

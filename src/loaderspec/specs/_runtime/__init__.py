@@ -1,0 +1,22 @@
+"""Running a spec: the Loader, the cursor inside it, and their threads, workers and devices."""
+
+from loaderspec.specs._runtime.cursor import Cursor, Driver
+from loaderspec.specs._runtime.device import to_device
+from loaderspec.specs._runtime.indexed import IndexedSource
+from loaderspec.specs._runtime.loader import Loader, cursor_of
+from loaderspec.specs._runtime.ranks import find_rank
+from loaderspec.specs._runtime.source import Position
+from loaderspec.specs._runtime.threads import run_in_background, usable_cores
+
+__all__ = [
+    "Cursor",
+    "Driver",
+    "IndexedSource",
+    "Loader",
+    "Position",
+    "cursor_of",
+    "find_rank",
+    "run_in_background",
+    "to_device",
+    "usable_cores",
+]

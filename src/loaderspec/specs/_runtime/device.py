@@ -5,24 +5,21 @@ from typing import Any
 
 import torch
 
-from loaderspec.specs._batch.trees import leaves, map_leaves
-from loaderspec.specs._contract.reading import Step
-from loaderspec.specs._contract.seeding import borrowed_generators, seed_all
+from loaderspec.specs._batch import Batch, leaves, map_tensors
+from loaderspec.specs._contract import Step, borrowed_generators, seed_all
 
 
-def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Any) -> Any:
-    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, batch)
-
-
-def pin(batch: Any) -> Any:
+def pin(batch: Batch) -> Batch:
     return map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, batch)
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
+def to_device(batch: Batch, device: torch.device) -> Batch:
     return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), batch)
 
 
-def prepare(step: Step, batch: Any, device: torch.device | None, prefetch_fn: Callable[[Any], Any] | None) -> Any:
+def prepare(
+    step: Step, batch: Batch, device: torch.device | None, prefetch_fn: Callable[[Batch], Batch] | None
+) -> Batch:
     if device is not None:
         batch = to_device(batch, device)
     if prefetch_fn is None:
@@ -33,8 +30,8 @@ def prepare(step: Step, batch: Any, device: torch.device | None, prefetch_fn: Ca
 
 
 def prepare_ahead(
-    batches: Iterator[tuple[Step, Any]], device: torch.device, prefetch_fn: Callable[[Any], Any] | None
-) -> Generator[tuple[Step, Any], None, None]:
+    batches: Iterator[tuple[Step, Batch]], device: torch.device, prefetch_fn: Callable[[Batch], Batch] | None
+) -> Generator[tuple[Step, Batch], None, None]:
     """`prepare` each batch on a side CUDA stream while the caller works on the one before."""
     side = torch.cuda.Stream(device)
 

@@ -2,39 +2,41 @@
 
 import warnings
 from contextlib import closing
-from typing import Any
+from typing import Literal
 
 import torch
 
 from loaderspec._errors import DataError
-from loaderspec.specs._batch.trees import count_rows, slice_rows
-from loaderspec.specs._contract.reading import Step, UnreadableRowError
+from loaderspec.specs._batch import Batch, count_rows, slice_rows
+from loaderspec.specs._contract import Step, UnreadableRowError
 from loaderspec.specs._runtime.device import pin, prepare, prepare_ahead
-from loaderspec.specs._runtime.indexed import Batches, Position
+from loaderspec.specs._runtime.source import Batches, Position, Source
+
+Ending = Literal["stop", "another pass"]
 
 
 class Pass:
-    def __init__(self, source: Any, start: Position, roll_over: bool, device: torch.device | None) -> None:
+    def __init__(self, source: Source, start: Position, roll_over: bool, device: torch.device | None) -> None:
         self.start = start
-        self.ended_by: str | None = None
+        self.ended_by: Ending | None = None
         self._batches = _finished(source, start, roll_over, device)
-        self._peeked: tuple[Step, Any] | None = None
+        self._peeked: tuple[Step, Batch] | None = None
 
-    def peek(self) -> tuple[Step, Any] | None:
+    def peek(self) -> tuple[Step, Batch] | None:
         if self._peeked is None:
             self._peeked = next(self._batches, None)
         return self._peeked
 
-    def take(self) -> tuple[Step, Any] | None:
+    def take(self) -> tuple[Step, Batch] | None:
         item, self._peeked = self.peek(), None
         return item
 
-    def close(self, reason: str = "stop") -> None:
+    def close(self, reason: Ending = "stop") -> None:
         self.ended_by, self._peeked = reason, None
         self._batches.close()
 
 
-def _finished(source: Any, start: Position, roll_over: bool, device: torch.device | None) -> Batches:
+def _finished(source: Source, start: Position, roll_over: bool, device: torch.device | None) -> Batches:
     prefetch_fn = source.spec.prefetch_fn
     with closing(_on_host(source, start, roll_over)) as batches:
         if device is not None and device.type == "cuda":
@@ -44,7 +46,7 @@ def _finished(source: Any, start: Position, roll_over: bool, device: torch.devic
                 yield step, prepare(step, batch, device, prefetch_fn)
 
 
-def _on_host(source: Any, start: Position, roll_over: bool) -> Batches:
+def _on_host(source: Source, start: Position, roll_over: bool) -> Batches:
     settings, step = source.settings, None
     if not start.done:
         with closing(source.batches(start)) as batches:
@@ -56,7 +58,7 @@ def _on_host(source: Any, start: Position, roll_over: bool) -> Batches:
         yield from _on_host(source, Position(start.epoch + 1, 0), False)
 
 
-def _emptied(batch: Any) -> Any:
+def _emptied(batch: Batch) -> Batch:
     try:
         return slice_rows(batch, 0, 0, count_rows(batch))
     except DataError as error:

@@ -1,7 +1,7 @@
 """Batches of a stream, with all ranks ending together."""
 
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from itertools import chain, repeat
@@ -11,14 +11,12 @@ import torch.distributed as dist
 from torch.utils.data import default_collate
 
 from loaderspec._errors import DataError
-from loaderspec.specs._batch.trees import count_rows, slice_rows
-from loaderspec.specs._contract.reading import Step
-from loaderspec.specs._contract.seeding import borrowed_generators, seed_host
-from loaderspec.specs._contract.spec import DataloaderSpec
-from loaderspec.specs._order.hashing import make_key
-from loaderspec.specs._runtime.indexed import Batches, Position, Settings
+from loaderspec.specs._batch import Batch, count_rows, slice_rows
+from loaderspec.specs._contract import DataloaderSpec, Step, Stream, Traits, borrowed_generators, seed_host
+from loaderspec.specs._order import OrderName, count_steps, make_key
 from loaderspec.specs._runtime.ranks import has_process_group, share_of
-from loaderspec.specs._runtime.stream_rows import Stream, StreamRows
+from loaderspec.specs._runtime.source import Batches, Position, Settings
+from loaderspec.specs._runtime.stream_rows import StreamRows
 from loaderspec.specs._runtime.workers import Workers
 
 
@@ -35,9 +33,9 @@ class _Take(NamedTuple):
 class StreamSource:
     def __init__(self, spec: DataloaderSpec, settings: Settings) -> None:
         self.spec, self.settings = spec, settings
-        self.stream = spec.dataset if isinstance(spec.dataset, Stream) else Stream(spec.dataset)
-        self.buffer = self.stream.shuffle_buffer if settings.request.shuffle else 1
-        self.batch_size = settings.request.batch_size
+        self.stream = Stream.of(spec.dataset)
+        self.buffer = self.stream.shuffle_buffer if spec.shuffle else 1
+        self.batch_size = settings.batch_size
         if settings.replace_bad_rows:
             raise DataError("max_bad_rows cannot replace a stream's rows. Skip them inside the stream instead.")
         if self.stream.sharded and self.batch_size < settings.world_size:
@@ -45,7 +43,7 @@ class StreamSource:
                 f"A global batch of {self.batch_size} leaves some of {settings.world_size} shards unread. "
                 "Raise it to the world size or more."
             )
-        if self.stream.size is not None and self.steps == 0:
+        if self.steps == 0:
             raise self._too_short(f"has {self.stream.size} rows")
 
     def _too_short(self, finding: str) -> DataError:
@@ -55,31 +53,39 @@ class StreamSource:
         )
 
     @property
-    def name(self) -> str:
+    def name(self) -> OrderName:
         if self.stream.sharded:
-            return f"sharded stream with a buffer of {self.buffer} at {self.settings.world_size} ranks"
-        return f"stream with a buffer of {self.buffer}"
+            return OrderName(f"sharded stream with a buffer of {self.buffer}", f"{self.settings.world_size} ranks")
+        return OrderName(f"stream with a buffer of {self.buffer}")
 
     @property
-    def steps(self) -> int:
-        if self.stream.size is None:
-            raise TypeError("This stream has no length.")
-        whole, rest = divmod(self.stream.size, self.batch_size)
-        return whole + bool(rest and not self.spec.drop_last)
+    def traits(self) -> Traits:
+        return self.stream.traits
+
+    @property
+    def size(self) -> int | None:
+        return self.stream.size
+
+    @property
+    def steps(self) -> int | None:
+        return None if self.size is None else count_steps(self.size, self.batch_size, self.spec.drop_last)
+
+    def drawn_by(self, position: Position) -> int:
+        return position.rows + -position.rows % self.buffer
 
     def start_of(self, epoch: int, step: int) -> int:
         return min(step * self.batch_size, self.stream.size or step * self.batch_size)
 
-    def probe(self) -> tuple[Step, Any]:
+    def probe(self) -> tuple[Step, Batch]:
         if self.stream.source is iter(self.stream):
             raise DataError("A schema would use up rows of this iterator. Pass the function that makes it.")
         with closing(self._takes(0, 0, None)) as takes:
-            return Step(self.settings.request.seed, 0, 0, 0, 0, 0), next(takes)[1]
+            return Step(self.settings.seed, 0, 0, 0, 0, 0), next(takes)[1]
 
-    def _takes(self, epoch: int, start: int, bookmark: Any) -> Generator[tuple[_Take, Any], None, None]:
+    def _takes(self, epoch: int, start: int, bookmark: Any) -> Generator[tuple[_Take, Batch], None, None]:
         """Read and collate, in this process or in a worker."""
         settings, sharded, size = self.settings, self.stream.sharded, self.stream.size
-        rank, seed = settings.rank, settings.request.seed
+        rank, seed = settings.rank, settings.seed
         first, last = share_of(self.batch_size, rank, settings.world_size)
         with closing(StreamRows(self.stream, seed, epoch, self.buffer, rank if sharded else 0)) as stream:
             with borrowed_generators():
@@ -132,7 +138,7 @@ class StreamSource:
         work = partial(self._takes, position.epoch, start, bookmark)
         workers = None
         if settings.num_workers:
-            seed, depth = settings.request.seed, settings.prefetch_factor * settings.num_workers
+            seed, depth = settings.seed, settings.prefetch_factor * settings.num_workers
             workers = Workers(work, self.spec, seed=seed, rank=settings.rank, count=1, depth=depth, stream=True)
         try:
             with closing(workers.run() if workers else work()) as takes:
@@ -140,7 +146,7 @@ class StreamSource:
                 opening = next(steps, None)
                 if opening is None and position.rows == 0:
                     raise self._too_short(f"ran out in epoch {position.epoch}")
-                length = None if self.stream.size is None else self.steps
+                length = self.steps
                 for step, batch in chain([opening] if opening else [], steps):
                     if not settings.skips.has(step.epoch, step.start // self.batch_size, length):
                         yield step, batch
@@ -148,7 +154,7 @@ class StreamSource:
             if workers is not None:
                 workers.close()
 
-    def _slice(self, position: Position, takes: Any) -> Batches:
+    def _slice(self, position: Position, takes: Iterator[tuple[_Take, Batch]]) -> Batches:
         settings = self.settings
         for take, batch in takes:
             if take.taken == take.rows and len(set(self._gather(take.opening).values())) > 1:
@@ -159,11 +165,11 @@ class StreamSource:
             if take.rows < self.batch_size and self.spec.drop_last:
                 return
             first, last = share_of(take.rows, settings.rank, settings.world_size)
-            step = Step(settings.request.seed, position.epoch, take.taken - take.rows, take.taken, first, last - first)
+            step = Step(settings.seed, position.epoch, take.taken - take.rows, take.taken, first, last - first)
             step.is_last, step.stream_state = take.is_last or take.rows < self.batch_size, take.bookmark
             yield step, batch
 
-    def _join(self, position: Position, takes: Any, own_place: list[Any]) -> Batches:
+    def _join(self, position: Position, takes: Iterator[tuple[_Take, Batch]], own_place: list[Any]) -> Batches:
         """Go on while any shard has rows; the ranks whose shards have run out get none."""
         settings, start = self.settings, position.rows
         for take, batch in chain(takes, repeat((_Take(), None))):
@@ -183,12 +189,12 @@ class StreamSource:
             if not all(counts.values()):
                 batch = self._lend_filler(batch, counts)
             first = sum(count for rank, count in counts.items() if rank < settings.rank)
-            step = Step(settings.request.seed, position.epoch, start, start + sum(counts.values()), first, take.rows)
+            step = Step(settings.seed, position.epoch, start, start + sum(counts.values()), first, take.rows)
             step.stream_state = {str(rank): found[2] for rank, found in gathered.items()}
             start = step.stop
             yield step, batch
 
-    def _lend_filler(self, batch: Any, counts: dict[int, int]) -> Any:
+    def _lend_filler(self, batch: Batch, counts: dict[int, int]) -> Batch:
         lender = min(rank for rank, count in counts.items() if count)
         lent = self._gather(batch if self.settings.rank == lender else None)[lender]
         if batch is not None:

@@ -15,9 +15,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from loaderspec._errors import DataError
-from loaderspec.specs._contract.seeding import seed_host
-from loaderspec.specs._contract.spec import DataloaderSpec
-from loaderspec.specs._order.hashing import make_key
+from loaderspec.specs._contract import DataloaderSpec, seed_host
+from loaderspec.specs._order import make_key
 
 
 class WorkerError(DataError, RuntimeError):

@@ -1,1 +1,6 @@
-"""Composer 0.3's YAML dialect, translated to today's."""
+"""Composer 0.3's YAML files."""
+
+from loaderspec.config.dialects.composer_0_3._reading import is_old
+from loaderspec.config.dialects.composer_0_3._translate import translate
+
+__all__ = ["is_old", "translate"]

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torchmetrics import Metric
 
-from loaderspec.specs._batch.trees import leaves
-from loaderspec.specs._runtime.device import map_tensors
+from loaderspec.specs._batch import leaves, map_tensors
 
 
-class MetricSnapshot:
+class _MetricSnapshot:
     """Undoes the updates that some metrics get after it is taken."""
 
     def __init__(self, metrics: Iterable[Metric]) -> None:
@@ -30,6 +29,37 @@ class MetricSnapshot:
                 current[saved:] = [torch.atleast_1d(item)[:0] for item in current[saved:] if torch.is_tensor(item)]
             else:
                 setattr(metric, name, saved.to(metric.device))
+
+
+class MetricGuard:
+    """Takes back what metrics learn from filler, and from a try at a batch that ran out of memory."""
+
+    def __init__(self) -> None:
+        self._before_filler: _MetricSnapshot | None = None
+        self._before_batch: _MetricSnapshot | None = None
+
+    def begin_batch(self, metrics_to_retry: Iterable[Metric] | None = None) -> None:
+        self._before_filler = None
+        self._before_batch = None if metrics_to_retry is None else _MetricSnapshot(metrics_to_retry)
+
+    def note_filler(self, metrics: Iterable[Metric]) -> None:
+        """The next updates come from filler."""
+        self._before_filler = _MetricSnapshot(metrics)
+
+    def drop_filler_updates(self) -> None:
+        if self._before_filler is not None:
+            self._before_filler.restore()
+            self._before_filler = None
+
+    def undo_failed_try(self) -> None:
+        """After running out of memory, Composer evaluates a batch again from its first microbatch."""
+        if self._before_batch is not None:
+            self._before_filler = None
+            self._before_batch.restore()
+
+    def end_batch(self) -> None:
+        self.drop_filler_updates()
+        self._before_batch = None
 
 
 def finite_loss(loss: Any, outputs: Any, model: torch.nn.Module) -> Any:

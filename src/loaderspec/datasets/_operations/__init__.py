@@ -1,0 +1,26 @@
+"""What the operations on specs share: their sources and fields, a value for every row, and mixing streams."""
+
+from loaderspec.datasets._operations.mixed_stream import MixedStream
+from loaderspec.datasets._operations.values import Selector, as_array, row_classes, row_values
+from loaderspec.datasets._operations.wrapping import (
+    check_specs,
+    common_field,
+    inherited_fields,
+    source_of,
+    sources_of,
+    spec_over,
+)
+
+__all__ = [
+    "MixedStream",
+    "Selector",
+    "as_array",
+    "check_specs",
+    "common_field",
+    "inherited_fields",
+    "row_classes",
+    "row_values",
+    "source_of",
+    "sources_of",
+    "spec_over",
+]

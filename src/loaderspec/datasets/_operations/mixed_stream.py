@@ -1,0 +1,158 @@
+"""A mixture with a stream among its sources, which is a stream too, and an endless one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Any
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from loaderspec._errors import DataError
+from loaderspec.datasets._operations.wrapping import source_of
+from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._batch import Sample
+from loaderspec.specs._contract import (
+    Schedule,
+    Stream,
+    Traits,
+    View,
+    check_agree,
+    draw_item_key,
+    fingerprint_of,
+    merged,
+    plan_of,
+)
+from loaderspec.specs._order import OrderRequest, Plan, Rows, assign
+
+_TURNS_DEALT_AT_ONCE = 4096
+_FEWEST_ROWS_AHEAD, _MOST_ROWS_AHEAD = 64, 1 << 17
+
+# Where a source is: the seed of its order, its pass over a stream, and the rows read. Reading updates it.
+_Place = dict[str, Any]
+
+
+class MixedStream(Stream):
+    """It has a state, and so resumes without a replay, if all its streams have one."""
+
+    def __init__(self, specs: Sequence[DataloaderSpec], stages: Schedule, shuffle: bool) -> None:
+        super().__init__(source=None)
+        self.datasets, self.stages = [spec.dataset for spec in specs], stages
+        self.parts = [
+            _Streamed(spec) if isinstance(spec.dataset, IterableDataset) else _Indexed(spec, index, shuffle)
+            for index, spec in enumerate(specs)
+        ]
+        check_agree([part.traits for part in self.parts])
+        self.options = {"sources shuffled": [isinstance(part, _Indexed) and part.shuffle for part in self.parts]}
+        self._epoch = 0
+        self._restored: dict[str, Any] | None = None
+        self._live: dict[str, Any] = {}
+
+    @property
+    def traits(self) -> Traits:
+        return replace(merged([part.traits for part in self.parts]), is_endless=True)
+
+    def fingerprint(self) -> dict[str, Any]:
+        sources = {f"source {index}": fingerprint_of(dataset) for index, dataset in enumerate(self.datasets)}
+        return {**sources, "weights": self.stages}
+
+    def __iter__(self) -> Iterator[Sample]:
+        # The Loader has just seeded torch by its seed and the epoch.
+        places = [{"seed": draw_item_key(), "pass": 0, "read": 0} for _ in self.parts]
+        self._live, self._restored = self._restored or {"drawn": 0, "places": places}, None
+        return self._rows(self._live)
+
+    def _rows(self, live: dict[str, Any]) -> Iterator[Sample]:
+        sources = [part.rows(place, self._epoch) for part, place in zip(self.parts, live["places"])]
+        for start in count(live["drawn"], _TURNS_DEALT_AT_ONCE):
+            for source in assign(np.arange(start, start + _TURNS_DEALT_AT_ONCE), self.stages)[0].tolist():
+                live["drawn"] += 1
+                yield next(sources[source])
+
+    def announce_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    @property
+    def has_state(self) -> bool:
+        return all(part.stream.has_state for part in self.parts if isinstance(part, _Streamed))
+
+    def state(self) -> dict[str, Any]:
+        if self._restored is not None:
+            return self._restored
+        return {**self._live, "places": [part.saved(place) for part, place in zip(self.parts, self._live["places"])]}
+
+    def starting_state(self) -> None:
+        return None
+
+    def restore(self, state: dict[str, Any] | None) -> None:
+        self._restored = state and {**state, "places": list(map(dict, state["places"]))}
+
+
+class _Streamed:
+    """A stream, pass after pass."""
+
+    def __init__(self, spec: DataloaderSpec) -> None:
+        self.stream = Stream.of(spec.dataset)
+        if self.stream.sharded or getattr(spec.dataset, "sharded", False):
+            raise DataError("A sharded stream cannot be mixed: every rank must see the same rows. Pass it unsharded.")
+        self.starting_state = self.stream.starting_state()
+
+    @property
+    def traits(self) -> Traits:
+        return self.stream.traits
+
+    def saved(self, place: _Place) -> _Place:
+        """A restored state stays in the place until this stream's first turn."""
+        return {**place, "state": self.stream.state()} if place["read"] and "state" not in place else dict(place)
+
+    def rows(self, place: _Place, epoch: int) -> Iterator[Sample]:
+        while True:
+            self.stream.restore(self.starting_state)
+            self.stream.announce_epoch(epoch + place["pass"])
+            if "state" in place:
+                self.stream.restore(place.pop("state"))
+            for row in self.stream:
+                place["read"] += 1
+                yield row
+            if not place["read"]:
+                raise DataError(
+                    "A source of the mixture is empty, or cannot start again. Pass a function that makes it."
+                )
+            place.update({"pass": place["pass"] + 1, "read": 0})
+
+
+class _Indexed:
+    """A dataset, pass after pass."""
+
+    def __init__(self, spec: DataloaderSpec, index: int, shuffle: bool) -> None:
+        self.dataset, self.reader = spec.dataset, source_of(spec, f"Source {index}")
+        self.shuffle = shuffle and spec.shuffle
+
+    @property
+    def traits(self) -> Traits:
+        traits = self.reader.dataset.traits
+        return replace(traits, was_reordered=traits.was_reordered or plan_of(self.reader.dataset).draws is not None)
+
+    def saved(self, place: _Place) -> _Place:
+        return dict(place)
+
+    def rows(self, place: _Place, epoch: int) -> Iterator[Sample]:
+        dataset = self.reader.dataset
+        plan = plan_of(dataset)
+        # That a bare dataset is shuffled fully here, whatever its blocks, is part of the stored order.
+        order = (plan if isinstance(dataset, View) else Plan(plan.size)).order(
+            OrderRequest(place["seed"], self.shuffle)
+        )
+        # Reading a block's worth of rows at once costs a block's memory, and decodes each block once for all of them.
+        block_rows = 0 if plan.blocks is None else int(np.diff(plan.blocks.bounds).max())
+        ahead = min(max(_FEWEST_ROWS_AHEAD, block_rows), _MOST_ROWS_AHEAD)
+        for start in count(place["read"], ahead):
+            for sample in self._samples(order.rows_across_epochs(np.arange(start, start + ahead))):
+                place["read"] += 1
+                yield sample
+
+    def _samples(self, indices: np.ndarray) -> Iterator[Sample]:
+        if self.reader.dataset.is_random:
+            # Each draws from the generators as the stream has seeded them for that row.
+            return (self.dataset[index] for index in indices.tolist())
+        return iter(self.reader.dataset.samples(Rows.keyed_by_index(indices, in_order=not self.shuffle)))

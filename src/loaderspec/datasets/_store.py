@@ -1,0 +1,87 @@
+"""Rows that are worked out once, such as tokenised text, and kept in the cache as ragged columns."""
+
+import json
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cached_property
+from typing import IO, Any
+
+import numpy as np
+from tqdm import tqdm
+
+from loaderspec._errors import DataError
+from loaderspec._formats import RecordReader
+from loaderspec._storage import File, Folder, cache_key, cached, fingerprint_files, name_files
+from loaderspec.specs._batch import Ragged
+
+_STORE_VERSION = 1
+
+# Yields blocks of rows by column, and may add to the facts that it is given.
+Fill = Callable[[RecordReader, dict[str, Any]], Iterable[Mapping[str, Ragged]]]
+
+
+class Store:
+    """The columns and facts that `fill` gives for these files and options. Each process maps them on first use."""
+
+    def __init__(self, files: Sequence[File], options: object, fill: Fill, encoding: str = "utf-8") -> None:
+        self.files, self.place = list(files), name_files(files)
+        key = [_STORE_VERSION, cache_key(files), options, encoding]
+        self._folder = cached("text", key, lambda unfinished: self._build(unfinished, fill, encoding))
+        record = json.loads(self._folder.file("store.json").read())
+        self.facts, self._dtypes = record["facts"], record["dtypes"]
+        self.report(record["notes"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name != "columns"}
+
+    @cached_property
+    def columns(self) -> dict[str, Ragged]:
+        columns = {}
+        for at, (name, dtype) in enumerate(self._dtypes.items()):
+            offsets = self._folder.file(f"{at}.offsets").mapped().view(np.int64)
+            values = self._folder.file(f"{at}.values").mapped(int(offsets[-1]) * np.dtype(dtype).itemsize)
+            columns[name] = Ragged(values.view(dtype), offsets)
+        return columns
+
+    def __getitem__(self, name: str) -> Ragged:
+        return self.columns[name]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    @cached_property
+    def content(self) -> str:
+        return fingerprint_files(self.files)
+
+    def report(self, notes: Mapping[str, int]) -> None:
+        if counted := [f"{count} {what}" for what, count in notes.items() if count]:
+            warnings.warn(f"{self.place}: {'; '.join(counted)}.", stacklevel=4)
+
+    def _build(self, folder: Folder, fill: Fill, encoding: str) -> None:
+        facts: dict[str, Any] = {}
+        writers: dict[str, _ColumnWriter] = {}
+        total = sum(file.size for file in self.files)
+        with tqdm(total=total, unit="B", unit_scale=True, desc="Tokenising", delay=1) as bar, ExitStack() as stack:
+            reader = RecordReader(encoding, bar.update)
+            for name, rows in (column for block in fill(reader, facts) for column in block.items()):
+                if name not in writers:
+                    files = (folder.file(f"{len(writers)}.{kind}") for kind in ("values", "offsets"))
+                    values, offsets = (stack.enter_context(file.create()) for file in files)
+                    writers[name] = _ColumnWriter(values, offsets, rows.values.dtype.name)
+                writers[name].append(rows)
+        if not any(writer.size for writer in writers.values()):
+            raise DataError(f"{self.place} holds no rows of text. Check the path and the columns.")
+        dtypes = {name: writer.dtype for name, writer in writers.items()}
+        folder.file("store.json").write_text(json.dumps({"dtypes": dtypes, "facts": facts, "notes": reader.notes}))
+
+
+class _ColumnWriter:
+    def __init__(self, values: IO[bytes], offsets: IO[bytes], dtype: str) -> None:
+        self.values, self.offsets, self.dtype, self.size = values, offsets, dtype, 0
+        offsets.write(bytes(8))
+
+    def append(self, rows: Ragged) -> None:
+        self.values.write(np.ascontiguousarray(rows.values, self.dtype).data)
+        self.offsets.write((self.size + rows.offsets[1:]).data)
+        self.size += len(rows.values)

@@ -1,0 +1,58 @@
+"""Letting Composer's image algorithms add their transform beneath an operation."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torchvision.datasets import VisionDataset
+
+from loaderspec.specs._contract import BatchDataset, OwnDataset, Reader, View, fingerprint_of
+
+
+def editable(view: View) -> View:
+    """`view`, as a VisionDataset if all its rows come from such datasets with one transform."""
+    leaves = _leaves(view)
+    if all(isinstance(leaf, VisionDataset) and leaf.transform is leaves[0].transform for leaf in leaves):
+        return _VisionView(view)
+    return view
+
+
+class _VisionView(View, VisionDataset):
+    """Edits copies of its sources, which a validation set may share."""
+
+    root = None
+
+    def __init__(self, view: View) -> None:
+        super().__init__([Reader(view, None)])
+        self.depth, self._has_own_transform = view.depth, False
+
+    @property
+    def transform(self) -> Callable[..., Any] | None:
+        # Composer edits a Compose in place.
+        if not self._has_own_transform:
+            self.transform = copy.deepcopy(_leaves(self)[0].transform)
+        return _leaves(self)[0].transform
+
+    @transform.setter
+    def transform(self, transform: Callable[..., Any] | None) -> None:
+        self.sources, self._has_own_transform = _with_transform(self, transform).sources, True
+
+    def fingerprint(self) -> dict[str, Any]:
+        return fingerprint_of(self.sources[0].dataset)
+
+
+def _leaves(dataset: BatchDataset) -> list[Any]:
+    if isinstance(dataset, View):
+        return [leaf for source in dataset.sources for leaf in _leaves(source.dataset)]
+    return [dataset.dataset if isinstance(dataset, OwnDataset) else dataset]
+
+
+def _with_transform(dataset: Any, transform: Callable[..., Any] | None) -> Any:
+    clone = copy.copy(dataset)
+    if isinstance(clone, View):
+        clone.sources = [Reader(_with_transform(each.dataset, transform), each.collate_fn) for each in clone.sources]
+    elif isinstance(clone, OwnDataset):
+        clone.dataset = _with_transform(clone.dataset, transform)
+    else:
+        clone.transform = transform
+    return clone

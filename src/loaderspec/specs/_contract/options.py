@@ -1,0 +1,77 @@
+"""Recording a spec's options, so that a resume with other options is refused."""
+
+import inspect
+import math
+import os
+import re
+from collections.abc import Callable, Mapping
+from functools import partial, wraps
+from typing import Any, ParamSpec
+
+import numpy as np
+
+from loaderspec.specs._batch import ARRAYS
+from loaderspec.specs._contract.fingerprint import digest, spread
+from loaderspec.specs._contract.spec import DataloaderSpec
+
+_Arguments = ParamSpec("_Arguments")
+_MakeSpec = Callable[_Arguments, DataloaderSpec]
+
+# Where the rows come from, which the fingerprint has by content; and how they are batched, which the order's name has.
+_NEVER_COMPARED = ("path", "spec", "specs", "shuffle", "drop_last", "bucket", "max_tokens", "collate_fn")
+
+
+def compared_on_resume(*, but: tuple[str, ...] = ()) -> Callable[[_MakeSpec[_Arguments]], _MakeSpec[_Arguments]]:
+    """Puts every argument of a `spec` function into its dataset's `options`, so that a new one cannot be forgotten.
+
+    `but` names those that shape no row, or that the fingerprint already has. Where a default stands for a value that
+    is worked out later, the dataset sets that value in `options` itself.
+    """
+
+    def decorate(make: _MakeSpec[_Arguments]) -> _MakeSpec[_Arguments]:
+        signature = inspect.signature(make)
+
+        @wraps(make)
+        def make_and_record(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> DataloaderSpec:
+            spec = make(*arguments, **keywords)
+            given = signature.bind(*arguments, **keywords)
+            given.apply_defaults()
+            options = {name: value for name, value in given.arguments.items() if name not in _NEVER_COMPARED + but}
+            spec.dataset.options = describe({**options, **spec.dataset.options})
+            return spec
+
+        return make_and_record
+
+    return decorate
+
+
+def describe(value: Any) -> Any:
+    """A small JSON-safe stand-in for an option, the same in every process and on every machine."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return repr(value)
+    if value is None or isinstance(value, (bool, int, float, str)):
+        return value
+    if isinstance(value, Mapping):
+        return {str(key): describe(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple, range)):
+        return [describe(item) for item in value]
+    if isinstance(value, ARRAYS):
+        return digest(spread(value) if value.ndim else value)
+    return "a path" if isinstance(value, os.PathLike) else _describe_code(value)
+
+
+def _describe_code(code: Any) -> Any:
+    """By name and settings. An ordinary object's attributes are left out: they may change as it is used."""
+    if isinstance(code, partial):
+        given = [*enumerate(code.args), *code.keywords.items()]
+        numbers = {key: item for key, item in given if isinstance(item, (int, float))}
+        return [describe(code.func), describe(numbers)]
+    if inspect.isfunction(code) and code.__name__ == "<lambda>":
+        constants = [item for item in code.__code__.co_consts if isinstance(item, (int, float, str))]
+        return ["lambda", *code.__code__.co_names, *describe(constants)]
+    kind = type(code)
+    if kind.__module__.startswith("torchvision."):
+        return " ".join(re.sub(r" at 0x\w+|\b(\w+\.)+(?=\w+ object)", "", repr(code)).split())
+    return getattr(code, "__name__", kind.__name__)

@@ -1,0 +1,77 @@
+"""Any iterable of samples, with one way to start it, to save its place and to go back there."""
+
+import copy
+import inspect
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from loaderspec._errors import DataError
+from loaderspec.specs._batch import Sample
+from loaderspec.specs._contract.dataset import BuiltIn
+from loaderspec.specs._contract.fingerprint import stated_facts
+from loaderspec.specs._contract.traits import Traits, traits_of
+
+SHUFFLE_BUFFER = 1024
+
+
+class Stream(BuiltIn, IterableDataset[Sample]):
+    """An iterable, or a function that returns one, and how to share and shuffle it."""
+
+    def __init__(self, source: Any, sharded: bool = False, shuffle_buffer: int = SHUFFLE_BUFFER) -> None:
+        self.source, self.sharded, self.shuffle_buffer = source, sharded, shuffle_buffer
+        self._is_claimed = False
+
+    @staticmethod
+    def of(dataset: IterableDataset[Sample]) -> "Stream":
+        return dataset if isinstance(dataset, Stream) else Stream(dataset)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return iter(self.source if isinstance(self.source, Iterable) else self.source())
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.source)
+
+    def fingerprint(self) -> dict[str, Any]:
+        return stated_facts(self.source)
+
+    @property
+    def size(self) -> int | None:
+        try:
+            return len(self.source) if isinstance(self.source, Sized) and not self.sharded else None
+        except (TypeError, NotImplementedError):
+            return None
+
+    def claim(self) -> None:
+        """Called before each pass: an iterator that was read from would go on where it was left."""
+        if isinstance(self.source, Iterator) and not self.has_state and not isinstance(self.source, IterableDataset):
+            if self._is_claimed:
+                raise DataError("A generator runs only once, and this one has begun. Pass the function that makes it.")
+            self._is_claimed = True
+
+    def announce_epoch(self, epoch: int) -> None:
+        if hasattr(self.source, "set_epoch"):
+            self.source.set_epoch(epoch)
+
+    @property
+    def has_state(self) -> bool:
+        try:
+            inspect.signature(self.source.state_dict).bind()
+        except (AttributeError, TypeError):
+            return False
+        return hasattr(self.source, "load_state_dict")
+
+    def state(self) -> Any:
+        """Only if it `has_state`."""
+        return copy.deepcopy(self.source.state_dict())
+
+    def starting_state(self) -> Any:
+        """What `restore` rewinds it with, if this is asked before it is read."""
+        # A Hugging Face stream reports where its last reader stopped, but starts over unless it is given a state.
+        return self.state() if self.has_state and not hasattr(self.source, "cast_column") else None
+
+    def restore(self, state: Any) -> None:
+        if self.has_state:
+            self.source.load_state_dict(copy.deepcopy(state))

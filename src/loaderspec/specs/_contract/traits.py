@@ -1,0 +1,165 @@
+"""What a dataset declares beyond its rows. It is declared once, so that a wrapper cannot lose any of it."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset
+
+from loaderspec._errors import DataError
+from loaderspec.specs._batch import Batch, Field, Group, PaddedFields, Sample, named_fields
+from loaderspec.specs._order import Lengths, Plan
+
+Counter = Callable[[Batch], int]
+
+# The traits that a user's dataset gives as attributes of the same name.
+_USERS_TRAITS = ("count_rows", "count_tokens", "count_loss_tokens", "learned", "model_options", "is_endless")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """Whatever takes time to find is a function, so that asking for the traits costs nothing.
+
+    Attributes:
+        count_rows, count_tokens, count_loss_tokens: A batch's rows, its tokens less padding, and what the loss
+            averages over.
+        masks_loss: `attention_mask` marks the loss, not the padding.
+        learned: Vocabularies, classes and categories, by the name of the option that passes them to another spec.
+        meanings: What else fixes the meaning of an id. A tuple is a table by id, which agrees with a longer one.
+        model_options: Sizes that a YAML's model takes from the data.
+        decode: A sample as text.
+        stored_schema, batch_schema: For fields that a batch's shapes do not describe.
+        label_columns: The names of the labels in a batch of `(features, labels)`.
+        plan: The lengths, blocks and weights that decide the order. Without one it is a plain shuffle.
+        values_of: A field's value in every row, if that can be had without reading the rows.
+        is_endless: For a stream.
+        was_reordered: Release 0.1 ignored a source's weights here, so its states belong to another order.
+    """
+
+    count_rows: Counter | None = None
+    count_tokens: Counter | None = None
+    count_loss_tokens: Counter | None = None
+    padding: PaddedFields = PaddedFields()
+    masks_loss: bool = False
+    learned: Mapping[str, Any] = field(default_factory=dict)
+    meanings: Callable[[], Mapping[str, Any]] | None = None
+    model_options: Callable[[], Mapping[str, Any]] | None = None
+    decode: Callable[[Sample], str | None] | None = None
+    stored_schema: Callable[[], dict[str, Field]] | None = None
+    batch_schema: Callable[[Batch], dict[str, Field]] | None = None
+    label_columns: Sequence[str] | None = None
+    plan: Callable[[], Plan] | None = None
+    values_of: Callable[[str], np.ndarray | None] | None = None
+    is_endless: bool = False
+    was_reordered: bool = False
+
+    def count_padding(self, batch: Batch) -> tuple[int, int]:
+        """A batch's cells of padding, and all its cells. Both are 0 if the dataset is not known to pad."""
+        parts, pads = named_fields(batch), self.padding.pad_values
+        if "attention_mask" in parts and not self.masks_loss:
+            pads = {"attention_mask": 0}
+        padded = [(parts[name], pad) for name, pad in pads.items() if torch.is_tensor(parts.get(name))]
+        return sum(int((cells == pad).sum()) for cells, pad in padded), sum(cells.numel() for cells, _ in padded)
+
+
+def traits_of(dataset: Any) -> Traits:
+    """The one place where a dataset is asked what it has."""
+    traits = getattr(dataset, "traits", None)
+    if isinstance(traits, Traits) and hasattr(type(dataset), "traits"):
+        return traits
+    if isinstance(dataset, (Subset, ConcatDataset)):
+        inner = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
+        traits = merged([traits_of(source) for source in inner])
+    # A user's wrapper may pass on the attributes of a built-in dataset, and may have changed its fields.
+    traits = replace(traits, values_of=None) if isinstance(traits, Traits) else Traits()
+    own = {name: value for name in _USERS_TRAITS if (value := getattr(dataset, name, None)) is not None}
+    if not traits.padding.groups and isinstance(pad_values := getattr(dataset, "pad_values", None), Mapping):
+        own["padding"] = PaddedFields(tuple(Group((item,)) for item in pad_values.items()))
+    # Looked for without running it: `lengths` may be a property that reads every row.
+    if traits.plan is None and inspect.getattr_static(dataset, "lengths", None) is not None:
+        own["plan"] = lambda: Plan(len(dataset), lengths=lambda: checked_lengths(dataset.lengths, len(dataset)))
+    return replace(traits, **own)
+
+
+def plan_of(dataset: Any) -> Plan:
+    make = traits_of(dataset).plan
+    return Plan(len(dataset)) if make is None else make()
+
+
+def checked_lengths(given: Any, rows: int) -> Lengths:
+    lengths = np.asarray(given)
+    if lengths.shape != (rows,) or lengths.dtype.kind not in "iu" or lengths.min(initial=0) < 0:
+        raise DataError(f"lengths must be {rows} whole numbers, one a row, not {lengths.dtype} {lengths.shape}.")
+    return Lengths(lengths.astype(np.int64))
+
+
+def merged(sources: Sequence[Traits]) -> Traits:
+    """Each trait of the first source that has it, less those that go by row numbers. See `check_agree`."""
+    first_found = {
+        item.name: next((found for traits in sources if (found := getattr(traits, item.name))), None)
+        for item in fields(Traits)
+    }
+    return replace(
+        Traits(**{name: value for name, value in first_found.items() if value is not None}),
+        padding=PaddedFields(tuple(dict.fromkeys(group for traits in sources for group in traits.padding.groups))),
+        learned=_first_of_each([traits.learned for traits in sources]),
+        meanings=lambda: _first_of_each([traits.meanings() for traits in sources if traits.meanings]),
+        model_options=partial(_largest_options, sources),
+        plan=None,
+        values_of=None,
+    )
+
+
+def _first_of_each(mappings: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in (item for mapping in mappings for item in mapping.items()):
+        if found.get(name) is None or (isinstance(value, tuple) and len(value) > len(found[name])):
+            found[name] = value
+    return found
+
+
+def _largest_options(sources: Sequence[Traits]) -> dict[str, Any]:
+    def largest(values: list[Any]) -> Any:
+        if isinstance(values[0], dict):
+            names = dict.fromkeys(name for options in values for name in options)
+            found = {name: [options[name] for options in values if options.get(name) is not None] for name in names}
+            return {name: largest(each) for name, each in found.items() if each}
+        return max(values) if isinstance(values[0], int) else values[0]
+
+    return largest([{}, *(dict(traits.model_options()) for traits in sources if traits.model_options)])
+
+
+def check_agree(sources: Sequence[Traits]) -> None:
+    """Refuse sources whose rows cannot share a batch, because an id or a pad value would mean two things."""
+    seen: dict[str, tuple[int, Any]] = {}
+    for source, traits in enumerate(sources if len(sources) > 1 else ()):
+        for name, meaning in _statements(traits).items():
+            earlier, theirs = seen.setdefault(name, (source, meaning))
+            if any(first != second for first, second in zip(theirs, meaning)):
+                raise DataError(
+                    f"Sources {earlier} and {source} differ in {name}, so one id would mean two things. "
+                    f"Give all the same {name}."
+                )
+            if len(meaning) > len(theirs):
+                seen[name] = source, meaning
+
+
+def _statements(traits: Traits) -> dict[str, tuple[Any, ...]]:
+    stated = _first_of_each([traits.meanings() if traits.meanings else {}, traits.learned])
+    for name, value in traits.padding.pad_values.items():
+        stated[f"padding of {name!r}"] = [float(value), traits.padding.is_left(name)]
+    return {
+        name: value if isinstance(value, tuple) else (to_json(value),)
+        for name, value in stated.items()
+        if value is not None
+    }
+
+
+def to_json(learned: Any) -> str:
+    """Something that was learned, as the text of its saved file."""
+    return json.dumps(learned, default=lambda item: item.to_json(), ensure_ascii=False)

@@ -1,0 +1,150 @@
+"""Orders over several sources, whose rows are numbered end to end."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from loaderspec._errors import DataError, listing
+from loaderspec.specs._batch import even_bounds, offsets_of
+from loaderspec.specs._order.base import Order, OrderName, OrderRequest
+from loaderspec.specs._order.blocks import Blocks
+from loaderspec.specs._order.hashing import make_key
+from loaderspec.specs._order.lengths import Lengths
+from loaderspec.specs._order.plan import Draws, Plan, RowWeights
+from loaderspec.specs._order.quotas import Stage, assign
+from loaderspec.specs._order.rows import group_by, part_of
+from loaderspec.specs._order.weights import with_weights
+
+
+def mixed(parts: Sequence[Plan], shuffles: Sequence[bool], stages: Sequence[Stage], epoch_rows: int | None) -> Plan:
+    """Sources drawn from by weight. A source that `shuffles` marks False is always read in its stored order."""
+    draws = Mixed(tuple(parts), tuple(shuffles), tuple(stages))
+    return replace(_side_by_side(parts), draws=draws, epoch_rows=epoch_rows)
+
+
+def concatenated(parts: Sequence[Plan]) -> Plan:
+    """An epoch of each source, as one epoch."""
+    bucket, max_tokens = any(part.bucket for part in parts), parts[0].max_tokens
+    plan = replace(_side_by_side(parts), bucket=bucket, max_tokens=max_tokens, blocks=_joined_blocks(parts))
+    if len({part.max_tokens for part in parts}) > 1:
+        found = listing(part.max_tokens for part in parts)
+        raise DataError(f"The sources differ in max_tokens ({found}), but a batch has one budget. Give all the same.")
+    if plan.bucket and plan.lengths is None:
+        raise DataError(
+            "Some sources are batched by length, but the lengths of others are not known. Wrap those in "
+            "bucketed.spec, or set bucket=False."
+        )
+    if all(part.sees_each_once for part in parts):
+        return plan
+    return replace(plan, draws=Mixed(tuple(parts), (True,) * len(parts), stages=None))
+
+
+def _side_by_side(parts: Sequence[Plan]) -> Plan:
+    lengths = [part.lengths for part in parts if part.lengths is not None]
+    return Plan(
+        sum(part.size for part in parts),
+        lengths=(lambda: Lengths.joined([find() for find in lengths])) if len(lengths) == len(parts) else None,
+    )
+
+
+def _joined_blocks(parts: Sequence[Plan]) -> Blocks | None:
+    window = max((part.blocks.window for part in parts if part.blocks), default=0)
+    if not window:
+        return None
+    # A source without blocks is cut into a window's worth, so that it is spread over the lanes like the others.
+    bounds = [part.blocks.bounds if part.blocks else even_bounds(part.size, window) for part in parts]
+    bases = offsets_of(np.array([part.size for part in parts]))
+    return Blocks(np.unique(np.concatenate([base + np.array(own) for base, own in zip(bases, bounds)])), window)
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """Each source keeps its own order and its share of the draws: by `stages`, or else by the size of its epochs.
+
+    Keeping some rows or weighing them acts within each source, and leaves the shares as they are.
+    """
+
+    parts: tuple[Plan, ...]
+    shuffles: tuple[bool, ...]
+    stages: tuple[Stage, ...] | None
+
+    @property
+    def bounds(self) -> np.ndarray:
+        return offsets_of(np.array([part.size for part in self.parts]))
+
+    @property
+    def epoch_size(self) -> int:
+        return sum(part.size if self.stages else part.epoch_size for part in self.parts)
+
+    @property
+    def has_rows_to_draw(self) -> bool:
+        return any(part.has_rows_to_draw for part in self.parts)
+
+    def order(self, plan: Plan, request: OrderRequest) -> Order:
+        return _MixedOrder(self, plan.epoch_size, request)
+
+    def among(self, rows: np.ndarray) -> Draws:
+        each = zip(self.parts, np.split(rows, rows.searchsorted(self.bounds[1:-1])), self.bounds)
+        return replace(self, parts=tuple(part.among(own - base) for part, own, base in each))
+
+    def weighed(self, weights: RowWeights) -> Draws:
+        each = zip(self.parts, pairwise(self.bounds))
+        return replace(self, parts=tuple(with_weights(part, weights.take(slice(*span))) for part, span in each))
+
+    def stand_in(self, row: int, chance: float, allowed: np.ndarray | None) -> int:
+        source = part_of(self.bounds, row)
+        start, stop = self.bounds[source : source + 2].tolist()
+        return start + self.parts[source].stand_in(
+            row - start, chance, None if allowed is None else allowed[start:stop]
+        )
+
+
+class _MixedOrder(Order):
+    def __init__(self, mix: Mixed, size: int, request: OrderRequest) -> None:
+        super().__init__(size, request)
+        if request.drop_last and size > self.batch_size:
+            # An epoch draws only what it hands out, so that drop_last costs no source a row.
+            self.size -= size % self.batch_size
+        self.bounds, self.is_end_to_end = mix.bounds, mix.stages is None and not request.shuffle
+        self.sources = {
+            source: part.order(OrderRequest(make_key("source", request.seed, source), request.shuffle and shuffles))
+            for source, (part, shuffles) in enumerate(zip(mix.parts, mix.shuffles))
+            if part.has_rows_to_draw
+        }
+        self.stages = [
+            self._without_empty_sources(stage)
+            for stage in mix.stages or [Stage(0, tuple(part.epoch_size for part in mix.parts))]
+        ]
+
+    def _without_empty_sources(self, stage: Stage) -> Stage:
+        empty = [source for source, weight in enumerate(stage.weights) if weight and source not in self.sources]
+        weights = tuple(0 if source in empty else weight for source, weight in enumerate(stage.weights))
+        if not any(weights):
+            raise DataError(f"No row is left to draw of source {listing(empty)}. Keep some, or change the weights.")
+        if empty:
+            warnings.warn(f"No row is left to draw of source {listing(empty)}; the others fill in.", stacklevel=1)
+        return Stage(stage.start, weights)
+
+    @property
+    def name(self) -> OrderName:
+        sources = ", ".join(str(order.name) for order in self.sources.values())
+        return OrderName(f"mixture of {self.size} rows an epoch ({sources})")
+
+    def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
+        draws = epoch * self.size + positions
+        sources, earlier = self._in_turns(draws) if self.is_end_to_end else assign(draws, self.stages)
+        rows = np.empty(len(draws), np.int64)
+        for source, slots in group_by(sources):
+            rows[slots] = self.bounds[source] + self.sources[source].rows_across_epochs(earlier[slots])
+        return rows
+
+    def _in_turns(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Like `assign`, but each source gives a whole epoch before the next has its turn."""
+        sizes = np.array(self.stages[0].weights, np.int64)
+        starts = offsets_of(sizes)
+        rounds, within = np.divmod(draws, starts[-1])
+        sources = part_of(starts, within)
+        return sources, rounds * sizes[sources] + within - starts[sources]

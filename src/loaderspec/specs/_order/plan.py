@@ -1,0 +1,131 @@
+"""What a dataset says of its rows, from which its order follows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from loaderspec._errors import DataError
+from loaderspec.specs._order.base import Order, OrderRequest, ResizedOrder
+from loaderspec.specs._order.blocks import BlockOrder, Blocks
+from loaderspec.specs._order.lengths import BucketOrder, BudgetOrder, DrawnBudgetOrder, Lengths
+
+
+class Draws(Protocol):
+    """A rule that draws some rows more often than others in training."""
+
+    @property
+    def epoch_size(self) -> int:
+        """The draws in an epoch, unless the plan sets another number."""
+
+    @property
+    def has_rows_to_draw(self) -> bool:
+        """False once all the rows that have a weight were left out."""
+
+    def order(self, plan: "Plan", request: OrderRequest) -> Order:
+        """An epoch's draws, before any batching by length."""
+
+    def among(self, rows: np.ndarray) -> "Draws":
+        """The same rule over a dataset that consists of `rows`, which ascend."""
+
+    def weighed(self, weights: "RowWeights") -> "Draws":
+        """This rule with further weights."""
+
+    def stand_in(self, row: int, chance: float, allowed: np.ndarray | None) -> int:
+        """The row that `chance`, from 0 to 1, picks in place of `row`. `allowed` masks those that may be picked."""
+
+
+class RowWeights(NamedTuple):
+    """A weight for each row. With `classes`, each row's class from 0, all classes then get the same total."""
+
+    weights: np.ndarray
+    classes: np.ndarray | None = None
+
+    def take(self, rows: np.ndarray | slice) -> "RowWeights":
+        return RowWeights(self.weights[rows], None if self.classes is None else self.classes[rows])
+
+    def balanced(self) -> np.ndarray:
+        if self.classes is None:
+            return self.weights
+        totals = np.bincount(self.classes, self.weights)[self.classes]
+        return np.divide(self.weights, totals, out=np.zeros(len(totals)), where=totals > 0)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The facts about a dataset's rows that decide their order. It holds none of their data.
+
+    Attributes:
+        lengths: Gives each row's length, if that is known.
+        bucket, max_tokens: Batch rows of similar length; cap a batch's tokens.
+        blocks: Set when rows can only be decoded in large blocks.
+        draws: Set when training does not see each row equally often.
+        epoch_rows: Set when a training epoch has another number of rows than the dataset.
+    """
+
+    size: int
+    lengths: Callable[[], Lengths] | None = None
+    bucket: bool = False
+    max_tokens: int | None = None
+    blocks: Blocks | None = None
+    draws: Draws | None = None
+    epoch_rows: int | None = None
+
+    @property
+    def epoch_size(self) -> int:
+        return self.epoch_rows or (self.size if self.draws is None else self.draws.epoch_size)
+
+    @property
+    def sees_each_once(self) -> bool:
+        return self.draws is None and self.epoch_size == self.size
+
+    @property
+    def has_rows_to_draw(self) -> bool:
+        return self.size > 0 and (self.draws is None or self.draws.has_rows_to_draw)
+
+    def order(self, request: OrderRequest) -> Order:
+        if request.each_once and not self.sees_each_once:
+            return replace(self, draws=None, epoch_rows=None).order(request)
+        if request.batch_size is None or self.lengths is None:
+            return self._drawn(request)
+        if self.max_tokens is not None:
+            budget = BudgetOrder if self.sees_each_once else DrawnBudgetOrder
+            return budget(self._drawn(request._replace(drop_last=False)), self.lengths(), self.max_tokens)
+        if self.bucket and request.shuffle:
+            return BucketOrder(self._drawn(request), self.lengths())
+        return self._drawn(request)
+
+    def _drawn(self, request: OrderRequest) -> Order:
+        if self.draws is not None:
+            if not self.draws.has_rows_to_draw:
+                raise DataError("Every row that is left has a weight of 0, so none can be drawn. Check the weights.")
+            return self.draws.order(self, request)
+        order = Order(self.size, request)
+        if request.shuffle and self.blocks is not None and self.blocks.number > 1:
+            order = BlockOrder(self.blocks, request)
+        return order if self.epoch_size == self.size else ResizedOrder(order, self.epoch_size)
+
+    def among(self, rows: np.ndarray) -> "Plan":
+        """The plan of a dataset that consists of `rows`, which ascend."""
+        lengths = self.lengths
+        return replace(
+            self,
+            size=len(rows),
+            lengths=lengths and (lambda: lengths().take(rows)),
+            blocks=self.blocks and self.blocks.among(rows),
+            draws=self.draws and self.draws.among(rows),
+        )
+
+    def replacement(self, row: int, chance: float, batch_rows: int) -> int:
+        """The row that `chance`, from 0 to 1, picks in place of an unreadable one, in a batch of `batch_rows`."""
+        if self.max_tokens is None or self.lengths is None:
+            return self.stand_in(row, chance, None)
+        return self.stand_in(row, chance, self.lengths().lengths <= self.max_tokens // batch_rows)
+
+    def stand_in(self, row: int, chance: float, allowed: np.ndarray | None) -> int:
+        if self.draws is not None:
+            return self.draws.stand_in(row, chance, allowed)
+        if allowed is None:
+            return int(chance * self.size)
+        return int(np.flatnonzero(allowed)[int(chance * np.count_nonzero(allowed))])

@@ -1,0 +1,131 @@
+"""The rows that an order asks a dataset for."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from loaderspec.specs._order.hashing import draw
+
+Renumbering = Callable[[np.ndarray], np.ndarray]
+_Value = TypeVar("_Value")
+
+
+def group_by(labels: np.ndarray) -> list[tuple[int, np.ndarray]]:
+    """Each distinct label with the slots that hold it."""
+    if not len(labels):
+        return []
+    order = labels.argsort(kind="stable")
+    ordered = labels[order]
+    cuts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(labels)]
+    return [(label, order[a:b]) for label, a, b in zip(ordered[cuts[:-1]].tolist(), cuts, cuts[1:])]
+
+
+def part_of(bounds: np.ndarray, rows: Any) -> Any:
+    """For a row or an array of them, the part that holds it. Part i is rows `bounds[i]` to `bounds[i + 1]`."""
+    return bounds.searchsorted(rows, "right") - 1
+
+
+class Rows:
+    """Row numbers, and for each the 64-bit key that all its randomness comes from.
+
+    `in_order` says that reads go through the dataset from start to end, so that what lies behind can be forgotten.
+    """
+
+    def __init__(self, indices: np.ndarray, keys: np.ndarray, in_order: bool = False) -> None:
+        self._indices, self.keys, self.in_order = indices, keys, in_order
+
+    @staticmethod
+    def keyed_by_index(indices: np.ndarray, in_order: bool = False) -> "Rows":
+        """For a read outside any run, which must not depend on a seed."""
+        return Rows(indices, draw(0, indices), in_order)
+
+    @staticmethod
+    def joined(batches: Sequence["Rows"]) -> "Rows":
+        indices, keys = zip(*((rows.indices, rows.keys) for rows in batches))
+        return Rows(np.concatenate(indices), np.concatenate(keys), batches[0].in_order)
+
+    @property
+    def indices(self) -> np.ndarray:
+        return self._indices
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, slots: slice | np.ndarray) -> "Rows":
+        return Rows(self.indices[slots], self.keys[slots], self.in_order)
+
+    def renumbered(self, renumber: Renumbering) -> "Rows":
+        return Rows(renumber(self.indices), self.keys, self.in_order)
+
+    def by_part(self, bounds: np.ndarray) -> list[tuple[int, np.ndarray, "Rows"]]:
+        """Each part that has some of these rows, their slots here, and the rows by that part's own numbers."""
+        return [
+            (part, slots, Rows(self.indices[slots] - bounds[part], self.keys[slots], self.in_order))
+            for part, slots in group_by(part_of(bounds, self.indices))
+        ]
+
+
+class Piece:
+    """Rows of one block, in the order in which successive batches take them.
+
+    It lives as long as a planned batch needs it, and so does whatever readers `keep` with it, such as decoded data.
+    `first` is one of its rows, by which to find the block without working out the others.
+    """
+
+    def __init__(self, first: int, find_indices: Callable[[], np.ndarray]) -> None:
+        self.first, self.find_indices = first, find_indices
+        self._kept: dict[Hashable, Any] = {}
+
+    def keep(self, name: Hashable, make: Callable[[], _Value]) -> _Value:
+        """What `make` returned when `name` was first asked for. Threads that race all get the same."""
+        return self._kept[name] if name in self._kept else self._kept.setdefault(name, make())
+
+    def renumbered(self, renumber: Renumbering, name: Hashable) -> "Piece":
+        # The new piece must not refer to this one: a cycle would outlive its last batch.
+        find = self.find_indices
+        return self.keep(name, lambda: Piece(int(renumber(np.array([self.first]))[0]), lambda: renumber(find())))
+
+
+class Stretch(NamedTuple):
+    """Places `start` to `stop` of a piece."""
+
+    piece: Piece
+    start: int
+    stop: int
+
+
+class PieceRows(Rows):
+    """Rows given as stretches of pieces, so that a dataset can shuffle a block once and then only slice it.
+
+    `upcoming` are the pieces that the next batches will need.
+    """
+
+    def __init__(self, stretches: list[Stretch], upcoming: list[Piece], keys: np.ndarray) -> None:
+        self.stretches, self.upcoming, self.keys, self.in_order = stretches, upcoming, keys, False
+
+    @property
+    def indices(self) -> np.ndarray:
+        return np.concatenate([piece.keep("indices", piece.find_indices)[a:b] for piece, a, b in self.stretches])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Rows, (self.indices, self.keys)
+
+    def renumbered(self, renumber: Renumbering) -> Rows:
+        """`renumber` must keep the rows of a block together."""
+        return self._through(renumber, name=renumber)
+
+    def _through(self, renumber: Renumbering, name: Hashable) -> Rows:
+        stretches = [Stretch(piece.renumbered(renumber, name), a, b) for piece, a, b in self.stretches]
+        return PieceRows(stretches, [piece.renumbered(renumber, name) for piece in self.upcoming], self.keys)
+
+    def by_part(self, bounds: np.ndarray) -> list[tuple[int, np.ndarray, Rows]]:
+        owners = part_of(bounds, [stretch.piece.first for stretch in self.stretches])
+        sizes, found = [stop - start for _, start, stop in self.stretches], []
+        for part, slots in group_by(np.repeat(owners, sizes)):
+            stretches = [stretch for stretch, owner in zip(self.stretches, owners) if owner == part]
+            upcoming = [piece for piece in self.upcoming if part_of(bounds, piece.first) == part]
+            own, base = PieceRows(stretches, upcoming, self.keys[slots]), bounds[part]
+            found.append((part, slots, own._through(partial(np.add, -base), name=("counted from", base))))
+        return found

@@ -1,0 +1,268 @@
+"""A Loader's place in its data, and every way to move it."""
+
+import sys
+import time
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterableDataset
+
+from loaderspec._errors import DataError
+from loaderspec.specs._batch import Batch
+from loaderspec.specs._contract import DataloaderSpec, Fingerprint, Reader, Step, fingerprint_of, reader_of
+from loaderspec.specs._runtime.indexed import IndexedSource
+from loaderspec.specs._runtime.passes import Pass, report_bad_rows
+from loaderspec.specs._runtime.ranks import find_rank
+from loaderspec.specs._runtime.skipping import Skips
+from loaderspec.specs._runtime.source import Position, Settings, Source
+from loaderspec.specs._runtime.state import read_state, write_state
+from loaderspec.specs._runtime.stream import StreamSource
+
+
+class Driver(NamedTuple):
+    """What a trainer that positions a cursor knows better than the Loader does."""
+
+    rank: int
+    world_size: int
+    device: torch.device
+
+
+@dataclass(eq=False, kw_only=True)
+class Cursor:
+    """The working part of a Loader, whose arguments are its fields. The plugin and the diagnostics use it directly.
+
+    It knows two places: the position of what it has handed out, and, after a seek or a loaded state, the one where
+    the next pass starts instead. A field may change between passes.
+    """
+
+    spec: DataloaderSpec
+    global_batch_size: int
+    given_seed: int | None
+    given_rank: tuple[int | None, int | None]
+    device: torch.device | None
+    filler: bool
+    max_bad_rows: int
+    skips: Skips
+    num_workers: int = 0
+    prefetch_factor: int = 2
+    pin_memory: bool = False
+    # For evaluation: see `OrderRequest`.
+    each_once: bool = False
+
+    def __post_init__(self) -> None:
+        self._inherited_seed = 0
+        self._position = Position(0, 0)
+        self._sought: Position | None = None
+        # Whether the next pass stays in the sought epoch even if no batch is left in it.
+        self._stays_in_epoch = False
+        # Why each replaced row of this epoch could not be read, and the seconds that the last batch was waited for.
+        self.bad_rows: dict[int, str] = {}
+        self.waited = 0.0
+        # The step last handed out.
+        self.step: Step | None = None
+        self.driver: Driver | None = None
+        # Whatever the plugin keeps with this Loader.
+        self.attachment: object = None
+        self._source: Source | None = None
+        self._primed: Pass | None = None
+        self._live: weakref.ref[Pass] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        running = ("step", "driver", "attachment", "_source", "_primed", "_live")
+        return {**self.__dict__, **dict.fromkeys(running)}
+
+    # What it runs on.
+
+    @property
+    def seed(self) -> int:
+        return self._inherited_seed if self.given_seed is None else self.given_seed
+
+    def inherit_seed(self, seed: int) -> None:
+        """A trainer's seed, which counts only while none was given or loaded."""
+        self._inherited_seed = seed
+
+    @property
+    def ranks(self) -> tuple[int, int]:
+        """The rank and the world size, looked up at each use: a Loader is often made before its process group."""
+        return find_rank(*self.given_rank) if self.driver is None else self.driver[:2]
+
+    @property
+    def target_device(self) -> torch.device | None:
+        """Where batches go. A trainer moves them itself, unless a `prefetch_fn` needs them there first."""
+        if self.device is None and self.driver is not None and self.spec.prefetch_fn is not None:
+            return self.driver.device
+        return self.device
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.spec.dataset, IterableDataset)
+
+    @cached_property
+    def reader(self) -> Reader | None:
+        """None for a stream."""
+        return None if self.is_stream else reader_of(self.spec.dataset, self.spec.collate_fn)
+
+    @property
+    def source(self) -> Source:
+        """Made anew whenever the settings have changed."""
+        settings = self._settings()
+        if self._source is None or self._source.settings != settings:
+            spec, reader = self.spec, self.reader
+            self._source = StreamSource(spec, settings) if reader is None else IndexedSource(spec, reader, settings)
+            self._primed = None
+        return self._source
+
+    def _settings(self) -> Settings:
+        is_driven, (rank, world_size) = self.driver is not None, self.ranks
+        on_cuda = self.device is not None and self.device.type == "cuda"
+        return Settings(
+            seed=self.seed,
+            batch_size=self.global_batch_size,
+            each_once=self.each_once,
+            rank=rank,
+            world_size=world_size,
+            num_workers=self.num_workers,
+            prefetch_factor=self.prefetch_factor,
+            # BatchNorm cannot train on one row.
+            filler_rows=2 if is_driven else int(self.filler),
+            replace_bad_rows=self.max_bad_rows > 0,
+            pin_memory=(self.pin_memory or is_driven or on_cuda) and torch.cuda.is_available(),
+            skips=self.skips,
+            ranks_are_live=is_driven or self.ranks == find_rank(None, None),
+        )
+
+    # Where it is.
+
+    @property
+    def next_start(self) -> Position:
+        """Only a finished pass leads on to the next epoch. After any other, the same epoch starts again."""
+        return self._sought or Position(self._position.epoch + self._position.done, 0)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the pass under way, or else of the next."""
+        if self._running():
+            return self._position.epoch
+        return self.next_start.epoch + (self.next_start.done and not self._stays_in_epoch)
+
+    @cached_property
+    def _fingerprint(self) -> Fingerprint:
+        return fingerprint_of(self.spec.dataset)
+
+    def state_dict(self) -> dict[str, Any]:
+        return write_state(self._sought or self._position, self.source, self._fingerprint)
+
+    # Moving it.
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool) -> None:
+        position = read_state(state, self.source, self._fingerprint, strict)
+        self.given_seed = state["seed"]
+        self._go_to(position, stay_in_epoch=False)
+
+    def seek(self, epoch: int, step: int) -> None:
+        steps = self.source.steps
+        if not self.is_stream and steps is not None and step > steps:
+            raise DataError(f"Cannot seek to step {step}: an epoch has {steps} steps.")
+        self._go_to(Position(epoch, self.source.start_of(epoch, step)))
+
+    def set_epoch(self, epoch: int) -> None:
+        self._go_to(self._sought if self._sought and self._sought.epoch == epoch else Position(epoch, 0))
+
+    def resume_at(self, epoch: int, step: int) -> None:
+        """Go where a trainer's clock says. A known position in that epoch wins: the batch size may have changed."""
+        known = self._sought or self._position
+        if step and known.epoch == epoch and known.rows:
+            self._go_to(known)
+        else:
+            self.seek(epoch, step if self.is_stream else min(step, self.source.steps or 0))
+
+    def end_epoch(self) -> None:
+        """Hand out no more batches in the pass under way, or else in the next."""
+        if (running := self._running()) is not None:
+            running.close()
+        else:
+            self._go_to(self.next_start._replace(done=True))
+
+    def _go_to(self, position: Position, stay_in_epoch: bool = True) -> None:
+        if self._primed is not None and (self._primed.start != position or position.rows):
+            self._primed.close()
+            self._primed = None
+        self._sought, self._stays_in_epoch = position, stay_in_epoch
+
+    # Passes.
+
+    def batches(self) -> Iterator[Batch]:
+        """One pass."""
+        current = self._prime()
+        self._primed, self._sought, self._live = None, None, weakref.ref(current)
+        if current.start.rows == 0 or current.start.epoch != self._position.epoch:
+            self.bad_rows = {}
+        self._position = current.start
+        with closing(current):
+            asked = time.perf_counter()
+            while (item := current.take()) is not None:
+                (step, batch), self.waited = item, time.perf_counter() - asked
+                if step.bad_rows and step.count:
+                    # A trainer applies the limit itself, on all ranks at once.
+                    report_bad_rows(step, self.bad_rows, sys.maxsize if self.driver else self.max_bad_rows)
+                self.step, self._position = step, Position(step.epoch, step.stop, step.stream_state, step.is_last)
+                yield batch
+                asked = time.perf_counter()
+            if current.ended_by == "another pass":
+                raise DataError("Another pass over this Loader has begun. Use a Loader for each concurrent pass.")
+            if current.ended_by is None:
+                self._position = self._position._replace(done=True)
+
+    def peek(self) -> Batch:
+        running = self._running()
+        item = None if running is None else running.peek()
+        if item is None and running is not None:
+            self._position = self._position._replace(done=True)
+        try:
+            item = item or self._prime().peek()
+        except BaseException:
+            self._primed = None
+            raise
+        if item is None:
+            raise DataError(f"There is no batch left in epoch {self.epoch} to peek at. Seek to an earlier step.")
+        return item[1]
+
+    def _latest(self) -> Pass | None:
+        """The pass last begun, unless its iterator was dropped."""
+        return None if self._live is None else self._live()
+
+    def _running(self) -> Pass | None:
+        latest = self._latest()
+        return latest if latest is not None and latest.ended_by is None and not self._position.done else None
+
+    def _prime(self) -> Pass:
+        """The next pass, which `peek` may already have begun."""
+        source = self.source
+        if (earlier := self._latest()) is not None and earlier.ended_by is None:
+            earlier.close("stop" if self._position.done else "another pass")
+        if self._primed is None:
+            self._primed = Pass(source, self.next_start, not self._stays_in_epoch, self.target_device)
+        return self._primed
+
+    def close_passes(self) -> None:
+        """End the pass under way, and any that `peek` began. Workers stay."""
+        for current in (self._latest(), self._primed):
+            if current is not None:
+                current.close()
+        self._primed = None
+
+    def release(self) -> None:
+        """End all passes, and free threads and workers. The position stays."""
+        self.close_passes()
+        if self._source is not None:
+            self._source.close()
+
+    def stop(self) -> None:
+        epoch = self.epoch
+        self.release()
+        self._position, self._sought = Position(epoch, 0), None

@@ -1,0 +1,76 @@
+"""Where a cursor's batches come from: an indexed dataset or a stream, behind one interface."""
+
+from collections.abc import Generator
+from typing import Any, NamedTuple, Protocol
+
+from loaderspec.specs._batch import Batch
+from loaderspec.specs._contract import DataloaderSpec, Step, Traits
+from loaderspec.specs._order import OrderName, OrderRequest
+from loaderspec.specs._runtime.skipping import Skips
+
+Batches = Generator[tuple[Step, Batch], None, None]
+
+
+class Position(NamedTuple):
+    epoch: int
+    rows: int
+    stream_state: Any = None
+    # Whether the epoch's last batch has been handed out.
+    done: bool = False
+
+
+class Settings(NamedTuple):
+    """A Loader's options with the seed and the rank worked out."""
+
+    seed: int
+    batch_size: int
+    each_once: bool
+    rank: int
+    world_size: int
+    num_workers: int
+    prefetch_factor: int
+    filler_rows: int
+    replace_bad_rows: bool
+    pin_memory: bool
+    skips: Skips
+    # False when the caller chose another rank than its own, as one process that plays several does.
+    ranks_are_live: bool
+
+    def order_request(self, spec: DataloaderSpec) -> OrderRequest:
+        return OrderRequest(self.seed, spec.shuffle, self.batch_size, spec.drop_last, self.each_once)
+
+
+class Source(Protocol):
+    """One rank's batches of a spec, under one set of settings."""
+
+    spec: DataloaderSpec
+    settings: Settings
+
+    @property
+    def name(self) -> OrderName: ...
+
+    @property
+    def traits(self) -> Traits: ...
+
+    @property
+    def size(self) -> int | None:
+        """The dataset's rows. None for a stream without a length."""
+
+    @property
+    def steps(self) -> int | None:
+        """In a whole epoch. None for a stream without a length."""
+
+    def start_of(self, epoch: int, step: int) -> int:
+        """The position at which a step begins."""
+
+    def drawn_by(self, position: Position) -> int:
+        """The rows that were drawn to reach a position."""
+
+    def batches(self, position: Position) -> Batches:
+        """From a position to the end of its epoch."""
+
+    def probe(self) -> tuple[Step, Batch]:
+        """A batch to take the schema from, read aside from any pass."""
+
+    def close(self) -> None:
+        """Free threads and workers."""
