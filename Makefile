@@ -16,10 +16,11 @@ quickstart: .venv/.base
 test: .venv/.all lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-lint: .venv/.all
+lint: .venv/.all .venv/linter/bin/lint-imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check src tests benchmarks scripts
 	$(BIN)/mypy
+	PYTHONPATH=src .venv/linter/bin/lint-imports --no-cache
 
 benchmarks: .venv/.all
 	$(BIN)/python benchmarks/run.py $(SUITES)
@@ -27,6 +28,11 @@ benchmarks: .venv/.all
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+
+# In an environment of its own: it needs a newer rich than Composer allows.
+.venv/linter/bin/lint-imports: | $(BIN)/uv
+	$(PYTHON) -m venv .venv/linter
+	.venv/linter/bin/pip install --quiet import-linter==2.18 grimp==3.21
 
 .venv/.base: pyproject.toml constraints.txt | $(BIN)/uv
 	$(call install,.)

@@ -1,28 +1,37 @@
-"""Imports run one way."""
+"""The rules of .importlinter catch what they are meant to. `make lint` runs them on the source itself."""
 
-import ast
+import os
+import shutil
+import subprocess
 
 import pytest
 from support import ROOT
 
-MAY_IMPORT = {
-    "specs": set(),
-    "datasets": {"specs"},
-    "diagnostics": {"specs"},
-    "models": {"composer"},
-    "callbacks": {"specs", "composer"},
-    "trainer": {"callbacks", "specs", "composer"},
-    "config": {"trainer", "datasets", "specs", "composer"},
-    "cli": {"config", "diagnostics", "datasets", "specs"},
-}
+LINTER = ROOT / ".venv/linter/bin/lint-imports"
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_a_package_imports_only_those_beneath_it(package):
-    names = set()
-    for path in (ROOT / "src/loaderspec" / package).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, (ast.Import, ast.ImportFrom)):
-                modules = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                names |= {module.removeprefix("loaderspec.").split(".")[0] for module in modules}
-    assert names & {*MAY_IMPORT, "composer"} <= MAY_IMPORT[package] | {package}
+@pytest.mark.skipif(not LINTER.exists(), reason="`make lint` installs import-linter")
+@pytest.mark.parametrize(
+    ("module", "line", "rule"),
+    [
+        ("specs/_runtime/loader.py", "from loaderspec import datasets", "Imports run one way"),
+        ("_formats/arrays.py", "from loaderspec.datasets import tokens", "Imports run one way"),
+        ("datasets/tokens.py", "from ..trainer import Trainer", "Imports run one way"),
+        ("datasets/_text/pairs.py", "import loaderspec.callbacks", "Only the Trainer and the config use the callbacks"),
+        ("callbacks/_monitor.py", "import loaderspec._storage", "Only the datasets and the config read files"),
+        ("specs/_order/base.py", "import loaderspec.specs._contract", "Within specs too, imports run one way"),
+        ("datasets/split.py", "import composer.core", "Only the plugin, the models and the config import Composer"),
+        ("_storage/file.py", "import loaderspec.specs._batch", "Storage imports no torch"),
+        ("datasets/hdf5.py", "from pathlib import Path", "Data is reached through File and Folder"),
+        ("datasets/bert.py", "import loaderspec.datasets._text.masking", "No package reaches past another's __init__"),
+        ("cli/_train.py", "from loaderspec.config._yaml import RECIPES", "No package reaches past another's __init__"),
+    ],
+)
+def test_a_planted_import_breaks_its_rule(tmp_path, module, line, rule):
+    shutil.copytree(ROOT / "src", tmp_path / "src", ignore=shutil.ignore_patterns("__pycache__"))
+    with (tmp_path / "src/loaderspec" / module).open("a") as file:
+        file.write(f"\n\ndef planted():\n    {line}\n")
+    variables = {**os.environ, "PYTHONPATH": str(tmp_path / "src"), "COLUMNS": "200"}
+    result = subprocess.run([LINTER, "--no-cache"], cwd=ROOT, env=variables, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert f"{rule} BROKEN" in result.stdout
