@@ -1,6 +1,7 @@
 """Parquet: 40 columns in row groups of 100,000, batches of 16,384, shuffled."""
 
 import os
+from statistics import median
 
 from harness import contender, memory, passes, table
 
@@ -98,6 +99,49 @@ def scaling(folder, name, world):
         "Ranks": world,
         "Peak memory of one, MiB": round(memory("VmHWM")),
         "Bytes it decodes": f"{len(decoded) * GROUP / rows:.0%}",
+    }
+
+
+@table(
+    "Parquet: operations on 4 million rows",
+    settings=[{"name": name} for name in ("bare", "split", "balanced", "concat", "mapped")],
+)
+def operations(folder, name):
+    import time
+
+    from loaderspec import Loader
+    from loaderspec.datasets import concat, mapped, split, tabular, weighted
+
+    def table_of(files="*"):
+        return tabular.spec(folder / f"plain/{files}.parquet", labels="last")
+
+    def training_part():
+        return split.spec(table_of(), fractions=[0.9, 0.1], part=0, stratify="last")
+
+    label, make = {
+        "bare": ("the bare table", table_of),
+        "split": ("a stratified 90 % split", training_part),
+        "balanced": ("that, balanced over 100 classes", lambda: weighted.spec(training_part(), balance_by="id0")),
+        "concat": ("a concat of its halves", lambda: concat.spec([table_of("[0-3]"), table_of("[4-7]")])),
+        "mapped": ("mapped, by batch", lambda: mapped.spec(table_of(), function=tuple, batched=True)),
+    }[name]
+
+    def rate(loader):
+        began = time.perf_counter()
+        return BATCH * sum(1 for _ in loader) / (time.perf_counter() - began)
+
+    began = time.perf_counter()
+    loader = Loader(make(), BATCH)
+    opening = time.perf_counter() - began
+    rate(loader)
+    peak, bare = memory("VmHWM"), Loader(table_of(), BATCH)
+    return {
+        "Spec": label,
+        "Opening, s": round(opening, 2),
+        "Rate ÷ the bare table's (median of 5 alternating epochs)": round(
+            median(rate(loader) / rate(bare) for _ in range(5)), 2
+        ),
+        "Peak memory, MiB": round(peak),
     }
 
 

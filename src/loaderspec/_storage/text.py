@@ -31,14 +31,14 @@ def read_pieces(file: File, encoding: str = "utf-8", progress: Progress | None =
         encoding = next((name for mark, name in _MARKS.items() if data.peek(4).startswith(mark)), encoding)
         lines, reported, is_old_mac = 0, 0, None
         for text in _decoded(file, data, encoding):
-            if _UNDECODED in text:
-                raise _not_decodable(file, lines + 1 + text.count("\n", 0, text.index(_UNDECODED)), encoding)
             if is_old_mac is None:
                 if text[:200].count("\0") > len(text[:200]) // 4:
                     raise DataError(f"{file} is not text, or is UTF-16 with no byte-order mark. Save it as UTF-8.")
                 is_old_mac = "\n" not in text and (text.endswith("\r") or text.count("\r") > 1)
             if "\r" in text:
                 text = text.replace("\r\n", "\n").replace("\r", "\n" if is_old_mac else "\r")
+            if _UNDECODED in text:
+                raise _not_decodable(file, lines + 1 + text.count("\n", 0, text.index(_UNDECODED)), encoding)
             lines += text.count("\n")
             if progress is not None:
                 progress(bytes_read() - reported)

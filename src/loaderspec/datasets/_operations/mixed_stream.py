@@ -1,5 +1,6 @@
 """A mixture with a stream among its sources, which is a stream too, and an endless one."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
@@ -78,14 +79,14 @@ class MixedStream(Stream):
 
     def state(self) -> dict[str, Any]:
         if self._restored is not None:
-            return self._restored
+            return copy.deepcopy(self._restored)
         return {**self._live, "places": [part.saved(place) for part, place in zip(self.parts, self._live["places"])]}
 
     def starting_state(self) -> None:
         return None
 
     def restore(self, state: dict[str, Any] | None) -> None:
-        self._restored = state and {**state, "places": list(map(dict, state["places"]))}
+        self._restored = copy.deepcopy(state)
 
 
 class _Streamed:

@@ -17,7 +17,8 @@ from loaderspec.datasets._tables.columns import Columns, joined, take
 from loaderspec.specs._order import Piece, PieceRows, Rows, group_by, part_of
 from loaderspec.specs._runtime import run_in_background
 
-_BLOCKS_KEPT_IN_ORDER = 4
+# Threads that read in order are a few blocks apart, or more if those are small.
+_BLOCKS_KEPT_IN_ORDER, _ROWS_KEPT_IN_ORDER = 4, 1 << 19
 # A lane comes back to its first block. One this small costs less to remember than to decode again.
 _SMALL_BLOCK_ROWS = 8192
 
@@ -46,7 +47,8 @@ class _Lazy:
 class Window:
     def __init__(self, bounds: np.ndarray, decode: Callable[[int], Columns], size: int) -> None:
         self.bounds, self.decode, self.size = bounds, decode, size
-        self._in_order, self._scattered = Memo(_BLOCKS_KEPT_IN_ORDER), Memo(2 * size + 2)
+        self._in_order = Memo(max(_BLOCKS_KEPT_IN_ORDER, _ROWS_KEPT_IN_ORDER // int(np.diff(bounds).max())))
+        self._scattered = Memo(2 * size + 2)
         # Blocks that a piece is still waiting for, which a neighbouring piece can share.
         self._awaited: weakref.WeakValueDictionary[int, _Lazy] = weakref.WeakValueDictionary()
 

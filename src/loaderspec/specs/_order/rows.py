@@ -99,10 +99,14 @@ class Stretch(NamedTuple):
 class PieceRows(Rows):
     """Rows given as stretches of pieces, so that a dataset can shuffle a block once and then only slice it.
 
-    `upcoming` are the pieces that the next batches will need.
+    `upcoming` are the pieces that the next batches will need. `origin` are the rows that these were renumbered from:
+    while their pieces live, the order finds them again for the next batch.
     """
 
-    def __init__(self, stretches: list[Stretch], upcoming: list[Piece], keys: np.ndarray) -> None:
+    def __init__(
+        self, stretches: list[Stretch], upcoming: list[Piece], keys: np.ndarray, origin: Rows | None = None
+    ) -> None:
+        self.origin = origin
         self.stretches, self.upcoming, self.keys, self.in_order = stretches, upcoming, keys, False
 
     @property
@@ -118,7 +122,7 @@ class PieceRows(Rows):
 
     def _through(self, renumber: Renumbering, name: Hashable) -> Rows:
         stretches = [Stretch(piece.renumbered(renumber, name), a, b) for piece, a, b in self.stretches]
-        return PieceRows(stretches, [piece.renumbered(renumber, name) for piece in self.upcoming], self.keys)
+        return PieceRows(stretches, [piece.renumbered(renumber, name) for piece in self.upcoming], self.keys, self)
 
     def by_part(self, bounds: np.ndarray) -> list[tuple[int, np.ndarray, Rows]]:
         owners = part_of(bounds, [stretch.piece.first for stretch in self.stretches])

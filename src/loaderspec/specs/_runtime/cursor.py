@@ -168,7 +168,7 @@ class Cursor:
         steps = self.source.steps
         if not self.is_stream and steps is not None and step > steps:
             raise DataError(f"Cannot seek to step {step}: an epoch has {steps} steps.")
-        self._go_to(Position(epoch, self.source.start_of(epoch, step)))
+        self._go_to(Position(epoch, self.source.start_of(epoch, step), done=step == steps))
 
     def set_epoch(self, epoch: int) -> None:
         self._go_to(self._sought if self._sought and self._sought.epoch == epoch else Position(epoch, 0))

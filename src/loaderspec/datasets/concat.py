@@ -1,0 +1,24 @@
+"""Several specs, end to end."""
+
+from collections.abc import Sequence
+
+from loaderspec.datasets._operations import sources_of, spec_over
+from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._contract import View
+
+__all__ = ["spec"]
+
+
+def spec(
+    specs: Sequence[DataloaderSpec], *, shuffle: bool | None = None, drop_last: bool | None = None
+) -> DataloaderSpec:
+    """An epoch of each of `specs` as one epoch, shuffled together. Their batches must have the same fields.
+
+    Args:
+        shuffle: By default, if any source does.
+        drop_last: By default, if all sources do.
+    """
+    view = View(sources_of(specs))
+    # Sources that cannot be batched together are refused now, not by the Loader.
+    view.plan()
+    return spec_over(view, specs, shuffle, drop_last)

@@ -1,0 +1,156 @@
+"""Your own function over the rows of any spec."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from loaderspec._errors import DataError
+from loaderspec.datasets._operations import source_of, spec_over
+from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._batch import Batch, PadCollate, Sample, collate_ragged, count_rows, join_batches, row_of
+from loaderspec.specs._contract import (
+    BatchDataset,
+    Reader,
+    Traits,
+    View,
+    borrowed_generators,
+    compared_on_resume,
+    next_draws,
+    seed_host,
+)
+from loaderspec.specs._order import Rows, draw, make_key
+
+__all__ = ["spec"]
+
+# The traits that read a batch's fields by name.
+_READ_FIELDS = ("count_rows", "count_tokens", "count_loss_tokens", "batch_schema", "decode")
+
+
+@compared_on_resume()
+def spec(
+    spec: DataloaderSpec,
+    *,
+    function: Callable[[Any], Any],
+    batched: bool = False,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    shuffle: bool | None = None,
+    drop_last: bool | None = None,
+) -> DataloaderSpec:
+    """What `function` makes of each sample, each time that it is read. The global generators are seeded by row.
+
+    Args:
+        batched: Give it whole batches instead, which is faster. It must keep their rows, and treat each on its own.
+        collate_fn: For samples that the source's own would not collate.
+    """
+    if not callable(function):
+        raise DataError(f"function must be a function, not {function!r:.60}. In a YAML, write package.module:function.")
+    view = (_MappedBatches if batched else _MappedSamples)(source_of(spec), function)
+    return spec_over(view, [spec], shuffle, drop_last)._replace(collate_fn=collate_fn or view.collate_fn)
+
+
+class _Mapped(View):
+    runs_user_code = is_random = True
+
+    def __init__(self, source: Reader, function: Callable[[Any], Any]) -> None:
+        super().__init__([source])
+        self.function = function
+
+    def keys_of(self, rows: Rows) -> list[int]:
+        """Other keys than the source's, and than those of any function beneath this one."""
+        return draw(rows.keys ^ np.uint64(make_key("mapped", self.depth)), 0).tolist()
+
+    @property
+    def traits(self) -> Traits:
+        return replace(super().traits, values_of=None, **self._outdated_traits)
+
+    @cached_property
+    def _outdated_traits(self) -> dict[str, Any]:
+        """None for each of the source's traits that needs a field which the function renames or drops."""
+        traits = super().traits
+        readers = {name: found for name in _READ_FIELDS if (found := getattr(traits, name))}
+        if not readers or (batch := self._first_batch()) is None:
+            return {}
+        outdated = [
+            name for name, read in readers.items() if _fails(read, row_of(batch, 0) if name == "decode" else batch)
+        ]
+        if "count_loss_tokens" in outdated:
+            warnings.warn(
+                "The mapped function drops a field that its source counts loss tokens by, so microbatches are weighed "
+                "by rows. Keep the field, or pass count_loss_tokens to to_dataspec.",
+                stacklevel=1,
+            )
+        return dict.fromkeys(outdated)
+
+    def _first_batch(self) -> Batch | None:
+        # If the row cannot be read, the Loader will say so in its turn.
+        with borrowed_generators(), suppress(Exception):
+            return Reader(self, None).read(Rows.keyed_by_index(np.zeros(1, np.int64)))
+        return None
+
+
+def _fails(function: Callable[[Any], Any], argument: Any) -> bool:
+    with suppress(LookupError, TypeError, ValueError, AttributeError):
+        function(argument)
+        return False
+    return True
+
+
+class _MappedSamples(_Mapped):
+    def __init__(self, source: Reader, function: Callable[[Any], Any]) -> None:
+        super().__init__(source, function)
+        self.reads_batches = False
+
+    def samples(self, rows: Rows) -> Iterable[Sample]:
+        mapped = []
+        for sample, key in zip(list(super().samples(rows)), self.keys_of(rows)):
+            seed_host(key)
+            # A copy, because functions often edit a dict, which may be the one that a user's dataset keeps.
+            mapped.append(_returned(self.function(copy.copy(sample) if isinstance(sample, Mapping) else sample)))
+        return mapped
+
+
+class _MappedBatches(_Mapped):
+    def __init__(self, source: Reader, function: Callable[[Any], Any]) -> None:
+        super().__init__(source, function)
+        self.reads_batches, self._draws, self._count_rows = True, False, source.dataset.traits.count_rows
+        if not source.batched:
+            # Its samples are rows of finished batches, which the source's collate_fn has never seen.
+            self.collate_fn = PadCollate(self.padding) if self.padding.groups else collate_ragged
+
+    def read(self, rows: Rows) -> Batch:
+        if not self._draws:
+            batch = self._read_with(rows, key=0)
+            if next_draws() == next_draws(after_seed=0):
+                return batch
+            self._draws = True
+            warnings.warn(
+                "The batched function draws random numbers, so it is given one row at a time: a row's draws must not "
+                "depend on the ranks. To mix a batch's rows, use the spec's prefetch_fn.",
+                stacklevel=1,
+            )
+        singles = [self._read_with(rows[slot : slot + 1], key) for slot, key in enumerate(self.keys_of(rows))]
+        return join_batches(singles, np.arange(len(rows)), self.padding)
+
+    def _read_with(self, rows: Rows, key: int) -> Batch:
+        given = self.sources[0].read(rows)
+        seed_host(key)
+        batch = _returned(self.function(given))
+        if (found := count_rows(batch, len(rows)) if self._count_rows is None else self._count_rows(batch)) != len(
+            rows
+        ):
+            raise DataError(f"The batched function made {found} rows of {len(rows)}. To drop rows, use filtered.spec.")
+        return batch
+
+    samples = BatchDataset.samples
+
+
+def _returned(result: Any) -> Any:
+    if result is None:
+        raise DataError("The mapped function returned None. Return the new row; to drop rows, use filtered.spec")
+    return result

@@ -1,0 +1,103 @@
+"""A seeded partition of any spec, for validation sets and k-fold."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from loaderspec._errors import DataError, check_count
+from loaderspec.datasets._operations import row_classes, source_of, spec_over
+from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._contract import View, compared_on_resume
+from loaderspec.specs._order import deal, make_key, sorted_permutation, uniform
+
+__all__ = ["spec"]
+
+_MOST_ROWS = 1 << 30
+_ROWS_DEALT_AT_ONCE = 1 << 20
+
+
+@compared_on_resume(but=("fractions", "part", "seed", "stratify", "groups"))
+def spec(
+    spec: DataloaderSpec,
+    *,
+    fractions: Sequence[float],
+    part: int | Sequence[int],
+    seed: int = 0,
+    stratify: str | int | Callable[[Any], Any] | Sequence[Any] | None = None,
+    groups: str | int | Callable[[Any], Any] | Sequence[Any] | None = None,
+    shuffle: bool | None = None,
+    drop_last: bool | None = None,
+) -> DataloaderSpec:
+    """Some of the parts that `spec`'s rows fall into. The partition depends on `seed`, and never on the run's seed.
+
+    Args:
+        fractions: Each part's share of the rows. They add up to 1.
+        part: The part to keep, from 0, or a list of them.
+        stratify: Each part gets its share of every value of this field, function of a sample, or array.
+        groups: Rows with the same value of this field, function or array fall into the same part.
+    """
+    source = source_of(spec)
+    dataset, wanted = source.dataset, _checked_parts(part, len(_checked_fractions(fractions)))
+    if len(dataset) > _MOST_ROWS:
+        raise DataError(f"A split holds a number for each row, and {len(dataset)} are over 2^30. Use data_subset.")
+    key = make_key("split", check_count("seed", seed, least=0))
+    strata = None if stratify is None else row_classes(dataset, stratify, "stratify")
+    if groups is None:
+        parts = _parts_of_rows(len(dataset), fractions, key, strata)
+    else:
+        parts = _parts_of_groups(row_classes(dataset, groups, "groups"), fractions, key, strata)
+    if not len(kept := np.flatnonzero(np.isin(parts, wanted))):
+        too_few = f"{len(dataset)} rows are too few" if groups is None else "there are too few groups"
+        raise DataError(f"Part {part} of the split has no rows: {too_few} for fractions={fractions}. Raise its share.")
+    return spec_over(View([source], kept), [spec], shuffle, drop_last)
+
+
+def _checked_fractions(fractions: Sequence[float]) -> Sequence[float]:
+    are_numbers = np.ndim(fractions) == 1 and np.asarray(fractions).dtype.kind in "iuf" and len(fractions) > 0
+    if not are_numbers or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
+        raise DataError(f"fractions must be shares that add up to 1, such as [0.9, 0.1], not {fractions!r}.")
+    return fractions
+
+
+def _checked_parts(part: Any, number: int) -> list[int]:
+    wanted = [check_count("part", item, least=0) for item in ([part] if np.ndim(part) == 0 else part)]
+    if not wanted or max(wanted) >= number or len(set(wanted)) < len(wanted):
+        raise DataError(f"part must be a number from 0 to {number - 1}, or a list of different ones, not {part!r}.")
+    return wanted
+
+
+def _lined_up(size: int, key: int, strata: np.ndarray | None) -> np.ndarray:
+    """A random order, stratum after stratum."""
+    line = sorted_permutation(size, key)
+    return line if strata is None else line[strata[line].argsort(kind="stable")]
+
+
+def _parts_of_rows(size: int, fractions: Sequence[float], key: int, strata: np.ndarray | None) -> np.ndarray:
+    """Dealt as a mixture's draws are, which gives every stretch of the line, and so every stratum, its shares."""
+    line, parts = _lined_up(size, key, strata), np.empty(size, np.int32)
+    for start in range(0, size, _ROWS_DEALT_AT_ONCE):
+        rows = line[start : start + _ROWS_DEALT_AT_ONCE]
+        parts[rows] = deal(np.arange(start, start + len(rows)), list(map(float, fractions)))[0]
+    return parts
+
+
+def _parts_of_groups(groups: np.ndarray, fractions: Sequence[float], key: int, strata: np.ndarray | None) -> np.ndarray:
+    """Each stratum's groups are laid around a circle that is cut by the fractions. A group goes where its middle is."""
+    sizes = np.bincount(groups)
+    stratum_of = np.zeros(len(sizes), np.int64) if strata is None else _commonest(strata, groups)
+    line, totals = _lined_up(len(sizes), key, stratum_of), np.bincount(stratum_of, sizes)
+    middles = np.empty(len(sizes))
+    middles[line] = np.cumsum(sizes[line]) - sizes[line] / 2
+    # Turned at random, or a stratum of one group would always fall into the same part.
+    places = (middles / totals[stratum_of] + uniform(make_key("turn", key), stratum_of)) % 1
+    return np.cumsum(fractions)[:-1].searchsorted(places, "right")[groups]
+
+
+def _commonest(strata: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """The stratum that each group has most rows of."""
+    pairs, counts = np.unique(groups * (strata.max() + 1) + strata, return_counts=True)
+    group_of, stratum_of = np.divmod(pairs, strata.max() + 1)
+    by_count = np.lexsort((-counts, group_of))
+    return stratum_of[by_count][np.unique(group_of[by_count], return_index=True)[1]]

@@ -1,0 +1,71 @@
+"""Drawing the rows of any spec by weight, or evenly over classes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from loaderspec._errors import DataError, check_count
+from loaderspec.datasets._operations import row_classes, row_values, source_of, spec_over
+from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._contract import Reader, View, compared_on_resume, digest
+from loaderspec.specs._order import Plan, RowWeights, with_weights
+
+__all__ = ["spec"]
+
+
+@compared_on_resume(but=("weights", "balance_by", "num_samples"))
+def spec(
+    spec: DataloaderSpec,
+    *,
+    weights: str | int | Callable[[Any], Any] | Sequence[float] | None = None,
+    balance_by: str | int | Callable[[Any], Any] | Sequence[Any] | None = None,
+    num_samples: int | None = None,
+    shuffle: bool | None = None,
+    drop_last: bool | None = None,
+) -> DataloaderSpec:
+    """In training, each row comes its expected number of times an epoch, rounded up or down. Evaluation sees each once.
+
+    Args:
+        weights: A field, a function of a sample, or an array that gives each row's weight. Only ratios matter.
+        balance_by: Instead, a field, function or array whose values are all drawn equally often.
+        num_samples: Rows in an epoch. Defaults to the source's.
+    """
+    source, size = source_of(spec), len(spec.dataset)
+    if weights is not None and balance_by is not None:
+        raise DataError("Give either weights or balance_by. For both, put a balanced spec around a weighted one.")
+    if weights is None and balance_by is None and num_samples is None:
+        raise DataError("Give weights, balance_by or num_samples.")
+    rows = RowWeights(
+        np.ones(size) if weights is None else _relative(row_values(source.dataset, weights, "weights")),
+        None if balance_by is None else row_classes(source.dataset, balance_by, "balance_by"),
+    )
+    view = _Weighted(source, rows, None if num_samples is None else check_count("num_samples", num_samples))
+    return spec_over(view, [spec], shuffle, drop_last)
+
+
+def _relative(weights: np.ndarray) -> np.ndarray:
+    """As shares of the largest, rounded so that equal weights draw the same rows however they are written."""
+    if weights.dtype.kind not in "biuf":
+        raise DataError(f"weights must be numbers, not such as {weights[0]!r:.40}. For classes, use balance_by.")
+    weights = weights.astype(np.float64)
+    if len(unsound := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
+        raise DataError(f"weights must be finite and not negative, but row {unsound[0]} has {weights[unsound[0]]}.")
+    if not weights.any():
+        raise DataError("weights are all 0, so no row can be drawn. Check them.")
+    return (weights / weights.max()).astype(np.float32).astype(np.float64)
+
+
+class _Weighted(View):
+    def __init__(self, source: Reader, rows: RowWeights, num_samples: int | None) -> None:
+        super().__init__([source])
+        self.rows, self.num_samples = rows, num_samples
+
+    def plan(self) -> Plan:
+        plan = super().plan()
+        return replace(with_weights(plan, self.rows), epoch_rows=self.num_samples or plan.epoch_rows)
+
+    def fingerprint(self) -> dict[str, Any]:
+        weights = {"weights": digest(self.rows.weights), "balance_by": digest(self.rows.classes)}
+        return {**super().fingerprint(), **weights}
