@@ -18,6 +18,8 @@ import numpy as np
 import torch
 
 from loaderspec import DataloaderSpec, Loader
+from loaderspec.specs._contract import traits_of
+from loaderspec.specs._runtime import cursor_of
 
 ROOT = Path(__file__).parent.parent
 
@@ -36,6 +38,41 @@ class Noisy(torch.utils.data.Dataset):
         if index in self.broken:
             raise OSError(f"cannot decode picture{index}.jpg")
         return index, torch.tensor([random.random(), np.random.rand(), torch.rand(()).item()])
+
+
+class Counter(torch.utils.data.IterableDataset):
+    """A stream with a state of its own."""
+
+    def __init__(self, size, read=int):
+        self.size, self.read, self.at, self.reads = size, read, 0, []
+
+    def __iter__(self):
+        while self.at < self.size:
+            self.at += 1
+            self.reads.append(self.at - 1)
+            yield self.read(self.at - 1)
+
+    def state_dict(self):
+        return {"at": self.at}
+
+    def load_state_dict(self, state):
+        self.at = state["at"]
+
+
+class ByEpoch(Counter):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return (100 * self.epoch + row for row in super().__iter__())
+
+    def state_dict(self):
+        return {"at": self.at, "epoch": self.epoch}
+
+    def load_state_dict(self, state):
+        self.__dict__.update(state)
 
 
 def spec_of(dataset, drop_last=False, shuffle=True, **fields):
@@ -69,9 +106,20 @@ def rows_of(batch, pads=None, path=""):
     return list(zip(*columns, strict=True))
 
 
+def pads_of(spec):
+    return traits_of(spec.dataset).padding.pad_values
+
+
+def evaluation_loader(spec, size, **options):
+    """Reads as the Trainer's evaluation does."""
+    loader = Loader(spec._replace(drop_last=False), size, **options)
+    cursor_of(loader).each_once = True
+    return loader
+
+
 def global_batches(spec, size, world=1, epochs=1, state=None, **options):
     """Each step's rows, joined over the ranks."""
-    pads, by_rank = getattr(spec.dataset, "pad_values", None), []
+    pads, by_rank = pads_of(spec), []
     for rank in range(world):
         with Loader(spec, size, rank=rank, world_size=world, **{"seed": 5, **options}) as loader:
             if state is not None:
@@ -151,3 +199,8 @@ def rounded_digest(rows):
     """Of nested plain values, with floats to two places."""
     text = re.sub(r"-?\d+\.\d+(e-?\d+)?", lambda number: f"{float(number[0]):.2f}", repr(rows))
     return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def numbers(batches):
+    """The rows of batches that are each one vector."""
+    return torch.cat(list(batches)).tolist()

@@ -26,7 +26,8 @@ class Images(torch.utils.data.Dataset):
 
 def classifier(dropout=0.3, norm=False):
     torch.manual_seed(0)
-    middle = nn.BatchNorm1d(16) if norm else nn.Identity()
+    # Over four places a row, so that a single row can be normalised.
+    middle = nn.Sequential(nn.Unflatten(1, (4, 4)), nn.BatchNorm1d(4), nn.Flatten()) if norm else nn.Identity()
     return ComposerClassifier(
         nn.Sequential(nn.Linear(6, 16), middle, nn.ReLU(), nn.Dropout(dropout), nn.Linear(16, 3)), 3
     )

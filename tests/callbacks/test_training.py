@@ -84,10 +84,16 @@ def test_uneven_and_empty_ranks_weigh_and_count_rows_exactly():
 
 
 def test_batchnorm_survives_an_empty_rank():
-    [first, second, _] = on_ranks(
-        3, lambda: train(classifier(norm=True), spec_of(Images(6)), global_train_batch_size=6)
-    )
-    assert largest_difference(first, second) == 0
+    def main():
+        shares = []
+        note = Hook(batch_start=lambda state: shares.append(state.dataloader.real_rows))
+        options = {"global_train_batch_size": 6, "device_train_microbatch_size": 1, "callbacks": [note]}
+        return train(classifier(norm=True), spec_of(Images(8)), **options), shares
+
+    [(expected, _)], ranks = on_ranks(1, main), on_ranks(3, main)
+    assert [shares for _, shares in ranks] == [[2, 1, 2, 1], [2, 1, 2, 1], [2, 0, 2, 0]]
+    assert largest_difference(ranks[0][0], ranks[2][0]) == 0
+    assert largest_difference(expected, ranks[2][0]) < 1e-5
 
 
 @pytest.mark.parametrize("world", [1, 2])

@@ -1,5 +1,6 @@
-"""The promises, over every dataset module."""
+"""The promises, over every dataset module, every operation on every kind of source, and drawn nestings."""
 
+import functools
 import json
 import pickle
 import threading
@@ -7,22 +8,41 @@ import warnings
 
 import pytest
 from cases import CASES
-from support import ROOT, global_batches, rounded_digest, rows_of, states_after_each_step
+from hypothesis import given, settings, strategies
+from operations import OLDER_WRAPPERS, OPERATIONS
+from support import ROOT, evaluation_loader, global_batches, pads_of, rounded_digest, rows_of, states_after_each_step
 from torch.utils.data import DataLoader, IterableDataset
 
 from loaderspec import Loader, verify
 from loaderspec.config._names import built_ins
+from loaderspec.specs._contract import plan_of, reader_of, traits_of
+
+# The halves of a mixture each lack a source.
+pytestmark = pytest.mark.filterwarnings("ignore:No row is left")
 
 BATCH = 5
+SOURCES = [name for name in CASES if not name.startswith("stream")]
+WRAPPED = {f"{operation}_of_{source}": (operation, source) for operation in OPERATIONS for source in SOURCES}
 
 
-@pytest.fixture(scope="module", params=CASES)
-def spec(request, tmp_path_factory):
-    return CASES[request.param](tmp_path_factory.mktemp(request.param))
+@pytest.fixture(scope="module")
+def made(tmp_path_factory):
+    """Makes each of the cases once."""
+    return functools.cache(lambda name: CASES[name](tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="module", params=[*CASES, *WRAPPED])
+def spec(request, made):
+    if request.param in CASES:
+        return made(request.param)
+    operation, source = WRAPPED[request.param]
+    return OPERATIONS[operation](made(source))
 
 
 def test_every_dataset_module_has_a_case():
-    assert not [module for module in built_ins("dataset") if not any(name.startswith(module) for name in CASES)]
+    assert not [
+        module for module in built_ins("dataset") if not any(name.startswith(module) for name in CASES | WRAPPED)
+    ]
 
 
 def test_batches_are_the_same_on_any_topology(spec):
@@ -49,22 +69,31 @@ def test_resume_from_every_step_onto_another_world_size(spec):
             assert global_batches(spec, BATCH, 2 + step % 2, epochs=3, state=state, seed=99) == expected[step:]
 
 
-def test_each_row_comes_once_and_is_the_datasets_own(spec):
+def test_each_row_comes_once_and_is_the_datasets_own(request, spec):
+    # The mixtures among the cases are weighed by their sources' sizes.
+    check_rows(spec, has_weights=request.node.callspec.params["spec"] not in CASES)
+
+
+def check_rows(spec, has_weights):
     rows = [row for batch in global_batches(spec, BATCH, 3) for row in batch]
     if isinstance(spec.dataset, IterableDataset):
         assert sorted(row[0] for row in rows) == list(range(23))
         return
-    indices = list(Loader(spec, BATCH, seed=5).sampler)
-    assert sorted(indices) == list(range(len(spec.dataset)))
-    assert len(set(map(repr, rows))) == len(rows) == len(indices)
-    if not getattr(spec.dataset, "is_random", True):
+    indices, dataset = list(Loader(spec, BATCH, seed=5).sampler), reader_of(spec.dataset).dataset
+    assert len(rows) == len(indices)
+    assert sorted(evaluation_loader(spec, BATCH).sampler) == list(range(len(dataset)))
+    if plan_of(dataset).sees_each_once or not has_weights:
+        assert sorted(indices) == list(range(len(dataset)))
+        assert len(set(map(repr, rows))) == len(rows)
+    if not dataset.is_random:
         plain = DataLoader(spec.dataset, batch_size=4, sampler=indices, collate_fn=spec.collate_fn)
-        assert [row for batch in plain for row in rows_of(batch, getattr(spec.dataset, "pad_values", None))] == rows
+        batches = map(spec.prefetch_fn or (lambda batch: batch), plain)
+        assert [row for batch in batches for row in rows_of(batch, pads_of(spec))] == rows
 
 
 @pytest.mark.parametrize("pieces", [1, 2, 3, 9])
 def test_microbatches_rejoin_to_the_batch(spec, pieces):
-    pads = getattr(spec.dataset, "pad_values", None)
+    pads = pads_of(spec)
     for batch in Loader(spec, BATCH):
         before = rows_of(batch, pads)
         assert [row for piece in spec.split_fn(batch, pieces) for row in rows_of(piece, pads)] == before
@@ -88,7 +117,7 @@ def test_a_replaced_collate_gets_the_samples(spec):
 
 
 def test_peek_stop_and_schemas(spec):
-    expected, pads = global_batches(spec, BATCH), getattr(spec.dataset, "pad_values", None)
+    expected, pads = global_batches(spec, BATCH), pads_of(spec)
     before = set(threading.enumerate())
     with Loader(spec, BATCH, seed=5) as loader:
         assert loader.input_schema
@@ -109,7 +138,84 @@ def test_verify_agrees(spec):
 def test_the_stored_order_and_augmentation_never_change(request, spec):
     """The digests stand for order version 1. JPEG codecs may differ between machines."""
     name, found = request.node.callspec.params["spec"], global_batches(spec._replace(prefetch_fn=None), BATCH, epochs=2)
-    if name.startswith("imagefolder"):
+    if "imagefolder" in name:
         found = list(Loader(spec, BATCH, seed=5).sampler)
     golden = json.loads((ROOT / "tests/golden_batches.json").read_text())
     assert rounded_digest(found) == golden[name]
+
+
+def check_traits_are_kept(source, wrapped, keeps_plan=True):
+    ours, theirs = reader_of(wrapped.dataset, wrapped.collate_fn), reader_of(source.dataset, source.collate_fn)
+    kept, had = ours.dataset.traits, theirs.dataset.traits
+    assert (kept.padding, kept.learned, kept.masks_loss) == (had.padding, had.learned, had.masks_loss)
+    assert (wrapped.split_fn, wrapped.prefetch_fn) == (source.split_fn, source.prefetch_fn)
+    for name in "count_tokens", "count_loss_tokens", "decode", "stored_schema", "batch_schema", "label_columns":
+        assert getattr(kept, name) == getattr(had, name) or not (getattr(kept, name) or getattr(had, name)), name
+    given = {name: value for name, value in (had.model_options or dict)().items() if value is not None}
+    assert kept.model_options() == given
+    assert Loader(wrapped, BATCH).output_schema == Loader(source, BATCH).output_schema
+    if keeps_plan:
+        plan, before = plan_of(wrapped.dataset), plan_of(source.dataset)
+        assert (plan.bucket, plan.max_tokens) == (before.bucket, before.max_tokens)
+        assert (plan.blocks is None, plan.lengths is None) == (before.blocks is None, before.lengths is None)
+        assert plan.draws is not None or before.draws is None
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+def test_an_operation_keeps_what_its_source_has(made, name):
+    operation, source = WRAPPED[name][0], made(WRAPPED[name][1])
+    wrapped = OPERATIONS[operation](source)
+    check_traits_are_kept(source, wrapped)
+    assert (wrapped.shuffle, wrapped.drop_last) == (source.shuffle, source.drop_last)
+    if not operation.startswith("mapped"):
+        readers = [reader_of(spec.dataset, spec.collate_fn) for spec in (source, wrapped)]
+        assert len({(reader.batched, reader.thread_safe) for reader in readers}) == 1
+
+
+@pytest.mark.filterwarnings("ignore:torch's")
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("wrapper", ["torch_subset", "torch_concat"])
+def test_torchs_wrappers_keep_what_a_source_has_but_its_order(made, wrapper, source):
+    wrapped = OLDER_WRAPPERS[wrapper](made(source))
+    check_traits_are_kept(made(source), wrapped, keeps_plan=False)
+    readers = [reader_of(spec.dataset, spec.collate_fn) for spec in (made(source), wrapped)]
+    assert readers[0].thread_safe == readers[1].thread_safe
+    assert Loader(wrapped, BATCH).state_dict()["order"] == "shuffled"
+    by_item = wrapped._replace(dataset=Indexed(wrapped.dataset), drop_last=False)
+    expected = [rows_of(batch, pads_of(wrapped)) for batch in Loader(by_item, BATCH, seed=5)]
+    assert global_batches(wrapped._replace(drop_last=False), BATCH) == expected
+
+
+class Indexed:
+    """Hides a dataset behind `__getitem__`."""
+
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, index):
+        return self.dataset[index]
+
+
+@pytest.mark.filterwarnings("ignore:torch's")
+@settings(max_examples=120)
+@given(
+    source=strategies.sampled_from(SOURCES),
+    names=strategies.lists(strategies.sampled_from([*OPERATIONS, *OLDER_WRAPPERS]), min_size=2, max_size=4),
+    world=strategies.integers(2, 7),
+    step=strategies.integers(0, 99),
+)
+def test_any_nesting_keeps_the_promises(made, source, names, world, step):
+    spec = made(source)._replace(drop_last=False)
+    for name in names:
+        spec = (OPERATIONS | OLDER_WRAPPERS)[name](spec)
+    expected = global_batches(spec, BATCH, epochs=2)
+    assert global_batches(pickle.loads(pickle.dumps(spec)), BATCH, world, epochs=2) == expected
+    states = states_after_each_step(spec, BATCH, 2)
+    state = json.loads(json.dumps(states[step % len(states)]))
+    assert global_batches(spec, BATCH, world, epochs=2, state=state, seed=99) == expected[step % len(states) :]
+    check_rows(spec, has_weights=True)
+    had, kept = traits_of(made(source).dataset), traits_of(spec.dataset)
+    assert (kept.padding, kept.learned, kept.count_loss_tokens) == (had.padding, had.learned, had.count_loss_tokens)

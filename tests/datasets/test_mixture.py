@@ -1,11 +1,45 @@
+import json
+import warnings
+from itertools import islice
+
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
-from cases import pairs_file
-from support import global_batches, spec_of, write_h5
+from cases import WORDS, pairs_file, write_lines
+from support import (
+    ROOT,
+    ByEpoch,
+    Noisy,
+    evaluation_loader,
+    global_batches,
+    numbers,
+    spec_of,
+    states_after_each_step,
+    write_h5,
+)
 
 from loaderspec import DataError, Loader
-from loaderspec.datasets import mixture, stream, synthetic, tokens, translation
+from loaderspec._formats import ParquetShard
+from loaderspec.datasets import (
+    bert,
+    bucketed,
+    classification,
+    concat,
+    filtered,
+    huggingface,
+    mapped,
+    mixture,
+    split,
+    stream,
+    synthetic,
+    t5,
+    tabular,
+    tokens,
+    translation,
+    weighted,
+)
 from loaderspec.specs._runtime import cursor_of
 
 
@@ -36,10 +70,54 @@ def test_weights_change_by_stage_without_losing_a_row():
     assert len(set(rows)) == 50
 
 
-def test_mixtures_nest_and_take_users_and_built_in_sources():
-    inner = mixture.spec(numbered(9, 9), weights=[1, 1])
-    rows = drawn(mixture.spec([inner, spec_of(range(2000, 2022))], weights=[1, 1]))
-    assert np.bincount(rows // 1000).tolist() == [10, 10, 20]
+def staged():
+    return mixture.spec(numbered(500, 500), weights=[9, 1], stages=[{"start": 600, "weights": [1, 3]}])
+
+
+def beside_a_third(spec):
+    return mixture.spec([spec, spec_of(range(2000, 3000))], weights=[1, 1])
+
+
+WRAPPERS = {
+    "mixture": beside_a_third,
+    "two mixtures": lambda spec: beside_a_third(beside_a_third(spec)),
+    "mixed stream": lambda spec: mixture.spec(
+        [spec, stream.spec(lambda: range(2000, 3000))], weights=[1, 1], shuffle=False
+    ),
+    "bucketed": lambda spec: bucketed.spec(spec, lengths=[1] * 1000, shuffle=False),
+    "split": lambda spec: split.spec(spec, fractions=[0.3, 0.7], part=0),
+    "filtered": lambda spec: filtered.spec(spec, keep=range(450, 1000)),
+    "mapped": lambda spec: mapped.spec(spec, function=int),
+    "concat": lambda spec: concat.spec([spec, spec_of(range(2000, 2100))]),
+    "weighted": lambda spec: weighted.spec(spec, weights=np.arange(1000)),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+def test_weights_and_stages_hold_beneath_any_wrapper(wrap):
+    sources = torch.cat(list(islice(Loader(wrap(staged()), 10).epochs(99), 500))).numpy() // 1000
+    inner = sources[sources < 2]
+    assert np.bincount(inner[:600]).tolist() == [540, 60]
+    assert np.bincount(inner[600:1000]).tolist() == [100, 300]
+
+
+def test_a_source_that_a_filter_empties_is_named():
+    with pytest.warns(UserWarning, match="No row is left to draw of source 0"):
+        assert set(drawn(filtered.spec(staged(), keep=range(500, 600))) // 1000) == {1}
+
+
+@pytest.mark.parametrize("name", ["nested mixture", "bucketed mixture"])
+def test_a_released_state_of_a_corrected_order_resumes_at_its_position_with_a_warning(name):
+    inner = mixture.spec(numbered(1000, 1000), weights=[9, 1])
+    spec = beside_a_third(inner) if name == "nested mixture" else bucketed.spec(inner, lengths=np.arange(2000) % 7 + 1)
+    state = json.loads((ROOT / "tests/release/corrected_states.json").read_text())[name]
+    with pytest.warns(UserWarning, match="release 0.1.*from row 700 of epoch 0"):
+        assert global_batches(spec, 100, state=state) == global_batches(spec, 100)[7:]
+    with warnings.catch_warnings(action="error"):
+        global_batches(spec, 100, state=states_after_each_step(spec, 100, 1)[7])
+
+
+def test_users_and_built_in_sources_mix():
     pairs = [(torch.rand(3), torch.tensor(7))] * 10
     spec = mixture.spec([synthetic.spec(10, 3), spec_of(pairs)], weights=[1, 1])
     assert global_batches(spec, 4) == global_batches(spec, 4, 3, num_workers=1)
@@ -71,3 +149,134 @@ def test_sources_must_number_their_words_alike(tmp_path):
 def test_unsound_weights_are_refused(weights):
     with pytest.raises(DataError, match="weights must be"):
         mixture.spec(numbered(3, 3), weights=weights)
+
+
+def test_a_mixed_stream_sets_each_passs_epoch():
+    spec = mixture.spec([stream.spec(ByEpoch(3)), *numbered(0, 7)[1:]], weights=[1, 1], shuffle=False)
+    assert [row for row in Loader(spec, 14).peek().tolist() if row < 1000] == [0, 1, 2, 100, 101, 102, 200]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_mixed_stream_resumes_from_its_streams_states_without_a_replay(shuffle, workers):
+    rare = mixture.spec([stream.spec(ByEpoch(7, lambda row: -row)), *numbered(0, 0, 9)[2:]], weights=[1, 1])
+    often = ByEpoch(900, lambda row: 10**6 + row)
+    spec = mixture.spec([stream.spec(often), rare, *numbered(0, 700)[1:]], weights=[300, 1, 200], shuffle=shuffle)
+    loader = Loader(spec, 250, seed=5, num_workers=workers)
+    batches, states = zip(*[(batch.tolist(), json.dumps(loader.state_dict())) for batch in islice(loader, 20)])
+    loader.stop()
+    for step in 0, 4, 8, 13:
+        with Loader(spec, 250, num_workers=workers) as resumed, warnings.catch_warnings():
+            warnings.filterwarnings("error", "Replaying")
+            resumed.load_state_dict(json.loads(states[step]))
+            often.reads.clear()
+            rest = iter(resumed)
+            assert next(rest).tolist() == batches[step + 1]
+            assert len(often.reads) <= 2 * 1024 * 0.6 + 1
+            assert [(batch.tolist(), json.dumps(resumed.state_dict())) for batch in islice(rest, 4)] == list(
+                zip(batches, states)
+            )[step + 2 : step + 6]
+
+
+def test_a_table_beside_a_stream_is_not_decoded_for_each_row(tmp_path, monkeypatch):
+    pq.write_table(pa.table({"x": np.arange(200_000)}), tmp_path / "a.parquet", row_group_size=4000)
+    table, decoded, take = tabular.spec(tmp_path), [], ParquetShard.take_block
+    spec = mixture.spec([table, stream.spec([table.dataset[0]], collate_fn=table.collate_fn)], weights=[1, 1])
+    monkeypatch.setattr(ParquetShard, "take_block", lambda *given: decoded.append(1) or take(*given))
+    assert len(list(islice(Loader(spec, 256), 24))) == 24
+    assert len(decoded) <= 50
+
+
+@pytest.fixture
+def text_specs(tmp_path):
+    """Each kind of text dataset, by a function of its vocabulary's words."""
+    from datasets import Dataset
+    from transformers import BertTokenizerFast
+
+    text, table = write_lines(tmp_path / "a.txt", WORDS), write_lines(tmp_path / "a.csv", ["text,label", "w1 w2,0"])
+
+    def vocabulary(words):
+        specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "<pad>", "<unk>", "</s>"]
+        return write_lines(tmp_path / f"{words[0]}-{len(words)}.txt", specials + words)
+
+    def tokenizer(words):
+        return BertTokenizerFast({word: at for at, word in enumerate(vocabulary(words).read_text().split())})
+
+    rows = Dataset.from_dict({"input_ids": [[2, 9, 3]]})
+    return {
+        "bert": lambda words: bert.spec(text, vocab_file=vocabulary(words), max_seq_len=8),
+        "t5": lambda words: t5.spec(text, vocab_file=vocabulary(words), max_seq_len=8),
+        "classification": lambda words: classification.spec(table, tokenizer=vocabulary(words)),
+        "huggingface": lambda words: huggingface.spec(rows, tokenizer=tokenizer(words)),
+        "formatted": lambda words: huggingface.spec(rows.with_transform(dict), tokenizer=tokenizer(words)),
+        "streamed": lambda words: huggingface.spec(rows.to_iterable_dataset(), tokenizer=tokenizer(words)),
+        "nested": lambda words: mapped.spec(
+            concat.spec([bert.spec(text, vocab_file=vocabulary(words))]), function=dict
+        ),
+    }
+
+
+@pytest.mark.parametrize("kind", ["bert", "t5", "classification", "huggingface", "formatted", "streamed", "nested"])
+def test_sources_with_different_vocabularies_are_refused(text_specs, kind):
+    make = text_specs[kind]
+    assert mixture.spec([make(WORDS), make(WORDS)], weights=[1, 1])
+    with pytest.raises(DataError, match="Sources 0 and 2 differ in vocabulary"):
+        mixture.spec([make(WORDS), make(WORDS), make(WORDS[::-1])], weights=[1, 1, 1])
+
+
+def test_a_vocabulary_agrees_with_one_that_adds_to_it_unless_that_moves_the_sentinels(text_specs):
+    assert (
+        concat.spec([text_specs["bert"](WORDS[:30]), text_specs["bert"](WORDS)]).dataset.model_options()["vocab_size"]
+        == 48
+    )
+    with pytest.raises(DataError, match="differ in extra_ids"):
+        concat.spec([text_specs["t5"](WORDS[:30]), text_specs["t5"](WORDS)])
+
+
+def test_classes_in_another_order_are_refused():
+    from datasets import ClassLabel, Dataset
+
+    def labelled(names, **options):
+        return huggingface.spec(
+            Dataset.from_dict({"label": [0]}).cast_column("label", ClassLabel(names=names)), **options
+        )
+
+    with pytest.raises(DataError, match="differ in label_names"):
+        concat.spec([labelled(["bad", "good"]), labelled(["good", "bad"])])
+    assert concat.spec([labelled(["bad", "good"]), labelled(["neg", "pos"], label_names=["bad", "good"])])
+
+
+def test_sources_that_pad_on_the_left_are_joined_on_the_left():
+    from types import SimpleNamespace
+
+    from datasets import Dataset
+
+    tokenizer = SimpleNamespace(pad_token_id=0, padding_side="left")
+    sources = [huggingface.spec(Dataset.from_dict({"input_ids": [ids]}), tokenizer=tokenizer) for ids in ([5], [6, 7])]
+    assert Loader(mixture.spec(sources, weights=[1, 1]), 2).peek()["input_ids"].tolist() == [[0, 5], [6, 7]]
+
+
+@pytest.mark.filterwarnings("ignore:Row")
+def test_a_replacement_obeys_weights_classes_and_token_budgets():
+    def indices(spec):
+        return np.array(numbers(batch[0] for batch in Loader(spec, 10, max_bad_rows=999)))
+
+    damaged = spec_of(Noisy(100, broken=range(0, 100, 2)))
+    other = spec_of([(1000, torch.zeros(3))] * 900)
+    assert (indices(mixture.spec([damaged, other], weights=[9, 1])) == 1000).sum() == 100
+    assert indices(weighted.spec(damaged, weights=np.arange(100) < 20)).max() < 20
+    assert (indices(weighted.spec(damaged, balance_by=np.arange(100) < 20)) < 20).sum() == 50
+    lengths = np.where(np.arange(100) < 50, 2, 20)
+    batches = Loader(bucketed.spec(damaged, lengths=lengths, max_tokens=40), 16, max_bad_rows=99)
+    assert max(len(rows) * lengths[rows.numpy()].max() for rows, _ in batches) == 40
+
+
+def test_evaluation_sees_each_row_once_whatever_resizes_an_epoch(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(41))
+    for num_samples in 3, 25:
+        resized = tokens.spec(tmp_path, max_seq_len=4, num_samples=num_samples, drop_last=False)
+        for spec in resized, concat.spec([resized]), bucketed.spec(resized, lengths=[4] * 10, drop_last=False):
+            assert len(list(Loader(spec, 2).sampler)) == num_samples
+            assert sorted(numbers(batch["input_ids"][:, 0] for batch in evaluation_loader(spec, 3))) == [
+                *range(0, 40, 4)
+            ]

@@ -2,30 +2,11 @@ import os
 
 import pytest
 import torch
-from support import global_batches, largest_difference, on_ranks, spec_of, states_after_each_step
+from support import ByEpoch, Counter, global_batches, largest_difference, on_ranks, spec_of, states_after_each_step
 from training import Images, classifier, train, trainer_for
 
 from loaderspec import DataError, Loader
 from loaderspec.datasets import stream
-
-
-class Counter(torch.utils.data.IterableDataset):
-    """A stream with a state of its own."""
-
-    def __init__(self, size, read=int):
-        self.size, self.read, self.at, self.reads = size, read, 0, []
-
-    def __iter__(self):
-        while self.at < self.size:
-            self.at += 1
-            self.reads.append(self.at - 1)
-            yield self.read(self.at - 1)
-
-    def state_dict(self):
-        return {"at": self.at}
-
-    def load_state_dict(self, state):
-        self.at = state["at"]
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
@@ -105,22 +86,6 @@ def test_a_bare_iterable_dataset_trains_resumes_and_evaluates(tmp_path):
     weights, evaluated = on_ranks(2, main)[1]
     assert largest_difference(expected, weights) < 1e-5
     assert evaluated == 36
-
-
-class ByEpoch(Counter):
-    epoch = 0
-
-    def set_epoch(self, epoch):
-        self.epoch = epoch
-
-    def __iter__(self):
-        return (100 * self.epoch + row for row in super().__iter__())
-
-    def state_dict(self):
-        return {"at": self.at, "epoch": self.epoch}
-
-    def load_state_dict(self, state):
-        self.__dict__.update(state)
 
 
 def test_a_resume_within_the_first_buffer_keeps_its_epoch():

@@ -1,0 +1,358 @@
+"""`filtered`, `mapped`, `concat` and `weighted`, and what all operations keep of large sources."""
+
+import random
+from collections import Counter
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from cases import WORDS, write_cifar, write_lines
+from composer.algorithms import RandAugment
+from composer.models import ComposerClassifier
+from operations import OPERATIONS
+from support import Noisy, evaluation_loader, global_batches, numbers, rounded_digest, spec_of
+from torch.utils.data import Subset
+from training import trainer_for
+
+from loaderspec import DataError, Loader, to_dataspec
+from loaderspec._formats import ParquetShard
+from loaderspec._formats import hdf5 as hdf5_format
+from loaderspec.datasets import (
+    bucketed,
+    cifar10,
+    concat,
+    filtered,
+    hdf5,
+    mapped,
+    mixture,
+    split,
+    synthetic,
+    tabular,
+    tokens,
+    translation,
+    weighted,
+)
+
+
+def counting(start, stop, **fields):
+    return spec_of(range(start, stop), **fields)
+
+
+def test_filtered_takes_a_function_a_field_a_mask_or_indices():
+    source = spec_of([{"id": index, "good": index % 3 == 0} for index in range(10)], shuffle=False)
+    for keep in lambda row: row["good"], "good", torch.arange(10) % 3 == 0, [9, 0, 3, 6], range(0, 10, 3):
+        assert Loader(filtered.spec(source, keep=keep), 10).peek()["id"].tolist() == [0, 3, 6, 9]
+
+
+def test_a_filter_runs_once_and_draws_alike_everywhere():
+    dataset, kept = Noisy(50), []
+    for seed in 1, 2:
+        random.seed(seed)
+        before = random.getstate()
+        spec = filtered.spec(spec_of(dataset), keep=lambda sample: random.random() < 0.5)
+        assert random.getstate() == before
+        kept.append(sorted(numbers(batch[0] for batch in Loader(spec, 4))))
+    assert kept[0] == kept[1]
+    assert len(dataset.reads) == 2 * (50 + len(kept[0]))
+
+
+@pytest.mark.parametrize(
+    ("keep", "message"),
+    [
+        ([0, 1, 1, 0, 1], "more than once. If it is a mask"),
+        ([True, False], "each of 5 rows"),
+        ([5], "rows are 0 to 4"),
+        ([-1], "rows are 0 to 4"),
+        ([0.5], "booleans or indices"),
+        ([], "leaves none"),
+        (lambda row: None, "leaves none"),
+        (lambda row: float("nan"), "NaN for row 0"),
+    ],
+)
+def test_an_unsound_filter_is_refused(keep, message):
+    with pytest.raises(DataError, match=message):
+        filtered.spec(counting(0, 5), keep=keep)
+
+
+def with_draw(sample):
+    return *sample, torch.rand(())
+
+
+def test_mapped_functions_draw_by_row_and_apart_from_their_source():
+    twice = mapped.spec(mapped.spec(spec_of(Noisy(20)), function=with_draw), function=with_draw)
+    batches = global_batches(twice, 6, epochs=2)
+    assert batches == global_batches(twice, 6, 4, epochs=2, num_workers=2)
+    rows = sum(batches, [])
+    assert [row[:2] for row in rows] == sum(global_batches(spec_of(Noisy(20)), 6, epochs=2), [])
+    assert len({draw for _, own, first, second in rows for draw in (own[2], first, second)}) == 3 * 40
+
+
+def test_a_mapped_source_is_still_read_a_batch_at_a_time():
+    source, sizes = synthetic.spec(12, 2), []
+    read = source.dataset.read
+    source.dataset.read = lambda rows: sizes.append(len(rows)) or read(rows)
+    for batched in False, True:
+        list(Loader(mapped.spec(source, function=tuple, batched=batched), 4))
+    assert sizes == [4] * 6
+
+
+def test_a_batched_function_that_draws_goes_row_by_row():
+    spec = mapped.spec(counting(0, 20), function=lambda batch: batch + torch.rand(len(batch)), batched=True)
+    with pytest.warns(UserWarning, match="one row at a time"):
+        batches = global_batches(spec, 6)
+    assert batches == global_batches(spec, 6, 4)
+    assert len({row % 1 for batch in batches for row in batch}) == 20
+
+
+def test_a_function_may_edit_its_sample_without_changing_the_data():
+    def increment(row):
+        row["x"] += 1
+        return row
+
+    loader = Loader(mapped.spec(spec_of([{"x": 0}]), function=increment), 1)
+    assert [batch["x"].item() for batch in loader.epochs(3)] == [1, 1, 1]
+
+
+def test_a_function_that_renames_the_labels_loses_the_token_count_aloud(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(99))
+    source = tokens.spec(tmp_path, max_seq_len=4)
+    kept = mapped.spec(source, function=lambda row: {name: row[name] for name in ("input_ids", "labels")})
+    assert kept.dataset.count_loss_tokens(Loader(kept, 2).peek()) == 6
+    with pytest.warns(UserWarning, match="weighed by rows"):
+        pairs = mapped.spec(source, function=lambda row: (row["input_ids"], row["labels"]))
+        assert to_dataspec(Loader(pairs, 2)).token_counter is None
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"function": lambda row: None}, "returned None"),
+        ({"function": lambda row: 1 / (row - 3)}, "Row 3 could not be read: ZeroDivisionError"),
+        ({"function": lambda batch: batch[batch > 0], "batched": True}, "made 0 rows of 1"),
+        ({"function": "module.function"}, "package.module:function"),
+    ],
+)
+def test_an_unsound_function_is_named(options, message):
+    with pytest.raises(DataError, match=message):
+        list(Loader(mapped.spec(counting(0, 5), **options), 5))
+
+
+def test_concat_is_end_to_end_or_shuffled_together():
+    parts = [counting(0, 30, shuffle=False), counting(30, 100, shuffle=False)]
+    assert numbers(Loader(concat.spec(parts), 7)) == list(range(100))
+    assert numbers(Loader(concat.spec(parts, shuffle=True), 7)) == numbers(Loader(counting(0, 100), 7))
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_concat_gives_an_epoch_of_each_source_however_that_draws(shuffle):
+    resized = weighted.spec(counting(0, 10), weights=[1] * 5 + [0] * 5, num_samples=20)
+    loader = Loader(concat.spec([resized, counting(10, 40)], shuffle=shuffle), 7)
+    for _ in range(3):
+        rows = numbers(loader)
+        assert Counter(rows) == {**dict.fromkeys(range(5), 4), **dict.fromkeys(range(10, 40), 1)}
+        assert (rows == sorted(rows)) != shuffle
+
+
+def by_length(start, stop, **options):
+    lengths = [1 + index * 7 % 20 for index in range(start, stop)]
+    rows = [torch.full((length,), index + 1) for index, length in enumerate(lengths, start)]
+    return bucketed.spec(rows, lengths=lengths, pad_values=0, drop_last=False, **options)
+
+
+def test_concat_refuses_sources_that_are_batched_differently():
+    with pytest.raises(DataError, match="differ in max_tokens"):
+        concat.spec([by_length(0, 9, max_tokens=50), by_length(0, 9)])
+    with pytest.raises(DataError, match="lengths of others are not known"):
+        concat.spec([by_length(0, 9), by_length(0, 9)._replace(dataset=[torch.ones(3)])])
+
+
+@pytest.mark.parametrize("num_samples", [None, 17, 1000])
+def test_each_row_comes_its_expected_number_of_times(num_samples):
+    weights = np.arange(100) % 7 * 0.3
+    expected = weights / weights.sum() * (num_samples or 100)
+    spec = weighted.spec(counting(0, 100), weights=weights, num_samples=num_samples)
+    loader = Loader(spec, 64)
+    counts = np.array([np.bincount(numbers(loader), minlength=100) for _ in range(60)])
+    assert (counts.sum(axis=1) == (num_samples or 100)).all()
+    assert (np.abs(counts - expected) < 1).all()
+    assert np.abs(counts.sum(axis=0) - 60 * expected).max() < 3
+    assert sorted(numbers(evaluation_loader(spec, 64))) == list(range(100))
+
+
+@pytest.mark.parametrize("num_samples", [None, 30])
+def test_classes_are_balanced_in_every_epoch_also_after_a_filter(num_samples):
+    labels = np.array([0, 0, 0, 0, 0, 0, 0, 1, 1, 2] * 30)
+    balanced = weighted.spec(counting(0, 300), balance_by=labels, num_samples=num_samples)
+    for spec in balanced, filtered.spec(balanced, keep=(labels == 0) | (np.arange(300) < 100)):
+        loader = Loader(spec, 64)
+        assert all(np.ptp(np.bincount(labels[numbers(loader)])) <= 1 for _ in range(5))
+
+
+def test_weights_multiply_and_act_within_a_mixtures_sources():
+    twice = weighted.spec(weighted.spec(counting(0, 3), weights=[1, 2, 1]), weights=[1, 1, 3], num_samples=60)
+    assert np.bincount(numbers(Loader(twice, 9))).tolist() == [10, 20, 30]
+    both = mixture.spec([counting(0, 3), counting(3, 7)], weights=[3, 1], num_samples=80, drop_last=False)
+    assert np.bincount(numbers(Loader(weighted.spec(both, weights=[0, 1, 2, 0, 0, 30, 10]), 9))).tolist() == [
+        0,
+        20,
+        40,
+        0,
+        0,
+        15,
+        5,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "Give weights, balance_by or num_samples"),
+        ({"weights": [1] * 3, "balance_by": [1] * 3}, "either"),
+        ({"weights": [1, 1]}, "each of 3 rows"),
+        ({"weights": [1, -1, 1]}, "row 1 has -1"),
+        ({"weights": [1, 1, np.nan]}, "row 2 has nan"),
+        ({"weights": [0] * 3}, "all 0"),
+        ({"weights": ["a"] * 3}, "use balance_by"),
+        ({"num_samples": 0}, "at least 1"),
+    ],
+)
+def test_unsound_weights_are_refused(options, message):
+    with pytest.raises(DataError, match=message):
+        weighted.spec(counting(0, 3), **options)
+
+
+def test_a_filter_that_leaves_no_row_with_a_weight_is_refused():
+    spec = filtered.spec(weighted.spec(counting(0, 3), weights=[0, 0, 1]), keep=[0, 1])
+    with pytest.raises(DataError, match="weight of 0"):
+        list(Loader(spec, 2))
+
+
+def test_nesting_has_a_limit():
+    spec = counting(0, 3)
+    with pytest.raises(DataError, match="more than 32 deep"):
+        for _ in range(33):
+            spec = concat.spec([spec])
+
+
+@pytest.fixture(scope="module")
+def pairs(tmp_path_factory):
+    lines = [" ".join(WORDS[: 1 + index * 7 % 37]) for index in range(6000)]
+    return write_lines(tmp_path_factory.mktemp("pairs") / "a.tsv", ["src\ttgt", *map("\t".join, zip(lines, lines))])
+
+
+def padding_share(spec):
+    sources = [source for source, _ in Loader(spec, 32)]
+    return sum(int((source == 0).sum()) for source in sources) / sum(source.numel() for source in sources)
+
+
+@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+def test_bucketing_and_token_budgets_are_kept(pairs, operation):
+    assert padding_share(translation.spec(pairs, bucket=False)) > 0.4
+    assert padding_share(operation(translation.spec(pairs))) < 0.01
+    loader = Loader(operation(translation.spec(pairs, max_tokens=400)), 64)
+    for _ in range(2):
+        sizes = [source.shape for source, _ in loader]
+        assert len(sizes) == len(loader)
+        assert max(size.numel() for size in sizes) <= 400 < 1.15 * np.mean([size.numel() for size in sizes])
+        assert sum(size[0] for size in sizes) == len(loader.dataset)
+
+
+def test_torchs_subset_says_what_its_order_loses(pairs):
+    source = translation.spec(pairs)
+    with pytest.warns(UserWarning, match="without its source's bucketing.*split.spec"):
+        loader = Loader(spec_of(Subset(source.dataset, range(100))), 8)
+    # With neither a collate_fn nor a split_fn, it is padded, trimmed and weighed as its source is.
+    assert to_dataspec(loader).token_counter == source.dataset.count_loss_tokens
+    assert loader.peek()[0].shape[0] == 8
+
+
+@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+def test_a_row_group_is_decoded_about_once_and_by_one_rank(tmp_path, monkeypatch, operation):
+    pq.write_table(pa.table({"id": np.arange(2_000_000)}), tmp_path / "a.parquet", row_group_size=10_000)
+    spec, decoded, take = operation(tabular.spec(tmp_path, drop_last=False)), [], ParquetShard.take_block
+    monkeypatch.setattr(ParquetShard, "take_block", lambda *given: decoded.append(1) or take(*given))
+    if operation is OPERATIONS["mapped"]:
+        assert "200 blocks in 16 lanes" in Loader(spec, 4096).state_dict()["order"]
+        return
+    loader = Loader(spec, 4096)
+    assert sum(len(features["id"]) for features, _ in loader) == len(spec.dataset)
+    assert len(decoded) <= 200 * 1.25
+    decoded.clear()
+    assert len(list(Loader(spec, 4096, rank=3, world_size=8))) == len(loader)
+    assert len(decoded) <= 200 / 4
+    decoded.clear()
+    assert len(list(evaluation_loader(spec._replace(shuffle=False), 4096))) == len(loader)
+    assert len(decoded) <= 200 * 1.05
+
+
+def test_balancing_a_sorted_table_balances_every_batch_and_gives_the_right_rows(tmp_path):
+    ids = np.arange(200_000)
+    pq.write_table(pa.table({"id": ids, "y": ids >= 198_000}), tmp_path / "a.parquet", row_group_size=2000)
+    train = split.spec(tabular.spec(tmp_path, labels="y"), fractions=[0.9, 0.1], part=0, stratify="y")
+    loader = Loader(weighted.spec(train, balance_by="y"), 1024)
+    batches = list(loader)
+    assert max(abs(labels.float().mean() - 0.5) for _, labels in batches) <= 1 / 16
+    assert all(((features["id"] >= 198_000) == labels).all() for features, labels in batches)
+    train_ids = np.array(
+        numbers(features["id"] for features, _ in evaluation_loader(train._replace(shuffle=False), 9999))
+    )
+    loader.seek(0, 0)
+    assert numbers(features["id"] for features, _ in batches) == train_ids[list(loader.sampler)].tolist()
+
+
+def test_a_split_of_large_hdf5_chunks_keeps_their_order(tmp_path, monkeypatch):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=np.arange(20_000), chunks=(100,), compression="gzip")
+    calls, inflate = [], hdf5_format._inflate
+    monkeypatch.setattr(hdf5_format, "_inflate", lambda *given: calls.append(1) or inflate(*given))
+    monkeypatch.setattr(hdf5_format, "_SHUFFLED_IN_CACHE_BYTES", 1000)
+    spec = split.spec(hdf5.spec(tmp_path, keys="x", drop_last=False), fractions=[0.9, 0.1], part=0)
+    assert len(set(numbers(batch["x"] for batch in Loader(spec, 32)))) == 18_000
+    assert len(calls) <= 230
+
+
+def test_composers_image_algorithms_reach_the_training_part_alone(tmp_path):
+    source = cifar10.spec(write_cifar(tmp_path), augment=False)
+    train, val = (split.spec(source, fractions=[0.8, 0.2], part=part, drop_last=False) for part in (0, 1))
+    before = global_batches(train, 4), global_batches(val, 4)
+    model = ComposerClassifier(torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3072, 10)), 10)
+    options = {"global_train_batch_size": 4, "max_duration": "1ba", "algorithms": [RandAugment()]}
+    trainer_for(model, train_dataloader=train, **options).fit()
+    assert global_batches(train, 4) != before[0]
+    assert global_batches(val, 4) == before[1]
+
+
+def test_the_order_of_large_operations_never_changes(tmp_path):
+    """Past the sizes at which the permutation, the windows and the lanes change their ways."""
+    ids = np.arange(60_000)
+    pq.write_table(pa.table({"y": ids >= 59_000}), tmp_path / "a.parquet", row_group_size=500)
+    table = tabular.spec(tmp_path, labels="y")
+    specs = {
+        "split": split.spec(table, fractions=[0.7, 0.2, 0.1], part=[0, 2], seed=3, stratify="y"),
+        "groups": split.spec(table, fractions=[0.7, 0.3], part=0, stratify="y", groups=ids * 7 % 1001),
+        "balanced": weighted.spec(table, balance_by="y"),
+        "weighted": weighted.spec(counting(0, 9000), weights=ids[:9000] % 13, num_samples=7000),
+        "concat": concat.spec([table, tabular.spec(pa.table({"y": ids[:9000] > 5}), labels="y")]),
+        "budget": weighted.spec(by_length(0, 5000, max_tokens=150), weights=ids[:5000] % 3),
+        "nested": mixture.spec([mixture.spec([counting(0, 5000)] * 2, weights=[9, 1]), counting(0, 9)], weights=[5, 1]),
+    }
+    found = {}
+    for name, spec in specs.items():
+        loader = Loader(spec, 16, seed=5)
+        loader.set_epoch(1)
+        state = loader.state_dict()
+        found[name] = rounded_digest(
+            [list(loader.sampler), state["order"], state["fingerprint"].get("the choice of rows")]
+        )
+    assert found == {
+        "split": "7410e4350b2e81f8",
+        "groups": "af0d14815604f099",
+        "balanced": "5819e0c5c9b8bfdc",
+        "weighted": "cee87794fce4cef2",
+        "concat": "fba26c20c6f6856f",
+        "budget": "b5fc93e2d57216b5",
+        "nested": "42692f399cf9b412",
+    }
