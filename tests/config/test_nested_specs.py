@@ -1,5 +1,7 @@
 """Operations in a YAML."""
 
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -139,3 +141,27 @@ def test_a_held_out_part_comes_from_the_training_files_without_augmentation(tmp_
         held_out.unlink()
     loader = eval_loaders(config, train_loader(config).spec)["eval"]
     assert torch.equal(*(torch.cat([images for images, _ in loader]) for _ in range(2)))
+
+
+def test_splits_that_may_share_rows_are_warned_of(tmp_path):
+    def part(number, source):
+        return block("split", spec=source, fractions=[0.5, 0.5], part=number)
+
+    with pytest.warns(UserWarning, match="different rows of the same data"):
+        load(
+            tmp_path, train_loader=part(0, block("filtered", spec=COUNTING, keep=[1, 2])), eval_loader=part(1, COUNTING)
+        )
+    with pytest.warns(UserWarning, match="evaluates on a part that train_loader.dataset trains on"):
+        load(tmp_path, train_loader=part([0, 1], COUNTING), eval_loader=part(1, COUNTING))
+    augmented = block("mapped", spec=COUNTING, function="operator:neg")
+    with warnings.catch_warnings(action="error"):
+        load(
+            tmp_path,
+            train_loader=part(0, part(0, augmented)),
+            eval_loaders=[{"label": "test", **part(1, COUNTING)}, {"label": "val", **part(1, part(0, COUNTING))}],
+        )
+
+
+def test_a_loaders_option_beneath_bucketed_is_passed_over_aloud(tmp_path):
+    with pytest.warns(UserWarning, match="train_loader.dataset.dataset.num_workers does nothing"):
+        load(tmp_path, train_loader=block("bucketed", dataset={**COUNTING, "num_workers": 2}))

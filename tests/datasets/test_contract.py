@@ -18,7 +18,7 @@ from loaderspec.config._names import built_ins
 from loaderspec.specs._contract import plan_of, reader_of, traits_of
 
 # The halves of a mixture each lack a source.
-pytestmark = pytest.mark.filterwarnings("ignore:No row is left")
+pytestmark = pytest.mark.filterwarnings("ignore:No row is left", "ignore:Classes are balanced", "ignore:.*max_tokens")
 
 BATCH = 5
 SOURCES = [name for name in CASES if not name.startswith("stream")]
@@ -169,7 +169,8 @@ def test_an_operation_keeps_what_its_source_has(made, name):
     assert (wrapped.shuffle, wrapped.drop_last) == (source.shuffle, source.drop_last)
     if not operation.startswith("mapped"):
         readers = [reader_of(spec.dataset, spec.collate_fn) for spec in (source, wrapped)]
-        assert len({(reader.batched, reader.thread_safe) for reader in readers}) == 1
+        assert readers[1].thread_safe == readers[0].thread_safe
+        assert readers[1].batched or not readers[0].batched
 
 
 @pytest.mark.filterwarnings("ignore:torch's")

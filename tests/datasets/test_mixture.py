@@ -11,6 +11,7 @@ from cases import WORDS, pairs_file, write_lines
 from support import (
     ROOT,
     ByEpoch,
+    Counter,
     Noisy,
     evaluation_loader,
     global_batches,
@@ -89,7 +90,7 @@ WRAPPERS = {
     "filtered": lambda spec: filtered.spec(spec, keep=range(450, 1000)),
     "mapped": lambda spec: mapped.spec(spec, function=int),
     "concat": lambda spec: concat.spec([spec, spec_of(range(2000, 2100))]),
-    "weighted": lambda spec: weighted.spec(spec, weights=np.arange(1000)),
+    "weighted": lambda spec: weighted.spec(spec, weights=np.arange(1000) % 500),
 }
 
 
@@ -280,3 +281,50 @@ def test_evaluation_sees_each_row_once_whatever_resizes_an_epoch(tmp_path):
             assert sorted(numbers(batch["input_ids"][:, 0] for batch in evaluation_loader(spec, 3))) == [
                 *range(0, 40, 4)
             ]
+
+
+class Reshuffling(ByEpoch):
+    """Starts again by itself, and counts its own passes."""
+
+    def __iter__(self):
+        yield from super().__iter__()
+        self.at, self.epoch = 0, self.epoch + 1
+
+    @property
+    def set_epoch(self):
+        raise AttributeError
+
+
+class Skipping(Counter):
+    """Starts every pass where the last state that it was given says."""
+
+    start = 0
+
+    def __iter__(self):
+        self.at = self.start
+        return super().__iter__()
+
+    def load_state_dict(self, state):
+        self.start = self.at = state["at"]
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [(Reshuffling(3), [0, 1, 2, 100, 101, 102, 200, 201]), (Skipping(3), [0, 1, 2] * 2 + [0, 1])],
+)
+def test_a_stream_that_starts_again_by_itself_is_left_to_and_still_resumes(source, expected):
+    spec = mixture.spec([stream.spec(source)], weights=[1], shuffle=False)
+    with Loader(spec, 2) as loader:
+        batches = iter(loader)
+        first = next(batches).tolist()
+        assert loader.output_schema
+        second, state = next(batches).tolist(), loader.state_dict()
+        assert first + second + numbers(islice(batches, 2)) == expected
+    loader.load_state_dict(state)
+    assert numbers(islice(loader, 2)) == expected[4:]
+
+
+def test_a_mixture_says_that_it_drops_a_token_budget(tmp_path):
+    with pytest.warns(UserWarning, match="max_tokens"):
+        both = mixture.spec([translation.spec(pairs_file(tmp_path), max_tokens=40)] * 2, weights=[1, 1])
+    assert max(side.numel() for batch in Loader(bucketed.spec(both, max_tokens=40), 16) for side in batch) <= 40

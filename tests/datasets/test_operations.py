@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from functools import partial
 
 import h5py
 import numpy as np
@@ -109,11 +110,11 @@ def test_a_batched_function_that_draws_goes_row_by_row():
 
 def test_a_function_may_edit_its_sample_without_changing_the_data():
     def increment(row):
-        row["x"] += 1
-        return row
+        row[0]["x"][0] += 1
+        return row[0]["x"][0]
 
-    loader = Loader(mapped.spec(spec_of([{"x": 0}]), function=increment), 1)
-    assert [batch["x"].item() for batch in loader.epochs(3)] == [1, 1, 1]
+    loader = Loader(mapped.spec(spec_of([({"x": [0]}, "label")]), function=increment), 1)
+    assert numbers(loader.epochs(3)) == [1, 1, 1]
 
 
 def test_a_function_that_renames_the_labels_loses_the_token_count_aloud(tmp_path):
@@ -130,7 +131,10 @@ def test_a_function_that_renames_the_labels_loses_the_token_count_aloud(tmp_path
     ("options", "message"),
     [
         ({"function": lambda row: None}, "returned None"),
-        ({"function": lambda row: 1 / (row - 3)}, "Row 3 could not be read: ZeroDivisionError"),
+        (
+            {"function": lambda row: 1 / (row - 3)},
+            "Row 3 could not be read: the mapped function raised ZeroDivisionError",
+        ),
         ({"function": lambda batch: batch[batch > 0], "batched": True}, "made 0 rows of 1"),
         ({"function": "module.function"}, "package.module:function"),
     ],
@@ -191,19 +195,32 @@ def test_classes_are_balanced_in_every_epoch_also_after_a_filter(num_samples):
         assert all(np.ptp(np.bincount(labels[numbers(loader)])) <= 1 for _ in range(5))
 
 
-def test_weights_multiply_and_act_within_a_mixtures_sources():
+def test_nested_weights_multiply():
     twice = weighted.spec(weighted.spec(counting(0, 3), weights=[1, 2, 1]), weights=[1, 1, 3], num_samples=60)
     assert np.bincount(numbers(Loader(twice, 9))).tolist() == [10, 20, 30]
-    both = mixture.spec([counting(0, 3), counting(3, 7)], weights=[3, 1], num_samples=80, drop_last=False)
-    assert np.bincount(numbers(Loader(weighted.spec(both, weights=[0, 1, 2, 0, 0, 30, 10]), 9))).tolist() == [
-        0,
-        20,
-        40,
-        0,
-        0,
-        15,
-        5,
-    ]
+    both = mixture.spec([counting(0, 3), counting(3, 7)], weights=[3, 4], num_samples=84, drop_last=False)
+    again = weighted.spec(both, weights=[0, 1, 2, 0, 0, 3, 1])
+    assert np.bincount(numbers(Loader(again, 9))).tolist() == [0, 12, 24, 0, 0, 36, 12]
+
+
+@pytest.mark.parametrize("join", [concat.spec, partial(mixture.spec, weights=[3, 1], drop_last=False)])
+def test_classes_are_balanced_across_sources_that_have_weights_of_their_own(join):
+    sources = [weighted.spec(counting(0, 90), weights=range(90)), counting(90, 100)]
+    rows = numbers(Loader(weighted.spec(join(sources), balance_by=lambda row: row >= 90), 7))
+    assert (len(rows), sum(row >= 90 for row in rows)) == (100, 50)
+
+
+def test_a_token_budget_has_room_for_every_stage_of_a_mixture():
+    rows = [[torch.ones(length)] * 200 for length in (2, 20)]
+    staged = mixture.spec(list(map(spec_of, rows)), weights=[1, 0], stages=[{"start": 400, "weights": [0, 1]}])
+    spec = bucketed.spec(staged, lengths=[2] * 200 + [20] * 200, max_tokens=40, pad_values=0)
+    loader = Loader(spec, 16)
+    assert [sum(map(len, loader)) for _ in range(3)] == [400] * 3
+    hidden = bucketed.spec(
+        concat.spec([staged, spec_of(rows[0][:1])]), lengths=[2] * 200 + [20] * 200 + [2], max_tokens=40, collate_fn=len
+    )
+    with pytest.warns(UserWarning, match="left out"):
+        list(Loader(hidden, 16).epochs(2))
 
 
 @pytest.mark.parametrize(
@@ -267,6 +284,8 @@ def test_torchs_subset_says_what_its_order_loses(pairs):
     # With neither a collate_fn nor a split_fn, it is padded, trimmed and weighed as its source is.
     assert to_dataspec(loader).token_counter == source.dataset.count_loss_tokens
     assert loader.peek()[0].shape[0] == 8
+    with pytest.warns(UserWarning):
+        assert to_dataspec(Loader(spec_of(loader.dataset, collate_fn=len), 8)).token_counter is None
 
 
 @pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
@@ -345,14 +364,66 @@ def test_the_order_of_large_operations_never_changes(tmp_path):
         loader.set_epoch(1)
         state = loader.state_dict()
         found[name] = rounded_digest(
-            [list(loader.sampler), state["order"], state["fingerprint"].get("the choice of rows")]
+            [
+                list(loader.sampler),
+                state["order"],
+                [value for key, value in state["fingerprint"].items() if "hash" in key],
+            ]
         )
     assert found == {
-        "split": "7410e4350b2e81f8",
-        "groups": "af0d14815604f099",
-        "balanced": "5819e0c5c9b8bfdc",
-        "weighted": "cee87794fce4cef2",
-        "concat": "fba26c20c6f6856f",
-        "budget": "b5fc93e2d57216b5",
-        "nested": "42692f399cf9b412",
+        "split": "7e1100d5fb52ff30",
+        "groups": "97022fda499de807",
+        "balanced": "f303e6f1b10047df",
+        "weighted": "8b13d7750d40d8b6",
+        "concat": "2c646e4ea7c119b4",
+        "budget": "b061bd9800de638a",
+        "nested": "60bbf8ee6ad43694",
     }
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_function_may_give_pairs_another_form(pairs, batched):
+    options = (
+        {"batched": True}
+        if batched
+        else {"collate_fn": lambda rows: {"src": torch.stack([row["src"][:2] for row in rows])}}
+    )
+    with pytest.warns(UserWarning, match="weighed by rows"):
+        spec = mapped.spec(translation.spec(pairs), function=lambda row: {"src": row[0]}, **options)
+        assert list(Loader(spec, 4).peek()) == ["src"]
+
+
+def test_a_stored_mask_must_be_of_booleans():
+    table = tabular.spec(pa.table({"x": [1, 2], "text": ["true", "false"], "unsure": [True, None]}), columns=["x"])
+    for name, message in ("text", "'true' for row 0"), ("unsure", "None for row 1"):
+        with pytest.raises(DataError, match=message):
+            filtered.spec(table, keep=name)
+
+
+def test_torchs_wrappers_may_be_summed_in_a_loop_and_changed_between_epochs():
+    parts = [synthetic.spec(2, 1, seed=seed).dataset for seed in range(40)]
+    subset = Subset(sum(parts[1:], parts[0]), [0, 1])
+    loader = Loader(spec_of(subset, shuffle=False), 2)
+    for subset.indices in [0, 1], torch.tensor([-2, 79]):
+        [(inputs, _)] = loader
+        assert torch.equal(inputs, torch.stack([subset[row][0] for row in range(2)]))
+
+
+@pytest.mark.parametrize("other", [{"x": 1, "w": 2}, {"x": 0.5}, (1,), {"x": torch.ones(2).long()}])
+def test_concat_refuses_users_rows_that_disagree(other):
+    with pytest.raises(DataError, match="sources disagree"):
+        Loader(concat.spec([spec_of([{"x": 1}]), spec_of([other])]), 2).peek()
+
+
+def test_concat_joins_users_rows_to_built_in_ones():
+    both = concat.spec([synthetic.spec(3, 2), spec_of([(torch.ones(2), 7)])], shuffle=False)
+    assert Loader(both, 4).peek()[1][3] == 7
+
+
+def test_a_function_that_defeats_the_normalising_of_images_is_named(tmp_path):
+    images = cifar10.spec(write_cifar(tmp_path))
+    with pytest.warns(UserWarning, match="floats of up to 255"):
+        mapped.spec(images, function=lambda sample: (sample[0] + 0.1, sample[1]))
+    for function in (lambda sample: sample[0]), (lambda sample: (sample[0].flatten(), sample[1])):
+        with pytest.raises(DataError, match="prefetch_fn=None"):
+            Loader(mapped.spec(images, function=function), 4).peek()

@@ -28,7 +28,7 @@ def test_the_parts_rejoin_to_the_whole_and_have_their_shares(labels, shares, see
     assert kept(source, part=[1, 0], **options) == sorted(parts[0] + parts[1])
     halvings = (len(shares) - 1).bit_length()
     for rows, fraction in zip(parts, fractions):
-        assert abs(len(rows) - fraction * len(labels)) <= halvings / 2 + 1e-9
+        assert abs(len(rows) - fraction * len(labels)) <= halvings / (1 if is_stratified else 2) + 1e-9
         for label in set(labels) if is_stratified else ():
             assert abs([labels[row] for row in rows].count(label) - fraction * labels.count(label)) <= halvings
 
@@ -51,6 +51,13 @@ def test_the_partition_follows_its_own_seed_and_not_the_runs():
     assert first != second
     assert sorted(first) == sorted(second) != kept(spec_of(range(1000)), fractions=[0.9, 0.1], part=1, seed=1)
     assert 400 < np.mean(first) < 600
+
+
+def test_the_seed_matters_when_every_value_is_distinct():
+    options = {"fractions": [0.9, 0.1], "part": 1, "stratify": np.arange(100) / 3}
+    parts = {tuple(kept(spec_of(range(100)), seed=seed, **options)) for seed in range(9)}
+    assert len(parts) > 3
+    assert all([row // 10 for row in rows] == list(range(10)) for rows in parts)
 
 
 def test_every_way_to_name_the_classes_gives_the_same_rows():
@@ -123,3 +130,12 @@ def test_a_worker_init_fn_finds_its_own_dataset():
 def test_mistakes_are_named(source, options, message):
     with pytest.raises(DataError, match=message):
         split.spec(source or synthetic.spec(10, 3), **{"fractions": [0.5, 0.5], "part": 0, **options})
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("labl", "Did you mean 'label'"), ("label", "could be the labels or the column")]
+)
+def test_a_tables_column_is_never_guessed(name, message):
+    table = tabular.spec(pa.table({"x": [1, 2], "y": [0, 1], "label": [1, 1]}), columns=["x"], labels="y")
+    with pytest.raises(DataError, match=message):
+        split.spec(table, fractions=[0.5, 0.5], part=0, stratify=name)

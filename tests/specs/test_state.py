@@ -35,6 +35,10 @@ from loaderspec.datasets import (
 from loaderspec.specs._contract import compared_on_resume
 
 
+def augmented(picture, names):
+    return picture
+
+
 def resume(before, after, step=1, size=2):
     loader = Loader(before, size)
     for _ in zip(range(step), loader):
@@ -146,6 +150,8 @@ def test_options_are_compared_beneath_any_wrapper(makers, wrap):
         ("cifar10", "augment", None, True),
         ("cifar10", "download", False, True),
         ("bert", "max_predictions_per_seq", None, 2),
+        ("translation", "encoding", "utf-8", "UTF8"),
+        ("cifar10", "transform", *(transforms.Compose([partial(augmented, names=set(s))]) for s in ([0, 8], [8, 0]))),
         ("translation", "drop_last", False, True),
     ],
 )
@@ -156,15 +162,15 @@ def test_the_same_rows_written_differently_are_no_change(makers, name, option, b
 def test_a_stage_is_in_the_future_only_until_rows_were_drawn_for_it(makers):
     def nested(start):
         stages = start and [{"start": start, "weights": [1, 0]}]
-        return mixture.spec([makers["mixture"](stages=stages)], weights=[1])
+        return mixture.spec([makers["mixture"](stages=stages), spec_of(range(10))], weights=[1, 3])
 
     state = states_after_each_step(nested(None), 10, 2)[6]
-    Loader(nested(60), 10).load_state_dict(state)
+    Loader(nested(15), 10).load_state_dict(state)
     with pytest.raises(DataError, match="in source 0, weights was"):
-        Loader(nested(59), 10).load_state_dict(state)
+        Loader(nested(14), 10).load_state_dict(state)
     # Bucketing has already drawn the whole of its window.
     with pytest.raises(DataError, match="weights was"):
-        resume(*(bucketed.spec(nested(start), lengths=[1] * 40) for start in (None, 30)))
+        resume(*(bucketed.spec(nested(start), lengths=[1] * 50) for start in (None, 10)))
 
 
 def test_a_new_argument_is_compared_without_being_listed_and_older_states_still_load(makers):
@@ -187,3 +193,11 @@ def test_the_batch_size_of_a_bucketed_order_may_change_only_between_epochs(maker
             Loader(makers["translation"](), 4).load_state_dict(first)
         with pytest.raises(DataError, match="the order was"):
             Loader(makers["translation"](max_tokens=40), 5).load_state_dict(last)
+
+
+def test_a_users_fingerprint_may_hold_a_built_in_ones(makers):
+    class Wrapper(list):
+        def fingerprint(self):
+            return {"inner": mixture.spec([makers["tokens"]()], weights=[1]).dataset.fingerprint()}
+
+    assert "options" not in json.dumps(Loader(spec_of(Wrapper(range(4))), 2).state_dict())

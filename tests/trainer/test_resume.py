@@ -10,6 +10,7 @@ from support import largest_difference, on_ranks, spec_of
 from training import Hook, Images, classifier, train, trainer_for, weights_of
 
 from loaderspec import DataError
+from loaderspec.datasets import split
 
 
 def saved(folder, step):
@@ -123,3 +124,13 @@ def test_sigterm_on_one_rank_saves_and_stops_all(tmp_path):
     assert on_ranks(2, interrupted) == [143, 143]
     assert saved(tmp_path, 3)
     assert largest_difference(on_ranks(2, train)[0], on_ranks(2, resumable, tmp_path)[0]) == 0
+
+
+def test_a_finished_run_does_not_pass_for_one_on_other_data(tmp_path):
+    def fold(part):
+        data = split.spec(spec_of(Images(48)), fractions=[0.5, 0.5], part=part)
+        return train(data=data, save_folder=str(tmp_path), autoresume=True)
+
+    assert largest_difference(fold(0), fold(0)) == 0
+    with pytest.raises(DataError, match="rows that split or filtered keeps"):
+        fold(1)

@@ -1,18 +1,28 @@
 """Checking a config against the signatures of all that it names, before any data is read."""
 
 import re
+import warnings
 from collections.abc import Collection, Iterator
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 from loaderspec._errors import DataError, suggest
-from loaderspec.config._names import Target, find
+from loaderspec.config._calls import (
+    COLLECTIONS,
+    Call,
+    collection_calls,
+    dataset_call,
+    eval_blocks,
+    listed,
+    named_call,
+    nested_blocks,
+    profiler_calls,
+)
 from loaderspec.config._signatures import Parameter, Signature, static_signature
+from loaderspec.config._splits import check_splits_agree
 from loaderspec.config._types import fits
 
 LOADER_OPTIONS = ("num_workers", "prefetch_factor", "max_bad_rows", "skip_steps")
-SPLIT = "loaderspec.datasets.split"
-COLLECTIONS = {"algorithms": "algorithm", "callbacks": "callback", "loggers": "logger"}
 # Keys that are not passed to the Trainer as they stand.
 SECTIONS = {
     "variables": Parameter("dict", False),
@@ -29,65 +39,6 @@ SECTIONS = {
 }
 _REPLACED = ("train_dataloader", "eval_dataloader", "optimizers", "schedulers")
 _TIME = re.compile(r"[\d_.]+(e[-+]?\d+)?(iter|ep|ba|sp|tok|sec|dur)|(\d+[hms])+|\d+")
-
-
-class Call(NamedTuple):
-    """Something to build, with its options and the path of the key that holds them."""
-
-    target: Target
-    options: dict[str, Any]
-    place: str
-
-
-def named_call(kind: str, block: Any, place: str) -> Call:
-    """From `{name: ..., options}`, or a bare name."""
-    block = {"name": block} if isinstance(block, str) else block
-    if not isinstance(block, dict) or "name" not in block:
-        raise DataError(f"{place} needs a `name`: a built-in {kind}, or package.module:function.")
-    options = {key: value for key, value in block.items() if key != "name"}
-    return Call(find(kind, block["name"], f"{place}.name"), options, place)
-
-
-def dataset_call(block: Any, place: str) -> Call:
-    target = named_call("dataset", block, place).target
-    return Call(target, dict(block.get("dataset") or {}), f"{place}.dataset")
-
-
-def listed(config: dict[str, Any], key: str) -> list[tuple[Any, str]]:
-    """The blocks under a key that takes one or a list, with their paths."""
-    value = config.get(key)
-    if isinstance(value, list):
-        return [(block, f"{key}.{index}") for index, block in enumerate(value)]
-    return [] if value is None else [(value, key)]
-
-
-def collection_calls(config: dict[str, Any], key: str) -> Iterator[Call]:
-    for name, options in (config.get(key) or {}).items():
-        if not isinstance(options or {}, dict):
-            raise DataError(f"{key}.{name}: expected its options as a mapping, or {{}}, not {options!r}.")
-        yield Call(find(COLLECTIONS[key], name, key), options or {}, f"{key}.{name}")
-
-
-def profiler_calls(config: dict[str, Any]) -> list[Call]:
-    """The profiler's schedule, then the profiler."""
-    if (block := config.get("profiler")) is None:
-        return []
-    options = {key: value for key, value in block.items() if key != "schedule"}
-    return [
-        Call(Target("composer.profiler", "cyclic_schedule", True), block.get("schedule") or {}, "profiler.schedule"),
-        Call(Target("composer.profiler", "Profiler", True), options, "profiler"),
-    ]
-
-
-def eval_blocks(config: dict[str, Any]) -> dict[str, tuple[Any, str]]:
-    """Each evaluation loader's block and path, by its evaluator's label."""
-    blocks = {}
-    for block, place in listed(config, "eval_loader") + listed(config, "eval_loaders"):
-        label = block.get("label") if isinstance(block, dict) else None
-        if (label is None and "." in place) or f"eval/{label}" in blocks:
-            raise DataError(f"{place} needs a `label` of its own, to tell its metrics from the others'.")
-        blocks["eval" if label is None else f"eval/{label}"] = block, place
-    return blocks
 
 
 def check_config(config: dict[str, Any], with_model: bool = True) -> None:
@@ -124,7 +75,7 @@ def check_config(config: dict[str, Any], with_model: bool = True) -> None:
     training, *evaluation = (list(_with_nested(loader, in_users=True)) for loader in loaders)
     for call in chain(training, *evaluation):
         check_call(call)
-    _check_splits_agree(training, list(chain(*evaluation)))
+    check_splits_agree(training, list(chain(*evaluation)))
 
 
 def _nothing(signature: Signature) -> list[str]:
@@ -153,52 +104,21 @@ def _loader_call(block: Any, place: str, extra_keys: Collection[str] = ()) -> Ca
     return dataset_call(block, place)
 
 
-def _nested(call: Call) -> Iterator[Call]:
-    """The specs and the transforms among a call's options."""
-    for name, parameter in call.target.signature().parameters.items():
-        takes_specs, takes_code = "DataloaderSpec" in parameter.annotation, "Callable" in parameter.annotation
-        for item, key in listed(call.options, name):
-            is_block = isinstance(item, dict)
-            if takes_specs and (is_block or (call.target.is_built_in and "|" not in parameter.annotation)):
-                yield _loader_call(item, f"{call.place}.{key}")
-            elif takes_code and is_block and "name" in item:
-                yield named_call("transform", item, f"{call.place}.{key}")
-
-
 def _with_nested(call: Call, in_users: bool) -> Iterator[Call]:
     """A call and all those within it. Looking into a user's function imports its module."""
     yield call
-    for inner in _nested(call) if in_users or call.target.is_built_in else ():
+    for kind, block, place in nested_blocks(call) if in_users or call.target.is_built_in else ():
+        if kind == "dataset" and (not call.target.is_built_in or call.target.module.endswith(".bucketed")):
+            block = _without_loader_options(block, place)
+        inner = _loader_call(block, place) if kind == "dataset" else named_call(kind, block, place)
         yield from _with_nested(inner, in_users)
 
 
-def _check_splits_agree(training: list[Call], evaluation: list[Call]) -> None:
-    """Two partitions of the same data share rows, so a held-out part of one is trained on in the other."""
-    defaults = {"fractions": None, "seed": 0, "stratify": None, "groups": None}
-    for held_out in (call for call in evaluation if call.target.module == SPLIT):
-        others = [call for call in training if call.target.module == SPLIT and _origin(call) == _origin(held_out)]
-        differences = [
-            [
-                key
-                for key, default in defaults.items()
-                if call.options.get(key, default) != held_out.options.get(key, default)
-            ]
-            for call in others
-        ]
-        if others and all(differences):
-            raise DataError(
-                f"{held_out.place} splits the same data as {others[0].place}, but differs in "
-                f"{' and '.join(differences[0])}, so it would evaluate on training rows. Give both the same."
-            )
-
-
-def _origin(call: Call) -> list[Any]:
-    """What tells one source of rows from another: the nesting, and the files or else the options of the innermost."""
-    if specs := [spec for spec in _nested(call) if spec.place.endswith(".dataset")]:
-        return [call.target, *map(_origin, specs)]
-    if "path" in call.options:
-        return [call.target, call.options["path"], call.options.get("train", True), call.options.get("data_subset")]
-    return [call.target, {name: value for name, value in call.options.items() if name != "shuffle"}]
+def _without_loader_options(block: dict[str, Any], place: str) -> dict[str, Any]:
+    """Release 0.1 let these pass in some nested blocks, so there they are no error."""
+    for key in block.keys() & {"label", *LOADER_OPTIONS}:
+        warnings.warn(f"{place}.{key} does nothing in a nested spec. Move it to the outermost block.", stacklevel=1)
+    return {key: value for key, value in block.items() if key not in ("label", *LOADER_OPTIONS)}
 
 
 def check_call(call: Call) -> None:

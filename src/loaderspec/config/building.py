@@ -10,15 +10,8 @@ from composer.utils import create_interval_scheduler, dist, format_name_with_dis
 
 from loaderspec._errors import DataError
 from loaderspec._storage import Folder
-from loaderspec.config._schema import (
-    COLLECTIONS,
-    LOADER_OPTIONS,
-    SECTIONS,
-    collection_calls,
-    listed,
-    named_call,
-    profiler_calls,
-)
+from loaderspec.config._calls import COLLECTIONS, collection_calls, listed, named_call, profiler_calls
+from loaderspec.config._schema import LOADER_OPTIONS, SECTIONS
 from loaderspec.config._yaml import to_yaml
 from loaderspec.config.data import build, eval_loaders, train_loader
 from loaderspec.specs._contract import to_json, traits_of

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError
-from loaderspec.config._schema import LOADER_OPTIONS, SPLIT, Call, dataset_call, eval_blocks, named_call
+from loaderspec.config._calls import Call, dataset_call, eval_blocks, named_call
+from loaderspec.config._schema import LOADER_OPTIONS, check_call
+from loaderspec.config._splits import is_split
 from loaderspec.specs import DataloaderSpec, Loader
 from loaderspec.specs._contract import seed_host, traits_of
 from loaderspec.specs._order import make_key
@@ -51,7 +53,9 @@ def _converted(value: Any, annotation: str, place: str, evaluation: _Evaluation 
     if takes_specs and isinstance(value, dict):
         return build_spec(value, place, evaluation)
     if takes_code and isinstance(value, dict) and "name" in value:
-        return build(named_call("transform", value, place))
+        call = named_call("transform", value, place)
+        check_call(call)
+        return build(call)
     if takes_code and isinstance(value, str) and ":" in value:
         return named_call("function", value, place).target.load()
     return value
@@ -60,7 +64,7 @@ def _converted(value: Any, annotation: str, place: str, evaluation: _Evaluation 
 def build_spec(block: dict[str, Any], place: str, evaluation: _Evaluation | None = None) -> DataloaderSpec:
     call = dataset_call(block, place)
     defaults = {} if evaluation is None else evaluation.defaults_for(call)
-    if evaluation is not None and call.target.module == SPLIT:
+    if evaluation is not None and is_split(call):
         evaluation = evaluation._replace(is_beneath_split=True)
     spec = build(call, evaluation=evaluation, **defaults)
     if not isinstance(spec, DataloaderSpec):

@@ -47,15 +47,20 @@ def spec(
             microbatch is then trimmed of them, and fields of equal length stay aligned.
     """
     base = dataset if isinstance(dataset, DataloaderSpec) else DataloaderSpec(dataset, drop_last, shuffle)
-    own = plan_of(source_of(base).dataset).lengths
-    given = getattr(base.dataset, "lengths", ()) if lengths is None and own is None else lengths
-    found = checked_lengths(own().lengths if given is None and own else given, len(base.dataset))
+    found = _row_lengths(base, lengths)
     padding = None if pad_values is None else PaddedFields(_groups(base.dataset, found.lengths, pad_values))
     bucketed = _Bucketed(base, found, max_tokens and check_count("max_tokens", max_tokens), padding)
     result = DataloaderSpec(bucketed, drop_last, shuffle, collate_fn or base.collate_fn, **inherited_fields([base]))
     if padding is None:
         return result
     return result._replace(collate_fn=result.collate_fn or PadCollate(padding), split_fn=padding)
+
+
+def _row_lengths(base: DataloaderSpec, given: Sequence[int] | np.ndarray | None) -> Lengths:
+    known = plan_of(source_of(base).dataset).lengths
+    if given is None and known is not None:
+        return known()
+    return checked_lengths(getattr(base.dataset, "lengths", ()) if given is None else given, len(base.dataset))
 
 
 def _groups(dataset: Any, lengths: np.ndarray, given: Mapping[str | int, float] | float) -> tuple[Group, ...]:

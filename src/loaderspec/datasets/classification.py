@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 
 from loaderspec._errors import DataError, listing
@@ -106,7 +107,14 @@ class _Classification(TextDataset):
             meanings=self.sentences.encoder.meanings,
             model_options=self.model_options,
             decode=self.decode,
-            values_of=lambda name: self.label_values[self.store["labels"].values] if name in LABEL_FIELDS else None,
+            values_of=self._values_of,
+        )
+
+    def _values_of(self, name: str) -> np.ndarray | None:
+        return (
+            self.label_values[self.store["labels"].values]
+            if name in (*LABEL_FIELDS, self.options["label_col"])
+            else None
         )
 
     def __len__(self) -> int:

@@ -29,7 +29,7 @@ def spec(
     """
     source = source_of(spec)
     if callable(keep) or isinstance(keep, str) or as_array(keep, "keep").dtype == bool:
-        kept = np.flatnonzero(_checked_mask(row_values(source.dataset, keep, "keep")))
+        kept = np.flatnonzero(_checked_mask(row_values(source.dataset, keep, "keep"), callable(keep)))
     else:
         kept = _checked_indices(as_array(keep, "keep"), len(source.dataset))
     if not len(kept):
@@ -37,7 +37,11 @@ def spec(
     return spec_over(View([source], kept), [spec], shuffle, drop_last)
 
 
-def _checked_mask(values: np.ndarray) -> np.ndarray:
+def _checked_mask(values: np.ndarray, is_from_function: bool) -> np.ndarray:
+    """A function's result counts as it would in an `if`, but a stored "false" or null must not be guessed at."""
+    if values.dtype.kind not in "biuf" and not is_from_function:
+        odd = next((row for row, value in enumerate(values) if not isinstance(value, bool)), 0)
+        raise DataError(f"keep is {values[odd]!r:.40} for row {odd}. Name a field of booleans, or give a function.")
     if values.dtype.kind == "f" and np.isnan(values).any():
         raise DataError(f"keep is null or NaN for row {np.isnan(values).argmax()}. Make it True or False.")
     return values.astype(bool)
@@ -45,7 +49,7 @@ def _checked_mask(values: np.ndarray) -> np.ndarray:
 
 def _checked_indices(indices: np.ndarray, size: int) -> np.ndarray:
     if indices.ndim != 1 or (len(indices) and indices.dtype.kind not in "iu"):
-        raise DataError(f"keep must be a function, a field, booleans or indices, not {indices.dtype} {indices.shape}.")
+        raise DataError(f"keep must be a function, a field, booleans or indices, not {indices.tolist()!r:.60}.")
     kept, counts = np.unique(indices.astype(np.int64), return_counts=True)
     if len(outside := kept[(kept < 0) | (kept >= size)]):
         raise DataError(f"keep names row {outside[0]}, but the rows are 0 to {size - 1}. Check it.")

@@ -2,20 +2,35 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 
 from loaderspec._errors import DataError
 from loaderspec.datasets._operations import source_of, spec_over
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._batch import Batch, PadCollate, Sample, collate_ragged, count_rows, join_batches, row_of
+from loaderspec.specs._batch import (
+    Batch,
+    PadCollate,
+    Sample,
+    children,
+    collate_ragged,
+    count_rows,
+    is_plain_list,
+    join_batches,
+    leaves,
+    rebuild,
+    row_of,
+)
 from loaderspec.specs._contract import (
+    FIELD_READERS,
     BatchDataset,
+    Collate,
     Reader,
     Traits,
     View,
@@ -28,8 +43,8 @@ from loaderspec.specs._order import Rows, draw, make_key
 
 __all__ = ["spec"]
 
-# The traits that read a batch's fields by name.
-_READ_FIELDS = ("count_rows", "count_tokens", "count_loss_tokens", "batch_schema", "decode")
+# No mean and std in use take a pixel this far.
+_LARGEST_SCALED_PIXEL = 16
 
 
 @compared_on_resume()
@@ -50,16 +65,27 @@ def spec(
     """
     if not callable(function):
         raise DataError(f"function must be a function, not {function!r:.60}. In a YAML, write package.module:function.")
-    view = (_MappedBatches if batched else _MappedSamples)(source_of(spec), function)
+    view = (_MappedBatches if batched else _MappedSamples)(source_of(spec), function, collate_fn)
+    if spec.prefetch_fn is not None:
+        _warn_of_unscaled_pixels(view)
     return spec_over(view, [spec], shuffle, drop_last)._replace(collate_fn=collate_fn or view.collate_fn)
 
 
 class _Mapped(View):
     runs_user_code = is_random = True
 
-    def __init__(self, source: Reader, function: Callable[[Any], Any]) -> None:
+    def __init__(self, source: Reader, function: Callable[[Any], Any], collate_fn: Collate | None) -> None:
         super().__init__([source])
-        self.function = function
+        self.function, self.given_collate = function, collate_fn
+
+    def call(self, given: Sample | Batch) -> Sample | Batch:
+        try:
+            result = self.function(given)
+        except Exception as error:
+            raise DataError(f"the mapped function raised {type(error).__name__}: {error}") from error
+        if result is None:
+            raise DataError("the mapped function returned None. Return the new row; to drop rows, use filtered.spec")
+        return result
 
     def keys_of(self, rows: Rows) -> list[int]:
         """Other keys than the source's, and than those of any function beneath this one."""
@@ -73,8 +99,8 @@ class _Mapped(View):
     def _outdated_traits(self) -> dict[str, Any]:
         """None for each of the source's traits that needs a field which the function renames or drops."""
         traits = super().traits
-        readers = {name: found for name in _READ_FIELDS if (found := getattr(traits, name))}
-        if not readers or (batch := self._first_batch()) is None:
+        readers = {name: found for name in FIELD_READERS if (found := getattr(traits, name))}
+        if not readers or (batch := _first_batch(Reader(self, self.given_collate))) is None:
             return {}
         outdated = [
             name for name, read in readers.items() if _fails(read, row_of(batch, 0) if name == "decode" else batch)
@@ -87,37 +113,50 @@ class _Mapped(View):
             )
         return dict.fromkeys(outdated)
 
-    def _first_batch(self) -> Batch | None:
-        # If the row cannot be read, the Loader will say so in its turn.
-        with borrowed_generators(), suppress(Exception):
-            return Reader(self, None).read(Rows.keyed_by_index(np.zeros(1, np.int64)))
-        return None
+
+def _first_batch(reader: Reader) -> Batch | None:
+    # If the row cannot be read, the Loader will say so in its turn.
+    with borrowed_generators(), suppress(Exception):
+        return reader.read(Rows.keyed_by_index(np.zeros(1, np.int64)))
+    return None
+
+
+def _warn_of_unscaled_pixels(view: _Mapped) -> None:
+    batches = _first_batch(view.sources[0]), _first_batch(Reader(view, view.given_collate))
+    given, made = (next(leaves(batch), ("", None))[1] for batch in batches)
+    if not (torch.is_tensor(given) and torch.is_tensor(made)):
+        return
+    if given.dtype == torch.uint8 and made.is_floating_point() and made.max() > _LARGEST_SCALED_PIXEL:
+        warnings.warn(
+            f"The mapped function turns bytes into floats of up to {made.max():.0f}, and an image spec normalises only "
+            "bytes. Scale them in the function, or return bytes.",
+            stacklevel=4,
+        )
 
 
 def _fails(function: Callable[[Any], Any], argument: Any) -> bool:
-    with suppress(LookupError, TypeError, ValueError, AttributeError):
+    with suppress(Exception):
         function(argument)
         return False
     return True
 
 
 class _MappedSamples(_Mapped):
-    def __init__(self, source: Reader, function: Callable[[Any], Any]) -> None:
-        super().__init__(source, function)
-        self.reads_batches = False
+    def __init__(self, source: Reader, function: Callable[[Any], Any], collate_fn: Collate | None) -> None:
+        super().__init__(source, function, collate_fn)
+        self.reads_batches, self._collates_samples = False, True
 
     def samples(self, rows: Rows) -> Iterable[Sample]:
         mapped = []
         for sample, key in zip(list(super().samples(rows)), self.keys_of(rows)):
             seed_host(key)
-            # A copy, because functions often edit a dict, which may be the one that a user's dataset keeps.
-            mapped.append(_returned(self.function(copy.copy(sample) if isinstance(sample, Mapping) else sample)))
+            mapped.append(self.call(_in_new_containers(sample)))
         return mapped
 
 
 class _MappedBatches(_Mapped):
-    def __init__(self, source: Reader, function: Callable[[Any], Any]) -> None:
-        super().__init__(source, function)
+    def __init__(self, source: Reader, function: Callable[[Any], Any], collate_fn: Collate | None) -> None:
+        super().__init__(source, function, collate_fn)
         self.reads_batches, self._draws, self._count_rows = True, False, source.dataset.traits.count_rows
         if not source.batched:
             # Its samples are rows of finished batches, which the source's collate_fn has never seen.
@@ -140,17 +179,18 @@ class _MappedBatches(_Mapped):
     def _read_with(self, rows: Rows, key: int) -> Batch:
         given = self.sources[0].read(rows)
         seed_host(key)
-        batch = _returned(self.function(given))
-        if (found := count_rows(batch, len(rows)) if self._count_rows is None else self._count_rows(batch)) != len(
-            rows
-        ):
+        batch = self.call(given)
+        found = count_rows(batch, len(rows)) if self._count_rows is None else self._count_rows(batch)
+        if found != len(rows):
             raise DataError(f"The batched function made {found} rows of {len(rows)}. To drop rows, use filtered.spec.")
         return batch
 
     samples = BatchDataset.samples
 
 
-def _returned(result: Any) -> Any:
-    if result is None:
-        raise DataError("The mapped function returned None. Return the new row; to drop rows, use filtered.spec")
-    return result
+def _in_new_containers(sample: Sample) -> Sample:
+    """Functions often edit a dict or a list, which may be the one that a user's dataset keeps."""
+    parts = None if is_plain_list(sample) else children(sample)
+    if parts is None:
+        return copy.copy(sample) if type(sample) is list else sample
+    return rebuild(sample, {key: _in_new_containers(part) for key, part in parts.items()})

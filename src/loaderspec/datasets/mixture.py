@@ -1,6 +1,7 @@
 """Several specs drawn from by weight."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -72,7 +73,13 @@ class _Mixture(View):
     def __init__(self, specs: Sequence[DataloaderSpec], stages: Schedule, num_samples: int | None) -> None:
         super().__init__(sources_of(specs))
         self.stages, self.num_samples, self.shuffles = stages, num_samples, [item.shuffle for item in specs]
-        self._has_drawn_source = any(plan_of(source.dataset).draws is not None for source in self.sources)
+        plans = [plan_of(source.dataset) for source in self.sources]
+        self._has_drawn_source = any(plan.draws is not None for plan in plans)
+        if any(plan.max_tokens for plan in plans):
+            warnings.warn(
+                "A mixture's batches do not keep to its sources' max_tokens. Give that to a bucketed.spec around it.",
+                stacklevel=3,
+            )
         # Even with users' sources it collates within `read`: what a random collate_fn then draws is a stored format.
         self.reads_batches = True
 

@@ -77,9 +77,11 @@ def _lined_up(size: int, key: int, strata: np.ndarray | None) -> np.ndarray:
 def _parts_of_rows(size: int, fractions: Sequence[float], key: int, strata: np.ndarray | None) -> np.ndarray:
     """Dealt as a mixture's draws are, which gives every stretch of the line, and so every stratum, its shares."""
     line, parts = _lined_up(size, key, strata), np.empty(size, np.int32)
+    # A stratum of one row keeps its place in the line whatever the seed, so the seed also picks where dealing starts.
+    first = 0 if strata is None else key % _MOST_ROWS
     for start in range(0, size, _ROWS_DEALT_AT_ONCE):
         rows = line[start : start + _ROWS_DEALT_AT_ONCE]
-        parts[rows] = deal(np.arange(start, start + len(rows)), list(map(float, fractions)))[0]
+        parts[rows] = deal(first + start + np.arange(len(rows)), list(map(float, fractions)))[0]
     return parts
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from loaderspec._errors import DataError, check_count
 from loaderspec.datasets._operations import row_classes, row_values, source_of, spec_over
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import Reader, View, compared_on_resume, digest
+from loaderspec.specs._contract import ROW_WEIGHTS, Reader, View, compared_on_resume, digest
 from loaderspec.specs._order import Plan, RowWeights, with_weights
 
 __all__ = ["spec"]
@@ -63,9 +63,8 @@ class _Weighted(View):
         self.rows, self.num_samples = rows, num_samples
 
     def plan(self) -> Plan:
-        plan = super().plan()
-        return replace(with_weights(plan, self.rows), epoch_rows=self.num_samples or plan.epoch_rows)
+        plan = with_weights(super().plan(), self.rows)
+        return replace(plan, epoch_rows=self.num_samples or plan.epoch_rows)
 
     def fingerprint(self) -> dict[str, Any]:
-        weights = {"weights": digest(self.rows.weights), "balance_by": digest(self.rows.classes)}
-        return {**super().fingerprint(), **weights}
+        return {**super().fingerprint(), ROW_WEIGHTS: digest(self.rows)}

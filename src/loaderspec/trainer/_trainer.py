@@ -1,5 +1,6 @@
 """A `composer.Trainer` that takes specs."""
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -58,10 +59,12 @@ class Trainer(composer.Trainer):
         self._eval_microbatch_size = device_eval_microbatch_size or microbatch_size
         self._default_batch_size: int | None = None
         train_data = self._train_data(train_dataloader)
+        self._strict_callback: SpecCallback | None = None
         callbacks = list(ensure_tuple(composer_kwargs.get("callbacks")))
         if not any(isinstance(callback, SpecCallback) for callback in callbacks):
             # First, so that other callbacks see the position and the seeds that it sets.
             callbacks.insert(0, SpecCallback(strict_resume))
+            self._strict_callback = callbacks[0] if strict_resume else None
         super().__init__(
             train_dataloader=train_data,
             eval_dataloader=self._evaluators(eval_dataloader, composer_kwargs.get("eval_subset_num_batches", -1)),
@@ -140,12 +143,19 @@ class Trainer(composer.Trainer):
         limit = self.state.max_duration
         extends = kwargs.get("duration") is not None or kwargs.get("reset_time")
         if autoresumed and not extends and limit is not None and self.state.timestamp >= limit:
+            self._check_same_data(self.state.train_dataloader if train_dataloader is None else None)
             return
         if train_dataloader is not None:
             kwargs["train_dataloader"] = self._train_data(train_dataloader)
             self.accumulate_train_batch_on_tokens = self._weighs_by_tokens(kwargs["train_dataloader"])
         evaluators = self._evaluators(eval_dataloader, kwargs.get("eval_subset_num_batches", -1))
         super().fit(eval_dataloader=evaluators, **kwargs)
+
+    def _check_same_data(self, loader: Any) -> None:
+        """Or a finished run would pass for one on other data, such as the next fold."""
+        saved = self._strict_callback and self._strict_callback.state_dict()["train"]
+        if saved and isinstance(loader, Loader):
+            copy.copy(loader).load_state_dict(saved)
 
     def eval(self, eval_dataloader: Any = None, subset_num_batches: int = -1) -> None:
         """Evaluate on each row exactly once."""

@@ -7,7 +7,7 @@ from composer.core import State
 from composer.utils import dist
 
 from loaderspec._errors import DataError
-from loaderspec.specs._contract import UnreadableRowError
+from loaderspec.specs._contract import UnreadableRowError, without_options
 from loaderspec.specs._runtime import Cursor, Driver, find_rank
 
 
@@ -56,7 +56,8 @@ def check_ranks_agree(cursor: Cursor) -> None:
         "position": state["rows"],
         "drop_last": cursor.spec.drop_last,
         "skip_steps": cursor.skips.ranges,
-        **state["fingerprint"],
+        # An option may rightly hold a function that knows its rank.
+        **without_options(state["fingerprint"]),
     }
     first, *others = dist.all_gather_object(facts)
     for rank, theirs in enumerate(others, 1):

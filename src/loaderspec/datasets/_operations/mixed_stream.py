@@ -90,36 +90,46 @@ class MixedStream(Stream):
 
 
 class _Streamed:
-    """A stream, pass after pass."""
+    """A stream, pass after pass. One with a state is rewound whenever it does not start again by itself."""
 
     def __init__(self, spec: DataloaderSpec) -> None:
         self.stream = Stream.of(spec.dataset)
-        if self.stream.sharded or getattr(spec.dataset, "sharded", False):
+        if getattr(spec.dataset, "sharded", False):
             raise DataError("A sharded stream cannot be mixed: every rank must see the same rows. Pass it unsharded.")
         self.starting_state = self.stream.starting_state()
 
     @property
     def traits(self) -> Traits:
-        return self.stream.traits
+        traits = self.stream.traits
+        return replace(traits, was_reordered=traits.was_reordered or hasattr(self.stream.source, "set_epoch"))
 
     def saved(self, place: _Place) -> _Place:
         """A restored state stays in the place until this stream's first turn."""
         return {**place, "state": self.stream.state()} if place["read"] and "state" not in place else dict(place)
 
     def rows(self, place: _Place, epoch: int) -> Iterator[Sample]:
+        self.stream.restore(self.starting_state)
         while True:
-            self.stream.restore(self.starting_state)
             self.stream.announce_epoch(epoch + place["pass"])
             if "state" in place:
                 self.stream.restore(place.pop("state"))
-            for row in self.stream:
-                place["read"] += 1
-                yield row
+            yield from self._counted(place)
+            if not place["read"] and self.stream.has_state:
+                self.stream.restore(self.starting_state)
+                self.stream.announce_epoch(epoch + place["pass"])
+                yield from self._counted(place)
             if not place["read"]:
                 raise DataError(
                     "A source of the mixture is empty, or cannot start again. Pass a function that makes it."
                 )
             place.update({"pass": place["pass"] + 1, "read": 0})
+            # The next pass starts from this one's end, and not from a state that a resume has left in the stream.
+            self.stream.restore(None if self.starting_state is None else self.stream.state())
+
+    def _counted(self, place: _Place) -> Iterator[Sample]:
+        for row in self.stream:
+            place["read"] += 1
+            yield row
 
 
 class _Indexed:

@@ -1,6 +1,6 @@
 """One value for every row of a source: a field's, a function's, or those that the user lists."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import partial, reduce
 from typing import Any
 
@@ -30,7 +30,10 @@ def row_values(dataset: BatchDataset, selector: Selector, option: str) -> np.nda
     else:
         values = _scan(dataset, selector, option) if callable(selector) else as_array(selector, option)
     if values.shape not in ((len(dataset),), (len(dataset), 1)):
-        raise DataError(f"{option} must give one value for each of {len(dataset)} rows, not the shape {values.shape}.")
+        raise DataError(
+            f"{option} must give one value for each of {len(dataset)} rows, not {selector!r:.60}. To combine fields, "
+            "or to look a value up by class, give a function of a sample."
+        )
     return values.ravel()
 
 
@@ -47,6 +50,7 @@ def row_classes(dataset: BatchDataset, selector: Selector, option: str) -> np.nd
 
 
 def as_array(values: Any, option: str) -> np.ndarray:
+    values = sorted(values) if isinstance(values, Set) else values
     try:
         array = np.asarray(values)
     except ValueError:

@@ -120,8 +120,14 @@ class Table(BatchDataset):
     def _values_of(self, name: str) -> np.ndarray | None:
         """Also of a column that batches leave out, such as an id to group by."""
         stored = self.source.schema
-        if name not in stored.names and name in (*LABEL_FIELDS, "1") and len(self.label_columns) == 1:
-            [name] = self.label_columns
+        if name in (*LABEL_FIELDS, "1") and len(self.label_columns) == 1 and name not in self.names:
+            [label] = self.label_columns
+            if name in stored.names:
+                remedy = f"Say {label!r}, or list {name!r} in columns."
+                raise DataError(f"{name!r} could be the labels or the column of that name. {remedy}")
+            name = label
+        if name not in stored.names and "." not in name and not self.batch_steps:
+            raise DataError(f"{self.source.place} has no column {name!r}. {suggest(name, stored.names)}")
         if stored.names.count(name) != 1 or pa.types.is_nested(stored.field(name).type):
             return None
         self.source.check([name], chosen=True)

@@ -14,6 +14,10 @@ from loaderspec.specs._batch import empty
 from loaderspec.specs._order import below, uniform
 
 _TRIES = 10
+_NOT_IMAGES = (
+    "An image spec's prefetch_fn normalises batches of (images, labels), and this batch has another form. Scale the "
+    "pixels yourself, and use spec._replace(prefetch_fn=None)."
+)
 
 
 def flips(keys: np.ndarray) -> np.ndarray:
@@ -91,9 +95,13 @@ class Normalize:
     std: tuple[float, ...] = (1.0,)
 
     def __call__(self, batch: Any) -> Any:
+        if not isinstance(batch, (tuple, list)) or len(batch) != 2 or not torch.is_tensor(batch[0]):
+            raise DataError(_NOT_IMAGES)
         images, labels = batch
         if images.dtype != torch.uint8:
             return images, labels
+        if images.ndim < 3:
+            raise DataError(_NOT_IMAGES)
         if {len(self.mean), len(self.std)} - {1, images.shape[1]}:
             raise DataError(f"mean and std need one value, or one for each of the {images.shape[1]} channels.")
         mean, std = (

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchvision.datasets import VisionDataset
+from torchvision.transforms import Compose
 
 from loaderspec.specs._contract import BatchDataset, OwnDataset, Reader, View, fingerprint_of
 
@@ -12,9 +13,8 @@ from loaderspec.specs._contract import BatchDataset, OwnDataset, Reader, View, f
 def editable(view: View) -> View:
     """`view`, as a VisionDataset if all its rows come from such datasets with one transform."""
     leaves = _leaves(view)
-    if all(isinstance(leaf, VisionDataset) and leaf.transform is leaves[0].transform for leaf in leaves):
-        return _VisionView(view)
-    return view
+    are_editable = all(isinstance(leaf, VisionDataset) and hasattr(leaf, "transform") for leaf in leaves)
+    return _VisionView(view) if are_editable and len({id(leaf.transform) for leaf in leaves}) == 1 else view
 
 
 class _VisionView(View, VisionDataset):
@@ -28,9 +28,9 @@ class _VisionView(View, VisionDataset):
 
     @property
     def transform(self) -> Callable[..., Any] | None:
-        # Composer edits a Compose in place.
-        if not self._has_own_transform:
-            self.transform = copy.deepcopy(_leaves(self)[0].transform)
+        # Composer never assigns to a Compose but edits it in place, so it must be handed one of this view's own.
+        if isinstance(shared := _leaves(self)[0].transform, Compose) and not self._has_own_transform:
+            self.transform = Compose(list(shared.transforms))
         return _leaves(self)[0].transform
 
     @transform.setter

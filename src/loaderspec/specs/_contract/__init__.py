@@ -3,6 +3,7 @@
 from loaderspec.specs._contract.adapting import ItemView, reader_of
 from loaderspec.specs._contract.dataset import BatchDataset, BuiltIn, Collate, Deferred, draw_item_key, finish
 from loaderspec.specs._contract.fingerprint import (
+    ROW_WEIGHTS,
     Fingerprint,
     Schedule,
     as_saved,
@@ -10,6 +11,7 @@ from loaderspec.specs._contract.fingerprint import (
     digest,
     fingerprint_of,
     spread,
+    without_options,
 )
 from loaderspec.specs._contract.options import compared_on_resume, describe
 from loaderspec.specs._contract.own_dataset import OwnDataset, UnreadableRowError, describe_fault
@@ -25,6 +27,7 @@ from loaderspec.specs._contract.seeding import (
 from loaderspec.specs._contract.spec import DataloaderSpec
 from loaderspec.specs._contract.stream import SHUFFLE_BUFFER, Stream
 from loaderspec.specs._contract.traits import (
+    FIELD_READERS,
     Counter,
     Traits,
     check_agree,
@@ -43,9 +46,11 @@ __all__ = [
     "Counter",
     "DataloaderSpec",
     "Deferred",
+    "FIELD_READERS",
     "Fingerprint",
     "ItemView",
     "OwnDataset",
+    "ROW_WEIGHTS",
     "Reader",
     "SHUFFLE_BUFFER",
     "Schedule",
@@ -78,4 +83,5 @@ __all__ = [
     "spread",
     "to_json",
     "traits_of",
+    "without_options",
 ]

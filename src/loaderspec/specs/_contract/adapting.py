@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,12 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, default_collate
 
 from loaderspec._errors import DataError
-from loaderspec.specs._batch import Batch
+from loaderspec.specs._batch import ARRAYS, Batch
 from loaderspec.specs._contract.dataset import BatchDataset, Collate, draw_item_key
 from loaderspec.specs._contract.fingerprint import fingerprint_of
 from loaderspec.specs._contract.own_dataset import OwnDataset
 from loaderspec.specs._contract.reading import Reader
-from loaderspec.specs._contract.traits import plan_of
+from loaderspec.specs._contract.traits import FIELD_READERS, Traits, plan_of
 from loaderspec.specs._contract.view import View
 from loaderspec.specs._order import Plan, Rows, draw
 
@@ -28,7 +29,10 @@ def reader_of(dataset: Any, collate_fn: Collate | None = None) -> Reader:
 
 
 def _wrapped(dataset: Subset[Any] | ConcatDataset[Any]) -> list[Any]:
-    return [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
+    if isinstance(dataset, Subset):
+        return [dataset.dataset]
+    # `dataset + other`, done in a loop, nests as deep as there are parts.
+    return [leaf for part in dataset.datasets for leaf in (_wrapped(part) if type(part) is ConcatDataset else [part])]
 
 
 def _holds_built_in(dataset: Any) -> bool:
@@ -53,6 +57,7 @@ class ItemView(View):
             kept,
         )
         self._has_torchs_collate = collate_fn is None
+        self._has_other_collate = any(reader.dataset.reads_batches and not reader.keeps_collate for reader in readers)
 
     def _by_source(self, rows: Rows) -> list[tuple[Reader, np.ndarray | slice, Rows]]:
         return [(source, slots, _item_rows(source.dataset, own)) for source, slots, own in super()._by_source(rows)]
@@ -90,6 +95,20 @@ class _TorchWrapper(ItemView):
                 f"max_tokens, weights or blocks. To keep those, use {better}.",
                 stacklevel=1,
             )
+
+    @property
+    def traits(self) -> Traits:
+        # What another collate_fn makes of the samples may lack the fields that the source's counters look for.
+        unknown: dict[str, Any] = dict.fromkeys(FIELD_READERS if self._has_other_collate else ())
+        return replace(super().traits, **unknown)
+
+    def _source_rows(self, indices: Any) -> Any:
+        """A Subset's are looked up at each read, because programs change them between epochs."""
+        if not isinstance(self.wrapper, Subset):
+            return indices
+        chosen = self.wrapper.indices
+        found = chosen[indices] if isinstance(chosen, ARRAYS) else [chosen[at] for at in np.ravel(indices).tolist()]
+        return np.asarray(found, np.int64).reshape(np.shape(indices)) % self.bounds[-1]
 
     def plan(self) -> Plan:
         return Plan(len(self))

@@ -11,11 +11,13 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from loaderspec.specs._batch import ARRAYS, children
 from loaderspec.specs._contract.dataset import BuiltIn
-from loaderspec.specs._order import Stage, shares_of
+from loaderspec.specs._order import Stage, draws_by_source, shares_of
 
 _ROWS_SAMPLED = 256
 # An option is compared only if both sides have it, so that a later release may add one.
 OPTIONS = "spec options"
+# What views record of the rows that they keep, and of their weights.
+CHOICE_OF_ROWS, ROW_WEIGHTS = "the hash of the rows that split or filtered keeps", "the hash of their weights"
 
 
 class Fingerprint(dict[str, Any]):
@@ -40,11 +42,13 @@ def fingerprint_of(dataset: Any) -> Fingerprint:
     elif isinstance(dataset, TensorDataset):
         facts["content"] = digest([spread(tensor) for tensor in dataset.tensors])
     elif isinstance(dataset, Subset):
-        inner, facts[OPTIONS] = _apart_from_options(fingerprint_of(dataset.dataset))
-        facts["content"] = digest([spread(dataset.indices), inner])
+        # Options stay out of a digest, which would otherwise change with every one that a release adds.
+        inner = fingerprint_of(dataset.dataset)
+        facts["content"] = digest([spread(dataset.indices), without_options(as_saved(inner))])
+        facts[OPTIONS] = _all_options(inner)
     elif isinstance(dataset, ConcatDataset):
-        parts, options = zip(*(_apart_from_options(fingerprint_of(part)) for part in dataset.datasets))
-        facts["content"], facts[OPTIONS] = digest(parts), _by_source(dict(enumerate(options)))
+        parts = Fingerprint({f"source {index}": fingerprint_of(part) for index, part in enumerate(dataset.datasets)})
+        facts["content"], facts[OPTIONS] = digest(without_options(as_saved([*parts.values()]))), _all_options(parts)
     elif type(dataset) in (list, tuple, range) or isinstance(dataset, ARRAYS):
         facts["content"] = digest(spread(dataset))
     return facts
@@ -55,7 +59,8 @@ def stated_facts(dataset: Any) -> dict[str, Any]:
     own = dataset.fingerprint() if callable(getattr(dataset, "fingerprint", None)) else {}
     own = dict(own) if isinstance(own, dict) else {"content": own}
     if not isinstance(dataset, BuiltIn):
-        return as_saved(own)
+        # It may have passed on the fingerprint of a built-in dataset within.
+        return without_options(as_saved(own))
     return {**own, OPTIONS: {**own.get(OPTIONS, {}), **dataset.options}}
 
 
@@ -63,28 +68,35 @@ def as_saved(facts: Any) -> Any:
     return json.loads(json.dumps(facts))
 
 
-def _apart_from_options(facts: Fingerprint) -> tuple[dict[str, Any], dict[str, Any]]:
-    """For a digest, which would change with every option that a release adds."""
-    rest, options = {key: value for key, value in facts.items() if key != OPTIONS}, dict(facts.get(OPTIONS, {}))
-    for key, value in rest.items():
-        if isinstance(value, Fingerprint):
-            rest[key], inner = _apart_from_options(value)
-            options |= _by_source({key.removeprefix("source "): inner})
-    return as_saved(rest), options
+def without_options(saved: Any) -> Any:
+    if isinstance(saved, dict):
+        return {key: without_options(value) for key, value in saved.items() if key != OPTIONS}
+    return list(map(without_options, saved)) if isinstance(saved, list) else saved
 
 
-def _by_source(options: Mapping[Any, Mapping[str, Any]]) -> dict[str, Any]:
-    return {f"source {source}: {name}": value for source, own in options.items() for name, value in own.items()}
+def _all_options(facts: Fingerprint, prefix: str = "") -> dict[str, Any]:
+    """A dataset's options and those of its sources, in one mapping."""
+    options = {f"{prefix}{name}": value for name, value in facts.get(OPTIONS, {}).items()}
+    for key, value in facts.items():
+        options |= _all_options(value, f"{prefix}{key}: ") if isinstance(value, Fingerprint) else {}
+    return options
 
 
-def changes(saved: Mapping[str, Any], current: Fingerprint, drawn: int) -> Iterator[str]:
-    """In words, what differs from a state that was saved when the run had drawn `drawn` rows."""
-    options = current.get(OPTIONS, {})
+def changes(saved: Mapping[str, Any], current: Fingerprint, drawn: int, keeps_shares: bool = True) -> Iterator[str]:
+    """In words, what differs from a state that was saved when at most `drawn` rows of this dataset had been drawn.
+
+    `keeps_shares` says that no view above has changed how a mixture's draws fall among its sources.
+    """
+    options, schedule = current.get(OPTIONS, {}), current.get("weights")
+    keeps_shares = keeps_shares and not current.keys() & {CHOICE_OF_ROWS, ROW_WEIGHTS}
+    counts = draws_by_source(drawn, schedule) if isinstance(schedule, Schedule) and keeps_shares else []
+    drawn_from = {f"source {index}": count for index, count in enumerate(counts)}
     compared = [(key, saved.get(key), current.get(key)) for key in {**saved, **current} if key != OPTIONS]
     compared += [(name, value, options[name]) for name, value in saved.get(OPTIONS, {}).items() if name in options]
     for key, before, now in compared:
         if isinstance(now, Fingerprint) and isinstance(before, Mapping):
-            yield from (f"in {key}, {change}" for change in changes(before, now, drawn))
+            within = changes(before, now, drawn_from.get(key, drawn), keeps_shares)
+            yield from (f"in {key}, {change}" for change in within)
         elif not (now.agrees(before, drawn) if isinstance(now, Schedule) else before == as_saved(now)):
             yield f"{key} was {before!r} and is now {as_saved(now)!r}"
 

@@ -37,6 +37,8 @@ def compared_on_resume(*, but: tuple[str, ...] = ()) -> Callable[[_MakeSpec[_Arg
             given = signature.bind(*arguments, **keywords)
             given.apply_defaults()
             options = {name: value for name, value in given.arguments.items() if name not in _NEVER_COMPARED + but}
+            if "encoding" in options:
+                options["encoding"] = re.sub(r"[-_]", "", str(options["encoding"]).lower())
             spec.dataset.options = describe({**options, **spec.dataset.options})
             return spec
 
@@ -73,5 +75,7 @@ def _describe_code(code: Any) -> Any:
         return ["lambda", *code.__code__.co_names, *describe(constants)]
     kind = type(code)
     if kind.__module__.startswith("torchvision."):
-        return " ".join(re.sub(r" at 0x\w+|\b(\w+\.)+(?=\w+ object)", "", repr(code)).split())
+        # The repr of one that holds others has theirs in it, and a user's may differ from process to process.
+        inner = getattr(code, "transforms", None)
+        return re.sub(r" at 0x\w+", "", repr(code)) if inner is None else [kind.__name__, describe(list(inner))]
     return getattr(code, "__name__", kind.__name__)

@@ -17,8 +17,10 @@ from loaderspec.specs._order import Lengths, Plan
 
 Counter = Callable[[Batch], int]
 
-# The traits that a user's dataset gives as attributes of the same name.
-_USERS_TRAITS = ("count_rows", "count_tokens", "count_loss_tokens", "learned", "model_options", "is_endless")
+# The traits that a user's dataset gives as methods of the same name.
+_USERS_TRAITS = ("count_rows", "count_tokens", "count_loss_tokens", "model_options")
+# The traits that look into a batch or a sample, and so fail if its fields are changed.
+FIELD_READERS = ("count_rows", "count_tokens", "count_loss_tokens", "batch_schema", "decode")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +40,7 @@ class Traits:
         plan: The lengths, blocks and weights that decide the order. Without one it is a plain shuffle.
         values_of: A field's value in every row, if that can be had without reading the rows.
         is_endless: For a stream.
-        was_reordered: Release 0.1 ignored a source's weights here, so its states belong to another order.
+        was_reordered: Release 0.1 ignored a source's weights or epochs here, so its states belong to another order.
     """
 
     count_rows: Counter | None = None
@@ -72,12 +74,16 @@ def traits_of(dataset: Any) -> Traits:
     traits = getattr(dataset, "traits", None)
     if isinstance(traits, Traits) and hasattr(type(dataset), "traits"):
         return traits
-    if isinstance(dataset, (Subset, ConcatDataset)):
+    if type(dataset) in (Subset, ConcatDataset):
         inner = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
         traits = merged([traits_of(source) for source in inner])
     # A user's wrapper may pass on the attributes of a built-in dataset, and may have changed its fields.
     traits = replace(traits, values_of=None) if isinstance(traits, Traits) else Traits()
-    own = {name: value for name in _USERS_TRAITS if (value := getattr(dataset, name, None)) is not None}
+    own: dict[str, Any] = {name: method for name in _USERS_TRAITS if callable(method := getattr(dataset, name, None))}
+    if isinstance(learned := getattr(dataset, "learned", None), Mapping):
+        own["learned"] = learned
+    if getattr(dataset, "is_endless", None) is True:
+        own["is_endless"] = True
     if not traits.padding.groups and isinstance(pad_values := getattr(dataset, "pad_values", None), Mapping):
         own["padding"] = PaddedFields(tuple(Group((item,)) for item in pad_values.items()))
     # Looked for without running it: `lengths` may be a property that reads every row.
@@ -152,7 +158,7 @@ def check_agree(sources: Sequence[Traits]) -> None:
 def _statements(traits: Traits) -> dict[str, tuple[Any, ...]]:
     stated = _first_of_each([traits.meanings() if traits.meanings else {}, traits.learned])
     for name, value in traits.padding.pad_values.items():
-        stated[f"padding of {name!r}"] = [float(value), traits.padding.is_left(name)]
+        stated[f"padding of {name!r}"] = value, traits.padding.is_left(name)
     return {
         name: value if isinstance(value, tuple) else (to_json(value),)
         for name, value in stated.items()

@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Batch, Sample, join_batches, offsets_of
 from loaderspec.specs._contract.dataset import BatchDataset
-from loaderspec.specs._contract.fingerprint import digest, fingerprint_of
+from loaderspec.specs._contract.fingerprint import CHOICE_OF_ROWS, digest, fingerprint_of
 from loaderspec.specs._contract.own_dataset import OwnDataset
 from loaderspec.specs._contract.reading import Reader
 from loaderspec.specs._contract.seeding import seed_host
@@ -96,7 +96,7 @@ class View(BatchDataset):
         return join_batches(batches, np.concatenate([slots for _, slots, _ in parts]).argsort(), self.padding)
 
     def read_many(self, batches: Sequence[Rows]) -> Sequence[Batch]:
-        if len(self.sources) > 1:
+        if len(self.sources) > 1 or self.runs_user_code:
             return super().read_many(batches)
         return self.sources[0].dataset.read_many([own for rows in batches for _, _, own in self._by_source(rows)])
 
@@ -120,4 +120,4 @@ class View(BatchDataset):
         datasets = [source.dataset for source in self.sources]
         given = [dataset.dataset if isinstance(dataset, OwnDataset) else dataset for dataset in datasets]
         facts: dict[str, Any] = {f"source {index}": fingerprint_of(dataset) for index, dataset in enumerate(given)}
-        return facts if self.kept is None else {**facts, "the choice of rows": digest(self.kept)}
+        return facts if self.kept is None else {**facts, CHOICE_OF_ROWS: digest(self.kept)}

@@ -7,7 +7,7 @@ from loaderspec.specs._order.lengths import Lengths
 from loaderspec.specs._order.mixing import Mixed, concatenated, mixed
 from loaderspec.specs._order.permutation import permuted_range, sorted_permutation
 from loaderspec.specs._order.plan import Plan, RowWeights
-from loaderspec.specs._order.quotas import Stage, assign, deal, shares_of
+from loaderspec.specs._order.quotas import Stage, assign, deal, draws_by_source, shares_of
 from loaderspec.specs._order.rows import Piece, PieceRows, Rows, group_by, part_of
 from loaderspec.specs._order.weights import with_weights
 
@@ -32,6 +32,7 @@ __all__ = [
     "count_steps",
     "deal",
     "draw",
+    "draws_by_source",
     "group_by",
     "make_key",
     "mixed",

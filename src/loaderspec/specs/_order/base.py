@@ -84,6 +84,11 @@ class Order:
         """The rows that the run has drawn by a position, with those that are only waiting to be sorted."""
         return epoch * self.size + position
 
+    @property
+    def telling_epochs(self) -> list[int]:
+        """Epochs that between them show every way in which this order draws."""
+        return [0]
+
     def key(self, purpose: str, *numbers: int) -> int:
         return make_key(purpose, self.request.seed, *numbers)
 

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
@@ -98,8 +99,7 @@ class BudgetOrder(Order):
                 "Raise that, or lower max_seq_len."
             )
         self.inner, self.lengths, self.sort_keys, self.max_tokens = inner, rows.lengths, rows.sort_keys(), max_tokens
-        lengths = self.lengths[self._drawn(0)]
-        self.cuts = self._cut(np.sort(lengths) if self.request.shuffle else lengths)
+        self.cuts = self._cut_epoch(0)
         self._epoch = lru_cache(maxsize=1)(self._arrange)
 
     @property
@@ -119,6 +119,10 @@ class BudgetOrder(Order):
 
     def _cuts_for(self, rows: np.ndarray) -> np.ndarray:
         return self.cuts
+
+    def _cut_epoch(self, epoch: int) -> np.ndarray:
+        lengths = self.lengths[self._drawn(epoch)]
+        return self._cut(np.sort(lengths) if self.request.shuffle else lengths)
 
     def _cut(self, lengths: np.ndarray) -> np.ndarray:
         """Where batches begin, if each takes as many of the next rows as fit."""
@@ -158,14 +162,23 @@ class BudgetOrder(Order):
 class DrawnBudgetOrder(BudgetOrder):
     """A token budget over epochs that draw different rows.
 
-    Trainers need every epoch to have the same steps. So an epoch has as many as the first needs, plus room for chance,
-    and halves its largest batches to reach that number. One that needs still more leaves some batches out.
+    Trainers need every epoch to have the same steps. So all have as many as the most demanding stage needs, plus room
+    for chance, and halve their largest batches to reach that number. One that needs still more leaves batches out.
     """
+
+    def __init__(self, inner: Order, rows: Lengths, max_tokens: int) -> None:
+        super().__init__(inner, rows, max_tokens)
+        needed = max(len(self._cut_epoch(epoch)) - 1 for epoch in inner.telling_epochs)
+        self._steps = min(self.size, needed + math.isqrt(needed))
+
+    @property
+    def name(self) -> OrderName:
+        kind, detail = super().name
+        return OrderName(kind, f"{detail}, in {self.steps} steps")
 
     @property
     def steps(self) -> int:
-        needed = len(self.cuts) - 1
-        return min(self.size, needed + math.isqrt(needed))
+        return self._steps
 
     def _drawn(self, epoch: int) -> np.ndarray:
         return self.inner.rows_at(epoch, np.arange(self.size))
@@ -173,6 +186,12 @@ class DrawnBudgetOrder(BudgetOrder):
     def _cuts_for(self, rows: np.ndarray) -> np.ndarray:
         batches = pairwise(self._cut(self.lengths[rows]).tolist())
         largest_first = [(start - stop, start, stop) for start, stop in batches]
+        if len(largest_first) > self.steps:
+            warnings.warn(
+                f"Under max_tokens this epoch's draws need {len(largest_first)} steps, but every epoch has "
+                f"{self.steps}, so the other batches are left out. Use bucketing without max_tokens to keep them.",
+                stacklevel=1,
+            )
         heapq.heapify(largest_first)
         while len(largest_first) < self.steps:
             _, start, stop = heapq.heappop(largest_first)

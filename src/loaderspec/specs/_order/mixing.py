@@ -1,9 +1,9 @@
 """Orders over several sources, whose rows are numbered end to end."""
 
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 
@@ -64,12 +64,16 @@ def _joined_blocks(parts: Sequence[Plan]) -> Blocks | None:
 class Mixed:
     """Each source keeps its own order and its share of the draws: by `stages`, or else by the size of its epochs.
 
-    Keeping some rows or weighing them acts within each source, and leaves the shares as they are.
+    Keeping some rows acts within each source, and leaves the shares as they are.
     """
 
     parts: tuple[Plan, ...]
     shuffles: tuple[bool, ...]
     stages: tuple[Stage, ...] | None
+
+    @property
+    def schedule(self) -> tuple[Stage, ...]:
+        return self.stages or (Stage(0, tuple(part.epoch_size for part in self.parts)),)
 
     @property
     def bounds(self) -> np.ndarray:
@@ -90,9 +94,25 @@ class Mixed:
         each = zip(self.parts, np.split(rows, rows.searchsorted(self.bounds[1:-1])), self.bounds)
         return replace(self, parts=tuple(part.among(own - base) for part, own, base in each))
 
+    def chances(self) -> np.ndarray:
+        """On average over the stages."""
+        shares = sum(np.divide(stage.weights, sum(stage.weights) or 1) for stage in self.schedule)
+        return np.concatenate([share * part.chances() for share, part in zip(np.atleast_1d(shares), self.parts)])
+
     def weighed(self, weights: RowWeights) -> Draws:
-        each = zip(self.parts, pairwise(self.bounds))
-        return replace(self, parts=tuple(with_weights(part, weights.take(slice(*span))) for part, span in each))
+        factors = weights.weights
+        if weights.classes is not None:
+            if len(self.schedule) > 1:
+                warnings.warn("Classes are balanced over a mixture's stages together, not in each.", stacklevel=1)
+            totals = np.bincount(weights.classes, factors * self.chances())[weights.classes]
+            factors = np.divide(factors, totals, out=np.zeros(len(totals)), where=totals > 0)
+        each = list(zip(self.parts, np.split(factors, self.bounds[1:-1])))
+        means = [math.fsum(part.chances() * own) for part, own in each]
+        return replace(
+            self,
+            parts=tuple(with_weights(part, RowWeights(own)) for part, own in each),
+            stages=tuple(Stage(start, tuple(np.multiply(shares, means).tolist())) for start, shares in self.schedule),
+        )
 
     def stand_in(self, row: int, chance: float, allowed: np.ndarray | None) -> int:
         source = part_of(self.bounds, row)
@@ -114,16 +134,13 @@ class _MixedOrder(Order):
             for source, (part, shuffles) in enumerate(zip(mix.parts, mix.shuffles))
             if part.has_rows_to_draw
         }
-        self.stages = [
-            self._without_empty_sources(stage)
-            for stage in mix.stages or [Stage(0, tuple(part.epoch_size for part in mix.parts))]
-        ]
+        self.stages = list(map(self._without_empty_sources, mix.schedule))
 
     def _without_empty_sources(self, stage: Stage) -> Stage:
         empty = [source for source, weight in enumerate(stage.weights) if weight and source not in self.sources]
         weights = tuple(0 if source in empty else weight for source, weight in enumerate(stage.weights))
         if not any(weights):
-            raise DataError(f"No row is left to draw of source {listing(empty)}. Keep some, or change the weights.")
+            raise DataError(f"No row is left to draw from row {stage.start} on. Keep some, or change the weights.")
         if empty:
             warnings.warn(f"No row is left to draw of source {listing(empty)}; the others fill in.", stacklevel=1)
         return Stage(stage.start, weights)
@@ -132,6 +149,10 @@ class _MixedOrder(Order):
     def name(self) -> OrderName:
         sources = ", ".join(str(order.name) for order in self.sources.values())
         return OrderName(f"mixture of {self.size} rows an epoch ({sources})")
+
+    @property
+    def telling_epochs(self) -> list[int]:
+        return sorted({epoch for start, _ in self.stages for epoch in (start // self.size, -(-start // self.size))})
 
     def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         draws = epoch * self.size + positions

@@ -1,5 +1,6 @@
 """What a dataset says of its rows, from which its order follows."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
@@ -29,8 +30,11 @@ class Draws(Protocol):
     def among(self, rows: np.ndarray) -> "Draws":
         """The same rule over a dataset that consists of `rows`, which ascend."""
 
+    def chances(self) -> np.ndarray:
+        """How often each row is drawn, in any unit."""
+
     def weighed(self, weights: "RowWeights") -> "Draws":
-        """This rule with further weights."""
+        """This rule with each row's chance multiplied by its weight."""
 
     def stand_in(self, row: int, chance: float, allowed: np.ndarray | None) -> int:
         """The row that `chance`, from 0 to 1, picks in place of `row`. `allowed` masks those that may be picked."""
@@ -83,6 +87,11 @@ class Plan:
     @property
     def has_rows_to_draw(self) -> bool:
         return self.size > 0 and (self.draws is None or self.draws.has_rows_to_draw)
+
+    def chances(self) -> np.ndarray:
+        """Each row's share of the draws."""
+        chances = np.ones(self.size) if self.draws is None else self.draws.chances()
+        return chances / (math.fsum(chances) or 1)
 
     def order(self, request: OrderRequest) -> Order:
         if request.each_once and not self.sees_each_once:

@@ -60,6 +60,13 @@ def _counts(draws: int, weights: Sequence[float]) -> list[int]:
     return _counts(left, weights[:half]) + _counts(draws - left, weights[half:])
 
 
+def draws_by_source(draws: int, stages: Sequence[Stage]) -> list[int]:
+    """How many of the first `draws` each source has."""
+    ends = [min(draws, stage.start) for stage in stages[1:]] + [draws]
+    counts = [_counts(max(0, end - stage.start), stage.weights) for stage, end in zip(stages, ends)]
+    return list(map(sum, zip(*counts)))
+
+
 def assign(draws: np.ndarray, stages: Sequence[Stage]) -> tuple[np.ndarray, np.ndarray]:
     """Like `deal`, through stages of different weights."""
     sources, earlier = np.empty((2, len(draws)), np.int64)

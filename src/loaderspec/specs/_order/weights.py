@@ -23,7 +23,8 @@ _GOLDEN_STEP = 0.6180339887498949
 
 
 def with_weights(plan: Plan, weights: RowWeights) -> Plan:
-    return replace(plan, draws=Weighted(weights) if plan.draws is None else plan.draws.weighed(weights))
+    draws = Weighted(weights) if plan.draws is None else plan.draws.weighed(weights)
+    return replace(plan, draws=draws, epoch_rows=None if plan.epoch_size == plan.size else plan.epoch_size)
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,9 @@ class Weighted:
 
     def among(self, rows: np.ndarray) -> Draws:
         return Weighted(self.rows.take(rows))
+
+    def chances(self) -> np.ndarray:
+        return self.rows.balanced()
 
     def weighed(self, weights: RowWeights) -> Draws:
         return Weighted(weights._replace(weights=weights.weights * self.rows.balanced()))

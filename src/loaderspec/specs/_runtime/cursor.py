@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Batch
-from loaderspec.specs._contract import DataloaderSpec, Fingerprint, Reader, Step, fingerprint_of, reader_of
+from loaderspec.specs._contract import DataloaderSpec, Fingerprint, Reader, Step, fingerprint_of
 from loaderspec.specs._runtime.indexed import IndexedSource
 from loaderspec.specs._runtime.passes import Pass, report_bad_rows
 from loaderspec.specs._runtime.ranks import find_rank
@@ -102,19 +102,17 @@ class Cursor:
     def is_stream(self) -> bool:
         return isinstance(self.spec.dataset, IterableDataset)
 
-    @cached_property
+    @property
     def reader(self) -> Reader | None:
         """None for a stream."""
-        return None if self.is_stream else reader_of(self.spec.dataset, self.spec.collate_fn)
+        return source.reader if isinstance(source := self.source, IndexedSource) else None
 
     @property
     def source(self) -> Source:
-        """Made anew whenever the settings have changed."""
+        """Made anew whenever the spec or the settings have changed."""
         settings = self._settings()
-        if self._source is None or self._source.settings != settings:
-            spec, reader = self.spec, self.reader
-            self._source = StreamSource(spec, settings) if reader is None else IndexedSource(spec, reader, settings)
-            self._primed = None
+        if self._source is None or self._source.settings != settings or self._source.spec is not self.spec:
+            self._source, self._primed = (StreamSource if self.is_stream else IndexedSource)(self.spec, settings), None
         return self._source
 
     def _settings(self) -> Settings:

@@ -8,7 +8,7 @@ import numpy as np
 
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Batch
-from loaderspec.specs._contract import DataloaderSpec, Reader, Step, StepReader, Traits, finish, plan_of
+from loaderspec.specs._contract import DataloaderSpec, Step, StepReader, Traits, finish, plan_of, reader_of
 from loaderspec.specs._order import OrderName, Share
 from loaderspec.specs._runtime.device import pin
 from loaderspec.specs._runtime.ranks import share_of
@@ -21,10 +21,10 @@ _STEPS_PLANNED_AT_ONCE = 256
 
 
 class IndexedSource:
-    def __init__(self, spec: DataloaderSpec, reader: Reader, settings: Settings) -> None:
-        self.spec, self.reader, self.settings = spec, reader, settings
-        self.order = plan_of(reader.dataset).order(settings.order_request(spec))
-        self._read = StepReader(reader, settings.replace_bad_rows)
+    def __init__(self, spec: DataloaderSpec, settings: Settings) -> None:
+        self.spec, self.reader, self.settings = spec, reader_of(spec.dataset, spec.collate_fn), settings
+        self.order = plan_of(self.reader.dataset).order(settings.order_request(spec))
+        self._read = StepReader(self.reader, settings.replace_bad_rows)
         self._workers: Workers | None = None
         if self.order.size == 0:
             raise DataError("The dataset has 0 rows, so there is no batch to load. Check its path and filters.")

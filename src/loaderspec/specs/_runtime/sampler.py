@@ -21,8 +21,10 @@ class LoaderSampler(DistributedSampler[int]):
             return getattr(self._cursor, name)
         if name in ("shuffle", "drop_last"):
             return getattr(self._cursor.spec, name)
-        if name in ("rank", "num_replicas"):
-            return self._cursor.ranks[name == "num_replicas"]
+        if name == "rank":
+            return self._cursor.ranks[0]
+        if name == "num_replicas":
+            return self._cursor.ranks[1]
         if name == "dataset":
             return () if self._cursor.is_stream else self._cursor.spec.dataset
         if name == "total_size":

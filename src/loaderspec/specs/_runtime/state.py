@@ -47,8 +47,8 @@ def read_state(state: Mapping[str, Any], source: Source, fingerprint: Fingerprin
         return position._replace(stream_state=None)
     if is_reordered:
         warnings.warn(
-            "This state was saved by release 0.1, which ignored the weights and num_samples of a nested spec. They "
-            f"now apply, so the order has changed. {going_on}: rows of this epoch may be lost or repeated.",
+            "This state was saved by release 0.1, which ignored a nested spec's weights, num_samples or set_epoch. "
+            f"They now apply, so the order has changed. {going_on}: rows of this epoch may be lost or repeated.",
             stacklevel=4,
         )
     return position

@@ -1,5 +1,6 @@
 """Batches of a stream, with all ranks ending together."""
 
+import copy
 import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
@@ -36,6 +37,8 @@ class StreamSource:
         self.stream = Stream.of(spec.dataset)
         self.buffer = self.stream.shuffle_buffer if spec.shuffle else 1
         self.batch_size = settings.batch_size
+        # For `probe`: reading a stream that has a state would move it under a pass.
+        self._first_batch: Batch | None = None
         if settings.replace_bad_rows:
             raise DataError("max_bad_rows cannot replace a stream's rows. Skip them inside the stream instead.")
         if self.stream.sharded and self.batch_size < settings.world_size:
@@ -77,10 +80,13 @@ class StreamSource:
         return min(step * self.batch_size, self.stream.size or step * self.batch_size)
 
     def probe(self) -> tuple[Step, Batch]:
-        if self.stream.source is iter(self.stream):
+        if isinstance(self.stream.source, Iterator):
             raise DataError("A schema would use up rows of this iterator. Pass the function that makes it.")
+        step = Step(self.settings.seed, 0, 0, 0, 0, 0)
+        if self._first_batch is not None:
+            return step, copy.deepcopy(self._first_batch)
         with closing(self._takes(0, 0, None)) as takes:
-            return Step(self.settings.seed, 0, 0, 0, 0, 0), next(takes)[1]
+            return step, next(takes)[1]
 
     def _takes(self, epoch: int, start: int, bookmark: Any) -> Generator[tuple[_Take, Batch], None, None]:
         """Read and collate, in this process or in a worker."""
@@ -146,6 +152,8 @@ class StreamSource:
                 opening = next(steps, None)
                 if opening is None and position.rows == 0:
                     raise self._too_short(f"ran out in epoch {position.epoch}")
+                if opening is not None and self._first_batch is None and self.stream.has_state:
+                    self._first_batch = copy.deepcopy(opening[1])
                 length = self.steps
                 for step, batch in chain([opening] if opening else [], steps):
                     if not settings.skips.has(step.epoch, step.start // self.batch_size, length):
