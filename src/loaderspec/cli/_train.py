@@ -20,6 +20,7 @@ def train(processes: int, file: str, overrides: tuple[str, ...]) -> None:
     from loaderspec.config import load_config, read_config
 
     die_with_launcher()
+    show_warnings_plainly()
     if processes == 1:
         _run(load_config(file, overrides))
     elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -59,7 +60,6 @@ def _quieten() -> None:
     """Composer's warnings about things that the plugin takes care of."""
     for message in r"\s*The current world size", "No batches were trained", "Cannot split":
         warnings.filterwarnings("ignore", message)
-    show_warnings_plainly()
 
 
 def _say(line: str) -> None:
