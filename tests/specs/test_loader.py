@@ -242,7 +242,8 @@ def test_resources_stay_flat_over_200_epochs(workers):
 def test_imports_stay_light_and_the_datasets_link_hides_nothing():
     code = (
         "import sys, loaderspec; assert 'torch' not in sys.modules\n"
-        "from loaderspec.datasets import hdf5, tokens, translation; assert 'composer' not in sys.modules\n"
+        "from loaderspec.datasets import hdf5, tokens; assert 'pandas' not in sys.modules\n"
+        "from loaderspec.datasets import split, translation; assert 'composer' not in sys.modules\n"
         "import datasets; datasets.load_dataset"
     )
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

@@ -17,7 +17,7 @@ from loaderspec._storage import File, Folder, cache_key, cached, read_json
 _VERSION = 1
 _ROW_GROUP = 1 << 16
 # Nulls in a column of numbers. In a column of text they are words.
-_NULLS = pa.array(["", "na", "n/a", "#n/a", "null", "none", "nan"])
+_NULLS = ["", "na", "n/a", "#n/a", "null", "none", "nan"]
 # A leading zero marks a code, such as a postcode, which a number would change.
 _WHOLE = r"[-+]?(0|[1-9]\d*)"
 _PATTERNS = {
@@ -77,7 +77,7 @@ class _Guess:
 
 
 def _present(cells: pa.Array) -> pa.Array:
-    return pc.if_else(pc.is_in(pc.utf8_lower(cells), _NULLS), None, cells)
+    return pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(_NULLS)), None, cells)
 
 
 def _casts(cells: pa.Array, integer: pa.DataType) -> bool:

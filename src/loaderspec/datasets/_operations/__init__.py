@@ -1,7 +1,7 @@
 """What the operations on specs share: their sources and fields, a value for every row, and mixing streams."""
 
 from loaderspec.datasets._operations.mixed_stream import MixedStream
-from loaderspec.datasets._operations.values import Selector, as_array, row_classes, row_values
+from loaderspec.datasets._operations.values import as_array, row_classes, row_values
 from loaderspec.datasets._operations.wrapping import (
     check_specs,
     common_field,
@@ -13,7 +13,6 @@ from loaderspec.datasets._operations.wrapping import (
 
 __all__ = [
     "MixedStream",
-    "Selector",
     "as_array",
     "check_specs",
     "common_field",

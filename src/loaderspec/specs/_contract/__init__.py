@@ -13,7 +13,7 @@ from loaderspec.specs._contract.fingerprint import (
     spread,
     without_options,
 )
-from loaderspec.specs._contract.options import compared_on_resume, describe
+from loaderspec.specs._contract.options import compared_on_resume
 from loaderspec.specs._contract.own_dataset import OwnDataset, UnreadableRowError, describe_fault
 from loaderspec.specs._contract.reading import Reader, Step, StepReader
 from loaderspec.specs._contract.seeding import (
@@ -66,7 +66,6 @@ __all__ = [
     "check_agree",
     "checked_lengths",
     "compared_on_resume",
-    "describe",
     "describe_fault",
     "digest",
     "draw_item_key",
