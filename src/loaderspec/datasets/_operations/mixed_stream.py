@@ -20,9 +20,9 @@ from loaderspec.specs._contract import (
     View,
     check_agree,
     draw_item_key,
-    fingerprint_of,
     merged,
     plan_of,
+    source_fingerprints,
 )
 from loaderspec.specs._order import OrderRequest, Plan, Rows, assign
 
@@ -54,8 +54,7 @@ class MixedStream(Stream):
         return replace(merged([part.traits for part in self.parts]), is_endless=True)
 
     def fingerprint(self) -> dict[str, Any]:
-        sources = {f"source {index}": fingerprint_of(dataset) for index, dataset in enumerate(self.datasets)}
-        return {**sources, "weights": self.stages}
+        return {**source_fingerprints(self.datasets), "weights": self.stages}
 
     def __iter__(self) -> Iterator[Sample]:
         # The Loader has just seeded torch by its seed and the epoch.

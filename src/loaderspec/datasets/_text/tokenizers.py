@@ -35,9 +35,14 @@ def read_vocabulary(path: Location) -> tuple[dict[str, int], int]:
     return {token: index for index, token in enumerate(tokens)}, len(tokens)
 
 
+def _tokens_by_id(ids: Mapping[str, int]) -> dict[int, str]:
+    """Of tokens that share an id, the first."""
+    return {index: token for token, index in reversed(list(ids.items()))}
+
+
 def vocabulary_meanings(ids: Mapping[str, int]) -> dict[str, Any]:
     """What each id stands for, as `Traits.meanings` gives it."""
-    tokens = {index: token for token, index in reversed(list(ids.items()))}
+    tokens = _tokens_by_id(ids)
     return {"kind of token": "pieces", "vocabulary": tuple(map(tokens.get, range(max(tokens, default=-1) + 1)))}
 
 
@@ -112,7 +117,7 @@ class Encoder:
 
     @cached_property
     def _tokens(self) -> dict[int, str]:
-        return {index: token for token, index in reversed(self.vocabulary.items())}
+        return _tokens_by_id(self.vocabulary)
 
     def meanings(self) -> dict[str, Any]:
         return vocabulary_meanings(self.vocabulary)

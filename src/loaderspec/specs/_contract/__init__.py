@@ -10,6 +10,7 @@ from loaderspec.specs._contract.fingerprint import (
     changes,
     digest,
     fingerprint_of,
+    source_fingerprints,
     spread,
     without_options,
 )
@@ -79,6 +80,7 @@ __all__ = [
     "save_generators",
     "seed_all",
     "seed_host",
+    "source_fingerprints",
     "spread",
     "to_json",
     "traits_of",

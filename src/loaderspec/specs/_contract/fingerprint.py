@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -47,11 +47,15 @@ def fingerprint_of(dataset: Any) -> Fingerprint:
         facts["content"] = digest([spread(dataset.indices), without_options(as_saved(inner))])
         facts[OPTIONS] = _all_options(inner)
     elif isinstance(dataset, ConcatDataset):
-        parts = Fingerprint({f"source {index}": fingerprint_of(part) for index, part in enumerate(dataset.datasets)})
+        parts = source_fingerprints(dataset.datasets)
         facts["content"], facts[OPTIONS] = digest(without_options(as_saved([*parts.values()]))), _all_options(parts)
     elif type(dataset) in (list, tuple, range) or isinstance(dataset, ARRAYS):
         facts["content"] = digest(spread(dataset))
     return facts
+
+
+def source_fingerprints(datasets: Iterable[Any]) -> Fingerprint:
+    return Fingerprint({f"source {index}": fingerprint_of(dataset) for index, dataset in enumerate(datasets)})
 
 
 def stated_facts(dataset: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch.utils.data import default_collate
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Batch, Sample, join_batches, offsets_of
 from loaderspec.specs._contract.dataset import BatchDataset
-from loaderspec.specs._contract.fingerprint import CHOICE_OF_ROWS, digest, fingerprint_of
+from loaderspec.specs._contract.fingerprint import CHOICE_OF_ROWS, digest, source_fingerprints
 from loaderspec.specs._contract.own_dataset import OwnDataset
 from loaderspec.specs._contract.reading import Reader
 from loaderspec.specs._contract.seeding import seed_host
@@ -119,5 +119,5 @@ class View(BatchDataset):
     def fingerprint(self) -> dict[str, Any]:
         datasets = [source.dataset for source in self.sources]
         given = [dataset.dataset if isinstance(dataset, OwnDataset) else dataset for dataset in datasets]
-        facts: dict[str, Any] = {f"source {index}": fingerprint_of(dataset) for index, dataset in enumerate(given)}
+        facts = source_fingerprints(given)
         return facts if self.kept is None else {**facts, CHOICE_OF_ROWS: digest(self.kept)}

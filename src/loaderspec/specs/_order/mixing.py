@@ -104,8 +104,7 @@ class Mixed:
         if weights.classes is not None:
             if len(self.schedule) > 1:
                 warnings.warn("Classes are balanced over a mixture's stages together, not in each.", stacklevel=1)
-            totals = np.bincount(weights.classes, factors * self.chances())[weights.classes]
-            factors = np.divide(factors, totals, out=np.zeros(len(totals)), where=totals > 0)
+            factors = weights.balanced(self.chances())
         each = list(zip(self.parts, np.split(factors, self.bounds[1:-1])))
         means = [math.fsum(part.chances() * own) for part, own in each]
         return replace(

@@ -49,10 +49,11 @@ class RowWeights(NamedTuple):
     def take(self, rows: np.ndarray | slice) -> "RowWeights":
         return RowWeights(self.weights[rows], None if self.classes is None else self.classes[rows])
 
-    def balanced(self) -> np.ndarray:
+    def balanced(self, chances: np.ndarray | int = 1) -> np.ndarray:
+        """The weights that give all classes the same total, if the rows are already drawn with these `chances`."""
         if self.classes is None:
             return self.weights
-        totals = np.bincount(self.classes, self.weights)[self.classes]
+        totals = np.bincount(self.classes, self.weights * chances)[self.classes]
         return np.divide(self.weights, totals, out=np.zeros(len(totals)), where=totals > 0)
 
 

@@ -131,7 +131,7 @@ class Cursor:
             replace_bad_rows=self.max_bad_rows > 0,
             pin_memory=(self.pin_memory or is_driven or on_cuda) and torch.cuda.is_available(),
             skips=self.skips,
-            ranks_are_live=is_driven or self.ranks == find_rank(None, None),
+            ranks_are_live=is_driven or (rank, world_size) == find_rank(None, None),
         )
 
     # Where it is.
