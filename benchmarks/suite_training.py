@@ -7,6 +7,8 @@ import time
 
 from harness import table, torch_loader
 
+TRAINERS = "loaderspec, bit_exact", "loaderspec", "stock Composer"
+
 
 def prepare(folder):
     from suite_images import write_cifar
@@ -60,21 +62,22 @@ def quickstart_trainer(stock, *overrides):
     if not stock:
         return Trainer(**arguments)
     dataset, size = arguments["train_dataloader"].dataset, arguments.pop("global_train_batch_size")
+    del arguments["bit_exact"]
     sampler = composer.utils.dist.get_sampler(dataset, shuffle=True, drop_last=True)
     loader = torch.utils.data.DataLoader(dataset, size // sampler.num_replicas, sampler=sampler, drop_last=True)
     return composer.Trainer(**{**arguments, "train_dataloader": loader})
 
 
-@table("The whole quickstart on 1 and 2 ranks", settings=[{"stock": False}, {"stock": True}])
-def one_seed_one_run(folder, stock):
+@table("The whole quickstart on 1 and 2 ranks", settings=[{"kind": kind} for kind in TRAINERS])
+def one_seed_one_run(folder, kind):
     import composer
 
     def run():
-        trainer, losses = quickstart_trainer(stock), []
+        trainer, losses = quickstart_trainer(kind == "stock Composer", f"bit_exact={'bit_exact' in kind}"), []
 
         class Recorder(composer.Callback):
             def batch_end(self, state, logger):
-                losses.append(round(state.total_loss_dict["loss/train/total"], 4))
+                losses.append(state.total_loss_dict["loss/train/total"])
 
         trainer.state.callbacks.append(Recorder())
         trainer.fit()
@@ -82,10 +85,10 @@ def one_seed_one_run(folder, stock):
 
     (one, first), (two, second) = on_ranks(1, run), on_ranks(2, run)
     return {
-        "Trainer": "stock Composer" if stock else "loaderspec",
-        "Largest loss difference": f"{max(abs(a - b) for a, b in zip(one, two)):.4f}",
+        "Trainer": kind,
+        "Largest loss difference": f"{max(abs(a - b) for a, b in zip(one, two)):.1e}",
         "Largest weight difference": f"{max(abs(a - b).max() for a, b in zip(first, second)):.1e}",
-        "_losses": {"1 rank": one, "2 ranks": two},
+        "_losses": {"1 rank": [round(loss, 4) for loss in one], "2 ranks": [round(loss, 4) for loss in two]},
     }
 
 
@@ -150,7 +153,11 @@ def end_to_end(folder, loading_matters):
     if loading_matters:
         trainers, turns, steps = [cifar_trainer(folder, workers) for workers in (None, 0, 2)], 3, 30
     else:
-        trainers, turns, steps = [quickstart_trainer(stock, "scheduler=null") for stock in (False, True)], 40, 8
+        trainers, turns, steps = (
+            [quickstart_trainer(stock, "scheduler=null", "bit_exact=false") for stock in (False, True)],
+            40,
+            8,
+        )
     rates = [[] for _ in trainers]
     for trainer in trainers:
         trainer.state.callbacks.append(Clock())

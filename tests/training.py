@@ -84,8 +84,8 @@ def weights_of(model):
 
 def trainer_for(model, lr=0.1, momentum=0.9, trainer=Trainer, **options):
     optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=momentum)
-    options = {"seed": 3, "progress_bar": False, "run_name": "run", "device": "cpu", **options}
-    return trainer(model=model, optimizers=optimizer, **options)
+    defaults = {"optimizers": optimizer, "seed": 3, "progress_bar": False, "run_name": "run", "device": "cpu"}
+    return trainer(model=model, **{**defaults, **options})
 
 
 def train(model=None, data=None, **options):

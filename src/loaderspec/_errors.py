@@ -1,9 +1,19 @@
 """Errors whose message is the whole story, and helpers that word them."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+import errno
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module, metadata
 from typing import Any
+
+_DISK_REMEDIES = {
+    errno.ENOSPC: "Free some space",
+    errno.EDQUOT: "Free some space or raise your quota",
+    errno.EFBIG: "Raise the limit on a file's size",
+    errno.EROFS: "Mount it for writing",
+}
 
 
 class DataError(ValueError):
@@ -12,6 +22,37 @@ class DataError(ValueError):
 
 class MissingFileError(DataError, FileNotFoundError):
     """A path leads to no data."""
+
+
+class WriteError(DataError, OSError):
+    """The disk would not take a file."""
+
+
+def disk_fault(error: BaseException | None) -> OSError | None:
+    """The refusal of a write that led to `error`: libraries often raise something else on top of it."""
+    while error is not None and not isinstance(error, WriteError):
+        if isinstance(error, OSError) and error.errno in _DISK_REMEDIES:
+            return error
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def cannot_write(path: object, fault: OSError) -> WriteError:
+    code = fault.errno or 0
+    error = WriteError(f"Cannot write {path}: {os.strerror(code)}. {_DISK_REMEDIES[code]}, or choose another place.")
+    error.errno = code
+    return error
+
+
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    """Names `path` if the disk refuses a write within the block."""
+    try:
+        yield
+    except Exception as error:
+        if (fault := disk_fault(error)) is None:
+            raise
+        raise cannot_write(path, fault) from error
 
 
 def suggest(name: object, known: Iterable[object], most: int = 30) -> str:

@@ -144,7 +144,9 @@ def test_two_machines_on_loopback_resume_and_match_one_rank(tmp_path, one_rank_w
     assert largest_difference(one_rank_weights, weights_in(tmp_path)) < 1e-5
 
 
-def test_a_short_soak_ends_on_the_unbroken_runs_weights():
-    result = subprocess.run([sys.executable, ROOT / "scripts/soak.py", "--kills", "8"], capture_output=True, text=True)
+@pytest.mark.parametrize("options", ["--kills 6 --ranks 3 --seed 5", "--kills 2 --ranks 2 --seed 4 --launcher"])
+def test_a_short_soak_ends_on_the_unbroken_runs_hash(options):
+    command = [sys.executable, ROOT / "scripts/soak.py", *options.split()]
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "8 kills" in result.stdout
+    assert re.search(r"ranks: \{1: \d, 2: .* Resumed from [1-9].* Unbroken: (\w+). Killed: \1", result.stdout)

@@ -10,7 +10,7 @@ from pathlib import Path
 import platformdirs
 from filelock import FileLock
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, writing
 from loaderspec._storage.file import Folder
 
 
@@ -30,9 +30,10 @@ def cached(kind: str, key: object, build: Callable[[Folder], None]) -> Folder:
     try:
         if not folder.is_dir():
             shutil.rmtree(unfinished, ignore_errors=True)
-            unfinished.mkdir()
-            build(Folder(unfinished))
-            unfinished.rename(folder)
+            with writing(f"{folder} (in the cache, which LOADERSPEC_CACHE moves)"):
+                unfinished.mkdir()
+                build(Folder(unfinished))
+                unfinished.rename(folder)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)
         lock.release()

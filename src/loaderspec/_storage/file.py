@@ -12,7 +12,7 @@ from typing import IO, Self
 import numpy as np
 import pyarrow
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, writing
 
 Location = str | os.PathLike[str]
 
@@ -131,15 +131,16 @@ class File(_Entry):
     @contextmanager
     def written_atomically(self) -> Iterator["File"]:
         """A temporary file that replaces this one only if the block succeeds."""
-        self._path.parent.mkdir(parents=True, exist_ok=True)
         temporary = self._path.with_name(f".{self.name}.{os.getpid()}.unfinished")
-        try:
-            yield File(temporary)
-            with temporary.open("rb") as written:
-                os.fsync(written.fileno())
-            temporary.replace(self._path)
-        finally:
-            temporary.unlink(missing_ok=True)
+        with writing(self):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                yield File(temporary)
+                with temporary.open("rb") as written:
+                    os.fsync(written.fileno())
+                temporary.replace(self._path)
+            finally:
+                temporary.unlink(missing_ok=True)
 
 
 class Folder(_Entry):

@@ -7,24 +7,32 @@ from composer.loggers import Logger
 
 from loaderspec._errors import DataError
 from loaderspec.callbacks._plugin import (
+    Bookmark,
+    InterruptHold,
     LoaderData,
     MetricGuard,
+    SchedulerWatch,
     Scoring,
-    check_bad_rows,
+    Template,
+    boxed,
     check_ranks_agree,
     check_step_numbers,
     cut_epoch_steps,
     finite_loss,
     hand_back,
     is_past_the_cut,
+    load_unused_parameters_too,
     pass_skipped_steps,
+    sam_optimizer,
+    save_optimizer_beneath,
     take_over,
+    unboxed,
     without_rows,
 )
 from loaderspec.specs import Loader
 from loaderspec.specs._contract import seed_all
 from loaderspec.specs._order import make_key
-from loaderspec.specs._runtime import Cursor, cursor_of
+from loaderspec.specs._runtime import Cursor, Position, cursor_of
 
 
 class SpecCallback(Callback):
@@ -38,31 +46,59 @@ class SpecCallback(Callback):
         self._strict = strict_resume
         self._train: LoaderData | None = None
         self._saved: dict[str, Any] | None = None
+        self._bookmark: Bookmark | None = None
         self._idle_metrics: Any = None
-        self._scoring, self._guard = Scoring(), MetricGuard()
+        self._scoring, self._guard, self._interrupts = Scoring(), MetricGuard(), InterruptHold()
+        self._is_sharded = False
+        self._template: Template | None = None
+        self._sam: Any = None
+        self._sam_steps: int | None = None
 
     @property
     def _cursor(self) -> Cursor | None:
         """The training Loader's."""
         return None if self._train is None else cursor_of(self._train.dataloader)
 
+    @property
+    def _before_unfinished_step(self) -> Position | None:
+        """During a step, or after an interrupt in one, the cursor is a batch ahead of the clock."""
+        if self._train is None or self._bookmark is None:
+            return None
+        is_unfinished = self._bookmark.is_unfinished(cursor_of(self._train.dataloader), self._train.state)
+        return self._bookmark.position if is_unfinished else None
+
     def state_dict(self) -> dict[str, Any]:
+        if self._template is not None:
+            return dict(self._template)
+        state: dict[str, Any] = {"train": self._saved}
         if self._saved is None and self._cursor is not None:
-            return {"train": self._cursor.state_dict()}
-        return {"train": self._saved}
+            state["train"] = self._cursor.state_dict(self._before_unfinished_step)
+        if self._sam is not None:
+            state["sam_steps"] = self._sam.global_step
+        return boxed(state) if self._is_sharded else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        # Kept until `fit`, which may bring another loader.
-        self._saved = state.get("train")
+        self._template = state if isinstance(state, Template) else None
+        if self._template is None:
+            # Kept until `fit`, which may bring another loader.
+            self._saved, self._sam_steps = unboxed(state).get("train"), unboxed(state).get("sam_steps")
 
     def init(self, state: State, logger: Logger) -> None:
         if sum(isinstance(callback, SpecCallback) for callback in state.callbacks) > 1:
             raise DataError("Two SpecCallbacks would overwrite each other's state. One serves all loaders.")
 
     def before_load(self, state: State, logger: Logger) -> None:
-        # Composer would call a dataset's own state_dict with arguments that only Mosaic Streaming takes.
-        if isinstance(state.train_dataloader, Loader) and "dataset_state" in state.serialized_attributes:
-            state.serialized_attributes.remove("dataset_state")
+        self._is_sharded = state.fsdp_sharded_state_dict_enabled
+        load_unused_parameters_too(state)
+        # Without a dataloader there is nothing to load it into, yet a sharded load would insist on it.
+        _keep_dataset_state(state, state.train_dataloader is not None)
+
+    def after_load(self, state: State, logger: Logger) -> None:
+        self._template = None
+        _keep_dataset_state(state, True)
+        if (sam := sam_optimizer(state)) is not None:
+            self._sam, sam.global_step = sam, self._sam_steps or 0
+            save_optimizer_beneath(sam, state)
 
     def _attach(self, state: State) -> LoaderData | None:
         if not isinstance(state.dataloader, Loader):
@@ -77,20 +113,27 @@ class SpecCallback(Callback):
         self._train = self._attach(state)
         ours = [evaluator.label for evaluator in state.evaluators if isinstance(evaluator.dataloader, LoaderData)]
         state.dataset_resumption.setdefault("eval", {}).update(dict.fromkeys(ours, True))
-        if (cursor := self._cursor) is None:
+        if self._train is None:
             return
-        self.before_load(state, logger)
+        cursor, self._schedulers = cursor_of(self._train.dataloader), SchedulerWatch(state)
+        _keep_dataset_state(state, False)
         state.dataset_resumption["train"] = True
         # Algorithms have just edited the dataset's transform, of which running workers hold an old copy.
         cursor.release()
-        take_over(cursor, state)
+        take_over(cursor, state, state.device_train_microbatch_size if self._train.is_bit_exact else None)
         if cursor.skips.ranges:
             cursor.skips = cursor.skips._replace(epoch_steps=cut_epoch_steps(cursor, state))
         self._resume(cursor, state)
         check_ranks_agree(cursor)
         check_step_numbers(cursor, state)
         if int(state.timestamp.batch_in_epoch):
-            pass_skipped_steps(cursor, state)
+            self._pass_skipped_steps(state)
+
+    def _pass_skipped_steps(self, state: State) -> None:
+        if self._train is not None:
+            told = self._train.steps_schedulers_by_batch
+            steps_schedulers = self._schedulers.steps_by_batch if told is None else told
+            pass_skipped_steps(cursor_of(self._train.dataloader), state, steps_schedulers)
 
     def _resume(self, cursor: Cursor, state: State) -> None:
         if self._saved is not None and int(state.timestamp.batch):
@@ -107,20 +150,21 @@ class SpecCallback(Callback):
         if (cursor := self._cursor) is not None:
             cursor.seek(int(state.timestamp.epoch), 0)
             seed_all(make_key("epoch start", state.rank_zero_seed, int(state.timestamp.epoch)))
-            pass_skipped_steps(cursor, state)
+            self._pass_skipped_steps(state)
 
     def before_dataloader(self, state: State, logger: Logger) -> None:
-        """End the pass where Composer would not: it restarts its count on resume, and knows of no skipped steps."""
-        cursor = self._cursor
-        if cursor is not None and (state.timestamp >= state.max_duration or is_past_the_cut(cursor, state)):
+        if (cursor := self._cursor) is None:
+            return
+        # Composer would not end the pass here: it restarts its count on resume, and knows of no skipped steps.
+        if state.timestamp >= state.max_duration or is_past_the_cut(cursor, state):
             cursor.end_epoch()
-
-    def after_dataloader(self, state: State, logger: Logger) -> None:
-        if (cursor := self._cursor) is not None and cursor.max_bad_rows:
-            logger.log_metrics({"data/bad_rows": check_bad_rows(cursor, state)})
+        self._bookmark = Bookmark.of(cursor, state)
+        self._schedulers.begin_step(state)
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         self._guard.begin_batch()
+        if self._train is not None and self._train.dataloader.max_bad_rows:
+            logger.log_metrics({"data/bad_rows": self._train.bad_rows})
 
     def before_backward(self, state: State, logger: Logger) -> None:
         if self._train is None or (microbatch := self._train.microbatch) is None:
@@ -129,17 +173,20 @@ class SpecCallback(Callback):
             state.loss = finite_loss(state.loss, state.outputs, state.model)
 
     def after_backward(self, state: State, logger: Logger) -> None:
-        if self._train is not None and self._train.is_on_filler:
+        if self._train is not None and self._train.is_uncounted:
             self._guard.note_filler((state.train_metrics or {}).values())
 
     def after_train_batch(self, state: State, logger: Logger) -> None:
         self._guard.end_batch()
         if self._train is not None:
             self._train.seed_model("optimizer")
+            self._interrupts.begin()
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        if (cursor := self._cursor) is not None:
-            pass_skipped_steps(cursor, state)
+        if self._train is not None:
+            self._schedulers.end_step(state)
+            self._pass_skipped_steps(state)
+        self._interrupts.end()
 
     def epoch_end(self, state: State, logger: Logger) -> None:
         if self._idle_metrics is not None:
@@ -159,7 +206,7 @@ class SpecCallback(Callback):
             self._guard.begin_batch(metrics_to_retry=state.eval_metrics[label].values())
 
     def eval_after_forward(self, state: State, logger: Logger) -> None:
-        if self._scoring.data is not None and self._scoring.data.is_on_filler:
+        if self._scoring.data is not None and self._scoring.data.is_uncounted:
             self._guard.note_filler(state.eval_metrics.get(state.dataloader_label, {}).values())
 
     def eval_batch_end(self, state: State, logger: Logger) -> None:
@@ -172,7 +219,7 @@ class SpecCallback(Callback):
         self._scoring.begin(state, self._attach(state), "predict")
 
     def predict_after_forward(self, state: State, logger: Logger) -> None:
-        if self._scoring.data is not None and not self._scoring.data.loader.real_rows:
+        if self._scoring.data is not None and self._scoring.data.is_uncounted:
             state.batch, state.outputs = without_rows(state.batch), without_rows(state.outputs)
 
     def predict_end(self, state: State, logger: Logger) -> None:
@@ -185,9 +232,22 @@ class SpecCallback(Callback):
             self._release()
 
     def _release(self) -> None:
+        """Also after an interrupt, which leaves a step or an evaluation half done."""
+        self._scoring.end()
         self._scoring.release()
-        if self._cursor is not None:
-            hand_back(self._cursor)
+        if (cursor := self._cursor) is not None:
+            if (position := self._before_unfinished_step) is not None:
+                cursor.go_to(position)
+            hand_back(cursor)
+        self._bookmark = None
+        self._interrupts.end()
 
     def close(self, state: State, logger: Logger) -> None:
         self._release()
+
+
+def _keep_dataset_state(state: State, keep: bool) -> None:
+    """Never for a Loader: Composer would call its dataset's state_dict with arguments that only Streaming's takes."""
+    names = [name for name in state.serialized_attributes if name != "dataset_state"]
+    is_kept = keep and not isinstance(state.train_dataloader, Loader)
+    state.serialized_attributes = [*names, "dataset_state"] if is_kept else names

@@ -68,6 +68,8 @@ def _say(line: str) -> None:
 
 
 def _summarise(trainer: Any, steps: int, seconds: float) -> None:
+    from loaderspec.trainer._exact import weights_hash
+
     state = trainer.state
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     _say(
@@ -82,5 +84,6 @@ def _summarise(trainer: Any, steps: int, seconds: float) -> None:
             value: Any = metric.compute() if metric.update_called else None
             if hasattr(value, "numel") and value.numel() == 1:
                 _say(f"  metrics/{label}/{name}: {float(value):.4f}")
-    if trainer.saved_checkpoints:
-        _say(f"  checkpoint: {trainer.saved_checkpoints[-1]}")
+    _say(f"  weights hash: {weights_hash(state)}")
+    if saved := trainer.saved_checkpoints:
+        _say(f"  checkpoint: {os.path.dirname(saved[-1]) if state.fsdp_sharded_state_dict_enabled else saved[-1]}")

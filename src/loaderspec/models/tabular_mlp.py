@@ -29,6 +29,18 @@ def tabular_mlp(
     return _TabularMlp(cardinalities, continuous, task, embedding_dim, hidden, dropout)
 
 
+class _Bags(nn.ModuleList):
+    """Called as one module: FSDP gathers a child's weights only around that child's own `forward`."""
+
+    def forward(self, features: Any, names: Sequence[str]) -> list[torch.Tensor]:
+        return [
+            bag(features[name].long().reshape(len(features[name]), -1))
+            if name in features
+            else bag(features[f"{name}__values"].long(), features[f"{name}__offsets"][:-1])
+            for name, bag in zip(names, self)
+        ]
+
+
 class _TabularMlp(ComposerModel):
     def __init__(
         self,
@@ -41,7 +53,7 @@ class _TabularMlp(ComposerModel):
     ) -> None:
         super().__init__()
         self.categorical, self.continuous, self.is_binary = list(sizes), list(continuous), task == "binary"
-        self.bags = nn.ModuleList(nn.EmbeddingBag(size, width) for size in sizes.values())
+        self.bags = _Bags(nn.EmbeddingBag(size, width) for size in sizes.values())
         for parameter in self.bags.parameters():
             nn.init.normal_(parameter, std=0.05)
         widths = [len(sizes) * width + sum(continuous.values()), *hidden]
@@ -49,12 +61,8 @@ class _TabularMlp(ComposerModel):
         self.mlp = nn.Sequential(*layers, nn.Linear(widths[-1], 1))
 
     def forward(self, batch: Any) -> torch.Tensor:
-        features, parts = batch[0], []
-        for name, bag in zip(self.categorical, self.bags):
-            if name in features:
-                parts.append(bag(features[name].long().reshape(len(features[name]), -1)))
-            else:
-                parts.append(bag(features[f"{name}__values"].long(), features[f"{name}__offsets"][:-1]))
+        features = batch[0]
+        parts = self.bags(features, self.categorical) if self.categorical else []
         for name in self.continuous:
             # A signed logarithm tames counts without needing statistics of the data.
             values = features[name].float().nan_to_num(0).reshape(len(features[name]), -1)

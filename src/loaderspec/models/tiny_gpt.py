@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from loaderspec._errors import DataError
+from loaderspec.models._positions import Positions
 
 __all__ = ["tiny_gpt"]
 
@@ -58,7 +59,7 @@ class _TinyGpt(ComposerModel):
     ) -> None:
         super().__init__()
         self.features = features
-        self.tokens, self.positions = nn.Embedding(vocab_size, width), nn.Embedding(length, width)
+        self.tokens, self.positions = nn.Embedding(vocab_size, width), Positions(length, width)
         for embedding in self.tokens, self.positions:
             nn.init.normal_(embedding.weight, std=0.1)
         self.blocks = nn.Sequential(*(_Block(width, heads, dropout) for _ in range(layers)))
@@ -66,12 +67,12 @@ class _TinyGpt(ComposerModel):
 
     def forward(self, batch: Any) -> torch.Tensor:
         ids = batch["input_ids"]
-        if int(ids.max()) >= self.tokens.num_embeddings or ids.shape[1] > self.positions.num_embeddings:
+        if int(ids.max()) >= self.tokens.num_embeddings or ids.shape[1] > self.positions.length:
             raise DataError(
                 f"The batch has rows of {ids.shape[1]} tokens with ids up to {int(ids.max())}, which do not fit "
-                f"max_seq_len={self.positions.num_embeddings} and vocab_size={self.tokens.num_embeddings}. Raise them."
+                f"max_seq_len={self.positions.length} and vocab_size={self.tokens.num_embeddings}. Raise them."
             )
-        return self.head(self.blocks(self.tokens(ids) + self.positions.weight[: ids.shape[1]]))
+        return self.head(self.blocks(self.positions(self.tokens(ids))))
 
     def _targets(self, batch: Any) -> torch.Tensor:
         labels = batch["labels"]

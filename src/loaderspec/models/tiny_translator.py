@@ -7,6 +7,8 @@ from composer.metrics import LanguageCrossEntropy
 from composer.models import ComposerModel
 from torch import nn
 
+from loaderspec.models._positions import Positions
+
 __all__ = ["tiny_translator"]
 
 
@@ -31,17 +33,16 @@ class _Translator(ComposerModel):
     def __init__(self, transformer: nn.Transformer, source_size: int, target_size: int, length: int, pad: int) -> None:
         super().__init__()
         self.transformer, self.pad, width = transformer, pad, transformer.d_model
-        self.source, self.target, self.positions = (
-            nn.Embedding(size, width) for size in (source_size, target_size, length)
-        )
+        self.source, self.target = nn.Embedding(source_size, width), nn.Embedding(target_size, width)
+        self.positions = Positions(length, width)
         self.head = nn.Linear(width, target_size)
 
     def forward(self, batch: Any) -> torch.Tensor:
         source, target = batch[0], batch[1][:, :-1]
         future = torch.ones(target.shape[1], target.shape[1], dtype=torch.bool, device=target.device).triu(1)
         hidden = self.transformer(
-            self.source(source) + self.positions.weight[: source.shape[1]],
-            self.target(target) + self.positions.weight[: target.shape[1]],
+            self.positions(self.source(source)),
+            self.positions(self.target(target)),
             tgt_mask=future,
             src_key_padding_mask=source == self.pad,
             memory_key_padding_mask=source == self.pad,

@@ -5,20 +5,20 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import composer
-from composer.core import Evaluator
-from composer.utils import dist, ensure_tuple, format_name_with_dist
+from composer.core import Evaluator, TimeUnit
+from composer.utils import dist, ensure_tuple
 
 from loaderspec._errors import DataError
 from loaderspec.callbacks import SpecCallback
-from loaderspec.callbacks._plugin import LoaderData
+from loaderspec.callbacks._plugin import LoaderData, ranks_per_batch
 from loaderspec.specs import DataloaderSpec, Loader
 from loaderspec.specs._runtime import cursor_of
-from loaderspec.trainer._checkpoints import with_safe_saver
+from loaderspec.trainer._checkpoints import SurvivingTrainer
 from loaderspec.trainer._dataspec import to_dataspec
+from loaderspec.trainer._exact import ExactTrainer
 
 
-class Trainer(composer.Trainer):
+class Trainer(ExactTrainer, SurvivingTrainer):
     """`composer.Trainer`, with a spec or a Loader wherever it takes a dataloader. Other arguments are Composer's.
 
     Args:
@@ -30,6 +30,7 @@ class Trainer(composer.Trainer):
         num_workers, prefetch_factor, max_bad_rows, skip_steps: See `Loader`. Evaluation never replaces a row.
         strict_resume: Refuse a checkpoint that was saved on other data.
         accumulate_train_batch_on_tokens: Defaults to whether the training data counts its loss tokens.
+        bit_exact: Give the same bits on any number of ranks. It needs a `device_train_microbatch_size`.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class Trainer(composer.Trainer):
         skip_steps: Sequence[int | str] = (),
         strict_resume: bool = True,
         accumulate_train_batch_on_tokens: bool | None = None,
+        bit_exact: bool = False,
         **composer_kwargs: Any,
     ) -> None:
         # torchrun names the machine's rank differently, and Composer's resume needs it.
@@ -69,20 +71,23 @@ class Trainer(composer.Trainer):
             train_dataloader=train_data,
             eval_dataloader=self._evaluators(eval_dataloader, composer_kwargs.get("eval_subset_num_batches", -1)),
             accumulate_train_batch_on_tokens=self._weighs_by_tokens(train_data),
-            **with_safe_saver({**composer_kwargs, "callbacks": callbacks}),
+            bit_exact=bit_exact,
+            **{**composer_kwargs, "callbacks": callbacks},
         )
+        if microbatch_size is None:
+            self._default_to_a_ranks_share(train_data)
         self._autoresumed = bool(composer_kwargs.get("autoresume")) and int(self.state.timestamp.batch) > 0
 
-    def _get_autoresume_checkpoint(self, save_folder: str, save_latest_filename: str, **options: Any) -> str | None:
-        """Composer's own has every machine delete the same signal file, which fails in a folder that they share."""
-        if dist.get_world_size() == dist.get_local_world_size() or self._checkpoint_saver.remote_uploader is not None:
-            return super()._get_autoresume_checkpoint(save_folder, save_latest_filename, **options)
-        own = format_name_with_dist(os.path.join(save_folder, save_latest_filename), self.state.run_name)
-        path = dist.all_gather_object(os.path.abspath(own))[0]
-        found = dist.all_gather_object(os.path.exists(path))
-        if found[0] and not all(found):
-            raise DataError(f"Rank {found.index(False)} cannot see {path}. Use a save_folder that all machines share.")
-        return path if found[0] else None
+    def _default_to_a_ranks_share(self, data: Any) -> None:
+        """Composer's default, which it works out as if tensor-parallel ranks had rows of their own."""
+        if isinstance(data, LoaderData) and self.state.tp_config is not None:
+            shares = dist.get_world_size() // ranks_per_batch(self.state)
+            self.state.device_train_microbatch_size = -(-data.dataloader.global_batch_size // shares)
+
+    def _train_loop(self) -> None:
+        if isinstance(data := self._train_data_spec, LoaderData):
+            data.steps_schedulers_by_batch = self._scheduler_step_frequency == TimeUnit.BATCH
+        super()._train_loop()
 
     def _weighs_by_tokens(self, data: Any) -> bool:
         counted = isinstance(data, LoaderData) and data.token_counter is not None
@@ -148,6 +153,8 @@ class Trainer(composer.Trainer):
         if train_dataloader is not None:
             kwargs["train_dataloader"] = self._train_data(train_dataloader)
             self.accumulate_train_batch_on_tokens = self._weighs_by_tokens(kwargs["train_dataloader"])
+            if self.state.device_train_microbatch_size is None:
+                self._default_to_a_ranks_share(kwargs["train_dataloader"])
         evaluators = self._evaluators(eval_dataloader, kwargs.get("eval_subset_num_batches", -1))
         super().fit(eval_dataloader=evaluators, **kwargs)
 

@@ -8,6 +8,8 @@ seed: 17
 max_duration: 400ba
 global_train_batch_size: 32
 device_train_microbatch_size: 8
+bit_exact: true # the same weights, to the bit, on any number of ranks
+device: cpu # so that any -n works; device=gpu needs a GPU for each rank
 
 model: {name: tiny_gpt, dropout: 0.05}
 optimizer: {name: decoupled_adamw, lr: 6.0e-3}

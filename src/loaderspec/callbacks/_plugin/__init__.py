@@ -1,30 +1,47 @@
 """The parts that SpecCallback is made of."""
 
+from loaderspec.callbacks._plugin.agreement import check_ranks_agree
 from loaderspec.callbacks._plugin.filler import MetricGuard, finite_loss, without_rows
+from loaderspec.callbacks._plugin.interrupts import InterruptHold
+from loaderspec.callbacks._plugin.optimizer_state import (
+    load_unused_parameters_too,
+    sam_optimizer,
+    save_optimizer_beneath,
+)
 from loaderspec.callbacks._plugin.positioning import (
-    check_bad_rows,
-    check_ranks_agree,
+    Bookmark,
     cut_epoch_steps,
     hand_back,
     is_past_the_cut,
+    ranks_per_batch,
     take_over,
 )
 from loaderspec.callbacks._plugin.reduction import LoaderData
 from loaderspec.callbacks._plugin.scoring import Scoring
-from loaderspec.callbacks._plugin.skipping import check_step_numbers, pass_skipped_steps
+from loaderspec.callbacks._plugin.skipping import SchedulerWatch, check_step_numbers, pass_skipped_steps
+from loaderspec.callbacks._plugin.storing import Template, boxed, unboxed
 
 __all__ = [
+    "Bookmark",
+    "InterruptHold",
     "LoaderData",
     "MetricGuard",
+    "SchedulerWatch",
     "Scoring",
-    "check_bad_rows",
+    "Template",
+    "boxed",
     "check_ranks_agree",
     "check_step_numbers",
     "cut_epoch_steps",
     "finite_loss",
     "hand_back",
     "is_past_the_cut",
+    "load_unused_parameters_too",
     "pass_skipped_steps",
+    "ranks_per_batch",
+    "sam_optimizer",
+    "save_optimizer_beneath",
     "take_over",
+    "unboxed",
     "without_rows",
 ]

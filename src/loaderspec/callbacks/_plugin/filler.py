@@ -1,9 +1,11 @@
 """Keeping filler out of losses, metrics and predictions."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.autograd.graph import Node
 from torchmetrics import Metric
 
 from loaderspec.specs._batch import leaves, map_tensors
@@ -63,17 +65,36 @@ class MetricGuard:
 
 
 def finite_loss(loss: Any, outputs: Any, model: torch.nn.Module) -> Any:
-    """Replace a mean over nothing (NaN) by a zero that still reaches every parameter, as DDP requires."""
+    """Replace a mean over nothing (NaN) by a zero whose backward pass still runs: DDP and FSDP communicate in it."""
 
     def mend(part: torch.Tensor) -> torch.Tensor:
         if part.isfinite().all():
             return part
+        if part.grad_fn is not None:
+            _stop_nans_beneath(part.grad_fn)
+            return torch.where(part.isfinite(), part, 0.0)
         tensors = [leaf for _, leaf in leaves(outputs) if torch.is_tensor(leaf) and leaf.requires_grad]
         sound = [tensor for tensor in tensors if not tensor.isnan().any()]
         sound = sound or [parameter for parameter in model.parameters() if parameter.requires_grad]
         return torch.stack([tensor.reshape(-1)[:0].sum().float() for tensor in sound]).sum()
 
     return map_tensors(mend, loss)
+
+
+def _stop_nans_beneath(root: Node) -> None:
+    """The division by no tokens turns even a zero gradient into NaN, and may lie anywhere in the graph."""
+
+    def without_nans(gradients: tuple[Any, ...], _: object) -> tuple[Any, ...]:
+        return map_tensors(lambda gradient: gradient.nan_to_num(0.0, math.inf, -math.inf), gradients)
+
+    seen, waiting = {root}, [root]
+    while waiting:
+        node = waiting.pop()
+        # A node with nothing beneath it belongs to a parameter, and would keep the hook for later steps.
+        if beneath := {child for child, _ in node.next_functions if child is not None}:
+            node.register_hook(without_nans)
+            waiting += beneath - seen
+            seen |= beneath
 
 
 def without_rows(outputs: Any) -> Any:

@@ -1,20 +1,23 @@
-"""Putting a Loader where Composer's clock is, on the right rank, and in agreement with the other ranks."""
+"""Putting a Loader where Composer's clock is, on the right rank."""
 
-from typing import Any
+from typing import NamedTuple
 
-import torch
 from composer.core import State
 from composer.utils import dist
 
 from loaderspec._errors import DataError
-from loaderspec.specs._contract import UnreadableRowError, without_options
-from loaderspec.specs._runtime import Cursor, Driver, find_rank
+from loaderspec.specs._contract import Step
+from loaderspec.specs._runtime import Cursor, Driver, Position, find_rank
 
 
-def take_over(cursor: Cursor, state: State) -> None:
+def ranks_per_batch(state: State) -> int:
+    """Under tensor parallelism, neighbouring ranks work on the same rows: Composer puts that axis last."""
+    return 1 if state.tp_config is None else state.device_mesh.size(-1)
+
+
+def take_over(cursor: Cursor, state: State, microbatch_size: int | None = None) -> None:
     """Give a cursor its data-parallel rank, its device and, unless it has one, the Trainer's seed."""
-    # Composer puts the tensor-parallel axis last, so the ranks that share a batch are neighbours.
-    degree = 1 if state.tp_config is None else state.tp_config.tensor_parallel_degree
+    degree = ranks_per_batch(state)
     rank, world_size = dist.get_global_rank() // degree, dist.get_world_size() // degree
     given = cursor.given_rank
     if given != (None, None) and find_rank(*given) != (rank, world_size):
@@ -22,7 +25,7 @@ def take_over(cursor: Cursor, state: State) -> None:
             f"The Loader was given rank {given[0]} of {given[1]}, but this is data-parallel rank {rank} of "
             f"{world_size}, so rows would be lost or repeated. Leave out rank and world_size."
         )
-    cursor.driver = Driver(rank, world_size, state.device._device)
+    cursor.driver = Driver(rank, world_size, state.device._device, microbatch_size)
     cursor.inherit_seed(state.rank_zero_seed)
 
 
@@ -46,40 +49,17 @@ def is_past_the_cut(cursor: Cursor, state: State) -> bool:
     return steps is not None and int(state.timestamp.batch_in_epoch) >= steps
 
 
-def check_ranks_agree(cursor: Cursor) -> None:
-    if dist.get_world_size() == 1:
-        return
-    state = cursor.state_dict()
-    facts: dict[str, Any] = {
-        "the global batch size": cursor.global_batch_size,
-        **{name: state[name] for name in ("seed", "epoch", "done", "order")},
-        "position": state["rows"],
-        "drop_last": cursor.spec.drop_last,
-        "skip_steps": cursor.skips.ranges,
-        # An option may rightly hold a function that knows its rank.
-        **without_options(state["fingerprint"]),
-    }
-    first, *others = dist.all_gather_object(facts)
-    for rank, theirs in enumerate(others, 1):
-        if differing := [key for key in {**first, **theirs} if first.get(key) != theirs.get(key)]:
-            found = "; ".join(
-                f"{key} is {first.get(key)!r} on rank 0 and {theirs.get(key)!r} there" for key in differing
-            )
-            raise DataError(
-                f"Rank {rank} disagrees with rank 0: {found}. The run would lose and repeat rows. "
-                "Give every rank the same seed, options and data."
-            )
+class Bookmark(NamedTuple):
+    """Where the clock and the cursor were before a batch was asked for."""
 
+    clock: int
+    step: Step | None
+    position: Position
 
-def check_bad_rows(cursor: Cursor, state: State) -> int:
-    """The rows that all ranks have replaced in this epoch. Past the limit they stop together."""
-    total = state.device.tensor_to_device(torch.tensor(len(cursor.bad_rows)))
-    dist.all_reduce(total)
-    count = int(total) * cursor.ranks[1] // dist.get_world_size()
-    if count > cursor.max_bad_rows:
-        faults = [fault for found in dist.all_gather_object(cursor.bad_rows) for fault in found.values()]
-        raise UnreadableRowError(
-            f"{count} rows of this epoch are unreadable, and max_bad_rows is {cursor.max_bad_rows}. "
-            f"Repair the data or raise the limit. {' '.join(faults[-3:])}"
-        )
-    return count
+    @classmethod
+    def of(cls, cursor: Cursor, state: State) -> "Bookmark":
+        return cls(int(state.timestamp.batch), cursor.step, cursor.position)
+
+    def is_unfinished(self, cursor: Cursor, state: State) -> bool:
+        """Whether that batch was handed out, but has not been trained on."""
+        return cursor.step is not self.step and int(state.timestamp.batch) == self.clock

@@ -1,27 +1,31 @@
 """Reducing microbatches to the global batch's gradient: the Composer `DataSpec` that splits, weighs and seeds them."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Literal
 
-import torch
 from composer.core import DataSpec, State
 from composer.utils import dist
 from torch.utils.data import ConcatDataset, Subset
 
 from loaderspec._errors import DataError
+from loaderspec.callbacks._plugin.agreement import Tally, check_bad_rows, tally_all_ranks
 from loaderspec.callbacks._plugin.filler import MetricGuard
+from loaderspec.callbacks._plugin.positioning import ranks_per_batch
+from loaderspec.callbacks._plugin.whole_batch import WholeBatch
 from loaderspec.specs import DataloaderSpec, Loader
-from loaderspec.specs._batch import Batch, PaddedFields, count_rows, split_at, split_batch
+from loaderspec.specs._batch import Batch, PaddedFields, count_rows, map_tensors, split_at, split_batch
 from loaderspec.specs._contract import Counter, seed_all
 from loaderspec.specs._order import make_key
-from loaderspec.specs._runtime import cursor_of, to_device
+from loaderspec.specs._runtime import Microbatches, cursor_of, to_device
 
 # Part of the keys that seed the model, and so a stored format.
 Purpose = Literal["train", "eval", "predict"]
+_ALIGNMENT = 64
 
 
 @dataclass
@@ -61,6 +65,12 @@ class LoaderData(DataSpec):
         self.guard = MetricGuard()
         self.microbatch: Microbatch | None = None
         self.twins: dict[Purpose, Loader] = {}
+        # `loaderspec.Trainer` sets these, which Composer's state does not tell.
+        self.is_bit_exact = False
+        self.steps_schedulers_by_batch: bool | None = None
+        # The rows that all ranks have replaced in this epoch.
+        self.bad_rows = 0
+        self._whole: WholeBatch | None = None
 
     @staticmethod
     def of(loader: Loader) -> "LoaderData | None":
@@ -69,8 +79,15 @@ class LoaderData(DataSpec):
         return attached if isinstance(attached, LoaderData) else None
 
     @property
-    def is_on_filler(self) -> bool:
-        return self.microbatch is not None and not self.microbatch.rows
+    def is_echo(self) -> bool:
+        """Whether an earlier rank has the same rows, and is the one to count them."""
+        assert self.state is not None
+        return dist.get_global_rank() % ranks_per_batch(self.state) > 0
+
+    @property
+    def is_uncounted(self) -> bool:
+        """Whether metrics and predictions must leave out the microbatch in hand."""
+        return self.microbatch is not None and (not self.microbatch.rows or self.is_echo)
 
     def seed_model(self, phase: str, offset: int | None = None) -> None:
         """Seed by the step, or by a row's slot in the global batch, and so by nothing about the ranks."""
@@ -82,7 +99,15 @@ class LoaderData(DataSpec):
     def _begin_batch(self, batch: Batch) -> Any:
         self.microbatch = None
         self.seed_model("batch")
-        return self._piece(batch, 0, self._samples(batch)) if self.purpose == "predict" else batch
+        self._whole = WholeBatch(batch, self._padding) if isinstance(batch, Microbatches) else None
+        if self._whole is not None:
+            return self._whole.shown
+        return self._piece(batch, 0, self._real_rows_in(batch, self.loader.real_rows)) if self._predicts else batch
+
+    @property
+    def _predicts(self) -> bool:
+        """Composer then runs a rank's batch as one microbatch, and counts it for the clock."""
+        return self.purpose == "predict"
 
     def _begin_microbatch(self, microbatch: Microbatch) -> Any:
         assert self.state is not None
@@ -91,23 +116,44 @@ class LoaderData(DataSpec):
         self.seed_model("microbatch", microbatch.offset)
         return to_device(microbatch.data, self.state.device._device)
 
-    def _rows_in(self, batch: Batch) -> int:
-        return int(self.row_counter(batch)) if self.row_counter else count_rows(batch, self.loader.real_rows)
+    # Composer counts a microbatch to weigh its loss, and a rank's batch to move the clock.
 
     def _samples(self, batch: Batch) -> int:
-        if microbatch := batch if isinstance(batch, Microbatch) else self.microbatch:
+        if microbatch := self._weighed(batch):
             return microbatch.rows
-        if self.loader.real_rows:
-            # A batch that need not be split may be of any type.
-            with suppress(DataError):
-                return self._rows_in(batch)
-        return self.loader.real_rows
+        return sum(self._real_rows_in(*part) for part in self._clocked(batch))
 
     def _tokens(self, batch: Batch) -> dict[str, int]:
-        if microbatch := batch if isinstance(batch, Microbatch) else self.microbatch:
+        if microbatch := self._weighed(batch):
             return {"total": microbatch.tokens, "loss_generating": microbatch.tokens + microbatch.stands_in}
-        total = self._all_tokens_in(batch) if self.loader.real_rows else 0
+        total = sum(self._all_tokens_in(part) for part, _ in self._clocked(batch))
         return {"total": total, "loss_generating": total}
+
+    def _weighed(self, batch: Batch) -> Microbatch | None:
+        if self._predicts:
+            return None
+        return batch if isinstance(batch, Microbatch) else self.microbatch
+
+    def _clocked(self, batch: Batch) -> list[tuple[Batch, int]]:
+        return [] if self.is_echo or not self.loader.real_rows else self._as_read(batch)
+
+    def _as_read(self, batch: Batch) -> list[tuple[Batch, int]]:
+        """The parts in which a rank's batch was made, each with the real rows that went into it."""
+        step = cursor_of(self.loader).step
+        assert step is not None
+        if self._whole is None:
+            return [(batch, step.count)]
+        return [(part, own.count) for part, own in zip(self._whole.microbatches, step.microbatches)]
+
+    def _rows_in(self, batch: Batch, expected: int) -> int:
+        return int(self.row_counter(batch)) if self.row_counter else count_rows(batch, expected)
+
+    def _real_rows_in(self, batch: Batch, expected: int) -> int:
+        if expected:
+            # A batch that need not be split may be of any type.
+            with suppress(DataError):
+                return self._rows_in(batch, expected)
+        return expected
 
     def _all_tokens_in(self, batch: Batch) -> int:
         """What Composer's clock counts: tokens that are not padding."""
@@ -127,26 +173,44 @@ class LoaderData(DataSpec):
     def _split(self, batch: Batch, size: int | float) -> list[Microbatch]:
         self.microbatch = None
         self.guard.undo_failed_try()
-        pieces, counts = self._cut(batch, int(size))
+        if self._whole is not None:
+            self._whole.check_unchanged(batch)
+            return self._agreed(list(self._uncut(batch)))
+        pieces, counts = self._cut(batch, self.loader.real_rows, int(size))
         microbatches = list(map(self._piece, pieces, accumulate(counts, initial=0), counts))
-        return self._level(microbatches if self.loader.real_rows else microbatches[:1])
+        return self._agreed(microbatches if self.loader.real_rows else microbatches[:1])
 
-    def _cut(self, batch: Batch, size: int) -> tuple[list[Any], list[int]]:
+    def _uncut(self, batch: Batch) -> Iterator[Microbatch]:
+        """Microbatches as they were made. The `split_fn` sees each, since it may trim them."""
+        offset = 0
+        for part, rows in self._as_read(batch):
+            pieces, counts = self._cut(part, rows, sys.maxsize)
+            if len(pieces) != 1:
+                raise DataError(
+                    f"bit_exact cannot be kept: split_fn was asked for 1 microbatch and made {len(pieces)}. "
+                    "Make it return no more than it is asked for."
+                )
+            # Fresh memory is always aligned alike, and a kernel's rounding may go by alignment.
+            data = map_tensors(lambda tensor: tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor, pieces[0])
+            yield self._piece(data, offset, counts[0])
+            offset += rows
+
+    def _cut(self, batch: Batch, expected: int, size: int) -> tuple[list[Any], list[int]]:
         split_fn = _split_fn_of(self.loader.spec, self._padding)
         trim = getattr(split_fn, "trim_padding", None)
         by_size = split_fn is split_batch or trim is not None
         try:
-            rows = self._rows_in(batch)
+            rows = self._rows_in(batch, expected)
         except DataError:
-            if self.loader.real_rows > size:
+            if expected > size:
                 raise
-            return [batch], [self.loader.real_rows]
+            return [batch], [expected]
         if by_size:
             bounds = [*range(0, max(rows, 1), size), rows]
             pieces = split_at(batch, bounds) if rows > size else [batch]
             return list(map(trim, pieces)) if trim else pieces, [b - a for a, b in zip(bounds, bounds[1:])]
         pieces = list(split_fn(batch, -(-rows // size)))
-        counts = list(map(self._rows_in, pieces))
+        counts = [self._rows_in(piece, expected) for piece in pieces]
         if sum(counts) != rows:
             raise DataError(
                 f"split_fn turned {rows} rows into pieces of {counts}, which would lose or repeat rows. "
@@ -154,18 +218,22 @@ class LoaderData(DataSpec):
             )
         return [piece for piece, count in zip(pieces, counts) if count], [count for count in counts if count]
 
-    def _level(self, microbatches: list[Microbatch]) -> list[Microbatch]:
+    def _agreed(self, microbatches: list[Microbatch]) -> list[Microbatch]:
         """Give all ranks equally many microbatches: DDP and FSDP may communicate in every one."""
         assert self.state is not None
-        most, any_tokens = len(microbatches), int(any(microbatch.tokens for microbatch in microbatches))
-        if dist.get_world_size() > 1:
-            agreed = self.state.device.tensor_to_device(torch.tensor([most, any_tokens]))
-            dist.all_reduce(agreed, reduce_operation="MAX")
-            most, any_tokens = agreed.tolist()
-        first = microbatches[0]
-        first.stands_in = not any_tokens
+        cursor, first = cursor_of(self.loader), microbatches[0]
+        tokens, bad_rows = sum(item.tokens for item in microbatches), 0 if self.is_echo else len(cursor.bad_rows)
+        total = tally_all_ranks(Tally(len(microbatches), tokens, bad_rows), self.state)
+        self.bad_rows = total.bad_rows
+        check_bad_rows(cursor, total.bad_rows)
+        if self._whole is not None:
+            # Ranks exchange nothing before their last microbatch, and only the first of all may have a weight.
+            first.stands_in = not total.tokens and dist.get_global_rank() == 0
+            return microbatches
+        first.stands_in = not total.tokens
         # Copied, because models and algorithms may change a microbatch in place.
-        return microbatches + [Microbatch(deepcopy(first.data), 0, 0, 0) for _ in range(most - len(microbatches))]
+        lacking = total.microbatches - len(microbatches)
+        return microbatches + [Microbatch(deepcopy(first.data), 0, 0, 0) for _ in range(lacking)]
 
 
 def _split_fn_of(spec: DataloaderSpec, padding: PaddedFields) -> Callable[[Batch, int], Sequence[Batch]]:

@@ -4,7 +4,8 @@ from typing import Any
 
 from composer.core import State
 
-from loaderspec.callbacks._plugin.positioning import check_ranks_agree, cut_epoch_steps, hand_back, take_over
+from loaderspec.callbacks._plugin.agreement import check_ranks_agree
+from loaderspec.callbacks._plugin.positioning import cut_epoch_steps, hand_back, take_over
 from loaderspec.callbacks._plugin.reduction import LoaderData, Purpose
 from loaderspec.specs import Loader
 from loaderspec.specs._contract import restore_generators, save_generators
@@ -38,7 +39,9 @@ class Scoring:
         state.set_dataloader(data.loader, state.dataloader_label, -1 if steps is None else steps)
 
     def end(self) -> None:
-        restore_generators(self._generators)
+        if self._generators:
+            restore_generators(self._generators)
+            self._generators = ()
         if (data := self.data) is not None:
             cursor_of(data.loader).close_passes()
             data.loader, data.purpose, data.microbatch, self.data = data.dataloader, "train", None, None

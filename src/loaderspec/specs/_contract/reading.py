@@ -35,6 +35,8 @@ class Step:
     bad_rows: dict[int, str] = field(default_factory=dict)
     # Where a stream would resume after this step.
     stream_state: Any = None
+    # When each microbatch is made on its own: a step for each of this rank's.
+    microbatches: list["Step"] = field(default_factory=list)
 
     def key(self, purpose: str) -> int:
         """A key for this step on this rank."""

@@ -4,6 +4,7 @@ from loaderspec.specs._runtime.cursor import Cursor, Driver
 from loaderspec.specs._runtime.device import to_device
 from loaderspec.specs._runtime.indexed import IndexedSource
 from loaderspec.specs._runtime.loader import Loader, cursor_of
+from loaderspec.specs._runtime.microbatches import Microbatches, microbatches_of
 from loaderspec.specs._runtime.ranks import find_rank
 from loaderspec.specs._runtime.source import Position
 from loaderspec.specs._runtime.threads import run_in_background, usable_cores
@@ -13,9 +14,11 @@ __all__ = [
     "Driver",
     "IndexedSource",
     "Loader",
+    "Microbatches",
     "Position",
     "cursor_of",
     "find_rank",
+    "microbatches_of",
     "run_in_background",
     "to_device",
     "usable_cores",

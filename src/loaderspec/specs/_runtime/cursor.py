@@ -30,6 +30,8 @@ class Driver(NamedTuple):
     rank: int
     world_size: int
     device: torch.device
+    # See `Settings`.
+    microbatch_size: int | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -117,19 +119,21 @@ class Cursor:
 
     def _settings(self) -> Settings:
         is_driven, (rank, world_size) = self.driver is not None, self.ranks
-        on_cuda = self.device is not None and self.device.type == "cuda"
+        device = self.device if self.device is not None or self.driver is None else self.driver.device
+        on_cuda = device is not None and device.type == "cuda"
         return Settings(
             seed=self.seed,
             batch_size=self.global_batch_size,
             each_once=self.each_once,
             rank=rank,
             world_size=world_size,
+            microbatch_size=None if self.driver is None else self.driver.microbatch_size,
             num_workers=self.num_workers,
             prefetch_factor=self.prefetch_factor,
             # BatchNorm cannot train on one row.
             filler_rows=2 if is_driven else int(self.filler),
             replace_bad_rows=self.max_bad_rows > 0,
-            pin_memory=(self.pin_memory or is_driven or on_cuda) and torch.cuda.is_available(),
+            pin_memory=(self.pin_memory or on_cuda) and torch.cuda.is_available(),
             skips=self.skips,
             ranks_are_live=is_driven or (rank, world_size) == find_rank(None, None),
         )
@@ -152,30 +156,35 @@ class Cursor:
     def _fingerprint(self) -> Fingerprint:
         return fingerprint_of(self.spec.dataset)
 
-    def state_dict(self) -> dict[str, Any]:
-        return write_state(self._sought or self._position, self.source, self._fingerprint)
+    @property
+    def position(self) -> Position:
+        """What a saved state holds."""
+        return self._sought or self._position
+
+    def state_dict(self, position: Position | None = None) -> dict[str, Any]:
+        return write_state(position or self.position, self.source, self._fingerprint)
 
     # Moving it.
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool) -> None:
         position = read_state(state, self.source, self._fingerprint, strict)
         self.given_seed = state["seed"]
-        self._go_to(position, stay_in_epoch=False)
+        self.go_to(position, stay_in_epoch=False)
 
     def seek(self, epoch: int, step: int) -> None:
         steps = self.source.steps
         if not self.is_stream and steps is not None and step > steps:
             raise DataError(f"Cannot seek to step {step}: an epoch has {steps} steps.")
-        self._go_to(Position(epoch, self.source.start_of(epoch, step), done=step == steps))
+        self.go_to(Position(epoch, self.source.start_of(epoch, step), done=step == steps))
 
     def set_epoch(self, epoch: int) -> None:
-        self._go_to(self._sought if self._sought and self._sought.epoch == epoch else Position(epoch, 0))
+        self.go_to(self._sought if self._sought and self._sought.epoch == epoch else Position(epoch, 0))
 
     def resume_at(self, epoch: int, step: int) -> None:
         """Go where a trainer's clock says. A known position in that epoch wins: the batch size may have changed."""
-        known = self._sought or self._position
+        known = self.position
         if step and known.epoch == epoch and known.rows:
-            self._go_to(known)
+            self.go_to(known)
         else:
             self.seek(epoch, step if self.is_stream else min(step, self.source.steps or 0))
 
@@ -184,9 +193,9 @@ class Cursor:
         if (running := self._running()) is not None:
             running.close()
         else:
-            self._go_to(self.next_start._replace(done=True))
+            self.go_to(self.next_start._replace(done=True))
 
-    def _go_to(self, position: Position, stay_in_epoch: bool = True) -> None:
+    def go_to(self, position: Position, stay_in_epoch: bool = True) -> None:
         if self._primed is not None and (self._primed.start != position or position.rows):
             self._primed.close()
             self._primed = None

@@ -11,7 +11,7 @@ from loaderspec.specs._batch import Batch
 from loaderspec.specs._contract import DataloaderSpec, Step, StepReader, Traits, finish, plan_of, reader_of
 from loaderspec.specs._order import OrderName, Share
 from loaderspec.specs._runtime.device import pin
-from loaderspec.specs._runtime.ranks import share_of
+from loaderspec.specs._runtime.microbatches import MicrobatchReader, bundled
 from loaderspec.specs._runtime.source import Batches, Position, Settings
 from loaderspec.specs._runtime.threads import end_background_work, map_ahead, usable_cores
 from loaderspec.specs._runtime.workers import Workers
@@ -24,7 +24,8 @@ class IndexedSource:
     def __init__(self, spec: DataloaderSpec, settings: Settings) -> None:
         self.spec, self.reader, self.settings = spec, reader_of(spec.dataset, spec.collate_fn), settings
         self.order = plan_of(self.reader.dataset).order(settings.order_request(spec))
-        self._read = StepReader(self.reader, settings.replace_bad_rows)
+        self._read_rows = StepReader(self.reader, settings.replace_bad_rows)
+        self._read = MicrobatchReader(self._read_rows) if settings.microbatch_size else self._read_rows
         self._workers: Workers | None = None
         if self.order.size == 0:
             raise DataError("The dataset has 0 rows, so there is no batch to load. Check its path and filters.")
@@ -58,17 +59,17 @@ class IndexedSource:
         return self.order.drawn_by(position.epoch, position.rows)
 
     def steps_from(self, epoch: int, start: int) -> Iterator[Step]:
-        """This rank's steps from `start` to the end of the epoch, without reading any."""
+        """This rank's steps, or their microbatches, from `start` to the end of the epoch, without reading any."""
         order, settings = self.order, self.settings
         stop = order.stop_of(epoch, start)
         while stop is not None:
             steps: list[Step] = []
             shares, planned = [], 0
             while stop is not None and planned < _ROWS_PLANNED_AT_ONCE and len(steps) < _STEPS_PLANNED_AT_ONCE:
-                first, last = share_of(stop - start, settings.rank, settings.world_size)
-                steps.append(Step(settings.seed, epoch, start, stop, first, last - first))
-                shares.append(Share(start, stop, first, last) if last > first else Share(start, stop, 0, 1))
-                planned += last - first
+                for first, last in settings.slots(stop - start):
+                    steps.append(Step(settings.seed, epoch, start, stop, first, last - first))
+                    shares.append(Share(start, stop, first, last) if last > first else Share(start, stop, 0, 1))
+                    planned += last - first
                 start, stop = stop, order.stop_of(epoch, stop)
             steps[-1].is_last = stop is None
             for step, rows in zip(steps, order.select(epoch, shares)):
@@ -80,6 +81,8 @@ class IndexedSource:
     def batches(self, position: Position) -> Batches:
         spec, settings = self.spec, self.settings
         steps = self.steps_from(position.epoch, position.rows)
+        if settings.microbatch_size:
+            steps = bundled(steps)
         wants_processes = spec.worker_init_fn is not None or spec.multiprocessing_context is not None
         if settings.num_workers and (wants_processes or not self.reader.thread_safe):
             yield from self._started_workers().run(steps)
@@ -92,7 +95,7 @@ class IndexedSource:
             yield from map(self._read, steps)
 
     def probe(self) -> tuple[Step, Batch]:
-        return self._read(next(step for epoch in itertools.count() for step in self.steps_from(epoch, 0)))
+        return self._read_rows(next(step for epoch in itertools.count() for step in self.steps_from(epoch, 0)))
 
     def _read_pinned(self, steps: list[Step]) -> Iterator[tuple[Step, Batch]]:
         return ((step, pin(finish(batch))) for step, batch in self._read.many(steps))

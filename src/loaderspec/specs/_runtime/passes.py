@@ -1,7 +1,7 @@
 """One pass over an epoch: finishing each batch for the caller, with one batch of lookahead for `peek`."""
 
 import warnings
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Literal
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Batch, count_rows, slice_rows
 from loaderspec.specs._contract import Step, UnreadableRowError
-from loaderspec.specs._runtime.device import pin, prepare, prepare_ahead
+from loaderspec.specs._runtime.device import pin, pin_ahead, prepare, prepare_ahead
 from loaderspec.specs._runtime.source import Batches, Position, Source
 
 Ending = Literal["stop", "another pass"]
@@ -37,8 +37,13 @@ class Pass:
 
 
 def _finished(source: Source, start: Position, roll_over: bool, device: torch.device | None) -> Batches:
-    prefetch_fn = source.spec.prefetch_fn
-    with closing(_on_host(source, start, roll_over)) as batches:
+    prefetch_fn, settings = source.spec.prefetch_fn, source.settings
+    with ExitStack() as stack:
+        batches = stack.enter_context(closing(_on_host(source, start, roll_over)))
+        if settings.pin_memory and settings.prefetch_factor:
+            batches = stack.enter_context(closing(pin_ahead(batches)))
+        elif settings.pin_memory:
+            batches = ((step, pin(batch)) for step, batch in batches)
         if device is not None and device.type == "cuda":
             yield from prepare_ahead(batches, device, prefetch_fn)
         else:
@@ -53,7 +58,7 @@ def _on_host(source: Source, start: Position, roll_over: bool) -> Batches:
             for step, batch in batches:
                 if step.count == 0 and not settings.filler_rows:
                     batch = _emptied(batch)
-                yield step, pin(batch) if settings.pin_memory else batch
+                yield step, batch
     if step is None and start.rows and roll_over:
         yield from _on_host(source, Position(start.epoch + 1, 0), False)
 

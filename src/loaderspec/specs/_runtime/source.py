@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from loaderspec.specs._batch import Batch
 from loaderspec.specs._contract import DataloaderSpec, Step, Traits
 from loaderspec.specs._order import OrderName, OrderRequest
+from loaderspec.specs._runtime.microbatches import slots_of
 from loaderspec.specs._runtime.skipping import Skips
 
 Batches = Generator[tuple[Step, Batch], None, None]
@@ -27,6 +28,8 @@ class Settings(NamedTuple):
     each_once: bool
     rank: int
     world_size: int
+    # If set, ranks take whole microbatches, and a batch is `Microbatches`.
+    microbatch_size: int | None
     num_workers: int
     prefetch_factor: int
     filler_rows: int
@@ -38,6 +41,10 @@ class Settings(NamedTuple):
 
     def order_request(self, spec: DataloaderSpec) -> OrderRequest:
         return OrderRequest(self.seed, spec.shuffle, self.batch_size, spec.drop_last, self.each_once)
+
+    def slots(self, rows: int) -> list[tuple[int, int]]:
+        """What this rank reads of a global batch of `rows`."""
+        return slots_of(rows, self.rank, self.world_size, self.microbatch_size)
 
 
 class Source(Protocol):

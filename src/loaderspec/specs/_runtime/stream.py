@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch.utils.data import default_collate
 
 from loaderspec._errors import DataError
-from loaderspec.specs._batch import Batch, count_rows, slice_rows
+from loaderspec.specs._batch import Batch, Sample, count_rows, slice_rows
 from loaderspec.specs._contract import DataloaderSpec, Step, Stream, Traits, borrowed_generators, seed_host
 from loaderspec.specs._order import OrderName, count_steps, make_key
+from loaderspec.specs._runtime.microbatches import Microbatches, with_microbatches
 from loaderspec.specs._runtime.ranks import has_process_group, share_of
 from loaderspec.specs._runtime.source import Batches, Position, Settings
 from loaderspec.specs._runtime.stream_rows import StreamRows
@@ -104,14 +105,20 @@ class StreamSource:
                         take = take._replace(is_last=self._ends_at(stream, size, len(rows)))
                     if not rows:
                         return
-                    if not sharded:
-                        first, last = share_of(len(rows), rank, settings.world_size)
-                        rows = rows[first:last] or rows[:1] * max(1, settings.filler_rows)
-                    seed_host(make_key("collate", seed, epoch, take.taken, rank))
-                    batch = (self.spec.collate_fn or default_collate)(rows)
+                    batch = self._collate(rows, epoch, take.taken)
                 yield take, batch
                 if take.is_last:
                     return
+
+    def _collate(self, rows: list[Sample], epoch: int, taken: int) -> Batch:
+        """This rank's batch of a step's `rows`."""
+        settings, batches = self.settings, Microbatches()
+        for first, last in [(0, len(rows))] if self.stream.sharded else settings.slots(len(rows)):
+            place = first if settings.microbatch_size else settings.rank
+            seed_host(make_key("collate", settings.seed, epoch, taken, place))
+            own = rows[first:last] or rows[:1] * max(1, settings.filler_rows)
+            batches.append((self.spec.collate_fn or default_collate)(own))
+        return batches if settings.microbatch_size else batches[0]
 
     def _ends_at(self, stream: StreamRows, size: int, got: int) -> bool:
         """Whether that was the last step. Trainers stop at `len`, so a wrong one would lose rows unseen."""
@@ -172,10 +179,11 @@ class StreamSource:
                 )
             if take.rows < self.batch_size and self.spec.drop_last:
                 return
-            first, last = share_of(take.rows, settings.rank, settings.world_size)
+            slots = settings.slots(take.rows)
+            first, last = slots[0][0], slots[-1][1]
             step = Step(settings.seed, position.epoch, take.taken - take.rows, take.taken, first, last - first)
             step.is_last, step.stream_state = take.is_last or take.rows < self.batch_size, take.bookmark
-            yield step, batch
+            yield with_microbatches(step, slots) if settings.microbatch_size else step, batch
 
     def _join(self, position: Position, takes: Iterator[tuple[_Take, Batch]], own_place: list[Any]) -> Batches:
         """Go on while any shard has rows; the ranks whose shards have run out get none."""

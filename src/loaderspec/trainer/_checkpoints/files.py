@@ -1,19 +1,25 @@
-"""Finding the newest whole checkpoint in a folder."""
+"""Finding the newest whole checkpoint in a local folder."""
 
 import glob
 import os
 import re
+import shutil
 import tarfile
 import warnings
 import zipfile
 import zlib
 from pathlib import Path
 
-from loaderspec._errors import DataError, listing
+from composer.utils import dist
 
-_PLACEHOLDER = re.compile(r"\{(\w+)[^}]*\}")
-# The counts that never go down in a run, then the ones that order checkpoints within an epoch.
-_CLOCKS = ("batch", "sample", "token", "iteration", "epoch", "batch_in_epoch", "sample_in_epoch", "token_in_epoch")
+from loaderspec._errors import DataError, listing
+from loaderspec.trainer._checkpoints.names import NamePattern
+from loaderspec.trainer._checkpoints.sharded import shard_sizes
+
+
+def aside(path: Path) -> Path:
+    """Where a checkpoint is until it is whole. The name stays, because Composer picks the format by the suffix."""
+    return path.parent / ".unfinished" / path.name
 
 
 def flush(path: Path) -> None:
@@ -28,7 +34,7 @@ def point_link(link: Path, target: Path) -> None:
     if link.absolute() == target.absolute():
         return
     link.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = link.with_name(f".{link.name}.unfinished")
+    unfinished = link.with_name(f".{link.name}.{dist.get_global_rank()}.unfinished")
     unfinished.unlink(missing_ok=True)
     unfinished.symlink_to(os.path.relpath(target, link.parent))
     unfinished.replace(link)
@@ -37,7 +43,8 @@ def point_link(link: Path, target: Path) -> None:
 def is_whole(path: Path) -> bool:
     try:
         if path.is_dir():
-            return (path / ".metadata").is_file()
+            sizes = shard_sizes(path)
+            return sizes is not None and all((path / name).stat().st_size >= size for name, size in sizes.items())
         if re.search(r"\.(tar|tgz)(\.\w+)?$", path.name):
             with tarfile.open(path) as archive:
                 return bool(archive.getmembers())
@@ -51,20 +58,16 @@ def is_whole(path: Path) -> bool:
         return False
 
 
-def _newest_first(pattern: str) -> list[Path]:
-    parts = _PLACEHOLDER.split(os.path.abspath(pattern))
-    literals, fields = parts[::2], parts[1::2]
-    expression = re.compile(r"([\d.:]+)".join(map(re.escape, literals)))
-    found = {}
-    for name in glob.glob("*".join(map(glob.escape, literals))):
-        if (match := expression.fullmatch(name)) and not os.path.islink(name):
-            values = dict(zip(fields, match.groups()))
-            found[Path(name)] = [int(values[clock]) for clock in _CLOCKS if clock in values], os.path.getmtime(name)
-    return sorted(found, key=found.__getitem__, reverse=True)
+def _newest_first(pattern: NamePattern) -> list[Path]:
+    names = [name for name in glob.glob(pattern.glob) if pattern.matches(name) and not os.path.islink(name)]
+    return [Path(name) for name in sorted(names, key=lambda name: (pattern.clock(name), os.path.getmtime(name)))][::-1]
 
 
-def repair_latest(pattern: str, link: Path) -> None:
-    """Point `link` at the newest whole checkpoint that matches `pattern`, and set damaged later ones aside."""
+def repair_latest(pattern: NamePattern, link: Path) -> Path | None:
+    """The newest whole checkpoint. It points `link` at that, and sets damaged later ones aside."""
+    if link.is_symlink() and not link.exists() and is_whole(aside(link.resolve())):
+        # A folder cannot replace another in one move, and the run was killed between the two.
+        aside(link.resolve()).rename(link.resolve())
     candidates = _newest_first(pattern)
     linked = link.resolve() if link.exists() else None
     if linked is not None:
@@ -77,10 +80,11 @@ def repair_latest(pattern: str, link: Path) -> None:
         if is_whole(path):
             for broken in damaged:
                 warnings.warn(f"{broken} is damaged; renamed to *.damaged. Resuming from {path}.", stacklevel=2)
+                shutil.rmtree(f"{broken}.damaged", ignore_errors=True)
                 broken.rename(f"{broken}.damaged")
             if linked != path.resolve():
                 point_link(link, path)
-            return
+            return path
         damaged.append(path)
     if damaged or link.is_symlink():
         found = f"{listing(damaged, 3)} cannot be read" if damaged else f"{link} points to a missing file"
@@ -88,3 +92,4 @@ def repair_latest(pattern: str, link: Path) -> None:
             f"There is no whole checkpoint to resume from: {found}. Restore one, or, to start again from step 0, "
             "remove them or use another save_folder."
         )
+    return None

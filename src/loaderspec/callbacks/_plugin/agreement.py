@@ -1,0 +1,66 @@
+"""What the ranks tell each other: once, that they have the same data, and at each step, how much of it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from composer.core import State
+from composer.utils import dist
+
+from loaderspec._errors import DataError
+from loaderspec.specs._contract import UnreadableRowError, without_options
+from loaderspec.specs._runtime import Cursor
+
+
+class Tally(NamedTuple):
+    """A rank's step: its microbatches, their loss tokens, and the rows that it has replaced in this epoch."""
+
+    microbatches: int
+    tokens: int
+    bad_rows: int
+
+
+def tally_all_ranks(own: Tally, state: State) -> Tally:
+    """The most microbatches on any rank, and the other counts summed. This is the plugin's one collective a step."""
+    if dist.get_world_size() == 1:
+        return own
+    table = torch.zeros(dist.get_world_size(), len(own), dtype=torch.int64)
+    table[dist.get_global_rank()] = torch.tensor(own)
+    table = state.device.tensor_to_device(table)
+    dist.all_reduce(table)
+    microbatches, tokens, bad_rows = table.T.tolist()
+    return Tally(max(microbatches), sum(tokens), sum(bad_rows))
+
+
+def check_bad_rows(cursor: Cursor, count: int) -> None:
+    """Past the limit on the rows that all ranks have replaced in this epoch, they stop together."""
+    if count > cursor.max_bad_rows:
+        faults = [fault for found in dist.all_gather_object(cursor.bad_rows) for fault in found.values()]
+        raise UnreadableRowError(
+            f"{count} rows of this epoch are unreadable, and max_bad_rows is {cursor.max_bad_rows}. "
+            f"Repair the data or raise the limit. {' '.join(faults[-3:])}"
+        )
+
+
+def check_ranks_agree(cursor: Cursor) -> None:
+    if dist.get_world_size() == 1:
+        return
+    state = cursor.state_dict()
+    facts: dict[str, Any] = {
+        "the global batch size": cursor.global_batch_size,
+        **{name: state[name] for name in ("seed", "epoch", "done", "order")},
+        "position": state["rows"],
+        "drop_last": cursor.spec.drop_last,
+        "skip_steps": cursor.skips.ranges,
+        # An option may rightly hold a function that knows its rank.
+        **without_options(state["fingerprint"]),
+    }
+    first, *others = dist.all_gather_object(facts)
+    for rank, theirs in enumerate(others, 1):
+        if differing := [key for key in {**first, **theirs} if first.get(key) != theirs.get(key)]:
+            found = "; ".join(
+                f"{key} is {first.get(key)!r} on rank 0 and {theirs.get(key)!r} there" for key in differing
+            )
+            raise DataError(
+                f"Rank {rank} disagrees with rank 0: {found}. The run would lose and repeat rows. "
+                "Give every rank the same seed, options and data."
+            )

@@ -1,0 +1,101 @@
+"""The `config.yaml` beside a run's checkpoints: what is in effect, and on a resume, what has changed."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from composer.core import Callback, State
+from composer.loggers import Logger
+from composer.utils import dist, format_name_with_dist, parse_uri
+
+from loaderspec._errors import DataError
+from loaderspec._storage import Folder
+from loaderspec.config._calls import COLLECTIONS, listed
+from loaderspec.config._yaml import read_yaml, resolved, to_yaml
+from loaderspec.specs._contract import to_json, traits_of
+from loaderspec.trainer._checkpoints import Override
+
+_NAME = "config.yaml"
+
+
+def config_writer(config: dict[str, Any]) -> "_ConfigWriter":
+    return _ConfigWriter(config)
+
+
+# Its name is in checkpoints.
+class _ConfigWriter(Callback):
+    """Writes the resolved config, and what was learned from the data, beside the checkpoints."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._config, self._is_due = copy.deepcopy(config), True
+
+    def note_resume(self, state: State, overrides: list[Override], arguments: dict[str, Any]) -> None:
+        """Take on what the checkpoint has put into effect, and warn of what else differs from the last record."""
+        self._config["run_name"] = state.run_name
+        for override in overrides:
+            for owner, block in _blocks(self._config, arguments):
+                # A user's function may have a name of its own for the setting.
+                if owner is override.owner and override.name.isidentifier() and _takes(block, override):
+                    block[override.name] = override.in_effect
+        if int(state.timestamp.batch) and (folder := self._folder(state)) and folder.file(_NAME).exists():
+            with suppress(DataError):
+                _warn_of_changes(resolved(read_yaml(Path(str(folder.file(_NAME))))), self._config)
+
+    # Not at the start of `fit`, whose checks may yet refuse this run.
+    def batch_start(self, state: State, logger: Logger) -> None:
+        is_due, self._is_due = self._is_due, False
+        if not is_due or (folder := self._folder(state)) is None:
+            return
+        files = {_NAME: to_yaml(self._config)}
+        for name, value in traits_of(state.train_dataloader.dataset).learned.items():
+            if value is not None:
+                files[f"{name}.json"] = to_json(value)
+        for name, text in files.items():
+            with folder.file(name).written_atomically() as temporary:
+                temporary.write_text(text)
+
+    def _folder(self, state: State) -> Folder | None:
+        folder = self._config.get("save_folder")
+        if folder is None or parse_uri(folder)[0] or dist.get_global_rank() != 0:
+            return None
+        return Folder(format_name_with_dist(folder, state.run_name))
+
+
+def _blocks(config: dict[str, Any], arguments: dict[str, Any]) -> Iterator[tuple[object, Any]]:
+    """Each thing that was built, with the part of the config that holds its options."""
+    yield None, config
+    yield from zip([arguments.get("optimizers")], (block for block, _ in listed(config, "optimizer")))
+    yield from zip(arguments["schedulers"] or (), (block for block, _ in listed(config, "scheduler")))
+    for key in COLLECTIONS:
+        yield from zip(arguments[key], (config.get(key) or {}).values())
+
+
+def _takes(block: Any, override: Override) -> bool:
+    is_built_in = isinstance(block, dict) and ":" not in block.get("name", ":")
+    return is_built_in or override.name in (block if isinstance(block, dict) else ())
+
+
+def _warn_of_changes(recorded: dict[str, Any], current: dict[str, Any]) -> None:
+    before, now = dict(_flattened(recorded)), dict(_flattened(current))
+    changed = [
+        f"{key} was {_shown(before.get(key))}, and {_shown(now.get(key))} is now in effect"
+        for key in {**before, **now}
+        if before.get(key) != now.get(key)
+    ]
+    if changed:
+        warnings.warn(f"The config has changed since this run last trained: {'; '.join(changed)}.", stacklevel=1)
+
+
+def _shown(value: Any) -> str:
+    return "the default" if value is None else repr(value)
+
+
+def _flattened(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if not isinstance(node, dict) or not node:
+        yield path, node
+        return
+    for key, value in node.items():
+        yield from _flattened(value, f"{path}.{key}".lstrip("."))

@@ -1,0 +1,66 @@
+"""Dealing whole microbatches to ranks, and making each on its own, so that none depends on which rank has it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import groupby, islice
+
+from loaderspec.specs._batch import Batch
+from loaderspec.specs._contract import Step, StepReader, finish
+from loaderspec.specs._runtime.ranks import share_of
+
+
+class Microbatches(list[Batch]):
+    """A rank's batch, as one batch for each of its step's `microbatches`."""
+
+
+def microbatches_of(count: int, rank: int, world_size: int) -> range:
+    """Which of a global batch's microbatches a rank takes. Twice the ranks halve each share."""
+    return range(-(-count * rank // world_size), -(-count * (rank + 1) // world_size))
+
+
+def slots_of(rows: int, rank: int, world_size: int, microbatch_size: int | None) -> list[tuple[int, int]]:
+    """The stretches of a global batch that a rank reads one by one. A rank without rows has one that is empty."""
+    if microbatch_size is None:
+        return [share_of(rows, rank, world_size)]
+    own = microbatches_of(-(-rows // microbatch_size), rank, world_size)
+    return [(at * microbatch_size, min(rows, (at + 1) * microbatch_size)) for at in own] or [(rows, rows)]
+
+
+def with_microbatches(step: Step, slots: list[tuple[int, int]]) -> Step:
+    return replace(step, microbatches=[replace(step, first=first, count=last - first) for first, last in slots])
+
+
+def bundled(microbatches: Iterable[Step]) -> Iterator[Step]:
+    """One step for all the microbatches of each global batch."""
+    for _, group in groupby(microbatches, lambda step: step.start):
+        yield _bundle(list(group))
+
+
+def _bundle(microbatches: list[Step]) -> Step:
+    return replace(
+        microbatches[-1],
+        first=microbatches[0].first,
+        count=sum(step.count for step in microbatches),
+        rows=None,
+        bad_rows={index: fault for step in microbatches for index, fault in step.bad_rows.items()},
+        microbatches=microbatches,
+    )
+
+
+class MicrobatchReader:
+    """A `StepReader` for bundled steps."""
+
+    def __init__(self, read: StepReader) -> None:
+        self._read = read
+
+    def __call__(self, step: Step) -> tuple[Step, Batch]:
+        return self._gathered(map(self._read, step.microbatches))
+
+    def many(self, steps: list[Step]) -> Iterator[tuple[Step, Batch]]:
+        read = self._read.many([microbatch for step in steps for microbatch in step.microbatches])
+        return (self._gathered(islice(read, len(step.microbatches))) for step in steps)
+
+    @staticmethod
+    def _gathered(read: Iterable[tuple[Step, Batch]]) -> tuple[Step, Batch]:
+        steps, batches = zip(*read)
+        return _bundle(list(steps)), Microbatches(map(finish, batches))

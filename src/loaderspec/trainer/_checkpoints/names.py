@@ -1,0 +1,52 @@
+"""Recognising a run's checkpoints by their names."""
+
+import glob
+import os
+import re
+from pathlib import Path, PurePosixPath
+
+from composer.callbacks import CheckpointSaver
+from composer.core import State
+
+_PLACEHOLDER = re.compile(r"\{(\w+)[^}]*\}")
+# The counts that never go down in a run, then the ones that order checkpoints within an epoch.
+_CLOCKS = ("batch", "sample", "token", "iteration", "epoch", "batch_in_epoch", "sample_in_epoch", "token_in_epoch")
+
+
+class NamePattern:
+    """A checkpoint's path, with its time left as placeholders."""
+
+    def __init__(self, text: str) -> None:
+        parts = _PLACEHOLDER.split(text)
+        literals, self._fields = parts[::2], parts[1::2]
+        self.text, self.prefix, self.glob = text, literals[0], "*".join(map(glob.escape, literals))
+        self._expression = re.compile(r"([\d.:]+)".join(map(re.escape, literals)))
+
+    def matches(self, name: str) -> bool:
+        return self._expression.fullmatch(name) is not None
+
+    def clock(self, name: str) -> list[int]:
+        """Greater for a later checkpoint. Empty if the name does not tell."""
+        match = self._expression.fullmatch(name)
+        values = dict(zip(self._fields, match.groups())) if match else {}
+        return [int(values[clock]) for clock in _CLOCKS if clock in values]
+
+
+class Names:
+    """What a saver calls rank 0's checkpoints, on the disk and in a store. A sharded one is a folder."""
+
+    def __init__(self, saver: CheckpointSaver, state: State) -> None:
+        def pattern(text: str) -> str:
+            if state.fsdp_sharded_state_dict_enabled:
+                text = os.path.join(os.path.dirname(text), state.fsdp_config.sharded_ckpt_prefix_dir)
+            return os.path.normpath(text.replace("{run_name}", state.run_name).replace("{rank}", "0"))
+
+        self.local = NamePattern(os.path.abspath(pattern(saver.filename.format(state, keep_placeholders=True))))
+        self.remote = NamePattern(pattern((saver.remote_file_name or saver.filename).filename).lstrip("/"))
+        self._depth = len(PurePosixPath(pattern(saver.filename.filename)).parts)
+
+    def path_of(self, remote_name: str) -> Path:
+        return Path(*Path(self.local.text).parts[: -self._depth], *PurePosixPath(remote_name).parts[-self._depth :])
+
+    def remote_name_of(self, path: Path) -> str:
+        return str(PurePosixPath(*PurePosixPath(self.remote.text).parts[: -self._depth], *path.parts[-self._depth :]))

@@ -1,0 +1,178 @@
+"""The callback that saves, publishes and rotates checkpoints, and that saves once more on SIGTERM."""
+
+import inspect
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import composer
+from composer.core import State
+from composer.loggers import Logger
+from composer.utils import checkpoint, dist, format_name_with_dist, parse_uri
+
+from loaderspec._errors import writing
+from loaderspec.trainer._checkpoints.files import point_link
+from loaderspec.trainer._checkpoints.lock import FolderLock
+from loaderspec.trainer._checkpoints.names import Names
+from loaderspec.trainer._checkpoints.sharded import INDEX
+from loaderspec.trainer._checkpoints.termination import Termination
+from loaderspec.trainer._checkpoints.together import together
+from loaderspec.trainer._checkpoints.writing import remove_checkpoint, write_checkpoint
+
+# Composer's 30 s would use up all the time that a job has after SIGTERM.
+_UPLOAD_POLL_SECONDS = 1.0
+_SAVER_ARGUMENTS = {
+    "save_filename": "filename",
+    "save_latest_filename": "latest_filename",
+    "save_interval": "save_interval",
+    "save_overwrite": "overwrite",
+    "save_weights_only": "weights_only",
+    "save_ignore_keys": "ignore_keys",
+    "save_num_checkpoints_to_keep": "num_checkpoints_to_keep",
+}
+
+
+def safe_saver(arguments: dict[str, Any]) -> "CheckpointSaver | None":
+    """Our saver, in place of the one that Composer would make from a Trainer's arguments."""
+    folder, callbacks = arguments.get("save_folder"), arguments["callbacks"]
+    if folder is None or any(isinstance(item, composer.callbacks.CheckpointSaver) for item in callbacks):
+        return None
+    defaults = inspect.signature(composer.Trainer.__init__).parameters
+    options = {ours: arguments.get(name, defaults[name].default) for name, ours in _SAVER_ARGUMENTS.items()}
+    return CheckpointSaver(str(folder), autoresume=bool(arguments.get("autoresume")), **options)
+
+
+# Checkpoints file a callback's state under its class name, so this shares its parent's.
+class CheckpointSaver(composer.callbacks.CheckpointSaver):
+    def __init__(self, folder: str, *, autoresume: bool, **options: Any) -> None:
+        remote = Path(parse_uri(folder)[2])
+        super().__init__(
+            folder=folder,
+            remote_file_name=remote / options["filename"],
+            latest_remote_file_name=options["latest_filename"] and remote / options["latest_filename"],
+            **options,
+        )
+        self._autoresume, self._lock, self.termination = autoresume, FolderLock(), Termination()
+        # The Trainer takes this for its save_folder before `init`, and must know if that is a bucket.
+        self.folder: str = folder
+
+    def init(self, state: State, logger: Logger) -> None:
+        self.folder = self.filename.folder
+        super().init(state, logger)
+
+    def lock_folder(self, state: State) -> None:
+        with together():
+            if dist.get_global_rank() == 0:
+                self._lock.acquire(Path(format_name_with_dist(self.folder, state.run_name)))
+
+    def after_load(self, state: State, logger: Logger) -> None:
+        # Composer forgets the earlier checkpoints on resume, so it would keep them for ever.
+        if self._autoresume and dist.get_global_rank() == 0:
+            pattern = Names(self, state).local
+            earlier = {file: _checkpoint_of(file, state).absolute() for file in self.all_saved_checkpoints_to_timestamp}
+            self.saved_checkpoints = [
+                file for file, path in earlier.items() if pattern.matches(os.path.normpath(path)) and path.exists()
+            ]
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        self.lock_folder(state)
+        super().fit_start(state, logger)
+        self.termination.listen()
+
+    def batch_checkpoint(self, state: State, logger: Logger) -> None:
+        super().batch_checkpoint(state, logger)
+        self._stop_if_terminated(state, logger)
+
+    def eval_before_all(self, state: State, logger: Logger) -> None:
+        self._stop_if_terminated(state, logger)
+
+    def eval_batch_end(self, state: State, logger: Logger) -> None:
+        self._stop_if_terminated(state, logger)
+
+    def fit_end(self, state: State, logger: Logger) -> None:
+        super().fit_end(state, logger)
+        came_too_late = self.termination.is_heard
+        self.let_go()
+        if came_too_late:
+            # The run has been saved, and the program must not go on as if it had not been told to end.
+            signal.raise_signal(signal.SIGTERM)
+
+    def close(self, state: State, logger: Logger) -> None:
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Of the folder and the signal, which it holds only while there is training to do."""
+        self.termination.stop_listening()
+        self._lock.release()
+
+    def _stop_if_terminated(self, state: State, logger: Logger) -> None:
+        if not self.termination.is_agreed:
+            return
+        if self.last_checkpoint_batch != state.timestamp.batch:
+            self._save_checkpoint(state, logger)
+        # Waits for uploads. No rank may exit before that, or the launcher would end the others.
+        super().fit_end(state, logger)
+        dist.barrier()
+        if dist.get_global_rank() == 0:
+            print(f"\nSIGTERM: saved step {int(state.timestamp.batch)} and stopped.", file=sys.stderr)
+        self.let_go()
+        raise SystemExit(128 + signal.SIGTERM)
+
+    def _save_checkpoint(self, state: State, logger: Logger) -> None:
+        name = checkpoint.get_save_filename(state, self.filename.format(state, keep_placeholders=True))
+        path = _checkpoint_of(name, state)
+        # Noted first, so that the checkpoint lists itself.
+        self.all_saved_checkpoints_to_timestamp[name] = state.timestamp
+        own = write_checkpoint(state, path, weights_only=self.weights_only, ignore_keys=self.ignore_keys)
+        self.last_checkpoint_batch = state.timestamp.batch
+        with together(), writing(path):
+            if dist.get_global_rank() == 0 and self.latest_filename is not None and self.num_checkpoints_to_keep != 0:
+                point_link(Path(self.latest_filename.format(state)), path)
+        self._upload(own, state, logger)
+        if own is not None:
+            self.saved_checkpoints = [*(saved for saved in self.saved_checkpoints if saved != str(own)), str(own)]
+        while 0 <= self.num_checkpoints_to_keep < len(self.saved_checkpoints):
+            oldest = _checkpoint_of(self.saved_checkpoints.pop(0), state)
+            if dist.get_global_rank() == 0:
+                remove_checkpoint(oldest)
+
+    def _upload(self, own: Path | None, state: State, logger: Logger) -> None:
+        """This rank's file to the bucket or the loggers; then, once all are there, the pointer to the latest."""
+        remote = checkpoint.get_save_filename(state, self.remote_file_name.filename).lstrip("/")
+        name, is_first = str(_checkpoint_of(remote, state)), dist.get_global_rank() == 0
+        files = {} if own is None else {name: own}
+        if own is not None and state.fsdp_sharded_state_dict_enabled:
+            files = {f"{name}/{file}": own.with_name(file) for file in [own.name, *([INDEX] if is_first else [])]}
+        # What autoresume has passed over is a killed upload's remains.
+        overwrite = self.overwrite or self._autoresume
+        for remote_name, file in files.items():
+            if self.remote_uploader is None:
+                logger.upload_file(remote_file_name=remote_name, file_path=file, overwrite=overwrite)
+            else:
+                self.remote_uploader.upload_file_async(remote_name, file, overwrite)
+        uploading = [remote_name for theirs in dist.all_gather_object(list(files)) for remote_name in theirs]
+        if is_first and self.latest_remote_file_name is not None:
+            self._upload_pointer(name, uploading, state, logger)
+
+    def _upload_pointer(self, name: str, uploading: list[str], state: State, logger: Logger) -> None:
+        self.rank_saves_symlinks = True
+        self.symlink_count += 1
+        pointer = Path(self.tmp_dir_for_symlink.name, f"latest.{self.symlink_count}.symlink")
+        with writing(pointer):
+            pointer.write_text(name)
+        latest = self.latest_remote_file_name.format(state).lstrip("/") + ".symlink"
+        if self.remote_uploader is None:
+            logger.upload_file(remote_file_name=latest, file_path=pointer, overwrite=True)
+            return
+        arrival = self.remote_uploader.check_remote_files_exist_async(
+            uploading, self.upload_timeout_in_seconds, _UPLOAD_POLL_SECONDS
+        )
+        # Composer's `batch_end` and `fit_end` take it from here.
+        self.symlink_upload_tasks.append((arrival, str(pointer), latest))
+
+
+def _checkpoint_of(file: str, state: State) -> Path:
+    """Composer knows a sharded checkpoint by one rank's file in it."""
+    return Path(file).parent if state.fsdp_sharded_state_dict_enabled else Path(file)

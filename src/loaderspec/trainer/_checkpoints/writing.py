@@ -1,0 +1,75 @@
+"""Writing and removing checkpoints so that each is whole or absent, whenever the job is killed."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from composer.core import State
+from composer.utils import checkpoint, dist
+from torch.distributed.checkpoint import CheckpointException
+
+from loaderspec._errors import WriteError, cannot_write, disk_fault, writing
+from loaderspec.trainer._checkpoints.files import aside, flush
+from loaderspec.trainer._checkpoints.sharded import shard_of
+from loaderspec.trainer._checkpoints.together import together
+
+
+def write_checkpoint(state: State, path: Path, **options: Any) -> Path | None:
+    """All ranks write the file, or the sharded folder, at `path`. Returns the file that this rank wrote, if any."""
+    unfinished, is_first = aside(path), dist.get_global_rank() == 0
+    shard = shard_of(dist.get_global_rank()) if state.fsdp_sharded_state_dict_enabled else ""
+    try:
+        with together(), writing(path):
+            if is_first:
+                shutil.rmtree(unfinished.parent, ignore_errors=True)
+                (unfinished / shard).parent.mkdir(parents=True)
+        has_written, fault = _save(state, unfinished / shard, path, options)
+        with together(), writing(path):
+            if fault is not None:
+                raise fault
+            if is_first:
+                _move_into_place(unfinished, path)
+    finally:
+        if is_first:
+            shutil.rmtree(unfinished.parent, ignore_errors=True)
+    if has_written and not is_first:
+        # Still there only on a machine with a disk of its own, from which it is uploaded.
+        with suppress(FileNotFoundError):
+            path.mkdir(parents=True, exist_ok=True)
+            (unfinished / shard).replace(path / shard)
+    return path / shard if has_written else None
+
+
+def _save(state: State, file: Path, path: Path, options: dict[str, Any]) -> tuple[bool, WriteError | None]:
+    try:
+        return checkpoint._save_checkpoint(state, str(file), **options) is not None, None
+    except CheckpointException as error:
+        rank, (cause, _) = next(iter(error.failures.items()))
+        refusal, shard = disk_fault(cause), path / shard_of(rank)
+        fault = cannot_write(shard, refusal) if refusal else WriteError(f"Cannot write {shard}: {cause!r}.")
+    except Exception as error:
+        if (refusal := disk_fault(error)) is None:
+            raise
+        fault = cannot_write(path, refusal)
+    # Composer's, at which the ranks that did not fail are waiting.
+    dist.barrier()
+    return False, fault
+
+
+def _move_into_place(unfinished: Path, path: Path) -> None:
+    flush(unfinished)
+    if path.is_dir():
+        path.rename(aside(path).with_name(".retired"))
+    unfinished.replace(path)
+    flush(path.parent)
+
+
+def remove_checkpoint(path: Path) -> None:
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    retired = aside(path).with_name(".retired")
+    retired.parent.mkdir(exist_ok=True)
+    path.rename(retired)
+    shutil.rmtree(retired.parent)

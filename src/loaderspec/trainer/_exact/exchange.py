@@ -1,0 +1,92 @@
+"""Finishing the tree across ranks. Each rank sums one slice of a bucket for all, as in an all-reduce."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from loaderspec.trainer._exact.tree import PartialSums, spans_by_rank
+
+# Flat tensors by name. One that is absent counts as zero.
+Terms = dict[str, torch.Tensor]
+
+_BUCKET_BYTES = 8 << 20
+# On many ranks a bucket grows, so that its messages stay worth sending.
+_LEAST_SLICE_BYTES = 256 << 10
+# Adding it changes no number, whereas +0.0 would turn -0.0 into +0.0.
+_NOTHING = -0.0
+
+
+class _Segment(NamedTuple):
+    name: str
+    start: int
+    stop: int
+
+
+def add_terms(earlier: Terms, later: Terms) -> Terms:
+    """In place."""
+    for name, term in later.items():
+        earlier[name] = earlier[name].add_(term) if name in earlier else term
+    return earlier
+
+
+def sum_over_ranks(own: list[Terms], count: int, like: Mapping[str, torch.Tensor]) -> Terms:
+    """The sum of all `count` microbatches, from this rank's partial sums, the first of which it overwrites.
+
+    `like` is the same on all ranks: for each term that any of them has, a tensor of its size, dtype and device.
+    """
+    if dist.is_initialized() and (world_size := dist.get_world_size()) > 1:
+        total = {name: tensor.new_empty(tensor.numel()) for name, tensor in like.items() if name not in _first(own)}
+        total |= _first(own)
+        for bucket in _buckets(total, max(_BUCKET_BYTES, world_size * _LEAST_SLICE_BYTES)):
+            _sum_bucket(bucket, own, count, total)
+        return total
+    return own[0]
+
+
+def _first(own: list[Terms]) -> Terms:
+    return own[0] if own else {}
+
+
+def _buckets(terms: Terms, most_bytes: int) -> Iterator[list[_Segment]]:
+    """Each has one dtype. A large tensor spreads over several."""
+    for dtype in sorted({term.dtype for term in terms.values()}, key=str):
+        bucket: list[_Segment] = []
+        room = capacity = most_bytes // dtype.itemsize
+        for name in sorted(name for name, term in terms.items() if term.dtype == dtype):
+            start, size = 0, len(terms[name])
+            while start < size:
+                stop = min(size, start + room)
+                bucket.append(_Segment(name, start, stop))
+                start, room = stop, room - (stop - start)
+                if not room:
+                    yield bucket
+                    bucket, room = [], capacity
+        if bucket:
+            yield bucket
+
+
+def _sum_bucket(bucket: list[_Segment], own: list[Terms], count: int, total: Terms) -> None:
+    world_size, sample = dist.get_world_size(), total[bucket[0].name]
+    spans = spans_by_rank(count, world_size)
+    sizes = [stop - start for _, start, stop in bucket]
+    width = -(-sum(sizes) // world_size)
+
+    packed = sample.new_empty(len(own), world_size * width)
+    for row, terms in zip(packed, own):
+        for (name, start, stop), place in zip(bucket, row[: sum(sizes)].split(sizes)):
+            place.copy_(terms[name][start:stop]) if name in terms else place.fill_(_NOTHING)
+    by_receiver = packed.view(len(own), world_size, width).transpose(0, 1).reshape(-1, width).contiguous()
+    received = sample.new_empty(sum(map(len, spans)), width)
+    dist.all_to_all_single(received, by_receiver, [len(theirs) for theirs in spans], [len(own)] * world_size)
+
+    tree = PartialSums(count, torch.Tensor.add_)
+    for span, partial_sum in zip(chain(*spans), received):
+        tree.push(span, partial_sum)
+    [own_slice] = tree.sums
+    whole = packed[0] if own else sample.new_empty(world_size * width)
+    dist.all_gather_into_tensor(whole, own_slice)
+    for (name, start, stop), summed in zip(bucket, whole[: sum(sizes)].split(sizes)):
+        total[name][start:stop] = summed

@@ -1,0 +1,94 @@
+"""Composer's training step, with its sums taken over."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import composer
+import torch
+from composer.utils import dist, reproducibility
+
+from loaderspec.callbacks._plugin import LoaderData
+from loaderspec.specs._contract import seed_all
+from loaderspec.specs._order import make_key
+from loaderspec.trainer._exact.refusals import check_arguments, check_machines_alike, check_run
+from loaderspec.trainer._exact.step import ExactStep, Losses
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Threads cut up a CPU's sums, and one is the only number that every machine and world size can give a rank."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+class ExactTrainer(composer.Trainer):
+    """The part of `loaderspec.Trainer` that `bit_exact` turns on."""
+
+    def __init__(self, *, bit_exact: bool, **arguments: Any) -> None:
+        self._is_exact = bit_exact
+        self._exact_step: ExactStep | None = None
+        self._has_microbatch_size = arguments.get("device_train_microbatch_size") is not None
+        if not bit_exact:
+            super().__init__(**arguments)
+            return
+        check_arguments(arguments)
+        with one_thread():
+            super().__init__(**arguments)
+        if self.state.device.name != "cpu":
+            reproducibility.configure_deterministic_mode()
+        if self.state.is_model_ddp:
+            # It has given all ranks the first one's weights, and would now only keep a copy of the gradients.
+            self.state.model = self.state.model.module
+
+    def fit(self, **arguments: Any) -> None:
+        self._has_microbatch_size |= arguments.get("device_train_microbatch_size") is not None
+        if self._is_exact:
+            check_arguments(arguments)
+        super().fit(**arguments)
+
+    def _train_loop(self) -> None:
+        if isinstance(data := self._train_data_spec, LoaderData):
+            data.is_bit_exact = self._is_exact
+        if not self._is_exact:
+            super()._train_loop()
+            return
+        check_run(self.state, self._has_microbatch_size)
+        check_machines_alike(self.state)
+        # Composer has seeded each rank differently, and the start of `fit` may draw.
+        seed_all(make_key("fit start", self.state.rank_zero_seed))
+        try:
+            with one_thread():
+                super()._train_loop()
+        finally:
+            if self._exact_step is not None:
+                self._exact_step.restore_buffers()
+            self._exact_step, data.is_bit_exact = None, False
+
+    def _train_microbatch(self, use_grad_scaling: bool, current_batch_size: float, is_final_microbatch: bool) -> Losses:
+        if not self._is_exact:
+            return super()._train_microbatch(use_grad_scaling, current_batch_size, is_final_microbatch)
+        data = self._train_data_spec
+        if self._exact_step is None:
+            count = -(-data.loader.global_rows // self.state.device_train_microbatch_size)
+            self._exact_step = ExactStep(self.state, count)
+        # Composer weighs by a rank's mean share, for DDP to divide again, which rounds differently on each world size.
+        global_size = round(current_batch_size * dist.get_world_size())
+        self._exact_step.add(super()._train_microbatch(use_grad_scaling, global_size, is_final_microbatch))
+        if not is_final_microbatch:
+            return {}
+        losses, self._exact_step = self._exact_step.finish(), None
+        # For algorithms that draw once the gradients are whole: each rank's last microbatch has left its own seed.
+        data.seed_model("gradients")
+        return losses
+
+    def _train_batch(self, use_grad_scaling: bool) -> Losses:
+        losses = super()._train_batch(use_grad_scaling)
+        if not self._is_exact:
+            return losses
+        # Composer averages the ranks' losses. These are all the same, and in double precision that changes no bit.
+        return {name: loss.double() if dist.get_world_size() > 1 else loss for name, loss in losses.items()}
