@@ -1,10 +1,16 @@
 """Small models and runs under real Composer."""
 
+import os
+
 import torch
 from composer import Callback
 from composer.models import ComposerClassifier, ComposerModel
+from composer.utils import dist
 from support import spec_of
 from torch import nn
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.tensor import DTensor
 
 from loaderspec import Trainer
 
@@ -76,6 +82,34 @@ class Hook(Callback):
 
     def run_event(self, event, state, logger):
         self.functions.get(event.value, lambda state: None)(state)
+
+
+def stand_in_for_gpus(version=1):
+    """In a forked rank, lets Composer's FSDP1 or FSDP2, and tensor parallelism, run on gloo."""
+    os.environ["FSDP_VERSION"] = str(version)
+    torch.cuda.current_device = lambda: torch.device("cpu")
+    scatter = torch.distributed.reduce_scatter_tensor
+
+    def scatter_mean(output, input, op=torch.distributed.ReduceOp.SUM, group=None, async_op=False):
+        """Gloo would sum."""
+        scatter(output, input, group=group)
+        if op == torch.distributed.ReduceOp.AVG:
+            output /= torch.distributed.get_world_size(group)
+
+    torch.distributed.reduce_scatter_tensor = scatter_mean
+
+
+def whole_weights_of(model):
+    """Under the names that they have without FSDP. All ranks call it."""
+
+    def whole(value):
+        if isinstance(value, ShardedTensor):
+            parts = [(shard.metadata.shard_offsets[0], shard.tensor) for shard in value.local_shards()]
+            gathered = sorted(part for theirs in dist.all_gather_object(parts) for part in theirs)
+            return torch.cat([tensor for _, tensor in gathered])
+        return value.full_tensor() if isinstance(value, DTensor) else value
+
+    return {name: whole(value).detach().clone() for name, value in get_model_state_dict(model).items()}
 
 
 def weights_of(model):

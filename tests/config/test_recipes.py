@@ -1,10 +1,11 @@
 """The shipped recipes train on real data, to the same weights on 1 and 2 ranks."""
 
 import os
+import re
 
 import pytest
-from cases import SENTENCES, write_lines
-from support import largest_difference, on_ranks
+from cases import SENTENCES, write_cifar, write_lines
+from support import invoke, largest_difference, on_ranks
 from training import weights_of
 
 from loaderspec.config._load import load_config
@@ -49,6 +50,27 @@ def test_weights_agree_after_20_steps_of_sgd(recipe, real_data, tmp_path):
     assert metrics
     assert metrics == pytest.approx(theirs, abs=1e-4)
     assert recipe != "translation" or (tmp_path / "runs/on1/src_vocab.json").exists()
+
+
+@pytest.mark.parametrize("recipe", ["cifar10", "translation", "bert", "tabular"])
+def test_with_bit_exact_the_printed_hash_agrees(recipe, real_data, tmp_path):
+    overrides = ["max_duration=3ba", "bit_exact=true", "eval_subset_num_batches=1", "progress_bar=false"]
+    if recipe == "cifar10":
+        overrides += [
+            f"variables.path={write_cifar(tmp_path)}",
+            "global_train_batch_size=5",
+            "device_train_microbatch_size=2",
+        ]
+    else:
+        overrides += data_overrides(recipe, real_data, tmp_path)
+
+    def main(*more):
+        os.chdir(tmp_path)
+        return invoke("train", recipe, *overrides, "save_folder=null", "autoresume=false", *more).output
+
+    outputs = [on_ranks(1, main, "seed=1")[0], on_ranks(1, main)[0], on_ranks(3, main)[0]]
+    other_seed, one, three = (re.search(r"weights hash: (\w+)", output)[1] for output in outputs)
+    assert other_seed != one == three
 
 
 def test_a_cnn_passes_95_percent_on_held_out_digits(real_data, tmp_path):

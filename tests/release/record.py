@@ -11,6 +11,7 @@ import json
 import os
 import pickle
 import shutil
+import socket
 import tempfile
 import warnings
 from itertools import islice
@@ -21,6 +22,7 @@ import released_inputs as inputs
 import released_interface as interface
 import released_training as training
 import sentencepiece
+import torch
 from released_cases import CASES, SEED, own
 from released_inputs import DATA, HERE
 
@@ -116,6 +118,24 @@ def record_checkpoint():
     shutil.copyfile(f"run/{training.SAVED_STEP}.pt", DATA / "checkpoint.pt")
 
 
+def save_shards(rank, port):
+    def without_hardware(checkpoint):
+        facts = checkpoint["state"]["metadata"]["composer_env_info"]
+        facts.update(dict.fromkeys(facts, ""))
+
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", NODE_RANK="0")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    training.train_sharded(2, save_folder="sharded", save_ignore_keys=without_hardware)
+
+
+def record_sharded_checkpoint():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torch.multiprocessing.spawn(save_shards, (port,), nprocs=2)
+    shutil.copytree("sharded/ep0-ba2", DATA / "sharded", dirs_exist_ok=True)
+
+
 def main():
     warnings.simplefilter("ignore")
     DATA.mkdir(exist_ok=True)
@@ -126,6 +146,7 @@ def main():
         record_cases()
         record_corrected_states()
         record_checkpoint()
+        record_sharded_checkpoint()
     write_json("signatures", {name: interface.signatures_of(name) for name in interface.MODULES}, depth=2)
     write_json("commands", interface.commands(), depth=2)
 

@@ -2,9 +2,10 @@
 
 import torch
 from composer import Callback
+from composer.models import ComposerClassifier
 from released_inputs import DATA, numbers
 
-from loaderspec import Trainer
+from loaderspec import DataloaderSpec, Trainer
 from loaderspec.datasets import tokens
 from loaderspec.models.tiny_gpt import tiny_gpt
 
@@ -60,3 +61,28 @@ def train(start="released", data_subset=None, **options):
     finally:
         trainer.close()
     return {name: weights.detach() for name, weights in model.named_parameters()}
+
+
+def train_sharded(steps, rows=37, **options):
+    """On each of two ranks, under FSDP on gloo. The step that it started at, and this rank's weights at the end."""
+    torch.cuda.current_device = lambda: torch.device("cpu")
+    values = torch.from_numpy(numbers("sharded", 12 + 4 * rows, 1001) / 1000 - 0.5).float()
+    model = ComposerClassifier(torch.nn.Linear(4, 3, bias=False), 3)
+    model.module.weight.data.copy_(values[:12].view(3, 4))
+    data = [(row, index % 3) for index, row in enumerate(values[12:].view(rows, 4))]
+    trainer = Trainer(
+        model=model,
+        optimizers=torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9),
+        train_dataloader=DataloaderSpec(data, drop_last=False, shuffle=True),
+        global_train_batch_size=12,
+        max_duration=f"{steps}ba",
+        parallelism_config={"fsdp": {"state_dict_type": "sharded"}},
+        seed=3,
+        device="cpu",
+        run_name="released",
+        progress_bar=False,
+        **options,
+    )
+    first = int(trainer.state.timestamp.batch)
+    trainer.fit()
+    return first, [weights.detach().clone() for weights in model.parameters()]

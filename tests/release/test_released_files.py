@@ -1,12 +1,14 @@
 """The checkpoint, corpus and vocabularies that the release wrote still open."""
 
 import pickle
+import shutil
 
 import pytest
 import torch
 from released_digests import stored
 from released_inputs import DATA, sentences
-from released_training import train
+from released_training import train, train_sharded
+from support import on_ranks
 
 from loaderspec import DataError, Loader
 from loaderspec.datasets import tokens, translation
@@ -51,3 +53,18 @@ def test_the_pickled_vocabulary_saves_and_grows(tmp_path):
     vocabulary.save(tmp_path / "words.json")
     saved, released = (translation.load_vocab(folder / "words.json") for folder in (tmp_path, DATA))
     assert saved.indices_to_tokens(range(len(saved))) == [*released.indices_to_tokens(range(size)), "twice"]
+
+
+@pytest.mark.parametrize("autoresume", [False, True])
+def test_the_sharded_checkpoint_resumes_and_its_loader_state_is_read(tmp_path, autoresume):
+    saved = shutil.copytree(DATA / "sharded", tmp_path / "ep0-ba2")
+    options = {"save_folder": str(tmp_path), "autoresume": True} if autoresume else {"load_path": str(saved)}
+
+    def main():
+        with pytest.raises(DataError, match="rows was 37 and is now 38"):
+            train_sharded(6, rows=38, **options)
+        (first, resumed), (_, unbroken) = train_sharded(6, **options), train_sharded(6)
+        assert first == 2
+        torch.testing.assert_close(resumed, unbroken, rtol=0, atol=1e-6)
+
+    on_ranks(2, main)

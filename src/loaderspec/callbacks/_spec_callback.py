@@ -21,7 +21,7 @@ from loaderspec.callbacks._plugin import (
     finite_loss,
     hand_back,
     is_past_the_cut,
-    load_unused_parameters_too,
+    mend_optimizer_load,
     pass_skipped_steps,
     sam_optimizer,
     save_optimizer_beneath,
@@ -89,7 +89,7 @@ class SpecCallback(Callback):
 
     def before_load(self, state: State, logger: Logger) -> None:
         self._is_sharded = state.fsdp_sharded_state_dict_enabled
-        load_unused_parameters_too(state)
+        mend_optimizer_load(state)
         # Without a dataloader there is nothing to load it into, yet a sharded load would insist on it.
         _keep_dataset_state(state, state.train_dataloader is not None)
 

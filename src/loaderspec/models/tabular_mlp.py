@@ -29,15 +29,21 @@ def tabular_mlp(
     return _TabularMlp(cardinalities, continuous, task, embedding_dim, hidden, dropout)
 
 
-class _Bags(nn.ModuleList):
+class _Bags(nn.Module):
     """Called as one module: FSDP gathers a child's weights only around that child's own `forward`."""
 
-    def forward(self, features: Any, names: Sequence[str]) -> list[torch.Tensor]:
+    def __init__(self, sizes: dict[str, int], width: int) -> None:
+        super().__init__()
+        self.columns = list(sizes)
+        for index, size in enumerate(sizes.values()):
+            self.add_module(str(index), nn.EmbeddingBag(size, width))
+
+    def forward(self, features: Any) -> list[torch.Tensor]:
         return [
             bag(features[name].long().reshape(len(features[name]), -1))
             if name in features
             else bag(features[f"{name}__values"].long(), features[f"{name}__offsets"][:-1])
-            for name, bag in zip(names, self)
+            for name, bag in zip(self.columns, self.children())
         ]
 
 
@@ -52,8 +58,8 @@ class _TabularMlp(ComposerModel):
         dropout: float,
     ) -> None:
         super().__init__()
-        self.categorical, self.continuous, self.is_binary = list(sizes), list(continuous), task == "binary"
-        self.bags = _Bags(nn.EmbeddingBag(size, width) for size in sizes.values())
+        self.continuous, self.is_binary = list(continuous), task == "binary"
+        self.bags = _Bags(sizes, width)
         for parameter in self.bags.parameters():
             nn.init.normal_(parameter, std=0.05)
         widths = [len(sizes) * width + sum(continuous.values()), *hidden]
@@ -62,7 +68,7 @@ class _TabularMlp(ComposerModel):
 
     def forward(self, batch: Any) -> torch.Tensor:
         features = batch[0]
-        parts = self.bags(features, self.categorical) if self.categorical else []
+        parts = self.bags(features)
         for name in self.continuous:
             # A signed logarithm tames counts without needing statistics of the data.
             values = features[name].float().nan_to_num(0).reshape(len(features[name]), -1)

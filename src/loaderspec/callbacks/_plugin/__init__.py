@@ -4,7 +4,7 @@ from loaderspec.callbacks._plugin.agreement import check_ranks_agree
 from loaderspec.callbacks._plugin.filler import MetricGuard, finite_loss, without_rows
 from loaderspec.callbacks._plugin.interrupts import InterruptHold
 from loaderspec.callbacks._plugin.optimizer_state import (
-    load_unused_parameters_too,
+    mend_optimizer_load,
     sam_optimizer,
     save_optimizer_beneath,
 )
@@ -36,7 +36,7 @@ __all__ = [
     "finite_loss",
     "hand_back",
     "is_past_the_cut",
-    "load_unused_parameters_too",
+    "mend_optimizer_load",
     "pass_skipped_steps",
     "ranks_per_batch",
     "sam_optimizer",

@@ -23,11 +23,8 @@ def tally_all_ranks(own: Tally, state: State) -> Tally:
     """The most microbatches on any rank, and the other counts summed. This is the plugin's one collective a step."""
     if dist.get_world_size() == 1:
         return own
-    table = torch.zeros(dist.get_world_size(), len(own), dtype=torch.int64)
-    table[dist.get_global_rank()] = torch.tensor(own)
-    table = state.device.tensor_to_device(table)
-    dist.all_reduce(table)
-    microbatches, tokens, bad_rows = table.T.tolist()
+    gathered = dist.all_gather(state.device.tensor_to_device(torch.tensor(own)))
+    microbatches, tokens, bad_rows = torch.stack(gathered).T.tolist()
     return Tally(max(microbatches), sum(tokens), sum(bad_rows))
 
 

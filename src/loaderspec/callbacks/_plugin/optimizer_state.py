@@ -1,21 +1,49 @@
-"""Two optimizer states that Composer saves but cannot load: one with unused parameters, and one that SAM wraps."""
+"""Optimizer states that Composer saves but cannot load: with unused parameters, tensor parallelism, or SAM."""
 
-from typing import Any
+import warnings
+from typing import Any, cast
 
+import torch
 from composer.algorithms.sam import SAMOptimizer
 from composer.core import State
+from torch.distributed.tensor import DTensor, Replicate
+
+from loaderspec.specs._batch import map_tensors
 
 
-def load_unused_parameters_too(state: State) -> None:
-    """A parameter that has had no gradient yet has no entry, and torch's load asks for every one's."""
-
+def mend_optimizer_load(state: State) -> None:
     def load_optim_state(checkpoint: dict[str, Any], strict: bool = True) -> None:
-        for saved in (checkpoint["optimizers"] or {}).values() if not state.fsdp_enabled else ():
-            for name in (name for group in saved.get("param_groups", ()) for name in group["params"]):
-                saved["state"].setdefault(name, {})
+        for saved in (checkpoint["optimizers"] or {}).values():
+            if not state.fsdp_enabled:
+                _add_unused_parameters(saved)
+            elif state.tp_config is not None and state.fsdp_sharded_state_dict_enabled:
+                saved["state"] = map_tensors(lambda tensor: _own_part(tensor, state), saved.get("state", {}))
+            elif state.tp_config is not None:
+                warnings.warn(
+                    "Under tensor parallelism, torch may give ranks the wrong part of a full checkpoint's optimizer "
+                    "state. Set FSDP's state_dict_type to sharded.",
+                    stacklevel=1,
+                )
         State.load_optim_state(state, checkpoint, strict)
 
     state.load_optim_state = load_optim_state
+
+
+def _add_unused_parameters(saved: dict[str, Any]) -> None:
+    """A parameter that has had no gradient yet has no entry, and torch's load asks for every one's."""
+    for name in (name for group in saved.get("param_groups", ()) for name in group["params"]):
+        saved["state"].setdefault(name, {})
+
+
+def _own_part(tensor: torch.Tensor, state: State) -> torch.Tensor:
+    """This tensor-parallel rank's, still sharded over the others. FSDP would give each the start of the whole."""
+    if not isinstance(tensor, DTensor) or tensor.device_mesh != state.device_mesh:
+        return tensor
+    *by_data, by_tensor = tensor.placements
+    replicated = [Replicate()] * len(by_data)
+    part = cast(DTensor, tensor.to(state.device._device)).redistribute(placements=[*replicated, by_tensor])
+    data_mesh = state.device_mesh[state.device_mesh.mesh_dim_names[:-1]]
+    return DTensor.from_local(part.to_local(), data_mesh, replicated).redistribute(placements=by_data)
 
 
 def sam_optimizer(state: State) -> SAMOptimizer | None:

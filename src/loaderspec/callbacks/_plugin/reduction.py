@@ -175,10 +175,13 @@ class LoaderData(DataSpec):
         self.guard.undo_failed_try()
         if self._whole is not None:
             self._whole.check_unchanged(batch)
-            return self._agreed(list(self._uncut(batch)))
+            # Ranks exchange nothing until their last microbatch, and so need not have equally many.
+            if self.loader.max_bad_rows:
+                self._tally([])
+            return list(self._uncut(batch))
         pieces, counts = self._cut(batch, self.loader.real_rows, int(size))
         microbatches = list(map(self._piece, pieces, accumulate(counts, initial=0), counts))
-        return self._agreed(microbatches if self.loader.real_rows else microbatches[:1])
+        return self._level(microbatches if self.loader.real_rows else microbatches[:1])
 
     def _uncut(self, batch: Batch) -> Iterator[Microbatch]:
         """Microbatches as they were made. The `split_fn` sees each, since it may trim them."""
@@ -218,18 +221,18 @@ class LoaderData(DataSpec):
             )
         return [piece for piece, count in zip(pieces, counts) if count], [count for count in counts if count]
 
-    def _agreed(self, microbatches: list[Microbatch]) -> list[Microbatch]:
-        """Give all ranks equally many microbatches: DDP and FSDP may communicate in every one."""
+    def _tally(self, microbatches: list[Microbatch]) -> Tally:
         assert self.state is not None
-        cursor, first = cursor_of(self.loader), microbatches[0]
-        tokens, bad_rows = sum(item.tokens for item in microbatches), 0 if self.is_echo else len(cursor.bad_rows)
-        total = tally_all_ranks(Tally(len(microbatches), tokens, bad_rows), self.state)
+        cursor, tokens = cursor_of(self.loader), sum(item.tokens for item in microbatches)
+        own = Tally(len(microbatches), tokens, 0 if self.is_echo else len(cursor.bad_rows))
+        total = tally_all_ranks(own, self.state)
         self.bad_rows = total.bad_rows
         check_bad_rows(cursor, total.bad_rows)
-        if self._whole is not None:
-            # Ranks exchange nothing before their last microbatch, and only the first of all may have a weight.
-            first.stands_in = not total.tokens and dist.get_global_rank() == 0
-            return microbatches
+        return total
+
+    def _level(self, microbatches: list[Microbatch]) -> list[Microbatch]:
+        """Give all ranks equally many microbatches: DDP and FSDP may communicate in every one."""
+        total, first = self._tally(microbatches), microbatches[0]
         first.stands_in = not total.tokens
         # Copied, because models and algorithms may change a microbatch in place.
         lacking = total.microbatches - len(microbatches)

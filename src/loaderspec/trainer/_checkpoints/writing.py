@@ -25,9 +25,10 @@ def write_checkpoint(state: State, path: Path, **options: Any) -> Path | None:
                 shutil.rmtree(unfinished.parent, ignore_errors=True)
                 (unfinished / shard).parent.mkdir(parents=True)
         has_written, fault = _save(state, unfinished / shard, path, options)
-        with together(), writing(path):
+        with together():
             if fault is not None:
                 raise fault
+        with together(), writing(path):
             if is_first:
                 _move_into_place(unfinished, path)
     finally:

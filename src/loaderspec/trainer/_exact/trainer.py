@@ -77,7 +77,7 @@ class ExactTrainer(composer.Trainer):
             count = -(-data.loader.global_rows // self.state.device_train_microbatch_size)
             self._exact_step = ExactStep(self.state, count)
         # Composer weighs by a rank's mean share, for DDP to divide again, which rounds differently on each world size.
-        global_size = round(current_batch_size * dist.get_world_size())
+        global_size = max(1, round(current_batch_size * dist.get_world_size()))
         self._exact_step.add(super()._train_microbatch(use_grad_scaling, global_size, is_final_microbatch))
         if not is_final_microbatch:
             return {}
@@ -86,9 +86,11 @@ class ExactTrainer(composer.Trainer):
         data.seed_model("gradients")
         return losses
 
-    def _train_batch(self, use_grad_scaling: bool) -> Losses:
+    def _train_batch(self, use_grad_scaling: bool) -> Losses | None:
         losses = super()._train_batch(use_grad_scaling)
         if not self._is_exact:
             return losses
-        # Composer averages the ranks' losses. These are all the same, and in double precision that changes no bit.
-        return {name: loss.double() if dist.get_world_size() > 1 else loss for name, loss in losses.items()}
+        # They are already the global batch's. Given them, Composer would average them over the ranks, and round.
+        self.state.total_loss_dict = {name: loss.item() for name, loss in losses.items()}
+        self.logger.log_metrics(self.state.total_loss_dict)
+        return None

@@ -1,0 +1,75 @@
+"""`loaderspec train` on a run that has begun, and on a machine that cannot hold it."""
+
+import os
+import resource
+import warnings
+
+import pytest
+import torch
+import yaml
+from support import invoke, on_ranks
+
+from loaderspec import DataError
+from loaderspec.config import load_config
+from loaderspec.config.building import build_trainer
+from loaderspec.datasets import translation
+
+SHORT = ["max_duration=1ba", "model.d_model=8", "eval_loader=null", "progress_bar=false"]
+
+
+def train(*overrides):
+    """The warnings about settings, the recorded config, and the optimizer's settings in the checkpoint."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer = build_trainer(load_config("quickstart", [*SHORT, *overrides]))
+        trainer.fit()
+    [used] = trainer.state.optimizers[0].param_groups
+    with open("runs/quickstart/config.yaml") as file:
+        return (
+            " ".join(str(item.message) for item in caught if "in effect" in str(item.message)),
+            yaml.safe_load(file),
+            used,
+        )
+
+
+def test_a_resume_names_each_changed_key_and_records_what_is_in_effect(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert train("optimizer.eps=1e-6")[0] == ""
+    said, recorded, used = train("max_duration=2ba", "optimizer.lr=0.5", "seed=5", "model.dropout=0.2")
+    assert "optimizer.lr is given as 0.5, but the checkpoint's 0.006 is in effect" in said
+    assert "optimizer.eps is given as 1e-08, but the checkpoint's 1e-06 is in effect" in said
+    assert "seed is given as 5, but the checkpoint's 17 is in effect" in said
+    assert (
+        "max_duration was '1ba', and '2ba' is now in effect; model.dropout was 0.05, and 0.2 is now in effect." in said
+    )
+    assert said.count("in effect") == 5
+    assert recorded["optimizer"] == {"name": "decoupled_adamw", "lr": used["initial_lr"], "eps": used["eps"]}
+    assert (recorded["seed"], recorded["model"]["dropout"], used["initial_lr"]) == (17, 0.2, 0.006)
+
+
+def test_more_ranks_than_gpus_are_refused_unless_on_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+
+    def main():
+        with pytest.raises(DataError, match="2 ranks need a GPU each, and this machine has 1.*device=cpu"):
+            build_trainer(load_config("quickstart", [*SHORT, "device=null"]))
+        return build_trainer(load_config("quickstart", SHORT)).state.device.name
+
+    assert on_ranks(2, main) == ["cpu", "cpu"]
+
+
+def test_every_file_that_a_full_disk_refuses_is_named_and_removed(tmp_path):
+    (tmp_path / "text.txt").write_text("".join(f"word{number} and more\n" for number in range(5000)))
+
+    def main():
+        os.chdir(tmp_path)
+        os.environ["LOADERSPEC_CACHE"] = "cache"
+        resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
+        with pytest.raises(OSError, match=r"Cannot write cache/\S+ \(in the cache.*File too large"):
+            translation.spec("text.txt", tgt_path="text.txt")
+        return invoke("pack", "text.txt", "corpus.h5").output
+
+    assert "Cannot write corpus.h5: File too large" in on_ranks(1, main)[0]
+    assert sorted(path.suffix for path in tmp_path.rglob("*") if path.is_file()) in ([".txt"], [".lock", ".txt"])
