@@ -5,8 +5,10 @@ import json
 import pickle
 import threading
 import warnings
+from itertools import chain
 
 import pytest
+import torch
 from cases import CASES
 from hypothesis import given, settings, strategies
 from operations import OLDER_WRAPPERS, OPERATIONS
@@ -16,6 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from loaderspec import Loader, verify
 from loaderspec.config._names import built_ins
 from loaderspec.specs._contract import plan_of, reader_of, traits_of
+from loaderspec.specs._runtime import Driver, cursor_of
 
 # The halves of a mixture each lack a source.
 pytestmark = pytest.mark.filterwarnings("ignore:No row is left", "ignore:Classes are balanced", "ignore:.*max_tokens")
@@ -51,6 +54,19 @@ def test_batches_are_the_same_on_any_topology(spec):
         assert global_batches(spec, BATCH, world, epochs=2) == expected
     for options in {"num_workers": 2}, {"prefetch_factor": 0}, {"num_workers": 1}:
         assert global_batches(spec, BATCH, 2, epochs=2, **options) == expected
+
+
+def test_bit_exacts_microbatches_hold_the_same_rows_on_any_world(spec):
+    def microbatches_on(rank, world):
+        with Loader(spec, BATCH, seed=5) as loader:
+            cursor = cursor_of(loader)
+            cursor.driver = Driver(rank, world, torch.device("cpu"), microbatch_size=2)
+            return [[rows_of(part, pads_of(spec)) for part in batch] if cursor.step.count else [] for batch in loader]
+
+    expected = [[rows[at : at + 2] for at in range(0, len(rows), 2)] for rows in global_batches(spec, BATCH)]
+    for world in 1, 2, 4:
+        by_step = zip(*(microbatches_on(rank, world) for rank in range(world)), strict=True)
+        assert [list(chain(*by_rank)) for by_rank in by_step] == expected
 
 
 def test_another_seed_or_epoch_gives_another_order(spec):

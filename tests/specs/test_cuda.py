@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import global_batches, largest_difference, spec_of
-from training import Hook, Images, train
+from training import Hook, Images, classifier, train
 
 from loaderspec import Loader
 from loaderspec.datasets import synthetic
@@ -38,3 +38,13 @@ def test_resume_is_bit_identical(tmp_path, options):
     options = {"device": "gpu", "data": spec_of(Images(48)), **options}
     expected = train(save_folder=str(tmp_path), save_interval="3ba", **options)
     assert largest_difference(expected, train(load_path=str(tmp_path / "ep0-ba3-rank0.pt"), **options)) == 0
+
+
+@pytest.mark.parametrize("precision", ["fp32", "amp_bf16", "amp_fp16"])
+def test_bit_exact_repeats_itself_and_trains_as_a_plain_run_does(precision):
+    def weights(bit_exact):
+        return train(classifier(norm=True), device="gpu", precision=precision, bit_exact=bit_exact)
+
+    exact = weights(True)
+    assert largest_difference(exact, weights(True)) == 0
+    assert largest_difference(exact, weights(False)) < (1e-4 if precision == "fp32" else 0.05)

@@ -37,17 +37,13 @@ def sum_over_ranks(own: list[Terms], count: int, like: Mapping[str, torch.Tensor
 
     `like` is the same on all ranks: for each term that any of them has, a tensor of its size, dtype and device.
     """
-    if dist.is_initialized() and (world_size := dist.get_world_size()) > 1:
-        total = {name: tensor.new_empty(tensor.numel()) for name, tensor in like.items() if name not in _first(own)}
-        total |= _first(own)
-        for bucket in _buckets(total, max(_BUCKET_BYTES, world_size * _LEAST_SLICE_BYTES)):
-            _sum_bucket(bucket, own, count, total)
-        return total
-    return own[0]
-
-
-def _first(own: list[Terms]) -> Terms:
-    return own[0] if own else {}
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return own[0]
+    first = own[0] if own else {}
+    total = {name: tensor.new_empty(tensor.numel()) for name, tensor in like.items() if name not in first} | first
+    for bucket in _buckets(total, max(_BUCKET_BYTES, dist.get_world_size() * _LEAST_SLICE_BYTES)):
+        _sum_bucket(bucket, own, count, total)
+    return total
 
 
 def _buckets(terms: Terms, most_bytes: int) -> Iterator[list[_Segment]]:
