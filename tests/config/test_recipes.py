@@ -4,10 +4,12 @@ import os
 import re
 
 import pytest
+import torch
 from cases import SENTENCES, write_cifar, write_lines
 from support import invoke, largest_difference, on_ranks
 from training import weights_of
 
+from loaderspec import DataError
 from loaderspec.config._load import load_config
 from loaderspec.config.building import build_trainer
 
@@ -93,3 +95,14 @@ def test_a_cnn_passes_95_percent_on_held_out_digits(real_data, tmp_path):
     assert rows == 2000
     short = ["max_duration=20ba", "optimizer.name=sgd", "eval_subset_num_batches=1"]
     assert largest_difference(on_ranks(1, main, *short)[0][0], on_ranks(2, main, *short)[0][0]) < 1e-5
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="It is about a machine without a GPU.")
+def test_fsdp_without_a_gpu_and_its_unknown_keys_are_named(tmp_path):
+    def main():
+        overrides = ["bit_exact=false", f"save_folder={tmp_path}", "fsdp_config={sharding_stratgy: FULL_SHARD}"]
+        unknown = pytest.warns(UserWarning, match="sharding_stratgy: unknown key.*Did you mean 'sharding_strategy'")
+        with unknown, pytest.raises(DataError, match="FSDP needs GPUs"):
+            build_trainer(load_config("quickstart", overrides))
+
+    on_ranks(2, main)

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import Counter, largest_difference, on_ranks, spec_of
 from torch import nn
+from torchmetrics import SumMetric
 from training import Hook, Images, Sequences, TokenModel, classifier, train, trainer_for
 
 from loaderspec import DataError, Loader
@@ -317,6 +318,23 @@ def test_callbacks_see_a_ranks_whole_batch():
     assert seen() == seen(bit_exact=False)
 
 
+def test_evaluation_pads_and_draws_alike_on_every_world():
+    def main():
+        model, sums = linear(), []
+        model.get_metrics = lambda is_train=False: {} if is_train else {"sum": SumMetric()}
+        model.eval_forward = lambda batch, outputs=None: model(batch)
+        model.update_metric = lambda batch, outputs, metric: metric.update((outputs * 1000).round().sum())
+        hook = Hook(eval_end=lambda state: sums.append(float(state.eval_metrics["eval"]["sum"].compute())))
+        data = spec_of([(index, 0) for index in range(17)], collate_fn=pad_and_jitter, shuffle=False)
+        run(model, callbacks=[hook], eval_dataloader=data, eval_interval="3ba")
+        return sums
+
+    torch.manual_seed(0)
+    [expected] = on_ranks(1, main)
+    assert len(expected) == 3
+    assert on_ranks(3, main) == [expected] * 3
+
+
 def with_layer(layer):
     return {"model": Net(lambda layers, x: layers.a(x), a=nn.Linear(6, 2), extra=layer)}
 
@@ -324,6 +342,10 @@ def with_layer(layer):
 def shrink(state):
     with torch.no_grad():
         next(state.model.parameters()).mul_(0.9)
+
+
+def shrink_unseen(state):
+    next(state.model.parameters()).data.mul_(0.9)
 
 
 @pytest.mark.parametrize(
@@ -344,6 +366,9 @@ def shrink(state):
         ("SyncBatchNorm layers.extra", lambda: with_layer(nn.SyncBatchNorm(2))),
         ("sparse gradients of layers.extra", lambda: with_layer(nn.Embedding(2, 2, sparse=True))),
         ("max_norm of layers.extra", lambda: with_layer(nn.Embedding(2, 2, max_norm=1))),
+        ("lazy layer layers.extra", lambda: with_layer(nn.LazyLinear(2))),
+        ("changed state.batch", lambda: {"callbacks": [Hook(batch_start=lambda state: state.batch[0].numpy().sort())]}),
+        ("change to module.0.weight", lambda: {"callbacks": [Hook(before_forward=shrink_unseen)]}),
         ("changed state.batch", lambda: {"callbacks": [Hook(after_dataloader=lambda state: state.batch[0].neg_())]}),
         ("change to module.0.weight", lambda: {"callbacks": [Hook(before_forward=shrink)]}),
     ],

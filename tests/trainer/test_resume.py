@@ -1,6 +1,8 @@
 """Resuming, and checkpoints that survive."""
 
+import itertools
 import os
+import random
 import signal
 
 import pytest
@@ -11,6 +13,7 @@ from training import Hook, Images, classifier, train, trainer_for, weights_of
 
 from loaderspec import DataError
 from loaderspec.datasets import split
+from loaderspec.trainer._checkpoints.files import is_whole
 
 
 def saved(folder, step):
@@ -89,10 +92,21 @@ def test_autoresume_takes_the_newest_whole_checkpoint(tmp_path, fault):
     assert largest_difference(train(), found) == 0
 
 
+def test_a_checkpoint_with_any_flipped_bit_is_not_whole_or_loads_the_same(tmp_path):
+    path, weights = tmp_path / "saved.pt", torch.arange(20.0)
+    torch.save({"weights": weights}, path)
+    content, chance = path.read_bytes(), random.Random(0)
+    assert is_whole(path)
+    for at, bit in itertools.product(range(len(content)), range(8)):
+        if at > content.index(b"PK\1\2") or chance.random() < 0.1:
+            path.write_bytes(content[:at] + bytes([content[at] ^ 1 << bit]) + content[at + 1 :])
+            assert not is_whole(path) or torch.equal(torch.load(path)["weights"], weights), (at, bit)
+
+
 def test_autoresume_never_starts_again_silently(tmp_path):
     resumable(tmp_path, max_duration="1ba")
     (tmp_path / "latest-rank0.pt").write_bytes(b"half")
-    with pytest.raises(DataError, match="no whole checkpoint"):
+    with pytest.raises(DataError, match="no whole checkpoint.*remove .*latest-rank0.pt and"):
         resumable(tmp_path)
 
 

@@ -4,7 +4,9 @@ import errno
 import multiprocessing
 import os
 import resource
+import shutil
 import signal
+import sys
 import time
 import warnings
 
@@ -62,6 +64,26 @@ def test_fit_goes_on_after_an_interrupt_anywhere_as_if_there_had_been_none(bit_e
     for event, step in [*moments, ("epoch_end", 4), ("epoch_start", 4)]:
         found = interrupted_run([once_at(event, step, press_ctrl_c)], bit_exact=bit_exact)
         assert largest_difference(expected, found) == 0, (event, step)
+
+
+@pytest.mark.parametrize("event", ["after_backward", "after_train_batch"])
+def test_an_exception_leaves_an_exact_runs_buffers_as_the_step_found_them(event):
+    found = interrupted_run([once_at(event, 2, sys.exit)], bit_exact=True)
+    assert largest_difference(interrupted_run(bit_exact=True), found) == 0
+
+
+def test_a_run_that_a_callback_stopped_warns_as_it_trains_on(tmp_path):
+    def stop(state):
+        if state.timestamp.batch == 3:
+            state.stop_training()
+
+    options = {"save_folder": str(tmp_path), "autoresume": True}
+    train(callbacks=[Hook(batch_end=stop)], **options)
+    with pytest.warns(UserWarning, match="A callback stopped this run at step 3"):
+        train(**options)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "A callback stopped")
+        train(**options, max_duration="3ep")
 
 
 def test_an_interrupt_just_after_the_optimizers_update_does_not_repeat_the_batch():
@@ -213,8 +235,11 @@ def refusals(folder):
 
 
 def test_a_second_job_is_refused_only_while_the_first_trains(tmp_path):
-    told = []
-    hook = once_at("batch_end", 1, lambda: told.extend(refusals(tmp_path)))
+    def back_up_and_start_another():
+        shutil.copy(tmp_path / ".lock", tmp_path / "backup")
+        told.extend(refusals(tmp_path))
+
+    told, hook = [], once_at("batch_end", 1, back_up_and_start_another)
     options = {"save_folder": str(tmp_path), "callbacks": [hook], **SIZES}
     first = trainer_for(classifier(), train_dataloader=spec_of(Images(48)), **options)
     first.fit()

@@ -1,8 +1,9 @@
 """The callback that positions Loaders, resumes them without replay and keeps filler uncounted."""
 
+import warnings
 from typing import Any
 
-from composer.core import Callback, State
+from composer.core import Callback, State, Time
 from composer.loggers import Logger
 
 from loaderspec._errors import DataError
@@ -53,6 +54,10 @@ class SpecCallback(Callback):
         self._template: Template | None = None
         self._sam: Any = None
         self._sam_steps: int | None = None
+        self._schedulers: SchedulerWatch
+        # A callback stops a run by shortening its `max_duration`.
+        self._planned_duration: Time | None = None
+        self._was_stopped = False
 
     @property
     def _cursor(self) -> Cursor | None:
@@ -75,13 +80,17 @@ class SpecCallback(Callback):
             state["train"] = self._cursor.state_dict(self._before_unfinished_step)
         if self._sam is not None:
             state["sam_steps"] = self._sam.global_step
+        if self._planned_duration is not None and self._train is not None and self._train.state is not None:
+            state |= {"stopped": True} if self._train.state.max_duration is not self._planned_duration else {}
         return boxed(state) if self._is_sharded else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._template = state if isinstance(state, Template) else None
         if self._template is None:
             # Kept until `fit`, which may bring another loader.
-            self._saved, self._sam_steps = unboxed(state).get("train"), unboxed(state).get("sam_steps")
+            state = unboxed(state)
+            self._saved, self._sam_steps = state.get("train"), state.get("sam_steps")
+            self._was_stopped = "stopped" in state
 
     def init(self, state: State, logger: Logger) -> None:
         if sum(isinstance(callback, SpecCallback) for callback in state.callbacks) > 1:
@@ -116,6 +125,7 @@ class SpecCallback(Callback):
         if self._train is None:
             return
         cursor, self._schedulers = cursor_of(self._train.dataloader), SchedulerWatch(state)
+        self._planned_duration = state.max_duration
         _keep_dataset_state(state, False)
         state.dataset_resumption["train"] = True
         # Algorithms have just edited the dataset's transform, of which running workers hold an old copy.
@@ -138,6 +148,12 @@ class SpecCallback(Callback):
     def _resume(self, cursor: Cursor, state: State) -> None:
         if self._saved is not None and int(state.timestamp.batch):
             cursor.load_state_dict(self._saved, self._strict)
+            if self._was_stopped:
+                warnings.warn(
+                    f"A callback stopped this run at step {int(state.timestamp.batch)}, and it now trains on. To leave "
+                    f"it there, set max_duration to {int(state.timestamp.batch)}ba.",
+                    stacklevel=1,
+                )
         self._saved, step = None, int(state.timestamp.batch_in_epoch)
         cursor.resume_at(int(state.timestamp.epoch), step)
         if is_past_the_cut(cursor, state):

@@ -1,5 +1,8 @@
 """Building a config's Trainer."""
 
+import dataclasses
+import re
+import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -7,9 +10,9 @@ from typing import Any
 import torch
 from composer.core import Event, State
 from composer.models import ComposerModel
-from composer.utils import create_interval_scheduler, dist, reproducibility
+from composer.utils import FSDP2Config, FSDPConfig, create_interval_scheduler, dist, reproducibility
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, suggest
 from loaderspec.config._calls import COLLECTIONS, collection_calls, listed, named_call, profiler_calls
 from loaderspec.config._record import config_writer
 from loaderspec.config._schema import LOADER_OPTIONS, SECTIONS
@@ -25,10 +28,15 @@ def build_trainer(config: dict[str, Any]) -> Trainer:
     # A model's first weights, too, may go by the threads.
     with one_thread() if config.get("bit_exact") else nullcontext():
         arguments = trainer_arguments(config)
+    _warn_of_unknown_fsdp_keys(_fsdp_block(arguments) or {})
     try:
         trainer = Trainer(**arguments)
     except (ValueError, FileNotFoundError) as error:
         raise DataError(str(error)) from error
+    except (RuntimeError, AssertionError) as error:
+        if _fsdp_block(arguments) is None or torch.cuda.is_available() or not re.search("CUDA|NVIDIA", str(error)):
+            raise
+        raise DataError("FSDP needs GPUs, and this machine has none. Pass fsdp_config=null after the file.") from error
     *_, writer = arguments["callbacks"]
     writer.note_resume(trainer.state, overrides_of(trainer), arguments)
     return trainer
@@ -43,6 +51,18 @@ def _check_devices(config: dict[str, Any]) -> None:
             f"{ranks} ranks need a GPU each, and this machine has {gpus}. "
             f"Start {gpus}, or pass device=cpu after the file."
         )
+
+
+def _fsdp_block(arguments: dict[str, Any]) -> dict[str, Any] | None:
+    return (arguments.get("parallelism_config") or {}).get("fsdp")
+
+
+def _warn_of_unknown_fsdp_keys(block: dict[str, Any]) -> None:
+    """Composer accepts any."""
+    known = [field.name for kind in (FSDPConfig, FSDP2Config) for field in dataclasses.fields(kind)]
+    for key in block:
+        if key not in known:
+            warnings.warn(f"fsdp_config.{key}: unknown key, which does nothing. {suggest(key, known)}", stacklevel=1)
 
 
 def trainer_arguments(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The parts that SpecCallback is made of."""
 
 from loaderspec.callbacks._plugin.agreement import check_ranks_agree
+from loaderspec.callbacks._plugin.edits import edit_mark
 from loaderspec.callbacks._plugin.filler import MetricGuard, finite_loss, without_rows
 from loaderspec.callbacks._plugin.interrupts import InterruptHold
 from loaderspec.callbacks._plugin.optimizer_state import (
@@ -33,6 +34,7 @@ __all__ = [
     "check_ranks_agree",
     "check_step_numbers",
     "cut_epoch_steps",
+    "edit_mark",
     "finite_loss",
     "hand_back",
     "is_past_the_cut",

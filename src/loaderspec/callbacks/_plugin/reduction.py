@@ -67,6 +67,7 @@ class LoaderData(DataSpec):
         self.twins: dict[Purpose, Loader] = {}
         # `loaderspec.Trainer` sets these, which Composer's state does not tell.
         self.is_bit_exact = False
+        self.exact_eval_size: int | None = None
         self.steps_schedulers_by_batch: bool | None = None
         # The rows that all ranks have replaced in this epoch.
         self.bad_rows = 0
@@ -99,7 +100,8 @@ class LoaderData(DataSpec):
     def _begin_batch(self, batch: Batch) -> Any:
         self.microbatch = None
         self.seed_model("batch")
-        self._whole = WholeBatch(batch, self._padding) if isinstance(batch, Microbatches) else None
+        is_first = self._whole is None
+        self._whole = WholeBatch(batch, self._padding, is_first) if isinstance(batch, Microbatches) else None
         if self._whole is not None:
             return self._whole.shown
         return self._piece(batch, 0, self._real_rows_in(batch, self.loader.real_rows)) if self._predicts else batch

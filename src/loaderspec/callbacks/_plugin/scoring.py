@@ -30,7 +30,7 @@ class Scoring:
         data.loader, data.purpose = data.twins[purpose], purpose
         twin = cursor_of(data.loader)
         if twin.driver is None:
-            take_over(twin, state)
+            take_over(twin, state, data.exact_eval_size)
             self._driven.append(twin)
         twin.seek(0, 0)
         if is_new:

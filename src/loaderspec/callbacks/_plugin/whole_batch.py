@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError
+from loaderspec.callbacks._plugin.edits import edit_mark
 from loaderspec.specs._batch import Batch, PaddedFields, count_rows, join_batches, leaves
 from loaderspec.specs._runtime import Microbatches
 
@@ -13,14 +14,19 @@ from loaderspec.specs._runtime import Microbatches
 class WholeBatch:
     """`shown` is the microbatches joined, or their list if they do not join. Nothing trains on it."""
 
-    def __init__(self, microbatches: Microbatches, padding: PaddedFields) -> None:
-        self.microbatches = microbatches
+    def __init__(self, microbatches: Microbatches, padding: PaddedFields, compares_values: bool) -> None:
+        self.microbatches, self._compares_values = microbatches, compares_values
         self.shown = _joined(microbatches, padding)
+        # Kept alive, so that a replacement cannot get the id of what it replaces.
         self._fields = [field for _, field in leaves(self.shown)]
-        self._marks = _marks(self.shown)
+        self._marks = self._marks_of(self.shown)
+
+    def _marks_of(self, batch: Batch) -> list[tuple[str, int, tuple[int, int]]]:
+        tensors = ((name, field) for name, field in leaves(batch) if isinstance(field, torch.Tensor))
+        return [(name, id(tensor), edit_mark(tensor, self._compares_values)) for name, tensor in tensors]
 
     def check_unchanged(self, batch: Batch) -> None:
-        if _marks(batch) != self._marks:
+        if self._marks_of(batch) != self._marks:
             raise DataError(
                 "bit_exact cannot be kept: a callback or an algorithm changed state.batch in after_dataloader or "
                 "batch_start, where it is a rank's share and so depends on the ranks. Change it in before_forward or "
@@ -35,8 +41,3 @@ def _joined(microbatches: Microbatches, padding: PaddedFields) -> Batch:
         rows = sum(map(count_rows, microbatches))
         return join_batches(microbatches, np.arange(rows), padding)
     return list(microbatches)
-
-
-def _marks(batch: Batch) -> list[tuple[str, int, int]]:
-    """Changes when a tensor is replaced or written to, as long as the old one is kept alive."""
-    return [(name, id(field), field._version) for name, field in leaves(batch) if isinstance(field, torch.Tensor)]

@@ -1,15 +1,19 @@
 """Finding the newest whole checkpoint in a local folder."""
 
+import errno
 import glob
+import lzma
 import os
 import re
 import shutil
+import stat
 import tarfile
 import warnings
 import zipfile
 import zlib
 from pathlib import Path
 
+import torch
 from composer.utils import dist
 
 from loaderspec._errors import DataError, listing
@@ -52,9 +56,19 @@ def is_whole(path: Path) -> bool:
             # Compressed by an outside program, which the load itself runs.
             return path.stat().st_size > 0
         with zipfile.ZipFile(path) as archive:
-            has_checksums = any(entry.CRC for entry in archive.infolist())
-            return not has_checksums or archive.testzip() is None
-    except (FileNotFoundError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error):
+            # Torch reads the directory more strictly than Python does, and Python alone checks the contents.
+            torch.PyTorchFileReader(str(path))
+            entries = archive.infolist()
+            # Torch takes an entry with the folder attribute to have no contents.
+            if any(entry.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY for entry in entries):
+                return False
+            return not any(entry.CRC for entry in entries) or archive.testzip() is None
+    except OSError as error:
+        # A failing disk or a lack of access is no reason to set a checkpoint aside.
+        if error.errno not in (None, errno.ENOENT, errno.EINVAL):
+            raise
+        return False
+    except (EOFError, RuntimeError, ValueError, zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError):
         return False
 
 
@@ -90,6 +104,6 @@ def repair_latest(pattern: NamePattern, link: Path) -> Path | None:
         found = f"{listing(damaged, 3)} cannot be read" if damaged else f"{link} points to a missing file"
         raise DataError(
             f"There is no whole checkpoint to resume from: {found}. Restore one, or, to start again from step 0, "
-            "remove them or use another save_folder."
+            f"remove {link} and the checkpoints beside it, or use another save_folder."
         )
     return None

@@ -1,6 +1,7 @@
 """One job at a time in a save folder."""
 
 import errno
+import fcntl
 import os
 import socket
 import warnings
@@ -10,11 +11,19 @@ from pathlib import Path
 
 from loaderspec._errors import DataError, writing
 
-# A POSIX lock belongs to a process. So it ends with the job, even if forked workers linger; and it ends when any
-# descriptor of its file is closed, which is why the Trainers of one process share one.
+# The Trainers of one process share a lock, or they would refuse each other.
 _descriptors: dict[Path, int] = {}
 _holders: Counter[Path] = Counter()
-os.register_at_fork(after_in_child=_holders.clear)
+
+
+def _disown() -> None:
+    """A lock lasts while any process has its descriptor, and a forked worker may outlive the job."""
+    while _descriptors:
+        os.close(_descriptors.popitem()[1])
+    _holders.clear()
+
+
+os.register_at_fork(after_in_child=_disown)
 
 
 class FolderLock:
@@ -45,7 +54,8 @@ def _locked(path: Path) -> int:
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            os.lockf(descriptor, os.F_TLOCK, 0)
+            # Not `lockf`, which ends when the process closes the file anywhere, as in copying the folder.
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 holder = os.read(descriptor, 200).decode(errors="replace") or "just started"

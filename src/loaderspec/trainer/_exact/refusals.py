@@ -96,6 +96,9 @@ def _faults_in_algorithms(state: State) -> Iterator[_Fault]:
 
 def _faults_in_model(state: State) -> Iterator[_Fault]:
     for name, module in state.model.named_modules():
+        if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+            yield f"the lazy layer {name}, whose weights each rank would draw", "Run a batch through the model first"
+            continue
         is_embedding = isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.weight.requires_grad
         if isinstance(module, nn.SyncBatchNorm):
             yield f"the SyncBatchNorm {name}, which pools all ranks' microbatches", "Use plain BatchNorm"

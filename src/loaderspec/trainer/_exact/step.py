@@ -7,6 +7,7 @@ import torch
 from composer.core import State
 from composer.utils import dist
 
+from loaderspec.callbacks._plugin import edit_mark
 from loaderspec.specs._runtime import microbatches_of
 from loaderspec.trainer._exact.buffers import OtherBuffers, Statistics
 from loaderspec.trainer._exact.exchange import Terms, add_terms, sum_over_ranks
@@ -28,12 +29,12 @@ class _Report(NamedTuple):
 class ExactStep:
     """Made before the first forward pass of a global batch of `count` microbatches."""
 
-    def __init__(self, state: State, count: int) -> None:
-        self._count, self._device = count, state.device._device
+    def __init__(self, state: State, count: int, compares_values: bool) -> None:
+        self._count, self._device, self._compares_values = count, state.device._device, compares_values
         # A rank that has none runs filler.
         self._to_come = iter(microbatches_of(count, dist.get_global_rank(), dist.get_world_size()))
         self._parameters = _trained_parameters(state)
-        self._versions = [parameter._version for parameter in self._parameters.values()]
+        self._marks = [edit_mark(parameter, compares_values) for parameter in self._parameters.values()]
         self._statistics, self._buffers = Statistics(state.model), OtherBuffers(state.model)
         self._sums = PartialSums(count, add_terms)
         self._losses: list[Losses] = []
@@ -94,8 +95,8 @@ class ExactStep:
         return gradients
 
     def _check_parameters_unchanged(self) -> None:
-        for (name, parameter), version in zip(self._parameters.items(), self._versions):
-            if parameter._version != version:
+        for (name, parameter), mark in zip(self._parameters.items(), self._marks):
+            if edit_mark(parameter, self._compares_values) != mark:
                 raise refusal(f"a change to {name} during a microbatch", "Change it after the optimizer's step")
 
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import composer
 import torch
+from composer.core import Evaluator
 from composer.utils import dist, reproducibility
 
 from loaderspec.callbacks._plugin import LoaderData
-from loaderspec.specs._contract import seed_all
+from loaderspec.specs._contract import Stream, seed_all
 from loaderspec.specs._order import make_key
 from loaderspec.trainer._exact.refusals import check_arguments, check_machines_alike, check_run
 from loaderspec.trainer._exact.step import ExactStep, Losses
@@ -31,7 +32,10 @@ class ExactTrainer(composer.Trainer):
 
     def __init__(self, *, bit_exact: bool, **arguments: Any) -> None:
         self._is_exact = bit_exact
+        # A closure's optimizer takes several steps on one batch.
         self._exact_step: ExactStep | None = None
+        self._first_step_of_batch: ExactStep | None = None
+        self._has_compared_values = False
         self._has_microbatch_size = arguments.get("device_train_microbatch_size") is not None
         if not bit_exact:
             super().__init__(**arguments)
@@ -65,9 +69,23 @@ class ExactTrainer(composer.Trainer):
             with one_thread():
                 super()._train_loop()
         finally:
-            if self._exact_step is not None:
-                self._exact_step.restore_buffers()
-            self._exact_step, data.is_bit_exact = None, False
+            if self._first_step_of_batch is not None:
+                self._first_step_of_batch.restore_buffers()
+            self._exact_step, self._first_step_of_batch, data.is_bit_exact = None, None, False
+
+    def _eval_loop(self, evaluator: Evaluator, *arguments: Any, **options: Any) -> None:
+        data = evaluator.dataloader
+        if not self._is_exact or not isinstance(data, LoaderData) or evaluator.auto_microbatching:
+            super()._eval_loop(evaluator, *arguments, **options)
+            return
+        dataset = data.dataloader.dataset
+        if not (isinstance(dataset, Stream) and dataset.sharded):
+            data.exact_eval_size = evaluator.device_eval_microbatch_size
+        try:
+            with one_thread():
+                super()._eval_loop(evaluator, *arguments, **options)
+        finally:
+            data.exact_eval_size = None
 
     def _train_microbatch(self, use_grad_scaling: bool, current_batch_size: float, is_final_microbatch: bool) -> Losses:
         if not self._is_exact:
@@ -75,7 +93,8 @@ class ExactTrainer(composer.Trainer):
         data = self._train_data_spec
         if self._exact_step is None:
             count = -(-data.loader.global_rows // self.state.device_train_microbatch_size)
-            self._exact_step = ExactStep(self.state, count)
+            self._exact_step = ExactStep(self.state, count, compares_values=not self._has_compared_values)
+            self._first_step_of_batch, self._has_compared_values = self._first_step_of_batch or self._exact_step, True
         # Composer weighs by a rank's mean share, for DDP to divide again, which rounds differently on each world size.
         global_size = max(1, round(current_batch_size * dist.get_world_size()))
         self._exact_step.add(super()._train_microbatch(use_grad_scaling, global_size, is_final_microbatch))
@@ -90,6 +109,7 @@ class ExactTrainer(composer.Trainer):
         losses = super()._train_batch(use_grad_scaling)
         if not self._is_exact:
             return losses
+        self._first_step_of_batch = None
         # They are already the global batch's. Given them, Composer would average them over the ranks, and round.
         self.state.total_loss_dict = {name: loss.item() for name, loss in losses.items()}
         self.logger.log_metrics(self.state.total_loss_dict)
