@@ -6,6 +6,8 @@ import h5py
 import numpy as np
 import pyarrow
 import pyarrow.parquet
+import pytest
+import torch
 from PIL import Image
 from support import Noisy, spec_of, write_h5
 from torchvision import transforms
@@ -40,6 +42,28 @@ def case(function):
 @case
 def user_dataset(folder):
     return spec_of(Noisy(23))
+
+
+class Pictures:
+    """Five channels, as many as a batch has rows, and read at once."""
+
+    def __len__(self):
+        return 23
+
+    def __getitem__(self, index):
+        return torch.full((5, 1 + index % 3), index), index
+
+    def __getitems__(self, indices):
+        return [self[index] for index in indices]
+
+
+def listed(samples):
+    return {"each_image": [image for image, _ in samples], "labels": torch.tensor([label for _, label in samples])}
+
+
+@case
+def user_lists(folder):
+    return spec_of(Pictures(), collate_fn=listed)
 
 
 @case
@@ -125,6 +149,13 @@ def bucketed_rows(folder):
 
 
 @case
+def bucketed_pairs(folder):
+    rows = [(np.arange(1, 2 + index * 7 % 11) + index, index) for index in range(23)]
+    lengths = [len(wave) for wave, _ in rows]
+    return bucketed.spec(rows, lengths=lengths, pad_values={0: 0}, return_lengths=True, drop_last=False)
+
+
+@case
 def bert_text(folder):
     text = write_lines(folder / "text.txt", SENTENCES)
     return bert.spec(text, vocab_file=wordpiece_file(folder), max_seq_len=11, mask_whole_word=True, drop_last=False)
@@ -142,6 +173,14 @@ def classification_pairs(folder):
     rows = [f"{text}\tw1\t{index % 2}" for index, text in enumerate(SENTENCES)]
     path = write_lines(folder / "rows.tsv", ["sentence1\tsentence2\tlabel", *rows])
     return classification.spec(path, tokenizer=wordpiece_file(folder), drop_last=False)
+
+
+@case
+def classification_partly_labelled(folder):
+    rows = [row for index, text in enumerate(SENTENCES) for row in (f"{text}\t{index % 2}", "w1\t-")]
+    path = write_lines(folder / "rows.tsv", ["text\tlabel", *rows])
+    with pytest.warns(UserWarning, match="23 rows labelled - were skipped"):
+        return classification.spec(path, tokenizer=wordpiece_file(folder), drop_last=False)
 
 
 @case
@@ -178,6 +217,13 @@ def tabular_parquet(folder):
 @case
 def tabular_in_memory(folder):
     return tabular.spec(table_of(23), columns=["id", "tags"], transforms=[tabular.Padding(2), dict], drop_last=False)
+
+
+@case
+def tabular_fitted(folder):
+    pyarrow.parquet.write_table(table_of(23), folder / "a.parquet", row_group_size=9)
+    fitted = [tabular.Categorify(), tabular.Log1p("y"), tabular.Normalize("y"), tabular.Bucketize(3, "tags")]
+    return tabular.spec(folder, transforms=fitted, order="full", drop_last=False)
 
 
 @case

@@ -10,6 +10,8 @@ import socket
 import subprocess
 import sys
 import traceback
+import warnings
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -87,13 +89,18 @@ def write_h5(path, **arrays):
 
 
 def rows_of(batch, pads=None, path=""):
-    """A batch as a list of plain rows, less trailing padding. Written apart from the product's own splitting."""
+    """A batch as a list of plain rows, less trailing padding. Written apart from the product's own splitting.
+
+    A field whose name begins with `each_` is a list of one tensor a row.
+    """
     if isinstance(batch, (torch.Tensor, np.ndarray)):
         rows = batch.tolist()
         for row in rows if path in (pads or {}) else ():
             while row and row[-1] == pads[path]:
                 row.pop()
         return rows
+    if path.startswith("each_"):
+        return [item.tolist() for item in batch]
     if isinstance(batch, (list, tuple)) and all(isinstance(item, (str, bytes)) for item in batch):
         return list(batch)
     columns = []
@@ -204,3 +211,15 @@ def rounded_digest(rows):
 def numbers(batches):
     """The rows of batches that are each one vector."""
     return torch.cat(list(batches)).tolist()
+
+
+@contextmanager
+def no_warnings():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        yield
+
+
+def whole(spec):
+    """All the rows in order, as one batch."""
+    return Loader(spec._replace(shuffle=False, drop_last=False), 10**6).peek()

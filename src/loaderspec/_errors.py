@@ -3,6 +3,7 @@
 import difflib
 import errno
 import os
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module, metadata
@@ -13,6 +14,16 @@ _DISK_REMEDIES = {
     errno.EDQUOT: "Free some space or raise your quota",
     errno.EFBIG: "Raise the limit on a file's size",
     errno.EROFS: "Mount it for writing",
+}
+_TOO_MANY_FILES = "Too many files are open. Raise the limit with `ulimit -n`, or keep fewer files and batches open"
+# By the system's own words, since many libraries keep only those.
+_SHORTAGES = {
+    os.strerror(errno.EMFILE): _TOO_MANY_FILES,
+    "received 0 items of ancdata": _TOO_MANY_FILES,
+    os.strerror(errno.ENOMEM): "The machine is out of memory, or of mappings (vm.max_map_count). Raise that limit, "
+    "or use fewer workers or smaller batches",
+    os.strerror(errno.ENOSPC): "A disk, or the shared memory in /dev/shm, is full. Free some space",
+    os.strerror(errno.EDQUOT): "A disk quota is used up. Free some space",
 }
 
 
@@ -26,6 +37,49 @@ class MissingFileError(DataError, FileNotFoundError):
 
 class WriteError(DataError, OSError):
     """The disk would not take a file."""
+
+
+class NotTheRowsFaultError(DataError):
+    """A read failed for a cause that another row would not cure, so `max_bad_rows` does not apply."""
+
+
+class ChangedFileError(NotTheRowsFaultError):
+    """A file is no longer what it was when its dataset was made."""
+
+
+class ShortageError(NotTheRowsFaultError, OSError):
+    """The machine has run out of something."""
+
+
+class FunctionError(DataError):
+    """A user's function failed on a row that had been read."""
+
+
+def causes_of(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that it was raised on top of."""
+    while error is not None:
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def shortage(error: BaseException) -> str | None:
+    """If the machine ran out of something: what, and the remedy."""
+    for cause in causes_of(error):
+        if isinstance(cause, MemoryError):
+            return _SHORTAGES[os.strerror(errno.ENOMEM)]
+        for words, remedy in _SHORTAGES.items():
+            if isinstance(cause, (OSError, RuntimeError)) and words in str(cause):
+                return remedy
+    return None
+
+
+@contextmanager
+def calling(function: str) -> Iterator[None]:
+    """Blames a user's function for an error within the block."""
+    try:
+        yield
+    except Exception as error:
+        raise FunctionError(f"{function} raised {type(error).__name__}: {error}") from error
 
 
 def disk_fault(error: BaseException | None) -> OSError | None:
@@ -80,6 +134,12 @@ def check_count(name: str, value: Any, least: int = 1) -> int:
 def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
     if value not in choices:
         raise DataError(f"{name} cannot be {value!r}. {suggest(value, choices)}")
+
+
+def warn_of_idle_options(reason: str, **is_given: object) -> None:
+    """Of those options that are given, although they cannot apply."""
+    for name in filter(is_given.get, is_given):
+        warnings.warn(f"{name} does nothing {reason}. Leave it out.", stacklevel=3)
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -67,7 +67,7 @@ def test_every_file_that_a_full_disk_refuses_is_named_and_removed(tmp_path):
         os.chdir(tmp_path)
         os.environ["LOADERSPEC_CACHE"] = "cache"
         resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
-        with pytest.raises(OSError, match=r"Cannot write cache/\S+ \(in the cache.*File too large"):
+        with pytest.raises(OSError, match=rf"Cannot write {tmp_path}/cache/\S+ \(in the cache.*File too large"):
             translation.spec("text.txt", tgt_path="text.txt")
         return invoke("pack", "text.txt", "corpus.h5").output
 

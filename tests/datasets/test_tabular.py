@@ -111,8 +111,8 @@ def test_hive_partitions_and_natural_order(tmp_path):
 def test_bad_files_are_named(tmp_path):
     with pytest.raises(DataError, match="has no data files"):
         tabular.spec(tmp_path)
-    first, second = write(tmp_path / "a.parquet", 500, x=range(1000)), write(tmp_path / "b.parquet", x=[1.5])
-    with pytest.raises(DataError, match="'x': int64 in .*a.parquet, but double in .*b.parquet"):
+    first, second = write(tmp_path / "a.parquet", 500, x=range(1000)), write(tmp_path / "b.parquet", x=["a"])
+    with pytest.raises(DataError, match="'x': int64 in .*a.parquet, but string in .*b.parquet"):
         tabular.spec([first, second])
     content, start = (
         bytearray(first.read_bytes()),
@@ -263,7 +263,8 @@ assert model.fit(data, epochs=3, verbose=0).history["accuracy"][-1] > 0.99
 table = Loader(tabular.spec(cases.table_of(6), columns=["id", "tags"], labels="y", shuffle=False), 3)
 features, labels = list(to_tf_dataset(table, ["tags"], "y"))[1]
 assert (features["tags__values"].numpy().tolist(), labels.numpy().tolist()) == ([4, 5, 5], [1.5, 2, 2.5])
-for make in cases.CASES.values():
+# TensorFlow has no type for a list with a tensor for each row.
+for make in set(cases.CASES.values()) - {cases.user_lists}:
     with tempfile.TemporaryDirectory() as folder:
         spec = make(pathlib.Path(folder))
         assert sum(1 for _ in to_tf_dataset(Loader(spec, 5))) == sum(1 for _ in Loader(spec, 5))

@@ -137,3 +137,32 @@ def test_torchlingos_buckets_are_inclusive_and_follow_pythons_generator(tmp_path
     assert batches == list(sampler) != list(sampler)
     assert len(batches) == len(sampler) == sum(len(bucket) // 2 for bucket in sampler.buckets)
     assert BucketBatchSampler(dataset, 2).bucket_boundaries == [sorted(lengths)[at] for at in (4, 8, 13, 17, 20)]
+
+
+def test_special_ids_may_be_any_four(tmp_path):
+    path, config = pairs_file(tmp_path), translation.Config(pad_idx=50, eos_idx=5, min_freq=1)
+    loader, _, vocab, _ = translation.create_dataloaders(path, batch_size=23, num_workers=0, config=config)
+    [(sources, _)] = loader
+    assert sorted(vocab.decode(sources)) == sorted(SENTENCES)
+    assert (vocab.encode("w0 w1"), int(sources.max()), len(vocab)) == ([2, 4, 6, 5], 50, 51)
+    vocab.save(tmp_path / "vocab.json")
+    assert translation.load_vocab(tmp_path / "vocab.json").token2idx == vocab.token2idx
+    with pytest.raises(DataError, match="ids of their own"):
+        translation.SimpleVocab(pad_idx=1)
+
+
+def test_a_model_prefix_names_the_model_files():
+    config = translation.Config(sentencepiece_model_prefix="both", sentencepiece_tgt_model_prefix="german")
+    names = [config.sentencepiece_model, config.sentencepiece_src_model, config.sentencepiece_tgt_vocab]
+    assert names == ["both.model", "both.model", "german.vocab"]
+    with pytest.raises(DataError, match="both.model: no such SentencePiece model"):
+        translation.create_dataloaders("a.tsv", use_sentencepiece=True, config=config)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"sp_model_path": "a.model"}, {"bucket_boundaries": [5]}, {"config": translation.Config(use_bucketing=True)}],
+)
+def test_torchlingos_options_that_need_another_say_so(tmp_path, options):
+    with pytest.warns(UserWarning, match="does nothing unless create_dataloaders is given use_"):
+        translation.create_dataloaders(pairs_file(tmp_path), **options)

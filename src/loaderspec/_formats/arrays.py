@@ -1,6 +1,7 @@
 """Arrays on disk, read by rows or by windows, and joined across files."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,16 @@ from loaderspec._formats.shards import Shard, Shards
 from loaderspec._storage import File
 from loaderspec.specs._batch import empty
 from loaderspec.specs._order import group_by, part_of
+
+# Linux gives a process 65,530 mappings. Files beyond these are mapped anew for each read.
+_MOST_MAPPINGS = 30_000
+_mapped: weakref.WeakSet[Shard] = weakref.WeakSet()
+
+
+def may_keep_mapping(shard: Shard) -> bool:
+    if len(_mapped) < _MOST_MAPPINGS:
+        _mapped.add(shard)
+    return shard in _mapped
 
 
 class StoredArray(Shard):
@@ -51,6 +62,8 @@ class MappedArray(StoredArray):
         return {**self.__dict__, "_views": {}}
 
     def _view(self, window: int = 0) -> np.ndarray:
+        # At every read: touching the mapping of a file that was cut short would kill the process.
+        self.file.check_unchanged()
         view = self._views.get(window)
         if view is None:
             if window:
@@ -58,11 +71,13 @@ class MappedArray(StoredArray):
             else:
                 end = self.offset + self.shape[0] * self.row_bytes
                 view = self.file.mapped(end)[self.offset : end].view(self.stored_dtype).reshape(self.shape)
-            self._views[window] = view
+            if may_keep_mapping(self):
+                self._views[window] = view
         return view
 
     def span(self, start: int, stop: int) -> np.ndarray:
-        return self._view()[start:stop]
+        rows = self._view()[start:stop]
+        return rows if self._views else rows.copy()
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         return self._view()[rows]
@@ -72,19 +87,21 @@ class MappedArray(StoredArray):
 
 
 class JoinedArray(Shards[StoredArray]):
-    """Arrays of several files, end to end along the first axis."""
+    """Arrays of several files, end to end along the first axis. If it `widens`, a kind of type may differ in size."""
 
-    def __init__(self, parts: Sequence[StoredArray], name: str) -> None:
+    def __init__(self, parts: Sequence[StoredArray], name: str, widens: bool = False) -> None:
         first = parts[0]
         for part in parts:
-            if part.shape[1:] != first.shape[1:] or part.dtype != first.dtype:
+            is_widened = widens and part.dtype.kind == first.dtype.kind and first.dtype.kind in "iufS"
+            if part.shape[1:] != first.shape[1:] or not (part.dtype == first.dtype or is_widened):
                 raise DataError(
                     f"Files disagree on {name}: {first.file} holds {first.dtype} of shape {first.shape}, but "
                     f"{part.file} holds {part.dtype} of shape {part.shape}. Only the first axis may differ; "
                     "leave one out or rewrite it."
                 )
         super().__init__(parts)
-        self.dtype, self.row_bytes = first.dtype, first.row_bytes
+        widest = max(parts, key=lambda part: part.row_bytes)
+        self.dtype, self.row_bytes = widest.dtype, widest.row_bytes
         self.shape = (int(self.bounds[-1]), *first.shape[1:])
 
     def take(self, rows: np.ndarray) -> np.ndarray:

@@ -32,13 +32,13 @@ def list_offsets(array: pa.Array) -> np.ndarray:
 
 
 class ArrowColumn:
-    """Numbers, text, or lists of numbers. Integers come as int64 and floats as float32, as `set_format` gives them."""
+    """Numbers, text, or lists of numbers. Integers come as int64, as `set_format` gives them."""
 
-    def __init__(self, name: str, column: pa.ChunkedArray) -> None:
+    def __init__(self, name: str, column: pa.ChunkedArray, floats: type[np.floating[Any]]) -> None:
         self.name, self.chunks, self.is_list = name, column.chunks, is_list(column.type)
         kind = column.type.value_type if self.is_list else column.type
         self.is_text = is_text(kind)
-        self.dtype = np.float32 if pa.types.is_floating(kind) else bool if pa.types.is_boolean(kind) else np.int64
+        self.dtype = floats if pa.types.is_floating(kind) else bool if pa.types.is_boolean(kind) else np.int64
         self._views: dict[int, Any] = {}
         self._column = column
 
@@ -67,7 +67,7 @@ class ArrowColumn:
         value = self.chunks[chunk][row].as_py()
         if self.is_text or (value is not None and not (self.is_list and None in value)):
             return value
-        if self.dtype is np.float32 and not self.is_list:
+        if np.dtype(self.dtype).kind == "f" and not self.is_list:
             return np.nan
         raise DataError(f"its {self.name!r} is null or holds a null. Filter or fill it, or leave out the column")
 

@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,11 +11,12 @@ import pyarrow.parquet as pq
 from tqdm import tqdm
 
 from loaderspec._errors import DataError, check_choice
-from loaderspec._formats.delimited import column_index, find_layout, match_column
+from loaderspec._formats.delimited import Layout, TextOptions, column_index, find_layout, match_column
+from loaderspec._formats.doubtful_rows import doubt_of_header, doubt_of_last_row
 from loaderspec._formats.records import RecordReader
-from loaderspec._storage import File, Folder, cache_key, cached, read_json
+from loaderspec._storage import File, Folder, cache_key, cached, name_files, read_json
 
-_VERSION = 1
+_VERSION = 2
 _ROW_GROUP = 1 << 16
 # Nulls in a column of numbers. In a column of text they are words.
 _NULLS = ["", "na", "n/a", "#n/a", "null", "none", "nan"]
@@ -89,52 +91,70 @@ def _casts(cells: pa.Array, integer: pa.DataType) -> bool:
 
 
 def as_parquet(
-    files: Sequence[File], hints: Sequence[str], text: Collection[str], decimal: str | None, encoding: str
+    files: Sequence[File], hints: Sequence[str], text: Collection[str], decimal: str | None, options: TextOptions
 ) -> File:
     """`hints` are columns that must be there, and `text` those to keep as text. A column of text that might have been
     numbers has the first cell that prevented it in its field's metadata."""
     check_choice("decimal", decimal, (None, ".", ","))
 
     def build(folder: Folder) -> None:
-        layout = find_layout(files[0], hints, encoding)
-        header = layout.names or []
+        layout = _shared_layout(files, hints, options)
+        header = layout.names_or_numbers
         names = [name for name in header if name]
-        for file in files[1:]:
-            theirs = find_layout(file, hints, encoding).names or []
-            if extra := [name for name in theirs if name and not match_column(name, header)]:
-                raise DataError(
-                    f"Schemas disagree: {file} has a column {extra[0]!r} that {files[0]} lacks. Mend either."
-                )
+        # Naming one of its columns confirms a header.
+        doubts = [doubt_of_header(files[0], names)] if options.header is None and not hints else []
         # A column takes the spelling that the user asked for.
         spelled = {header[column_index(files[0], hint, header)]: hint for hint in hints}
         guesses = [_Guess(spelled.get(name, name), spelled.get(name, name) in text, decimal or ".,") for name in names]
-        schema = pa.schema([(guess.name, pa.string()) for guess in guesses])
-        total = sum(file.size for file in files)
-        with (
-            tqdm(total=total, unit="B", unit_scale=True, desc="Converting", delay=1) as bar,
-            pq.ParquetWriter(folder.file("text.parquet").local_path(), schema, use_dictionary=False) as writer,
-        ):
-            reader = RecordReader(encoding, bar.update)
-            for block in reader.blocks(files, names):
-                columns = [pc.utf8_trim_whitespace(pa.array(cells, pa.string())) for cells in block.columns]
-                for guess, cells in zip(guesses, columns):
-                    guess.see(cells, block.place)
-                writer.write_batch(pa.record_batch(columns, schema))
-        is_european = layout.separator == ";" or any(guess.kinds[:1] == [","] for guess in guesses)
-        for guess in guesses:
-            is_unusual = is_european and guess.kinds[:1] in ([","], ["."])
-            if decimal is None and guess.example and guess.grouped and is_unusual:
-                raise DataError(
-                    f"{files[0]}: {guess.example!r} in column {guess.name!r} could be a fraction or thousands. "
-                    "Set decimal to the decimal mark, and save numbers without thousands separators."
-                )
+        notes = _write_as_text(folder, files, names, guesses, options)
+        if decimal is None:
+            _check_decimal_mark_is_clear(files[0], layout, guesses)
         _convert(folder, guesses)
-        folder.file("notes.json").write_text(json.dumps(reader.notes))
+        folder.file("notes.json").write_text(json.dumps([*filter(None, doubts), *notes]))
 
-    folder = cached("table", [_VERSION, cache_key(files), sorted(hints), sorted(text), decimal, encoding], build)
-    if notes := [f"{count} {what}" for what, count in read_json(folder.file("notes.json")).items()]:
-        warnings.warn(f"{files[0]}: {'; '.join(notes)}.", stacklevel=3)
-    return folder.file("table.parquet")
+    folder = cached("table", [_VERSION, cache_key(files), sorted(hints), sorted(text), decimal, options], build)
+    if notes := read_json(folder.file("notes.json")):
+        warnings.warn(f"{name_files(files)}: {'; '.join(notes)}.", stacklevel=3)
+    return folder.file("table.parquet").pinned()
+
+
+def _shared_layout(files: Sequence[File], hints: Sequence[str], options: TextOptions) -> Layout:
+    layout = find_layout(files[0], hints, options)
+    for file in files[1:]:
+        theirs = find_layout(file, hints, options).names_or_numbers
+        if extra := [name for name in theirs if name and not match_column(name, layout.names_or_numbers)]:
+            raise DataError(f"Schemas disagree: {file} has a column {extra[0]!r} that {files[0]} lacks. Mend either.")
+    return layout
+
+
+def _write_as_text(
+    folder: Folder, files: Sequence[File], names: list[str], guesses: list[_Guess], options: TextOptions
+) -> list[str]:
+    """Shows each guess its column. Returns what the user should know of the rows."""
+    schema = pa.schema([(guess.name, pa.string()) for guess in guesses])
+    total, doubts = sum(file.size for file in files), {}
+    with (
+        tqdm(total=total, unit="B", unit_scale=True, desc="Converting", delay=1) as bar,
+        pq.ParquetWriter(folder.file("text.parquet").local_path(), schema, use_dictionary=False) as writer,
+    ):
+        reader = RecordReader(options, bar.update)
+        for block in reader.blocks(files, names):
+            columns = [pc.utf8_trim_whitespace(pa.array(cells, pa.string())) for cells in block.columns]
+            for guess, cells in zip(guesses, columns):
+                guess.see(cells, block.place)
+            writer.write_batch(pa.record_batch(columns, schema))
+            doubts[block.file] = doubt_of_last_row([cells[-1] for cells in block.columns], block.place(-1))
+    return [*(f"{count} {what}" for what, count in reader.notes.items()), *islice(filter(None, doubts.values()), 1)]
+
+
+def _check_decimal_mark_is_clear(file: File, layout: Layout, guesses: list[_Guess]) -> None:
+    is_european = layout.separator == ";" or any(guess.kinds[:1] == [","] for guess in guesses)
+    for guess in guesses:
+        if is_european and guess.kinds[:1] in ([","], ["."]) and guess.example and guess.grouped:
+            raise DataError(
+                f"{file}: {guess.example!r} in column {guess.name!r} could be a fraction or thousands. "
+                "Set decimal to the decimal mark, and save numbers without thousands separators."
+            )
 
 
 def _convert(folder: Folder, guesses: list[_Guess]) -> None:

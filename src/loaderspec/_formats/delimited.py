@@ -4,10 +4,11 @@ import csv
 import re
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice, repeat
 from typing import NamedTuple
 
-from loaderspec._errors import DataError, listing, suggest
+from loaderspec._errors import DataError, check_count, listing, suggest, warn_of_idle_options
 from loaderspec._formats.quoting import quotes_are_syntax
 from loaderspec._storage import LONGEST_LINE, File, Progress, read_line_blocks, read_lines, read_pieces
 
@@ -17,6 +18,37 @@ ColumnKey = str | int
 _HEADER_SEARCH_LINES = 100
 # The csv module takes a lone CR for a line break. No decoded text holds this surrogate, so it can stand in.
 _CR = "\udc0d"
+_RAGGED = "rows with too many or too few cells were skipped"
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    """How to read text files.
+
+    Attributes:
+        max_ragged_rows: Rows with too many or too few cells to skip. None where users have no such option.
+        header: Whether the first row names the columns. None leaves that to the columns that are asked for.
+    """
+
+    encoding: str = "utf-8"
+    max_ragged_rows: int | None = None
+    header: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_count("max_ragged_rows", self.max_ragged_rows or 0, least=0)
+        if not isinstance(self.header, bool | None):
+            raise DataError(
+                f"header says whether the first row names the columns. Give true or false, not {self.header!r}."
+            )
+
+    def warn_unless_delimited(self, files: Sequence[File]) -> None:
+        if not any(file.suffix in DELIMITED_SUFFIXES for file in files):
+            warn_of_idle_options(
+                "without CSV or TSV files", header=self.header is not None, max_ragged_rows=self.max_ragged_rows
+            )
+
+
+PLAIN_UTF8 = TextOptions()
 
 
 class Layout(NamedTuple):
@@ -26,6 +58,10 @@ class Layout(NamedTuple):
     skip: int
     width: int
     quoted: bool = True
+
+    @property
+    def names_or_numbers(self) -> list[str]:
+        return self.names or [str(index) for index in range(self.width)]
 
 
 def match_column(wanted: ColumnKey, names: Sequence[str]) -> list[int]:
@@ -52,13 +88,14 @@ def _cells(line: str, separator: str) -> list[str]:
     ]
 
 
-def find_layout(file: File, wanted: Sequence[ColumnKey], encoding: str) -> Layout:
+def find_layout(file: File, wanted: Sequence[ColumnKey], options: TextOptions) -> Layout:
+    encoding = options.encoding
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
     lines = list(islice(read_lines(file, encoding), _HEADER_SEARCH_LINES))
     if not any(map(str.strip, lines)):
         raise DataError(f"{file} is empty. Remove it, or write it again.")
     names = [column for column in wanted if isinstance(column, str)]
-    headless = bool(wanted) and not names
+    headless = bool(wanted) and not names if options.header is None else not options.header
     separators = ",\t;|" if file.suffix == ".csv" else "\t,;|"
     candidates = [_candidate(lines, separator, names, headless) for separator in separators]
     layout = max(candidates, key=lambda candidate: candidate[0])[1]
@@ -82,20 +119,26 @@ def _candidate(lines: list[str], separator: str, names: list[str], headless: boo
     if headless:
         return (evenness,), Layout(separator, None, rows[0][0], width)
     named = [row for row in rows if names and all(match_column(name, row[1]) for name in names)]
-    # A title has one cell, or is filled out with empty ones; an unnamed index column leaves one empty.
+    # A title has one cell, or is filled out with empty ones; unnamed index columns leave the first ones empty.
     filled = max(sum(map(bool, cells)) for _, cells in rows[:20])
-    full = [row for row in rows if sum(map(bool, row[1])) >= min(filled, max(2, min(width, filled) - 1))]
+    least = min(filled, max(2, min(width, filled) - 1))
+    full = [row for row in rows if sum(map(bool, row[1])) >= least or _lacks_only_index_names(row[1], width)]
     at, header = (named or full or rows)[0]
     if not named and len(header) == 1 == width:
         evenness /= 2
     return (bool(named), len(header) > 1, evenness), Layout(separator, header, at + 1, len(header))
 
 
+def _lacks_only_index_names(cells: list[str], width: int) -> bool:
+    is_named = list(map(bool, cells))
+    return len(cells) == width and is_named[-1] and is_named == sorted(is_named)
+
+
 def read_blocks(
-    file: File, layout: Layout, encoding: str, progress: Progress | None, notes: Counter[str]
+    file: File, layout: Layout, options: TextOptions, progress: Progress | None, notes: Counter[str]
 ) -> Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]:
     """Many rows at a time: their line numbers, and their cells by column."""
-    blocks, number = read_line_blocks(file, encoding, progress), 1
+    blocks, number = read_line_blocks(file, options.encoding, progress), 1
     waiting: deque[str] = deque()
 
     def following() -> Iterator[tuple[int, str]]:
@@ -117,7 +160,7 @@ def read_blocks(
             number += len(block)
             continue
         waiting.extend(block)
-        if records := list(_records(file, layout, lines, number + len(block), notes)):
+        if records := list(_records(file, layout, lines, number + len(block), options, notes)):
             numbers, rows = zip(*records)
             yield numbers, list(zip(*rows))
 
@@ -135,7 +178,7 @@ def _regular_columns(lines: list[str], layout: Layout) -> list[list[str]] | None
 
 
 def _records(
-    file: File, layout: Layout, lines: Iterator[tuple[int, str]], stop: int, notes: Counter[str]
+    file: File, layout: Layout, lines: Iterator[tuple[int, str]], stop: int, options: TextOptions, notes: Counter[str]
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row's line number and cells, up to line `stop` or the first row after it."""
     separator, width, names, quoted = layout.separator, layout.width, layout.names, layout.quoted
@@ -150,15 +193,25 @@ def _records(
             # Separators at the end of a row, or of the header, hold nothing.
             missing = "".join((names or ["?"] * width)[len(cells) :])
             if missing or "".join(cells[width:]).strip():
-                raise DataError(
-                    f"{file}, line {number}: expected {width} cells separated by {separator!r}, found {len(cells)}. "
-                    "Mend the row, or quote a cell that holds the separator or a line break."
-                )
+                fault = f"expected {width} cells separated by {separator!r}, found {len(cells)}"
+                _skip_ragged_row(file, number, fault, options.max_ragged_rows, notes)
+                continue
             cells = (cells + [""] * width)[:width]
         if cells[0] == first_name and [cell.strip() for cell in cells] == names:
             notes["repeated headers were skipped"] += 1
             continue
         yield number, cells
+
+
+def _skip_ragged_row(file: File, line: int, fault: str, most: int | None, notes: Counter[str]) -> None:
+    note = next((note for note in notes if note.startswith(_RAGGED)), f"{_RAGGED}, from {file.name}, line {line} on")
+    notes[note] += 1
+    if notes[note] > (most or 0):
+        way_out = "" if most is None else f" To skip such rows, raise max_ragged_rows, which is {most}."
+        raise DataError(
+            f"{file}, line {line}: {fault}. Mend the row, or quote a cell that holds the separator or a line break."
+            + way_out
+        )
 
 
 def _quoted_cells(file: File, number: int, line: str, lines: Iterator[tuple[int, str]], separator: str) -> list[str]:

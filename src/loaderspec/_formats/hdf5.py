@@ -9,7 +9,8 @@ import h5py
 import numpy as np
 
 from loaderspec._errors import DataError, listing, suggest
-from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray
+from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray, may_keep_mapping
+from loaderspec._formats.hdf5_links import check_link, linked_files
 from loaderspec._storage import File, Memo
 from loaderspec.specs._batch import empty
 from loaderspec.specs._order import Blocks, group_by
@@ -38,7 +39,10 @@ _CHUNKS_INDEXED_AT_ONCE = 1024
 
 def open_hdf5(file: File) -> h5py.File:
     try:
-        return h5py.File(file.local_path(), "r")
+        with file.reading():
+            return h5py.File(file.local_path(), "r")
+    except DataError:
+        raise
     except OSError as error:
         if "truncated" in str(error):
             raise DataError(f"{file} is truncated. Copy or write it again. HDF5 says: {error}") from error
@@ -67,13 +71,13 @@ class Hdf5Reader:
             lengths = {key: found[-1].shape[0] for key, found in parts.items()}
             if len(set(lengths.values())) > 1:
                 raise DataError(f"{file}: the arrays differ in their rows: {lengths}. Name ones of equal length.")
-        return {key: JoinedArray(found, repr(key)) for key, found in parts.items()}
+        return {key: JoinedArray(found, repr(key), widens=True) for key, found in parts.items()}
 
     def array(self, opened: h5py.File, file: File, key: str) -> StoredArray:
         dataset = _find(opened, file, key)
         if dataset.file != opened:
             # An external link: its addresses are in the other file.
-            opened, file, key = dataset.file, File(dataset.file.filename), dataset.name
+            opened, file, key = dataset.file, File(dataset.file.filename).absolute().pinned(), dataset.name
         properties = dataset.id.get_create_plist()
         filters = [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
         _load_filters(filters, file, key)
@@ -86,7 +90,10 @@ class Hdf5Reader:
         whole_rows = dataset.chunks is not None and dataset.chunks[1:] == dataset.shape[1:]
         gzip, shuffle = h5py.h5z.FILTER_DEFLATE, h5py.h5z.FILTER_SHUFFLE
         if plain and whole_rows and filters in ([], [gzip], [shuffle, gzip]):
-            return _ChunkedArray(self, file, key, dataset, filters, indexable=opened.userblock_size == 0)
+            # HDF5 releases differ on whether chunk addresses count a user block. And if another axis than the first
+            # can grow, the chunk index of its newer layouts misreports where in the array a chunk lies.
+            indexable = opened.userblock_size == 0 and dataset.maxshape[1:] == dataset.shape[1:]
+            return _ChunkedArray(self, file, key, dataset, filters, indexable)
         return _H5pyArray(self, file, key, dataset, filters)
 
     def make_room(self, key: str, block_bytes: int) -> None:
@@ -110,6 +117,7 @@ def hdf5_blocks(arrays: Sequence[JoinedArray], starts: Sequence[range]) -> Block
 
 
 def _find(opened: h5py.File, file: File, key: str) -> h5py.Dataset:
+    check_link(opened, file, key)
     dataset = opened.get(key)
     if not isinstance(dataset, h5py.Dataset):
         names: list[str] = []
@@ -140,9 +148,14 @@ class _H5pyArray(StoredArray):
         # An array type's axes follow the dataset's own, as h5py returns them.
         super().__init__(file, dataset.shape + dataset.dtype.shape, dataset.dtype.base)
         self.reader, self.key, self.filters = reader, key, filters
+        self._linked = linked_files(dataset, file)
         if filters and dataset.chunks[0] * self.row_bytes <= _LARGEST_BLOCK_BYTES:
             self.block_rows = dataset.chunks[0]
             reader.make_room(key, self.block_rows * self.row_bytes)
+
+    def _check_unchanged(self) -> None:
+        for file in self.file, *self._linked:
+            file.check_unchanged()
 
     def _dataset(self) -> h5py.Dataset:
         def open_dataset() -> h5py.Dataset:
@@ -160,6 +173,7 @@ class _H5pyArray(StoredArray):
         return self.reader.blocks.get((self.file, self.key, block), lambda: self._decode(block), weight)
 
     def span(self, start: int, stop: int) -> np.ndarray:
+        self._check_unchanged()
         if self.block_rows == 1:
             return self._dataset()[start:stop]
         size = self.block_rows
@@ -167,6 +181,7 @@ class _H5pyArray(StoredArray):
         return np.concatenate([self._block(at)[max(start - at * size, 0) : stop - at * size] for at in blocks])
 
     def take(self, rows: np.ndarray) -> np.ndarray:
+        self._check_unchanged()
         out = empty((len(rows), *self.shape[1:]), self.dtype)
         if self.block_rows > 1:
             for block, slots in group_by(rows // self.block_rows):
@@ -188,7 +203,6 @@ class _ChunkedArray(_H5pyArray):
         super().__init__(reader, file, key, dataset, filters)
         self.chunk_shape = dataset.chunks
         self.chunk_bytes = dataset.chunks[0] * self.row_bytes
-        # HDF5 releases differ on whether chunk addresses count a user block.
         self.indexable = indexable and hasattr(dataset.id, "chunk_iter")
         self._reads = 0
         self._indexed: tuple[np.ndarray, memoryview] | None = None
@@ -201,7 +215,7 @@ class _ChunkedArray(_H5pyArray):
         chunks = -(-self.shape[0] // self.chunk_shape[0])
         self._reads += reads
         worthwhile = chunks <= max(_CHUNKS_INDEXED_AT_ONCE, self._reads * _CHUNKS_INDEXED_PER_READ)
-        if self._indexed is None and self.indexable and worthwhile:
+        if self._indexed is None and self.indexable and worthwhile and may_keep_mapping(self):
             self.indexable = False
             places = np.zeros((chunks, 2), np.int64)
 
@@ -241,6 +255,7 @@ class _ChunkedArray(_H5pyArray):
         return self._chunk(block, self._raw(np.array([block]))[0])
 
     def take(self, rows: np.ndarray) -> np.ndarray:
+        self._check_unchanged()
         if self.block_rows > 1 or (not self.filters and self._index(len(rows)) is None):
             return super().take(rows)
         chunks, within = np.divmod(rows, self.chunk_shape[0])

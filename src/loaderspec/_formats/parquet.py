@@ -1,6 +1,8 @@
 """Parquet files, read a row group at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,11 +17,22 @@ from loaderspec.specs._order import part_of
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 
 
-def open_parquet(file: File, **options: Any) -> pq.ParquetFile:
+@contextmanager
+def decoding(file: File, fault: Callable[[], str]) -> Iterator[None]:
+    """Blames the file's bytes for Arrow's errors, unless they have another cause."""
     try:
-        return pq.ParquetFile(file.local_path(), **options)
+        with file.reading():
+            yield
+    except (DataError, MemoryError):
+        raise
     except (OSError, pa.ArrowException) as error:
-        raise DataError(f"{file} is truncated or is not Parquet: {error} Write it again, or leave it out.") from error
+        file.check_unchanged()
+        raise DataError(f"{fault()} ({str(error).strip()}). Write it again, or leave it out.") from error
+
+
+def open_parquet(file: File, **options: Any) -> pq.ParquetFile:
+    with decoding(file, lambda: f"{file} is truncated or is not Parquet"):
+        return pq.ParquetFile(file.local_path(), **options)
 
 
 class ParquetShard(Shard):
@@ -44,23 +57,27 @@ class ParquetShard(Shard):
         """The row group that holds `row`."""
         group = int(part_of(self._bounds, row))
         rows = self._bounds[group + 1] - self._bounds[group]
-        try:
-            with open_parquet(
-                self.file, metadata=self.footer, page_checksum_verification=True, pre_buffer=False
-            ) as file:
-                table = file.read_row_group(group, columns, use_threads=False)
+        with (
+            decoding(self.file, lambda: f"{self.file}: row group {group} is corrupt"),
+            open_parquet(self.file, metadata=self.footer, page_checksum_verification=True, pre_buffer=False) as file,
+        ):
+            table = file.read_row_group(group, columns, use_threads=False)
             if len(table) != rows:
                 raise OSError(f"it holds {len(table)} rows, not {rows}")
-        except (OSError, pa.ArrowException) as error:
-            raise DataError(
-                f"{self.file}: row group {group} is corrupt ({str(error).strip()}). Write the file again."
-            ) from error
         return table
+
+    @cached_property
+    def types(self) -> dict[str, pa.DataType]:
+        return dict(zip(self.schema.names, self.schema.types))
+
+    @cached_property
+    def _leaves(self) -> dict[str, int]:
+        return {self.footer.schema.column(at).path: at for at in range(self.footer.num_columns)}
 
     def has_nulls(self, name: str) -> bool:
         """As far as the statistics tell."""
-        footer = self.footer
-        places = [at for at in range(footer.num_columns) if footer.schema.column(at).path == name]
-        groups = [footer.row_group(group) for group in range(footer.num_row_groups)]
-        statistics = [group.column(at).statistics for at in places for group in groups]
+        if name not in self._leaves or pa.types.is_null(self.types[name]):
+            return name in self._leaves and self.rows > 0
+        groups = map(self.footer.row_group, range(self.footer.num_row_groups))
+        statistics = (group.column(self._leaves[name]).statistics for group in groups)
         return any(found is not None and found.null_count for found in statistics)

@@ -1,21 +1,29 @@
 """One reader for the records of TSV, CSV, JSON, JSON Lines, Parquet and plain lines, compressed or not."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-import pyarrow
-
 from loaderspec._errors import DataError
-from loaderspec._formats.delimited import DELIMITED_SUFFIXES, ColumnKey, column_index, find_layout, read_blocks
-from loaderspec._formats.parquet import PARQUET_SUFFIXES, open_parquet
+from loaderspec._formats.delimited import (
+    DELIMITED_SUFFIXES,
+    PLAIN_UTF8,
+    ColumnKey,
+    TextOptions,
+    column_index,
+    find_layout,
+    read_blocks,
+)
+from loaderspec._formats.parquet import PARQUET_SUFFIXES, decoding, open_parquet
 from loaderspec._storage import File, Progress, parse_json, read_lines, read_pieces, with_compression
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = with_compression(*DELIMITED_SUFFIXES, *JSON_SUFFIXES) + PARQUET_SUFFIXES
 BLOCK_ROWS = 8192
 _LARGEST_JSON = 1 << 30
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Records(NamedTuple):
@@ -31,6 +39,15 @@ class Records(NamedTuple):
 
     def texts(self, column: int) -> list[str]:
         """A column's cells as stripped text. Only a real null is empty: `NA` and `None` are words."""
+        texts = self._stripped(column)
+        if self.file.suffix in JSON_SUFFIXES and _SURROGATE.search("".join(texts)):
+            row = next(row for row, text in enumerate(texts) if _SURROGATE.search(text))
+            raise DataError(
+                f"{self.place(row)}: this holds half of a surrogate pair, as a cut emoji leaves. Correct or remove it."
+            )
+        return texts
+
+    def _stripped(self, column: int) -> list[str]:
         cells = self.columns[column]
         try:
             texts = [cell.strip() for cell in cells]
@@ -47,8 +64,8 @@ class Records(NamedTuple):
 class RecordReader:
     """Counts in `notes` whatever it passes over."""
 
-    def __init__(self, encoding: str = "utf-8", progress: Progress | None = None) -> None:
-        self.encoding, self.progress = encoding, progress
+    def __init__(self, options: TextOptions = PLAIN_UTF8, progress: Progress | None = None) -> None:
+        self.options, self.encoding, self.progress = options, options.encoding, progress
         self.notes: Counter[str] = Counter()
 
     def column_names(self, file: File, hints: Sequence[ColumnKey] = ()) -> list[str]:
@@ -57,7 +74,7 @@ class RecordReader:
             return open_parquet(file).schema_arrow.names
         if file.suffix in JSON_SUFFIXES:
             return next((list(record) for _, _, record in self._json_records(file, progress=None)), [])
-        return find_layout(file, hints, self.encoding).names or []
+        return find_layout(file, hints, self.options).names or []
 
     def blocks(self, files: Sequence[File], columns: Sequence[ColumnKey]) -> Iterator[Records]:
         for file in files:
@@ -86,10 +103,9 @@ class RecordReader:
                     yield texts
 
     def _delimited(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:
-        layout = find_layout(file, columns, self.encoding)
-        names = layout.names or [str(index) for index in range(layout.width)]
-        indices = [column_index(file, column, names) for column in columns] or range(layout.width)
-        for numbers, by_column in read_blocks(file, layout, self.encoding, self.progress, self.notes):
+        layout = find_layout(file, columns, self.options)
+        indices = [column_index(file, column, layout.names_or_numbers) for column in columns] or range(layout.width)
+        for numbers, by_column in read_blocks(file, layout, self.options, self.progress, self.notes):
             yield Records(file, "line", numbers, [by_column[index] for index in indices])
 
     def _parquet(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:
@@ -98,7 +114,7 @@ class RecordReader:
         nested = [column not in names and "." in str(column) for column in columns]
         keys = [str(column).split(".") if is_nested else [column] for column, is_nested in zip(columns, nested)]
         tops = [names[column_index(file, key[0], names)] for key in keys]
-        try:
+        with decoding(file, lambda: f"{file} is corrupt after row {start}"):
             for batch in opened.iter_batches(BLOCK_ROWS, columns=list(dict.fromkeys(tops))):
                 cells = [
                     [_look_up(cell, key[1:], str(file)) for cell in batch[top].to_pylist()]
@@ -106,8 +122,6 @@ class RecordReader:
                 ]
                 yield Records(file, "row", range(start, start + len(batch)), list(cells))
                 start += len(batch)
-        except (OSError, pyarrow.ArrowException) as error:
-            raise DataError(f"{file} is corrupt after row {start}: {error}. Write it again.") from error
         if self.progress:
             self.progress(file.size)
 

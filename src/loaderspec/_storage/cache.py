@@ -1,40 +1,90 @@
-"""Derived data: built once under a lock, written atomically, kept in the user's cache folder."""
+"""Derived data: built once under a lock, written atomically, kept in the user's cache folder, rebuilt if damaged."""
 
 import hashlib
 import json
 import os
 import shutil
+import warnings
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
 import platformdirs
 from filelock import FileLock
 
-from loaderspec._errors import DataError, writing
+from loaderspec._errors import DataError, shortage, writing
 from loaderspec._storage.file import Folder
+
+_VERSION = 2
+# Lists each file of an entry with its size, date and checksum.
+_MANIFEST = "manifest.json"
+# A larger file is read only if its date has changed, so that opening stays quick.
+_ALWAYS_CHECKED_BYTES = 16 << 20
 
 
 def cached(kind: str, key: object, build: Callable[[Folder], None]) -> Folder:
     """The folder that `build` fills for this `key`, which is made of plain values."""
-    root = Path(os.environ.get("LOADERSPEC_CACHE") or platformdirs.user_cache_path("loaderspec"))
-    folder = root / f"{kind}-{hashlib.sha256(json.dumps(key, default=repr).encode()).hexdigest()[:16]}"
-    if folder.is_dir():
+    root = Path(os.environ.get("LOADERSPEC_CACHE") or platformdirs.user_cache_path("loaderspec")).absolute()
+    folder = root / f"{kind}-{hashlib.sha256(json.dumps([_VERSION, key], default=repr).encode()).hexdigest()[:16]}"
+    if _is_whole(folder):
         return Folder(folder)
     try:
         root.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder.with_suffix(".lock"))
         lock.acquire()
     except OSError as error:
-        raise DataError(f"Cannot write to the cache {root}: {error}. Point LOADERSPEC_CACHE elsewhere.") from error
-    unfinished = folder.with_suffix(".unfinished")
+        remedy = shortage(error) or "Point LOADERSPEC_CACHE elsewhere"
+        raise DataError(f"Cannot write to the cache {root}: {error}. {remedy}.") from error
     try:
-        if not folder.is_dir():
-            shutil.rmtree(unfinished, ignore_errors=True)
+        if not _is_whole(folder):
             with writing(f"{folder} (in the cache, which LOADERSPEC_CACHE moves)"):
-                unfinished.mkdir()
-                build(Folder(unfinished))
-                unfinished.rename(folder)
+                _build(folder, build)
     finally:
-        shutil.rmtree(unfinished, ignore_errors=True)
         lock.release()
     return Folder(folder)
+
+
+def _build(folder: Path, build: Callable[[Folder], None]) -> None:
+    if folder.exists():
+        warnings.warn(f"{folder}, in the cache, is damaged, and is being made again.", stacklevel=1)
+        shutil.rmtree(folder)
+    unfinished = folder.with_suffix(".unfinished")
+    shutil.rmtree(unfinished, ignore_errors=True)
+    try:
+        unfinished.mkdir()
+        build(Folder(unfinished))
+        statuses = {path: path.stat() for path in unfinished.iterdir()}
+        files = {path.name: [found.st_size, found.st_mtime_ns, _checksum(path)] for path, found in statuses.items()}
+        (unfinished / _MANIFEST).write_text(json.dumps(files))
+        # Or a power cut could leave a large file with its size and date, but not its bytes.
+        for path in unfinished.iterdir():
+            with path.open("rb") as written:
+                os.fsync(written.fileno())
+        unfinished.rename(folder)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        files = json.loads((folder / _MANIFEST).read_bytes())
+        return bool(files) and all(_is_as_written(folder / name, *facts) for name, facts in files.items())
+    except (FileNotFoundError, NotADirectoryError, ValueError, TypeError, AttributeError):
+        return False
+    except OSError as error:
+        remedy = shortage(error) or "Point LOADERSPEC_CACHE elsewhere"
+        raise DataError(f"Cannot read the cache {folder}: {error}. {remedy}.") from error
+
+
+def _is_as_written(path: Path, size: int, date: int, checksum: int) -> bool:
+    status = path.stat()
+    is_trusted = size > _ALWAYS_CHECKED_BYTES and status.st_mtime_ns == date
+    return status.st_size == size and (is_trusted or _checksum(path) == checksum)
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as stream:
+        while data := stream.read(1 << 20):
+            checksum = zlib.crc32(data, checksum)
+    return checksum

@@ -1,5 +1,6 @@
 """Files and folders: all that the formats and datasets know of where bytes are."""
 
+import errno
 import io
 import os
 import re
@@ -12,13 +13,17 @@ from typing import IO, Self
 import numpy as np
 import pyarrow
 
-from loaderspec._errors import DataError, writing
+from loaderspec._errors import ChangedFileError, DataError, MissingFileError, ShortageError, shortage, writing
 
 Location = str | os.PathLike[str]
 
 COMPRESSED_SUFFIXES = (".gz", ".zst", ".bz2")
 # By the bytes that each format opens with: browsers unpack a download and keep its name.
 _CODECS = {"gzip": rb"\x1f\x8b", "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", "bz2": rb"BZh[1-9]1AY&SY"}
+
+
+class _UnreadableFileError(DataError, OSError):
+    """The system would not read a file."""
 
 
 class _Entry:
@@ -61,6 +66,49 @@ class _Entry:
 
 
 class File(_Entry):
+    # Its size and date when it was pinned.
+    _stamp: tuple[int, int] | None = None
+
+    def pinned(self) -> "File":
+        """This file as it is now. Any use of it after a change is an error."""
+        pinned = File(self._path)
+        with self.reading():
+            status = self._path.stat()
+        pinned._stamp = status.st_size, status.st_mtime_ns
+        return pinned
+
+    def check_unchanged(self) -> None:
+        if self._stamp is None:
+            return
+        try:
+            status = os.stat(self._path)
+        except OSError as error:
+            raise ChangedFileError(
+                f"{self} was deleted or moved while it was in use ({error.strerror}). Put it back, and run again."
+            ) from None
+        if (status.st_size, status.st_mtime_ns) != self._stamp:
+            raise ChangedFileError(
+                f"{self} was replaced or changed while it was in use. Run again: a resume checks whether it still "
+                "holds the same data."
+            )
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Names the causes of a failure within the block that lie outside the file's bytes."""
+        self.check_unchanged()
+        try:
+            yield
+        except OSError as error:
+            self.check_unchanged()
+            if remedy := shortage(error):
+                raise ShortageError(f"{self} cannot be read. {remedy}.") from error
+            if error.errno == errno.ENOENT and not isinstance(error, DataError):
+                what = "is a link to nothing" if self._path.is_symlink() else "does not exist"
+                raise MissingFileError(f"{self} {what}. Check the path.") from error
+            if error.errno in (errno.EACCES, errno.EISDIR, errno.EIO, errno.ESTALE):
+                raise _UnreadableFileError(f"{self} cannot be read: {os.strerror(error.errno)}. Check it.") from error
+            raise
+
     @property
     def suffix(self) -> str:
         """Its format's, in lower case: ".csv" for `Books.CSV.gz`."""
@@ -69,7 +117,8 @@ class File(_Entry):
 
     @property
     def size(self) -> int:
-        return self._path.stat().st_size
+        with self.reading():
+            return self._path.stat().st_size
 
     def exists(self) -> bool:
         return self._path.is_file()
@@ -83,25 +132,27 @@ class File(_Entry):
 
     def local_path(self) -> str:
         """For a library that opens files itself."""
+        self.check_unchanged()
         return str(self._path)
 
-    def open(self) -> IO[bytes]:
+    def open(self) -> io.BufferedReader:
         """Its bytes as they are stored."""
-        return self._path.open("rb")
+        with self.reading():
+            return self._path.open("rb")
 
     def read(self, most: int = -1) -> bytes:
-        with self.open() as stream:
+        with self.reading(), self._path.open("rb") as stream:
             return stream.read(most)
 
     def read_ranges(self, starts: Iterable[int], length: int) -> Iterator[bytes]:
-        with self._path.open("rb", buffering=0) as stream:
+        with self.reading(), self._path.open("rb", buffering=0) as stream:
             for start in starts:
                 stream.seek(start)
                 yield stream.read(length)
 
     def mapped(self, least_size: int = 0) -> np.ndarray:
         """All its bytes, read as they are used. Arrow's mappings, unlike `mmap`'s, hold no file descriptor open."""
-        with pyarrow.memory_map(str(self)) as mapping:
+        with self.reading(), pyarrow.memory_map(str(self)) as mapping:
             if mapping.size() < least_size:
                 found = f"it has {mapping.size()} bytes and needs {least_size}"
                 raise DataError(f"{self} is truncated: {found}. Copy or write it again.")
@@ -110,14 +161,15 @@ class File(_Entry):
     @contextmanager
     def stream(self) -> Iterator[tuple[io.BufferedReader, Callable[[], int]]]:
         """Its bytes, decompressed, and a function that tells how many stored ones have been read."""
-        try:
-            with self._path.open("rb") as stored:
-                opening = stored.peek(16)
-                codec = next((name for name, mark in _CODECS.items() if re.match(mark, opening)), None)
-                data = stored if codec is None else io.BufferedReader(pyarrow.CompressedInputStream(stored, codec))
+        with self.open() as stored:
+            opening = stored.peek(16)
+            codec = next((name for name, mark in _CODECS.items() if re.match(mark, opening)), None)
+            data = stored if codec is None else io.BufferedReader(pyarrow.CompressedInputStream(stored, codec))
+            try:
                 yield data, stored.tell
-        except OSError as error:
-            raise DataError(f"{self} cannot be read: {error}. Check it, or copy it again.") from error
+            except OSError as error:
+                raise DataError(f"{self} cannot be read: {error}. Check it, or copy it again.") from error
+        self.check_unchanged()
 
     def create(self) -> IO[bytes]:
         return self._path.open("wb")
@@ -154,17 +206,36 @@ class Folder(_Entry):
         return Folder(self._path / name)
 
     def files(self, recursive: bool = False) -> list[File]:
-        paths = self._path.rglob("*") if recursive else self._path.iterdir()
-        return [File(path) for path in paths if not path.is_dir()]
+        if not recursive:
+            with self._listing():
+                return [File(path) for path in self._path.iterdir() if not path.is_dir()]
+        return [
+            folder.file(name) for folder, names in self.walk(lambda _: False, follows_links=False) for name in names
+        ]
+
+    @contextmanager
+    def _listing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            remedy = shortage(error) or "Check its permissions"
+            raise _UnreadableFileError(f"{error.filename} cannot be listed: {error.strerror}. {remedy}.") from error
 
     def folders(self) -> list["Folder"]:
-        with os.scandir(self._path) as entries:
+        with self._listing(), os.scandir(self._path) as entries:
             return [Folder(entry.path) for entry in entries if entry.is_dir()]
 
-    def walk(self, is_stray: Callable[[str], bool]) -> Iterator[tuple["Folder", list[str]]]:
+    def walk(self, is_stray: Callable[[str], bool], follows_links: bool = True) -> Iterator[tuple["Folder", list[str]]]:
         """This folder and, in sorted order, those within it that are not stray, each with the names of its files."""
+
+        def refuse(error: OSError) -> None:
+            """Or the rows in a folder that cannot be listed would go missing."""
+            if not os.path.basename(error.filename).startswith((".", "_", "lost+found")):
+                with self._listing():
+                    raise error
+
         visited = set()
-        for folder, inner, names in os.walk(self._path, followlinks=True):
+        for folder, inner, names in os.walk(self._path, onerror=refuse, followlinks=follows_links):
             # A link back to a folder above would be walked for ever.
             visited.add(os.path.realpath(folder))
             wanted = (name for name in inner if not is_stray(name))

@@ -6,17 +6,18 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 from loaderspec._errors import DataError, MissingFileError, listing
 from loaderspec._storage.file import COMPRESSED_SUFFIXES, File, Folder, Location
+from loaderspec._storage.splits import HELD_OUT_NAMES, TRAINING_NAMES, warn_of_mixed_splits
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-# What files and folders of each split are called, in the order in which they are looked for.
-TRAINING_NAMES = ("train", "training")
-HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing", "dev")
-VALIDATION_NAMES = tuple(name for name in HELD_OUT_NAMES if not name.startswith("test"))
+# Suffixes of data that some reader takes, which are worth a word when they are passed over.
+_DATA_SUFFIXES = (".h5", ".hdf5", ".npy", ".bin", ".parquet", ".csv", ".tsv", ".jsonl", ".ndjson", ".arrow")
+_MOST_FOLDERS_SEARCHED = 1000
 
 
 def entries_of(path: Paths) -> list[Location]:
@@ -33,58 +34,122 @@ def natural(entry: File | Folder) -> list[int | str]:
 
 
 def find_files(
-    path: Paths, *suffix_groups: tuple[str, ...], recursive: bool = False, key: Callable[[File | Folder], Any] = str
+    path: Paths,
+    *suffix_groups: tuple[str, ...],
+    recursive: bool = False,
+    key: Callable[[File | Folder], Any] = str,
+    counts_all_others: bool = False,
 ) -> list[File]:
-    """Expand a file, folder, glob or list of them. A folder gives the files of the first group of suffixes it has."""
+    """Expand a file, folder, glob or list of them. A folder gives the files of the first group of suffixes it has.
+
+    The files are pinned. It warns of data that a folder holds and does not give; with `counts_all_others`, of any file.
+    """
     if not (entries := entries_of(path)):
         raise MissingFileError("The list of paths is empty. Give a file, a folder or a glob.")
     files: list[File] = []
     for entry in entries:
-        given = str(File(entry).absolute())
-        matches = [given] if os.path.exists(given) else glob.glob(given, recursive=True)
-        if not matches:
-            raise MissingFileError(f"{entry}: no such file or folder (looked for {given}). Check the path.")
-        for match in sorted(matches, key=lambda match: key(File(match))):
-            folder = Folder(match)
-            files += sorted(_in_folder(folder, suffix_groups, recursive), key=key) if folder.exists() else [File(match)]
+        found: list[File] = []
+        for match in sorted(_matches(entry), key=lambda match: key(File(match))):
+            if (folder := Folder(match)).exists():
+                chosen = _in_folder(folder, suffix_groups, recursive)
+                _warn_of_others(folder, chosen, suffix_groups, counts_all_others)
+                found += sorted(chosen, key=key)
+            else:
+                found.append(File(match))
+        root = root_of(entry)
+        names = ("/".join(file.parts_below(root) or ()) for file in found)
+        warn_of_mixed_splits(entry, names, "Name the files of one split, or give a list to confirm")
+        files += found
     if repeated := [file for file, count in Counter(files).items() if count > 1]:
         raise DataError(f"{repeated[0]} is named twice, which would count its rows twice. Name each file once.")
-    return files
+    return [file.pinned() for file in files]
+
+
+def _matches(entry: Location) -> list[str]:
+    given = str(File(entry).absolute())
+    if os.path.lexists(given):
+        return [given]
+    # Only what the user wrote is a pattern: the working folder's name may have brackets.
+    root = root_of(entry)
+    pattern = os.path.join(glob.escape(str(root)), *File(given).parts_below(root) or ())
+    if not (matches := glob.glob(pattern, recursive=True)):
+        raise MissingFileError(f"{entry}: no such file or folder (looked for {given}). Check the path.")
+    return matches
+
+
+def root_of(path: Paths) -> Folder:
+    """The deepest folder that holds all that a path names. No name above it means anything."""
+    return Folder(os.path.commonpath([_fixed_folder(entry) for entry in entries_of(path)]))
+
+
+def _fixed_folder(entry: Location) -> str:
+    """A folder that exists is meant as it is spelled, whatever brackets it has."""
+    folder = Folder(entry).absolute()
+    while not folder.exists():
+        folder = folder.parent
+    return str(folder)
+
+
+def _is_hidden(name: str) -> bool:
+    """Writers keep unfinished files and their own records under such names."""
+    return name.startswith((".", "_"))
 
 
 def _in_folder(folder: Folder, suffix_groups: Sequence[tuple[str, ...]], recursive: bool) -> list[File]:
-    # Writers keep unfinished files and their own records under names that start with a dot or an underscore.
-    found = [
-        file
-        for file in folder.files(recursive)
-        if not any(part.startswith((".", "_")) for part in file.parts_below(folder) or ())
-    ]
+    found = [file for file in folder.files(recursive) if not any(map(_is_hidden, file.parts_below(folder) or ()))]
     groups = [[file for file in found if file.name.lower().endswith(suffixes)] for suffixes in suffix_groups]
     # A folder that has other data files keeps the rows that it had before zstd and bzip2 were read.
-    for group in groups:
-        if chosen := [file for file in group if not file.name.lower().endswith((".zst", ".bz2"))]:
-            if passed_over := sorted(file.name for file in set(group) - set(chosen)):
-                names = listing(passed_over, 3)
-                warnings.warn(f"{folder}: passed over {names}. To read all its files, use a glob.", stacklevel=1)
-            return chosen
-    if chosen := next(filter(None, groups), []):
+    plain = ([file for file in group if not file.name.lower().endswith((".zst", ".bz2"))] for group in groups)
+    if chosen := next(filter(None, [*plain, *groups]), []):
         return chosen
     wanted = [suffix for suffixes in suffix_groups for suffix in suffixes if not suffix.endswith(COMPRESSED_SUFFIXES)]
-    held = listing(sorted(file.name for file in found), 5)
+    held = listing(sorted([*(file.name for file in found), *(f"{inner.name}/" for inner in folder.folders())]), 5)
     raise MissingFileError(
         f"{folder} has no data files ({', '.join(wanted)}); it holds {held}. "
         "Check the path, or name the files with a glob."
     )
 
 
+def _warn_of_others(
+    folder: Folder, chosen: list[File], suffix_groups: Sequence[tuple[str, ...]], counts_all: bool
+) -> None:
+    read, suffixes = set(chosen), tuple(suffix for group in suffix_groups for suffix in group)
+    read_suffixes, others = {file.suffix for file in chosen}, []
+    for inner, names in islice(folder.walk(_is_hidden), _MOST_FOLDERS_SEARCHED):
+        files = (inner.file(name) for name in names if not name.startswith("." if counts_all else (".", "_")))
+        others += [
+            "/".join(file.parts_below(folder) or ())
+            for file in files
+            if file not in read and (counts_all or _is_data(file, suffixes, read_suffixes))
+        ]
+    if others:
+        warnings.warn(
+            f"{folder}: passed over {listing(sorted(others), 3)}. To read other files, name them with a glob, such as "
+            f"{folder}/**/*{File(min(others)).suffix}.",
+            stacklevel=1,
+        )
+
+
+def _is_data(file: File, wanted: tuple[str, ...], read_suffixes: set[str]) -> bool:
+    """Text and JSON beside data of another kind are mostly its vocabulary, its settings and its notes."""
+    if file.suffix in (".txt", ".json"):
+        return file.suffix in read_suffixes
+    return file.suffix in _DATA_SUFFIXES or file.name.lower().endswith(wanted)
+
+
 def find_split_files(path: Paths, *suffix_groups: tuple[str, ...]) -> list[File]:
-    """Like `find_files`, but a folder must not hold both training and held-out data."""
-    files = find_files(path, *suffix_groups, key=natural)
-    kinds = {re.split(r"[^a-z]", file.name.lower())[0] for file in files}
-    is_folder = isinstance(path, (str, os.PathLike)) and Folder(path).exists()
-    if is_folder and kinds.intersection(TRAINING_NAMES) and kinds.intersection(HELD_OUT_NAMES):
-        raise DataError(f"{path} holds several splits ({listing(file.name for file in files)}). Name the file to read.")
-    return files
+    """Like `find_files`, but a folder whose files' names begin with those of several splits is refused."""
+    if isinstance(path, (str, os.PathLike)) and (folder := Folder(path)).exists():
+        names = sorted(file.name for file in _in_folder(folder.absolute(), suffix_groups, recursive=False))
+        kinds = {re.split(r"[^a-z]", name.lower())[0] for name in names}
+        if kinds.intersection(TRAINING_NAMES) and kinds.intersection(HELD_OUT_NAMES):
+            raise DataError(f"{path} holds several splits ({listing(names)}). Name the file to read.")
+    return find_files(path, *suffix_groups, key=natural)
+
+
+def as_pattern(file: File) -> str:
+    """A glob that matches this file alone."""
+    return glob.escape(file.local_path())
 
 
 def name_files(files: Sequence[File]) -> str:

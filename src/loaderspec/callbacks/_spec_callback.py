@@ -20,6 +20,7 @@ from loaderspec.callbacks._plugin import (
     check_step_numbers,
     cut_epoch_steps,
     finite_loss,
+    follow_length,
     hand_back,
     is_past_the_cut,
     mend_optimizer_load,
@@ -131,6 +132,7 @@ class SpecCallback(Callback):
         # Algorithms have just edited the dataset's transform, of which running workers hold an old copy.
         cursor.release()
         take_over(cursor, state, state.device_train_microbatch_size if self._train.is_bit_exact else None)
+        follow_length(cursor, state)
         if cursor.skips.ranges:
             cursor.skips = cursor.skips._replace(epoch_steps=cut_epoch_steps(cursor, state))
         self._resume(cursor, state)
@@ -236,7 +238,8 @@ class SpecCallback(Callback):
 
     def predict_after_forward(self, state: State, logger: Logger) -> None:
         if self._scoring.data is not None and self._scoring.data.is_uncounted:
-            state.batch, state.outputs = without_rows(state.batch), without_rows(state.outputs)
+            lists = self._scoring.data.row_lists
+            state.batch, state.outputs = without_rows(state.batch, lists), without_rows(state.outputs, lists)
 
     def predict_end(self, state: State, logger: Logger) -> None:
         self._end_scoring()

@@ -20,7 +20,7 @@ def inspect(
     config = data_config(file, overrides)
 
     from loaderspec.config.data import train_loader
-    from loaderspec.diagnostics import batch_at, image_grid, previews, summary
+    from loaderspec.diagnostics import batch_at, brief, image_grid, previews, summary
 
     subset = config.get("train_subset_num_batches", -1)
     with train_loader(config) as loader:
@@ -29,7 +29,7 @@ def inspect(
             facts = summary(loader, subset)
             click.echo(json.dumps(facts) if as_json else _described(facts))
             return
-        facts, batch = batch_at(loader, step, subset)
+        facts, batch, rows = batch_at(loader, step, subset)
     if (image or not as_json) and (grid := image_grid(batch, most)) is not None:
         facts["image"] = image or f"step-{step}.png"
         grid.save(facts["image"])
@@ -39,11 +39,13 @@ def inspect(
     click.echo(
         f"Step {step} is step {facts['step_in_epoch']} of epoch {facts['epoch']}{', skipped' * facts['skipped']}."
     )
-    for slot, preview in enumerate(previews(loader, batch, most)):
+    if rows is None:
+        click.echo(f"The collate_fn does not keep rows apart. Of rows {facts['rows']} it made: {brief(batch)}")
+    for slot, preview in enumerate(previews(loader, batch, rows or 0, most)):
         place = f" ({facts['files'][slot]})" if facts["files"] and facts["files"][slot] else ""
         click.echo(f"row {facts['rows'][slot]}{place}: {preview}" if facts["rows"] else preview)
-    if len(facts["rows"] or ()) > most:
-        click.echo(f"... and {len(facts['rows']) - most} more rows.")
+    if rows is not None and rows > most:
+        click.echo(f"... and {rows - most} more rows.")
     if "image" in facts:
         click.echo(f"The images are in {facts['image']}.")
 

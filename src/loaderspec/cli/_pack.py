@@ -33,7 +33,7 @@ def pack(
         if len(paths) < 2 or not paths[-1].lower().endswith((".h5", ".hdf5")):
             raise click.UsageError("Name the corpus to write: loaderspec pack input.txt corpus.h5")
         paths, output = paths[:-1], paths[-1]
-    files, target = find_files(paths, TEXT_SUFFIXES), File(output)
+    files, target = find_files(paths, TEXT_SUFFIXES, counts_all_others=True), File(output)
     if any(map(target.is_same, files)):
         raise DataError(f"{target} is also an input. Name another output.")
     if target.exists() and not overwrite:

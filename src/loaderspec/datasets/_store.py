@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from loaderspec._errors import DataError
-from loaderspec._formats import RecordReader
+from loaderspec._formats import PLAIN_UTF8, RecordReader, TextOptions
 from loaderspec._storage import File, Folder, cache_key, cached, fingerprint_files, name_files
 from loaderspec.specs._batch import Ragged
 
@@ -24,10 +24,10 @@ Fill = Callable[[RecordReader, dict[str, Any]], Iterable[Mapping[str, Ragged]]]
 class Store:
     """The columns and facts that `fill` gives for these files and options. Each process maps them on first use."""
 
-    def __init__(self, files: Sequence[File], options: object, fill: Fill, encoding: str = "utf-8") -> None:
+    def __init__(self, files: Sequence[File], options: object, fill: Fill, reading: TextOptions = PLAIN_UTF8) -> None:
         self.files, self.place = list(files), name_files(files)
-        key = [_STORE_VERSION, cache_key(files), options, encoding]
-        self._folder = cached("text", key, lambda unfinished: self._build(unfinished, fill, encoding))
+        key = [_STORE_VERSION, cache_key(files), options, reading]
+        self._folder = cached("text", key, lambda unfinished: self._build(unfinished, fill, reading))
         record = json.loads(self._folder.file("store.json").read())
         self.facts, self._dtypes = record["facts"], record["dtypes"]
         self.report(record["notes"])
@@ -58,12 +58,12 @@ class Store:
         if counted := [f"{count} {what}" for what, count in notes.items() if count]:
             warnings.warn(f"{self.place}: {'; '.join(counted)}.", stacklevel=4)
 
-    def _build(self, folder: Folder, fill: Fill, encoding: str) -> None:
+    def _build(self, folder: Folder, fill: Fill, reading: TextOptions) -> None:
         facts: dict[str, Any] = {}
         writers: dict[str, _ColumnWriter] = {}
         total = sum(file.size for file in self.files)
         with tqdm(total=total, unit="B", unit_scale=True, desc="Tokenising", delay=1) as bar, ExitStack() as stack:
-            reader = RecordReader(encoding, bar.update)
+            reader = RecordReader(reading, bar.update)
             for name, rows in (column for block in fill(reader, facts) for column in block.items()):
                 if name not in writers:
                     files = (folder.file(f"{len(writers)}.{kind}") for kind in ("values", "offsets"))
@@ -71,7 +71,8 @@ class Store:
                     writers[name] = _ColumnWriter(values, offsets, rows.values.dtype.name)
                 writers[name].append(rows)
         if not any(writer.size for writer in writers.values()):
-            raise DataError(f"{self.place} holds no rows of text. Check the path and the columns.")
+            notes = "".join(f"; {count} {what}" for what, count in reader.notes.items() if count)
+            raise DataError(f"{self.place} holds no rows of text{notes}. Check the path and the columns.")
         dtypes = {name: writer.dtype for name, writer in writers.items()}
         folder.file("store.json").write_text(json.dumps({"dtypes": dtypes, "facts": facts, "notes": reader.notes}))
 

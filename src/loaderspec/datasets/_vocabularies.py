@@ -4,6 +4,7 @@ Users pickle these into their own checkpoints, so this module keeps its path.
 """
 
 import base64
+import itertools
 import json
 import os
 from collections import Counter
@@ -32,6 +33,10 @@ class Vocabulary:
         if given:
             raise TypeError(f"Unknown vocabulary options: {', '.join(given)}.")
         self.__dict__.update(self.specials)
+
+    @property
+    def special_ids(self) -> list[int]:
+        return [self.pad_idx, self.unk_idx, self.sos_idx, self.eos_idx]
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -66,7 +71,7 @@ class Vocabulary:
         ids = indices.tolist() if hasattr(indices, "tolist") else list(indices)
         if ids and not isinstance(ids[0], int) and getattr(ids[0], "ndim", 1):
             return [self.decode(row, skip_special_tokens) for row in ids]
-        skipped = {self.pad_idx, self.unk_idx, self.sos_idx, self.eos_idx} if skip_special_tokens else set()
+        skipped = set(self.special_ids) if skip_special_tokens else set()
         return self._text([int(index) for index in ids if int(index) not in skipped])
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -75,19 +80,24 @@ class Vocabulary:
 
 
 class SimpleVocab(Vocabulary):
-    """Words between spaces, case kept. Those seen `min_freq` times get ids from 4, in order of first appearance."""
+    """Words between spaces, case kept. Those seen `min_freq` times get ids in order of first appearance.
+
+    Ids start from 4, and pass over those of the special tokens. Its length is what an embedding needs.
+    """
 
     def __init__(self, min_freq: int | None = None, *, config: Any = None, **specials: Any) -> None:
         super().__init__(config, **specials)
         self.min_freq = getattr(config, "min_freq", 2) if min_freq is None else min_freq
         self.token2idx = {self.specials[f"{name}_token"]: self.specials[f"{name}_idx"] for name in _SPECIALS}
         self.idx2token = {index: token for token, index in self.token2idx.items()}
-        if sorted(self.idx2token) != [0, 1, 2, 3]:
-            raise DataError(f"The four special tokens need the ids 0 to 3, in any order, not {self.token2idx}.")
+        if len(self.idx2token) < len(_SPECIALS) or min(self.idx2token) < 0:
+            raise DataError(
+                f"The four special tokens need spellings and ids of their own, from 0, not {self.specials}."
+            )
         self.token_freqs: dict[str, int] = {}
 
     def __len__(self) -> int:
-        return len(self.token2idx)
+        return max(len(self.token2idx) - 1, next(reversed(self.idx2token)), *self.special_ids) + 1
 
     def build_vocab(self, sentences: Iterable[str]) -> None:
         counts = Counter(word for sentence in sentences for word in sentence.split())
@@ -106,7 +116,8 @@ class SimpleVocab(Vocabulary):
         return " ".join(self.indices_to_tokens(ids))
 
     def to_json(self) -> dict[str, Any]:
-        return {**super().to_json(), "words": self.indices_to_tokens(range(4, len(self)))}
+        ids = sorted(self.idx2token.keys() - set(self.special_ids))
+        return {**super().to_json(), "words": self.indices_to_tokens(ids)}
 
 
 def add_counts(vocab: SimpleVocab, words: Sequence[str], counts: Sequence[int]) -> None:
@@ -116,8 +127,11 @@ def add_counts(vocab: SimpleVocab, words: Sequence[str], counts: Sequence[int]) 
 
 
 def _add_words(vocab: SimpleVocab, words: Iterable[str]) -> None:
+    free = (index for index in itertools.count(len(_SPECIALS)) if index not in vocab.idx2token)
     for word in words:
-        vocab.idx2token[vocab.token2idx.setdefault(word, len(vocab.token2idx))] = word
+        if word not in vocab.token2idx:
+            vocab.token2idx[word] = index = next(free)
+            vocab.idx2token[index] = word
 
 
 class SentencePieceVocab(Vocabulary):
@@ -134,7 +148,7 @@ class SentencePieceVocab(Vocabulary):
             found = [self.sp.pad_id(), self.sp.unk_id(), self.sp.bos_id(), self.sp.eos_id()]
         except (RuntimeError, OSError) as error:
             raise DataError(f"{name} is not a SentencePiece model ({error}). Give its .model file.") from error
-        wanted = [self.pad_idx, self.unk_idx, self.sos_idx, self.eos_idx]
+        wanted = self.special_ids
         if found != wanted:
             raise DataError(
                 f"{name} has the ids {found} for pad, unk, bos and eos, so {wanted} would collide with real pieces. "

@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from loaderspec._errors import DataError, check_choice, check_count
-from loaderspec._formats import TABLE_SUFFIXES, RecordReader
+from loaderspec._errors import DataError, check_choice, check_count, warn_of_idle_options
+from loaderspec._formats import TABLE_SUFFIXES, RecordReader, TextOptions
 from loaderspec._storage import File, Paths
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text import (
@@ -48,6 +48,7 @@ def spec(
     bucket: bool = False,
     max_tokens: int | None = None,
     encoding: str = "utf-8",
+    max_ragged_rows: int = 0,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -65,13 +66,21 @@ def spec(
     check_choice("features", features, ("huggingface", "cerebras"))
     if not 0 < masked_lm_prob <= 1:
         raise DataError(f"masked_lm_prob must be above 0 and at most 1, not {masked_lm_prob}.")
-    files = listed_files(path)
+    files, reading = listed_files(path), TextOptions(encoding, max_ragged_rows)
+    if vocab_file is not None:
+        files = {file: rows for file, rows in files.items() if not file.is_same(File(vocab_file))} or files
+    reading.warn_unless_delimited(list(files))
+    warn_of_idle_options(
+        "unless features is 'cerebras'", gather_mlm_labels=features != "cerebras" and not gather_mlm_labels
+    )
     first = next(iter(files))
-    names = RecordReader(encoding).column_names(first) if first.name.lower().endswith(TABLE_SUFFIXES) else []
+    names = RecordReader(reading).column_names(first) if first.name.lower().endswith(TABLE_SUFFIXES) else []
     names = [name.lower() for name in names]
     is_masked = "input_ids" in names
     if is_masked and mask_whole_word:
         raise DataError(f"{first} is already masked, so mask_whole_word cannot apply. Leave it out.")
+    warn_of_idle_options("to rows that are already masked", masked_lm_prob=is_masked and masked_lm_prob != 0.15)
+    warn_of_idle_options("to text that is not a table", text_col=not names and text_col != "text")
     needs_none = is_masked and tokenizer is None and vocab_file is None
     encoder = None if needs_none else Encoder.from_either(tokenizer, vocab_file, do_lower)
     if max_seq_len is not None:
@@ -79,13 +88,15 @@ def spec(
     options = [max_seq_len, disable_nsp, encoder and encoder.key, list(files.values())]
     if encoder is None or is_masked:
         fill = premasked_blocks(files, names, disable_nsp, max_seq_len)
-        store = Store(list(files), ["premasked", options], fill, encoding)
+        store = Store(list(files), ["premasked", options], fill, reading)
     elif "tokens" in names:
         store = Store(
-            list(files), ["dynamic", options], dynamic_blocks(files, encoder, disable_nsp, max_seq_len), encoding
+            list(files), ["dynamic", options], dynamic_blocks(files, encoder, disable_nsp, max_seq_len), reading
         )
     else:
-        store = _packed_text(list(files), encoder, text_col, max_seq_len or 512, encoding)
+        store = _packed_text(list(files), encoder, text_col, max_seq_len or 512, reading)
+    if encoder is not None:
+        encoder.warn_of_unknown_tokens(store.place, store["input_ids"].values)
     width, most = max_seq_len or store.facts["width"], _most_predictions(store, max_predictions_per_seq)
     masker = None if encoder is None or is_masked else _masker(encoder, masked_lm_prob, mask_whole_word, most, width)
     most = most if masker is None else masker.most
@@ -93,7 +104,7 @@ def spec(
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
 
 
-def _packed_text(files: list[File], encoder: Encoder, column: str, length: int, encoding: str) -> Store:
+def _packed_text(files: list[File], encoder: Encoder, column: str, length: int, reading: TextOptions) -> Store:
     ends = encoder.special("cls", "[CLS]"), encoder.special("sep", "[SEP]")
 
     def rows_of(ids: np.ndarray, width: int) -> dict[str, Ragged]:
@@ -110,7 +121,7 @@ def _packed_text(files: list[File], encoder: Encoder, column: str, length: int, 
         if len(left):
             yield rows_of(left, len(left))
 
-    return Store(files, ["masked text", encoder.key, column, length], fill, encoding)
+    return Store(files, ["masked text", encoder.key, column, length], fill, reading)
 
 
 def _most_predictions(store: Store, given: int | None) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from loaderspec._errors import DataError, check_count, suggest
+from loaderspec._errors import DataError, check_count, listing, suggest
 from loaderspec.datasets._operations import inherited_fields, source_of
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import Group, PadCollate, PaddedFields, Sample, named_fields
@@ -25,6 +25,8 @@ from loaderspec.specs._order import Lengths, Plan
 
 __all__ = ["spec"]
 
+_ROWS_JUDGED = 8
+
 
 @compared_on_resume(but=("dataset", "lengths"))
 def spec(
@@ -33,6 +35,7 @@ def spec(
     lengths: Sequence[int] | np.ndarray | None = None,
     max_tokens: int | None = None,
     pad_values: Mapping[str | int, float] | float | None = None,
+    return_lengths: bool = False,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     shuffle: bool = True,
     drop_last: bool = True,
@@ -43,17 +46,23 @@ def spec(
         dataset: A dataset, or a spec, whose other fields are kept.
         lengths: One for each row. Defaults to those of a text spec, or the dataset's `lengths` attribute.
         max_tokens: Cap each global batch at this many rows times its longest.
-        pad_values: The fields to pad, by key or place in a tuple, or one value if samples are bare tensors. Each
-            microbatch is then trimmed of them, and fields of equal length stay aligned.
+        pad_values: The fields to pad, by key or place in a tuple, or one value if samples are bare tensors. They are
+            padded along every axis in which rows differ. Each microbatch is then trimmed, and fields of equal length
+            stay aligned.
+        return_lengths: Add each row's own size in the padded fields: as `<field>_lengths`, or at a tuple's end. Fields
+            that stay aligned share those of the first.
     """
     base = dataset if isinstance(dataset, DataloaderSpec) else DataloaderSpec(dataset, drop_last, shuffle)
     found = _row_lengths(base, lengths)
-    padding = None if pad_values is None else PaddedFields(_groups(base.dataset, found.lengths, pad_values))
+    if return_lengths and (pad_values is None or collate_fn is not None):
+        raise DataError("return_lengths is part of this spec's own padding. Give pad_values, and no collate_fn.")
+    padding = None if pad_values is None else _padding(base.dataset, found.lengths, pad_values, return_lengths)
     bucketed = _Bucketed(base, found, max_tokens and check_count("max_tokens", max_tokens), padding)
     result = DataloaderSpec(bucketed, drop_last, shuffle, collate_fn or base.collate_fn, **inherited_fields([base]))
     if padding is None:
         return result
-    return result._replace(collate_fn=result.collate_fn or PadCollate(padding), split_fn=padding)
+    given = None if return_lengths else result.collate_fn
+    return result._replace(collate_fn=given or PadCollate(padding), split_fn=padding)
 
 
 def _row_lengths(base: DataloaderSpec, given: Sequence[int] | np.ndarray | None) -> Lengths:
@@ -63,18 +72,42 @@ def _row_lengths(base: DataloaderSpec, given: Sequence[int] | np.ndarray | None)
     return checked_lengths(getattr(base.dataset, "lengths", ()) if given is None else given, len(base.dataset))
 
 
-def _groups(dataset: Any, lengths: np.ndarray, given: Mapping[str | int, float] | float) -> tuple[Group, ...]:
-    """Fields that are equally long in rows both short and long must stay aligned."""
+def _padding(
+    dataset: Any, lengths: np.ndarray, given: Mapping[str | int, float] | float, with_lengths: bool
+) -> PaddedFields:
+    """Judged by rows both short and long. Fields that are equally long in all of them must stay aligned."""
     pad_values = {str(key): value for key, value in given.items()} if isinstance(given, Mapping) else {"": given}
-    probes = lengths.argsort()[np.linspace(0, len(lengths) - 1, min(8, len(lengths))).astype(int)]
+    probes = lengths.argsort()[np.linspace(0, len(lengths) - 1, min(_ROWS_JUDGED, len(lengths))).astype(int)]
     with borrowed_generators():
-        samples = [named_fields(dataset[index]) for index in probes.tolist()]
-    aligned: dict[tuple[int, ...], list[tuple[str, Any]]] = {}
+        samples = [dataset[index] for index in probes.tolist()]
+    if not samples:
+        return PaddedFields()
+    rows = list(map(named_fields, samples))
+    aligned: dict[tuple[tuple[int, ...], bytes], list[tuple[str, Any]]] = {}
     for name in sorted(pad_values, key=lambda name: (name != "attention_mask", name != "input_ids")):
-        if samples and name not in samples[0]:
-            raise DataError(f"pad_values names {name!r}, which the samples lack. {suggest(name, samples[0])}")
-        aligned.setdefault(tuple(len(sample[name]) for sample in samples), []).append((name, pad_values[name]))
-    return tuple(Group(tuple(fields)) for fields in aligned.values())
+        aligned.setdefault(_varying_axes(rows, name), []).append((name, pad_values[name]))
+    groups = [Group(tuple(fields), axes=axes) for (axes, _), fields in aligned.items()]
+    if not with_lengths:
+        return PaddedFields(tuple(groups))
+    is_named = isinstance(samples[0], Mapping)
+    names = [f"{item.fields[0][0]}_lengths" if is_named else str(len(rows[0]) + at) for at, item in enumerate(groups)]
+    for name in set(names) & rows[0].keys():
+        raise DataError(f"The samples already have a field {name!r}. Rename it, or leave out return_lengths.")
+    return PaddedFields(tuple(replace(item, lengths=name) for item, name in zip(groups, names)))
+
+
+def _varying_axes(rows: list[dict[str, Any]], name: str) -> tuple[tuple[int, ...], bytes]:
+    """The batch's axes along which a field's rows differ (the first after the rows, if none), and their sizes."""
+    if name not in rows[0]:
+        if not name:
+            raise DataError(f"The samples have several fields, so pad_values must name some of: {listing(rows[0])}.")
+        raise DataError(f"pad_values names {name!r}, which the samples lack. {suggest(name, rows[0])}")
+    shapes = [np.shape(row[name]) for row in rows]
+    if len(set(map(len, shapes))) > 1 or not shapes[0]:
+        raise DataError(f"pad_values names {name!r}, whose rows have the shapes {listing(shapes)}. Name a sequence.")
+    sizes = np.array(shapes)
+    axes = np.flatnonzero(np.ptp(sizes, axis=0)).tolist() or [0]
+    return tuple(axis + 1 for axis in axes), sizes[:, axes].tobytes()
 
 
 class _Bucketed(ItemView):

@@ -1,6 +1,8 @@
 """Labelled sentences and sentence pairs."""
 
-from collections.abc import Iterator, Sequence
+import re
+import warnings
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -9,9 +11,9 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, listing
-from loaderspec._formats import TABLE_SUFFIXES, RecordReader, match_column
+from loaderspec._formats import TABLE_SUFFIXES, RecordReader, TextOptions, match_column
 from loaderspec._storage import File, Paths, find_split_files
-from loaderspec.datasets._labels import LABEL_FIELDS, LabelNames, number_labels
+from loaderspec.datasets._labels import LABEL_FIELDS, LabelNames, dash_is_no_label, number_labels
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text import Encoder, Sentences, TextDataset, tensors
 from loaderspec.specs import DataloaderSpec
@@ -29,7 +31,10 @@ _TEXT_COLUMNS = [
     ["sentence"],
     ["text"],
 ]
-_LABEL_COLUMNS = [["gold_label"], ["Quality"], ["label"]]
+_LABEL_COLUMNS = ["gold_label", "Quality", "label"]
+_SKIPPED = "rows without a label or any text were skipped (label_col=False keeps them)"
+# What the test files of GLUE and its like have beside their text.
+_NO_LABEL = re.compile(r"|(.*[ _#])?(index|idx|id|ID)|.*[a-z]ID|genre|.*parse")
 
 
 @compared_on_resume(but=("tokenizer", "text_cols", "max_seq_len", "label_names", "do_lower"))
@@ -38,13 +43,15 @@ def spec(
     *,
     tokenizer: Any,
     text_cols: str | int | Sequence[str | int] | None = None,
-    label_col: str | int | None = None,
+    label_col: str | int | bool | None = None,
+    unlabelled: str | int | Sequence[str | int] = (),
     max_seq_len: int | None = None,
     label_names: LabelNames = None,
     do_lower: bool | None = None,
     bucket: bool = False,
     max_tokens: int | None = None,
     encoding: str = "utf-8",
+    max_ragged_rows: int = 0,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -53,23 +60,34 @@ def spec(
     Args:
         tokenizer: A Hugging Face tokenizer or its name, or a WordPiece vocabulary file.
         text_cols, label_col: One or two columns of text, and the labels. GLUE's layouts are found by their headers.
+            With `label_col=False`, batches have no labels.
+        unlabelled: Labels that stand for none, such as -1. Those rows are skipped, as SNLI's "-" and empty ones are.
         max_seq_len: Defaults to the tokenizer's. A pair is shortened at the end of its longer text.
         label_names: The classes in order, or a JSON file of them. By default numbers stay numbers, MNLI's names get
             their usual ids, and other names are sorted; the dataset has them under this name.
         do_lower: For a vocabulary file. Defaults to whether it is uncased.
     """
-    files = find_split_files(path, TABLE_SUFFIXES)
-    text_cols = _known_columns(files[0], _TEXT_COLUMNS, "text_cols", encoding) if text_cols is None else text_cols
-    label_col = _known_columns(files[0], _LABEL_COLUMNS, "label_col", encoding)[0] if label_col is None else label_col
+    files, reading = find_split_files(path, TABLE_SUFFIXES), TextOptions(encoding, max_ragged_rows)
+    reading.warn_unless_delimited(files)
+    text_cols = _text_columns(files[0], reading) if text_cols is None else text_cols
     sentences = Sentences(Encoder(tokenizer, do_lower), text_cols, max_seq_len)
+    if label_col is True:
+        raise DataError("label_col must be a column's name or number, or false for a file without labels.")
+    label_col = _label_column(files[0], sentences.columns, reading) if label_col is None else label_col
+    label_cols = [] if label_col is False else [label_col]
 
     def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         ids: dict[str, int] = {}
         places = facts["labels"] = {}
-        for block in reader.blocks(files, [label_col, *sentences.columns]):
-            labels, *texts = map(block.texts, range(len(block.columns)))
+        for block in reader.blocks(files, [*label_cols, *sentences.columns]):
+            texts = list(map(block.texts, range(len(block.columns))))
+            if not label_cols:
+                # Rows without text stay, so that predictions line up with the file.
+                yield sentences.encode(texts, reader.notes)
+                continue
+            labels = texts.pop(0)
             kept = [bool(label) and any(row) for label, *row in zip(labels, *texts)]
-            reader.notes["rows without a label or any text were skipped"] += kept.count(False)
+            reader.notes[_SKIPPED] += kept.count(False)
             for row, label in compress(enumerate(labels), kept):
                 if label not in ids:
                     ids[label], places[label] = len(ids), block.place(row)
@@ -77,26 +95,65 @@ def spec(
                 encoded = sentences.encode([list(compress(column, kept)) for column in texts], reader.notes)
                 yield {**encoded, "labels": Ragged.of([[ids[label]] for label in compress(labels, kept)])}
 
-    store = Store(files, ["classification", sentences.options, label_col], fill, encoding)
-    dataset = _Classification(store, sentences, label_names, bucket, max_tokens)
+    store = Store(files, ["classification", sentences.options, label_col], fill, reading)
+    sentences.encoder.warn_of_unknown_tokens(store.place, store["input_ids"].values)
+    no_labels = set(map(str, [unlabelled] if isinstance(unlabelled, (str, int)) else unlabelled))
+    dataset = _Classification(store, sentences, label_names, no_labels, bucket, max_tokens)
     dataset.options = {"label_col": label_col}
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
 
 
-def _known_columns(file: File, layouts: list[list[str]], option: str, encoding: str) -> list[str]:
-    for columns in layouts:
-        names = RecordReader(encoding).column_names(file, columns)
+def _text_columns(file: File, reading: TextOptions) -> list[str]:
+    for columns in _TEXT_COLUMNS:
+        names = RecordReader(reading).column_names(file, columns)
         if all(match_column(column, names) for column in columns):
             return columns
-    raise DataError(f"{file} has the columns {listing(names)}, which is no layout that is known. Set {option}.")
+    raise DataError(f"{file} has the columns {listing(names)}, which is no layout that is known. Set text_cols.")
+
+
+def _label_column(file: File, text_cols: Sequence[str | int], reading: TextOptions) -> str | bool:
+    for column in _LABEL_COLUMNS:
+        if match_column(column, RecordReader(reading).column_names(file, [column])):
+            return column
+    names = RecordReader(reading).column_names(file, text_cols)
+    texts = {at for column in text_cols for at in match_column(column, names)}
+    if names and all(at in texts or _NO_LABEL.fullmatch(name) for at, name in enumerate(names)):
+        warnings.warn(f"{file} has no labels, so nor have its batches. To confirm, set label_col=False.", stacklevel=1)
+        return False
+    raise DataError(
+        f"{file} has the columns {listing(names)}, which is no layout that is known. Set label_col to the labels' "
+        "column, or to false if there are none."
+    )
 
 
 class _Classification(TextDataset):
     def __init__(
-        self, store: Store, sentences: Sentences, label_names: LabelNames, bucket: bool, max_tokens: int | None
+        self,
+        store: Store,
+        sentences: Sentences,
+        label_names: LabelNames,
+        unlabelled: Collection[str],
+        bucket: bool,
+        max_tokens: int | None,
     ) -> None:
-        self.store, self.sentences = store, sentences
-        self.label_values, self.label_names = number_labels(store.facts["labels"], label_names)
+        self.store, self.sentences, self.has_labels = store, sentences, "labels" in store.columns
+        found = store.facts["labels"]
+        skipped = {*unlabelled, "-"} if dash_is_no_label(found.keys() - unlabelled, label_names) else unlabelled
+        is_label = np.array([label not in skipped for label in found], bool)
+        values, self.label_names = number_labels({at: found[at] for at in found if at not in skipped}, label_names)
+        # By each label's number in the store.
+        self.label_values = np.zeros(len(found), values.dtype)
+        self.label_values[is_label] = values
+        self.kept = None if is_label.all() else np.flatnonzero(is_label[store["labels"].values])
+        if not len(self):
+            raise DataError(f"{store.place} has no row with a label. To read it without, set label_col=False.")
+        store.report({f"rows labelled {listing(sorted(found.keys() & skipped))} were skipped": len(store) - len(self)})
+        if values.dtype.kind == "i" and values.min(initial=0) < 0:
+            warnings.warn(
+                f"{store.place} has the label {values.min()}, on which a classifier's loss fails. If it stands for no "
+                "label, list it in unlabelled; if it is a class, give label_names.",
+                stacklevel=1,
+            )
         super().__init__([sentences.group], bucket, max_tokens)
 
     @property
@@ -110,26 +167,31 @@ class _Classification(TextDataset):
             values_of=self._values_of,
         )
 
+    def _stored(self, indices: np.ndarray) -> np.ndarray:
+        return indices if self.kept is None else self.kept[indices]
+
+    def _labels(self, indices: np.ndarray) -> np.ndarray:
+        return self.label_values[self.store["labels"].values[self._stored(indices)]]
+
     def _values_of(self, name: str) -> np.ndarray | None:
-        return (
-            self.label_values[self.store["labels"].values]
-            if name in (*LABEL_FIELDS, self.options["label_col"])
-            else None
-        )
+        is_label = self.has_labels and name in (*LABEL_FIELDS, self.options["label_col"])
+        return self._labels(np.arange(len(self))) if is_label else None
 
     def __len__(self) -> int:
-        return len(self.store)
+        return len(self.store if self.kept is None else self.kept)
 
     def row_lengths(self) -> Lengths:
-        return Lengths(self.store["input_ids"].lengths)
+        return Lengths(self.store["input_ids"].lengths[self._stored(np.arange(len(self)))])
 
     def read(self, rows: Rows) -> dict[str, torch.Tensor]:
-        labels = self.label_values[self.store["labels"].values[rows.indices]]
-        return tensors(self.sentences.read(self.store, rows.indices) | {"labels": labels})
+        labels = {"labels": self._labels(rows.indices)} if self.has_labels else {}
+        return tensors(self.sentences.read(self.store, self._stored(rows.indices)) | labels)
 
     def decode(self, sample: Sample) -> str:
-        label = sample["labels"].item()
         text = self.sentences.encoder.decode(sample["input_ids"])
+        if not self.has_labels:
+            return text
+        label = sample["labels"].item()
         return f"{text} → {self.label_names[label] if self.label_names else label}"
 
     def fingerprint(self) -> dict[str, Any]:
@@ -140,5 +202,7 @@ class _Classification(TextDataset):
 
     def model_options(self) -> dict[str, Any]:
         is_regression = self.label_values.dtype.kind == "f"
-        classes = 1 if is_regression else len(self.label_names or ()) or max(2, int(self.label_values.max()) + 1)
+        classes = (
+            1 if is_regression else len(self.label_names or ()) or max(2, int(self.label_values.max(initial=0)) + 1)
+        )
         return {"vocab_size": self.sentences.encoder.size, "num_classes": classes}

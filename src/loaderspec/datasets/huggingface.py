@@ -5,16 +5,18 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from loaderspec._errors import DataError, suggest
-from loaderspec._formats import ArrowColumn
+from loaderspec._errors import DataError, suggest, warn_of_idle_options
+from loaderspec._formats import ArrowColumn, TextOptions, is_list
 from loaderspec.datasets import bucketed
 from loaderspec.datasets._hub import (
     LABEL_COLUMNS,
     ArrowRows,
+    Collation,
     FormattedRows,
     FormattedStream,
     RowCollate,
     TokenFacts,
+    asked_dtype,
     open_hub_dataset,
     subsampled,
 )
@@ -39,10 +41,13 @@ def spec(
     subsample: Mapping[str, float] | None = None,
     max_seq_len: int | None = None,
     label_names: LabelNames = None,
+    pad_values: Mapping[str, float] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     bucket: bool = False,
     max_tokens: int | None = None,
     encoding: str = "utf-8",
+    max_ragged_rows: int = 0,
+    header: bool | None = None,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -55,28 +60,33 @@ def spec(
         split, config, streaming: As for `load_dataset`. The split defaults to "train".
         subsample: Shuffle once with its `seed`, and keep the first `ratio` of the rows, or `num_tokens` tokens.
         label_names: For labels that are text: the classes in order, or a JSON file of them.
+        pad_values: What to pad further columns of lists with, such as `{"ner_tags": -100}`.
         collate_fn: Your own collator, such as `DataCollatorWithPadding`, which then gets the rows.
+        max_ragged_rows, header: For CSV and TSV files, as in `tabular.spec`.
     """
     text = [text_cols] if isinstance(text_cols, str) else list(text_cols or ())
-    data = open_hub_dataset(dataset, split, config, streaming, text, encoding)
+    data = open_hub_dataset(dataset, split, config, streaming, text, TextOptions(encoding, max_ragged_rows, header))
     data = data if subsample is None else subsampled(data, subsample)
     if max_seq_len is not None and not text:
         raise DataError("max_seq_len applies to text_cols, and nothing already tokenised is truncated. Leave it out.")
-    if (available := data.column_names) is not None:
-        for name in {*text, *(columns or ())} - set(available):
-            raise DataError(f"The dataset has no column {name!r}. {suggest(name, available)}")
+    _check_columns(data, text, columns or ())
+    has_no_labels = data.column_names is not None and not set(data.column_names) & set(LABEL_COLUMNS)
+    warn_of_idle_options("without a column of labels", label_names=has_no_labels and label_names)
     tokenizer = load_tokenizer(tokenizer)
     sentences = Sentences(Encoder(tokenizer), text, max_seq_len) if text else None
     tokens, is_stream = TokenFacts.of(tokenizer), isinstance(data, IterableDataset)
     if is_stream and (bucket or max_tokens):
         raise DataError("A stream's lengths are not known ahead, so it cannot be bucketed. Leave that out.")
+    if pad_values and collate_fn is not None:
+        raise DataError("A collate_fn does all the padding, so pad_values would do nothing. Give only one of them.")
     if not is_stream and not len(data):
         raise DataError("The dataset has 0 rows. Check its split and filters.")
+    collation = Collation(collate_fn, pad_values or {})
     if not is_stream and _is_plain_arrow(data, chosen := _chosen_columns(data, columns, bool(text))):
-        rows = ArrowRows(data, chosen, sentences, label_names, tokens, bucket, max_tokens)
+        rows = ArrowRows(data, chosen, sentences, label_names, tokens, collation, bucket, max_tokens)
         return rows.as_spec(shuffle=shuffle, drop_last=drop_last, collate_fn=collate_fn or rows.collate_fn)
     kind = FormattedStream if is_stream else FormattedRows
-    formatted = kind(data, columns, sentences, label_names, tokens, counts_labels=collate_fn is None)
+    formatted = kind(data, columns, sentences, label_names, tokens, collation)
     if is_stream:
         # A stream's content is not fingerprinted, so nothing else would tell one split from another.
         formatted.options = {**formatted.options, "split": split or "train"}
@@ -84,12 +94,22 @@ def spec(
         Stream(formatted) if is_stream else formatted,
         drop_last=drop_last,
         shuffle=shuffle,
-        collate_fn=collate_fn or RowCollate(formatted.padding),
+        collate_fn=collate_fn or RowCollate(formatted.padding, keeps_dtypes=asked_dtype(data) is not None),
         split_fn=formatted.padding,
     )
     if not (bucket or max_tokens):
         return result
     return bucketed.spec(result, lengths=_lengths(data), max_tokens=max_tokens, shuffle=shuffle, drop_last=drop_last)
+
+
+def _check_columns(data: Any, text: Sequence[str], columns: Sequence[str]) -> None:
+    if (available := data.column_names) is None:
+        return
+    for name in {*text, *columns} - set(available):
+        raise DataError(f"The dataset has no column {name!r}. {suggest(name, available)}")
+    for name in text:
+        if is_list(kind := data.features.arrow_schema.field(name).type):
+            raise DataError(f"text_cols names {name!r}, which holds {kind}. Join its items with the dataset's map.")
 
 
 def _is_plain_arrow(data: Any, columns: Sequence[str]) -> bool:

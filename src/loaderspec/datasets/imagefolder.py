@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from loaderspec._errors import DataError, check_count
-from loaderspec._storage import HELD_OUT_NAMES, TRAINING_NAMES, File, Folder, fingerprint_files
-from loaderspec.datasets._labels import LabelNames, number_labels
-from loaderspec.datasets._vision import Images, Normalize, ResizeAndCrop, Treatment, index_images
+from loaderspec._errors import DataError, check_count, listing, warn_of_idle_options
+from loaderspec._storage import HELD_OUT_NAMES, TRAINING_NAMES, File, Folder, fingerprint_files, warn_of_mixed_splits
+from loaderspec.datasets._labels import LabelNames, number_labels, warn_of_like_labels
+from loaderspec.datasets._vision import Images, Normalize, ResizeAndCrop, Treatment, class_names, decode, index_images
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import Traits, compared_on_resume, digest
+from loaderspec.specs._contract import Traits, compared_on_resume, digest, spread
 
 __all__ = ["spec"]
 
@@ -29,6 +29,7 @@ def spec(
     augment: bool | None = None,
     mean: Sequence[float] = (0.485, 0.456, 0.406),
     std: Sequence[float] = (0.229, 0.224, 0.225),
+    pixel_range: Sequence[float] | None = None,
     label_names: LabelNames = None,
     data_subset: str | None = None,
     transform: Callable[[Any], Any] | None = None,
@@ -43,19 +44,29 @@ def spec(
             to 8/7 of `crop_size`.
         augment: A random resized crop and flip, or else a centre crop. Defaults to `train`; with a `transform`,
             to neither.
-        label_names: The class folders in order, or a JSON file of them. Defaults to this split's, sorted.
+        pixel_range: The values of black and white in pictures of 16 or 32 bits. Those of 32 need it.
+        label_names: The class folders in order, or a JSON file of them. Defaults to those of `train/`, sorted.
         transform: Takes each Pillow image. Floats that it returns are not normalised again.
     """
     root = Folder(path).absolute()
+    crops = transform is None or augment is not None
+    if not crops:
+        warn_of_idle_options(
+            "with a transform, unless augment is set", crop_size=crop_size != 224, resize_size=resize_size
+        )
+    if pixel_range is not None and (len(pixel_range) != 2 or not 0 < abs(pixel_range[1] - pixel_range[0]) < np.inf):
+        raise DataError(f"pixel_range must be two different numbers, for black and white, not {pixel_range}.")
     is_random = train if augment is None else augment
     if resize_size is None and not is_random:
         resize_size = round(crop_size * 8 / 7)
     crop = ResizeAndCrop(
         resize_size if (resize_size or 0) > 0 else None, check_count("crop_size", crop_size), is_random
     )
-    crops = transform is None or augment is not None
     treatment = Treatment(data_subset, crop if crops else None, transform)
-    dataset = _ImageFolder(_split_folder(root, train), label_names, treatment)
+    folder = _split_folder(root, train)
+    dataset = _ImageFolder(
+        folder, _classes_of(folder, root) if label_names is None else label_names, treatment, pixel_range
+    )
     if len(dataset) < len(dataset.labels) and len(dataset.label_names) > 1:
         warnings.warn(
             f"{root}: data_subset={data_subset!r} cuts a list of images that is sorted by class, so it keeps some "
@@ -65,27 +76,60 @@ def spec(
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=Normalize(tuple(mean), tuple(std)))
 
 
-def _split_folder(root: Folder, train: bool) -> Folder:
-    """A split holds class folders, which tells it from a class that is called "train"."""
+def _splits(root: Folder, train: bool) -> list[Folder]:
     folders = {folder.name.lower(): folder for folder in (root.folders() if root.exists() else ())}
-    splits = {
-        name: folders[name]
-        for name in (*TRAINING_NAMES, *HELD_OUT_NAMES)
-        if name in folders and any(not inner.name.startswith(".") for inner in folders[name].folders())
-    }
-    chosen = [folder for name, folder in splits.items() if (name in TRAINING_NAMES) == train]
-    if splits and not chosen:
-        raise DataError(f"{root} has no {'train' if train else 'val'} folder. Check the path and the train option.")
-    return chosen[0] if chosen else root
+    return [folders[name] for name in (TRAINING_NAMES if train else HELD_OUT_NAMES) if name in folders]
+
+
+def _has_classes(folder: Folder) -> bool:
+    """That tells a split from a class that is called "train"."""
+    return any(not inner.name.startswith(".") for inner in folder.folders())
+
+
+def _split_folder(root: Folder, train: bool) -> Folder:
+    named = _splits(root, train)
+    if chosen := next(filter(_has_classes, named), None):
+        if chosen != named[0]:
+            warnings.warn(f"{named[0]} has no class folders, so {chosen} is read in its place.", stacklevel=1)
+        return chosen
+    if not any(map(_has_classes, _splits(root, not train))):
+        return root
+    if named:
+        raise DataError(f"{named[0]} has no class folders. Lay its images out as {named[0]}/<class>/<image>.jpg.")
+    raise DataError(f"{root} has no {'train' if train else 'val'} folder. Check the path and the train option.")
+
+
+def _classes_of(folder: Folder, root: Folder) -> list[str] | None:
+    """For a held-out split, the training set's classes. None leaves a folder its own."""
+    training = next(filter(_has_classes, _splits(root, train=True)), folder)
+    if training == folder or (own := class_names(folder)) == (theirs := class_names(training)):
+        return None
+    if strange := sorted(set(own) - set(theirs)):
+        warnings.warn(
+            f"{folder} has classes that {training} lacks ({listing(strange, 3)}), so the same label means different "
+            "classes in the two. Lay both out as <class>/<image>.jpg, or give label_names to confirm.",
+            stacklevel=1,
+        )
+        return None
+    lacking = listing(sorted(set(theirs) - set(own)), 3)
+    warnings.warn(f"{folder} has no images of {lacking}. Its classes are numbered as in {training}.", stacklevel=1)
+    return theirs
 
 
 class _ImageFolder(Images):
     most_threads = 32
 
-    def __init__(self, folder: Folder, label_names: LabelNames, treatment: Treatment) -> None:
-        self.folder, self.index = folder, index_images(folder)
+    def __init__(
+        self, folder: Folder, label_names: LabelNames, treatment: Treatment, pixel_range: Sequence[float] | None
+    ) -> None:
+        self.folder, self.index, self.pixel_range = folder, index_images(folder), pixel_range
         found = self.index.facts["classes"]
         places = {name: str(folder.folder(name)) for name in found}
+        if label_names is None:
+            warn_of_like_labels(places)
+            remedy = "Each is taken for a class. Name one split's folder, or give label_names to confirm"
+            warn_of_mixed_splits(folder, found, remedy, needs_training_name=True)
+            self._warn_of_inner_folders(len(found))
         ids, names = number_labels(places, found if label_names is None else label_names)
         self.label_names = names or []
         super().__init__(str(folder), ids[self.index["folder"].values], len(self.label_names), treatment)
@@ -94,11 +138,22 @@ class _ImageFolder(Images):
     def traits(self) -> Traits:
         return replace(super().traits, learned={"label_names": self.label_names})
 
+    def _warn_of_inner_folders(self, classes: int) -> None:
+        paths = map(self._file, spread(range(len(self.index))))
+        inner = {parts[1] for path in paths if len(parts := path.parts_below(self.folder) or ()) > 2}
+        warn_of_mixed_splits(self.folder, inner, "Lay them out as <split>/<class>/", needs_training_name=True)
+        if classes == 1 and len(inner) > 1:
+            warnings.warn(
+                f"{self.folder} has one class, which holds the folders {listing(sorted(inner), 3)}. If those are the "
+                "classes, name their folder. To confirm, give label_names.",
+                stacklevel=1,
+            )
+
     def _file(self, stored: int) -> File:
         return self.folder.file(os.fsdecode(self.index["path"][stored].tobytes()))
 
     def pictures(self, stored: np.ndarray) -> Iterator[Image.Image]:
-        return (_decode(self._file(row)) for row in stored.tolist())
+        return (decode(self._file(row), self.pixel_range) for row in stored.tolist())
 
     def content(self) -> str:
         sampled = [self._file(row) for row in range(0, len(self.labels), max(1, len(self.labels) // 64))]
@@ -106,15 +161,3 @@ class _ImageFolder(Images):
 
     def locate(self, index: int) -> str:
         return str(self._file(int(self.kept.stored(np.array([index]))[0])))
-
-
-def _decode(file: File) -> Image.Image:
-    """Upright and in RGB."""
-    with file.open() as stream:
-        picture: Image.Image = Image.open(stream)
-        picture.load()
-        ImageOps.exif_transpose(picture, in_place=True)
-    if picture.mode.startswith("I"):
-        # Pillow would clip 16-bit grey to white.
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    return picture if picture.mode == "RGB" else picture.convert("RGB")

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, FunctionError, calling
 from loaderspec.datasets._operations import source_of, spec_over
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import (
     Batch,
+    BatchFunction,
     PadCollate,
     Sample,
     children,
@@ -26,6 +27,7 @@ from loaderspec.specs._batch import (
     leaves,
     rebuild,
     row_of,
+    unmarked,
 )
 from loaderspec.specs._contract import (
     FIELD_READERS,
@@ -79,12 +81,10 @@ class _Mapped(View):
         self.function, self.given_collate = function, collate_fn
 
     def call(self, given: Sample | Batch) -> Sample | Batch:
-        try:
+        with calling("the mapped function"):
             result = self.function(given)
-        except Exception as error:
-            raise DataError(f"the mapped function raised {type(error).__name__}: {error}") from error
         if result is None:
-            raise DataError("the mapped function returned None. Return the new row; to drop rows, use filtered.spec")
+            raise FunctionError("the mapped function returned None. To drop rows, use filtered.spec")
         return result
 
     def keys_of(self, rows: Rows) -> list[int]:
@@ -158,6 +158,7 @@ class _MappedBatches(_Mapped):
     def __init__(self, source: Reader, function: Callable[[Any], Any], collate_fn: Collate | None) -> None:
         super().__init__(source, function, collate_fn)
         self.reads_batches, self._draws, self._count_rows = True, False, source.dataset.traits.count_rows
+        self._batch_function = BatchFunction(self.call, "The mapped function")
         if not source.batched:
             # Its samples are rows of finished batches, which the source's collate_fn has never seen.
             self.collate_fn = PadCollate(self.padding) if self.padding.groups else collate_ragged
@@ -179,10 +180,10 @@ class _MappedBatches(_Mapped):
     def _read_with(self, rows: Rows, key: int) -> Batch:
         given = self.sources[0].read(rows)
         seed_host(key)
-        batch = self.call(given)
-        found = count_rows(batch, len(rows)) if self._count_rows is None else self._count_rows(batch)
+        batch = self._batch_function(given, len(rows))
+        found = count_rows(batch, len(rows)) if self._count_rows is None else self._count_rows(unmarked(batch))
         if found != len(rows):
-            raise DataError(f"The batched function made {found} rows of {len(rows)}. To drop rows, use filtered.spec.")
+            raise FunctionError(f"The batched function made {found} rows of {len(rows)}. Use filtered.spec instead.")
         return batch
 
     samples = BatchDataset.samples

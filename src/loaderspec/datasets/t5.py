@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, check_choice, check_count
-from loaderspec._formats import RecordReader
+from loaderspec._formats import RecordReader, TextOptions
 from loaderspec._storage import Paths
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text import Encoder, TextDataset, check_row_count, listed_files, lowest, tensors
@@ -38,6 +38,7 @@ def spec(
     bucket: bool = False,
     max_tokens: int | None = None,
     encoding: str = "utf-8",
+    max_ragged_rows: int = 0,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -69,7 +70,9 @@ def spec(
             check_row_count(file, listed, count, count + reader.notes.total() - blank)
             reader.notes["pieces are not in the vocabulary"] += unknown
 
-    store = Store(list(files), ["documents", encoder.key, text_col, list(files.values())], fill, encoding)
+    options = ["documents", encoder.key, text_col, list(files.values())]
+    store = Store(list(files), options, fill, TextOptions(encoding, max_ragged_rows))
+    encoder.warn_of_unknown_tokens(store.place, store["ids"].values)
     noise = _Noise(noise_density, mean_span_length)
     sizes = _sizes(noise, check_count("max_seq_len", max_seq_len, least=3), max_target_len)
     bounds = _row_bounds(store["ids"].offsets[[0, -1]] if pack_sequences else store["ids"].offsets, sizes.text)

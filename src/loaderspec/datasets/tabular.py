@@ -1,40 +1,61 @@
 """Tables for recommenders: Parquet, CSV and TSV of any size, or a table in memory."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
+from loaderspec._formats import TextOptions
 from loaderspec.datasets._compat import MerlinLoader
 from loaderspec.datasets._tables import (
     WINDOW,
+    Bucketize,
     Cast,
     Categories,
     Categorify,
     EmbeddingOperator,
     FillNull,
     Flatten,
+    Log1p,
+    Normalize,
     Padding,
+    Statistics,
     Transform,
     open_table,
 )
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import compared_on_resume
 
-__all__ = ["Cast", "Categorify", "EmbeddingOperator", "FillNull", "Flatten", "Loader", "Padding", "spec"]
+__all__ = [
+    "Bucketize",
+    "Cast",
+    "Categorify",
+    "EmbeddingOperator",
+    "FillNull",
+    "Flatten",
+    "Loader",
+    "Log1p",
+    "Normalize",
+    "Padding",
+    "spec",
+]
 
 Loader = MerlinLoader
 
 
-@compared_on_resume(but=("columns", "categories", "window"))
+@compared_on_resume(but=("columns", "categories", "statistics", "window", "order"))
 def spec(
     path: Any,
     *,
     columns: Sequence[str] | None = None,
-    labels: str | Sequence[str] | None = None,
+    labels: str | int | Sequence[str | int] | None = None,
     transforms: Sequence[Callable[[dict[str, Any]], dict[str, Any]] | Transform] | None = None,
     categories: Categories = None,
+    statistics: Statistics = None,
     window: int = WINDOW,
+    order: Literal["blocks", "full"] = "blocks",
     decimal: str | None = None,
     encoding: str = "utf-8",
+    header: bool | None = None,
+    max_ragged_rows: int = 0,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -46,8 +67,23 @@ def spec(
         labels: Defaults to the schema's columns that are tagged `target`.
         transforms: This module's, or functions from the dict of features to another.
         categories: What `Categorify` learned from the training data (that dataset's `categories`), or its JSON file.
+        statistics: The same for `Normalize` and `Bucketize`.
         window: The row groups that are shuffled together, and so held in memory, over all ranks.
+        order: "full" shuffles all rows together, and holds the whole table in memory on every rank.
         decimal: The decimal mark in a text file, for when the data leaves it in doubt.
+        header: Whether a text file's first row names the columns. Without one they are "0", "1" and so on.
+        max_ragged_rows: Rows of a text file with too many or too few cells to skip, with a warning.
     """
-    dataset = open_table(path, columns, labels, transforms, categories, window, decimal, encoding)
+    dataset = open_table(
+        path,
+        columns,
+        labels,
+        transforms,
+        categories=categories,
+        statistics=statistics,
+        window=window,
+        order=order,
+        decimal=decimal,
+        reading=TextOptions(encoding, max_ragged_rows, header),
+    )
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)

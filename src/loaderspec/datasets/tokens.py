@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from loaderspec._errors import DataError, check_choice, check_count
+from loaderspec._errors import DataError, check_choice, check_count, warn_of_idle_options
 from loaderspec._formats import HDF5_SUFFIXES, Hdf5Reader, JoinedArray, MappedArray, hdf5_blocks
 from loaderspec._storage import Paths, find_files, name_files
 from loaderspec.datasets._data_subset import DataSubset
@@ -35,7 +35,7 @@ def spec(
     num_samples: int | None = None,
     use_vsl: bool = False,
     dtype: str | None = None,
-    sort_files: bool = True,
+    sort_files: bool | Literal["parts"] = True,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -50,11 +50,17 @@ def spec(
         num_samples: Rows in an epoch: a part of the order, or the data several times over.
         use_vsl: Also give packed samples' `attention_span` and `position_ids`.
         dtype: The type of a `.bin` file's tokens. Defaults to uint16.
-        sort_files: Sort all paths together as plain text. False keeps a list's own order.
+        sort_files: Sort all paths together as plain text, or with "parts" folder by folder, as Cerebras does. False
+            keeps a list's own order.
     """
     check_choice("features", features, ("huggingface", "cerebras"))
     files = [pydoc_corpus()] if path == "builtin:pydoc" else find_files(path, HDF5_SUFFIXES, (".npy", ".bin"))
-    files = sorted(files, key=str) if sort_files else files
+    if isinstance(sort_files, str):
+        check_choice("sort_files", sort_files, ("parts",))
+        files = sorted(files, key=lambda file: file.parts_below(None) or ())
+    elif sort_files:
+        files = sorted(files, key=str)
+    warn_of_idle_options("to files that know their type", dtype=dtype and all(file.suffix != ".bin" for file in files))
     reader = Hdf5Reader()
     facts: dict[str, Any] = {}
     data = JoinedArray([open_tokens(file, reader, dtype, facts) for file in files], "the tokens")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from loaderspec._errors import warn_of_idle_options
+from loaderspec._formats import TextOptions
 from loaderspec._storage import Paths
 from loaderspec.datasets._compat import BucketBatchSampler, Config, NMTDataset, collate_fn, create_dataloaders
 from loaderspec.datasets._text import Pairs, PairSource
@@ -36,6 +38,7 @@ def spec(
     bucket: bool = True,
     max_tokens: int | None = None,
     encoding: str = "utf-8",
+    max_ragged_rows: int = 0,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -49,7 +52,10 @@ def spec(
         bucket: When shuffling, batch rows of similar length.
         max_tokens: Cap each global batch at this many rows times its longest side.
     """
-    source = PairSource(path, tgt_path, [src_col, tgt_col], encoding)
+    if tgt_path is not None:
+        idle = {"src_col": src_col != "src", "tgt_col": tgt_col != "tgt", "max_ragged_rows": max_ragged_rows}
+        warn_of_idle_options("with tgt_path, where each line is a sentence", **idle)
+    source = PairSource(path, tgt_path, [src_col, tgt_col], TextOptions(encoding, max_ragged_rows))
     given = [None if vocab is None else load_vocab(vocab) for vocab in (src_vocab, tgt_vocab)]
     pairs = Pairs(source, given, max_seq_len, min_freq=min_freq, bucket=bucket, max_tokens=max_tokens)
     return pairs.as_spec(shuffle=shuffle, drop_last=drop_last)

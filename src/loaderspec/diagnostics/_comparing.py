@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loaderspec.specs._batch import ARRAYS, count_rows, is_plain_list, leaves, slice_rows
+from loaderspec.specs._batch import (
+    ARRAYS,
+    ROW_LISTS,
+    children,
+    count_rows,
+    is_plain_list,
+    leaves,
+    rebuild,
+    row_lists_of,
+    slice_rows,
+)
 from loaderspec.specs._contract import digest
 
 
@@ -63,9 +73,22 @@ def first_difference(expected: Any, found: Any, rows: int | None) -> Difference 
     return Difference(0, field)
 
 
+def _without_row_lists(node: Any) -> Any:
+    if isinstance(node, ROW_LISTS):
+        return None
+    parts = None if is_plain_list(node) else children(node)
+    return node if parts is None else rebuild(node, {key: _without_row_lists(part) for key, part in parts.items()})
+
+
 def missing_row(batch: Any, pieces: Sequence[Any]) -> Difference | None:
     """A row of the batch that the pieces, in whatever order, do not hold as often."""
-    by_field = [dict(leaves(part)) for part in (batch, *pieces)]
+    for path, items in row_lists_of(batch).items():
+        left = Counter(digest(item) for piece in pieces for item in row_lists_of(piece).get(path, ()))
+        for slot, item in enumerate(items):
+            left[digest(item)] -= 1
+            if left[digest(item)] < 0:
+                return Difference(slot, ".".join(map(str, path)) or "(the batch)")
+    by_field = [dict(leaves(_without_row_lists(part))) for part in (batch, *pieces)]
     for name, whole in by_field[0].items():
         parts = [fields.get(name) for fields in by_field[1:]]
         if name.endswith(("__values", "__offsets")) or not (

@@ -10,7 +10,7 @@ import torch
 
 from loaderspec._errors import DataError
 from loaderspec.specs import Loader
-from loaderspec.specs._batch import Batch, count_rows, leaves, row_of, slice_rows
+from loaderspec.specs._batch import ROW_LISTS, Batch, children, leaves, pad_alike, row_of, rows_if_clear, slice_rows
 from loaderspec.specs._contract import plan_of
 from loaderspec.specs._order import Mixed, part_of
 from loaderspec.specs._runtime import IndexedSource, Position, cursor_of
@@ -50,8 +50,8 @@ def summary(loader: Loader, subset: int) -> dict[str, Any]:
     return facts
 
 
-def batch_at(loader: Loader, number: int, subset: int) -> tuple[dict[str, Any], Any]:
-    """Facts about a step, and its batch before `prefetch_fn`."""
+def batch_at(loader: Loader, number: int, subset: int) -> tuple[dict[str, Any], Any, int | None]:
+    """Facts about a step, its batch before `prefetch_fn`, and its rows if it has one for each that was read."""
     steps = _steps_in_epoch(loader, subset)
     epoch, within = divmod(number, steps) if steps else (0, number)
     cursor = cursor_of(loader)
@@ -66,34 +66,53 @@ def batch_at(loader: Loader, number: int, subset: int) -> tuple[dict[str, Any], 
     rows = None if step.rows is None else step.rows.indices.tolist()
     facts = {"step": number, "epoch": epoch, "step_in_epoch": within, "skipped": skipped, "rows": rows}
     files = None if rows is None or cursor.reader is None else list(map(cursor.reader.dataset.locate, rows))
-    return facts | {"files": files}, batch
+    return facts | {"files": files}, batch, step.count if rows_if_clear(batch, step.count) == step.count else None
 
 
-def previews(loader: Loader, batch: Batch, most: int) -> Iterator[str]:
+def previews(loader: Loader, batch: Batch, rows: int, most: int) -> Iterator[str]:
     """Each row as decoded text, or else as the start of each field."""
-    rows, traits = count_rows(batch), cursor_of(loader).source.traits
+    traits = cursor_of(loader).source.traits
     for slot in range(min(rows, most)):
-        row = slice_rows(batch, slot, slot + 1, rows)
-        row = traits.padding.trim_padding(row)
-        text = traits.decode and traits.decode(row_of(row, 0))
+        sample = row_of(traits.padding.trim_padding(slice_rows(batch, slot, slot + 1, rows)), 0)
+        text = traits.decode and traits.decode(sample)
         # Quoted, so that control characters in the data never reach the terminal.
-        yield repr(text) if text else ", ".join(_brief(name, value) for name, value in leaves(row) if value is not None)
+        yield repr(text) if text else brief(sample)
 
 
-def _brief(name: str, value: Any) -> str:
-    if getattr(value, "ndim", 0) > 2:
-        return f"{name}: {list(value.shape[1:])} of {value.dtype}"
-    cells = value.tolist() if hasattr(value, "tolist") else value
-    text = repr(cells[0] if isinstance(cells, (list, tuple)) and "__" not in name and len(cells) == 1 else cells)
+def brief(sample: Any) -> str:
+    return ", ".join(_brief_field(name, value) for name, value in leaves(sample) if value is not None)
+
+
+def _brief_field(name: str, value: Any) -> str:
+    if getattr(value, "ndim", 0) > 1:
+        return f"{name}: {list(value.shape)} of {value.dtype}"
+    text = repr(value.tolist() if hasattr(value, "tolist") else value)
     return f"{name}: {text[:_LONGEST_PREVIEW]}{'…' * (len(text) > _LONGEST_PREVIEW)}"
 
 
 def image_grid(batch: Any, most: int) -> Any:
     """A Pillow image of the batch's first pictures, if it has any."""
-    for _, value in leaves(batch):
-        if torch.is_tensor(value) and value.ndim == 4 and value.shape[1] in (1, 3):
-            from torchvision.transforms.functional import to_pil_image
-            from torchvision.utils import make_grid
+    if (pictures := next(_pictures_in(batch, most), None)) is None:
+        return None
+    from torchvision.transforms.functional import to_pil_image
+    from torchvision.utils import make_grid
 
-            return to_pil_image(make_grid(value[:most], normalize=value.is_floating_point()))
-    return None
+    return to_pil_image(make_grid(pictures, normalize=pictures.is_floating_point()))
+
+
+def _pictures_in(node: Any, most: int) -> Iterator[torch.Tensor]:
+    if isinstance(node, ROW_LISTS):
+        by_row = [dict(leaves(row)) for row in node[:most]]
+        for name in by_row[0] if by_row else ():
+            each: list[Any] = [fields.get(name) for fields in by_row]
+            if all(_is_picture(value, axes=3) for value in each):
+                yield torch.stack(pad_alike(each, 0, left=False, from_axis=0))
+    elif _is_picture(node, axes=4):
+        yield node[:most]
+    else:
+        for part in (children(node) or {}).values():
+            yield from _pictures_in(part, most)
+
+
+def _is_picture(value: Any, axes: int) -> bool:
+    return torch.is_tensor(value) and value.ndim == axes and value.shape[-3] in (1, 3)

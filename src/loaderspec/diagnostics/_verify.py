@@ -4,7 +4,6 @@ import copy
 import json
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -12,7 +11,7 @@ from loaderspec._errors import DataError, check_count
 from loaderspec.diagnostics._causes import likely_cause
 from loaderspec.diagnostics._comparing import Difference, differing_field, first_difference, missing_row
 from loaderspec.specs import DataloaderSpec, Loader
-from loaderspec.specs._batch import count_rows, slice_rows
+from loaderspec.specs._batch import count_rows, marked, row_lists_of, rows_if_clear, slice_rows, unmarked
 from loaderspec.specs._contract import Step, Stream, traits_of
 from loaderspec.specs._runtime import cursor_of
 
@@ -61,6 +60,7 @@ class _Replay:
         batches = {}
         with Loader(spec, self.size, **{"rank": 0, "world_size": 1, **self.options, **options}) as loader:
             cursor = cursor_of(loader)
+            cursor.keeps_marks = True
             start, last = 0, None if cursor.is_stream else len(loader) - 1
             if resume_after is not None:
                 loader.load_state_dict(json.loads(json.dumps(self.states[resume_after])))
@@ -94,7 +94,9 @@ class _Replay:
                 "after a resume", self.read(self.spec, resume_after=after), "rows depend on those read before them"
             )
             yield "a resume"
-        can_cut = all(self.rows_in(batch) == step.count for step, batch in self.expected.values())
+        can_cut = all(
+            rows_if_clear(batch) == step.count and not step.is_reshaped for step, batch in self.expected.values()
+        )
         if can_cut and not (isinstance(self.spec.dataset, Stream) and self.spec.dataset.sharded):
             for world in world_sizes:
                 ranks = [self.read(self.spec, rank=rank, world_size=world) for rank in range(world)]
@@ -107,43 +109,49 @@ class _Replay:
             warnings.warn(
                 "Other world sizes were not checked: these batches cannot be compared row by row.", stacklevel=3
             )
-        for number, (step, batch) in self.expected.items():
-            self.check_split(number, step, batch)
-        yield "microbatch splits"
-
-    @staticmethod
-    def rows_in(batch: Any) -> int | None:
-        with suppress(DataError):
-            return count_rows(batch)
-        return None
+        if all(self.check_split(number, *expected) for number, expected in self.expected.items()):
+            yield "microbatch splits"
 
     def compare(self, when: str, found: Batches, otherwise: str) -> None:
         for number, (step, batch) in found.items():
             whole, expected = self.expected[number]
             if step.count != whole.count:
                 expected = slice_rows(expected, step.first, step.first + step.count, whole.count)
-            if step.count and (difference := first_difference(expected, batch, self.rows_in(expected))):
+            if step.count and (difference := first_difference(expected, batch, rows_if_clear(expected))):
                 cause = likely_cause(self.spec, whole.rows, otherwise)
                 raise self.error(
                     number, whole, difference._replace(slot=step.first + difference.slot), f"differs {when}", cause
                 )
 
-    def check_split(self, number: int, step: Step, batch: Any) -> None:
-        counter = traits_of(self.spec.dataset).count_rows or count_rows
+    def check_split(self, number: int, step: Step, batch: Any) -> bool:
+        """False if it cannot be checked."""
+        own_counter, lists = traits_of(self.spec.dataset).count_rows, row_lists_of(batch)
+        if own_counter is None and (step.is_reshaped or rows_if_clear(batch) is None):
+            warnings.warn(
+                "Microbatch splits were not checked: the first axis of these batches is not their rows. To cut them, "
+                "give the spec a split_fn, and its dataset a count_rows(batch) method.",
+                stacklevel=4,
+            )
+            return False
+
+        def counter(part: Any) -> int:
+            return count_rows(part) if own_counter is None else own_counter(unmarked(part))
+
         for pieces in sorted({1, min(2, step.count), min(3, step.count)}):
             given = copy.deepcopy(batch)
-            parts = list(self.spec.split_fn(given, pieces))
+            parts = [marked(part, lists, any_length=True) for part in self.spec.split_fn(given, pieces)]
             if field := differing_field(batch, given):
                 raise self.error(
                     number, step, Difference(0, field), "is changed by splitting", "split_fn edits its input"
                 )
             counts = [counter(part) for part in parts]
-            lost = missing_row(batch, parts) if self.rows_in(batch) == counter(batch) else None
+            lost = missing_row(batch, parts) if rows_if_clear(batch) == counter(batch) else None
             if lost or sum(counts) != counter(batch):
                 cause = f"split_fn turns {counter(batch)} rows into pieces of {counts}; each row must stay"
                 raise self.error(
                     number, step, lost or Difference(0, "(all)"), f"is lost or repeated in {pieces} microbatches", cause
                 )
+        return True
 
     @staticmethod
     def error(number: int, step: Step, difference: Difference, what: str, cause: str) -> VerificationError:

@@ -12,6 +12,7 @@ from loaderspec.callbacks._plugin.optimizer_state import (
 from loaderspec.callbacks._plugin.positioning import (
     Bookmark,
     cut_epoch_steps,
+    follow_length,
     hand_back,
     is_past_the_cut,
     ranks_per_batch,
@@ -36,6 +37,7 @@ __all__ = [
     "cut_epoch_steps",
     "edit_mark",
     "finite_loss",
+    "follow_length",
     "hand_back",
     "is_past_the_cut",
     "mend_optimizer_load",

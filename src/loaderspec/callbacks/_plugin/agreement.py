@@ -34,7 +34,7 @@ def check_bad_rows(cursor: Cursor, count: int) -> None:
         faults = [fault for found in dist.all_gather_object(cursor.bad_rows) for fault in found.values()]
         raise UnreadableRowError(
             f"{count} rows of this epoch are unreadable, and max_bad_rows is {cursor.max_bad_rows}. "
-            f"Repair the data or raise the limit. {' '.join(faults[-3:])}"
+            f"Mend the causes or raise the limit. {' '.join(faults[-3:])}"
         )
 
 

@@ -8,7 +8,7 @@ import torch
 from torch.autograd.graph import Node
 from torchmetrics import Metric
 
-from loaderspec.specs._batch import leaves, map_tensors
+from loaderspec.specs._batch import RowLists, leaves, map_tensors, slice_rows
 
 
 class _MetricSnapshot:
@@ -97,5 +97,8 @@ def _stop_nans_beneath(root: Node) -> None:
             seen |= beneath
 
 
-def without_rows(outputs: Any) -> Any:
+def without_rows(outputs: Any, row_lists: RowLists) -> Any:
+    """A model that is given lists of one item a row may also return some."""
+    for items in list(row_lists.values())[:1]:
+        outputs = slice_rows(outputs, 0, 0, len(items))
     return map_tensors(lambda tensor: tensor[:0] if tensor.ndim else tensor, outputs)

@@ -29,6 +29,16 @@ def take_over(cursor: Cursor, state: State, microbatch_size: int | None = None) 
     cursor.inherit_seed(state.rank_zero_seed)
 
 
+def follow_length(cursor: Cursor, state: State) -> None:
+    """Composer takes a loader's length once, and would cut later epochs of a dataset that has grown."""
+
+    def take_length() -> None:
+        state.dataloader_len = cursor.source.steps
+
+    if cursor.driver is not None and not cursor.is_stream and cut_epoch_steps(cursor, state) is None:
+        cursor.driver = cursor.driver._replace(before_pass=take_length)
+
+
 def hand_back(cursor: Cursor) -> None:
     if cursor.driver is not None:
         cursor.release()

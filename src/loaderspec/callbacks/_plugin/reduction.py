@@ -1,7 +1,7 @@
 """Reducing microbatches to the global batch's gradient: the Composer `DataSpec` that splits, weighs and seeds them."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -10,15 +10,16 @@ from typing import Any, Literal
 
 from composer.core import DataSpec, State
 from composer.utils import dist
-from torch.utils.data import ConcatDataset, Subset
+from torch import Tensor, strided
 
 from loaderspec._errors import DataError
 from loaderspec.callbacks._plugin.agreement import Tally, check_bad_rows, tally_all_ranks
+from loaderspec.callbacks._plugin.cutting import Cutter
 from loaderspec.callbacks._plugin.filler import MetricGuard
 from loaderspec.callbacks._plugin.positioning import ranks_per_batch
 from loaderspec.callbacks._plugin.whole_batch import WholeBatch
-from loaderspec.specs import DataloaderSpec, Loader
-from loaderspec.specs._batch import Batch, PaddedFields, count_rows, map_tensors, split_at, split_batch
+from loaderspec.specs import Loader
+from loaderspec.specs._batch import Batch, RowLists, map_tensors, marked, row_lists_of, unmarked
 from loaderspec.specs._contract import Counter, seed_all
 from loaderspec.specs._order import make_key
 from loaderspec.specs._runtime import Microbatches, cursor_of, to_device
@@ -72,6 +73,8 @@ class LoaderData(DataSpec):
         # The rows that all ranks have replaced in this epoch.
         self.bad_rows = 0
         self._whole: WholeBatch | None = None
+        # Where the batch in hand has lists of one item a row.
+        self.row_lists: RowLists = {}
 
     @staticmethod
     def of(loader: Loader) -> "LoaderData | None":
@@ -103,7 +106,10 @@ class LoaderData(DataSpec):
         is_first = self._whole is None
         self._whole = WholeBatch(batch, self._padding, is_first) if isinstance(batch, Microbatches) else None
         if self._whole is not None:
+            self.row_lists = {}
             return self._whole.shown
+        self.row_lists = row_lists_of(batch)
+        batch = unmarked(batch) if self.row_lists else batch
         return self._piece(batch, 0, self._real_rows_in(batch, self.loader.real_rows)) if self._predicts else batch
 
     @property
@@ -128,7 +134,7 @@ class LoaderData(DataSpec):
     def _tokens(self, batch: Batch) -> dict[str, int]:
         if microbatch := self._weighed(batch):
             return {"total": microbatch.tokens, "loss_generating": microbatch.tokens + microbatch.stands_in}
-        total = sum(self._all_tokens_in(part) for part, _ in self._clocked(batch))
+        total = sum(self._all_tokens_in(unmarked(part)) for part, _ in self._clocked(batch))
         return {"total": total, "loss_generating": total}
 
     def _weighed(self, batch: Batch) -> Microbatch | None:
@@ -147,14 +153,18 @@ class LoaderData(DataSpec):
             return [(batch, step.count)]
         return [(part, own.count) for part, own in zip(self._whole.microbatches, step.microbatches)]
 
-    def _rows_in(self, batch: Batch, expected: int) -> int:
-        return int(self.row_counter(batch)) if self.row_counter else count_rows(batch, expected)
+    @property
+    def _cutter(self) -> Cutter:
+        step = cursor_of(self.loader).step
+        assert step is not None
+        is_weighed_by_rows = self.purpose == "train" and self.token_counter is None
+        return Cutter(self.loader.spec, self._padding, self.row_counter, step, is_weighed_by_rows)
 
     def _real_rows_in(self, batch: Batch, expected: int) -> int:
         if expected:
             # A batch that need not be split may be of any type.
             with suppress(DataError):
-                return self._rows_in(batch, expected)
+                return self._cutter.rows_in(marked(batch, self.row_lists), expected)
         return expected
 
     def _all_tokens_in(self, batch: Batch) -> int:
@@ -181,7 +191,7 @@ class LoaderData(DataSpec):
             if self.loader.max_bad_rows:
                 self._tally([])
             return list(self._uncut(batch))
-        pieces, counts = self._cut(batch, self.loader.real_rows, int(size))
+        pieces, counts = self._cutter.cut(marked(batch, self.row_lists), self.loader.real_rows, int(size))
         microbatches = list(map(self._piece, pieces, accumulate(counts, initial=0), counts))
         return self._level(microbatches if self.loader.real_rows else microbatches[:1])
 
@@ -189,39 +199,14 @@ class LoaderData(DataSpec):
         """Microbatches as they were made. The `split_fn` sees each, since it may trim them."""
         offset = 0
         for part, rows in self._as_read(batch):
-            pieces, counts = self._cut(part, rows, sys.maxsize)
+            pieces, counts = self._cutter.cut(part, rows, sys.maxsize)
             if len(pieces) != 1:
                 raise DataError(
                     f"bit_exact cannot be kept: split_fn was asked for 1 microbatch and made {len(pieces)}. "
                     "Make it return no more than it is asked for."
                 )
-            # Fresh memory is always aligned alike, and a kernel's rounding may go by alignment.
-            data = map_tensors(lambda tensor: tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor, pieces[0])
-            yield self._piece(data, offset, counts[0])
+            yield self._piece(map_tensors(_aligned, pieces[0]), offset, counts[0])
             offset += rows
-
-    def _cut(self, batch: Batch, expected: int, size: int) -> tuple[list[Any], list[int]]:
-        split_fn = _split_fn_of(self.loader.spec, self._padding)
-        trim = getattr(split_fn, "trim_padding", None)
-        by_size = split_fn is split_batch or trim is not None
-        try:
-            rows = self._rows_in(batch, expected)
-        except DataError:
-            if expected > size:
-                raise
-            return [batch], [expected]
-        if by_size:
-            bounds = [*range(0, max(rows, 1), size), rows]
-            pieces = split_at(batch, bounds) if rows > size else [batch]
-            return list(map(trim, pieces)) if trim else pieces, [b - a for a, b in zip(bounds, bounds[1:])]
-        pieces = list(split_fn(batch, -(-rows // size)))
-        counts = [self._rows_in(piece, expected) for piece in pieces]
-        if sum(counts) != rows:
-            raise DataError(
-                f"split_fn turned {rows} rows into pieces of {counts}, which would lose or repeat rows. "
-                "Make it keep every row exactly once."
-            )
-        return [piece for piece, count in zip(pieces, counts) if count], [count for count in counts if count]
 
     def _tally(self, microbatches: list[Microbatch]) -> Tally:
         assert self.state is not None
@@ -241,7 +226,6 @@ class LoaderData(DataSpec):
         return microbatches + [Microbatch(deepcopy(first.data), 0, 0, 0) for _ in range(lacking)]
 
 
-def _split_fn_of(spec: DataloaderSpec, padding: PaddedFields) -> Callable[[Batch, int], Sequence[Batch]]:
-    """A spec of torch's wrappers that leaves the padding to the dataset within leaves the trimming to it too."""
-    is_left_to_it = isinstance(spec.dataset, (Subset, ConcatDataset)) and spec.collate_fn is None
-    return padding if padding.groups and is_left_to_it and spec.split_fn is split_batch else spec.split_fn
+def _aligned(tensor: Tensor) -> Tensor:
+    """Fresh memory is always aligned alike, and a kernel's rounding may go by alignment."""
+    return tensor.clone() if tensor.layout != strided or tensor.data_ptr() % _ALIGNMENT else tensor

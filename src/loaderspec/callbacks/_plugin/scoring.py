@@ -1,5 +1,6 @@
 """Evaluation and prediction, on Loaders of their own that keep every row and leave training's position alone."""
 
+import warnings
 from typing import Any
 
 from composer.core import State
@@ -8,7 +9,7 @@ from loaderspec.callbacks._plugin.agreement import check_ranks_agree
 from loaderspec.callbacks._plugin.positioning import cut_epoch_steps, hand_back, take_over
 from loaderspec.callbacks._plugin.reduction import LoaderData, Purpose
 from loaderspec.specs import Loader
-from loaderspec.specs._contract import restore_generators, save_generators
+from loaderspec.specs._contract import numbered_otherwise, restore_generators, save_generators, traits_of
 from loaderspec.specs._runtime import Cursor, cursor_of
 
 
@@ -35,6 +36,7 @@ class Scoring:
         twin.seek(0, 0)
         if is_new:
             check_ranks_agree(twin)
+            _warn_if_numbered_otherwise(twin, state)
         steps = cut_epoch_steps(cursor_of(data.dataloader), state)
         state.set_dataloader(data.loader, state.dataloader_label, -1 if steps is None else steps)
 
@@ -49,6 +51,17 @@ class Scoring:
     def release(self) -> None:
         while self._driven:
             hand_back(self._driven.pop())
+
+
+def _warn_if_numbered_otherwise(cursor: Cursor, state: State) -> None:
+    if not isinstance(training := state.train_dataloader, Loader):
+        return
+    for name in numbered_otherwise(traits_of(training.dataset), cursor.source.traits):
+        warnings.warn(
+            f"The {state.dataloader_label} data differs from the training data in {name}, so the model would misread "
+            f"it. Give its spec the training dataset's {name}.",
+            stacklevel=1,
+        )
 
 
 def _twin_of(loader: Loader, purpose: Purpose) -> Loader:

@@ -7,7 +7,7 @@ import torch
 
 from loaderspec._errors import DataError
 from loaderspec.callbacks._plugin.edits import edit_mark
-from loaderspec.specs._batch import Batch, PaddedFields, count_rows, join_batches, leaves
+from loaderspec.specs._batch import Batch, PaddedFields, count_rows, join_batches, leaves, unmarked
 from loaderspec.specs._runtime import Microbatches
 
 
@@ -16,7 +16,7 @@ class WholeBatch:
 
     def __init__(self, microbatches: Microbatches, padding: PaddedFields, compares_values: bool) -> None:
         self.microbatches, self._compares_values = microbatches, compares_values
-        self.shown = _joined(microbatches, padding)
+        self.shown = unmarked(_joined(microbatches, padding))
         # Kept alive, so that a replacement cannot get the id of what it replaces.
         self._fields = [field for _, field in leaves(self.shown)]
         self._marks = self._marks_of(self.shown)

@@ -3,6 +3,7 @@
 import copy
 import difflib
 import random
+import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,8 +13,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from loaderspec._errors import DataError, check_count
-from loaderspec._formats import TABLE_SUFFIXES, RecordReader
+from loaderspec._errors import DataError, check_count, suggest, warn_of_idle_options
+from loaderspec._formats import PLAIN_UTF8, TABLE_SUFFIXES, RecordReader
 from loaderspec._storage import File
 from loaderspec.datasets._text import Pairs, PairSource
 from loaderspec.datasets._vocabularies import SentencePieceVocab, load_vocab
@@ -42,6 +43,13 @@ class Config:
                 raise DataError(f"Config has no setting {name!r}. Did you mean {close[0]!r}?")
         self.__dict__.update(_DEFAULTS, device="cuda" if torch.cuda.is_available() else "cpu")
         self.__dict__.update({name: value for name, value in settings.items() if value is not None})
+        for side in "", "src_", "tgt_":
+            self._name_sentencepiece_files(f"sentencepiece_{side}")
+
+    def _name_sentencepiece_files(self, stem: str) -> None:
+        if prefix := self.get(f"{stem}model_prefix") or self.get("sentencepiece_model_prefix"):
+            for name, ending in ("model_prefix", ""), ("model", ".model"), ("vocab", ".vocab"):
+                setattr(self, stem + name, self.get(stem + name) or f"{prefix}{ending}")
 
     def get(self, name: str, default: Any = None) -> Any:
         return getattr(self, name, default)
@@ -54,7 +62,7 @@ class Config:
 
 
 def _setting(value: Any, config: Any, name: str) -> Any:
-    return getattr(config or Config(), name) if value is None else value
+    return getattr(config or Config(), name, _DEFAULTS.get(name)) if value is None else value
 
 
 class NMTDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
@@ -86,9 +94,13 @@ class NMTDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
             _setting(max_length, config, "max_seq_length"),
             _setting(eos_idx, config, "eos_idx"),
         )
-        self._source = PairSource(data_file, None, [self.src_col, self.tgt_col], "utf-8")
+        self._source = PairSource(data_file, None, [self.src_col, self.tgt_col], PLAIN_UTF8)
         names = RecordReader().column_names(File(data_file), self._source.columns)
         self.has_tokenized = self.src_tok_col in names and self.tgt_tok_col in names
+        for name in {src_tok_col, tgt_tok_col} - {None, *names}:
+            warnings.warn(
+                f"{data_file} has no column {name!r}, so raw text is read. {suggest(name, names)}", stacklevel=2
+            )
         self._use(src_vocab, tgt_vocab)
 
     def _use(self, *given: Any) -> None:
@@ -178,6 +190,19 @@ def _boundaries(lengths: np.ndarray) -> list[int]:
     )
 
 
+def _sentencepieces(source_path: Any, target_path: Any, config: Any) -> tuple[SentencePieceVocab, SentencePieceVocab]:
+    """The source's and the target's, which are one object if they have one file."""
+    if source_path is None:
+        shared = _setting(None, config, "sentencepiece_model")
+        source_path = _setting(None, config, "sentencepiece_src_model") or shared
+        target_path = _setting(target_path, config, "sentencepiece_tgt_model") or shared
+    if source_path is None:
+        raise AssertionError("use_sentencepiece needs a model. Give sp_model_path.")
+    source = SentencePieceVocab(source_path, config=config)
+    is_shared = target_path is None or Path(target_path) == Path(source_path)
+    return source, source if is_shared else SentencePieceVocab(target_path, config=config)
+
+
 def create_dataloaders(
     train_file: Any,
     val_file: Any = None,
@@ -194,21 +219,25 @@ def create_dataloaders(
 ) -> tuple[DataLoader[Any], DataLoader[Any] | None, Any, Any]:
     """`(train_loader, val_loader or None, src_vocab, tgt_vocab)`. Either file may be an `NMTDataset`."""
     batch_size = _setting(batch_size, config, "batch_size")
+    is_ready = isinstance(train_file, NMTDataset)
+    warn_of_idle_options(
+        "to an NMTDataset, which has its vocabularies", use_sentencepiece=use_sentencepiece and is_ready
+    )
+    if not use_sentencepiece:
+        paths = {"sp_model_path": sp_model_path, "sp_tgt_model_path": sp_tgt_model_path}
+        asked = {"Config.use_sentencepiece": _setting(None, config, "use_sentencepiece") and not is_ready}
+        warn_of_idle_options("unless create_dataloaders is given use_sentencepiece=True", **paths, **asked)
+    if not use_bucketing:
+        asked = {
+            "bucket_boundaries": bucket_boundaries,
+            "Config.use_bucketing": _setting(None, config, "use_bucketing"),
+        }
+        warn_of_idle_options("unless create_dataloaders is given use_bucketing=True", **asked)
     train = train_file
-    if not isinstance(train, NMTDataset):
-        source = target = None
-        if use_sentencepiece:
-            source_path = _setting(sp_model_path, config, "sentencepiece_src_model") or _setting(
-                None, config, "sentencepiece_model"
-            )
-            if source_path is None:
-                raise AssertionError("use_sentencepiece needs a model. Give sp_model_path.")
-            target_path = sp_tgt_model_path or (
-                None if sp_model_path else _setting(None, config, "sentencepiece_tgt_model")
-            )
-            source = target = SentencePieceVocab(source_path, config=config)
-            if target_path is not None and Path(target_path) != Path(source_path):
-                target = SentencePieceVocab(target_path, config=config)
+    if not is_ready:
+        source, target = (
+            _sentencepieces(sp_model_path, sp_tgt_model_path, config) if use_sentencepiece else (None, None)
+        )
         train = NMTDataset(train_file, src_vocab=source, tgt_vocab=target, config=config)
     loader = partial(
         DataLoader,

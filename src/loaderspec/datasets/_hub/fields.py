@@ -1,19 +1,22 @@
 """What a Hugging Face dataset's columns are called in a batch, and how they are padded."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, listing, suggest
 from loaderspec.datasets._labels import LabelNames, number_labels
 from loaderspec.datasets._text import vocabulary_meanings
 from loaderspec.specs._batch import IGNORED, Batch, Group, PadCollate, PaddedFields
 from loaderspec.specs._contract import digest
 
 _ROWS_JUDGED = 64
+# TRL's marks of the tokens that carry loss.
+_TOKEN_MASKS = ("completion_mask", "assistant_masks")
 LABEL_COLUMNS = ("label", "labels", "label_ids")
 
 
@@ -34,23 +37,59 @@ class TokenFacts(NamedTuple):
         )
 
 
+class Collation(NamedTuple):
+    """What the user has said of how rows become a batch."""
+
+    collate_fn: Callable[[list[Any]], Any] | None
+    pad_values: Mapping[str, float]
+
+
+def asked_dtype(data: Any) -> torch.dtype | None:
+    """The `dtype` of `with_format`, which the library gives to all numbers."""
+    formatting = getattr(data, "_formatting", None)
+    dtype = (getattr(formatting or data, "format_kwargs", None) or getattr(data, "_format_kwargs", {})).get("dtype")
+    return dtype if dtype is None or isinstance(dtype, torch.dtype) else torch.from_numpy(np.empty(0, dtype)).dtype
+
+
 def batch_name(column: str, columns: Sequence[str]) -> str:
     return "labels" if column in ("label", "label_ids") and "labels" not in columns else column
 
 
-def find_groups(samples: Sequence[Mapping[str, Any]], tokens: TokenFacts) -> list[Group]:
-    """The fields to pad, judged by some samples."""
+def find_groups(samples: Sequence[Mapping[str, Any]], tokens: TokenFacts, collation: Collation) -> list[Group]:
+    """The fields to pad, judged by some samples. Those as long as `input_ids` are padded and trimmed with it."""
     names = list(samples[0])
     lengths = {
         batch_name(name, names): [len(sample[name]) for sample in samples]
         for name in names
-        if not isinstance(samples[0][name], (str, Mapping)) and np.ndim(samples[0][name]) == 1
+        if all(_is_sequence(sample[name]) for sample in samples)
     }
-    if "input_ids" not in lengths:
+    given = {batch_name(name, names): value for name, value in collation.pad_values.items()}
+    for name in given.keys() - lengths.keys():
+        raise DataError(f"pad_values names {name!r}, which is no column of lists. {suggest(name, lengths)}")
+    if "input_ids" in given:
+        tokens = tokens._replace(pad_id=int(given["input_ids"]))
+    groups = _token_groups(samples, lengths, tokens, must_pad=collation.collate_fn is None)
+    groups = [replace(item, fields=tuple((name, given.pop(name, pad)) for name, pad in item.fields)) for item in groups]
+    if groups:
+        masks = {name: 0 for name in _TOKEN_MASKS if name in lengths}
+        aligned = {name: pad for name, pad in (masks | given).items() if lengths[name] == lengths["input_ids"]}
+        groups[0] = replace(groups[0], fields=(*groups[0].fields, *aligned.items()))
+        given = {name: pad for name, pad in given.items() if name not in aligned}
+    return groups + [Group((field,)) for field in given.items()]
+
+
+def _is_sequence(cell: Any) -> bool:
+    return isinstance(cell, (list, tuple)) or getattr(cell, "ndim", 0) > 0
+
+
+def _token_groups(
+    samples: Sequence[Mapping[str, Any]], lengths: dict[str, list[int]], tokens: TokenFacts, must_pad: bool
+) -> list[Group]:
+    if "input_ids" not in lengths or np.ndim(samples[0]["input_ids"][:1]) != 1:
         return []
     pad_id, left = tokens.pad_id, tokens.pads_left
     if pad_id is None and "attention_mask" not in lengths:
-        if len(set(lengths["input_ids"])) > 1:
+        if must_pad and len(set(lengths["input_ids"])) > 1:
             raise DataError("input_ids differ in length and have no attention_mask. Give the tokenizer, to pad with.")
         return []
     pads = {
@@ -63,10 +102,14 @@ def find_groups(samples: Sequence[Mapping[str, Any]], tokens: TokenFacts) -> lis
     groups = []
     if lengths.get("labels") == lengths["input_ids"]:
         pads["labels"] = IGNORED
-    elif "labels" in lengths and np.asarray(samples[0].get("labels", [0.0])).dtype.kind == "i":
+    elif "labels" in lengths and _are_ids(samples[0].get("labels", [0.0])):
         decoder = [(name, 0) for name in ("decoder_attention_mask", "decoder_input_ids") if name in lengths]
         groups.append(Group((("labels", IGNORED), *decoder)))
     return [Group(tuple(pads.items()), left), *groups]
+
+
+def _are_ids(cell: Any) -> bool:
+    return np.ndim(cell[:1]) == 1 and np.asarray(cell).dtype.kind == "i"
 
 
 def is_causal(samples: Sequence[Mapping[str, Any]]) -> bool:
@@ -89,7 +132,14 @@ def meanings_of(data: Any, tokens: TokenFacts, label_names: LabelNames) -> dict[
     """What the ids of tokens and classes stand for. `label_names` overrule the dataset's own names for its classes."""
     features = data.features or {}
     own = next((getattr(features[name], "names", None) for name in LABEL_COLUMNS if name in features), None)
-    return {**tokens.meanings, "label_names": own if label_names is None else number_labels({}, label_names)[1]}
+    names = own if label_names is None else number_labels({}, label_names)[1]
+    if own and names and own != names and sorted(own) == sorted(names):
+        warnings.warn(
+            f"The dataset numbers its classes {listing(own)}, and label_names only renames those numbers. To reorder "
+            "them, use the dataset's align_labels_with_mapping.",
+            stacklevel=1,
+        )
+    return {**tokens.meanings, "label_names": names}
 
 
 def judged_places(data: Any) -> list[int]:
@@ -107,21 +157,29 @@ class RowCollate:
     """For rows that the dataset itself formats."""
 
     padding: PaddedFields
+    keeps_dtypes: bool
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> Any:
         names = list(samples[0])
-        rows = [{batch_name(name, names): _tensor(sample[name]) for name in names} for sample in samples]
+        rows = [{batch_name(name, names): self._tensor(sample[name]) for name in names} for sample in samples]
         if "attention_mask" in self.padding.pad_values and "attention_mask" not in names:
             rows = [{**row, "attention_mask": torch.ones_like(row["input_ids"])} for row in rows]
-        return PadCollate(self.padding)(rows)
+        # Such as each row's words, which torch's collation would deal out by their place in the row.
+        lists = [name for name in rows[0] if any(isinstance(row[name], list) for row in rows)]
+        for name in set(lists) & self.padding.pad_values.keys():
+            raise DataError(f"Column {name!r} holds text or nulls, so it cannot be padded. Mend it, or leave it out.")
+        batch = PadCollate(self.padding)([{name: row[name] for name in row if name not in lists} for row in rows])
+        return {name: [row[name] for row in rows] if name in lists else batch[name] for name in rows[0]}
 
-
-def _tensor(value: Any) -> Any:
-    if isinstance(value, (str, bytes, Mapping, torch.Tensor)):
-        return value
-    array = np.asarray(value)
-    if array.dtype.kind not in "biuf":
-        return value
-    is_picture = array.dtype == np.uint8 and array.ndim > 1
-    dtype = array.dtype if is_picture else {"f": np.float32, "b": bool}.get(array.dtype.kind, np.int64)
-    return torch.from_numpy(array.astype(dtype))
+    def _tensor(self, value: Any) -> Any:
+        if isinstance(value, (str, bytes, Mapping, torch.Tensor)):
+            return value
+        try:
+            array = np.asarray(value)
+        except ValueError:
+            return value
+        if array.dtype.kind not in "biuf":
+            return value
+        is_kept = self.keeps_dtypes or (array.dtype == np.uint8 and array.ndim > 1)
+        dtype = array.dtype if is_kept else {"f": np.float32, "b": bool}.get(array.dtype.kind, np.int64)
+        return torch.from_numpy(array.astype(dtype))

@@ -8,6 +8,7 @@ from typing import Any
 from loaderspec._errors import DataError
 from loaderspec.datasets._hub.fields import (
     LABEL_COLUMNS,
+    Collation,
     LabelCounter,
     TokenFacts,
     content_of,
@@ -24,8 +25,6 @@ _ROWS_JUDGED = 8
 
 
 class _Formatted(BuiltIn):
-    """With `counts_labels`, the batches will be padded by our own rules, so their loss tokens can be counted."""
-
     def __init__(
         self,
         data: Any,
@@ -33,7 +32,7 @@ class _Formatted(BuiltIn):
         sentences: Sentences | None,
         label_names: LabelNames,
         tokens: TokenFacts,
-        counts_labels: bool,
+        collation: Collation,
     ) -> None:
         self.data, self.columns, self.sentences = data, columns, sentences
         self.label_names = None if label_names is None else number_labels({}, label_names)[1]
@@ -41,8 +40,8 @@ class _Formatted(BuiltIn):
         self.options = {"tokenizing": sentences and sentences.options, "label_names": self.label_names}
         with borrowed_generators():
             samples = self._first_rows()
-        self.padding = PaddedFields(tuple(find_groups(samples, tokens)))
-        has_labels = counts_labels and "labels" in self.padding.pad_values
+        self.padding = PaddedFields(tuple(find_groups(samples, tokens, collation)))
+        has_labels = collation.collate_fn is None and "labels" in self.padding.pad_values
         self.label_counter = LabelCounter(is_causal(samples)) if has_labels else None
 
     @property
@@ -94,7 +93,7 @@ class FormattedStream(_Formatted):
 
     def __getattr__(self, name: str) -> Any:
         """What `Stream` asks of its source."""
-        if name in ("state_dict", "load_state_dict", "set_epoch", "cast_column"):
+        if name in ("state_dict", "load_state_dict", "set_epoch", "cast_column", "_ex_iterable"):
             return getattr(self.data, name)
         raise AttributeError(name)
 

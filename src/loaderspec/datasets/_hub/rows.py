@@ -1,6 +1,8 @@
 """A Hugging Face dataset's rows, read from Arrow a batch at a time."""
 
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -14,8 +16,10 @@ from tqdm import tqdm
 from loaderspec._errors import DataError
 from loaderspec._formats import ArrowColumn, RecordReader
 from loaderspec.datasets._hub.fields import (
+    Collation,
     LabelCounter,
     TokenFacts,
+    asked_dtype,
     batch_name,
     content_of,
     find_groups,
@@ -26,8 +30,8 @@ from loaderspec.datasets._hub.fields import (
 from loaderspec.datasets._labels import LabelNames, number_labels
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text import Sentences, TextDataset
-from loaderspec.specs._batch import Ragged, Sample
-from loaderspec.specs._contract import Traits
+from loaderspec.specs._batch import Ragged, Sample, check_pad
+from loaderspec.specs._contract import Traits, borrowed_generators
 from loaderspec.specs._order import Lengths, Rows
 
 
@@ -39,20 +43,45 @@ class ArrowRows(TextDataset):
         sentences: Sentences | None,
         label_names: LabelNames,
         tokens: TokenFacts,
+        collation: Collation,
         bucket: bool,
         max_tokens: int | None,
     ) -> None:
         self.data, self.names, self.sentences = data, columns, sentences
+        self.dtype = asked_dtype(data)
         self.store = None if sentences is None else self._tokenise(sentences)
         self.label_ids, self.label_names = self._number_text_labels(label_names)
         self.meanings = meanings_of(data, tokens, self.label_names or label_names)
         self.options = {"label_names": self.label_names}
         stored = data.with_format("arrow")[judged_places(data)].select(columns).to_pylist()
         samples = [row for row in stored if all(cell is not None for cell in row.values())] or stored
-        groups = [sentences.group] if sentences else find_groups(samples, tokens)
+        groups = [sentences.group] if sentences else []
+        groups += find_groups(samples, tokens, collation) if collation.pad_values or not sentences else []
         super().__init__(groups, bucket, max_tokens)
         self.pads = {name: (value, item.left) for item in groups for name, value in item.fields}
+        for name in self.columns.keys() & collation.pad_values.keys():
+            check_pad(name, collation.pad_values[name], torch.from_numpy(np.empty(0, self.columns[name].dtype)).dtype)
         self.label_counter = LabelCounter(is_causal(samples)) if "labels" in self.pads and "labels" in columns else None
+        if self.label_counter and collation.collate_fn and not self._can_count_labels_after(collation.collate_fn):
+            self.label_counter = None
+        self._warn_of_unlabelled_rows()
+
+    def _can_count_labels_after(self, collate_fn: Callable[[list[Any]], Any]) -> bool:
+        with borrowed_generators(), suppress(Exception):
+            return collate_fn(self.samples(Rows.keyed_by_index(np.arange(2) % len(self))))["labels"].ndim > 1
+        return False
+
+    def _warn_of_unlabelled_rows(self) -> None:
+        """The library's classes take -1 for a row that has none."""
+        labels = self.columns.get("labels")
+        if labels is None or not hasattr(self.data.features[labels.name], "names"):
+            return
+        if unlabelled := int((np.asarray(self._values_of(labels.name)) == -1).sum()):
+            warnings.warn(
+                f"{unlabelled} of {len(self)} rows have no class: their {labels.name!r} is -1, on which a loss fails. "
+                "Filter them out, or to predict, leave that column out of columns.",
+                stacklevel=1,
+            )
 
     def _number_text_labels(self, label_names: LabelNames) -> tuple[dict[str, Any], list[str] | None]:
         if "labels" not in self.columns or not self.columns["labels"].is_text:
@@ -89,7 +118,9 @@ class ArrowRows(TextDataset):
 
     @cached_property
     def columns(self) -> dict[str, ArrowColumn]:
-        return {batch_name(name, self.names): ArrowColumn(name, self.data.data.column(name)) for name in self.names}
+        floats = np.float32 if self.dtype is None else np.float64
+        stored = self.data.data
+        return {batch_name(name, self.names): ArrowColumn(name, stored.column(name), floats) for name in self.names}
 
     @cached_property
     def mapping(self) -> np.ndarray | None:
@@ -106,7 +137,9 @@ class ArrowRows(TextDataset):
                     [[cell or "" for cell in batch[name]] for name in sentences.columns], reader.notes
                 )
 
-        return Store([], ["hugging face", self.data._fingerprint, content_of(table), sentences.options], fill)
+        store = Store([], ["hugging face", self.data._fingerprint, content_of(table), sentences.options], fill)
+        sentences.encoder.warn_of_unknown_tokens(store.place, store["input_ids"].values)
+        return store
 
     def __len__(self) -> int:
         return len(self.data)
@@ -144,16 +177,26 @@ class ArrowRows(TextDataset):
                 self.sentences.read(self.store, rows.indices) if self.sentences and self.store else {}
             )
             batch |= {name: parts[at] for name, parts in fields.items()}
-            read.append(
-                {name: torch.from_numpy(part) if isinstance(part, np.ndarray) else part for name, part in batch.items()}
-            )
+            read.append({name: self._field(name, part) for name, part in batch.items()})
         return read
+
+    def _field(self, name: str, part: np.ndarray | list[str]) -> Any:
+        if not isinstance(part, np.ndarray):
+            return part
+        has_asked_dtype = self.dtype is not None and name in self._formatted
+        return torch.from_numpy(part).to(self.dtype) if has_asked_dtype else torch.from_numpy(part)
+
+    @cached_property
+    def _formatted(self) -> list[str]:
+        """The fields that `with_format` applies to."""
+        chosen = self.data.format["columns"]
+        return [name for name, column in self.columns.items() if column.name in chosen and not column.is_text]
 
     def _dense(self, name: str, lists: Ragged, sizes: list[int], dtype: DTypeLike) -> list[np.ndarray]:
         if name not in self.pads and np.ptp(lists.lengths):
             raise DataError(
-                f"The lists in {name!r} differ in length, and there is no rule to pad them. Leave it out of columns, "
-                "or give a tokenizer or a collate_fn."
+                f"The lists in {name!r} differ in length, and there is no rule to pad them. Name it in pad_values, "
+                "leave it out of columns, or give a collate_fn."
             )
         pad, left = self.pads.get(name, (0, False))
         return lists.padded_batches(sizes, pad, dtype, left)
@@ -183,5 +226,5 @@ class ArrowRows(TextDataset):
             return named
         if labels.is_list or labels.is_text:
             return None
-        is_regression = labels.dtype is np.float32
+        is_regression = np.dtype(labels.dtype).kind == "f"
         return 1 if is_regression else max(1, *(label or 0 for label in self.data.unique(labels.name))) + 1

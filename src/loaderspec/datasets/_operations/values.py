@@ -12,7 +12,7 @@ from tqdm import tqdm
 from loaderspec._errors import DataError, suggest
 from loaderspec.datasets._labels import LABEL_FIELDS
 from loaderspec.specs._batch import Sample, children
-from loaderspec.specs._contract import BatchDataset, borrowed_generators, describe_fault, seed_host
+from loaderspec.specs._contract import BatchDataset, RowFault, borrowed_generators, name_row, seed_host
 from loaderspec.specs._order import Rows, make_key
 
 # A field's name or place, a function of a sample, or the values themselves.
@@ -110,8 +110,8 @@ def _samples(dataset: BatchDataset, indices: np.ndarray, option: str) -> list[Sa
     except Exception as error:
         if len(indices) > 1:
             return [sample for single in indices[:, None] for sample in _samples(dataset, single, option)]
-        fault = describe_fault(dataset, int(indices[0]), error)
-        raise DataError(f"{fault} Repair it, or give {option} as an array, which reads no row.") from error
+        fault = RowFault(name_row(dataset, int(indices[0])), error)
+        raise fault.error(f"or give {option} as an array, which reads no row") from error
 
 
 def _single(value: Any, index: int, option: str) -> Any:

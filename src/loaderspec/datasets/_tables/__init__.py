@@ -1,28 +1,26 @@
 """Tables: where their blocks come from, their transforms, and the window of decoded blocks."""
 
 from loaderspec.datasets._tables.batches import Schema
-from loaderspec.datasets._tables.dataset import WINDOW, Categories, Table, open_table
+from loaderspec.datasets._tables.dataset import WINDOW, Categories, Statistics, Table, open_table
+from loaderspec.datasets._tables.embeddings import EmbeddingOperator
+from loaderspec.datasets._tables.fitted import Bucketize, Categorify, Normalize
 from loaderspec.datasets._tables.sources import MemoryTable
-from loaderspec.datasets._tables.transforms import (
-    Cast,
-    Categorify,
-    EmbeddingOperator,
-    FillNull,
-    Flatten,
-    Padding,
-    Transform,
-)
+from loaderspec.datasets._tables.transforms import Cast, FillNull, Flatten, Log1p, Padding, Transform
 
 __all__ = [
+    "Bucketize",
     "Cast",
     "Categories",
     "Categorify",
     "EmbeddingOperator",
     "FillNull",
     "Flatten",
+    "Log1p",
     "MemoryTable",
+    "Normalize",
     "Padding",
     "Schema",
+    "Statistics",
     "Table",
     "Transform",
     "WINDOW",

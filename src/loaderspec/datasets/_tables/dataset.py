@@ -2,20 +2,31 @@
 
 import copy
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from loaderspec._errors import DataError, check_count, listing, suggest
+from loaderspec._errors import DataError, calling, check_choice, check_count, listing, suggest, warn_of_idle_options
+from loaderspec._formats import PLAIN_UTF8, TextOptions
 from loaderspec._storage import File, read_json
 from loaderspec.datasets._labels import LABEL_FIELDS
 from loaderspec.datasets._tables.batches import Schema, schema_of_columns, to_columns, to_tensors
 from loaderspec.datasets._tables.columns import Columns
-from loaderspec.datasets._tables.decoding import Decoder
+from loaderspec.datasets._tables.decoding import Decoder, Learned
+from loaderspec.datasets._tables.embeddings import EmbeddingOperator
+from loaderspec.datasets._tables.fitted import Categorify
 from loaderspec.datasets._tables.sources import TableSource, open_source
-from loaderspec.datasets._tables.transforms import FIRST_ID, BatchTransform, Categorify, ColumnTransform, settings_of
+from loaderspec.datasets._tables.transforms import (
+    BatchTransform,
+    ColumnTransform,
+    FillNull,
+    Transform,
+    column_names,
+    settings_of,
+)
 from loaderspec.datasets._tables.window import Window
 from loaderspec.specs._batch import Batch, Ragged, collate_ragged
 from loaderspec.specs._contract import BatchDataset, Traits, digest, seed_host
@@ -23,29 +34,45 @@ from loaderspec.specs._order import Blocks, Plan, Rows
 
 WINDOW = 16
 Categories = Mapping[str, Sequence[Any]] | str | os.PathLike[str] | None
+Statistics = Mapping[str, Mapping[str, Any]] | str | os.PathLike[str] | None
 
 
 def open_table(
     path: Any,
     columns: Sequence[str] | None,
-    labels: str | Sequence[str] | None,
+    labels: Any,
     transforms: Sequence[Any] | None,
+    *,
     categories: Categories = None,
+    statistics: Statistics = None,
     window: int = WINDOW,
+    order: str = "blocks",
     decimal: str | None = None,
-    encoding: str = "utf-8",
+    reading: TextOptions = PLAIN_UTF8,
 ) -> "Table":
-    columns, labels = ([names] if isinstance(names, str) else names for names in (columns, labels))
-    # Categories in a text file stay as they are written: 7 and 007 differ.
+    check_choice("order", order, ("blocks", "full"))
+    warn_of_idle_options('with order="full"', window=order == "full" and window != WINDOW)
+    columns, labels = (None if names is None else column_names(names) for names in (columns, labels))
+    transforms = [transforms] if isinstance(transforms, Transform) or callable(transforms) else transforms
+    given = Learned(_by_column("categories", categories), _by_column("statistics", statistics))
+    # Categories and ids in a text file stay as they are written: 7 and 007 differ.
     text = [name for item in transforms or () if isinstance(item, Categorify) for name in item.columns or ()]
-    given = read_json(File(categories)) if isinstance(categories, (str, os.PathLike)) else categories
+    text += [item.key for item in transforms or () if isinstance(item, EmbeddingOperator) and item.numbering]
     hints = list(dict.fromkeys([*(columns or ()), *(labels or ()), *text]))
-    source = open_source(path, hints, [*text, *(given or ())], decimal, encoding)
-    return Table(source, columns, labels, transforms or (), given or {}, check_count("window", window))
+    source = open_source(path, hints, [*text, *given.categories], decimal, reading)
+    window = check_count("window", window)
+    return Table(source, columns, labels, transforms or (), given, window if order == "blocks" else None)
+
+
+def _by_column(name: str, given: Categories | Statistics) -> Mapping[str, Any]:
+    found = read_json(File(given)) if isinstance(given, (str, os.PathLike)) else given or {}
+    if not isinstance(found, Mapping):
+        raise DataError(f"{name} must be a mapping by column, not {found!r:.60}. Give the training dataset's {name}.")
+    return found
 
 
 class Table(BatchDataset):
-    """An epoch is `passes` passes over the rows, as for Merlin's `epochs`."""
+    """An epoch is `passes` passes over the rows, as for Merlin's `epochs`. Without a `window`, all is shuffled."""
 
     collate_fn = staticmethod(collate_ragged)
 
@@ -55,30 +82,44 @@ class Table(BatchDataset):
         columns: Sequence[str] | None,
         labels: Sequence[str] | None,
         transforms: Sequence[Any],
-        categories: Mapping[str, Sequence[Any]],
-        window: int,
+        given: Learned,
+        window: int | None,
         passes: int = 1,
     ) -> None:
-        self.source, self.transforms, self.passes = source, list(transforms), passes
-        tagged = [name for name, found in source.described.items() if "target" in found.tags]
-        self.label_columns = list(tagged if labels is None else labels)
+        self.source, self.transforms, self.passes, self.lanes = source, list(transforms), passes, window
+        self.label_columns = _tagged_labels(source) if labels is None else list(labels)
         self.names = _checked_names(source, columns, self.label_columns)
         for item in transforms:
             if not (isinstance(item, (ColumnTransform, BatchTransform)) or callable(item)):
                 raise TypeError(f"A transform is one of tabular's or a function of the features, not {item!r}.")
         self.batch_steps = [item for item in transforms if not isinstance(item, ColumnTransform)]
-        column_steps = [item for item in transforms if isinstance(item, ColumnTransform)]
-        self.decoder = Decoder(source, self.names, column_steps, categories)
-        self.categories, self.window = self.decoder.categories, Window(source.bounds, self.decoder, window)
+        self.decoder = Decoder(source, self.names, _column_steps(self.transforms), given)
+        self.categories = self.decoder.categories
+        self._warn_of_changed_labels()
+        self.window = Window(source.bounds, self.decoder, window or len(source.bounds))
         self.options = {"labels": self.label_columns, "transforms": list(map(settings_of, transforms))}
 
+    def _warn_of_changed_labels(self) -> None:
+        """By a transform that names no columns, and may have been meant for the features."""
+        for name in self.label_columns:
+            unnamed = {type(item) for item in self.decoder.transforms_of(name) if not item.columns}
+            if FillNull in unnamed and self.source.has_nulls(name):
+                warnings.warn(
+                    f"FillNull also fills the missing labels in {name!r}. Name its columns to confirm.", stacklevel=1
+                )
+            if Categorify in unnamed:
+                warnings.warn(
+                    f"Categorify also numbers the labels in {name!r}, from 3. Name its columns to confirm.",
+                    stacklevel=1,
+                )
+
     def like(self, source: TableSource | None = None, columns: Sequence[str] | None = None, **changes: Any) -> "Table":
-        """This table with other arguments, but its own schema file, categories and labels."""
+        """This table with other arguments, but its own schema file, labels and what it has learned."""
         source, columns = copy.copy(source or self.source), self.names if columns is None else columns
         source.described = self.source.described
         labels = [name for name in self.label_columns if name in columns]
-        kept = {"transforms": self.transforms, "window": self.window.size, "passes": self.passes}
-        return Table(source, columns, labels, categories=self.categories, **{**kept, **changes})
+        kept: dict[str, Any] = {"transforms": self.transforms, "window": self.lanes, "passes": self.passes}
+        return Table(source, columns, labels, given=Learned(self.categories, self.decoder.statistics), **kept | changes)
 
     def __len__(self) -> int:
         return int(self.source.bounds[-1])
@@ -96,9 +137,10 @@ class Table(BatchDataset):
 
     @property
     def traits(self) -> Traits:
-        blocks = Blocks(self.source.bounds, self.window.size)
+        blocks = None if self.lanes is None else Blocks(self.source.bounds, self.lanes)
+        statistics = {"statistics": self.decoder.statistics} if self.decoder.statistics else {}
         return Traits(
-            learned={"categories": self.categories or None},
+            learned={"categories": self.categories or None, **statistics},
             model_options=self.model_options,
             stored_schema=self.stored_schema,
             batch_schema=self._batch_schema,
@@ -135,7 +177,7 @@ class Table(BatchDataset):
 
     def model_options(self) -> dict[str, Any]:
         sizes = {name: found.cardinality for name, found in self.source.described.items() if found.cardinality}
-        sizes |= {name: FIRST_ID + len(values) for name, values in self.categories.items()}
+        sizes |= self.decoder.id_counts
         features = to_columns(self.read(Rows.keyed_by_index(np.zeros(1, np.int64)))[0])
         dense = {name: column for name, column in features.items() if not isinstance(column, Ragged)}
         return {
@@ -148,15 +190,50 @@ class Table(BatchDataset):
             "content": self.source.fingerprint(),
             "columns": listing(self.names, 1000),
             "categories": digest(str(self.categories)),
+            **({"statistics": digest(self.decoder.statistics)} if self.decoder.statistics else {}),
         }
 
     def locate(self, index: int) -> str:
         return self.source.locate(index)
 
 
+def _column_steps(transforms: list[Any]) -> list[ColumnTransform]:
+    """Embeddings' ids that are text are numbered first, so that a transform without `columns` leaves them alone."""
+    steps = [item for item in transforms if isinstance(item, ColumnTransform)]
+    numberings: list[ColumnTransform] = []
+    for at, lookup in enumerate(transforms):
+        if not isinstance(lookup, EmbeddingOperator):
+            continue
+        if lookup.numbering is not None:
+            others = [*steps, *numberings]
+            if any(lookup.key in (step.columns or ()) for step in others):
+                raise DataError(
+                    f"EmbeddingOperator makes row numbers of the text in {lookup.key!r}, so no other transform can "
+                    "take that column. Give each a copy of it."
+                )
+            numberings.append(lookup.numbering)
+        elif any(isinstance(item, Categorify) and lookup.key in (item.columns or ()) for item in transforms[at:]):
+            warnings.warn(
+                f"Categorify runs first wherever it is listed, so EmbeddingOperator looks up its ids for "
+                f"{lookup.key!r}, not the stored ones. To confirm, list it first.",
+                stacklevel=1,
+            )
+    return [*numberings, *steps]
+
+
+def _tagged_labels(source: TableSource) -> list[str]:
+    """A test set has its training set's schema file, but may lack the labels."""
+    tagged = [name for name, found in source.described.items() if "target" in found.tags]
+    if tagged and not set(tagged) & set(source.schema.names):
+        warnings.warn(f"{source.place} lacks the schema's labels ({listing(tagged)}), so it gives none.", stacklevel=1)
+        return []
+    return tagged
+
+
 def _checked_names(source: TableSource, columns: Sequence[str] | None, labels: Sequence[str]) -> list[str]:
     stored = source.schema.names
-    default = list(source.described) or [name for name in stored if not name.startswith("__index_level_")]
+    described = [name for name, found in source.described.items() if name in stored or "target" not in found.tags]
+    default = described or [name for name in stored if not name.startswith("__index_level_")]
     names = list(dict.fromkeys([*(default if columns is None else columns), *labels]))
     for name in names:
         if name not in stored:
@@ -171,7 +248,9 @@ def _checked_names(source: TableSource, columns: Sequence[str] | None, labels: S
 
 def _call(function: Callable[[Any], Any], features: Columns, rows: Rows) -> Columns:
     seed_host(int(rows.keys[0]))
-    result = function(to_tensors(features))
+    tensors = to_tensors(features)
+    with calling(f"The transform {getattr(function, '__name__', type(function).__name__)}"):
+        result = function(tensors)
     if not isinstance(result, Mapping):
         raise DataError(f"The transform {function!r} returned {type(result).__name__}. Return the dict of features.")
     return to_columns(result)

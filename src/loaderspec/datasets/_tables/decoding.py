@@ -1,37 +1,56 @@
 """From a table's stored blocks to arrays, through the column transforms."""
 
-import copy
 import json
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from loaderspec._errors import DataError, suggest
+from loaderspec._errors import DataError, NotTheRowsFaultError, listing, suggest, warn_of_idle_options
 from loaderspec._storage import cached
 from loaderspec.datasets._tables.columns import Column, Columns, nulls_error, plain_array, to_column
+from loaderspec.datasets._tables.fitted import UNKNOWN_ID, Categorify, Fitted, Numbering
 from loaderspec.datasets._tables.sources import TableSource
-from loaderspec.datasets._tables.transforms import Categorify, ColumnTransform, FillNull, leaf_values
+from loaderspec.datasets._tables.transforms import ColumnTransform, leaf_values, settings_of
+
+_FEWEST_JUDGED, _VALUES_JUDGED = 16, 1024
+
+
+class Learned(NamedTuple):
+    """By column: its categories, and what each other fitted transform has learned, by that transform's name."""
+
+    categories: Mapping[str, Sequence[Any]]
+    statistics: Mapping[str, Mapping[str, Any]]
+
+
+class _Step(NamedTuple):
+    transform: ColumnTransform
+    # For a fitted transform, what it has made of the column's data.
+    applied: ColumnTransform
+    learned: Any = None
 
 
 class Decoder:
-    """Decodes the columns `names`. `Categorify` learns whatever categories are not `given`."""
+    """Decodes the columns `names`. Fitted transforms learn whatever is not `given`."""
 
     def __init__(
-        self,
-        source: TableSource,
-        names: Sequence[str],
-        transforms: Sequence[ColumnTransform],
-        given: Mapping[str, Sequence[Any]],
+        self, source: TableSource, names: Sequence[str], transforms: Sequence[ColumnTransform], given: Learned
     ) -> None:
         self.source, self.names = source, list(names)
-        self.steps: dict[str, list[ColumnTransform]] = {name: [] for name in names}
+        self._steps: dict[str, list[_Step]] = {name: [] for name in names}
         self.categories: dict[str, list[str]] = {}
+        self.statistics: dict[str, dict[str, Any]] = {}
         for transform in transforms:
-            self._add(transform, given)
+            for name in self._columns_of(transform, given):
+                is_fitted = isinstance(transform, Fitted)
+                self._steps[name].append(
+                    self._fit(transform, name, given) if is_fitted else _Step(transform, transform)
+                )
+        warn_of_idle_options("without a Categorify transform", categories=given.categories and not self.categories)
+        warn_of_idle_options("without Normalize or Bucketize", statistics=given.statistics and not self.statistics)
+        self._warn_of_other_transforms(given)
         # The columns with no rows, which show at once whether they can be read.
         self.empty = {name: self._checked(name) for name in names}
 
@@ -47,49 +66,117 @@ class Decoder:
         for block in range(len(self.source.bounds) - 1):
             yield self._transformed(name, self.source.read(block, [name])[name])
 
-    def _add(self, transform: ColumnTransform, given: Mapping[str, Sequence[Any]]) -> None:
+    def transforms_of(self, name: str) -> list[ColumnTransform]:
+        return [step.transform for step in self._steps[name]]
+
+    @property
+    def id_counts(self) -> dict[str, int]:
+        """For each column that a transform numbers."""
+        steps = ((name, step.applied) for name, own in self._steps.items() for step in own)
+        return {name: step.size for name, step in steps if isinstance(step, Numbering)}
+
+    def _columns_of(self, transform: ColumnTransform, given: Learned) -> list[str]:
+        kind = type(transform).__name__
         for name in set(transform.columns or ()) - set(self.names):
-            raise DataError(
-                f"{type(transform).__name__} names {name!r}, which is not read. {suggest(name, self.names)}"
+            raise DataError(f"{kind} names {name!r}, which is not read. {suggest(name, self.names)}")
+        if transform.columns:
+            return transform.columns
+        if isinstance(transform, Categorify) and given.categories:
+            # The training data's columns: here one of them may look like numbers.
+            return [name for name in self.names if name in given.categories and name not in self.categories]
+        if not (names := [name for name in self.names if transform.suits(self._no_rows(name).type)]):
+            warnings.warn(
+                f"{kind} suits no column of {self.source.place}, so it does nothing. Name some.", stacklevel=1
             )
-        names = transform.columns or [name for name in self.names if transform.suits(self._no_rows(name).type)]
-        if isinstance(transform, Categorify):
-            if transform.columns is None and given:
-                # The training data's columns: here one of them may look like numbers.
-                names = [name for name in self.names if name in given and name not in self.categories]
-            elif transform.columns is None:
-                for name in filter(self._numbers_hint, names):
-                    hint = self._numbers_hint(name)
-                    warnings.warn(f"Categorify takes {name!r} as text.{hint} Name it to confirm.", stacklevel=1)
-            found = {name: list(map(str, given[name])) if name in given else self._learn(name) for name in names}
-            self.categories |= found
-            transform = copy.copy(transform)
-            transform.categories = {name: pa.array(values, pa.large_string()) for name, values in found.items()}
-        for name in names:
-            self.steps[name].append(transform)
+        for name in filter(self._numbers_hint, names if isinstance(transform, Categorify) else ()):
+            hint = self._numbers_hint(name)
+            warnings.warn(f"Categorify takes {name!r} as text.{hint} Name it to confirm.", stacklevel=1)
+        return names
 
-    def _learn(self, name: str) -> list[str]:
-        def distinct() -> list[str]:
-            found: set[str] = set()
-            for values in map(leaf_values, self.scan(name)):
-                present = values.filter(pc.invert(values.is_null(nan_is_null=True)))
-                found.update(Categorify.comparable(pc.unique(present)).to_pylist())
-            return sorted(found)
+    def _fit(self, transform: Any, name: str, given: Learned) -> _Step:
+        fit = self._fit_categories if isinstance(transform, Categorify) else self._fit_statistics
+        return fit(transform, name, given)
 
-        if self.steps[name] or (key := self.source.cache_key(name)) is None:
-            return distinct()
-        folder = cached("categories", key, lambda new: new.file("values.json").write_text(json.dumps(distinct())))
-        return json.loads(folder.file("values.json").read())
+    def _fit_categories(self, transform: Categorify, name: str, given: Learned) -> _Step:
+        is_given = name in given.categories
+        learned = list(map(str, given.categories[name])) if is_given else self._learn(transform, name)
+        self.categories[name], step = learned, _Step(transform, transform.step(learned), learned)
+        if is_given:
+            self._warn_if_all_are_unseen(name, step)
+        elif transform.freq_threshold and not learned:
+            warnings.warn(
+                f"No category of {name!r} occurs {transform.freq_threshold} times. Lower freq_threshold.", stacklevel=1
+            )
+        return step
+
+    def _warn_if_all_are_unseen(self, name: str, step: _Step) -> None:
+        values = leaf_values(next(self.scan(name)))[:_VALUES_JUDGED].drop_null()
+        if (
+            len(values) >= _FEWEST_JUDGED
+            and step.learned
+            and step.applied.apply(name, values).unique().to_pylist() == [UNKNOWN_ID]
+        ):
+            warnings.warn(
+                f"{self.source.place}: none of the first {len(values)} values of {name!r}, such as "
+                f"{values[0].as_py()!r}, is among its categories, such as {step.learned[0]!r}. Check that the training "
+                "data spells them alike.",
+                stacklevel=1,
+            )
+
+    def _fit_statistics(self, transform: Fitted, name: str, given: Learned) -> _Step:
+        kind, own = type(transform).__name__, self.statistics.setdefault(name, {})
+        if kind in own:
+            raise DataError(f"Two {kind} transforms name {name!r}. Leave one out.")
+        own[kind] = None if given.statistics else self._learn(transform, name)
+        if earlier := [type(step.transform).__name__ for step in self._steps[name] if step.transform.changes_scale]:
+            own[f"{kind} after"] = earlier
+        try:
+            own[kind] = given.statistics[name][kind] if given.statistics else own[kind]
+            step = _Step(transform, transform.step(own[kind]), own[kind])
+        except (KeyError, TypeError, ValueError) as error:
+            raise DataError(
+                f"statistics has nothing that {kind} could use for {name!r}. Give those of training data that had the "
+                "same transforms."
+            ) from error
+        if isinstance(stated := getattr(transform, "buckets", None), list) and stated != list(own[kind]):
+            raise DataError(f"{name!r} has the boundaries {stated} here, but {own[kind]} in statistics. Give the same.")
+        return step
+
+    def _warn_of_other_transforms(self, given: Learned) -> None:
+        for name in self.names:
+            theirs, own = given.statistics.get(name), self.statistics.get(name, {})
+            if self.statistics and theirs and _chain(theirs) != _chain(own):
+                warnings.warn(
+                    f"The training data's {name!r} went through {_chain(theirs)}, and this goes through "
+                    f"{_chain(own)}. Give both the same transforms.",
+                    stacklevel=1,
+                )
+
+    def _learn(self, transform: Fitted, name: str) -> Any:
+        def learn() -> Any:
+            try:
+                return transform.learn(name, map(leaf_values, self.scan(name)), int(self.source.bounds[-1]))
+            except (NotTheRowsFaultError, MemoryError):
+                raise
+            except (DataError, pa.ArrowException) as error:
+                cause = f"{type(transform).__name__} cannot learn from column {name!r}: {error}"
+                raise DataError(f"{self.source.place}: {cause}{self._numbers_hint(name)}") from error
+
+        steps = [*self._steps[name], _Step(transform, transform)]
+        if (column := self.source.cache_key(name)) is None:
+            return learn()
+        key = [column, [(settings_of(step.transform), step.learned) for step in steps]]
+        folder = cached("fitted", key, lambda new: new.file("learned.json").write_text(json.dumps(learn())))
+        return json.loads(folder.file("learned.json").read())
 
     def _transformed(self, name: str, array: pa.Array | pa.ChunkedArray) -> pa.Array:
         array = plain_array(array)
-        for step in self.steps.get(name, ()):
+        for step in self._steps.get(name, ()):
             try:
-                array = step.apply(name, array)
+                array = step.applied.apply(name, array)
             except pa.ArrowException as error:
-                raise DataError(
-                    f"{type(step).__name__} cannot take column {name!r} of {array.type}: {error}"
-                ) from error
+                kind = type(step.transform).__name__
+                raise DataError(f"{kind} cannot take column {name!r} of {array.type}: {error}") from error
         return array
 
     def _no_rows(self, name: str) -> pa.Array:
@@ -101,7 +188,7 @@ class Decoder:
     def _checked(self, name: str) -> Column:
         try:
             column = to_column(name, self._no_rows(name), self._shape(name))
-            is_filled = any(isinstance(step, (FillNull, Categorify)) for step in self.steps[name])
+            is_filled = any(step.applied.fills_nulls for step in self._steps[name])
             takes_no_nulls = isinstance(column, np.ndarray) and column.dtype.kind != "f" and not is_filled
             if takes_no_nulls and self.source.has_nulls(name):
                 raise nulls_error(name)
@@ -112,3 +199,10 @@ class Decoder:
     def _numbers_hint(self, name: str) -> str:
         odd = (self.source.schema.field(name).metadata or {}).get(b"odd", b"").decode()
         return odd and f" It looks like numbers, but {odd}."
+
+
+def _chain(statistics: Mapping[str, Any]) -> str:
+    """The transforms that one column's statistics tell of."""
+    kinds = [kind for kind in statistics if not kind.endswith(" after")]
+    longest = max(([*statistics.get(f"{kind} after", ()), kind] for kind in kinds), key=len, default=[])
+    return listing(dict.fromkeys([*longest, *kinds]))

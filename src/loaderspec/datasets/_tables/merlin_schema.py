@@ -2,11 +2,12 @@
 
 import codecs
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError
-from loaderspec._storage import Folder, read_json, read_pieces
+from loaderspec._storage import File, Folder, read_json, read_pieces
 
 _TOKEN = re.compile(r"""#[^\n]*|("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[{}]|[^\s{}:,;"'#\[\]]+)""")
 _DEEPEST_NESTING = 32
@@ -19,13 +20,26 @@ class Described(NamedTuple):
     cardinality: int | None
 
 
-def read_schema(folder: Folder) -> dict[str, Described] | None:
-    places = [
-        parent.file(name) for name in (".merlin/schema.json", "schema.pbtxt") for parent in (folder, folder.parent)
-    ]
-    file = next((place for place in places if place.exists()), None)
-    if file is None:
-        return None
+def find_schema(folder: Folder, root: Folder, columns: Collection[str]) -> dict[str, Described]:
+    """Merlin also looks in the parent folder. If that is above `root`, the user's path, it may be other data's."""
+    for name in ".merlin/schema.json", "schema.pbtxt":
+        for holder in folder, folder.parent:
+            if not (file := holder.file(name)).exists():
+                continue
+            described = _read_schema(file)
+            if holder.parts_below(root) is not None:
+                return described
+            if all(name in columns or "target" in found.tags for name, found in described.items()):
+                warnings.warn(
+                    f"{file}, which is above the given path, sets the columns, labels and shapes of {root}. To "
+                    "confirm, copy it there.",
+                    stacklevel=1,
+                )
+                return described
+    return {}
+
+
+def _read_schema(file: File) -> dict[str, Described]:
     try:
         if file.suffix == ".json":
             features = read_json(file)["feature"]

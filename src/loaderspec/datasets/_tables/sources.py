@@ -2,15 +2,25 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
 
-from loaderspec._errors import DataError, listing
-from loaderspec._formats import DELIMITED_SUFFIXES, PARQUET_SUFFIXES, ParquetShard, Shards, as_parquet, is_list, is_text
+from loaderspec._errors import DataError, listing, warn_of_idle_options
+from loaderspec._formats import (
+    DELIMITED_SUFFIXES,
+    PARQUET_SUFFIXES,
+    ParquetShard,
+    Shards,
+    TextOptions,
+    as_parquet,
+    common_type,
+    essence,
+)
 from loaderspec._storage import (
     File,
     Folder,
@@ -20,10 +30,11 @@ from loaderspec._storage import (
     fingerprint_files,
     name_files,
     natural,
+    root_of,
     with_compression,
 )
-from loaderspec.datasets._tables.merlin_schema import Described, read_schema
-from loaderspec.specs._contract import digest
+from loaderspec.datasets._tables.merlin_schema import Described, find_schema
+from loaderspec.specs._contract import digest, spread
 from loaderspec.specs._order import part_of
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -54,30 +65,36 @@ class TableSource(Protocol):
 
 
 def open_source(
-    path: Any, hints: Sequence[str], text: Sequence[str], decimal: str | None, encoding: str
+    path: Any, hints: Sequence[str], text: Sequence[str], decimal: str | None, reading: TextOptions
 ) -> TableSource:
+    for_text = {"decimal": decimal, "header": reading.header is not None, "max_ragged_rows": reading.max_ragged_rows}
     if not isinstance(path, (str, os.PathLike, list, tuple)):
+        warn_of_idle_options("to a table in memory", **for_text)
         return MemoryTable(path)
     files = find_files(path, PARQUET_SUFFIXES, with_compression(*DELIMITED_SUFFIXES), recursive=True, key=natural)
     is_delimited = [file.suffix in (*DELIMITED_SUFFIXES, ".txt") for file in files]
     if len(set(is_delimited)) > 1:
         raise DataError(f"{name_files(files)} mixes Parquet and text files. Read them as a concat of two specs.")
-    first = entries_of(path)[0]
-    named = Folder(first).absolute()
-    folder = named if named.exists() else files[0].parent
-    # Below the folder that was named; for a glob or a list, wherever the path has them.
-    root = named if named.exists() and all(file.parts_below(named) for file in files) else None
-    partitions = {} if File(first).exists() and len(files) == 1 else _partitions(files, root)
+    named, root = Folder(entries_of(path)[0]).absolute(), root_of(path)
     if not is_delimited[0]:
-        return ParquetTable(files, files, folder, partitions)
-    if partitions:
-        raise DataError(f"{folder} is partitioned by {listing(partitions)}, which needs Parquet files. Convert it.")
-    return ParquetTable([as_parquet(files, hints, text, decimal, encoding)], files, folder, {})
+        warn_of_idle_options("to Parquet files", **for_text)
+        table = ParquetTable(files, files, _partitions(files, root, hints))
+    elif partitions := _partitions(files, root, ()):
+        raise DataError(f"{root} is partitioned by {listing(partitions)}, which needs Parquet files. Convert it.")
+    else:
+        table = ParquetTable([as_parquet(files, hints, text, decimal, reading)], files, {})
+    table.described = find_schema(named if named.exists() else files[0].parent, root, table.schema.names)
+    return table
 
 
-def _partitions(files: Sequence[File], root: Folder | None) -> dict[str, pa.Array]:
-    """Hive's `key=value` folders: each key's value for every file."""
-    found = [dict(part.split("=", 1) for part in file.parent.parts_below(root) or () if "=" in part) for file in files]
+def _partitions(files: Sequence[File], root: Folder, named: Collection[str]) -> dict[str, pa.Array]:
+    """Hive's `key=value` folders: each key's value for every file. Those above `root` count only if they are named."""
+
+    def keys_in(parts: Sequence[str] | None) -> dict[str, str]:
+        return dict(part.split("=", 1) for part in parts or () if "=" in part)
+
+    above = {key: value for key, value in keys_in(root.parts_below(None)).items() if key in named}
+    found = [above | keys_in(file.parent.parts_below(root)) for file in files]
     columns = {}
     for key in dict.fromkeys(key for keys in found for key in keys):
         if missing := [file for file, keys in zip(files, found) if key not in keys]:
@@ -89,50 +106,55 @@ def _partitions(files: Sequence[File], root: Folder | None) -> dict[str, pa.Arra
     return columns
 
 
-def _essence(kind: pa.DataType) -> str:
-    """A type, less what differs between writers of the same data."""
-    if pa.types.is_dictionary(kind):
-        return _essence(kind.value_type)
-    if is_list(kind):
-        return f"list<{_essence(kind.value_type)}>{getattr(kind, 'list_size', '')}"
-    return "string" if is_text(kind) else str(kind)
-
-
 class ParquetTable:
     """Parquet `files`, which are the user's own `originals` or were converted from them."""
 
-    def __init__(
-        self, files: list[File], originals: list[File], folder: Folder, partitions: dict[str, pa.Array]
-    ) -> None:
+    def __init__(self, files: list[File], originals: list[File], partitions: dict[str, pa.Array]) -> None:
         self.originals, self.place = originals, name_files(originals)
-        self.described = read_schema(folder) or {}
+        self.described: dict[str, Described] = {}
         self.shards = Shards([ParquetShard(file) for file in files])
         self.bounds = self.shards.block_bounds()
-        stored = self.shards.parts[0].schema
-        self.partitions = {key: values for key, values in partitions.items() if key not in stored.names}
-        self.schema = pa.schema([*stored, *((key, values.type) for key, values in self.partitions.items())])
+        first = self.shards.parts[0]
+        # The first shard, and those with another schema.
+        self._unlike = [first, *(shard for shard in self.shards.parts if not shard.schema.equals(first.schema))]
+        self.partitions = {key: values for key, values in partitions.items() if key not in first.types}
+        keys = [pa.field(key, values.type) for key, values in self.partitions.items()]
+        self.schema = pa.schema([*map(self._widened, first.schema), *keys])
+
+    def _widened(self, field: pa.Field) -> pa.Field:
+        # A column that the files disagree on is an error only if it is read.
+        with suppress(DataError):
+            return field.with_type(common_type(self._unlike, field.name))
+        return field
 
     def check(self, columns: Sequence[str], chosen: bool) -> None:
-        first, *others = self.shards.parts
-        expected = {field.name: _essence(field.type) for field in first.schema}
-        for shard in others:
-            found = {field.name: _essence(field.type) for field in shard.schema}
-            for name in columns if chosen else {**expected, **found}:
-                if expected.get(name) != found.get(name) and not name.startswith("__index_level_"):
-                    raise DataError(
-                        f"Schemas disagree on column {name!r}: {expected.get(name, 'absent')} in {first.file}, but "
-                        f"{found.get(name, 'absent')} in {shard.file}. Rewrite one, or leave it out of columns."
-                    )
+        for name in dict.fromkeys(name for shard in self._unlike for name in shard.types):
+            if (name in columns or not chosen) and not name.startswith("__index_level_"):
+                common_type(self._unlike, name)
 
     def has_nulls(self, name: str) -> bool:
-        return self.shards.parts[0].has_nulls(name)
+        return any(shard.has_nulls(name) for shard in [*spread(self.shards.parts), *self._unlike[1:]])
 
     def read(self, block: int, columns: Sequence[str]) -> dict[str, pa.Array | pa.ChunkedArray]:
         first, stop = self.bounds[block : block + 2].tolist()
         shard, row = self.shards.find(first)
         table = shard.take_block(row, [name for name in columns if name not in self.partitions])
         own = {key: values[part_of(self.shards.bounds, first)] for key, values in self.partitions.items()}
-        return {name: pa.repeat(own[name], stop - first) if name in own else table[name] for name in columns}
+        return {
+            name: pa.repeat(own[name], stop - first) if name in own else self._as_common(table[name], name, shard)
+            for name in columns
+        }
+
+    def _as_common(self, column: pa.ChunkedArray, name: str, shard: ParquetShard) -> pa.ChunkedArray:
+        if len(self._unlike) == 1 or essence(column.type) == (kind := essence(self.schema.field(name).type)):
+            return column
+        try:
+            return column.cast(kind)
+        except pa.ArrowException as error:
+            raise DataError(
+                f"{shard.file}: column {name!r} is {column.type}, and cannot become the {kind} that other files need "
+                f"({error}). Write all with one type."
+            ) from error
 
     def locate(self, row: int) -> str:
         return self.shards.locate(row) if self.shards.files == self.originals else f"{self.place}, data row {row}"

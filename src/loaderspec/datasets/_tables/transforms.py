@@ -1,6 +1,5 @@
 """Transforms for tables. Column transforms run on Arrow as a row group is decoded; the others on each batch."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,11 +9,8 @@ import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, check_count, suggest
 from loaderspec._formats import is_list, is_number, is_text, list_offsets
-from loaderspec._storage import File
-from loaderspec.datasets._tables.columns import Column, plain_array, take
+from loaderspec.datasets._tables.columns import Column, plain_array
 from loaderspec.specs._batch import Ragged
-
-NULL_ID, UNKNOWN_ID, FIRST_ID = 1, 2, 3
 
 
 def leaf_type(kind: pa.DataType) -> pa.DataType:
@@ -26,10 +22,10 @@ def leaf_values(array: pa.Array) -> pa.Array:
     return leaf_values(array.flatten()) if is_list(array.type) else array
 
 
-def _on_leaves(array: pa.Array, function: Callable[[pa.Array], pa.Array]) -> pa.Array:
+def on_leaves(array: pa.Array, function: Callable[[pa.Array], pa.Array]) -> pa.Array:
     if not is_list(array.type):
         return function(array)
-    values, nulls = _on_leaves(plain_array(array.values), function), array.is_null() if array.null_count else None
+    values, nulls = on_leaves(plain_array(array.values), function), array.is_null() if array.null_count else None
     if pa.types.is_fixed_size_list(array.type):
         size = array.type.list_size
         return pa.FixedSizeListArray.from_arrays(values.slice(array.offset * size, len(array) * size), size, mask=nulls)
@@ -38,7 +34,19 @@ def _on_leaves(array: pa.Array, function: Callable[[pa.Array], pa.Array]) -> pa.
 
 class Transform:
     def __init__(self, columns: str | Sequence[str] | None) -> None:
-        self.columns = [columns] if isinstance(columns, str) else None if columns is None else list(columns)
+        self.columns = None if columns is None else column_names(columns)
+
+
+def column_names(given: Any) -> list[str]:
+    """One name or several. A number is the name of a column that has no header."""
+    return [str(name) for name in ([given] if isinstance(given, (str, int)) else given)]
+
+
+def required(transform: Transform, columns: str | Sequence[str]) -> list[str]:
+    """For a transform that would spoil labels and ids if it took every column."""
+    if columns is None or not (names := column_names(columns)):
+        raise DataError(f"{type(transform).__name__} has no columns. Name those that it should take.")
+    return names
 
 
 def settings_of(transform: object) -> object:
@@ -46,12 +54,19 @@ def settings_of(transform: object) -> object:
     if not isinstance(transform, Transform):
         return transform
     settings = {
-        name: str(value) if isinstance(value, pa.DataType) else value for name, value in vars(transform).items()
+        name: str(value) if isinstance(value, pa.DataType) else value
+        for name, value in vars(transform).items()
+        if not name.startswith("_")
     }
     return [type(transform).__name__, settings]
 
 
 class ColumnTransform(Transform):
+    # Whether its results never hold a null.
+    fills_nulls = False
+    # Whether what is learned after it is of no use without it.
+    changes_scale = False
+
     def suits(self, kind: pa.DataType) -> bool:
         """Whether it applies to a column of this type when it names none."""
         return True
@@ -62,6 +77,8 @@ class ColumnTransform(Transform):
 
 class FillNull(ColumnTransform):
     """Replaces nulls and NaN by `value`, and a null list by an empty one. By default, wherever `value` fits."""
+
+    fills_nulls = True
 
     def __init__(self, value: float | bool | str, columns: str | Sequence[str] | None = None) -> None:
         super().__init__(columns)
@@ -84,34 +101,37 @@ class FillNull(ColumnTransform):
             if not is_list(lists.type):
                 return fill(lists)
             if not lists.null_count and pa.types.is_fixed_size_list(lists.type):
-                return _on_leaves(lists, fill)
+                return on_leaves(lists, fill)
             offsets = np.cumsum(np.append(0, pc.list_value_length(lists).fill_null(0).to_numpy()), dtype=np.int64)
             return pa.LargeListArray.from_arrays(pa.array(offsets), without_null_lists(plain_array(lists.flatten())))
 
         return without_null_lists(array)
 
 
-class Categorify(ColumnTransform):
-    """Numbers categories in sorted order from 3. 0 is for padding, 1 null and 2 unseen. By default, all text."""
+def as_floats(name: str, values: pa.Array) -> np.ndarray:
+    """With NaN for nulls."""
+    if not (is_number(values.type) or pa.types.is_decimal(values.type) or pa.types.is_null(values.type)):
+        raise DataError(
+            f"Column {name!r} holds {values.type}, not numbers. "
+            "Mend any cell that is not a number, or if all are, add a Cast first."
+        )
+    return values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
-    def __init__(self, columns: str | Sequence[str] | None = None) -> None:
-        super().__init__(columns)
-        self.categories: dict[str, Any] = {}
 
-    def suits(self, kind: pa.DataType) -> bool:
-        return is_text(leaf_type(kind)) or pa.types.is_binary(leaf_type(kind))
+class Log1p(ColumnTransform):
+    """log(1 + x) as float32, for counts and prices. A negative number gives -log(1 - x), and a null NaN."""
+
+    changes_scale = True
+
+    def __init__(self, columns: str | Sequence[str]) -> None:
+        super().__init__(required(self, columns))
 
     def apply(self, name: str, array: pa.Array) -> pa.Array:
-        def number(values: pa.Array) -> pa.Array:
-            ids = pc.add(pc.index_in(self.comparable(values), self.categories[name]).cast(pa.int64()), FIRST_ID)
-            return pc.if_else(values.is_null(nan_is_null=True), NULL_ID, ids.fill_null(UNKNOWN_ID))
+        def logarithm(values: pa.Array) -> pa.Array:
+            numbers = as_floats(name, values)
+            return pa.array(np.copysign(np.log1p(np.abs(numbers)), numbers).astype(np.float32))
 
-        return _on_leaves(array, number)
-
-    @staticmethod
-    def comparable(values: pa.Array) -> pa.Array:
-        """As text, so that a saved map is JSON and fits a file in which the column has another width."""
-        return values.cast(pa.large_string())
+        return on_leaves(array, logarithm)
 
 
 class Cast(ColumnTransform):
@@ -128,7 +148,7 @@ class Cast(ColumnTransform):
                 self.dtype
             )
 
-        return _on_leaves(array, cast)
+        return on_leaves(array, cast)
 
 
 class Flatten(ColumnTransform):
@@ -152,7 +172,7 @@ class BatchTransform(Transform):
         raise NotImplementedError
 
 
-def _named(features: dict[str, Column], name: str) -> Column:
+def feature_named(features: dict[str, Column], name: str) -> Column:
     if name not in features:
         raise DataError(f"A transform names {name!r}, which is not a feature. {suggest(name, features)}")
     return features[name]
@@ -167,7 +187,7 @@ class Padding(BatchTransform):
 
     def apply(self, features: dict[str, Column]) -> dict[str, Column]:
         for name in self.columns or [name for name, column in features.items() if isinstance(column, Ragged)]:
-            column = _named(features, name)
+            column = feature_named(features, name)
             if not isinstance(column, Ragged):
                 raise DataError(f"Padding names {name!r}, which is not a list of varying length. Leave it out.")
             if column.values.dtype.kind != "f" and np.array(self.value).astype(column.values.dtype) != self.value:
@@ -179,74 +199,3 @@ class Padding(BatchTransform):
             dense[used] = column.values[(column.offsets[:-1, None] + np.arange(self.size))[used]]
             features[name] = dense
         return features
-
-
-class EmbeddingOperator(BatchTransform):
-    """Adds the feature `embedding_name`: the row of `embeddings` for each id in `lookup_key`.
-
-    Args:
-        embeddings, id_lookup_table: Arrays or `.npy` files: the table, and the id of each of its rows. Without the
-            second, ids are row numbers.
-        unknown_value: A number or a vector, for -1 and for ids that are not in `id_lookup_table`.
-    """
-
-    def __init__(
-        self,
-        embeddings: Any,
-        lookup_key: str = "id",
-        embedding_name: str = "embeddings",
-        id_lookup_table: Any = None,
-        mmap: bool = False,
-        unknown_value: Any = 0,
-    ) -> None:
-        super().__init__(lookup_key)
-        self.key, self.name, self.unknown = lookup_key, embedding_name, unknown_value
-        self.table, self.ids = _array(embeddings, mmap), None
-        if self.table.ndim != 2 or not len(self.table):
-            raise DataError(f"embeddings must have the shape [ids, width], not {self.table.shape}.")
-        if id_lookup_table is not None:
-            ids = _array(id_lookup_table, False).ravel()
-            if len(ids) != len(self.table):
-                raise _LengthError(f"id_lookup_table has {len(ids)} ids, but embeddings has {len(self.table)} rows.")
-            self.ids, self.rows = np.unique(ids, return_index=True)
-            if len(self.ids) != len(ids) or ids.dtype.kind not in "iu":
-                raise DataError("id_lookup_table must hold distinct integers.")
-
-    def apply(self, features: dict[str, Column]) -> dict[str, Column]:
-        column = _named(features, self.key)
-        ids = column.values if isinstance(column, Ragged) else column
-        if ids.dtype.kind not in "iu":
-            raise DataError(f"Column {self.key!r} holds {ids.dtype}, not ids. Add a Cast transform for it.")
-        if self.ids is None:
-            rows, known = ids.astype(np.int64), ids != -1
-            if len(beyond := ids[known & ((rows < 0) | (rows >= len(self.table)))]):
-                raise DataError(f"Id {beyond[0]} in {self.key!r} is not a row of the embeddings. Give id_lookup_table.")
-        else:
-            # In the table's own type: NumPy would compare signed with unsigned 64-bit ids as floats.
-            alike = ids.astype(self.ids.dtype)
-            places = self.ids.searchsorted(alike).clip(max=len(self.ids) - 1)
-            rows, known = (
-                self.rows[places],
-                (self.ids[places] == alike) & (alike.astype(ids.dtype) == ids) & ((alike < 0) == (ids < 0)),
-            )
-        vectors = np.asarray(take(self.table, np.where(known, rows, 0)))
-        vectors[~known] = self.unknown
-        return {
-            **features,
-            self.name: Ragged(vectors, column.offsets.copy()) if isinstance(column, Ragged) else vectors,
-        }
-
-
-class _LengthError(DataError, AssertionError):
-    """Merlin raises an AssertionError here."""
-
-
-def _array(source: Any, mmap: bool) -> np.ndarray:
-    if isinstance(source, np.ndarray):
-        return source
-    if not isinstance(source, (str, os.PathLike)):
-        raise DataError(f"Expected a NumPy array or a .npy file's path, not {type(source).__name__}.")
-    try:
-        return np.load(File(source).local_path(), mmap_mode="r" if mmap else None, allow_pickle=False)
-    except (OSError, ValueError, EOFError) as error:
-        raise DataError(f"{source} cannot be read as a .npy array: {error}. Check the file.") from error

@@ -35,7 +35,7 @@ def listed_files(path: Paths) -> dict[File, int | None]:
             file = next((choice for choice in choices if choice.exists()), None)
             if file is None or file in files:
                 raise DataError(f"{meta}, line {number}: {match[1]} is missing or listed twice. Correct the line.")
-            files[file] = int(match[2])
+            files[file.pinned()] = int(match[2])
     if not files:
         raise DataError(f"{path} lists no files. Check its meta.dat.")
     return files

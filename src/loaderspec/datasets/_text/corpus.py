@@ -9,9 +9,10 @@ import numpy as np
 from tqdm import tqdm
 
 from loaderspec._errors import DataError, suggest
-from loaderspec._formats import JSON_SUFFIXES
+from loaderspec._formats import JSON_SUFFIXES, PARQUET_SUFFIXES
 from loaderspec._storage import File, Folder, cached, parse_json, read_lines, read_pieces, with_compression
 from loaderspec.datasets._text.tokenizers import load_tokenizer
+from loaderspec.datasets._text.unknown import sample_of, warn_of_unknown_tokens
 
 CORPUS_VERSION = 1
 TEXT_SUFFIXES = with_compression(".txt", ".md", *JSON_SUFFIXES)
@@ -34,7 +35,7 @@ class CorpusSize(NamedTuple):
 
 class _Bytes:
     # NUL does not occur in text, so it can end documents while the ids still fit in one byte.
-    name, vocab_size, eos_id = "bytes", 256, 0
+    name, vocab_size, eos_id, unknown_id = "bytes", 256, 0, None
 
     def encode(self, texts: list[str]) -> list[Any]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
@@ -48,6 +49,8 @@ class _Pretrained:
         self.eos_id = next((end for end in ends if end is not None), -1)
         if not 0 <= self.eos_id < self.vocab_size:
             raise DataError(f"Documents need an end token of {name}. Give --eos-id, below {self.vocab_size}.")
+        # GPT-2 gives both roles to one token.
+        self.unknown_id = None if self.tokenizer.unk_token_id == self.eos_id else self.tokenizer.unk_token_id
 
     def encode(self, texts: list[str]) -> list[Any]:
         return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
@@ -58,6 +61,8 @@ def read_documents(files: Sequence[File], text_key: str, encoding: str) -> Itera
     total = sum(file.size for file in files)
     with tqdm(total=total, unit="B", unit_scale=True, desc="Packing") as bar:
         for file in files:
+            if file.suffix in PARQUET_SUFFIXES:
+                raise DataError(f"{file} is Parquet, which pack does not read. Save its text as JSON Lines.")
             if file.suffix in JSON_SUFFIXES:
                 yield from _json_documents(file, read_lines(file, encoding, bar.update), text_key)
             else:
@@ -134,6 +139,8 @@ def write_corpus(
             data = file.create_dataset("data", (tokens,), dtype, track_times=False)
             for start in range(0, tokens, _COPIED_TOKENS):
                 data[start : start + _COPIED_TOKENS] = np.frombuffer(spool.read(_COPIED_TOKENS * dtype.itemsize), dtype)
+            remedy = "Use a --tokenizer for this text's language"
+            warn_of_unknown_tokens(str(output), sample_of(data), encoder.unknown_id, remedy)
             file.attrs.update(
                 loaderspec_corpus_version=CORPUS_VERSION,
                 tokenizer=encoder.name,
@@ -158,4 +165,4 @@ def pydoc_corpus() -> File:
     def build(folder: Folder) -> None:
         write_corpus(map(Text, texts), folder.file("pydoc.h5"))
 
-    return cached("pydoc", [CORPUS_VERSION, texts], build).file("pydoc.h5")
+    return cached("pydoc", [CORPUS_VERSION, texts], build).file("pydoc.h5").pinned()

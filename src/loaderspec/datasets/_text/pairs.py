@@ -1,5 +1,7 @@
 """Sentence pairs: reading them, tokenising them once, and batching them."""
 
+import os
+import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -12,10 +14,11 @@ import pyarrow.compute
 import torch
 
 from loaderspec._errors import DataError, check_count
-from loaderspec._formats import BLOCK_ROWS, TABLE_SUFFIXES, ColumnKey, RecordReader
-from loaderspec._storage import File, Paths, find_files, find_split_files, natural, with_compression
+from loaderspec._formats import BLOCK_ROWS, TABLE_SUFFIXES, ColumnKey, RecordReader, TextOptions
+from loaderspec._storage import File, Paths, find_files, find_split_files, natural, own_words, with_compression
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text.dataset import TextDataset
+from loaderspec.datasets._text.unknown import sample_of, warn_of_unknown_tokens
 from loaderspec.datasets._vocabularies import SentencePieceVocab, SimpleVocab, Vocabulary, add_counts
 from loaderspec.specs._batch import Batch, Group, Ragged, Sample, ragged_places
 from loaderspec.specs._contract import Traits, digest
@@ -27,14 +30,18 @@ _BLOCKS_AT_ONCE = 6
 class PairSource:
     """Two columns of tables, or two lists of parallel files."""
 
-    def __init__(self, path: Paths, tgt_path: Paths | None, columns: Sequence[ColumnKey], encoding: str) -> None:
-        self.columns, self.encoding, self.parallel = list(columns), encoding, tgt_path is not None
+    def __init__(self, path: Paths, tgt_path: Paths | None, columns: Sequence[ColumnKey], reading: TextOptions) -> None:
+        self.columns, self.reading, self.parallel = list(columns), reading, tgt_path is not None
         if tgt_path is None:
             self.files = find_split_files(path, TABLE_SUFFIXES)
             return
         sources, targets = (find_files(side, with_compression(".txt"), key=natural) for side in (path, tgt_path))
         if len(sources) != len(targets):
             raise DataError(f"path names {len(sources)} files and tgt_path {len(targets)}. Give one for each.")
+        if shared := set(sources) & set(targets):
+            warnings.warn(f"{min(map(str, shared))} is named as both sides, so its pairs are copies.", stacklevel=1)
+        if isinstance(path, (str, os.PathLike)) and isinstance(tgt_path, (str, os.PathLike)):
+            _warn_of_unlike_names(sources, targets)
         self.files = sources + targets
 
     def blocks(self, reader: RecordReader) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
@@ -63,6 +70,19 @@ class PairSource:
                         "misaligned. Find the missing or split line."
                     )
                 yield [pair[0] or "" for pair in block], [pair[1] or "" for pair in block]
+
+
+def _warn_of_unlike_names(sources: list[File], targets: list[File]) -> None:
+    """The files of two folders or globs are paired by the order of their names."""
+    words = (own_words(map(str, side)).values() for side in (sources, targets))
+    for source, target, first, second in zip(sources, targets, *words):
+        if first != second:
+            warnings.warn(
+                f"{source} is paired with {target}, whose name does not match. Give path and tgt_path as lists, in the "
+                "same order.",
+                stacklevel=1,
+            )
+            return
 
 
 class _Words:
@@ -102,7 +122,7 @@ def _tokenised(source: PairSource, models: Sequence[Any]) -> Store:
         facts["words"] = [[list(side.ids), side.counts[: len(side.ids)].tolist()] for side in words]
 
     protos = [None if model is None else digest(model.serialized_model_proto()) for model in models]
-    return Store(source.files, ["pairs", source.parallel, source.columns, protos], fill, source.encoding)
+    return Store(source.files, ["pairs", source.parallel, source.columns, protos], fill, source.reading)
 
 
 class Pairs(TextDataset):
@@ -132,12 +152,22 @@ class Pairs(TextDataset):
             self.vocabularies.append(vocab)
             # A literal "<pad>" in the text is a word like any unknown one, not padding.
             ids = np.array([] if model is not None else vocab.tokens_to_indices(words), np.int64)
-            self.tables.append(None if model is not None else np.where(ids < 4, vocab.unk_idx, ids))
+            self.tables.append(
+                None if model is not None else np.where(np.isin(ids, vocab.special_ids), vocab.unk_idx, ids)
+            )
         self.src_vocab, self.tgt_vocab = self.vocabularies
         groups = [Group(((str(side), vocab.pad_idx),)) for side, vocab in enumerate(self.vocabularies)]
         super().__init__(groups, bucket, max_tokens)
         cut = np.maximum(*(side.lengths for side in self.sides)) + 2 > self.max_seq_len
         self.store.report({f"pairs were truncated to {self.max_seq_len} tokens": int(cut.sum())})
+        self._warn_of_unknown_tokens()
+
+    def _warn_of_unknown_tokens(self) -> None:
+        for name, side, table, vocab in zip(("src", "tgt"), self.sides, self.tables, self.vocabularies):
+            sample, remedy = sample_of(side.values), f"Give a SentencePiece model of its language as {name}_vocab"
+            if table is not None:
+                sample, remedy = table[sample], f"Words are split at spaces, and rare ones dropped. {remedy}"
+            warn_of_unknown_tokens(f"{self.store.place}, {name} side", sample, vocab.unk_idx, remedy)
 
     @property
     def sides(self) -> tuple[Ragged, Ragged]:

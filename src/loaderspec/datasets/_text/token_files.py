@@ -1,5 +1,7 @@
 """Opening token files (HDF5, .npy, .bin) and the facts stored beside them."""
 
+import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +14,12 @@ from loaderspec._storage import File, read_json
 # llm.c's shards open with 256 int32s: one of these numbers, a version and the token count.
 _LLM_C_DTYPES = {20240520: "<u2", 20240801: "<u4"}
 _LLM_C_HEADER = 1024
+_OTHER_FORMATS = {
+    b"PK\x03\x04\x00\x00\x08\x08": ("a file of torch.save", "Load it, and save the tokens with np.save"),
+    b"\x93NUMPY": ("a NumPy array", "Rename it to end in .npy"),
+    b"\x89HDF\r\n": ("an HDF5 file", "Rename it to end in .h5"),
+    b"version https://git-lfs": ("a Git LFS pointer", "Run `git lfs pull`"),
+}
 
 
 def open_tokens(file: File, reader: Hdf5Reader, dtype: str | None, facts: dict[str, Any]) -> StoredArray:
@@ -39,7 +47,16 @@ def open_tokens(file: File, reader: Hdf5Reader, dtype: str | None, facts: dict[s
             f"{file} holds {array.dtype} of shape {array.shape}. Tokens are integers, either flat or shaped "
             "[examples, features, length]. For other HDF5 arrays, use the hdf5 dataset."
         )
+    if array.dtype.kind == "i" and array.dtype.itemsize <= 2 and len(array.shape) == 1:
+        _warn_of_overflow(file, array)
     return array
+
+
+def _warn_of_overflow(file: File, array: StoredArray) -> None:
+    if (least := array.span(0, min(array.shape[0], 1 << 14)).min(initial=0)) < 0:
+        warnings.warn(
+            f"{file} has the id {least}: its ids may not fit {array.dtype}. Save them unsigned.", stacklevel=1
+        )
 
 
 def _agree(facts: dict[str, Any], file: File, **found: Any) -> None:
@@ -55,12 +72,11 @@ def _open_bin(file: File, dtype: str | None) -> MappedArray:
     words = np.frombuffer(head[: len(head) // 4 * 4], "<u4")
     if len(head) >= _LLM_C_HEADER and int(words[0]) in _LLM_C_DTYPES:
         return _whole(MappedArray(file, (int(words[2]),), np.dtype(_LLM_C_DTYPES[int(words[0])]), _LLM_C_HEADER))
-    if dtype is None and len(words) >= 16 and np.mean(words < 1 << 16) > 0.5 and 0 < words.max() < 1 << 20:
-        raise DataError(f"{file} looks like 32-bit tokens: most upper halves are 0. Set dtype to uint32 or uint16.")
     try:
         stored = np.dtype(dtype or "<u2")
     except TypeError:
         raise DataError(f"dtype {dtype!r} is not known. Use uint8, uint16, uint32, int32 or int64.") from None
+    _check_they_are_tokens(file, head, None if dtype is None else stored.itemsize)
     if size % stored.itemsize:
         raise DataError(
             f"{file} has {size} bytes, which is no whole number of {stored}. It is truncated, or set dtype."
@@ -68,9 +84,31 @@ def _open_bin(file: File, dtype: str | None) -> MappedArray:
     return MappedArray(file, (size // stored.itemsize,), stored, 0)
 
 
+def _check_they_are_tokens(file: File, head: bytes, width: int | None) -> None:
+    """A .bin file does not say what it holds. `width` is that of a token, if the user has given one."""
+    for start, (kind, remedy) in _OTHER_FORMATS.items():
+        if head.startswith(start):
+            raise DataError(f"{file} is {kind}, not bare tokens. {remedy}.")
+    words = np.frombuffer(head[: len(head) // 4 * 4], "<u4")
+    if len(words) < 16:
+        return
+    if words.any() and not words[1::2].any() and words.max() < 1 << 20 and (width or 0) < 8:
+        doubt = f"{file} looks like 64-bit tokens: all upper halves are 0. Set dtype to int64."
+        if width is None:
+            raise DataError(doubt)
+        warnings.warn(doubt, stacklevel=1)
+    elif width is None and np.mean(words < 1 << 16) > 0.5 and 0 < words.max() < 1 << 20:
+        raise DataError(f"{file} looks like 32-bit tokens: most upper halves are 0. Set dtype to uint32 or uint16.")
+    elif width is None and re.fullmatch(rb"[\t\n\r -~]+", head):
+        warnings.warn(f"{file} looks like text. Run `loaderspec pack` on it, or set dtype to confirm.", stacklevel=1)
+
+
 def _open_npy(file: File) -> MappedArray:
     try:
-        mapped = np.lib.format.open_memmap(file.local_path(), "r")
+        with file.reading():
+            mapped = np.lib.format.open_memmap(file.local_path(), "r")
+    except DataError:
+        raise
     except (ValueError, EOFError) as error:
         raise DataError(f"{file} is truncated or is not a .npy array of numbers ({error}). Save it again.") from error
     if not mapped.flags.c_contiguous or not mapped.shape:

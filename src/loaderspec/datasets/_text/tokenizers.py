@@ -3,11 +3,15 @@
 import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from loaderspec._errors import DataError, import_extra
 from loaderspec._storage import File, Location, find_files, read_lines
+from loaderspec.datasets._text.unknown import sample_of, warn_of_unknown_tokens
 from loaderspec.specs._batch import Ragged
 from loaderspec.specs._contract import digest
 
@@ -78,6 +82,11 @@ class Encoder:
         if found is None:
             raise DataError(f"{self.name} has no {role} token ({spellings[0]}). Add one, or use another vocabulary.")
         return found
+
+    def warn_of_unknown_tokens(self, place: str, ids: np.ndarray) -> None:
+        with suppress(DataError):
+            remedy = f"Use a tokenizer for this text's language, in place of {self.name}"
+            warn_of_unknown_tokens(place, sample_of(ids), self.special("unk", "[UNK]", "<unk>"), remedy)
 
     def backend(self, max_length: int | None = None) -> Any:
         """A `tokenizers.Tokenizer` of our own, which pads nothing."""

@@ -2,7 +2,8 @@
 
 from loaderspec.datasets._vision.augment import CropAndFlip, Normalize, ResizeAndCrop
 from loaderspec.datasets._vision.dataset import ArrayImages, Images, MemoryImages, Treatment
-from loaderspec.datasets._vision.index import index_images
+from loaderspec.datasets._vision.decoding import decode
+from loaderspec.datasets._vision.index import class_names, index_images
 from loaderspec.datasets._vision.views import editable
 
 __all__ = [
@@ -13,6 +14,8 @@ __all__ = [
     "Normalize",
     "ResizeAndCrop",
     "Treatment",
+    "class_names",
+    "decode",
     "editable",
     "index_images",
 ]

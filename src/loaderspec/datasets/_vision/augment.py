@@ -1,6 +1,7 @@
 """Crops, flips and normalising, for a whole batch at once and keyed by row."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,6 +94,14 @@ class Normalize:
 
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+
+    def __post_init__(self) -> None:
+        if not all(self.std):
+            raise DataError(f"std is {list(self.std)}, and nothing can be divided by 0. To scale by nothing, give 1.")
+        if max(self.mean, default=0) > 1:
+            warnings.warn(
+                f"mean is {list(self.mean)}, but pixels go from 0 to 1. Divide mean and std by 255.", stacklevel=1
+            )
 
     def __call__(self, batch: Any) -> Any:
         if not isinstance(batch, (tuple, list)) or len(batch) != 2 or not torch.is_tensor(batch[0]):

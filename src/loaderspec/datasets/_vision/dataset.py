@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torchvision.datasets import VisionDataset
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, calling
 from loaderspec.datasets._data_subset import DataSubset
 from loaderspec.datasets._labels import LABEL_FIELDS
 from loaderspec.datasets._vision.augment import CropAndFlip, ResizeAndCrop
@@ -72,7 +72,8 @@ class Images(BatchDataset, VisionDataset):
         images: list[Any] = []
         for picture, key in zip(pictures, draw(keys, 1 << 32).tolist()):
             seed_host(key)
-            image = picture if self.transform is None else self.transform(picture)
+            with calling("The transform"):
+                image = picture if self.transform is None else self.transform(picture)
             is_tensor = isinstance(image, torch.Tensor)
             images.append(image if is_tensor else torch.from_numpy(np.atleast_3d(np.array(image)).transpose(2, 0, 1)))
         return images

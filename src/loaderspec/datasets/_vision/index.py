@@ -19,11 +19,28 @@ def _is_stray(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "__pycache__")
 
 
+def _is_image(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES) and not _is_stray(name)
+
+
+def _class_folders(root: Folder) -> list[str]:
+    return sorted(folder.name for folder in root.folders() if not _is_stray(folder.name))
+
+
+def class_names(root: Folder) -> list[str]:
+    """Those that an index would have, without listing every image."""
+
+    def has_images(name: str) -> bool:
+        return any(any(map(_is_image, names)) for _, names in root.folder(name).walk(_is_stray))
+
+    return list(filter(has_images, _class_folders(root)))
+
+
 def index_images(root: Folder) -> Store:
     """Columns `path` (bytes, from `root`) and `folder` (a number in `facts["classes"]`), in torchvision's order."""
     if not root.exists():
         raise MissingFileError(f"{root}: no such folder. Give the one that holds a folder for each class.")
-    tops = sorted(folder.name for folder in root.folders() if not _is_stray(folder.name))
+    tops = _class_folders(root)
 
     def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         facts["classes"], facts["folders"] = [], []
@@ -31,7 +48,7 @@ def index_images(root: Folder) -> Store:
             paths = []
             for folder, names in root.folder(top).walk(_is_stray):
                 facts["folders"].append(relative := "/".join(folder.parts_below(root) or ()))
-                images = sorted(name for name in names if name.lower().endswith(_SUFFIXES) and not _is_stray(name))
+                images = sorted(filter(_is_image, names))
                 reader.notes[f"files under {root} that are not images were passed over"] += len(names) - len(images)
                 paths += [os.fsencode(f"{relative}/{name}") for name in images]
             if paths:
@@ -56,5 +73,7 @@ def index_images(root: Folder) -> Store:
     while True:
         store = Store([], ["images", str(root), dates(folders)], fill)
         if set(store.facts["folders"]) <= set(folders):
+            loose = sum(_is_image(file.name) for file in root.files())
+            store.report({f"images in {root} itself, which is no class's folder, were passed over": loose})
             return store
         folders = sorted({*folders, *store.facts["folders"]})

@@ -5,22 +5,32 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.functional import pad
 from torch.utils.data import default_collate
 
 from loaderspec._errors import DataError
-from loaderspec.specs._batch.padding import PaddedFields
+from loaderspec.specs._batch.padding import PaddedFields, pad_alike
 from loaderspec.specs._batch.ragged import ragged_places
-from loaderspec.specs._batch.trees import ARRAYS, Batch, Sample, children, is_plain_list, ragged_pairs, rebuild
+from loaderspec.specs._batch.trees import (
+    ARRAYS,
+    ROW_LISTS,
+    Batch,
+    Sample,
+    children,
+    is_plain_list,
+    ragged_pairs,
+    rebuild,
+)
 
 
 def collate_ragged(samples: Sequence[Sample]) -> Batch:
-    """Undoes `row_of`: like torch's collate, but it keeps tuples and None, and joins each `name__values`."""
+    """Undoes `row_of`: like torch's collate, but it keeps tuples, None and unlike shapes, and joins `name__values`."""
     first = samples[0]
     if first is None:
         return None
     if type(first) is tuple:
         return tuple(map(collate_ragged, zip(*samples)))
+    if len({getattr(sample, "shape", None) for sample in samples}) > 1:
+        return list(samples)
     if not isinstance(first, dict):
         return default_collate(list(samples))
     batch = {}
@@ -39,7 +49,7 @@ def join_batches(batches: Sequence[Batch], order: np.ndarray, padding: PaddedFie
     first = batches[0]
     if all(isinstance(batch, ARRAYS) for batch in batches):
         return _joined(batches, padding, path)[order] if first.ndim else first
-    if all(map(is_plain_list, batches)):
+    if all(is_plain_list(batch) or isinstance(batch, ROW_LISTS) for batch in batches):
         rows = [row for batch in batches for row in batch]
         return type(first)(rows[index] for index in order.tolist())
     nodes = [children(batch) for batch in batches]
@@ -62,17 +72,11 @@ def join_batches(batches: Sequence[Batch], order: np.ndarray, padding: PaddedFie
 
 def _joined(arrays: Sequence[Any], padding: PaddedFields, path: str) -> Any:
     pad_value = padding.pad_values.get(path)
-    free_axes = 1 if pad_value is None else 2
-    if len({(str(array.dtype), array.ndim, tuple(array.shape[free_axes:])) for array in arrays}) > 1:
+    if pad_value is not None and torch.is_tensor(arrays[0]) and len({array.ndim for array in arrays}) == 1:
+        arrays = pad_alike(arrays, pad_value, padding.is_left(path), from_axis=1)
+    if len({(str(array.dtype), tuple(array.shape[1:])) for array in arrays}) > 1:
         raise _mismatch(path, " and ".join(f"{array.dtype} {tuple(array.shape[1:])}" for array in arrays))
-    if not torch.is_tensor(arrays[0]):
-        return np.concatenate(arrays)
-    if pad_value is not None:
-        width, inner = max(array.shape[1] for array in arrays), (0, 0) * (arrays[0].ndim - 2)
-        lacking = [width - array.shape[1] for array in arrays]
-        sides = [(count, 0) if padding.is_left(path) else (0, count) for count in lacking]
-        arrays = [pad(array, (*inner, *side), value=pad_value) for array, side in zip(arrays, sides)]
-    return torch.cat(list(arrays))
+    return torch.cat(list(arrays)) if torch.is_tensor(arrays[0]) else np.concatenate(arrays)
 
 
 def _mismatch(path: str, found: str) -> DataError:

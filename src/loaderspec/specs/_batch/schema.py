@@ -1,9 +1,9 @@
 """The names, dtypes and shapes of a batch's fields."""
 
-from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from loaderspec.specs._batch.trees import ARRAYS, is_plain_list, leaves
+from loaderspec.specs._batch.padding import PaddedFields
+from loaderspec.specs._batch.trees import ARRAYS, ROW_LISTS, children, is_plain_list, leaves
 
 
 class Field(NamedTuple):
@@ -13,14 +13,20 @@ class Field(NamedTuple):
     shape: tuple[int | None, ...]
 
 
-def schema_of(batch: Any, padded: Collection[str] = ()) -> dict[str, Field]:
-    schema = {}
-    for name, leaf in leaves(batch):
-        if isinstance(leaf, ARRAYS):
-            varying = min(leaf.ndim, 2 if name in padded else 1)
-            schema[name] = Field(leaf.dtype, (None,) * varying + tuple(leaf.shape[varying:]))
-        elif is_plain_list(leaf) and leaf:
-            schema[name] = Field(type(leaf[0]), (None,))
-        elif leaf is not None:
-            schema[name] = Field(type(leaf), ())
-    return schema
+def schema_of(batch: Any, padding: PaddedFields, name: str = "") -> dict[str, Field]:
+    if isinstance(batch, ARRAYS):
+        varying = (0, *padding.axes_of(name))
+        return {name: Field(batch.dtype, tuple(None if at in varying else size for at, size in enumerate(batch.shape)))}
+    if isinstance(batch, ROW_LISTS):
+        return {inner: _field_of_each_row(leaf) for row in batch[:1] for inner, leaf in leaves(row, name)}
+    if is_plain_list(batch) and batch:
+        return {name: Field(type(batch[0]), (None,))}
+    if (parts := children(batch)) is None or is_plain_list(batch):
+        return {} if batch is None else {name: Field(type(batch), ())}
+    inner_schemas = (schema_of(part, padding, f"{name}.{key}" if name else str(key)) for key, part in parts.items())
+    return {inner: field for schema in inner_schemas for inner, field in schema.items()}
+
+
+def _field_of_each_row(leaf: Any) -> Field:
+    """Rows that are not stacked may differ in every axis."""
+    return Field(leaf.dtype, (None,) * (1 + leaf.ndim)) if isinstance(leaf, ARRAYS) else Field(type(leaf), (None,))

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any, TypeAlias
 
@@ -18,6 +19,17 @@ Sample: TypeAlias = Any
 ARRAYS = (torch.Tensor, np.ndarray)
 _PLAIN = (str, bytes, int, float, np.generic)
 _FIX = "Give the spec a split_fn, and its dataset a count_rows(batch) method."
+
+
+class RowList(list[Any]):
+    """A list that is known to hold one item a row. Shapes cannot tell: three RGB images look like three fields."""
+
+
+class RowTuple(tuple[Any, ...]):
+    """The same for a tuple."""
+
+
+ROW_LISTS = (RowList, RowTuple)
 
 
 def children(node: Any) -> dict[Any, Any] | None:
@@ -65,6 +77,37 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Batch) 
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, batch)
 
 
+def copied(node: Any) -> Any:
+    """For a function that may change it in place. `deepcopy` would copy all that a view's tensor holds."""
+
+    def copy_of(leaf: Any, with_attributes: bool = True) -> Any:
+        if isinstance(leaf, ARRAYS):
+            return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf.copy()
+        if with_attributes and hasattr(leaf, "__dict__"):
+            with suppress(Exception):
+                clone = copy.copy(leaf)
+                if clone is not leaf:
+                    clone.__dict__ = {name: copy_of(part, False) for name, part in vars(clone).items()}
+                return clone
+        return leaf
+
+    return map_leaves(copy_of, node)
+
+
+def first_axis(array: torch.Tensor | np.ndarray) -> int:
+    """A nested tensor has no shape."""
+    return array.size(0) if isinstance(array, torch.Tensor) else len(array)
+
+
+def _sliced(array: Any, start: int, stop: int) -> Any:
+    if isinstance(array, torch.Tensor) and array.is_nested:
+        return torch.nested.as_nested_tensor(array.unbind()[start:stop], layout=array.layout)
+    if isinstance(array, torch.Tensor) and array.layout != torch.strided:
+        rows = torch.arange(len(array), device=array.device)[start:stop]
+        return array.to_sparse_coo().index_select(0, rows).coalesce().to_sparse(layout=array.layout)
+    return array[start:stop]
+
+
 def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Every field of a batch with its dotted name. A list of strings or numbers is one field."""
     parts = children(node)
@@ -97,7 +140,9 @@ def ragged_pairs(parts: dict[Any, Any]) -> dict[str, str]:
 def _row_counts(node: Any, nested: bool) -> list[int] | None:
     """The row counts that `node` could have, likeliest first. None when it fits any."""
     if isinstance(node, ARRAYS):
-        return [node.shape[0]] if node.ndim else None
+        return [first_axis(node)] if node.ndim else None
+    if isinstance(node, ROW_LISTS):
+        return [len(node)]
     parts = children(node)
     if parts is None:
         return None if node is None or isinstance(node, _PLAIN) else []
@@ -117,29 +162,43 @@ def _row_counts(node: Any, nested: bool) -> list[int] | None:
     return agreed
 
 
+def could_be_fields(items: Sequence[Any], rows: int) -> bool:
+    """Whether each item could be a field of a batch of `rows` rows."""
+    counts = _row_counts(list(items), nested=False)
+    return counts is not None and rows in counts
+
+
 def count_rows(batch: Any, expected: int | None = None) -> int:
     """`expected` settles a batch that could be read in two ways."""
-    counts = _row_counts(batch, nested=False)
-    if not counts:
+    if (rows := rows_if_clear(batch, expected)) is None:
         found = ", ".join(
             f"{name or 'the batch'}: {tuple(leaf.shape) if isinstance(leaf, ARRAYS) else type(leaf).__name__}"
             for name, leaf in list(leaves(batch))[:12]
         )
         raise DataError(f"Cannot tell this batch's rows: its fields do not share a first axis ({found}). {_FIX}")
+    return rows
+
+
+def rows_if_clear(batch: Any, expected: int | None = None) -> int | None:
+    """None where `count_rows` would refuse."""
+    counts = _row_counts(batch, nested=False)
+    if not counts:
+        return None
     return expected if expected in counts else counts[0]
 
 
 def slice_rows(batch: Any, start: int, stop: int, total: int) -> Any:
     """Rows `start` to `stop` of a batch of `total` rows, as views. Scalars and None pass through."""
     if isinstance(batch, ARRAYS):
-        return batch[start:stop] if batch.ndim else batch
+        return _sliced(batch, start, stop) if batch.ndim else batch
+    if isinstance(batch, ROW_LISTS):
+        return type(batch)(batch[start:stop])
     parts = children(batch)
     if parts is None:
         return batch
-    if type(batch) in (list, tuple) and len(batch) == total:
-        as_fields = None if is_plain_list(batch) else _row_counts(batch, nested=False)
-        if as_fields is None or total not in as_fields:
-            return batch[start:stop]
+    has_an_item_a_row = type(batch) in (list, tuple) and len(batch) == total
+    if has_an_item_a_row and (is_plain_list(batch) or not could_be_fields(batch, total)):
+        return batch[start:stop]
     ragged = {}
     for offsets_key, values_key in ragged_pairs(parts).items():
         offsets = parts[offsets_key][start : stop + 1]
@@ -171,6 +230,9 @@ def split_batch(batch: Any, n_microbatches: int) -> list[Any]:
     Takes tensors, arrays, lists of strings, and any nesting of tuples, named tuples, lists, mappings and
     dataclasses, and keeps their types. `name__values` with `name__offsets` (or `values` with `offsets`) is a ragged
     column, whose offsets start at 0 in every piece. None and scalars go to every piece.
+
+    A Loader knows which lists of its batches hold one item a row. In any other batch, a list holds fields if its items
+    share the batch's first axis.
     """
     check_count("n_microbatches", n_microbatches)
     rows = count_rows(batch)
@@ -181,7 +243,7 @@ def row_of(batch: Batch, row: int) -> Sample:
     """One sample of a batch. Of a ragged column, a sample has the values alone."""
     if isinstance(batch, ARRAYS):
         return batch[row] if batch.ndim else batch
-    if is_plain_list(batch):
+    if is_plain_list(batch) or isinstance(batch, ROW_LISTS):
         return batch[row]
     parts = children(batch)
     if parts is None:

@@ -1,7 +1,9 @@
 """What a dataset is: the spec, the traits that it declares, views of it, and how it is read and recognised."""
 
 from loaderspec.specs._contract.adapting import ItemView, reader_of
+from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BatchDataset, BuiltIn, Collate, Deferred, draw_item_key, finish
+from loaderspec.specs._contract.faults import RowFault, UnreadableRowError
 from loaderspec.specs._contract.fingerprint import (
     ROW_WEIGHTS,
     Fingerprint,
@@ -15,7 +17,7 @@ from loaderspec.specs._contract.fingerprint import (
     without_options,
 )
 from loaderspec.specs._contract.options import compared_on_resume
-from loaderspec.specs._contract.own_dataset import OwnDataset, UnreadableRowError, describe_fault
+from loaderspec.specs._contract.own_dataset import OwnDataset, name_row
 from loaderspec.specs._contract.reading import Reader, Step, StepReader
 from loaderspec.specs._contract.seeding import (
     borrowed_generators,
@@ -34,6 +36,7 @@ from loaderspec.specs._contract.traits import (
     check_agree,
     checked_lengths,
     merged,
+    numbered_otherwise,
     plan_of,
     to_json,
     traits_of,
@@ -44,6 +47,7 @@ __all__ = [
     "BatchDataset",
     "BuiltIn",
     "Collate",
+    "Collator",
     "Counter",
     "DataloaderSpec",
     "Deferred",
@@ -53,6 +57,7 @@ __all__ = [
     "OwnDataset",
     "ROW_WEIGHTS",
     "Reader",
+    "RowFault",
     "SHUFFLE_BUFFER",
     "Schedule",
     "Step",
@@ -67,13 +72,14 @@ __all__ = [
     "check_agree",
     "checked_lengths",
     "compared_on_resume",
-    "describe_fault",
     "digest",
     "draw_item_key",
     "fingerprint_of",
     "finish",
     "merged",
+    "name_row",
     "next_draws",
+    "numbered_otherwise",
     "plan_of",
     "reader_of",
     "restore_generators",

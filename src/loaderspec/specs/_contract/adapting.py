@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset, default_collate
+from torch.utils.data import ConcatDataset, Subset
 
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import ARRAYS, Batch
+from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BatchDataset, Collate, draw_item_key
 from loaderspec.specs._contract.fingerprint import fingerprint_of
 from loaderspec.specs._contract.own_dataset import OwnDataset
@@ -120,7 +121,7 @@ class _TorchWrapper(ItemView):
             if len(self.sources) == 1:
                 raise
             # Batches of different dtypes are not joined, but torch's collate widens their samples.
-            return (self.collate_fn or default_collate)(list(self.samples(rows)))
+            return Collator(self.collate_fn)(list(self.samples(rows)), len(rows))
 
     def fingerprint(self) -> dict[str, Any]:
         return fingerprint_of(self.wrapper)

@@ -19,7 +19,7 @@ from loaderspec.specs._order import Rows, draw
 Collate = Callable[[list[Sample]], Batch]
 
 _TRAITS_SHOWN = ("count_rows", "count_tokens", "count_loss_tokens", "decode", "model_options")
-_LEARNED_SHOWN = ("src_vocab", "tgt_vocab", "label_names", "categories")
+_LEARNED_SHOWN = ("src_vocab", "tgt_vocab", "label_names", "categories", "statistics")
 
 
 class Deferred(partial[Batch]):
@@ -98,6 +98,13 @@ class BatchDataset(BuiltIn, Dataset[Sample]):
         if not padding.groups:
             return (row_of(batch, at) for at in range(count))
         return (row_of(padding.trim_padding(slice_rows(batch, at, at + 1, count)), 0) for at in range(count))
+
+    def to_collate(self, rows: Rows, collate_fn: Collate | None) -> list[Sample]:
+        """What that function is given."""
+        return list(self.samples(rows))
+
+    def begin_pass(self) -> None:
+        """Refuses what has changed since the dataset was made, if it cannot follow."""
 
     def locate(self, index: int) -> str | None:
         """Where a row is stored."""

@@ -19,6 +19,8 @@ _MakeSpec = Callable[_Arguments, DataloaderSpec]
 
 # Where the rows come from, which the fingerprint has by content; and how they are batched, which the order's name has.
 _NEVER_COMPARED = ("path", "spec", "specs", "shuffle", "drop_last", "bucket", "max_tokens", "collate_fn")
+# It decides whether the data is refused, and not which rows it has.
+_BOUNDS = ("max_ragged_rows",)
 
 
 def compared_on_resume(*, but: tuple[str, ...] = ()) -> Callable[[_MakeSpec[_Arguments]], _MakeSpec[_Arguments]]:
@@ -36,7 +38,8 @@ def compared_on_resume(*, but: tuple[str, ...] = ()) -> Callable[[_MakeSpec[_Arg
             spec = make(*arguments, **keywords)
             given = signature.bind(*arguments, **keywords)
             given.apply_defaults()
-            options = {name: value for name, value in given.arguments.items() if name not in _NEVER_COMPARED + but}
+            left_out = _NEVER_COMPARED + _BOUNDS + but
+            options = {name: value for name, value in given.arguments.items() if name not in left_out}
             if "encoding" in options:
                 options["encoding"] = re.sub(r"[-_]", "", str(options["encoding"]).lower())
             spec.dataset.options = describe({**options, **spec.dataset.options})

@@ -1,38 +1,38 @@
 """A user's dataset, in the form that built-in ones have."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset
 
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Sample
-from loaderspec.specs._contract.dataset import BatchDataset
-from loaderspec.specs._contract.seeding import seed_host
+from loaderspec.specs._contract.dataset import BatchDataset, Collate
+from loaderspec.specs._contract.faults import RowFault
+from loaderspec.specs._contract.seeding import next_draws, seed_host
 from loaderspec.specs._contract.traits import Traits, traits_of
 from loaderspec.specs._order import Rows
 
-ADVICE = "Repair the data, or set max_bad_rows to replace such rows in training."
 
-
-class UnreadableRowError(DataError):
-    """A row could not be read."""
-
-
-def describe_fault(dataset: BatchDataset, index: int, error: BaseException) -> str:
-    while isinstance(error, UnreadableRowError) and error.__cause__ is not None:
-        error = error.__cause__
+def name_row(dataset: BatchDataset, index: int) -> str:
     place = dataset.locate(index)
-    cause = str(error) if isinstance(error, DataError) else f"{type(error).__name__}: {error}"
-    return f"Row {index}{f' ({place})' if place else ''} could not be read: {cause.rstrip('.')}."
+    return f"Row {index}{f' ({place})' if place else ''}"
 
 
 class OwnDataset(BatchDataset):
-    """Reads `dataset[index]`, with the global generators seeded by the row's key."""
+    """Reads `dataset[index]`, with the global generators seeded by the row's key.
+
+    A `__getitems__` reads a batch instead, until it is seen to draw: a row's draws must not depend on its neighbours.
+    """
 
     reads_batches = False
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
+        self._has_getitem = _definer(dataset, "__getitem__") not in (None, Dataset)
+        self._reads_at_once = _has_own_getitems(dataset)
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -45,18 +45,76 @@ class OwnDataset(BatchDataset):
     def traits(self) -> Traits:
         return traits_of(self.dataset)
 
+    @property
+    def makes_batches(self) -> bool:
+        """Whether `to_collate` may give something other than samples."""
+        return self._reads_at_once and not self._getitems_gives_samples
+
+    def to_collate(self, rows: Rows, collate_fn: Collate | None) -> list[Sample]:
+        """As in torch, a collate_fn gets whatever `__getitems__` returns, which may be a finished batch."""
+        found = None if collate_fn is None else self._at_once(rows)
+        return self.samples(rows) if found is None else found
+
     def samples(self, rows: Rows) -> list[Sample]:
+        found = self._at_once(rows) if self._reads_at_once and self._getitems_gives_samples else None
+        if found is not None and len(found) == len(rows):
+            return list(found)
         samples = []
         for index, key in zip(rows.indices.tolist(), rows.keys.tolist()):
             seed_host(key)
             try:
-                samples.append(self.dataset[index])
+                samples.append(self.dataset[index] if self._has_getitem else self._only_item(index))
             except Exception as error:
-                raise UnreadableRowError(f"{describe_fault(self, index, error)} {ADVICE}") from error
+                raise RowFault(name_row(self, index), error, is_users_code=True).error() from error
         return samples
+
+    def _at_once(self, rows: Rows) -> Any:
+        """None if it draws, or if it fails: row by row, the error comes again with its row."""
+        if self._reads_at_once:
+            seed_host(0)
+            with suppress(Exception):
+                found = self.dataset.__getitems__(rows.indices.tolist())
+                self._reads_at_once = next_draws() == next_draws(after_seed=0)
+                return found if self._reads_at_once else None
+        return None
+
+    @cached_property
+    def _getitems_gives_samples(self) -> bool:
+        with suppress(Exception):
+            return _is_one_sample(self.dataset.__getitems__([0]))
+        return False
+
+    def _only_item(self, index: int) -> Sample:
+        if not _is_one_sample(found := self.dataset.__getitems__([index])):
+            raise DataError(
+                "its __getitems__ returns a finished batch, but rows are needed one by one here: to seed their draws, "
+                "to collate them, or for another spec. Add a __getitem__"
+            )
+        return found[0]
 
     def locate(self, index: int) -> str | None:
         return _locate(self.dataset, index)
+
+
+def _is_one_sample(found: Any) -> bool:
+    return isinstance(found, Sequence) and len(found) == 1
+
+
+def _definer(dataset: Any, method: str) -> type | None:
+    return next((kind for kind in type(dataset).__mro__ if method in vars(kind)), None)
+
+
+def _has_own_getitems(dataset: Any) -> bool:
+    """Not one that would bypass a `__getitem__`: inherited past it, or passed on by `__getattr__`."""
+    many, one = _definer(dataset, "__getitems__"), _definer(dataset, "__getitem__")
+    if many is None or isinstance(dataset, BatchDataset) or not issubclass(many, one or object):
+        return False
+    if many is Subset:
+        return _has_own_getitems(dataset.dataset)
+    if many is StackDataset:
+        parts = dataset.datasets
+        return all(map(_has_own_getitems, parts.values() if isinstance(parts, dict) else parts))
+    return True
 
 
 def _locate(dataset: Any, index: int) -> str | None:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from torch.utils.data import default_collate
 
+from loaderspec._errors import NotTheRowsFaultError
 from loaderspec.specs._batch import Batch, Sample
+from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BatchDataset, Collate
-from loaderspec.specs._contract.own_dataset import ADVICE, OwnDataset, UnreadableRowError, describe_fault
+from loaderspec.specs._contract.faults import RowFault, UnreadableRowError
+from loaderspec.specs._contract.own_dataset import OwnDataset, name_row
 from loaderspec.specs._contract.seeding import borrowed_generators, seed_host
 from loaderspec.specs._contract.traits import plan_of
 from loaderspec.specs._order import Rows, make_key, uniform
@@ -33,6 +35,8 @@ class Step:
     is_last: bool = False
     # Why each replaced row could not be read, by its index.
     bad_rows: dict[int, str] = field(default_factory=dict)
+    # See `Collator.has_reshaped`.
+    is_reshaped: bool = False
     # Where a stream would resume after this step.
     stream_state: Any = None
     # When each microbatch is made on its own: a step for each of this rank's.
@@ -50,6 +54,7 @@ class Reader:
         self.dataset, self.collate_fn = dataset, collate_fn or dataset.collate_fn
         self.keeps_collate = self.collate_fn == dataset.collate_fn
         self.batched = dataset.reads_batches and self.keeps_collate
+        self.collator = Collator(self.collate_fn)
 
     @property
     def thread_safe(self) -> bool:
@@ -57,17 +62,21 @@ class Reader:
 
     def fetch(self, rows: Rows) -> Batch | list[Sample]:
         """A whole batch if `batched`, else the samples to collate."""
-        return self.dataset.read(rows) if self.batched else list(self.dataset.samples(rows))
-
-    def collate(self, fetched: Batch | list[Sample], key: int) -> Batch:
-        if self.batched:
-            return fetched
-        seed_host(key)
-        return (self.collate_fn or default_collate)(fetched)
+        return self.dataset.read(rows) if self.batched else self.dataset.to_collate(rows, self.collate_fn)
 
     def read(self, rows: Rows) -> Batch:
         """For a view, which knows of no step to seed a `collate_fn` by."""
-        return self.collate(self.fetch(rows), int(rows.keys[0]))
+        fetched = self.fetch(rows)
+        if self.batched:
+            return fetched
+        seed_host(int(rows.keys[0]))
+        return self.collate(fetched, rows)
+
+    def collate(self, fetched: Any, rows: Rows) -> Batch:
+        is_finished = isinstance(self.dataset, OwnDataset) and self.dataset.makes_batches
+        return self.collator(
+            fetched, len(rows), (lambda slots: self.fetch(rows[np.array(slots)])) if is_finished else None
+        )
 
 
 class StepReader:
@@ -78,7 +87,15 @@ class StepReader:
 
     def __call__(self, step: Step) -> tuple[Step, Batch]:
         with nullcontext() if self.reader.thread_safe else borrowed_generators():
-            return step, self.reader.collate(self._fetch(step), step.key("collate"))
+            fetched = self._fetch(step)
+            return step, fetched if self.reader.batched else self._collate(step, fetched)
+
+    def _collate(self, step: Step, samples: list[Sample]) -> Batch:
+        assert step.rows is not None
+        seed_host(step.key("collate"))
+        batch = self.reader.collate(samples, step.rows)
+        step.is_reshaped = self.reader.collator.has_reshaped(samples, batch, len(step.rows))
+        return batch
 
     def many(self, steps: list[Step]) -> Iterator[tuple[Step, Batch]]:
         """Several steps of a `thread_safe` reader, in one read. Batches may be `Deferred`."""
@@ -91,7 +108,7 @@ class StepReader:
         assert step.rows is not None
         try:
             return self.reader.fetch(step.rows)
-        except MemoryError:
+        except (MemoryError, NotTheRowsFaultError):
             raise
         except Exception:
             if isinstance(self.reader.dataset, OwnDataset) and not self.replace_bad_rows:
@@ -111,13 +128,14 @@ class StepReader:
                 self.reader.fetch(Rows(np.array([index]), row.keys))
                 return index
             except Exception as error:
-                fault = describe_fault(self.reader.dataset, index, error)
+                fault = RowFault(name_row(self.reader.dataset, index), error)
                 if not self.replace_bad_rows:
-                    raise UnreadableRowError(f"{fault} {ADVICE}") from error
-                step.bad_rows.setdefault(original, fault)
+                    raise fault.error() from error
+                fault.raise_unless_the_rows_own()
+                step.bad_rows.setdefault(original, str(fault))
             chance = float(uniform(row.keys ^ make_key("replacement"), attempt)[0])
             index = plan_of(self.reader.dataset).replacement(original, chance, step.stop - step.start)
         raise UnreadableRowError(
             f"{step.bad_rows[original]} Nor could {_REPLACEMENT_TRIES - 1} others that may take its place. "
-            "Repair the data."
+            f"{fault.remedy}."
         )

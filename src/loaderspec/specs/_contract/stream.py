@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Sample
 from loaderspec.specs._contract.dataset import BuiltIn
-from loaderspec.specs._contract.fingerprint import stated_facts
+from loaderspec.specs._contract.fingerprint import OPTIONS, digest, stated_facts
 from loaderspec.specs._contract.traits import Traits, traits_of
 
 SHUFFLE_BUFFER = 1024
@@ -35,7 +35,10 @@ class Stream(BuiltIn, IterableDataset[Sample]):
         return traits_of(self.source)
 
     def fingerprint(self) -> dict[str, Any]:
-        return stated_facts(self.source)
+        facts = stated_facts(self.source)
+        if seeds := [step.generator.bit_generator.state for step in _shuffles(self._last_step)]:
+            facts[OPTIONS] = {**facts.get(OPTIONS, {}), "the hash of the seed in its own shuffle()": digest(seeds)}
+        return facts
 
     @property
     def size(self) -> int | None:
@@ -52,7 +55,7 @@ class Stream(BuiltIn, IterableDataset[Sample]):
             self._is_claimed = True
 
     def announce_epoch(self, epoch: int) -> None:
-        if hasattr(self.source, "set_epoch"):
+        if hasattr(self.source, "set_epoch") and not any(map(_cuts_a_shuffle, _steps(self._last_step))):
             self.source.set_epoch(epoch)
 
     @property
@@ -61,7 +64,22 @@ class Stream(BuiltIn, IterableDataset[Sample]):
             inspect.signature(self.source.state_dict).bind()
         except (AttributeError, TypeError):
             return False
-        return hasattr(self.source, "load_state_dict")
+        return hasattr(self.source, "load_state_dict") and not self._forgets_its_buffer
+
+    @property
+    def _forgets_its_buffer(self) -> bool:
+        return bool(_shuffles(self._last_step))
+
+    @property
+    def _last_step(self) -> Any:
+        """Of a Hugging Face stream."""
+        return getattr(self.source, "_ex_iterable", None)
+
+    @property
+    def way_to_a_state(self) -> str:
+        if self._forgets_its_buffer:
+            return "leave out the stream's own shuffle(), whose buffer is not in its state, and set shuffle=True"
+        return "give the stream state_dict() and load_state_dict()"
 
     def state(self) -> Any:
         """Only if it `has_state`."""
@@ -75,3 +93,21 @@ class Stream(BuiltIn, IterableDataset[Sample]):
     def restore(self, state: Any) -> None:
         if self.has_state:
             self.source.load_state_dict(copy.deepcopy(state))
+
+
+def _steps(last: Any) -> Iterator[Any]:
+    """That step of a Hugging Face stream, and all before it."""
+    if last is not None:
+        yield last
+        for earlier in getattr(last, "ex_iterable", None), *getattr(last, "ex_iterables", ()):
+            yield from _steps(earlier)
+
+
+def _shuffles(last: Any) -> list[Any]:
+    return [step for step in _steps(last) if type(step).__name__ == "BufferShuffledExamplesIterable"]
+
+
+def _cuts_a_shuffle(step: Any) -> bool:
+    """Another epoch would then move rows across the cut: from validation to training, say."""
+    is_cut = type(step).__name__ in ("SkipExamplesIterable", "TakeExamplesIterable")
+    return is_cut and any(hasattr(earlier, "shift_rngs") for earlier in _steps(step))

@@ -155,6 +155,18 @@ def check_agree(sources: Sequence[Traits]) -> None:
                 seen[name] = source, meaning
 
 
+def numbered_otherwise(first: Traits, second: Traits) -> list[str]:
+    """What both have learned or declared, and disagree on. Of two lists of classes, one may be the other's start."""
+
+    def stated(traits: Traits) -> dict[str, tuple[Any, ...]]:
+        found = _first_of_each([traits.meanings() if traits.meanings else {}, traits.learned])
+        learned = {name: tuple(item) if isinstance(item, list) else item for name, item in found.items()}
+        return _statements(Traits(learned=learned))
+
+    ours, theirs = stated(first), stated(second)
+    return [name for name in ours if any(one != other for one, other in zip(ours[name], theirs.get(name, ())))]
+
+
 def _statements(traits: Traits) -> dict[str, tuple[Any, ...]]:
     stated = _first_of_each([traits.meanings() if traits.meanings else {}, traits.learned])
     for name, value in traits.padding.pad_values.items():

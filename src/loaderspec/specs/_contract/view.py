@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-from torch.utils.data import default_collate
 
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Batch, Sample, join_batches, offsets_of
+from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BatchDataset
 from loaderspec.specs._contract.fingerprint import CHOICE_OF_ROWS, digest, source_fingerprints
 from loaderspec.specs._contract.own_dataset import OwnDataset
@@ -65,6 +66,15 @@ class View(BatchDataset):
         plan = plans[0] if len(plans) == 1 else concatenated(plans)
         return plan if self.kept is None else plan.among(self.kept)
 
+    def begin_pass(self) -> None:
+        for source, rows in zip(self.sources, np.diff(self.bounds).tolist()):
+            if len(source.dataset) != rows:
+                raise DataError(
+                    f"A dataset had {rows} rows when another spec was made of it, and now has {len(source.dataset)}. "
+                    "Make that spec again after each change of length."
+                )
+            source.dataset.begin_pass()
+
     def _values_of(self, name: str) -> np.ndarray | None:
         parts = []
         for source in self.sources:
@@ -85,10 +95,14 @@ class View(BatchDataset):
     def _source_rows(self, indices: Any) -> Any:
         return indices if self.kept is None else self.kept[indices]
 
+    @cached_property
+    def _collator(self) -> Collator:
+        return Collator(self.collate_fn)
+
     def read(self, rows: Rows) -> Batch:
         if self._collates_samples:
             seed_host(int(rows.keys[0]))
-            return (self.collate_fn or default_collate)(list(self.samples(rows)))
+            return self._collator(list(self.samples(rows)), len(rows))
         parts = self._by_source(rows)
         batches = [source.read(own) for source, _, own in parts]
         if len(batches) == 1:

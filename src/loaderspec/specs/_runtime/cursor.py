@@ -3,7 +3,7 @@
 import sys
 import time
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from loaderspec._errors import DataError
-from loaderspec.specs._batch import Batch
+from loaderspec.specs._batch import Batch, unmarked_unless_misread
 from loaderspec.specs._contract import DataloaderSpec, Fingerprint, Reader, Step, fingerprint_of
 from loaderspec.specs._runtime.indexed import IndexedSource
 from loaderspec.specs._runtime.passes import Pass, report_bad_rows
@@ -32,6 +32,8 @@ class Driver(NamedTuple):
     device: torch.device
     # See `Settings`.
     microbatch_size: int | None = None
+    # Called when the trainer is about to iterate, after all its callbacks have begun the epoch.
+    before_pass: Callable[[], None] | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -55,6 +57,8 @@ class Cursor:
     pin_memory: bool = False
     # For evaluation: see `OrderRequest`.
     each_once: bool = False
+    # Whether lists of one item a row are handed out with their marks, as they are to a driver.
+    keeps_marks: bool = False
 
     def __post_init__(self) -> None:
         self._inherited_seed = 0
@@ -111,11 +115,15 @@ class Cursor:
 
     @property
     def source(self) -> Source:
-        """Made anew whenever the spec or the settings have changed."""
-        settings = self._settings()
-        if self._source is None or self._source.settings != settings or self._source.spec is not self.spec:
-            self._source, self._primed = (StreamSource if self.is_stream else IndexedSource)(self.spec, settings), None
-        return self._source
+        """Made anew whenever the spec or the settings have changed, or between passes the dataset's length."""
+        settings, source = self._settings(), self._source
+        if source is not None and source.spec is self.spec and self._running() is None and source.is_outgrown:
+            self.__dict__.pop("_fingerprint", None)
+            source = None
+        if source is None or source.settings != settings or source.spec is not self.spec:
+            source = (StreamSource if self.is_stream else IndexedSource)(self.spec, settings)
+            self._source, self._primed = source, None
+        return source
 
     def _settings(self) -> Settings:
         is_driven, (rank, world_size) = self.driver is not None, self.ranks
@@ -210,6 +218,7 @@ class Cursor:
         if current.start.rows == 0 or current.start.epoch != self._position.epoch:
             self.bad_rows = {}
         self._position = current.start
+        hand_out = self._handing_out()
         with closing(current):
             asked = time.perf_counter()
             while (item := current.take()) is not None:
@@ -218,7 +227,7 @@ class Cursor:
                     # A trainer applies the limit itself, on all ranks at once.
                     report_bad_rows(step, self.bad_rows, sys.maxsize if self.driver else self.max_bad_rows)
                 self.step, self._position = step, Position(step.epoch, step.stop, step.stream_state, step.is_last)
-                yield batch
+                yield hand_out(batch)
                 asked = time.perf_counter()
             if current.ended_by == "another pass":
                 raise DataError("Another pass over this Loader has begun. Use a Loader for each concurrent pass.")
@@ -237,7 +246,12 @@ class Cursor:
             raise
         if item is None:
             raise DataError(f"There is no batch left in epoch {self.epoch} to peek at. Seek to an earlier step.")
-        return item[1]
+        return self._handing_out()(item[1])
+
+    def _handing_out(self) -> Callable[[Batch], Batch]:
+        has_no_marks = self.reader is not None and self.reader.thread_safe and self.spec.prefetch_fn is None
+        stays = has_no_marks or self.keeps_marks or self.driver is not None
+        return (lambda batch: batch) if stays else unmarked_unless_misread
 
     def _latest(self) -> Pass | None:
         """The pass last begun, unless its iterator was dropped."""
@@ -249,9 +263,9 @@ class Cursor:
 
     def _prime(self) -> Pass:
         """The next pass, which `peek` may already have begun."""
-        source = self.source
         if (earlier := self._latest()) is not None and earlier.ended_by is None:
             earlier.close("stop" if self._position.done else "another pass")
+        source = self.source
         if self._primed is None:
             self._primed = Pass(source, self.next_start, not self._stays_in_epoch, self.target_device)
         return self._primed

@@ -1,13 +1,13 @@
 """Pinning batches, moving them to the device and running `prefetch_fn` there."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import TypeVar
 
 import torch
 
-from loaderspec.specs._batch import Batch, leaves, map_tensors
+from loaderspec.specs._batch import Batch, BatchFunction, children, leaves, rebuild
 from loaderspec.specs._contract import Step, borrowed_generators, seed_all
 from loaderspec.specs._runtime.microbatches import Microbatches
 
@@ -15,25 +15,43 @@ _Item = TypeVar("_Item")
 
 
 def pin(batch: Batch) -> Batch:
-    return map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, batch)
+    """As in torch's DataLoader, an object of a user's is pinned by its own `pin_memory` method."""
+    if isinstance(batch, torch.Tensor):
+        return batch.pin_memory() if batch.is_cpu else batch
+    return batch.pin_memory() if hasattr(type(batch), "pin_memory") else _over_parts(pin, batch)
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), batch)
+    """An object with a `to` method moves itself. A PackedSequence, for one, must keep its sizes on the host."""
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, non_blocking=device.type == "cuda")
+    if hasattr(type(batch), "to") and not isinstance(batch, Mapping):
+        return batch.to(device)
+    return _over_parts(partial(to_device, device=device), batch)
 
 
-def prepare(
-    step: Step, batch: Batch, device: torch.device | None, prefetch_fn: Callable[[Batch], Batch] | None
-) -> Batch:
-    if step.microbatches:
-        return Microbatches(prepare(*each, device, prefetch_fn) for each in zip(step.microbatches, batch))
-    if device is not None:
-        batch = to_device(batch, device)
-    if prefetch_fn is None:
-        return batch
-    with borrowed_generators(device=True):
-        seed_all(step.key("prefetch"))
-        return prefetch_fn(batch)
+def _over_parts(function: Callable[[Batch], Batch], batch: Batch) -> Batch:
+    parts = children(batch)
+    return batch if parts is None else rebuild(batch, {key: function(part) for key, part in parts.items()})
+
+
+class Preparer:
+    """Moves batches to the device, and runs `prefetch_fn` there."""
+
+    def __init__(self, device: torch.device | None, prefetch_fn: Callable[[Batch], Batch] | None) -> None:
+        self.device = device
+        self._prefetch = None if prefetch_fn is None else BatchFunction(prefetch_fn, "The prefetch_fn")
+
+    def __call__(self, step: Step, batch: Batch) -> Batch:
+        if step.microbatches:
+            return Microbatches(map(self, step.microbatches, batch))
+        if self.device is not None:
+            batch = to_device(batch, self.device)
+        if self._prefetch is None:
+            return batch
+        with borrowed_generators(device=True):
+            seed_all(step.key("prefetch"))
+            return self._prefetch(batch, step.count)
 
 
 def pin_ahead(batches: Iterator[tuple[Step, Batch]]) -> Generator[tuple[Step, Batch], None, None]:
@@ -44,14 +62,14 @@ def pin_ahead(batches: Iterator[tuple[Step, Batch]]) -> Generator[tuple[Step, Ba
 
 
 def prepare_ahead(
-    batches: Iterator[tuple[Step, Batch]], device: torch.device, prefetch_fn: Callable[[Batch], Batch] | None
+    batches: Iterator[tuple[Step, Batch]], device: torch.device, prepare: Preparer
 ) -> Generator[tuple[Step, Batch], None, None]:
     """`prepare` each batch on a side CUDA stream while the caller works on the one before."""
     side = _side_stream(torch.cuda.current_device() if device.index is None else device.index)
 
     def start(step: Step, batch: Batch) -> tuple[Step, Batch, torch.cuda.Event]:
         with torch.cuda.stream(side):
-            return step, prepare(step, batch, device, prefetch_fn), side.record_event()
+            return step, prepare(step, batch), side.record_event()
 
     side.wait_stream(torch.cuda.current_stream(device))
     for step, batch, ready in _one_ahead(start(*each) for each in batches):

@@ -12,6 +12,7 @@ from loaderspec.specs._contract import DataloaderSpec, Step, StepReader, Traits,
 from loaderspec.specs._order import OrderName, Share
 from loaderspec.specs._runtime.device import pin
 from loaderspec.specs._runtime.microbatches import MicrobatchReader, bundled
+from loaderspec.specs._runtime.snapshot import snapshot_of
 from loaderspec.specs._runtime.source import Batches, Position, Settings
 from loaderspec.specs._runtime.threads import end_background_work, map_ahead, usable_cores
 from loaderspec.specs._runtime.workers import Workers
@@ -26,7 +27,10 @@ class IndexedSource:
         self.order = plan_of(self.reader.dataset).order(settings.order_request(spec))
         self._read_rows = StepReader(self.reader, settings.replace_bad_rows)
         self._read = MicrobatchReader(self._read_rows) if settings.microbatch_size else self._read_rows
+        self._size = len(spec.dataset)
         self._workers: Workers | None = None
+        # What the dataset was like when the workers took their copy.
+        self._snapshot: object = None
         if self.order.size == 0:
             raise DataError("The dataset has 0 rows, so there is no batch to load. Check its path and filters.")
         if self.order.steps == 0:
@@ -46,7 +50,11 @@ class IndexedSource:
 
     @property
     def size(self) -> int:
-        return len(self.reader.dataset)
+        return self._size
+
+    @property
+    def is_outgrown(self) -> bool:
+        return len(self.spec.dataset) != self._size
 
     @property
     def steps(self) -> int:
@@ -80,6 +88,7 @@ class IndexedSource:
 
     def batches(self, position: Position) -> Batches:
         spec, settings = self.spec, self.settings
+        self.reader.dataset.begin_pass()
         steps = self.steps_from(position.epoch, position.rows)
         if settings.microbatch_size:
             steps = bundled(steps)
@@ -101,7 +110,10 @@ class IndexedSource:
         return ((step, pin(finish(batch))) for step, batch in self._read.many(steps))
 
     def _started_workers(self) -> Workers:
-        settings = self.settings
+        settings, before = self.settings, self._snapshot
+        self._snapshot = snapshot_of(self.spec.dataset, self.spec.collate_fn)
+        if self._workers is not None and self._snapshot != before:
+            self._workers.close()
         if self._workers is None or not self._workers.alive:
             self._workers = Workers(
                 self._read,

@@ -12,7 +12,7 @@ from loaderspec._errors import DataError, check_count
 from loaderspec.specs._batch import Batch, Field, schema_of
 from loaderspec.specs._contract import DataloaderSpec
 from loaderspec.specs._runtime.cursor import Cursor
-from loaderspec.specs._runtime.device import prepare
+from loaderspec.specs._runtime.device import Preparer
 from loaderspec.specs._runtime.sampler import LoaderSampler
 from loaderspec.specs._runtime.skipping import Skips
 
@@ -205,17 +205,17 @@ class Loader(DataLoader[Any]):
         source = self._cursor.source
         if (stored_schema := source.traits.stored_schema) is not None:
             return stored_schema()
-        return schema_of(source.probe()[1], source.traits.padding.pad_values)
+        return schema_of(source.probe()[1], source.traits.padding)
 
     @property
     def output_schema(self) -> dict[str, Field]:
         """Each field's dtype and shape, by dotted name, as handed out."""
         cursor, prefetch_fn = self._cursor, self.spec.prefetch_fn
-        batch, traits = prepare(*cursor.source.probe(), cursor.target_device, prefetch_fn), cursor.source.traits
+        batch, traits = Preparer(cursor.target_device, prefetch_fn)(*cursor.source.probe()), cursor.source.traits
         is_as_read = cursor.reader is not None and cursor.reader.keeps_collate and prefetch_fn is None
         if traits.batch_schema is not None and is_as_read:
             return traits.batch_schema(batch)
-        return schema_of(batch, traits.padding.pad_values)
+        return schema_of(batch, traits.padding)
 
 
 class _Epochs:
@@ -236,7 +236,8 @@ def _check_spec(spec: DataloaderSpec) -> None:
             f"Expected a DataloaderSpec, not {type(spec).__name__}. Wrap a dataset as "
             "DataloaderSpec(dataset, drop_last=..., shuffle=...)."
         )
-    indexable = hasattr(spec.dataset, "__len__") and hasattr(spec.dataset, "__getitem__")
+    has_rows = hasattr(spec.dataset, "__getitem__") or hasattr(spec.dataset, "__getitems__")
+    indexable = has_rows and hasattr(spec.dataset, "__len__")
     if not indexable and not isinstance(spec.dataset, IterableDataset):
         raise TypeError(
             f"A spec's dataset needs __len__ and __getitem__, which {type(spec.dataset).__name__} lacks. "

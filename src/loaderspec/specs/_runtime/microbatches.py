@@ -43,6 +43,7 @@ def _bundle(microbatches: list[Step]) -> Step:
         count=sum(step.count for step in microbatches),
         rows=None,
         bad_rows={index: fault for step in microbatches for index, fault in step.bad_rows.items()},
+        is_reshaped=any(step.is_reshaped for step in microbatches),
         microbatches=microbatches,
     )
 

@@ -9,7 +9,7 @@ import torch
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Batch, count_rows, slice_rows
 from loaderspec.specs._contract import Step, UnreadableRowError
-from loaderspec.specs._runtime.device import pin, pin_ahead, prepare, prepare_ahead
+from loaderspec.specs._runtime.device import Preparer, pin, pin_ahead, prepare_ahead
 from loaderspec.specs._runtime.source import Batches, Position, Source
 
 Ending = Literal["stop", "another pass"]
@@ -37,7 +37,7 @@ class Pass:
 
 
 def _finished(source: Source, start: Position, roll_over: bool, device: torch.device | None) -> Batches:
-    prefetch_fn, settings = source.spec.prefetch_fn, source.settings
+    prepare, settings = Preparer(device, source.spec.prefetch_fn), source.settings
     with ExitStack() as stack:
         batches = stack.enter_context(closing(_on_host(source, start, roll_over)))
         if settings.pin_memory and settings.prefetch_factor:
@@ -45,10 +45,10 @@ def _finished(source: Source, start: Position, roll_over: bool, device: torch.de
         elif settings.pin_memory:
             batches = ((step, pin(batch)) for step, batch in batches)
         if device is not None and device.type == "cuda":
-            yield from prepare_ahead(batches, device, prefetch_fn)
+            yield from prepare_ahead(batches, device, prepare)
         else:
             for step, batch in batches:
-                yield step, prepare(step, batch, device, prefetch_fn)
+                yield step, prepare(step, batch)
 
 
 def _on_host(source: Source, start: Position, roll_over: bool) -> Batches:
@@ -80,6 +80,6 @@ def report_bad_rows(step: Step, seen: dict[int, str], limit: int) -> None:
         if len(seen) > limit:
             raise UnreadableRowError(
                 f"{fault} That makes {len(seen)} unreadable rows in epoch {step.epoch}, and max_bad_rows is {limit}. "
-                "Repair the data or raise the limit."
+                "Mend the cause, or raise the limit."
             )
         warnings.warn(f"{fault} Another row takes its place.", stacklevel=4)

@@ -32,8 +32,10 @@ class LoaderSampler(DistributedSampler[int]):
         raise AttributeError(name)
 
     def set_epoch(self, epoch: int) -> None:
-        if self._cursor.driver is None:
+        if (driver := self._cursor.driver) is None:
             self._cursor.set_epoch(epoch)
+        elif driver.before_pass is not None:
+            driver.before_pass()
 
     def _steps(self) -> Iterator[Step]:
         source = self._cursor.source

@@ -67,6 +67,10 @@ class Source(Protocol):
     def steps(self) -> int | None:
         """In a whole epoch. None for a stream without a length."""
 
+    @property
+    def is_outgrown(self) -> bool:
+        """Whether the dataset's length is no longer the one that the order was made for."""
+
     def start_of(self, epoch: int, step: int) -> int:
         """The position at which a step begins."""
 

@@ -9,11 +9,10 @@ from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
-from torch.utils.data import default_collate
 
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Batch, Sample, count_rows, slice_rows
-from loaderspec.specs._contract import DataloaderSpec, Step, Stream, Traits, borrowed_generators, seed_host
+from loaderspec.specs._contract import Collator, DataloaderSpec, Step, Stream, Traits, borrowed_generators, seed_host
 from loaderspec.specs._order import OrderName, count_steps, make_key
 from loaderspec.specs._runtime.microbatches import Microbatches, with_microbatches
 from loaderspec.specs._runtime.ranks import has_process_group, share_of
@@ -30,14 +29,17 @@ class _Take(NamedTuple):
     bookmark: Any = None
     opening: tuple[str, ...] = ()
     is_last: bool = False
+    is_reshaped: bool = False
 
 
 class StreamSource:
+    is_outgrown = False
+
     def __init__(self, spec: DataloaderSpec, settings: Settings) -> None:
         self.spec, self.settings = spec, settings
         self.stream = Stream.of(spec.dataset)
         self.buffer = self.stream.shuffle_buffer if spec.shuffle else 1
-        self.batch_size = settings.batch_size
+        self.batch_size, self._collator = settings.batch_size, Collator(spec.collate_fn)
         # For `probe`: reading a stream that has a state would move it under a pass.
         self._first_batch: Batch | None = None
         if settings.replace_bad_rows:
@@ -105,20 +107,21 @@ class StreamSource:
                         take = take._replace(is_last=self._ends_at(stream, size, len(rows)))
                     if not rows:
                         return
-                    batch = self._collate(rows, epoch, take.taken)
-                yield take, batch
+                    batch, is_reshaped = self._collate(rows, epoch, take.taken)
+                yield take._replace(is_reshaped=is_reshaped), batch
                 if take.is_last:
                     return
 
-    def _collate(self, rows: list[Sample], epoch: int, taken: int) -> Batch:
-        """This rank's batch of a step's `rows`."""
-        settings, batches = self.settings, Microbatches()
+    def _collate(self, rows: list[Sample], epoch: int, taken: int) -> tuple[Batch, bool]:
+        """This rank's batch of a step's `rows`, and whether it was reshaped."""
+        settings, batches, is_reshaped = self.settings, Microbatches(), False
         for first, last in [(0, len(rows))] if self.stream.sharded else settings.slots(len(rows)):
             place = first if settings.microbatch_size else settings.rank
             seed_host(make_key("collate", settings.seed, epoch, taken, place))
             own = rows[first:last] or rows[:1] * max(1, settings.filler_rows)
-            batches.append((self.spec.collate_fn or default_collate)(own))
-        return batches if settings.microbatch_size else batches[0]
+            batches.append(self._collator(own, len(own)))
+            is_reshaped |= self._collator.has_reshaped(own, batches[-1], len(own))
+        return batches if settings.microbatch_size else batches[0], is_reshaped
 
     def _ends_at(self, stream: StreamRows, size: int, got: int) -> bool:
         """Whether that was the last step. Trainers stop at `len`, so a wrong one would lose rows unseen."""
@@ -141,10 +144,10 @@ class StreamSource:
             first, last = share_of(self.batch_size, settings.rank, settings.world_size)
             fallback = [start // self.batch_size * (last - first), None]
             start, bookmark = (bookmark or {}).get(str(settings.rank), fallback)
-        if start and bookmark is None:
+        if start and (bookmark is None or not self.stream.has_state):
             warnings.warn(
-                f"Replaying {start} rows of the stream to reach its position. To resume at once, give the stream "
-                "state_dict() and load_state_dict().",
+                f"Replaying {start} rows of the stream to reach its position. To resume at once, "
+                f"{self.stream.way_to_a_state}.",
                 stacklevel=2,
             )
         self.stream.claim()
@@ -183,6 +186,7 @@ class StreamSource:
             first, last = slots[0][0], slots[-1][1]
             step = Step(settings.seed, position.epoch, take.taken - take.rows, take.taken, first, last - first)
             step.is_last, step.stream_state = take.is_last or take.rows < self.batch_size, take.bookmark
+            step.is_reshaped = take.is_reshaped
             yield with_microbatches(step, slots) if settings.microbatch_size else step, batch
 
     def _join(self, position: Position, takes: Iterator[tuple[_Take, Batch]], own_place: list[Any]) -> Batches:
@@ -207,7 +211,7 @@ class StreamSource:
             first = sum(count for rank, count in counts.items() if rank < settings.rank)
             step = Step(settings.seed, position.epoch, start, start + sum(counts.values()), first, take.rows)
             step.stream_state = {str(rank): found[2] for rank, found in gathered.items()}
-            start = step.stop
+            start, step.is_reshaped = step.stop, take.is_reshaped
             yield step, batch
 
     def _lend_filler(self, batch: Batch, counts: dict[int, int]) -> Batch:

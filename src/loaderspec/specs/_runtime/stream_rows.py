@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from loaderspec._errors import DataError
-from loaderspec.specs._contract import SHUFFLE_BUFFER, Stream, UnreadableRowError, digest, seed_host
+from loaderspec.specs._contract import SHUFFLE_BUFFER, RowFault, Stream, digest, seed_host
 from loaderspec.specs._order import make_key, permuted_range
 
 # Ranks compare this many rows to find out whether they read the same stream.
@@ -76,10 +76,8 @@ class StreamRows:
             seed_host(make_key("stream row", self.seed, self.epoch, self.read, 0 if opening else self.shard))
             row = next(self._iterator, _END)
         except Exception as error:
-            raise UnreadableRowError(
-                f"Row {self.read} of the stream could not be read: {type(error).__name__}: {error}. "
-                "Repair the data, or skip such rows inside the stream."
-            ) from error
+            fault = RowFault(f"Row {self.read} of the stream", error, is_users_code=True)
+            raise fault.error("or skip such rows inside the stream") from error
         if row is _END:
             self._iterator = iter(())
             return row

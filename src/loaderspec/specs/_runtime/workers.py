@@ -7,16 +7,16 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
-from multiprocessing.reduction import ForkingPickler
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, shortage
 from loaderspec.specs._contract import DataloaderSpec, seed_host
 from loaderspec.specs._order import make_key
+from loaderspec.specs._runtime.packing import Packed
 
 
 class WorkerError(DataError, RuntimeError):
@@ -33,19 +33,11 @@ class _Failure(NamedTuple):
 
 
 def _failure(error: Exception) -> _Failure:
-    message = str(error) if isinstance(error, DataError) else f"A worker raised {type(error).__name__}: {error}"
+    message = str(error)
+    if not isinstance(error, DataError):
+        message = f"A worker raised {type(error).__name__}: {message}"
+        message += f". {remedy}." if (remedy := shortage(error)) else ""
     return _Failure(message, "\n" + "".join(traceback.format_exception(error)))
-
-
-class _Packed:
-    """A result that is already pickled: the queue does that on a thread, where a failure would hang the trainer."""
-
-    def __init__(self, result: Any) -> None:
-        self.payload = bytes(ForkingPickler.dumps(result))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Unpickled on arrival even if it is then dropped, which is what frees its shared memory.
-        return pickle.loads, (self.payload,)
 
 
 class _Job:
@@ -72,17 +64,17 @@ class _Job:
 
 
 class _MapJob(_Job):
-    def __getitem__(self, task: Any) -> _Packed | _Failure:
+    def __getitem__(self, task: Any) -> Packed | _Failure:
         try:
-            return self.failure or _Packed(self.work(task))
+            return self.failure or Packed(self.work(task))
         except Exception as error:
             return _failure(error)
 
 
 class _StreamJob(_Job, IterableDataset[Any]):
-    def __iter__(self) -> Iterator[_Packed | _Failure]:
+    def __iter__(self) -> Iterator[Packed | _Failure]:
         try:
-            yield from [self.failure] if self.failure else map(_Packed, self.work())
+            yield from [self.failure] if self.failure else map(Packed, self.work())
         except Exception as error:
             yield _failure(error)
 
@@ -161,6 +153,11 @@ class Workers:
             self.close()
             if isinstance(error, DataError):
                 raise
+            if remedy := shortage(error):
+                raise WorkerError(
+                    f"A batch could not be taken from a worker. {remedy}. Each large tensor from a worker holds a "
+                    "file open until it is freed, so clone those that you keep."
+                ) from error
             if isinstance(error, (pickle.PicklingError, AttributeError, TypeError)):
                 raise WorkerError(
                     f"The spec could not be sent to a worker: {error}. Define the dataset and its functions at the "

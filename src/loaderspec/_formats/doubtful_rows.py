@@ -1,0 +1,35 @@
+"""A table's first and last rows, which may not be what their place suggests."""
+
+import re
+from collections.abc import Sequence
+
+from loaderspec._errors import DataError, listing
+from loaderspec._storage import File
+
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_WHOLE = re.compile(r"[-+]?\d{1,18}")
+_TOTALS = re.compile(r"((grand|sub) ?)?(totals?|sum):?", re.IGNORECASE)
+
+
+def doubt_of_header(file: File, names: Sequence[str]) -> str | None:
+    """A warning if the names could be a row of data. If they very likely are, an error."""
+    numbers = [name for name in names if _NUMBER.fullmatch(name)]
+    if not numbers:
+        return None
+    doubt = (
+        f"the first row ({listing(names, 5)}) has numbers, so it may be data and no header. Set header to true if it "
+        "names the columns, or to false to read it as a row"
+    )
+    whole = [int(name) for name in numbers if _WHOLE.fullmatch(name)]
+    # Such as pandas' 0, 1, 2, or years.
+    is_a_series = len(whole) == len(numbers) and whole == list(range(whole[0], whole[0] + len(whole)))
+    if not is_a_series and (len(numbers) == len(names) or len(set(numbers)) < len(numbers)):
+        raise DataError(f"{file}: {doubt}.")
+    return doubt
+
+
+def doubt_of_last_row(cells: Sequence[str], place: str) -> str | None:
+    first = next(filter(None, map(str.strip, cells)), "")
+    if _TOTALS.fullmatch(first):
+        return f"{place} begins with {first!r}, and is read as data. If it holds totals, remove it"
+    return None

@@ -1,0 +1,53 @@
+"""Telling training data from held-out data by the names of files and folders."""
+
+import re
+import warnings
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import and_
+
+from loaderspec._errors import listing
+
+# What files and folders of each split are called, in the order in which they are looked for.
+TRAINING_NAMES = ("train", "training")
+HELD_OUT_NAMES = ("val", "valid", "validation", "test", "testing", "dev")
+VALIDATION_NAMES = tuple(name for name in HELD_OUT_NAMES if not name.startswith("test"))
+_HELD_OUT_WORD = re.compile(rf"({'|'.join(HELD_OUT_NAMES)}|eval|evaluation|holdout|heldout)(set|data)?|newstest")
+_TRAINING_WORD = re.compile(rf"({'|'.join(TRAINING_NAMES)})(set|data)?")
+
+
+def _words(name: str) -> Counter[str]:
+    return Counter(word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[0-9]+", name))
+
+
+def own_words(names: Iterable[str]) -> dict[str, Counter[str]]:
+    """Each name's words and numbers, less what all share: a corpus's name, or "train_test_split", tells none apart."""
+    words = {name: _words(name) for name in names}
+    shared = reduce(and_, words.values()) if words else Counter()
+    return {name: found - shared for name, found in words.items()}
+
+
+def named_for_split(names: Sequence[str], split: str) -> list[str]:
+    """By that very name if any has it, and else by another name for validation data."""
+    own = own_words(names)
+    has_splits = any(word in (*TRAINING_NAMES, *HELD_OUT_NAMES) for words in own.values() for word in words)
+    words = own if has_splits else {name: _words(name) for name in names}
+    spellings = [split, *(VALIDATION_NAMES if split in VALIDATION_NAMES else ())]
+    found = ([name for name in names if _words(spelling) <= words[name]] for spelling in spellings)
+    return next(filter(None, found), [])
+
+
+def warn_of_mixed_splits(place: object, names: Iterable[str], remedy: str, needs_training_name: bool = False) -> None:
+    """`names` lie below `place`, and are about to be read as one dataset."""
+    words = own_words(names)
+    held_out = {name for name, found in words.items() if any(map(_HELD_OUT_WORD.fullmatch, found))}
+    others = sorted(words.keys() - held_out)
+    if needs_training_name:
+        others = [name for name in others if any(map(_TRAINING_WORD.fullmatch, words[name]))]
+    if held_out and others:
+        warnings.warn(
+            f"{place} seems to hold several splits: {listing(sorted(held_out), 3)} beside {listing(others, 3)}. All "
+            f"are read, so held-out data may be trained on. {remedy}.",
+            stacklevel=1,
+        )

@@ -1,0 +1,94 @@
+"""Counting a batch's rows, and cutting it into microbatches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from torch.utils.data import ConcatDataset, Subset
+
+from loaderspec._errors import DataError
+from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._batch import (
+    Batch,
+    PaddedFields,
+    count_rows,
+    marked,
+    row_lists_of,
+    split_at,
+    split_batch,
+    unmarked,
+    unmarked_unless_misread,
+)
+from loaderspec.specs._contract import Counter, Step
+
+_NO_ROWS = (
+    "The collate_fn left none of a rank's rows, but every rank must run the model in every step. For a row that "
+    "cannot be read, raise an error in __getitem__ and set max_bad_rows, which puts another in its place."
+)
+
+
+class _ReshapedError(DataError):
+    """A collate_fn has made the first axis count something other than rows."""
+
+
+@dataclass
+class Cutter:
+    """For one step. It takes batches with their marks, and gives pieces without."""
+
+    spec: DataloaderSpec
+    padding: PaddedFields
+    row_counter: Counter | None
+    step: Step
+    is_weighed_by_rows: bool
+
+    def rows_in(self, batch: Batch, expected: int) -> int:
+        if self.row_counter is not None:
+            return int(self.row_counter(unmarked(batch)))
+        rows = count_rows(batch, expected)
+        if self.step.is_reshaped and rows != expected:
+            raise _ReshapedError(
+                f"The collate_fn made a batch whose first axis has {rows} entries out of {expected} rows, so it cannot "
+                "be cut or weighed by rows. Give the dataset a count_rows(batch) method and, unless that counts the "
+                "first axis, give the spec a split_fn."
+            )
+        return rows
+
+    def cut(self, batch: Batch, expected: int, size: int) -> tuple[list[Batch], list[int]]:
+        """Pieces of at most `size` rows, and the rows in each. `expected` rows went into the batch."""
+        if batch is None:
+            raise DataError(_NO_ROWS)
+        try:
+            rows = self.rows_in(batch, expected)
+        except DataError as error:
+            # Whether the loss averages over the rows or over that axis matters only beside other pieces.
+            has_other_pieces = expected < self.step.stop - self.step.start
+            if expected > size or (isinstance(error, _ReshapedError) and self.is_weighed_by_rows and has_other_pieces):
+                raise
+            return [unmarked(batch)], [expected]
+        split_fn = self._split_fn
+        trim = getattr(split_fn, "trim_padding", None)
+        if split_fn is not split_batch and trim is None:
+            return self._cut_by_split_fn(batch, rows, expected, size)
+        bounds = [*range(0, max(rows, 1), size), rows]
+        pieces = list(map(unmarked, split_at(batch, bounds) if rows > size else [batch]))
+        return list(map(trim, pieces)) if trim else pieces, [stop - start for start, stop in pairwise(bounds)]
+
+    def _cut_by_split_fn(self, batch: Batch, rows: int, expected: int, size: int) -> tuple[list[Batch], list[int]]:
+        if not rows:
+            raise DataError(_NO_ROWS)
+        lists = row_lists_of(batch)
+        pieces = list(self._split_fn(unmarked_unless_misread(batch), -(-rows // size)))
+        counts = [self.rows_in(marked(piece, lists, any_length=True), expected) for piece in pieces]
+        if sum(counts) != rows:
+            raise DataError(
+                f"split_fn turned {rows} rows into pieces of {counts}, which would lose or repeat rows. "
+                "Make it keep every row exactly once."
+            )
+        return [unmarked(piece) for piece, count in zip(pieces, counts) if count], [count for count in counts if count]
+
+    @property
+    def _split_fn(self) -> Callable[[Batch, int], Sequence[Batch]]:
+        """A spec of torch's wrappers that leaves the padding to the dataset within leaves the trimming to it too."""
+        spec = self.spec
+        is_left_to_it = isinstance(spec.dataset, (Subset, ConcatDataset)) and spec.collate_fn is None
+        return self.padding if self.padding.groups and is_left_to_it and spec.split_fn is split_batch else spec.split_fn

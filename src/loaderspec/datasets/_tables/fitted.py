@@ -1,0 +1,199 @@
+"""Column transforms that learn from the training data, and apply the same to any other."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from loaderspec._errors import DataError, check_count
+from loaderspec._formats import is_text
+from loaderspec.datasets._tables.transforms import ColumnTransform, as_floats, leaf_type, on_leaves, required
+from loaderspec.specs._order import make_key, uniform
+
+NULL_ID, UNKNOWN_ID, FIRST_ID = 1, 2, 3
+_ROWS_FOR_QUANTILES = 1 << 20
+_MOST_BUCKETS = 1 << 16
+_COUNTS_MERGED_FROM = 1 << 20
+
+
+class Fitted(ColumnTransform):
+    """`learn` makes plain values of a column, which can be saved, and `step` makes of those what is applied."""
+
+    changes_scale = True
+
+    def learn(self, name: str, blocks: Iterator[pa.Array], rows: int) -> Any:
+        raise NotImplementedError
+
+    def step(self, learned: Any) -> ColumnTransform:
+        raise NotImplementedError
+
+
+class Numbering(ColumnTransform):
+    """A step that gives ids below `size`."""
+
+    fills_nulls = True
+    size: int
+
+
+class Categorify(Fitted):
+    """Numbers categories in sorted order from 3. 0 is for padding, 1 null and 2 unseen. By default, all text.
+
+    Args:
+        freq_threshold: A category that the training data has fewer times than this counts as unseen.
+    """
+
+    def __init__(self, columns: str | Sequence[str] | None = None, freq_threshold: int = 0) -> None:
+        super().__init__(columns)
+        self.freq_threshold = check_count("freq_threshold", freq_threshold, least=0)
+
+    def suits(self, kind: pa.DataType) -> bool:
+        return is_text(leaf_type(kind)) or pa.types.is_binary(leaf_type(kind))
+
+    def learn(self, name: str, blocks: Iterator[pa.Array], rows: int) -> list[str]:
+        tallies: list[pa.Table] = []
+        for values in blocks:
+            distinct, counts = pc.value_counts(values.filter(pc.invert(values.is_null(nan_is_null=True)))).flatten()
+            tallies.append(pa.table({"value": self.comparable(distinct), "count": counts}))
+            # Only once the new ones outgrow the merged, so that no value is merged many times.
+            if sum(map(len, tallies[1:])) > max(_COUNTS_MERGED_FROM, len(tallies[0])):
+                tallies = [_merged(tallies)]
+        tally = _merged(tallies)
+        return sorted(tally["value"].filter(pc.greater_equal(tally["count"], self.freq_threshold)).to_pylist())
+
+    def step(self, learned: Sequence[str]) -> ColumnTransform:
+        return _Categories(learned)
+
+    @staticmethod
+    def comparable(values: pa.Array) -> pa.Array:
+        """As text, so that a saved map is JSON and fits a file in which the column has another width."""
+        return values.cast(pa.large_string())
+
+
+def _merged(tallies: list[pa.Table]) -> pa.Table:
+    summed = pa.concat_tables(tallies).group_by("value", use_threads=False).aggregate([("count", "sum")])
+    return pa.table({"value": summed["value"], "count": summed["count_sum"]})
+
+
+def _as_the_other_kind(values: pa.Array) -> pa.Array | None:
+    """Integers as floats, or the reverse, where that is exact. pandas makes floats of ids in a file that has a null."""
+    if not (pa.types.is_integer(values.type) or pa.types.is_float64(values.type)):
+        return None
+    floats = values.cast(pa.float64(), safe=False)
+    exact = pc.if_else(pc.and_(pc.less(pc.abs(floats), 2.0**53), pc.equal(pc.floor(floats), floats)), floats, None)
+    return exact if pa.types.is_integer(values.type) else exact.cast(pa.int64())
+
+
+class _Categories(Numbering):
+    def __init__(self, categories: Sequence[str]) -> None:
+        self.categories, self.size = pa.array(categories, pa.large_string()), FIRST_ID + len(categories)
+
+    def apply(self, name: str, array: pa.Array) -> pa.Array:
+        def number(values: pa.Array) -> pa.Array:
+            places = pc.index_in(Categorify.comparable(values), self.categories)
+            if places.null_count > values.null_count and (others := _as_the_other_kind(values)) is not None:
+                places = pc.coalesce(places, pc.index_in(Categorify.comparable(others), self.categories))
+            ids = pc.add(places.cast(pa.int64()), FIRST_ID)
+            return pc.if_else(values.is_null(nan_is_null=True), NULL_ID, ids.fill_null(UNKNOWN_ID))
+
+        return on_leaves(array, number)
+
+
+class Normalize(Fitted):
+    """(x - mean) / standard deviation as float32, by the training data's finite values. A null gives NaN."""
+
+    def __init__(self, columns: str | Sequence[str]) -> None:
+        super().__init__(required(self, columns))
+
+    def learn(self, name: str, blocks: Iterator[pa.Array], rows: int) -> dict[str, float]:
+        # Each block's own mean and spread, which lose no digits to a large offset.
+        parts = [(len(part), part.mean(), part.var()) for part in _finite_values(name, blocks)]
+        counts, means, variances = np.array(parts).T
+        mean = np.average(means, weights=counts)
+        deviation = math.sqrt(np.average(variances + (means - mean) ** 2, weights=counts))
+        # The last digits go by the processor's order of summing.
+        return {"mean": float(f"{mean:.13g}"), "std": float(f"{deviation:.9g}") if deviation > 1e-13 * abs(mean) else 0}
+
+    def step(self, learned: dict[str, float]) -> ColumnTransform:
+        return _Scaling(float(learned["mean"]), float(learned["std"]) or 1)
+
+
+def _finite_values(name: str, blocks: Iterator[pa.Array]) -> Iterator[np.ndarray]:
+    """Of each block that has any."""
+    has_any = False
+    for numbers in (as_floats(name, values) for values in blocks):
+        if len(finite := numbers[np.isfinite(numbers)]):
+            has_any = True
+            yield finite
+    if not has_any:
+        raise DataError(f"Column {name!r} has no numbers to learn from. Leave it out of the transform's columns.")
+
+
+class _Scaling(ColumnTransform):
+    def __init__(self, mean: float, deviation: float) -> None:
+        self.mean, self.deviation = mean, deviation
+
+    def apply(self, name: str, array: pa.Array) -> pa.Array:
+        def scale(values: pa.Array) -> pa.Array:
+            return pa.array(((as_floats(name, values) - self.mean) / self.deviation).astype(np.float32))
+
+        return on_leaves(array, scale)
+
+
+class Bucketize(Fitted):
+    """Numbers ranges from 3, with 1 for a null, as `Categorify` does. A value on a boundary is in the range above.
+
+    Args:
+        buckets: How many ranges, each with an equal share of the training data; or the boundaries between them.
+    """
+
+    def __init__(self, buckets: int | Sequence[float], columns: str | Sequence[str]) -> None:
+        super().__init__(required(self, columns))
+        self.buckets = _ascending(buckets) if np.ndim(buckets) else check_count("buckets", buckets, least=2)
+        if isinstance(self.buckets, int) and self.buckets > _MOST_BUCKETS:
+            raise DataError(f"buckets must be at most {_MOST_BUCKETS}, not {buckets}.")
+
+    def learn(self, name: str, blocks: Iterator[pa.Array], rows: int) -> list[float]:
+        if not isinstance(self.buckets, int):
+            return self.buckets
+        sample, seen, key = [], 0, make_key("quantiles")
+        for numbers in _finite_values(name, blocks):
+            is_drawn = uniform(key, np.arange(seen, seen + len(numbers))) * rows < _ROWS_FOR_QUANTILES
+            # With each block's first, so that a column of few numbers among many nulls leaves some.
+            sample.append(numbers[is_drawn] if is_drawn.any() else numbers[:1])
+            seen += len(numbers)
+        shares = np.arange(1, self.buckets) / self.buckets
+        drawn = np.concatenate(sample)
+        quantiles, times = np.unique(np.quantile(drawn, shares, method="higher"), return_counts=True)
+        # A value that fills a share or more, as 0 often does, gets a range to itself.
+        distinct = np.unique(drawn)
+        after = distinct.searchsorted(quantiles[(times > 1) | (quantiles == distinct[0])], "right")
+        boundaries = np.union1d(quantiles, distinct[after[after < len(distinct)]])
+        return boundaries[boundaries > distinct[0]].tolist() or [float(distinct[0])]
+
+    def step(self, learned: Sequence[float]) -> ColumnTransform:
+        return _Ranges(_ascending(learned))
+
+
+def _ascending(given: Any) -> list[float]:
+    boundaries = np.asarray(given)
+    is_plain = boundaries.ndim == 1 and len(boundaries) and boundaries.dtype.kind in "iuf"
+    if not is_plain or not np.isfinite(boundaries).all() or (boundaries[1:] <= boundaries[:-1]).any():
+        raise DataError(f"The boundaries of buckets must be numbers that rise, not {given!r:.80}.")
+    return boundaries.astype(np.float64).tolist()
+
+
+class _Ranges(Numbering):
+    def __init__(self, boundaries: list[float]) -> None:
+        self.boundaries, self.size = np.array(boundaries), FIRST_ID + len(boundaries) + 1
+
+    def apply(self, name: str, array: pa.Array) -> pa.Array:
+        def number(values: pa.Array) -> pa.Array:
+            numbers = as_floats(name, values)
+            # A float32 0.7 is less than the boundary 0.7 until that is rounded alike.
+            boundaries = self.boundaries.astype(np.float32) if values.type == pa.float32() else self.boundaries
+            return pa.array(np.where(np.isnan(numbers), NULL_ID, FIRST_ID + boundaries.searchsorted(numbers, "right")))
+
+        return on_leaves(array, number)

@@ -1,0 +1,61 @@
+"""From an image file to an upright picture in RGB."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from loaderspec._errors import NotTheRowsFaultError
+from loaderspec._storage import File
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def decode(file: File, pixel_range: Sequence[float] | None) -> Image.Image:
+    """`pixel_range` gives black and white, for a picture with more than 8 bits of grey."""
+    with file.open() as stream:
+        picture: Image.Image = Image.open(stream)
+        picture.load()
+        turn = _turn_of(picture)
+    if picture.mode.startswith(("I", "F")):
+        # Pillow would clip them.
+        picture = Image.fromarray(_as_bytes(picture, file, pixel_range))
+    picture = picture if picture.mode == "RGB" else picture.convert("RGB")
+    return picture if turn is None else picture.transpose(turn)
+
+
+def _turn_of(picture: Image.Image) -> Image.Transpose | None:
+    """Pillow's `exif_transpose` also writes the tags back, and fails on any that is malformed."""
+    try:
+        return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:
+        return None
+
+
+def _as_bytes(picture: Image.Image, file: File, pixel_range: Sequence[float] | None) -> np.ndarray:
+    values = np.asarray(picture)
+    if pixel_range is not None:
+        black, white = pixel_range
+        shares = np.nan_to_num((values.astype(np.float64) - black) / (white - black))
+        return (255 * shares.clip(0, 1)).round().astype(np.uint8)
+    # Pillow opens 16-bit PGM files, and in some releases PNG files, as 32-bit.
+    if not (picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format in ("PNG", "PPM"))):
+        raise NotTheRowsFaultError(
+            f"{file} holds {values.dtype} pixels, here from {np.nanmin(values):g} to {np.nanmax(values):g}, and does "
+            "not say which are black and white. Give those two as pixel_range."
+        )
+    if 0 < values.max() < 256:
+        warnings.warn(
+            f"A 16-bit picture in {file.parent} uses only its lower 8 bits, and so loads as black. Set pixel_range.",
+            stacklevel=1,
+        )
+    return (values >> 8).astype(np.uint8)

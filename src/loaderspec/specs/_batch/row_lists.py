@@ -1,0 +1,165 @@
+"""Finding, marking and unmarking the lists of a batch that hold one item a row.
+
+Batches are marked on their way through a Loader. Users' code gets plain lists and tuples.
+"""
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cache, reduce
+from typing import Any
+
+import numpy as np
+
+from loaderspec.specs._batch.joining import join_batches
+from loaderspec.specs._batch.padding import PaddedFields
+from loaderspec.specs._batch.trees import (
+    ROW_LISTS,
+    Batch,
+    RowList,
+    RowTuple,
+    children,
+    copied,
+    could_be_fields,
+    is_plain_list,
+    leaves,
+    rebuild,
+    rows_if_clear,
+    slice_rows,
+)
+
+# The keys that lead from a batch to a part of it.
+Path = tuple[Any, ...]
+RowLists = Mapping[Path, Any]
+
+
+def _outermost(node: Any, is_wanted: Callable[[Path, Any], bool], path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    if is_wanted(path, node):
+        yield path, node
+    elif not is_plain_list(node):
+        for key, part in (children(node) or {}).items():
+            yield from _outermost(part, is_wanted, (*path, key))
+
+
+def _converted(node: Any, path: Path, convert: Callable[[Any], Any]) -> Any:
+    """A copy in which the part at `path`, if there is one, has been converted."""
+    if not path:
+        return convert(node)
+    parts = children(node) or {}
+    return rebuild(node, parts | {path[0]: _converted(parts[path[0]], path[1:], convert)}) if path[0] in parts else node
+
+
+def row_lists_of(batch: Batch) -> RowLists:
+    return dict(_outermost(batch, lambda _, node: isinstance(node, ROW_LISTS)))
+
+
+def marked(batch: Batch, like: RowLists, any_length: bool = False) -> Batch:
+    """With a mark on each list that stands where one of `like` did, and is as long."""
+    for path, items in like.items():
+
+        def mark(node: Any, length: int = len(items)) -> Any:
+            if type(node) not in (list, tuple) or not (any_length or len(node) == length):
+                return node
+            return RowList(node) if type(node) is list else RowTuple(node)
+
+        batch = _converted(batch, path, mark)
+    return batch
+
+
+def unmarked(batch: Batch) -> Batch:
+    for path in row_lists_of(batch):
+        batch = _converted(batch, path, lambda node: list(node) if isinstance(node, list) else tuple(node))
+    return batch
+
+
+def unmarked_unless_misread(batch: Batch) -> Batch:
+    """Marks stay where `split_batch` would otherwise cut the wrong way without noticing."""
+    if not (lists := row_lists_of(batch)):
+        return batch
+    plain = unmarked(batch)
+    if (rows := rows_if_clear(plain)) is None:
+        return plain
+    return batch if any(len(items) != rows or could_be_fields(items, rows) for items in lists.values()) else plain
+
+
+# A function's result for other slots of the same batch, which may repeat.
+Rerun = Callable[[Sequence[int]], Batch]
+
+
+class RowListFinder:
+    """Marks the batches of one function. Where there is doubt it asks: does the list's length follow the rows'?"""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        # None where the function could not be asked.
+        self._follows_rows: dict[Path, bool | None] = {}
+
+    def marked(
+        self, batch: Batch, rows: int, rerun: Rerun, could_be_kept_rows: Callable[[Any], bool] = lambda items: False
+    ) -> Batch:
+        ask = cache(rerun)
+
+        def holds_rows(path: Path, node: Any) -> bool:
+            if type(node) not in (list, tuple) or not node or is_plain_list(node):
+                return isinstance(node, ROW_LISTS)
+            if path not in self._follows_rows:
+                if _are_fields(node, rows, could_be_kept_rows):
+                    return False
+                self._follows_rows[path] = _follows_rows(path, len(node), rows, ask)
+            follows = self._follows_rows[path]
+            return self._by_shapes(node, rows) if follows is None else follows
+
+        return marked(batch, dict(_outermost(batch, holds_rows)))
+
+    def _by_shapes(self, items: Sequence[Any], rows: int) -> bool:
+        if len(items) == rows and could_be_fields(items, rows):
+            warnings.warn(
+                f"{self._name} makes a list of {rows} items for {rows} rows, and fails on those rows twice over, so "
+                "the items are taken for fields. If each is a row, give the spec a split_fn and its dataset a "
+                "count_rows(batch) method.",
+                stacklevel=1,
+            )
+        return len(items) == rows and not could_be_fields(items, rows)
+
+
+def _are_fields(items: Sequence[Any], rows: int, could_be_kept_rows: Callable[[Any], bool]) -> bool:
+    """Beyond doubt."""
+    if not could_be_fields(items, rows):
+        return False
+    has_unlike_items = len({getattr(item, "ndim", None) for item in items}) > 1
+    return has_unlike_items or len(items) > rows or (len(items) < rows and not could_be_kept_rows(items))
+
+
+def _follows_rows(path: Path, length: int, rows: int, rerun: Rerun) -> bool | None:
+    def length_for(*slots: int) -> int | None:
+        with suppress(Exception):
+            return len(reduce(lambda node, key: (children(node) or {})[key], path, rerun(slots)))
+        return None
+
+    if (doubled := length_for(*range(rows), *range(rows))) is None:
+        return None
+    # A function may drop repeated rows.
+    return doubled > length or (1 < length <= rows and length_for(0) == 1)
+
+
+class BatchFunction:
+    """A user's function from a batch to a batch. It sees no marks, and its result has them."""
+
+    def __init__(self, function: Callable[[Batch], Batch], name: str) -> None:
+        self._function, self._finder = function, RowListFinder(name)
+
+    def __call__(self, batch: Batch, expected_rows: int) -> Batch:
+        def rerun(slots: Sequence[int]) -> Batch:
+            parts = [slice_rows(batch, slot, slot + 1, rows) for slot in slots]
+            return self._function(copied(unmarked(join_batches(parts, np.arange(len(slots)), PaddedFields()))))
+
+        lists, outline = row_lists_of(batch), _outline(batch)
+        result = self._function(unmarked(batch) if lists else batch)
+        if _outline(result) == outline:
+            return marked(result, lists)
+        rows = rows_if_clear(batch, expected_rows) or expected_rows
+        return self._finder.marked(result, rows, rerun)
+
+
+def _outline(batch: Batch) -> list[tuple[str, int | None]]:
+    return [(name, getattr(leaf, "ndim", None)) for name, leaf in leaves(batch)]

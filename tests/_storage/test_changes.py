@@ -1,0 +1,139 @@
+"""Files that change or are damaged, and machines that run out."""
+
+import os
+import resource
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from cases import pairs_file, write_lines, write_pictures
+from support import Noisy, no_warnings, on_ranks, spec_of, whole, write_h5
+
+from loaderspec import DataError, Loader
+from loaderspec._formats import arrays
+from loaderspec.datasets import hdf5, imagefolder, mapped, tabular, tokens, translation
+
+
+def write_chunks(path, values):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("data", data=values, chunks=(1,), compression="gzip")
+
+
+FORMATS = {
+    "a.npy": (np.save, lambda path: tokens.spec(path, max_seq_len=2)),
+    "a.bin": (lambda path, values: values.tofile(path), lambda path: tokens.spec(path, max_seq_len=2)),
+    "a.h5": (lambda path, values: write_h5(path, data=values), lambda path: hdf5.spec(path, keys="data")),
+    "chunks.h5": (write_chunks, lambda path: hdf5.spec(path, keys="data")),
+    "a.parquet": (lambda path, values: pq.write_table(pa.table({"x": values}), path, row_group_size=4), tabular.spec),
+}
+
+
+@pytest.mark.parametrize("change", ["replaced", "cut short", "deleted"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_file_that_changes_during_a_run_is_named_and_is_no_bad_row(tmp_path, name, change):
+    (write, make), path = FORMATS[name], tmp_path / name
+    write(path, np.arange(200, dtype="u2"))
+    batches = iter(Loader(make(path)._replace(shuffle=False), 2, prefetch_factor=0, max_bad_rows=1000))
+    next(batches)
+    if change == "replaced":
+        write(tmp_path / f"new-{name}", np.arange(300, dtype="u4"))
+        (tmp_path / f"new-{name}").replace(path)
+    else:
+        path.unlink() if change == "deleted" else os.truncate(path, 10)
+    with pytest.raises(DataError, match=f"{name} was {'deleted' if change == 'deleted' else 'replaced'}") as caught:
+        list(batches)
+    assert "Repair" not in str(caught.value)
+
+
+def cached_specs(folder):
+    table = write_lines(folder / "a.csv", ["city,x", "Oslo,1", "Lima,2"])
+    transforms = [tabular.Categorify(), tabular.Normalize("x")]
+    pictures = imagefolder.spec(folder / "pictures", crop_size=2, train=False)
+    return [translation.spec(pairs_file(folder)), tabular.spec(table, transforms=transforms), pictures]
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped", "deleted"])
+def test_any_damaged_file_in_the_cache_is_made_again(tmp_path, monkeypatch, damage):
+    monkeypatch.setenv("LOADERSPEC_CACHE", str(tmp_path / "cache"))
+    write_pictures(tmp_path / "pictures", 2)
+    expected = repr(list(map(whole, cached_specs(tmp_path))))
+    paths = sorted(tmp_path.glob("cache/*/*"))
+    assert len(paths) > 15
+    for path in paths:
+        content = path.read_bytes()
+        path.unlink()
+        if damage != "deleted":
+            path.write_bytes(
+                content[: len(content) // 2] if damage == "cut" else content[:-1] + bytes([content[-1] ^ 1])
+            )
+        with pytest.warns(UserWarning, match="in the cache, is damaged"):
+            assert repr(list(map(whole, cached_specs(tmp_path)))) == expected
+    with no_warnings():
+        cached_specs(tmp_path)
+
+
+def test_more_files_than_may_be_mapped_are_all_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(arrays, "_MOST_MAPPINGS", len(arrays._mapped) + 5)
+    for number in range(40):
+        np.full(4, number, "u2").tofile(tmp_path / f"{number:02}.bin")
+    spec = tokens.spec(tmp_path, max_seq_len=4)
+    assert whole(spec)["input_ids"][:, 0].tolist() == list(range(39))
+    with open("/proc/self/maps") as mappings:
+        assert mappings.read().count(str(tmp_path)) < 20
+
+
+@pytest.mark.parametrize("kind", ["pictures", *FORMATS])
+def test_a_lack_of_descriptors_is_not_blamed_on_the_data(tmp_path, kind):
+    def main():
+        if kind == "pictures":
+            spec = imagefolder.spec(write_pictures(tmp_path))
+        else:
+            FORMATS[kind][0](tmp_path / kind, np.arange(200, dtype="u2"))
+            spec = FORMATS[kind][1](tmp_path / kind)
+        loader = Loader(spec, 2, prefetch_factor=0, max_bad_rows=1000)
+        len(loader)
+        limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        try:
+            loader.peek()
+        except DataError as error:
+            return str(error)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+    [message] = on_ranks(1, main)
+    assert "ulimit -n" in message
+    assert "Repair" not in message
+
+
+def test_a_full_disk_is_named_and_leaves_nothing_in_the_cache(tmp_path):
+    path = pairs_file(tmp_path)
+
+    def main():
+        os.environ["LOADERSPEC_CACHE"] = str(tmp_path / "cache")
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, resource.RLIM_INFINITY))
+        for make in translation.spec, lambda path: tabular.spec(path, transforms=[tabular.Categorify()]):
+            with pytest.raises(DataError, match="Cannot write .*LOADERSPEC_CACHE.*File too large"):
+                make(path)
+
+    on_ranks(1, main)
+    assert not list(tmp_path.glob("cache/*/*"))
+
+
+def fail(_):
+    raise KeyError("oops")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda folder: imagefolder.spec(write_pictures(folder), transform=fail),
+        lambda folder: tabular.spec(pa.table({"x": [1, 2]}), transforms=[fail]),
+        lambda folder: mapped.spec(spec_of(Noisy(2)), function=fail),
+    ],
+)
+def test_a_users_function_is_blamed_for_its_own_error(tmp_path, make):
+    with pytest.raises(DataError, match="Row .* raised KeyError: 'oops'. Mend that function"):
+        whole(make(tmp_path))
