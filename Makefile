@@ -37,7 +37,9 @@ $(BIN)/uv:
 .venv/.base: pyproject.toml constraints.txt | $(BIN)/uv
 	$(call install,.)
 
+# The tests use Streaming's writer, whose pins conflict with ours.
 .venv/.all: pyproject.toml constraints.txt | $(BIN)/uv
-	$(call install,.[text$(comma)hdf5$(comma)plots$(comma)tensorflow$(comma)dev])
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps mosaicml-streaming
+	$(call install,.[text$(comma)hdf5$(comma)remote$(comma)plots$(comma)tensorflow$(comma)dev])
 
 comma := ,

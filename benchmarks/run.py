@@ -18,7 +18,8 @@ SUITES = sorted(path.stem.removeprefix("suite_") for path in HERE.glob("suite_*.
 REPEATS = 3
 # Each line is one install command. The peers pin versions that conflict with ours and with one another's.
 ENVIRONMENTS = {
-    "tokens": ["torch==2.7.0 litdata==0.2.76 grain==0.2.19"],
+    "tokens": ["torch==2.7.0 litdata==0.2.76 grain==0.2.19 psutil"],
+    "streaming": ["torch==2.7.0 mosaicml-streaming==0.13.0 psutil"],
     "torchlingo": ["torch==2.7.0 torchlingo==0.2.9"],
     "merlin": [
         "torch==2.7.0 pandas==1.5.3 numpy==1.24.4 dask==2023.5.1 distributed==2023.5.1 pyarrow==14.0.2 "

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 from support import Noisy, spec_of, write_h5
 from torchvision import transforms
+from writers import write_mds, write_mds_tokens, write_tars
 
 from loaderspec.datasets import (
     bert,
@@ -21,6 +22,7 @@ from loaderspec.datasets import (
     hdf5_images,
     huggingface,
     imagefolder,
+    mds,
     mixture,
     mnist,
     stream,
@@ -29,6 +31,7 @@ from loaderspec.datasets import (
     tabular,
     tokens,
     translation,
+    webdataset,
 )
 
 CASES = {}
@@ -285,3 +288,29 @@ def imagefolder_augmented(folder):
 def hdf5_images_augmented(folder):
     path = write_h5(folder / "a.h5", images=pixels(23, 5, 6, 3), labels=np.arange(23))
     return hdf5_images.spec(path, crop_padding=1, flip=True, drop_last=False)
+
+
+@case
+def tokens_blocks(folder):
+    np.arange(23 * 256 + 1, dtype=np.int64).tofile(folder / "a.bin")
+    return tokens.spec(folder, max_seq_len=256, dtype="int64", order="blocks", window=3, drop_last=False)
+
+
+@case
+def tokens_mds(folder):
+    write_mds_tokens(folder / "mds", np.arange(23 * 6, dtype=np.int32).reshape(23, 6), size_limit=300)
+    return tokens.spec(folder / "mds", order="blocks", window=3, drop_last=False)
+
+
+@case
+def mds_compressed(folder):
+    rows = [{"id": index, "text": text} for index, text in enumerate(SENTENCES)]
+    write_mds(folder / "mds", {"id": "int", "text": "str"}, rows, size_limit=400, compression="zstd", hashes=["sha1"])
+    return mds.spec(folder / "mds", drop_last=False)
+
+
+@case
+def webdataset_augmented(folder):
+    rows = [{"png": Image.fromarray(picture), "cls": index} for index, picture in enumerate(pixels(23, 9, 8, 3))]
+    options = {"label_col": "cls", "crop_size": 3, "order": "blocks", "drop_last": False}
+    return webdataset.spec(write_tars(folder, rows, a_tar=4), **options)

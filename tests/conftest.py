@@ -7,6 +7,7 @@ os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 import hypothesis
 import pytest
+from stores import bucket, new_cache, s3_server  # noqa: F401
 
 # Seeded and without deadlines, so that a failure is the same on any machine.
 hypothesis.settings.register_profile("seeded", derandomize=True, database=None, deadline=None)

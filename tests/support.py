@@ -6,7 +6,6 @@ import os
 import pickle
 import random
 import re
-import socket
 import subprocess
 import sys
 import traceback
@@ -18,6 +17,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import torch
+from relay import free_port
 
 from loaderspec import DataloaderSpec, Loader
 from loaderspec.specs._contract import traits_of
@@ -140,12 +140,6 @@ def global_batches(spec, size, world=1, epochs=1, state=None, **options):
 def states_after_each_step(spec, size, epochs):
     loader = Loader(spec, size, seed=5)
     return [loader.state_dict()] + [loader.state_dict() for _ in loader.epochs(epochs)]
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def on_ranks(world, function, *arguments, **keywords):

@@ -51,6 +51,14 @@ class ShortageError(NotTheRowsFaultError, OSError):
     """The machine has run out of something."""
 
 
+class RemoteError(NotTheRowsFaultError):
+    """An object store refuses, or cannot be reached."""
+
+
+class MissingShardError(MissingFileError, NotTheRowsFaultError):
+    """A file of many rows is not there."""
+
+
 class FunctionError(DataError):
     """A user's function failed on a row that had been read."""
 

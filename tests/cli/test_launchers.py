@@ -13,7 +13,8 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import ROOT, free_port, invoke, largest_difference, on_ranks, run_command
+from relay import free_port
+from support import ROOT, invoke, largest_difference, on_ranks, run_command
 
 from loaderspec.datasets._text.corpus import pydoc_corpus
 

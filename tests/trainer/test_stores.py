@@ -2,19 +2,11 @@
 
 import os
 import shutil
-import socket
-import subprocess
-import sys
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
-import boto3
 import pytest
 from composer.loggers import LoggerDestination
-from composer.utils import remote_uploader
-from support import free_port, largest_difference, on_ranks, spec_of
+from stores import upload_on_threads
+from support import largest_difference, on_ranks, spec_of
 from training import Images, classifier, stand_in_for_gpus, trainer_for, whole_weights_of
 
 from loaderspec import DataError
@@ -87,48 +79,14 @@ def test_a_logger_replaces_a_damaged_local_checkpoint(tmp_path, monkeypatch):
     assert run(tmp_path / "disk", loggers=Keeper(tmp_path / "kept"))[0] == 1
 
 
-@pytest.fixture(scope="module")
-def s3():
-    port, quiet = free_port(), {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    variables = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_DEFAULT_REGION": "us-east-1"}
-    variables |= {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull, "NO_PROXY": "127.0.0.1"}
-    variables |= dict.fromkeys(("AWS_ENDPOINT_URL", "S3_ENDPOINT_URL"), f"http://127.0.0.1:{port}")
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {**variables, "AWS_EC2_METADATA_DISABLED": "true"}.items():
-            patch.setenv(name, value)
-        server = subprocess.Popen([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], **quiet)
-        try:
-            while not is_listening(port):
-                assert server.poll() is None
-                time.sleep(0.1)
-            client = boto3.Session().client("s3")
-            client.create_bucket(Bucket="bucket")
-            yield client
-        finally:
-            server.kill()
-            server.wait()
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-def upload_on_threads():
-    """Composer uploads from new processes, each of which takes seconds to import it."""
-    remote_uploader.ProcessPoolExecutor = lambda max_workers, mp_context: ThreadPoolExecutor(max_workers)
-    manager = SimpleNamespace(Manager=lambda: threading)
-    remote_uploader.multiprocessing = SimpleNamespace(get_context=lambda _: manager)
-
-
 @pytest.mark.parametrize("sharded", [False, True])
-def test_a_bucket_is_resumed_from_even_if_its_pointer_or_the_disk_is_behind(tmp_path, s3, sharded):
+def test_a_bucket_is_resumed_from_even_if_its_pointer_or_the_disk_is_behind(tmp_path, bucket, sharded):
     folder = f"runs/{sharded}"
 
     def start(disk, **options):
         def main():
             upload_on_threads()
-            return run(tmp_path / disk, sharded, save_folder=f"s3://bucket/{folder}", **options)
+            return run(tmp_path / disk, sharded, save_folder=f"{bucket.url}/{folder}", **options)
 
         return on_ranks(2, main)[0]
 
@@ -136,11 +94,10 @@ def test_a_bucket_is_resumed_from_even_if_its_pointer_or_the_disk_is_behind(tmp_
     assert start("second", max_duration="2ba")[0] == 1
     assert start("first", fit=False)[0] == 2
     # As after a kill: of step 3 only a part has arrived, and no pointer has.
-    s3.delete_object(Bucket="bucket", Key=f"{folder}/latest-rank0.pt.symlink")
+    bucket.delete(f"{folder}/latest-rank0.pt.symlink")
     if sharded:
-        index = s3.get_object(Bucket="bucket", Key=f"{folder}/ep0-ba2/.metadata")["Body"].read()
-        s3.put_object(Bucket="bucket", Key=f"{folder}/ep0-ba3/.metadata", Body=index)
+        bucket.put(f"{folder}/ep0-ba3/.metadata", bucket.get(f"{folder}/ep0-ba2/.metadata"))
     first, resumed = start("third")
     assert (first, largest_difference(resumed, on_ranks(2, run, tmp_path / "whole", sharded)[0][1])) == (2, 0)
-    pointer = s3.get_object(Bucket="bucket", Key=f"{folder}/latest-rank0.pt.symlink")["Body"].read().decode()
+    pointer = bucket.get(f"{folder}/latest-rank0.pt.symlink").decode()
     assert pointer == f"{folder}/ep0-ba3{'' if sharded else '-rank0.pt'}"

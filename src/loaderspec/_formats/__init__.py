@@ -1,43 +1,78 @@
 """How bytes become rows. A format knows nothing of what the rows are for."""
 
+from loaderspec._formats.array_rows import ArrayRows, bring_to_hand
 from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray
 from loaderspec._formats.arrow import ArrowColumn, is_list, is_number, is_text, list_offsets
+from loaderspec._formats.blocks import Ordering, room_ahead, rows_read_together
 from loaderspec._formats.cell_types import as_parquet
 from loaderspec._formats.delimited import DELIMITED_SUFFIXES, PLAIN_UTF8, ColumnKey, TextOptions, match_column
 from loaderspec._formats.hdf5 import HDF5_SUFFIXES, Hdf5Reader, hdf5_blocks, open_hdf5
+from loaderspec._formats.mds import MdsRows
+from loaderspec._formats.mds_index import find_indexes, refuse_as_not_mds
+from loaderspec._formats.mds_values import (
+    IMAGE_ENCODINGS,
+    Decode,
+    RowLayout,
+    array_of,
+    decoder_of,
+    open_picture,
+    refusal_of_pickles,
+)
+from loaderspec._formats.megatron import megatron_index_of, open_megatron
 from loaderspec._formats.parquet import PARQUET_SUFFIXES, ParquetShard
 from loaderspec._formats.records import BLOCK_ROWS, JSON_SUFFIXES, TABLE_SUFFIXES, RecordReader, Records
 from loaderspec._formats.schemas import common_schema, common_type, essence
 from loaderspec._formats.shards import Shards
+from loaderspec._formats.tar import KEY, TAR_SUFFIXES, TarRows
 
 __all__ = [
+    "rows_read_together",
+    "ArrayRows",
     "ArrowColumn",
     "BLOCK_ROWS",
     "ColumnKey",
     "DELIMITED_SUFFIXES",
+    "Decode",
     "HDF5_SUFFIXES",
     "Hdf5Reader",
+    "IMAGE_ENCODINGS",
     "JSON_SUFFIXES",
     "JoinedArray",
+    "KEY",
     "MappedArray",
+    "MdsRows",
+    "Ordering",
     "PARQUET_SUFFIXES",
     "PLAIN_UTF8",
     "ParquetShard",
     "RecordReader",
     "Records",
+    "RowLayout",
     "Shards",
     "StoredArray",
     "TABLE_SUFFIXES",
+    "TAR_SUFFIXES",
+    "TarRows",
     "TextOptions",
+    "array_of",
     "as_parquet",
+    "bring_to_hand",
     "common_schema",
     "common_type",
+    "decoder_of",
     "essence",
+    "find_indexes",
     "hdf5_blocks",
     "is_list",
     "is_number",
     "is_text",
     "list_offsets",
     "match_column",
+    "megatron_index_of",
+    "refuse_as_not_mds",
     "open_hdf5",
+    "open_megatron",
+    "open_picture",
+    "refusal_of_pickles",
+    "room_ahead",
 ]

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from loaderspec._errors import DataError
 from loaderspec._formats.shards import Shard, Shards
-from loaderspec._storage import File
+from loaderspec._storage import ColdReads, File, Spans, ask_for, read_only_what_is_used
 from loaderspec.specs._batch import empty
 from loaderspec.specs._order import group_by, part_of
 
@@ -49,6 +49,10 @@ class StoredArray(Shard):
     def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
         return np.stack([self.span(start, start + length) for start in starts.tolist()])
 
+    def spans(self, starts: np.ndarray, length: int) -> Iterator[Spans]:
+        """The mapped bytes behind `length` rows from each of `starts`."""
+        return iter(())
+
 
 class MappedArray(StoredArray):
     """Contiguous, uncompressed data, gathered straight from the page cache."""
@@ -61,6 +65,13 @@ class MappedArray(StoredArray):
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_views": {}}
 
+    @property
+    def end(self) -> int:
+        return self.offset + self.rows * self.row_bytes
+
+    def _as_rows(self, data: np.ndarray) -> np.ndarray:
+        return data.view(self.stored_dtype).reshape(len(data) // max(1, self.row_bytes), *self.shape[1:])
+
     def _view(self, window: int = 0) -> np.ndarray:
         # At every read: touching the mapping of a file that was cut short would kill the process.
         self.file.check_unchanged()
@@ -69,15 +80,20 @@ class MappedArray(StoredArray):
             if window:
                 view = sliding_window_view(self._view(), window)
             else:
-                end = self.offset + self.shape[0] * self.row_bytes
-                view = self.file.mapped(end)[self.offset : end].view(self.stored_dtype).reshape(self.shape)
+                view = self._as_rows(read_only_what_is_used(self.file.mapped(self.end)[self.offset : self.end]))
             if may_keep_mapping(self):
                 self._views[window] = view
         return view
 
     def span(self, start: int, stop: int) -> np.ndarray:
+        if not self.file.is_at_hand:
+            return self._as_rows(self.file.fetched(*(self.offset + row * self.row_bytes for row in (start, stop))))
         rows = self._view()[start:stop]
+        ask_for(rows, np.array([0]), np.array([rows.nbytes]))
         return rows if self._views else rows.copy()
+
+    def spans(self, starts: np.ndarray, length: int) -> Iterator[Spans]:
+        yield self._view(), starts * self.row_bytes, np.minimum(starts + length, self.rows) * self.row_bytes
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         return self._view()[rows]
@@ -103,8 +119,20 @@ class JoinedArray(Shards[StoredArray]):
         widest = max(parts, key=lambda part: part.row_bytes)
         self.dtype, self.row_bytes = widest.dtype, widest.row_bytes
         self.shape = (int(self.bounds[-1]), *first.shape[1:])
+        self.cold = ColdReads()
+
+    def _spans(self, starts: np.ndarray, length: int) -> Iterator[Spans]:
+        for part, slots in group_by(part_of(self.bounds, starts)):
+            yield from self.parts[part].spans(starts[slots] - self.bounds[part], length)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
+        return self.cold(lambda: self._spans(rows, 1), lambda: self._take(rows))
+
+    def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
+        """`length` elements from each of `starts`. A window may cross from one file into the next."""
+        return self.cold(lambda: self._spans(starts, length), lambda: self._windows(starts, length))
+
+    def _take(self, rows: np.ndarray) -> np.ndarray:
         if len(self.parts) == 1:
             return self.parts[0].take(rows).astype(self.dtype, copy=False)
         out = empty((len(rows), *self.shape[1:]), self.dtype)
@@ -112,8 +140,7 @@ class JoinedArray(Shards[StoredArray]):
             out[slots] = self.parts[part].take(rows[slots] - self.bounds[part])
         return out
 
-    def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """`length` elements from each of `starts`. A window may cross from one file into the next."""
+    def _windows(self, starts: np.ndarray, length: int) -> np.ndarray:
         out = empty((len(starts), length), self.dtype)
         parts = part_of(self.bounds, starts)
         local = starts - self.bounds[parts]
@@ -132,4 +159,6 @@ class JoinedArray(Shards[StoredArray]):
             count = min(stop - start, shard.rows - within)
             pieces.append(shard.span(within, within + count))
             start += count
-        return np.concatenate(pieces)
+        return (
+            pieces[0].astype(self.dtype, copy=False) if len(pieces) == 1 else np.concatenate(pieces, dtype=self.dtype)
+        )

@@ -11,7 +11,7 @@ import numpy as np
 from loaderspec._errors import DataError, listing, suggest
 from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray, may_keep_mapping
 from loaderspec._formats.hdf5_links import check_link, linked_files
-from loaderspec._storage import File, Memo
+from loaderspec._storage import File, Memo, for_each_file
 from loaderspec.specs._batch import empty
 from loaderspec.specs._order import Blocks, group_by
 
@@ -35,12 +35,19 @@ _OPEN_FILES = 32
 # Indexing a chunk costs about an eighth of reading one through HDF5's own index.
 _CHUNKS_INDEXED_PER_READ = 8
 _CHUNKS_INDEXED_AT_ONCE = 1024
+# What is fetched at a time of a remote file: to find an array, and to read its chunks.
+_HEADER_PAGE_BYTES, _DATA_PAGE_BYTES = 8 << 10, 256 << 10
 
 
-def open_hdf5(file: File) -> h5py.File:
+def fetch_headers(files: Sequence[File]) -> None:
+    """Side by side, which h5py's own reads never are."""
+    list(for_each_file(lambda file: file.read(_HEADER_PAGE_BYTES), [file for file in files if not file.is_at_hand]))
+
+
+def open_hdf5(file: File, page: int = _HEADER_PAGE_BYTES) -> h5py.File:
     try:
         with file.reading():
-            return h5py.File(file.local_path(), "r")
+            return h5py.File(file.mirror_path() if file.is_at_hand else file.random_access(page), "r")
     except DataError:
         raise
     except OSError as error:
@@ -92,7 +99,7 @@ class Hdf5Reader:
         if plain and whole_rows and filters in ([], [gzip], [shuffle, gzip]):
             # HDF5 releases differ on whether chunk addresses count a user block. And if another axis than the first
             # can grow, the chunk index of its newer layouts misreports where in the array a chunk lies.
-            indexable = opened.userblock_size == 0 and dataset.maxshape[1:] == dataset.shape[1:]
+            indexable = opened.userblock_size == 0 and dataset.maxshape[1:] == dataset.shape[1:] and file.is_at_hand
             return _ChunkedArray(self, file, key, dataset, filters, indexable)
         return _H5pyArray(self, file, key, dataset, filters)
 
@@ -161,7 +168,7 @@ class _H5pyArray(StoredArray):
         def open_dataset() -> h5py.Dataset:
             _load_filters(self.filters, self.file, self.key)
             # The file closes with the last reference, so one that is evicted mid-read stays usable.
-            return open_hdf5(self.file)[self.key]
+            return open_hdf5(self.file, _DATA_PAGE_BYTES)[self.key]
 
         return self.reader.handles.get((self.file, self.key), open_dataset)
 

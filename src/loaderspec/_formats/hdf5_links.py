@@ -11,8 +11,14 @@ from loaderspec._storage import File, Folder
 _DEEPEST_NESTING = 16
 
 
+def _lies_elsewhere(file: File, key: str) -> DataError:
+    return DataError(f"{file}: {key!r} lies in other files, which HDF5 finds only on a disk. Name those, or copy all.")
+
+
 def check_link(opened: h5py.File, file: File, key: str) -> None:
     link = opened.get(key, getlink=True)
+    if file.is_remote and isinstance(link, h5py.ExternalLink):
+        raise _lies_elsewhere(file, key)
     if isinstance(link, h5py.ExternalLink) and opened.get(key) is None:
         raise MissingFileError(
             f"{file}: {key!r} is a link to {link.path} in {link.filename}, which is gone. Restore it."
@@ -21,6 +27,8 @@ def check_link(opened: h5py.File, file: File, key: str) -> None:
 
 def linked_files(dataset: h5py.Dataset, file: File, depth: int = 0) -> list[File]:
     """The sources of a virtual dataset, pinned. All must be there."""
+    if file.is_remote and (dataset.is_virtual or dataset.external):
+        raise _lies_elsewhere(file, dataset.name)
     if not dataset.is_virtual:
         return []
     if depth > _DEEPEST_NESTING:

@@ -15,6 +15,9 @@ from loaderspec._storage import File
 from loaderspec.specs._order import part_of
 
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
+_TAIL_BYTES, _PAGE_BYTES = 4 << 10, 1 << 20
+# Columns this near each other are fetched in one request.
+_LARGEST_GAP_BYTES = 16 << 10
 
 
 @contextmanager
@@ -30,16 +33,26 @@ def decoding(file: File, fault: Callable[[], str]) -> Iterator[None]:
         raise DataError(f"{fault()} ({str(error).strip()}). Write it again, or leave it out.") from error
 
 
-def open_parquet(file: File, **options: Any) -> pq.ParquetFile:
+def open_parquet(file: File, ranges: Sequence[tuple[int, int]] = (), **options: Any) -> pq.ParquetFile:
+    """`ranges` are the bytes that will be read, if that is known."""
     with decoding(file, lambda: f"{file} is truncated or is not Parquet"):
-        return pq.ParquetFile(file.local_path(), **options)
+        return pq.ParquetFile(file.random_access(_PAGE_BYTES, ranges), **{"pre_buffer": False, **options})
+
+
+def _footer_alone(file: File) -> pq.ParquetFile:
+    """Arrow would fetch much more than a small footer."""
+    tail = file.fetched(max(0, file.size - _TAIL_BYTES), file.size).tobytes()
+    if tail.endswith(b"PAR1") and (needed := int.from_bytes(tail[-8:-4], "little") + 8) > len(tail):
+        tail = file.fetched(max(0, file.size - needed), file.size).tobytes()
+    with decoding(file, lambda: f"{file} is truncated or is not Parquet"):
+        return pq.ParquetFile(pa.BufferReader(b"PAR1" + tail))
 
 
 class ParquetShard(Shard):
     """Its blocks are the row groups."""
 
     def __init__(self, file: File) -> None:
-        with open_parquet(file) as opened:
+        with open_parquet(file) if file.is_at_hand else _footer_alone(file) as opened:
             self.footer, self.schema = opened.metadata, opened.schema_arrow
         # From the row groups, since some writers leave the footer's total at 0.
         sizes = [self.footer.row_group(group).num_rows for group in range(self.footer.num_row_groups)]
@@ -53,13 +66,30 @@ class ParquetShard(Shard):
         group = part_of(self._bounds, row)
         return f"{self.file}, row group {group}, {unit} {row - self._bounds[group]}"
 
+    def ranges(self, row: int, columns: Sequence[str]) -> list[tuple[int, int]]:
+        """The bytes that `take_block` must fetch."""
+        if self.file.is_at_hand:
+            return []
+        group, ranges = self.footer.row_group(int(part_of(self._bounds, row))), []
+        for chunk in map(group.column, range(group.num_columns)):
+            if any(f"{chunk.path_in_schema}.".startswith(f"{name}.") for name in columns):
+                start = min(filter(None, (chunk.dictionary_page_offset, chunk.data_page_offset)), default=0)
+                ranges.append((start, start + chunk.total_compressed_size))
+        merged = sorted(ranges)[:1]
+        for start, stop in sorted(ranges)[1:]:
+            is_near = start - merged[-1][1] <= _LARGEST_GAP_BYTES
+            merged[-1:] = [(merged[-1][0], stop)] if is_near else [merged[-1], (start, stop)]
+        return merged
+
     def take_block(self, row: int, columns: Sequence[str]) -> pa.Table:
         """The row group that holds `row`."""
         group = int(part_of(self._bounds, row))
         rows = self._bounds[group + 1] - self._bounds[group]
         with (
             decoding(self.file, lambda: f"{self.file}: row group {group} is corrupt"),
-            open_parquet(self.file, metadata=self.footer, page_checksum_verification=True, pre_buffer=False) as file,
+            open_parquet(
+                self.file, self.ranges(row, columns), metadata=self.footer, page_checksum_verification=True
+            ) as file,
         ):
             table = file.read_row_group(group, columns, use_threads=False)
             if len(table) != rows:

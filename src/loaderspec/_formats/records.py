@@ -115,7 +115,9 @@ class RecordReader:
         keys = [str(column).split(".") if is_nested else [column] for column, is_nested in zip(columns, nested)]
         tops = [names[column_index(file, key[0], names)] for key in keys]
         with decoding(file, lambda: f"{file} is corrupt after row {start}"):
-            for batch in opened.iter_batches(BLOCK_ROWS, columns=list(dict.fromkeys(tops))):
+            for batch in opened.iter_batches(
+                BLOCK_ROWS, columns=list(dict.fromkeys(tops)), use_threads=file.is_at_hand
+            ):
                 cells = [
                     [_look_up(cell, key[1:], str(file)) for cell in batch[top].to_pylist()]
                     for top, key in zip(tops, keys)

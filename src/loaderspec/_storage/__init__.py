@@ -1,6 +1,16 @@
 """Where bytes are. Nothing above this package touches a data file but through it, and it imports no torch."""
 
-from loaderspec._storage.cache import cached
+from loaderspec._storage.block_cache import (
+    block_files,
+    cache_limit,
+    cache_root,
+    cached_bytes,
+    clear_blocks,
+    in_units,
+    too_small,
+)
+from loaderspec._storage.cache import cached, clear_derived, derived_sizes
+from loaderspec._storage.cold import ColdReads, Spans, ask_for, read_only_what_is_used
 from loaderspec._storage.downloads import fetch, find_published, missing
 from loaderspec._storage.file import File, Folder, Location
 from loaderspec._storage.finding import (
@@ -9,13 +19,15 @@ from loaderspec._storage.finding import (
     entries_of,
     find_files,
     find_split_files,
+    matches_of,
     name_files,
     natural,
     root_of,
     with_compression,
 )
-from loaderspec._storage.fingerprint import cache_key, fingerprint_files
+from loaderspec._storage.fingerprint import cache_key, fingerprint_files, fingerprint_spread
 from loaderspec._storage.memo import Memo
+from loaderspec._storage.mirrors import claim_room, mirror
 from loaderspec._storage.splits import (
     HELD_OUT_NAMES,
     TRAINING_NAMES,
@@ -33,8 +45,11 @@ from loaderspec._storage.text import (
     read_lines,
     read_pieces,
 )
+from loaderspec._storage.threads import for_each_file, in_parallel
+from loaderspec._storage.urls import is_url
 
 __all__ = [
+    "ColdReads",
     "File",
     "Folder",
     "HELD_OUT_NAMES",
@@ -43,17 +58,34 @@ __all__ = [
     "Memo",
     "Paths",
     "Progress",
+    "Spans",
     "TRAINING_NAMES",
     "VALIDATION_NAMES",
     "as_pattern",
+    "ask_for",
+    "block_files",
     "cache_key",
+    "cache_limit",
+    "cache_root",
     "cached",
+    "cached_bytes",
+    "claim_room",
+    "clear_blocks",
+    "clear_derived",
+    "derived_sizes",
     "entries_of",
     "fetch",
     "find_files",
     "find_published",
     "find_split_files",
     "fingerprint_files",
+    "fingerprint_spread",
+    "for_each_file",
+    "in_parallel",
+    "in_units",
+    "is_url",
+    "matches_of",
+    "mirror",
     "missing",
     "name_files",
     "named_for_split",
@@ -63,8 +95,10 @@ __all__ = [
     "read_json",
     "read_line_blocks",
     "read_lines",
+    "read_only_what_is_used",
     "read_pieces",
     "root_of",
+    "too_small",
     "warn_of_mixed_splits",
     "with_compression",
 ]

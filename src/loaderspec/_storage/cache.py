@@ -3,28 +3,29 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import warnings
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from loaderspec._errors import DataError, shortage, writing
+from loaderspec._storage.block_cache import ALWAYS_CHECKED_BYTES, cache_root
 from loaderspec._storage.file import Folder
 
 _VERSION = 2
 # Lists each file of an entry with its size, date and checksum.
 _MANIFEST = "manifest.json"
-# A larger file is read only if its date has changed, so that opening stays quick.
-_ALWAYS_CHECKED_BYTES = 16 << 20
+_ENTRY = re.compile(r"[a-z]+-[0-9a-f]{16}(\.unfinished)?")
 
 
 def cached(kind: str, key: object, build: Callable[[Folder], None]) -> Folder:
     """The folder that `build` fills for this `key`, which is made of plain values."""
-    root = Path(os.environ.get("LOADERSPEC_CACHE") or platformdirs.user_cache_path("loaderspec")).absolute()
+    root = cache_root()
     folder = root / f"{kind}-{hashlib.sha256(json.dumps([_VERSION, key], default=repr).encode()).hexdigest()[:16]}"
     if _is_whole(folder):
         return Folder(folder)
@@ -53,11 +54,14 @@ def _build(folder: Path, build: Callable[[Folder], None]) -> None:
     try:
         unfinished.mkdir()
         build(Folder(unfinished))
-        statuses = {path: path.stat() for path in unfinished.iterdir()}
-        files = {path.name: [found.st_size, found.st_mtime_ns, _checksum(path)] for path, found in statuses.items()}
+        statuses = {path: path.stat() for path in unfinished.rglob("*") if path.is_file()}
+        files = {
+            str(path.relative_to(unfinished)): [status.st_size, status.st_mtime_ns, _checksum(path)]
+            for path, status in statuses.items()
+        }
         (unfinished / _MANIFEST).write_text(json.dumps(files))
         # Or a power cut could leave a large file with its size and date, but not its bytes.
-        for path in unfinished.iterdir():
+        for path in *statuses, unfinished / _MANIFEST:
             with path.open("rb") as written:
                 os.fsync(written.fileno())
         unfinished.rename(folder)
@@ -78,7 +82,7 @@ def _is_whole(folder: Path) -> bool:
 
 def _is_as_written(path: Path, size: int, date: int, checksum: int) -> bool:
     status = path.stat()
-    is_trusted = size > _ALWAYS_CHECKED_BYTES and status.st_mtime_ns == date
+    is_trusted = size > ALWAYS_CHECKED_BYTES and status.st_mtime_ns == date
     return status.st_size == size and (is_trusted or _checksum(path) == checksum)
 
 
@@ -88,3 +92,16 @@ def _checksum(path: Path) -> int:
         while data := stream.read(1 << 20):
             checksum = zlib.crc32(data, checksum)
     return checksum
+
+
+def derived_sizes() -> dict[Path, int]:
+    """Of every entry. Whatever else lies in the cache's folder is not ours."""
+    entries = (path for path in cache_root().glob("*") if _ENTRY.fullmatch(path.name) and path.is_dir())
+    return {entry: sum(path.stat().st_size for path in entry.rglob("*") if path.is_file()) for entry in entries}
+
+
+def clear_derived() -> None:
+    """But for entries that are being made."""
+    for entry in derived_sizes():
+        with suppress(Timeout), FileLock(entry.with_suffix(".lock"), timeout=0):
+            shutil.rmtree(entry, ignore_errors=True)

@@ -23,6 +23,8 @@ def fetch(urls: Sequence[str], target: Folder, download: Callable[[str, str], ob
 
     Ranks take turns, and a file that is already whole is not fetched again.
     """
+    if target.is_remote:
+        raise DataError(f"download=True needs a local folder, not {target}. Upload the files there yourself.")
     folder = Path(str(target))
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".download.lock"):

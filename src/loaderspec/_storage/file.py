@@ -1,22 +1,33 @@
 """Files and folders: all that the formats and datasets know of where bytes are."""
 
 import errno
+import glob
 import io
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Self
+from typing import IO, Any, Self
 
 import numpy as np
 import pyarrow
 
-from loaderspec._errors import ChangedFileError, DataError, MissingFileError, ShortageError, shortage, writing
+from loaderspec._errors import (
+    ChangedFileError,
+    DataError,
+    MissingFileError,
+    NotTheRowsFaultError,
+    ShortageError,
+    shortage,
+    writing,
+)
+from loaderspec._storage.urls import is_url, local_path_of
 
 Location = str | os.PathLike[str]
 
+_PIECE_BYTES = 4 << 20
 COMPRESSED_SUFFIXES = (".gz", ".zst", ".bz2")
 # By the bytes that each format opens with: browsers unpack a download and keep its name.
 _CODECS = {"gzip": rb"\x1f\x8b", "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", "bz2": rb"BZh[1-9]1AY&SY"}
@@ -27,8 +38,19 @@ class _UnreadableFileError(DataError, OSError):
 
 
 class _Entry:
+    """Given a URL, `File` and `Folder` make their remote subclasses."""
+
+    is_remote = False
+
+    def __new__(cls, location: Location = "", *_: Any) -> Any:
+        if cls.is_remote or not is_url(location):
+            return super().__new__(cls)
+        from loaderspec._storage.remote import RemoteFile, RemoteFolder
+
+        return super().__new__(RemoteFile if cls is File else RemoteFolder)
+
     def __init__(self, location: Location) -> None:
-        self._path = Path(os.path.expanduser(location))
+        self._path = Path(local_path_of(location))
 
     def __str__(self) -> str:
         return str(self._path)
@@ -54,7 +76,7 @@ class _Entry:
         return Folder(self._path.parent)
 
     @property
-    def version(self) -> int:
+    def version(self) -> int | str:
         """Changes with a file's bytes, or with a folder's names. For caches: a copy of the same data has another."""
         return self._path.stat().st_mtime_ns
 
@@ -68,6 +90,16 @@ class _Entry:
 class File(_Entry):
     # Its size and date when it was pinned.
     _stamp: tuple[int, int] | None = None
+
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether all of it can be mapped without a download."""
+        return True
+
+    @property
+    def identity(self) -> tuple[str, int, int | str]:
+        """Names what is made of these very bytes."""
+        return str(self.absolute()), self.size, self.version
 
     def pinned(self) -> "File":
         """This file as it is now. Any use of it after a change is an error."""
@@ -125,7 +157,7 @@ class File(_Entry):
 
     def is_same(self, other: "File") -> bool:
         """Also through links."""
-        return self.exists() and self._path.samefile(str(other))
+        return self.exists() and not other.is_remote and self._path.samefile(str(other))
 
     def sibling(self, name: str) -> "File":
         return self.parent.file(name)
@@ -134,6 +166,10 @@ class File(_Entry):
         """For a library that opens files itself."""
         self.check_unchanged()
         return str(self._path)
+
+    def mirror_path(self) -> str:
+        """Cheaper than `local_path`, but its bytes may be followed by others."""
+        return self.local_path()
 
     def open(self) -> io.BufferedReader:
         """Its bytes as they are stored."""
@@ -150,13 +186,33 @@ class File(_Entry):
                 stream.seek(start)
                 yield stream.read(length)
 
+    def pieces(self) -> Iterator[bytes]:
+        """All its bytes, which no cache keeps."""
+        with self.open() as stream:
+            yield from iter(lambda: stream.read(_PIECE_BYTES), b"")
+
+    def fetched(self, start: int, stop: int) -> np.ndarray:
+        """A range of its bytes."""
+        return self.mapped(stop)[start:stop]
+
+    def random_access(self, page: int, ranges: Sequence[tuple[int, int]] = ()) -> str | IO[bytes]:
+        """For a library that takes a path or a stream. A stream fetches `ranges` whole, and all else by pages."""
+        return self.local_path()
+
+    def truncated(self, size: int, needed: int) -> NotTheRowsFaultError:
+        return NotTheRowsFaultError(
+            f"{self} is truncated: it has {size} bytes and needs {needed}. Copy or write it again."
+        )
+
     def mapped(self, least_size: int = 0) -> np.ndarray:
         """All its bytes, read as they are used. Arrow's mappings, unlike `mmap`'s, hold no file descriptor open."""
         with self.reading(), pyarrow.memory_map(str(self)) as mapping:
             if mapping.size() < least_size:
-                found = f"it has {mapping.size()} bytes and needs {least_size}"
-                raise DataError(f"{self} is truncated: {found}. Copy or write it again.")
-            return np.frombuffer(mapping.read_buffer(), np.uint8)
+                raise self.truncated(mapping.size(), least_size)
+            # Arrow has the disk read ahead in whatever it hands out, which would be megabytes of every file.
+            first = mapping.read_buffer(min(1, mapping.size()))
+            whole = pyarrow.foreign_buffer(first.address, mapping.size(), first) if first.size else first
+            return np.frombuffer(whole, np.uint8)
 
     @contextmanager
     def stream(self) -> Iterator[tuple[io.BufferedReader, Callable[[], int]]]:
@@ -198,6 +254,14 @@ class File(_Entry):
 class Folder(_Entry):
     def exists(self) -> bool:
         return self._path.is_dir()
+
+    def local_path(self) -> str:
+        return str(self._path)
+
+    def glob(self, parts: Sequence[str]) -> list["File | Folder"]:
+        # Only `parts` are a pattern: this folder's name may have brackets.
+        matches = glob.glob(os.path.join(glob.escape(str(self)), *parts), recursive=True)
+        return [Folder(match) if os.path.isdir(match) else File(match) for match in matches]
 
     def file(self, name: str) -> File:
         return File(self._path / name)

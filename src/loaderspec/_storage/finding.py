@@ -5,19 +5,37 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
-from itertools import islice
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import islice, starmap
 from typing import Any
 
-from loaderspec._errors import DataError, MissingFileError, listing
+from loaderspec._errors import DataError, MissingFileError, RemoteError, listing
 from loaderspec._storage.file import COMPRESSED_SUFFIXES, File, Folder, Location
 from loaderspec._storage.splits import HELD_OUT_NAMES, TRAINING_NAMES, warn_of_mixed_splits
+from loaderspec._storage.threads import in_parallel
+from loaderspec._storage.urls import before_pattern, is_url
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 # Suffixes of data that some reader takes, which are worth a word when they are passed over.
-_DATA_SUFFIXES = (".h5", ".hdf5", ".npy", ".bin", ".parquet", ".csv", ".tsv", ".jsonl", ".ndjson", ".arrow")
+_DATA_SUFFIXES = (
+    ".h5",
+    ".hdf5",
+    ".npy",
+    ".bin",
+    ".parquet",
+    ".csv",
+    ".tsv",
+    ".jsonl",
+    ".ndjson",
+    ".arrow",
+    ".tar",
+    ".mds",
+)
 _MOST_FOLDERS_SEARCHED = 1000
+# For so many files of one remote folder, listing it takes fewer requests than asking for each.
+_LISTED_FROM = 64
 
 
 def entries_of(path: Paths) -> list[Location]:
@@ -47,47 +65,78 @@ def find_files(
     if not (entries := entries_of(path)):
         raise MissingFileError("The list of paths is empty. Give a file, a folder or a glob.")
     files: list[File] = []
-    for entry in entries:
+    for entry, matches in zip(entries, _matches_of(entries)):
         found: list[File] = []
-        for match in sorted(_matches(entry), key=lambda match: key(File(match))):
-            if (folder := Folder(match)).exists():
-                chosen = _in_folder(folder, suffix_groups, recursive)
-                _warn_of_others(folder, chosen, suffix_groups, counts_all_others)
+        for match in sorted(matches, key=key):
+            if isinstance(match, Folder):
+                chosen = _in_folder(match, suffix_groups, recursive)
+                _warn_of_others(match, chosen, suffix_groups, counts_all_others)
                 found += sorted(chosen, key=key)
             else:
-                found.append(File(match))
-        root = root_of(entry)
-        names = ("/".join(file.parts_below(root) or ()) for file in found)
-        warn_of_mixed_splits(entry, names, "Name the files of one split, or give a list to confirm")
+                found.append(match)
+        if len(found) > 1:
+            root = root_of(entry)
+            names = ("/".join(file.parts_below(root) or ()) for file in found)
+            warn_of_mixed_splits(entry, names, "Name the files of one split, or give a list to confirm")
         files += found
     if repeated := [file for file, count in Counter(files).items() if count > 1]:
         raise DataError(f"{repeated[0]} is named twice, which would count its rows twice. Name each file once.")
     return [file.pinned() for file in files]
 
 
-def _matches(entry: Location) -> list[str]:
-    given = str(File(entry).absolute())
-    if os.path.lexists(given):
-        return [given]
-    # Only what the user wrote is a pattern: the working folder's name may have brackets.
-    root = root_of(entry)
-    pattern = os.path.join(glob.escape(str(root)), *File(given).parts_below(root) or ())
-    if not (matches := glob.glob(pattern, recursive=True)):
-        raise MissingFileError(f"{entry}: no such file or folder (looked for {given}). Check the path.")
+def _matches_of(entries: list[Location]) -> Iterable[list[File | Folder]]:
+    given = [File(entry).absolute() for entry in entries]
+    for parent, count in Counter(file.parent for file in given if file.is_remote).items():
+        with suppress(RemoteError):
+            listed = {file: file for file in parent.files()} if count >= _LISTED_FROM else {}
+            given = [listed.get(file, file) for file in given] if listed else given
+    pairs = zip(entries, given)
+    return in_parallel(lambda pair: _matches(*pair), pairs) if any(map(is_url, entries)) else starmap(_matches, pairs)
+
+
+def matches_of(path: Paths) -> list[File | Folder]:
+    """The files and folders that a path names, without looking into those."""
+    return [match for matches in _matches_of(entries_of(path)) for match in sorted(matches, key=natural)]
+
+
+def _matches(entry: Location, file: File) -> list[File | Folder]:
+    folder = Folder(entry).absolute()
+    if file.is_remote and before_pattern(str(entry)) is None:
+        if file.exists():
+            return [file]
+        # Listed whole, so that a refusal is named.
+        is_folder = not str(entry).startswith("http") and bool(folder.files() or folder.folders())
+        matches: list[File | Folder] = [folder] * is_folder
+    elif not file.is_remote and os.path.lexists(str(file)):
+        matches = [folder if folder.exists() else file]
+    else:
+        root = root_of(entry)
+        matches = root.glob(file.parts_below(root) or ())
+    if not matches:
+        looked_for = "" if file.is_remote else f" (looked for {file})"
+        raise MissingFileError(f"{entry}: no such file or folder{looked_for}. Check the path.")
     return matches
 
 
 def root_of(path: Paths) -> Folder:
     """The deepest folder that holds all that a path names. No name above it means anything."""
-    return Folder(os.path.commonpath([_fixed_folder(entry) for entry in entries_of(path)]))
+    entries = entries_of(path)
+    root = _fixed_folder(entries[0])
+    for entry in entries[1:]:
+        while File(entry).absolute().parts_below(root) is None and root.parent != root:
+            root = root.parent
+    return root
 
 
-def _fixed_folder(entry: Location) -> str:
-    """A folder that exists is meant as it is spelled, whatever brackets it has."""
+def _fixed_folder(entry: Location) -> Folder:
+    """A local folder that exists is meant as it is spelled, whatever brackets it has."""
     folder = Folder(entry).absolute()
+    if folder.is_remote:
+        fixed = before_pattern(str(entry))
+        return Folder(fixed) if fixed else folder if folder.exists() else folder.parent
     while not folder.exists():
         folder = folder.parent
-    return str(folder)
+    return folder
 
 
 def _is_hidden(name: str) -> bool:

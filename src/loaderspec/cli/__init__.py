@@ -9,6 +9,7 @@ import click
 
 from loaderspec._errors import DataError
 from loaderspec.cli._bench import bench
+from loaderspec.cli._cache import cache
 from loaderspec.cli._inspect import inspect
 from loaderspec.cli._launch import report_to_launcher
 from loaderspec.cli._migrate import migrate
@@ -44,5 +45,5 @@ def main() -> None:
     """The data layer for MosaicML Composer."""
 
 
-for _command in (train, pack, migrate, verify, inspect, bench):
+for _command in (train, pack, migrate, verify, inspect, bench, cache):
     main.add_command(_command)

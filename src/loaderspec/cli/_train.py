@@ -34,7 +34,7 @@ def train(processes: int, file: str, overrides: tuple[str, ...]) -> None:
 def _run(config: dict[str, Any]) -> None:
     import torch
 
-    from loaderspec.config.building import build_trainer
+    from loaderspec.config.building import build_trainer, kept_at
     from loaderspec.specs._runtime import usable_cores
 
     if "OMP_NUM_THREADS" not in os.environ:
@@ -44,13 +44,13 @@ def _run(config: dict[str, Any]) -> None:
     state = trainer.state
     first_step, began = int(state.timestamp.batch), time.monotonic()
     if first_step:
-        _say(f"Resuming from step {first_step} ({state.load_path}).")
+        _say(f"Resuming from step {first_step} ({kept_at(state.load_path, config, state.run_name)}).")
     trainer.fit()
     if int(state.timestamp.batch) == first_step:
         _say("This run had already finished. To train anew, give another run_name or save_folder.")
         if state.evaluators:
             trainer.eval()
-    _summarise(trainer, int(state.timestamp.batch) - first_step, time.monotonic() - began)
+    _summarise(trainer, config, int(state.timestamp.batch) - first_step, time.monotonic() - began)
     trainer.close()
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
@@ -67,7 +67,8 @@ def _say(line: str) -> None:
         click.echo(line)
 
 
-def _summarise(trainer: Any, steps: int, seconds: float) -> None:
+def _summarise(trainer: Any, config: dict[str, Any], steps: int, seconds: float) -> None:
+    from loaderspec.config.building import kept_at
     from loaderspec.trainer._exact import weights_hash
 
     state = trainer.state
@@ -86,4 +87,5 @@ def _summarise(trainer: Any, steps: int, seconds: float) -> None:
                 _say(f"  metrics/{label}/{name}: {float(value):.4f}")
     _say(f"  weights hash: {weights_hash(state)}")
     if saved := trainer.saved_checkpoints:
-        _say(f"  checkpoint: {os.path.dirname(saved[-1]) if state.fsdp_sharded_state_dict_enabled else saved[-1]}")
+        latest = os.path.dirname(saved[-1]) if state.fsdp_sharded_state_dict_enabled else saved[-1]
+        _say(f"  checkpoint: {kept_at(latest, config, state.run_name)}")

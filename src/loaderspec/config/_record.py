@@ -11,7 +11,7 @@ from composer.core import Callback, State
 from composer.loggers import Logger
 from composer.utils import dist, format_name_with_dist, parse_uri
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, RemoteError
 from loaderspec._storage import Folder
 from loaderspec.config._calls import COLLECTIONS, listed
 from loaderspec.config._yaml import read_yaml, resolved, to_yaml
@@ -40,9 +40,9 @@ class _ConfigWriter(Callback):
                 # A user's function may have a name of its own for the setting.
                 if owner is override.owner and override.name.isidentifier() and _takes(block, override):
                     block[override.name] = override.in_effect
-        if int(state.timestamp.batch) and (folder := self._folder(state)) and folder.file(_NAME).exists():
-            with suppress(DataError):
-                _warn_of_changes(resolved(read_yaml(Path(str(folder.file(_NAME))))), self._config)
+        if int(state.timestamp.batch) and (folder := self._folder(state)):
+            with suppress(DataError, ImportError):
+                _warn_of_changes(resolved(read_yaml(Path(folder.file(_NAME).local_path()))), self._config)
 
     # Not at the start of `fit`, whose checks may yet refuse this run.
     def batch_start(self, state: State, logger: Logger) -> None:
@@ -53,13 +53,17 @@ class _ConfigWriter(Callback):
         for name, value in traits_of(state.train_dataloader.dataset).learned.items():
             if value is not None:
                 files[f"{name}.json"] = to_json(value)
-        for name, text in files.items():
-            with folder.file(name).written_atomically() as temporary:
-                temporary.write_text(text)
+        try:
+            for name, text in files.items():
+                with folder.file(name).written_atomically() as temporary:
+                    temporary.write_text(text)
+        except (ImportError, RemoteError) as error:
+            # The checkpoints go through Composer's own client, which may well succeed.
+            warnings.warn(f"{_NAME} is not kept in {folder}: {error}", stacklevel=1)
 
     def _folder(self, state: State) -> Folder | None:
         folder = self._config.get("save_folder")
-        if folder is None or parse_uri(folder)[0] or dist.get_global_rank() != 0:
+        if folder is None or parse_uri(folder)[0] not in ("", "s3", "gs") or dist.get_global_rank() != 0:
             return None
         return Folder(format_name_with_dist(folder, state.run_name))
 

@@ -10,7 +10,15 @@ from typing import Any
 import torch
 from composer.core import Event, State
 from composer.models import ComposerModel
-from composer.utils import FSDP2Config, FSDPConfig, create_interval_scheduler, dist, reproducibility
+from composer.utils import (
+    FSDP2Config,
+    FSDPConfig,
+    create_interval_scheduler,
+    dist,
+    format_name_with_dist,
+    parse_uri,
+    reproducibility,
+)
 
 from loaderspec._errors import DataError, suggest
 from loaderspec.config._calls import COLLECTIONS, collection_calls, listed, named_call, profiler_calls
@@ -107,3 +115,11 @@ def _at_any(intervals: list[str]) -> Callable[[State, Event], bool]:
         return evaluated.get(step) == event
 
     return is_due
+
+
+def kept_at(checkpoint: object, config: dict[str, Any], run_name: str) -> str:
+    """Of a checkpoint in a remote `save_folder`, Composer knows only the temporary copy."""
+    scheme, bucket, prefix = parse_uri(format_name_with_dist(config.get("save_folder") or "", run_name))
+    _, found, rest = str(checkpoint).rpartition(f"/{prefix.strip('/')}/")
+    is_a_copy = scheme and found and checkpoint != config.get("load_path")
+    return f"{scheme}://{bucket}{found}{rest}" if is_a_copy else str(checkpoint)

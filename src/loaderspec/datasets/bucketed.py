@@ -1,5 +1,6 @@
 """Batching by length for your own dataset."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -58,6 +59,12 @@ def spec(
         raise DataError("return_lengths is part of this spec's own padding. Give pad_values, and no collate_fn.")
     padding = None if pad_values is None else _padding(base.dataset, found.lengths, pad_values, return_lengths)
     bucketed = _Bucketed(base, found, max_tokens and check_count("max_tokens", max_tokens), padding)
+    if max_tokens and shuffle and bucketed.is_fetched:
+        warnings.warn(
+            "max_tokens sorts the whole epoch, so blocks are fetched again and again unless the cache holds all the "
+            "data. Without it, bucketing keeps to the blocks' order.",
+            stacklevel=3,
+        )
     result = DataloaderSpec(bucketed, drop_last, shuffle, collate_fn or base.collate_fn, **inherited_fields([base]))
     if padding is None:
         return result
@@ -69,6 +76,8 @@ def _row_lengths(base: DataloaderSpec, given: Sequence[int] | np.ndarray | None)
     known = plan_of(source_of(base).dataset).lengths
     if given is None and known is not None:
         return known()
+    if given is None and not hasattr(base.dataset, "lengths") and len(base.dataset):
+        raise DataError("This dataset does not say how long its rows are. Give lengths, one for each row.")
     return checked_lengths(getattr(base.dataset, "lengths", ()) if given is None else given, len(base.dataset))
 
 
@@ -131,8 +140,10 @@ class _Bucketed(ItemView):
         return replace(traits, padding=self.padding, was_reordered=traits.was_reordered or self._has_drawn_source)
 
     def plan(self) -> Plan:
-        # That it starts from a full shuffle, whatever the source's blocks, is part of the stored order.
-        return replace(super().plan(), lengths=lambda: self.rows, bucket=True, max_tokens=self.max_tokens, blocks=None)
+        plan = super().plan()
+        # That it starts from a full shuffle, unless order="blocks" was asked for, is part of the stored order.
+        blocks = plan.blocks if plan.blocks is not None and plan.blocks.keeps_lanes else None
+        return replace(plan, lengths=lambda: self.rows, bucket=True, max_tokens=self.max_tokens, blocks=blocks)
 
     def fingerprint(self) -> dict[str, Any]:
         return {**fingerprint_of(self.dataset), "lengths": digest(self.rows.lengths)}

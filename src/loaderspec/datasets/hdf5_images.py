@@ -1,23 +1,23 @@
 """Images of one size held in HDF5, with the same augmentations as the other image datasets."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from loaderspec._errors import DataError, check_count
-from loaderspec._formats import HDF5_SUFFIXES, Hdf5Reader, hdf5_blocks
-from loaderspec._storage import Paths, find_files, fingerprint_files, name_files
+from loaderspec._formats import HDF5_SUFFIXES, ArrayRows, Hdf5Reader, Ordering, bring_to_hand
+from loaderspec._storage import Paths, find_files, name_files
 from loaderspec.datasets._vision import ArrayImages, CropAndFlip, Normalize, ResizeAndCrop, Treatment
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import Traits, compared_on_resume
+from loaderspec.specs._contract import Fetch, Traits, compared_on_resume
 from loaderspec.specs._order import Plan
 
 __all__ = ["spec"]
 
 
-@compared_on_resume(but=("data_subset",))
+@compared_on_resume(but=("data_subset", "window"))
 def spec(
     path: Paths,
     *,
@@ -33,6 +33,8 @@ def spec(
     std: Sequence[float] = (1.0,),
     data_subset: str | None = None,
     transform: Callable[[Any], Any] | None = None,
+    order: Literal["full", "blocks"] | None = None,
+    window: int | None = None,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -44,6 +46,7 @@ def spec(
         crop_padding, flip: As for CIFAR: pad and crop back at a random place, and mirror half the images.
         crop_size, resize_size: Instead, as for `imagefolder`: a random resized crop and flip, or a centre crop.
         transform: Then takes each Pillow image. Floats that it returns are not normalised again.
+        order: "blocks" shuffles `window` blocks together, so that each machine reads only its share.
     """
     is_random = train if augment is None else augment
     crop: CropAndFlip | ResizeAndCrop | None = None
@@ -55,14 +58,17 @@ def spec(
         raise DataError("resize_size comes before a crop. Give crop_size too.")
     elif is_random and (crop_padding or flip):
         crop = CropAndFlip(check_count("crop_padding", crop_padding, least=0), flip)
-    dataset = _Hdf5Images(path, images, labels, Treatment(data_subset, crop, transform))
+    dataset = _Hdf5Images(
+        path, images, labels, Treatment(data_subset, crop, transform), Ordering(order, window).decided()
+    )
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=Normalize(tuple(mean), tuple(std)))
 
 
 class _Hdf5Images(ArrayImages):
-    def __init__(self, path: Paths, images: str, labels: str, treatment: Treatment) -> None:
-        self.files = find_files(path, HDF5_SUFFIXES)
-        arrays, place = Hdf5Reader().open(self.files, [images, labels]), name_files(self.files)
+    def __init__(self, path: Paths, images: str, labels: str, treatment: Treatment, ordering: Ordering) -> None:
+        files = find_files(path, HDF5_SUFFIXES)
+        bring_to_hand(files, ordering)
+        arrays, place = Hdf5Reader().open(files, [images, labels]), name_files(files)
         self.array, shape = arrays[images], arrays[images].shape
         self.channels_last = len(shape) == 4 and shape[3] in (1, 3, 4)
         if self.array.dtype != np.uint8 or not (
@@ -75,17 +81,26 @@ class _Hdf5Images(ArrayImages):
             raise DataError(f"{place}: {labels!r} must hold one integer for each of one or more images.")
         values = arrays[labels].span(0, shape[0]).astype(np.int64).ravel()
         super().__init__(place, values, int(values.max()) + 1, treatment)
+        self.rows = ArrayRows(files, {"": self.array}, ordering)
+        self.options = {**self.options, "order": ordering.order}
 
     def take(self, stored: np.ndarray) -> np.ndarray:
-        pixels = self.array.take(stored)
+        pixels = self.rows.take("", stored)
         return pixels[:, None] if pixels.ndim == 3 else pixels.transpose(0, 3, 1, 2) if self.channels_last else pixels
 
     @property
     def traits(self) -> Traits:
-        return replace(super().traits, plan=lambda: Plan(len(self), blocks=hdf5_blocks([self.array], self.kept.ranges)))
+        return replace(super().traits, plan=lambda: Plan(len(self), blocks=self.rows.blocks(self.kept.ranges)))
 
     def content(self) -> str:
-        return fingerprint_files(self.files)
+        return self.rows.fingerprint()
+
+    @property
+    def is_fetched(self) -> bool:
+        return self.rows.is_fetched
+
+    def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
+        return self.rows.fetches(self.kept.stored(indices))
 
     def locate(self, index: int) -> str:
         return self.array.locate(int(self.kept.stored(np.array([index]))[0]))

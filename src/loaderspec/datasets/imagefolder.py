@@ -3,18 +3,29 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from loaderspec._errors import DataError, check_count, listing, warn_of_idle_options
+from loaderspec._errors import DataError, MissingFileError, listing, warn_of_idle_options
+from loaderspec._formats import room_ahead
 from loaderspec._storage import HELD_OUT_NAMES, TRAINING_NAMES, File, Folder, fingerprint_files, warn_of_mixed_splits
 from loaderspec.datasets._labels import LabelNames, number_labels, warn_of_like_labels
-from loaderspec.datasets._vision import Images, Normalize, ResizeAndCrop, Treatment, class_names, decode, index_images
+from loaderspec.datasets._vision import (
+    Images,
+    Normalize,
+    ResizeAndCrop,
+    Treatment,
+    check_pixel_range,
+    class_names,
+    decode,
+    index_images,
+)
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import Traits, compared_on_resume, digest, spread
+from loaderspec.specs._contract import Fetch, Traits, compared_on_resume, digest, spread
 
 __all__ = ["spec"]
 
@@ -54,14 +65,8 @@ def spec(
         warn_of_idle_options(
             "with a transform, unless augment is set", crop_size=crop_size != 224, resize_size=resize_size
         )
-    if pixel_range is not None and (len(pixel_range) != 2 or not 0 < abs(pixel_range[1] - pixel_range[0]) < np.inf):
-        raise DataError(f"pixel_range must be two different numbers, for black and white, not {pixel_range}.")
-    is_random = train if augment is None else augment
-    if resize_size is None and not is_random:
-        resize_size = round(crop_size * 8 / 7)
-    crop = ResizeAndCrop(
-        resize_size if (resize_size or 0) > 0 else None, check_count("crop_size", crop_size), is_random
-    )
+    check_pixel_range(pixel_range)
+    crop = ResizeAndCrop.of(crop_size, resize_size, is_random=train if augment is None else augment)
     treatment = Treatment(data_subset, crop if crops else None, transform)
     folder = _split_folder(root, train)
     dataset = _ImageFolder(
@@ -154,6 +159,17 @@ class _ImageFolder(Images):
 
     def pictures(self, stored: np.ndarray) -> Iterator[Image.Image]:
         return (decode(self._file(row), self.pixel_range) for row in stored.tolist())
+
+    @property
+    def is_fetched(self) -> bool:
+        return self.folder.is_remote
+
+    def fetches(self, indices: np.ndarray) -> Iterator[Fetch]:
+        """Each image by itself, so a machine fetches only its own, in any order."""
+        room = room_ahead()
+        for file in map(self._file, self.kept.stored(indices).tolist() if self.is_fetched else ()):
+            with suppress(MissingFileError):
+                yield Fetch(file, file.size, room, file.read)
 
     def content(self) -> str:
         sampled = [self._file(row) for row in range(0, len(self.labels), max(1, len(self.labels) // 64))]

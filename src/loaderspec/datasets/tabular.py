@@ -51,7 +51,7 @@ def spec(
     categories: Categories = None,
     statistics: Statistics = None,
     window: int = WINDOW,
-    order: Literal["blocks", "full"] = "blocks",
+    order: Literal["full", "blocks"] | None = None,
     decimal: str | None = None,
     encoding: str = "utf-8",
     header: bool | None = None,
@@ -69,7 +69,8 @@ def spec(
         categories: What `Categorify` learned from the training data (that dataset's `categories`), or its JSON file.
         statistics: The same for `Normalize` and `Bucketize`.
         window: The row groups that are shuffled together, and so held in memory, over all ranks.
-        order: "full" shuffles all rows together, and holds the whole table in memory on every rank.
+        order: "full" shuffles all rows together, and holds the whole table in memory on every rank. "blocks"
+            is the default's order, and also keeps each rank to its own row groups inside a mixture.
         decimal: The decimal mark in a text file, for when the data leaves it in doubt.
         header: Whether a text file's first row names the columns. Without one they are "0", "1" and so on.
         max_ragged_rows: Rows of a text file with too many or too few cells to skip, with a warning.

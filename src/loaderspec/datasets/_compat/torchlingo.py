@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from loaderspec._errors import DataError, check_count, suggest, warn_of_idle_options
 from loaderspec._formats import PLAIN_UTF8, TABLE_SUFFIXES, RecordReader
-from loaderspec._storage import File
+from loaderspec._storage import File, is_url
 from loaderspec.datasets._text import Pairs, PairSource
 from loaderspec.datasets._vocabularies import SentencePieceVocab, load_vocab
 from loaderspec.specs._batch import Group, PadCollate, PaddedFields
@@ -81,8 +81,9 @@ class NMTDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         eos_idx: int | None = None,
         config: Any = None,
     ) -> None:
-        self.data_file, self._config, self._eos_idx = Path(data_file), config, eos_idx
-        if not self.data_file.name.lower().endswith(TABLE_SUFFIXES):
+        self.data_file = data_file if is_url(data_file) else Path(data_file)
+        self._config, self._eos_idx = config, eos_idx
+        if not File(data_file).name.lower().endswith(TABLE_SUFFIXES):
             raise DataError(
                 f"{data_file}: unsupported format. Use .tsv, .csv, .parquet or .json; for parallel text files, use "
                 "translation.spec(path, tgt_path=...)."

@@ -79,10 +79,11 @@ def _load(
 ) -> tuple[Any, str | None]:
     """The dataset, and the split that is still to be picked from it."""
     folders = [Folder(entry) for entry in entries_of(source)]
-    if all(folder.file("state.json").exists() or folder.file("dataset_dict.json").exists() for folder in folders):
+    marks = ("state.json", "dataset_dict.json")
+    if all(folder.exists() and any(folder.file(mark).exists() for mark in marks) for folder in folders):
         warn_of_idle_options("to a saved dataset", config=config, streaming=streaming)
         options.warn_unless_delimited(())
-        saved = [_split_of(datasets.load_from_disk(str(folder)), split) for folder in folders]
+        saved = [_split_of(datasets.load_from_disk(folder.local_path()), split) for folder in folders]
         return saved[0] if len(saved) == 1 else datasets.concatenate_datasets(saved), None
     if not isinstance(source, (list, tuple)):
         [folder] = folders
@@ -92,9 +93,10 @@ def _load(
             source, split = list(map(str, tables)), None
         elif is_name or (folder.exists() and split):
             options.warn_unless_delimited(())
+            name = str(source) if is_name else folder.local_path()
             if not is_name:
-                _warn_of_mixed_files(datasets, folder, config, split)
-            return datasets.load_dataset(str(source), config, split=split, streaming=streaming), None
+                _warn_of_mixed_files(datasets, Folder(name), config, split)
+            return datasets.load_dataset(name, config, split=split, streaming=streaming), None
     files = find_split_files(source, (*TABLE_SUFFIXES, ".arrow"), with_compression(".txt"))
     warn_of_idle_options("to data files", config=config)
     options.warn_unless_delimited(files)

@@ -3,7 +3,7 @@
 import copy
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,8 @@ from loaderspec.datasets._tables.transforms import (
 )
 from loaderspec.datasets._tables.window import Window
 from loaderspec.specs._batch import Batch, Ragged, collate_ragged
-from loaderspec.specs._contract import BatchDataset, Traits, digest, seed_host
-from loaderspec.specs._order import Blocks, Plan, Rows
+from loaderspec.specs._contract import BatchDataset, Fetch, Traits, digest, seed_host
+from loaderspec.specs._order import Blocks, Plan, Rows, part_of
 
 WINDOW = 16
 Categories = Mapping[str, Sequence[Any]] | str | os.PathLike[str] | None
@@ -46,11 +46,11 @@ def open_table(
     categories: Categories = None,
     statistics: Statistics = None,
     window: int = WINDOW,
-    order: str = "blocks",
+    order: str | None = None,
     decimal: str | None = None,
     reading: TextOptions = PLAIN_UTF8,
 ) -> "Table":
-    check_choice("order", order, ("blocks", "full"))
+    check_choice("order", order, (None, "blocks", "full"))
     warn_of_idle_options('with order="full"', window=order == "full" and window != WINDOW)
     columns, labels = (None if names is None else column_names(names) for names in (columns, labels))
     transforms = [transforms] if isinstance(transforms, Transform) or callable(transforms) else transforms
@@ -59,9 +59,17 @@ def open_table(
     text = [name for item in transforms or () if isinstance(item, Categorify) for name in item.columns or ()]
     text += [item.key for item in transforms or () if isinstance(item, EmbeddingOperator) and item.numbering]
     hints = list(dict.fromkeys([*(columns or ()), *(labels or ()), *text]))
-    source = open_source(path, hints, [*text, *given.categories], decimal, reading)
+    source = open_source(path, hints, [*text, *given.categories], decimal, reading, order)
     window = check_count("window", window)
-    return Table(source, columns, labels, transforms or (), given, window if order == "blocks" else None)
+    return Table(
+        source,
+        columns,
+        labels,
+        transforms or (),
+        given,
+        None if order == "full" else window,
+        keeps_lanes=order == "blocks",
+    )
 
 
 def _by_column(name: str, given: Categories | Statistics) -> Mapping[str, Any]:
@@ -85,7 +93,9 @@ class Table(BatchDataset):
         given: Learned,
         window: int | None,
         passes: int = 1,
+        keeps_lanes: bool = False,
     ) -> None:
+        self.keeps_lanes = keeps_lanes
         self.source, self.transforms, self.passes, self.lanes = source, list(transforms), passes, window
         self.label_columns = _tagged_labels(source) if labels is None else list(labels)
         self.names = _checked_names(source, columns, self.label_columns)
@@ -136,8 +146,15 @@ class Table(BatchDataset):
         return to_tensors(features), next(iter(labels.values())) if len(labels) == 1 else labels or None
 
     @property
+    def is_fetched(self) -> bool:
+        return self.source.is_fetched
+
+    def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
+        return self.source.fetches(np.unique(part_of(self.source.bounds, indices)).tolist(), self.names)
+
+    @property
     def traits(self) -> Traits:
-        blocks = None if self.lanes is None else Blocks(self.source.bounds, self.lanes)
+        blocks = None if self.lanes is None else Blocks(self.source.bounds, self.lanes, self.keeps_lanes)
         statistics = {"statistics": self.decoder.statistics} if self.decoder.statistics else {}
         return Traits(
             learned={"categories": self.categories or None, **statistics},

@@ -123,5 +123,7 @@ def _array(source: Any, mmap: bool) -> np.ndarray:
         raise DataError(f"Expected a NumPy array or a .npy file's path, not {type(source).__name__}.")
     try:
         return np.load(File(source).local_path(), mmap_mode="r" if mmap else None, allow_pickle=False)
+    except DataError:
+        raise
     except (OSError, ValueError, EOFError) as error:
         raise DataError(f"{source} cannot be read as a .npy array: {error}. Check the file.") from error

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 from urllib.parse import unquote
 
@@ -20,6 +21,7 @@ from loaderspec._formats import (
     as_parquet,
     common_type,
     essence,
+    room_ahead,
 )
 from loaderspec._storage import (
     File,
@@ -28,13 +30,16 @@ from loaderspec._storage import (
     entries_of,
     find_files,
     fingerprint_files,
+    fingerprint_spread,
+    for_each_file,
+    mirror,
     name_files,
     natural,
     root_of,
     with_compression,
 )
 from loaderspec.datasets._tables.merlin_schema import Described, find_schema
-from loaderspec.specs._contract import digest, spread
+from loaderspec.specs._contract import Fetch, digest, spread
 from loaderspec.specs._order import part_of
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
@@ -47,6 +52,7 @@ class TableSource(Protocol):
     schema: pa.Schema
     bounds: np.ndarray
     described: dict[str, Described]
+    is_fetched: bool
 
     def check(self, columns: Sequence[str], chosen: bool) -> None:
         """That all files agree on `columns`, and unless the user has `chosen` those, have no others."""
@@ -55,6 +61,8 @@ class TableSource(Protocol):
         """As far as can be told without reading the rows."""
 
     def read(self, block: int, columns: Sequence[str]) -> dict[str, pa.Array | pa.ChunkedArray]: ...
+
+    def fetches(self, blocks: Iterable[int], columns: Sequence[str]) -> Iterator[Fetch]: ...
 
     def locate(self, row: int) -> str: ...
 
@@ -65,7 +73,7 @@ class TableSource(Protocol):
 
 
 def open_source(
-    path: Any, hints: Sequence[str], text: Sequence[str], decimal: str | None, reading: TextOptions
+    path: Any, hints: Sequence[str], text: Sequence[str], decimal: str | None, reading: TextOptions, order: str | None
 ) -> TableSource:
     for_text = {"decimal": decimal, "header": reading.header is not None, "max_ragged_rows": reading.max_ragged_rows}
     if not isinstance(path, (str, os.PathLike, list, tuple)):
@@ -78,7 +86,9 @@ def open_source(
     named, root = Folder(entries_of(path)[0]).absolute(), root_of(path)
     if not is_delimited[0]:
         warn_of_idle_options("to Parquet files", **for_text)
-        table = ParquetTable(files, files, _partitions(files, root, hints))
+        if order == "full":
+            mirror(files, name_files(files))
+        table = ParquetTable(files, files, _partitions(files, root, hints), is_probed=order == "blocks")
     elif partitions := _partitions(files, root, ()):
         raise DataError(f"{root} is partitioned by {listing(partitions)}, which needs Parquet files. Convert it.")
     else:
@@ -107,12 +117,18 @@ def _partitions(files: Sequence[File], root: Folder, named: Collection[str]) -> 
 
 
 class ParquetTable:
-    """Parquet `files`, which are the user's own `originals` or were converted from them."""
+    """Parquet `files`, which are the user's own `originals` or were converted from them.
 
-    def __init__(self, files: list[File], originals: list[File], partitions: dict[str, pa.Array]) -> None:
-        self.originals, self.place = originals, name_files(originals)
+    If it `is_probed`, its fingerprint reads a fixed amount, however many files there are.
+    """
+
+    def __init__(
+        self, files: list[File], originals: list[File], partitions: dict[str, pa.Array], is_probed: bool = False
+    ) -> None:
+        self.originals, self.place, self._is_probed = originals, name_files(originals), is_probed
+        self.is_fetched = not all(file.is_at_hand for file in files)
         self.described: dict[str, Described] = {}
-        self.shards = Shards([ParquetShard(file) for file in files])
+        self.shards = Shards(list(for_each_file(ParquetShard, files)))
         self.bounds = self.shards.block_bounds()
         first = self.shards.parts[0]
         # The first shard, and those with another schema.
@@ -145,6 +161,12 @@ class ParquetTable:
             for name in columns
         }
 
+    def fetches(self, blocks: Iterable[int], columns: Sequence[str]) -> Iterator[Fetch]:
+        room = room_ahead()
+        for shard, row in (self.shards.find(int(self.bounds[block])) for block in blocks):
+            for start, stop in shard.ranges(row, columns):
+                yield Fetch((shard.file, start), stop - start, room, partial(shard.file.fetched, start, stop))
+
     def _as_common(self, column: pa.ChunkedArray, name: str, shard: ParquetShard) -> pa.ChunkedArray:
         if len(self._unlike) == 1 or essence(column.type) == (kind := essence(self.schema.field(name).type)):
             return column
@@ -161,7 +183,10 @@ class ParquetTable:
 
     def fingerprint(self) -> str:
         partitions = {key: values.to_pylist() for key, values in self.partitions.items()}
-        return digest([fingerprint_files(self.originals), partitions])
+        files = self.originals
+        if self._is_probed:
+            return digest([fingerprint_spread([file.size for file in files], files.__getitem__), partitions])
+        return digest([fingerprint_files(files), partitions])
 
     def cache_key(self, name: str) -> object | None:
         return None if name in self.partitions else [cache_key(self.shards.files), name]
@@ -169,6 +194,8 @@ class ParquetTable:
 
 class MemoryTable:
     """An Arrow table or a DataFrame, as one block."""
+
+    is_fetched = False
 
     def __init__(self, table: Any) -> None:
         try:
@@ -191,6 +218,9 @@ class MemoryTable:
 
     def read(self, block: int, columns: Sequence[str]) -> dict[str, pa.Array | pa.ChunkedArray]:
         return {name: self.table[name] for name in columns}
+
+    def fetches(self, blocks: Iterable[int], columns: Sequence[str]) -> Iterator[Fetch]:
+        return iter(())
 
     def locate(self, row: int) -> str:
         return f"row {row} of the table"

@@ -5,16 +5,22 @@ from loaderspec.datasets._text.cerebras import check_row_count, listed_files
 from loaderspec.datasets._text.corpus import TEXT_SUFFIXES, pydoc_corpus, read_documents, write_corpus
 from loaderspec.datasets._text.dataset import TextDataset, tensors
 from loaderspec.datasets._text.masking import Masker, lowest
+from loaderspec.datasets._text.mds_tokens import MdsTokens
 from loaderspec.datasets._text.pairs import Pairs, PairSource
 from loaderspec.datasets._text.sentences import Sentences
-from loaderspec.datasets._text.token_files import open_tokens, read_data_params
+from loaderspec.datasets._text.token_files import open_tokens, read_data_params, with_megatron_suffix
+from loaderspec.datasets._text.token_rows import Asked, Corpus, Samples
 from loaderspec.datasets._text.tokenizers import Encoder, load_tokenizer, vocabulary_meanings
 
 __all__ = [
+    "Asked",
+    "Corpus",
     "Encoder",
     "Masker",
+    "MdsTokens",
     "PairSource",
     "Pairs",
+    "Samples",
     "Sentences",
     "TEXT_SUFFIXES",
     "TextDataset",
@@ -30,5 +36,6 @@ __all__ = [
     "read_documents",
     "tensors",
     "vocabulary_meanings",
+    "with_megatron_suffix",
     "write_corpus",
 ]

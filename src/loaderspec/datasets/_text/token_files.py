@@ -1,5 +1,6 @@
 """Opening token files (HDF5, .npy, .bin) and the facts stored beside them."""
 
+import io
 import re
 import warnings
 from collections.abc import Sequence
@@ -8,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError
-from loaderspec._formats import Hdf5Reader, MappedArray, StoredArray, open_hdf5
-from loaderspec._storage import File, read_json
+from loaderspec._formats import Hdf5Reader, MappedArray, StoredArray, megatron_index_of, open_hdf5, open_megatron
+from loaderspec._storage import File, Folder, Location, read_json
 
 # llm.c's shards open with 256 int32s: one of these numbers, a version and the token count.
 _LLM_C_DTYPES = {20240520: "<u2", 20240801: "<u4"}
@@ -20,6 +21,16 @@ _OTHER_FORMATS = {
     b"\x89HDF\r\n": ("an HDF5 file", "Rename it to end in .h5"),
     b"version https://git-lfs": ("a Git LFS pointer", "Run `git lfs pull`"),
 }
+# What is read of a file to tell its format. Of a remote one, less.
+_HEAD_BYTES, REMOTE_HEAD_BYTES = 64 << 10, 8 << 10
+
+
+def with_megatron_suffix(entry: Location) -> Location:
+    """Megatron names a pair of files by what their names share."""
+    if File(entry).suffix == ".idx":
+        return f"{str(entry)[:-4]}.bin"
+    is_prefix = not File(entry).suffix.endswith((".bin", ".npy", ".h5", ".json")) and File(f"{entry}.idx").exists()
+    return f"{entry}.bin" if is_prefix and not Folder(entry).exists() else entry
 
 
 def open_tokens(file: File, reader: Hdf5Reader, dtype: str | None, facts: dict[str, Any]) -> StoredArray:
@@ -67,15 +78,24 @@ def _agree(facts: dict[str, Any], file: File, **found: Any) -> None:
             )
 
 
+def dtype_named(name: str) -> np.dtype[Any]:
+    try:
+        return np.dtype(name)
+    except TypeError:
+        raise DataError(f"dtype {name!r} is not known. Use uint8, uint16, uint32, int32 or int64.") from None
+
+
 def _open_bin(file: File, dtype: str | None) -> MappedArray:
-    size, head = file.size, file.read(1 << 16)
+    if (index := megatron_index_of(file)) is not None:
+        array = open_megatron(file, index)
+        if dtype is not None and array.dtype != dtype_named(dtype):
+            raise DataError(f"{index} says that its tokens are {array.dtype}, not {dtype}. Leave out dtype.")
+        return array
+    size, head = file.size, file.read(_HEAD_BYTES if file.is_at_hand else REMOTE_HEAD_BYTES)
     words = np.frombuffer(head[: len(head) // 4 * 4], "<u4")
     if len(head) >= _LLM_C_HEADER and int(words[0]) in _LLM_C_DTYPES:
         return _whole(MappedArray(file, (int(words[2]),), np.dtype(_LLM_C_DTYPES[int(words[0])]), _LLM_C_HEADER))
-    try:
-        stored = np.dtype(dtype or "<u2")
-    except TypeError:
-        raise DataError(f"dtype {dtype!r} is not known. Use uint8, uint16, uint32, int32 or int64.") from None
+    stored = dtype_named(dtype or "<u2")
     _check_they_are_tokens(file, head, None if dtype is None else stored.itemsize)
     if size % stored.itemsize:
         raise DataError(
@@ -104,20 +124,22 @@ def _check_they_are_tokens(file: File, head: bytes, width: int | None) -> None:
 
 
 def _open_npy(file: File) -> MappedArray:
+    head = io.BytesIO(file.read(REMOTE_HEAD_BYTES))
     try:
-        with file.reading():
-            mapped = np.lib.format.open_memmap(file.local_path(), "r")
-    except DataError:
-        raise
+        is_first_version = np.lib.format.read_magic(head) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        shape, is_fortran, dtype = read_header(head)
     except (ValueError, EOFError) as error:
         raise DataError(f"{file} is truncated or is not a .npy array of numbers ({error}). Save it again.") from error
-    if not mapped.flags.c_contiguous or not mapped.shape:
+    if not shape or (is_fortran and sum(size > 1 for size in shape) > 1):
         raise DataError(f"{file} is a scalar or in Fortran order. Save np.ascontiguousarray(tokens) instead.")
-    return MappedArray(file, mapped.shape, mapped.dtype, mapped.offset)
+    array = MappedArray(file, shape, dtype, head.tell())
+    return array if dtype.hasobject else _whole(array)
 
 
 def _whole(array: MappedArray) -> MappedArray:
-    array.span(0, 0)
+    if array.file.size < array.end:
+        raise array.file.truncated(array.file.size, array.end)
     return array
 
 

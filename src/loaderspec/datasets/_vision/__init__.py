@@ -2,7 +2,7 @@
 
 from loaderspec.datasets._vision.augment import CropAndFlip, Normalize, ResizeAndCrop
 from loaderspec.datasets._vision.dataset import ArrayImages, Images, MemoryImages, Treatment
-from loaderspec.datasets._vision.decoding import decode
+from loaderspec.datasets._vision.decoding import check_pixel_range, decode, upright_rgb
 from loaderspec.datasets._vision.index import class_names, index_images
 from loaderspec.datasets._vision.views import editable
 
@@ -14,8 +14,10 @@ __all__ = [
     "Normalize",
     "ResizeAndCrop",
     "Treatment",
+    "check_pixel_range",
     "class_names",
     "decode",
     "editable",
     "index_images",
+    "upright_rgb",
 ]

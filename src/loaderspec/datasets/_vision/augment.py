@@ -10,7 +10,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, check_count
 from loaderspec.specs._batch import empty
 from loaderspec.specs._order import below, uniform
 
@@ -72,6 +72,13 @@ class ResizeAndCrop:
     resize: int | None
     size: int
     is_random: bool
+
+    @classmethod
+    def of(cls, crop_size: int, resize_size: int | None, is_random: bool) -> "ResizeAndCrop":
+        """By default only a centre crop is resized first, to 8/7 of its size. At 0 or less, nothing is."""
+        if resize_size is None and not is_random:
+            resize_size = round(check_count("crop_size", crop_size) * 8 / 7)
+        return cls(resize_size if (resize_size or 0) > 0 else None, check_count("crop_size", crop_size), is_random)
 
     def __call__(self, picture: Image.Image, key: int) -> Image.Image:
         if self.resize is not None:

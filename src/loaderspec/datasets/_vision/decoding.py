@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import ExifTags, Image
 
-from loaderspec._errors import NotTheRowsFaultError
+from loaderspec._errors import DataError, NotTheRowsFaultError
 from loaderspec._storage import File
 
 _TURNS = {
@@ -21,14 +21,18 @@ _TURNS = {
 
 
 def decode(file: File, pixel_range: Sequence[float] | None) -> Image.Image:
-    """`pixel_range` gives black and white, for a picture with more than 8 bits of grey."""
     with file.open() as stream:
-        picture: Image.Image = Image.open(stream)
+        picture = Image.open(stream)
         picture.load()
-        turn = _turn_of(picture)
+        return upright_rgb(picture, str(file), pixel_range)
+
+
+def upright_rgb(picture: Image.Image, place: str, pixel_range: Sequence[float] | None) -> Image.Image:
+    """`pixel_range` gives black and white, for a picture with more than 8 bits of grey."""
+    turn = _turn_of(picture)
     if picture.mode.startswith(("I", "F")):
         # Pillow would clip them.
-        picture = Image.fromarray(_as_bytes(picture, file, pixel_range))
+        picture = Image.fromarray(_as_bytes(picture, place, pixel_range))
     picture = picture if picture.mode == "RGB" else picture.convert("RGB")
     return picture if turn is None else picture.transpose(turn)
 
@@ -41,7 +45,7 @@ def _turn_of(picture: Image.Image) -> Image.Transpose | None:
         return None
 
 
-def _as_bytes(picture: Image.Image, file: File, pixel_range: Sequence[float] | None) -> np.ndarray:
+def _as_bytes(picture: Image.Image, place: str, pixel_range: Sequence[float] | None) -> np.ndarray:
     values = np.asarray(picture)
     if pixel_range is not None:
         black, white = pixel_range
@@ -50,12 +54,16 @@ def _as_bytes(picture: Image.Image, file: File, pixel_range: Sequence[float] | N
     # Pillow opens 16-bit PGM files, and in some releases PNG files, as 32-bit.
     if not (picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format in ("PNG", "PPM"))):
         raise NotTheRowsFaultError(
-            f"{file} holds {values.dtype} pixels, here from {np.nanmin(values):g} to {np.nanmax(values):g}, and does "
+            f"{place} holds {values.dtype} pixels, here from {np.nanmin(values):g} to {np.nanmax(values):g}, and does "
             "not say which are black and white. Give those two as pixel_range."
         )
     if 0 < values.max() < 256:
         warnings.warn(
-            f"A 16-bit picture in {file.parent} uses only its lower 8 bits, and so loads as black. Set pixel_range.",
-            stacklevel=1,
+            "A 16-bit picture uses only its lower 8 bits, and so loads as black. Set pixel_range.", stacklevel=1
         )
     return (values >> 8).astype(np.uint8)
+
+
+def check_pixel_range(pixel_range: Sequence[float] | None) -> None:
+    if pixel_range is not None and (len(pixel_range) != 2 or not 0 < abs(pixel_range[1] - pixel_range[0]) < np.inf):
+        raise DataError(f"pixel_range must be two different numbers, for black and white, not {pixel_range}.")

@@ -23,7 +23,7 @@ from loaderspec.specs._batch.row_lists import (
     unmarked_unless_misread,
 )
 from loaderspec.specs._batch.schema import Field, schema_of
-from loaderspec.specs._batch.stacking import stack
+from loaderspec.specs._batch.stacking import StackingError, stack
 from loaderspec.specs._batch.trees import (
     ARRAYS,
     ROW_LISTS,
@@ -49,6 +49,7 @@ from loaderspec.specs._batch.trees import (
 )
 
 __all__ = [
+    "StackingError",
     "ARRAYS",
     "Batch",
     "BatchFunction",

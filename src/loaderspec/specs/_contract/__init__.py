@@ -2,7 +2,7 @@
 
 from loaderspec.specs._contract.adapting import ItemView, reader_of
 from loaderspec.specs._contract.collating import Collator
-from loaderspec.specs._contract.dataset import BatchDataset, BuiltIn, Collate, Deferred, draw_item_key, finish
+from loaderspec.specs._contract.dataset import BatchDataset, BuiltIn, Collate, Deferred, Fetch, draw_item_key, finish
 from loaderspec.specs._contract.faults import RowFault, UnreadableRowError
 from loaderspec.specs._contract.fingerprint import (
     ROW_WEIGHTS,
@@ -52,6 +52,7 @@ __all__ = [
     "DataloaderSpec",
     "Deferred",
     "FIELD_READERS",
+    "Fetch",
     "Fingerprint",
     "ItemView",
     "OwnDataset",

@@ -1,10 +1,10 @@
 """The bases of built-in datasets."""
 
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +24,19 @@ _LEARNED_SHOWN = ("src_vocab", "tgt_vocab", "label_names", "categories", "statis
 
 class Deferred(partial[Batch]):
     """The last, quick step in making a batch, left to the thread that uses it so that the result is in its cache."""
+
+
+class Fetch(NamedTuple):
+    """Bytes that a read would wait for, and that `run` brings to this machine.
+
+    Attributes:
+        room: How many such bytes may wait to be read.
+    """
+
+    key: Hashable
+    size: int
+    room: int
+    run: Callable[[], object]
 
 
 def finish(batch: Batch | Deferred) -> Batch:
@@ -71,6 +84,8 @@ class BatchDataset(BuiltIn, Dataset[Sample]):
     reads_batches = True
     # The prefetch threads that are worth starting, if there are cores for them.
     most_threads = 8
+    # The rows to give `read_many`, if its speed is no guide to that: it may be waiting for a disk or a store.
+    rows_read_together: int | None = None
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -102,6 +117,15 @@ class BatchDataset(BuiltIn, Dataset[Sample]):
     def to_collate(self, rows: Rows, collate_fn: Collate | None) -> list[Sample]:
         """What that function is given."""
         return list(self.samples(rows))
+
+    @property
+    def is_fetched(self) -> bool:
+        """Whether it has any `fetches`."""
+        return False
+
+    def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
+        """What reading these rows needs from a store, or needs unpacked."""
+        return ()
 
     def begin_pass(self) -> None:
         """Refuses what has changed since the dataset was made, if it cannot follow."""

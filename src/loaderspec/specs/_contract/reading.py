@@ -1,13 +1,13 @@
 """Turning rows into a batch, wherever that runs: inline, on a thread, in a worker or beneath a view."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from loaderspec._errors import NotTheRowsFaultError
+from loaderspec._errors import NotTheRowsFaultError, RemoteError
 from loaderspec.specs._batch import Batch, Sample
 from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BatchDataset, Collate
@@ -99,10 +99,13 @@ class StepReader:
 
     def many(self, steps: list[Step]) -> Iterator[tuple[Step, Batch]]:
         """Several steps of a `thread_safe` reader, in one read. Batches may be `Deferred`."""
-        # Step by step, the same error comes again, in its turn and with its row.
-        with suppress(Exception):
+        try:
             return zip(steps, self.reader.dataset.read_many([step.rows for step in steps if step.rows is not None]))
-        return map(self, steps)
+        except RemoteError:
+            raise
+        except Exception:
+            # Step by step, the same error comes again, in its turn and with its row.
+            return map(self, steps)
 
     def _fetch(self, step: Step) -> Batch | list[Sample]:
         assert step.rows is not None

@@ -10,13 +10,13 @@ import numpy as np
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Batch, Sample, join_batches, offsets_of
 from loaderspec.specs._contract.collating import Collator
-from loaderspec.specs._contract.dataset import BatchDataset
+from loaderspec.specs._contract.dataset import BatchDataset, Fetch
 from loaderspec.specs._contract.fingerprint import CHOICE_OF_ROWS, digest, source_fingerprints
 from loaderspec.specs._contract.own_dataset import OwnDataset
 from loaderspec.specs._contract.reading import Reader
 from loaderspec.specs._contract.seeding import seed_host
 from loaderspec.specs._contract.traits import Traits, check_agree, merged, plan_of
-from loaderspec.specs._order import Plan, Rows, concatenated, part_of
+from loaderspec.specs._order import Plan, Rows, concatenated, group_by, part_of
 
 _DEEPEST_NESTING = 32
 
@@ -39,6 +39,7 @@ class View(BatchDataset):
         self.padding = merged(traits).padding
         self.collate_fn = sources[0].collate_fn
         self.most_threads = max(source.dataset.most_threads for source in sources)
+        self.rows_read_together = sources[0].dataset.rows_read_together if len(sources) == 1 else None
         # Only a user's collate_fn knows how to pad that user's samples, so it must see all of a batch's.
         self._collates_samples = not all(source.batched for source in sources) and all(
             source.collate_fn == self.collate_fn for source in sources
@@ -65,6 +66,15 @@ class View(BatchDataset):
         plans = [plan_of(source.dataset) for source in self.sources]
         plan = plans[0] if len(plans) == 1 else concatenated(plans)
         return plan if self.kept is None else plan.among(self.kept)
+
+    @property
+    def is_fetched(self) -> bool:
+        return any(source.dataset.is_fetched for source in self.sources)
+
+    def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
+        rows = self._source_rows(indices)
+        for source, slots in group_by(part_of(self.bounds, rows)):
+            yield from self.sources[source].dataset.fetches(rows[slots] - self.bounds[source])
 
     def begin_pass(self) -> None:
         for source, rows in zip(self.sources, np.diff(self.bounds).tolist()):

@@ -1,6 +1,6 @@
 """Which rows each step has. An order holds no data, and all that it gives is a stored format."""
 
-from loaderspec.specs._order.base import ORDER_VERSION, OrderName, OrderRequest, Share, count_steps
+from loaderspec.specs._order.base import ORDER_VERSION, Order, OrderName, OrderRequest, Share, count_steps
 from loaderspec.specs._order.blocks import Blocks
 from loaderspec.specs._order.hashing import below, draw, make_key, uniform
 from loaderspec.specs._order.lengths import Lengths
@@ -12,6 +12,7 @@ from loaderspec.specs._order.rows import Piece, PieceRows, Rows, group_by, part_
 from loaderspec.specs._order.weights import with_weights
 
 __all__ = [
+    "Order",
     "Blocks",
     "Lengths",
     "Mixed",

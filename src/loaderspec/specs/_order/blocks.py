@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loaderspec.specs._batch import even_bounds
+from loaderspec.specs._batch import even_bounds, offsets_of
 from loaderspec.specs._order.base import Order, OrderName, OrderRequest, Share
 from loaderspec.specs._order.permutation import permuted_range, sorted_permutation
 from loaderspec.specs._order.rows import Piece, PieceRows, Rows, Stretch, group_by, part_of
@@ -28,10 +28,17 @@ _Span = tuple[int, int]
 
 
 class Blocks(NamedTuple):
-    """Rows that decode together: block i is rows `bounds[i]` to `bounds[i + 1]`. `window` of them fit in memory."""
+    """Rows that decode together: block i is rows `bounds[i]` to `bounds[i + 1]`. `window` of them fit in memory.
+
+    Attributes:
+        keeps_lanes: Mixtures and the like give each rank its own lanes too. Release 0.1's orders do not.
+        is_spread: For `SpreadOrder`, in place of `BlockOrder`.
+    """
 
     bounds: np.ndarray
     window: int
+    keeps_lanes: bool = False
+    is_spread: bool = False
 
     @property
     def number(self) -> int:
@@ -39,7 +46,11 @@ class Blocks(NamedTuple):
 
     def among(self, rows: np.ndarray) -> "Blocks":
         """The blocks of a dataset that consists of `rows`, which ascend."""
-        return Blocks(np.unique(rows.searchsorted(self.bounds)), self.window)
+        return self._replace(bounds=np.unique(rows.searchsorted(self.bounds)))
+
+    def within(self, kept: Sequence[range]) -> "Blocks":
+        """The same for ranges of rows."""
+        return self._replace(bounds=np.unique(sum(np.clip(self.bounds - part.start, 0, len(part)) for part in kept)))
 
 
 class _Layout(NamedTuple):
@@ -56,6 +67,9 @@ class BlockOrder(Order):
         self.bounds = np.unique(blocks.bounds)
         self.lanes = min(blocks.window, len(self.bounds) - 1)
         self.lane_bounds = np.array(even_bounds(self.size, self.lanes))
+        # The lane of each of `lanes` positions in a row.
+        self.turns: np.ndarray = np.arange(self.lanes)
+        self.has_lanes = blocks.keeps_lanes
         self._layout = lru_cache(maxsize=2)(self._lay_out)
         self._shuffle = lru_cache(maxsize=2 * self.lanes)(sorted_permutation)
         self._pieces: weakref.WeakValueDictionary[tuple[int, int], Piece] = weakref.WeakValueDictionary()
@@ -102,13 +116,16 @@ class BlockOrder(Order):
         return [(a, b) for a, b in [(start, middle), *others, (middle, stop)] if a < b]
 
     def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
-        depths, lanes = np.divmod(positions, self.lanes)
-        places, layout = self.lane_bounds[lanes] + depths, self._layout(epoch)
+        depths, turns = np.divmod(positions, self.lanes)
+        places, layout = self.lane_bounds[self.turns[turns]] + depths, self._layout(epoch)
         rows = np.empty(len(places), np.int64)
         for piece, slots in group_by(part_of(layout.first_places, places)):
             first, size, first_place = (int(column[piece]) for column in layout)
             rows[slots] = first + self._shuffle(size, self.key("piece", epoch, first))[places[slots] - first_place]
         return rows
+
+    def lanes_at(self, draws: np.ndarray) -> np.ndarray:
+        return (self.turns[draws % self.size % self.lanes] + 0.5) / self.lanes
 
     def select(self, epoch: int, shares: Sequence[Share]) -> list[Rows]:
         positions, batches = self._positions(shares)
@@ -148,3 +165,27 @@ class BlockOrder(Order):
             key = self.key("piece", epoch, first)
             piece = self._pieces[epoch, at] = Piece(first, lambda: first + sorted_permutation(size, key))
         return piece
+
+
+class SpreadOrder(BlockOrder):
+    """Lanes take their turns as 0, 4, 2, 6, 1, 5, 3, 7, so that any run of positions is spread evenly over them.
+
+    Then a rank's slice keeps to the same lanes at any batch size, and among a mixture's other sources. No lane comes
+    back to a block, which might have to be fetched again.
+    """
+
+    def __init__(self, blocks: Blocks, request: OrderRequest) -> None:
+        super().__init__(blocks, request)
+        reversed_bits = [f"{turn:032b}"[::-1] for turn in range(self.lanes)]
+        self.turns, sizes = np.argsort(reversed_bits).argsort(), np.empty(self.lanes, np.int64)
+        sizes[self.turns] = np.diff(self.lane_bounds)
+        self.lane_bounds = offsets_of(sizes)
+
+    @property
+    def name(self) -> OrderName:
+        return OrderName(f"{len(self.bounds) - 1} blocks in {self.lanes} spread lanes")
+
+    def _staggered(self, lane: int, blocks: list[_Span]) -> list[_Span]:
+        return blocks
+
+    select = Order.select

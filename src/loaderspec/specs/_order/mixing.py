@@ -18,6 +18,8 @@ from loaderspec.specs._order.quotas import Stage, assign
 from loaderspec.specs._order.rows import group_by, part_of
 from loaderspec.specs._order.weights import with_weights
 
+_NUDGE = 2.0**-32
+
 
 def mixed(parts: Sequence[Plan], shuffles: Sequence[bool], stages: Sequence[Stage], epoch_rows: int | None) -> Plan:
     """Sources drawn from by weight. A source that `shuffles` marks False is always read in its stored order."""
@@ -57,7 +59,9 @@ def _joined_blocks(parts: Sequence[Plan]) -> Blocks | None:
     # A source without blocks is cut into a window's worth, so that it is spread over the lanes like the others.
     bounds = [part.blocks.bounds if part.blocks else even_bounds(part.size, window) for part in parts]
     bases = offsets_of(np.array([part.size for part in parts]))
-    return Blocks(np.unique(np.concatenate([base + np.array(own) for base, own in zip(bases, bounds)])), window)
+    joined = np.unique(np.concatenate([base + np.array(own) for base, own in zip(bases, bounds)]))
+    kinds = [(part.blocks.keeps_lanes, part.blocks.is_spread) for part in parts if part.blocks]
+    return Blocks(joined, window, *map(any, zip(*kinds)))
 
 
 @dataclass(frozen=True)
@@ -134,6 +138,7 @@ class _MixedOrder(Order):
             if part.has_rows_to_draw
         }
         self.stages = list(map(self._without_empty_sources, mix.schedule))
+        self.has_lanes = any(order.has_lanes for order in self.sources.values())
 
     def _without_empty_sources(self, stage: Stage) -> Stage:
         empty = [source for source, weight in enumerate(stage.weights) if weight and source not in self.sources]
@@ -160,6 +165,14 @@ class _MixedOrder(Order):
         for source, slots in group_by(sources):
             rows[slots] = self.bounds[source] + self.sources[source].rows_across_epochs(earlier[slots])
         return rows
+
+    def lanes_at(self, draws: np.ndarray) -> np.ndarray:
+        sources, earlier = self._in_turns(draws) if self.is_end_to_end else assign(draws, self.stages)
+        lanes = np.empty(len(draws))
+        for source, slots in group_by(sources):
+            # With the sources of a lane in a fixed order, two neighbouring ranks share the blocks of fewer.
+            lanes[slots] = self.sources[source].lanes_at(earlier[slots]) + source * _NUDGE
+        return lanes
 
     def _in_turns(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Like `assign`, but each source gives a whole epoch before the next has its turn."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from loaderspec._errors import DataError
 from loaderspec.specs._order.base import Order, OrderRequest, ResizedOrder
-from loaderspec.specs._order.blocks import BlockOrder, Blocks
+from loaderspec.specs._order.blocks import BlockOrder, Blocks, SpreadOrder
 from loaderspec.specs._order.lengths import BucketOrder, BudgetOrder, DrawnBudgetOrder, Lengths
 
 
@@ -113,7 +113,7 @@ class Plan:
             return self.draws.order(self, request)
         order = Order(self.size, request)
         if request.shuffle and self.blocks is not None and self.blocks.number > 1:
-            order = BlockOrder(self.blocks, request)
+            order = (SpreadOrder if self.blocks.is_spread else BlockOrder)(self.blocks, request)
         return order if self.epoch_size == self.size else ResizedOrder(order, self.epoch_size)
 
     def among(self, rows: np.ndarray) -> "Plan":

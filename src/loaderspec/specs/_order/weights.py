@@ -11,15 +11,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from loaderspec.specs._order.base import Order, OrderName, OrderRequest, Share
+from loaderspec.specs._order.base import GOLDEN_STEP, Order, OrderName, OrderRequest, Share
 from loaderspec.specs._order.blocks import Blocks
 from loaderspec.specs._order.hashing import uniform
 from loaderspec.specs._order.permutation import sorted_permutation
 from loaderspec.specs._order.plan import Draws, Plan, RowWeights
-from loaderspec.specs._order.rows import Rows
-
-# Steps of this size around a circle never bunch up, so a row that is drawn in few epochs comes at even intervals.
-_GOLDEN_STEP = 0.6180339887498949
+from loaderspec.specs._order.rows import Rows, group_by
 
 
 def with_weights(plan: Plan, weights: RowWeights) -> Plan:
@@ -70,7 +67,7 @@ class _Copies:
         """A block whose rows are drawn many times over is cut up, or its copies would not fit in the window."""
         bounds, most = np.unique(np.append(0, self.ends[blocks.bounds[1:] - 1])), 2 * np.diff(blocks.bounds).max()
         cuts = [np.arange(start, stop, most) for start, stop in pairwise(bounds) if stop - start > most]
-        return Blocks(np.unique(np.concatenate([bounds, *cuts])), blocks.window)
+        return blocks._replace(bounds=np.unique(np.concatenate([bounds, *cuts])))
 
     def rows_of(self, copies: np.ndarray) -> np.ndarray:
         # Sought among the ends that they span, which for a block's copies stay in the processor's cache.
@@ -90,6 +87,7 @@ class _WeightedOrder(Order):
         ends = np.cumsum(weights[self.line])
         self.ends = ends / ends[-1] * self.size
         self._copies = lru_cache(maxsize=2)(self._draw)
+        self.has_lanes = request.shuffle and self.blocks is not None and self.blocks.keeps_lanes
 
     @property
     def name(self) -> OrderName:
@@ -97,7 +95,8 @@ class _WeightedOrder(Order):
         return OrderName(f"{super().name} by weight{blocks}, {self.size} rows an epoch")
 
     def _draw(self, epoch: int) -> _Copies:
-        offset = (uniform(self.key("marks"), 0)[0] + epoch * _GOLDEN_STEP) % 1
+        # So a row that is drawn in few epochs comes at even intervals.
+        offset = (uniform(self.key("marks"), 0)[0] + epoch * GOLDEN_STEP) % 1
         marks_passed = np.minimum((self.ends + offset).astype(np.int64), self.size)
         counts = np.empty(len(self.line), np.int64)
         counts[self.line] = np.diff(marks_passed, prepend=0)
@@ -106,6 +105,12 @@ class _WeightedOrder(Order):
     def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         copies = self._copies(epoch)
         return copies.rows_of(copies.order.rows_at(epoch, positions))
+
+    def lanes_at(self, draws: np.ndarray) -> np.ndarray:
+        lanes = np.empty(len(draws))
+        for epoch, slots in group_by(draws // self.size):
+            lanes[slots] = self._copies(epoch).order.lanes_at(draws[slots])
+        return lanes
 
     def select(self, epoch: int, shares: Sequence[Share]) -> list[Rows]:
         copies = self._copies(epoch)

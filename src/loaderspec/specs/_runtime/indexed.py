@@ -11,6 +11,7 @@ from loaderspec.specs._batch import Batch
 from loaderspec.specs._contract import DataloaderSpec, Step, StepReader, Traits, finish, plan_of, reader_of
 from loaderspec.specs._order import OrderName, Share
 from loaderspec.specs._runtime.device import pin
+from loaderspec.specs._runtime.fetching import FetchAhead, warn_if_machines_share_blocks
 from loaderspec.specs._runtime.microbatches import MicrobatchReader, bundled
 from loaderspec.specs._runtime.snapshot import snapshot_of
 from loaderspec.specs._runtime.source import Batches, Position, Settings
@@ -87,21 +88,40 @@ class IndexedSource:
                 yield step
 
     def batches(self, position: Position) -> Batches:
-        spec, settings = self.spec, self.settings
-        self.reader.dataset.begin_pass()
+        dataset, settings = self.reader.dataset, self.settings
+        dataset.begin_pass()
         steps = self.steps_from(position.epoch, position.rows)
         if settings.microbatch_size:
             steps = bundled(steps)
+        if not (dataset.is_fetched and settings.prefetch_factor):
+            yield from self._read_steps(steps)
+            return
+        warn_if_machines_share_blocks(dataset, self.order, settings)
+        with closing(FetchAhead(dataset, steps)) as fetching, closing(self._read_steps(fetching.steps())) as batches:
+            for batch in batches:
+                yield batch
+                fetching.advance()
+
+    def _read_steps(self, steps: Iterator[Step]) -> Batches:
+        spec, settings = self.spec, self.settings
         wants_processes = spec.worker_init_fn is not None or spec.multiprocessing_context is not None
         if settings.num_workers and (wants_processes or not self.reader.thread_safe):
             yield from self._started_workers().run(steps)
         elif self.reader.thread_safe and settings.prefetch_factor:
             threads = settings.num_workers or min(usable_cores(), self.reader.dataset.most_threads)
             read = self._read_pinned if settings.pin_memory else self._read.many
-            with closing(map_ahead(read, steps, threads, settings.prefetch_factor)) as batches:
+            with closing(map_ahead(read, steps, threads, settings.prefetch_factor, **self._group_sizes())) as batches:
                 yield from ((step, finish(batch)) for step, batch in batches)
         else:
             yield from map(self._read, steps)
+
+    def _group_sizes(self) -> dict[str, int]:
+        dataset = self.reader.dataset
+        if dataset.rows_read_together is None:
+            return {}
+        steps = dataset.rows_read_together * self.settings.world_size // self.order.batch_size
+        # The blocks of longer reads might not fit in the cache.
+        return {"least_group": steps, "largest_group": steps} if dataset.is_fetched else {"least_group": steps}
 
     def probe(self) -> tuple[Step, Batch]:
         return self._read_rows(next(step for epoch in itertools.count() for step in self.steps_from(epoch, 0)))

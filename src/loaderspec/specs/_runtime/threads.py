@@ -25,9 +25,17 @@ def usable_cores() -> int:
 
 
 def map_ahead(
-    function: Callable[[list[_Task]], Iterator[_Result]], tasks: Iterator[_Task], threads: int, depth: int
+    function: Callable[[list[_Task]], Iterator[_Result]],
+    tasks: Iterator[_Task],
+    threads: int,
+    depth: int,
+    least_group: int = 1,
+    largest_group: int = _LARGEST_GROUP,
 ) -> Generator[_Result, None, None]:
-    """The results of `function` on groups of `tasks`, `depth` groups ahead per thread. An error arrives in its turn."""
+    """The results of `function` on groups of `tasks`, `depth` groups ahead per thread. An error arrives in its turn.
+
+    Groups grow from one task to `least_group`, and on from there while they are quick.
+    """
     group_size = 1
 
     def run(group: list[_Task]) -> tuple[list[_Result], Exception | None]:
@@ -39,7 +47,8 @@ def map_ahead(
         except Exception as error:
             return results, error
         each = (time.perf_counter() - began) / len(group)
-        group_size = max(1, min(_LARGEST_GROUP, 2 * len(group), int(_GROUP_SECONDS / max(each, 1e-9))))
+        wanted = max(least_group, int(_GROUP_SECONDS / max(each, 1e-9)))
+        group_size = max(1, min(_LARGEST_GROUP, largest_group, 2 * len(group), wanted))
         return results, None
 
     pool = ThreadPoolExecutor(threads, thread_name_prefix="loaderspec")

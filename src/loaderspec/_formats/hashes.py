@@ -1,0 +1,50 @@
+"""Checking a whole shard against the hash that its index gives."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+import xxhash
+
+from loaderspec._errors import DataError, NotTheRowsFaultError
+from loaderspec._storage import File, Folder, cached
+
+
+class Hash(NamedTuple):
+    algorithm: str
+    digest: str
+
+    @staticmethod
+    def among(digests: Mapping[str, str], place: object) -> "Hash | None":
+        """The quickest to check."""
+        name = min(digests, key=lambda name: not name.startswith("xxh"), default=None)
+        if name is not None and name not in (*hashlib.algorithms_available, *xxhash.algorithms_available):
+            raise DataError(f"{place} has hashes by {name!r}, which is not known. Set check_hashes=False.")
+        return None if name is None else Hash(name, digests[name].lower())
+
+
+def checked(pieces: Iterable[bytes], expected: Hash | None, file: File) -> Iterator[bytes]:
+    """The same pieces, and after the last an error if their hash is another."""
+    if expected is None:
+        yield from pieces
+        return
+    name = expected.algorithm
+    hasher = getattr(xxhash, name)() if name in xxhash.algorithms_available else hashlib.new(name)
+    for piece in pieces:
+        hasher.update(piece)
+        yield piece
+    if hasher.hexdigest() != expected.digest:
+        raise NotTheRowsFaultError(
+            f"{file} has the {name} hash {hasher.hexdigest()}, but its index says {expected.digest}. It is damaged, or "
+            "belongs to another index. Copy or write it again."
+        )
+
+
+def check_once(file: File, expected: Hash | None) -> None:
+    """The cache remembers that a local file has passed, until it changes."""
+
+    def check(folder: Folder) -> None:
+        folder.file("size").write_text(str(sum(map(len, checked(file.pieces(), expected, file)))))
+
+    if expected is not None:
+        cached("hash", [file.identity, expected], check)

@@ -1,0 +1,228 @@
+"""The rows of MDS shards, as bytes.
+
+A shard is its number of rows, an offset for each and for the end, its settings, and the rows.
+"""
+
+import bz2
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow
+
+from loaderspec._errors import DataError, MissingFileError, MissingShardError, NotTheRowsFaultError
+from loaderspec._formats.blocks import HeldBlocks, Ordering, rows_per_block
+from loaderspec._formats.hashes import check_once, checked
+from loaderspec._formats.mds_index import CODECS, ShardEntry, Stored, read_indexes
+from loaderspec._storage import (
+    ColdReads,
+    File,
+    ask_for,
+    cached_bytes,
+    claim_room,
+    fingerprint_spread,
+    name_files,
+    read_only_what_is_used,
+)
+from loaderspec.specs._batch import empty, offsets_of
+from loaderspec.specs._contract import Fetch, digest
+from loaderspec.specs._order import Blocks, group_by, part_of
+
+# Up to so many shards are looked for at the start. Of more, each is when it is first read.
+_MOST_FOUND_AT_ONCE = 2048
+# A block's offsets are fetched with those of its neighbours, up to this share of its own size.
+_OFFSETS_SHARE = 1 / 32
+
+
+class _Region(NamedTuple):
+    """Row i of a shard or a block is `data[offsets[i] - base : offsets[i + 1] - base]`."""
+
+    file: File
+    data: np.ndarray
+    offsets: np.ndarray
+    base: int = 0
+
+
+class MdsRows:
+    def __init__(self, indexes: Sequence[File], ordering: Ordering, check_hashes: bool) -> None:
+        self.place, self._checks_hashes = name_files(indexes), check_hashes
+        self.columns, self._shards = read_indexes(indexes)
+        rows, sizes = np.array([(shard.rows, shard.raw.size) for shard in self._shards]).T
+        self._shard_bounds, self.ordering = offsets_of(rows), ordering.decided(int(sizes.sum()))
+        self.mean_row_bytes = int(sizes.sum() // rows.sum())
+        self._is_compressed = any(shard.codec for shard in self._shards)
+        # Only a whole shard can be unpacked, or held against its hash.
+        are_whole = self._is_compressed or (check_hashes and any(shard.raw.hash for shard in self._shards))
+        bounds = self._shard_bounds if are_whole else _block_bounds(rows, sizes)
+        self.blocks: Blocks | None = self.ordering.blocks(bounds, are_whole) if self.ordering.is_by_blocks else None
+
+        is_remote = any(index.is_remote for index in indexes)
+        self.is_fetched = is_remote or self._is_compressed
+        self._is_by_range = is_remote and self.ordering.is_by_blocks and not are_whole
+        self._bounds = bounds if self._is_by_range else self._shard_bounds
+        region_sizes = (
+            np.diff(bounds) * (sizes // rows)[part_of(self._shard_bounds, bounds[:-1])] if self._is_by_range else sizes
+        )
+        self._regions, self._cold = HeldBlocks(self._load, region_sizes), ColdReads(self.ordering.is_by_blocks)
+        self._files: dict[int, tuple[File, Stored]] = {}
+        if len(self._shards) <= _MOST_FOUND_AT_ONCE:
+            self._find_shards()
+        if self.is_fetched and self.blocks is not None:
+            self._regions.in_window(self.blocks.window, self.place)
+        elif self.is_fetched:
+            in_cache = filter(self._needs_cache, range(len(self._shards)))
+            self._room = claim_room({self._name(number): int(sizes[number]) for number in in_cache}, self.place)
+
+    def __len__(self) -> int:
+        return int(self._shard_bounds[-1])
+
+    def _name(self, number: int) -> str:
+        shard = self._shards[number]
+        return f"{shard.folder}/{(shard.compressed or shard.raw).name}"
+
+    def _needs_cache(self, number: int) -> bool:
+        shard = self._shards[number]
+        return shard.folder.is_remote or (
+            self._files[number][1] != shard.raw if number in self._files else bool(shard.codec)
+        )
+
+    def _find_shards(self) -> None:
+        for folder in {shard.folder for shard in self._shards if shard.folder.is_remote}:
+            # Listed, it knows its files. If it cannot be, they are asked for as they are read.
+            try:
+                folder.files()
+            except DataError:
+                return
+        for number in range(len(self._shards)):
+            self._file(number)
+
+    def _file(self, number: int) -> tuple[File, Stored]:
+        """In the form that there is: Streaming unpacks shards where it finds them, and removes the compressed ones."""
+        if number not in self._files:
+            shard = self._shards[number]
+            forms = [shard.compressed, shard.raw] if shard.folder.is_remote else [shard.raw, shard.compressed]
+            self._files[number] = _first_found(shard, [form for form in forms if form is not None])
+        return self._files[number]
+
+    def _load(self, region: int) -> _Region:
+        number = int(part_of(self._shard_bounds, self._bounds[region]))
+        shard, (file, form) = self._shards[number], self._file(number)
+        if self._is_by_range:
+            return _fetch_rows(file, shard, *(self._bounds[region : region + 2] - self._shard_bounds[number]).tolist())
+        expected = form.hash if self._checks_hashes else None
+        if form != shard.raw or file.is_remote:
+            pieces = checked(file.pieces(), expected, file)
+            key = file.identity, "MDS", expected
+            data = cached_bytes(
+                key, file, lambda: pieces if form == shard.raw else [_unpacked(file, shard, pieces)]
+            ).data
+        else:
+            check_once(file, expected)
+            data = file.mapped(form.size)
+        table = read_only_what_is_used(data)[: 4 * (shard.rows + 2)]
+        ask_for(table, np.array([0]), np.array([len(table)]))
+        count, offsets = table.view("<u4")[0], table.view("<u4")[1:]
+        if count != shard.rows:
+            raise _corrupt(file, f"it has {count} rows, and its index says {shard.rows}")
+        return _Region(file, data, _checked_offsets(file, shard, offsets))
+
+    def take(self, rows: np.ndarray) -> np.ndarray | list[bytes]:
+        """Each row's bytes: as one matrix, if all are equally long."""
+        starts, stops = np.empty((2, len(rows)), np.int64)
+        groups = [(self._regions[number], number, slots) for number, slots in group_by(part_of(self._bounds, rows))]
+        for region, number, slots in groups:
+            region.file.check_unchanged()
+            within = rows[slots] - self._bounds[number]
+            starts[slots], stops[slots] = region.offsets[within] - region.base, region.offsets[1:][within] - region.base
+        wanted = [(region.data, slots) for region, _, slots in groups]
+        spans = ((data, starts[slots], stops[slots]) for data, slots in wanted)
+        return self._cold(lambda: spans, lambda: _gathered(wanted, starts, stops))
+
+    def fetches(self, rows: np.ndarray) -> Iterator[Fetch]:
+        return self._regions.fetches(part_of(self._bounds, rows)) if self.is_fetched else iter(())
+
+    def locate(self, row: int) -> str:
+        number = int(part_of(self._shard_bounds, row))
+        return f"{self._name(number)}, row {row - self._shard_bounds[number]}"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Compressed shards are known by their index alone, since a folder may hold them in either form."""
+        listed = [
+            (shard.rows, shard.raw.size, *(shard.raw.hash or ()), shard.compressed and shard.compressed.size)
+            for shard in self._shards
+        ]
+        sizes = [shard.raw.size for shard in self._shards]
+        probes = None if self._is_compressed else fingerprint_spread(sizes, lambda number: self._file(number)[0])
+        return digest(repr([list(map(tuple, self.columns)), listed, probes]))
+
+
+def _block_bounds(rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Each shard is cut into equal runs of rows."""
+    counts = -(-rows // rows_per_block(sizes // rows, int(sizes.sum())))
+    shards = np.repeat(np.arange(len(rows)), counts)
+    places = np.arange(len(shards)) - offsets_of(counts)[shards]
+    return np.append(offsets_of(rows)[shards] + places * rows[shards] // counts[shards], rows.sum())
+
+
+def _first_found(shard: ShardEntry, forms: list[Stored]) -> tuple[File, Stored]:
+    for form in forms:
+        with suppress(MissingFileError):
+            file = shard.folder.file(form.name).pinned()
+            if file.size != form.size:
+                raise _corrupt(file, f"it has {file.size} bytes, and its index says {form.size}")
+            return file, form
+    name = (shard.compressed or shard.raw).name
+    raise MissingShardError(f"{shard.folder.file(name)} does not exist, but its index lists it. Copy it there.")
+
+
+def _corrupt(file: File, fault: str) -> DataError:
+    return NotTheRowsFaultError(f"{file} is truncated, damaged or of another dataset: {fault}. Copy or write it again.")
+
+
+def _unpacked(file: File, shard: ShardEntry, pieces: Iterator[bytes]) -> memoryview:
+    packed, size = b"".join(pieces), shard.raw.size
+    try:
+        if shard.codec == "bz2":
+            data = bz2.BZ2Decompressor().decompress(packed, size + 1)
+        else:
+            data = pyarrow.Codec(CODECS[shard.codec or ""]).decompress(packed, size)
+    except (OSError, ValueError) as error:
+        raise _corrupt(file, f"it cannot be unpacked ({error})") from error
+    if len(data) != size:
+        raise _corrupt(file, f"it unpacks to {len(data)} bytes, and its index says {size}")
+    return memoryview(data).cast("B")
+
+
+def _checked_offsets(file: File, shard: ShardEntry, offsets: np.ndarray) -> np.ndarray:
+    if offsets[0] < 4 * (shard.rows + 2) or offsets[-1] > shard.raw.size or (offsets[1:] < offsets[:-1]).any():
+        raise _corrupt(file, "its rows' offsets make no sense")
+    return offsets
+
+
+def _fetch_rows(file: File, shard: ShardEntry, start: int, stop: int) -> _Region:
+    row_bytes = shard.raw.size // shard.rows
+    # A power of two, so that neighbouring blocks ask for the same page although their sizes differ by a row.
+    page = 1 << int((stop - start) * max(1, _OFFSETS_SHARE * row_bytes / 4)).bit_length()
+    first, last = start // page * page, min(shard.rows, -(-stop // page) * page)
+    table = file.fetched(4 + 4 * first, 8 + 4 * last).view("<u4")
+    offsets = _checked_offsets(file, shard, table[start - first : stop - first + 1].copy())
+    return _Region(file, file.fetched(int(offsets[0]), int(offsets[-1])), offsets, int(offsets[0]))
+
+
+def _gathered(
+    wanted: list[tuple[np.ndarray, np.ndarray]], starts: np.ndarray, stops: np.ndarray
+) -> np.ndarray | list[bytes]:
+    widths = stops - starts
+    if (widths == widths[0]).all():
+        out = empty((len(starts), width := int(widths[0])), np.uint8)
+        for data, slots in wanted:
+            out[slots] = np.ndarray((len(data) - width + 1, width), np.uint8, data, strides=(1, 1))[starts[slots]]
+        return out
+    rows = [b""] * len(starts)
+    for data, slots in wanted:
+        for slot, start, stop in zip(slots.tolist(), starts[slots].tolist(), stops[slots].tolist()):
+            rows[slot] = data[start:stop].tobytes()
+    return rows

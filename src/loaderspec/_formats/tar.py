@@ -1,0 +1,185 @@
+"""The samples of WebDataset tars, as bytes by field."""
+
+import json
+import warnings
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from loaderspec._errors import DataError, MissingFileError, MissingShardError, NotTheRowsFaultError
+from loaderspec._formats.blocks import HeldBlocks, Ordering
+from loaderspec._formats.hashes import Hash, check_once, checked
+from loaderspec._formats.tar_index import Member, TarEntry, read_wids_index, scan_tar, write_wids_index
+from loaderspec._storage import (
+    ColdReads,
+    File,
+    Folder,
+    Spans,
+    cache_limit,
+    cached,
+    cached_bytes,
+    claim_room,
+    fingerprint_spread,
+    in_parallel,
+    name_files,
+    read_only_what_is_used,
+    with_compression,
+)
+from loaderspec.specs._batch import offsets_of
+from loaderspec.specs._contract import Fetch, digest
+from loaderspec.specs._order import group_by, part_of
+
+TAR_SUFFIXES = (*with_compression(".tar"), ".tgz")
+KEY = "__key__"
+_PIECE_BYTES = 4 << 20
+_COUNTED_AT_ONCE = 4
+
+
+class _Tar(NamedTuple):
+    file: File
+    data: np.ndarray
+    samples: list[Member]
+
+
+class TarRows:
+    """`files` are tars, or wids indexes of them."""
+
+    def __init__(self, files: Sequence[File], ordering: Ordering) -> None:
+        self.place, tars = name_files(files), [file for file in files if file.suffix != ".json"]
+        if 0 < len(tars) < len(files):
+            raise DataError(f"{self.place} mixes tars and indexes. Name either.")
+        if ordering.order == "full":
+            # Before they are all downloaded to be counted.
+            claim_room({str(file): file.size for file in tars if file.is_remote}, self.place)
+        listed = [entry for index in ([_counted(tars)] if tars else files) for entry in read_wids_index(index)]
+        # The user's own files are pinned already.
+        listed = [entry._replace(file=file) for entry, file in zip(listed, tars)] or listed
+        self._entries = [entry for entry in listed if entry.rows > 0]
+        if not self._entries:
+            raise DataError(f"{self.place} holds no samples. Name their files as <key>.<field>, such as 0001.jpg.")
+        rows, sizes = np.array([(entry.rows, entry.size) for entry in self._entries]).T
+        self._bounds, self.ordering = offsets_of(rows), ordering.decided(int(sizes.sum()))
+        self.blocks = self.ordering.blocks(self._bounds, are_shards=True) if self.ordering.is_by_blocks else None
+        self._tars, self._cold = HeldBlocks(self._load, sizes), ColdReads()
+        in_cache = {str(entry.file): entry.size for entry in self._entries if _needs_cache(entry.file)}
+        self.is_fetched = bool(in_cache)
+        if self.blocks is not None:
+            self._tars.in_window(self.blocks.window, self.place, takes_room=self.is_fetched)
+        elif in_cache:
+            self._room = claim_room(in_cache, self.place)
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1])
+
+    def _file(self, number: int) -> File:
+        entry = self._entries[number]
+        try:
+            file = entry.file.pinned()
+        except MissingFileError as error:
+            raise MissingShardError(str(error)) from error
+        if file.size != entry.size:
+            raise _disagreement(file, f"{file.size} bytes", entry.size)
+        return file
+
+    def _load(self, number: int) -> _Tar:
+        entry = self._entries[number]
+        tar = _opened(self._file(number), entry.hash)
+        if len(tar.samples) != entry.rows:
+            raise _disagreement(tar.file, f"{len(tar.samples)} samples", entry.rows)
+        return tar._replace(data=read_only_what_is_used(tar.data))
+
+    def take(self, rows: np.ndarray, fields: Sequence[str] | None) -> list[dict[str, bytes]]:
+        """Of `fields`, those that each sample has."""
+        found: list[dict[str, bytes]] = [{} for _ in range(len(rows))]
+        wanted = []
+        for number, slots in group_by(part_of(self._bounds, rows)):
+            tar, places = self._tars[number], []
+            tar.file.check_unchanged()
+            for slot, row in zip(slots.tolist(), (rows[slots] - self._bounds[number]).tolist()):
+                key, members = tar.samples[row]
+                found[slot][KEY] = key.encode(errors="backslashreplace")
+                chosen = (name for name in members if fields is None or name in fields)
+                places += [(slot, name, members[name][0], sum(members[name])) for name in chosen]
+            wanted.append((tar.data, places))
+
+        def read() -> list[dict[str, bytes]]:
+            for data, places in wanted:
+                for slot, name, start, stop in places:
+                    found[slot][name] = data[start:stop].tobytes()
+            return found
+
+        def spans() -> Iterator[Spans]:
+            for data, places in wanted:
+                yield data, np.array([place[2] for place in places]), np.array([place[3] for place in places])
+
+        return self._cold(spans, read)
+
+    def fetches(self, rows: np.ndarray) -> Iterator[Fetch]:
+        return self._tars.fetches(part_of(self._bounds, rows)) if self.is_fetched else iter(())
+
+    def locate(self, row: int) -> str:
+        number = int(part_of(self._bounds, row))
+        return f"{self._entries[number].file}, sample {row - self._bounds[number]}"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest([self._bounds, fingerprint_spread([entry.size for entry in self._entries], self._file)])
+
+
+def _disagreement(file: File, found: str, listed: int) -> DataError:
+    return NotTheRowsFaultError(f"{file} has {found}, but its index says {listed}. Copy it again, or mend the index.")
+
+
+def _is_compressed(file: File) -> bool:
+    return not file.name.lower().endswith(".tar")
+
+
+def _needs_cache(file: File) -> bool:
+    return file.is_remote or _is_compressed(file)
+
+
+def _unpacked(file: File) -> Iterator[bytes]:
+    with file.stream() as (stream, _):
+        yield from iter(partial(stream.read, _PIECE_BYTES), b"")
+
+
+def _opened(file: File, expected: Hash | None) -> _Tar:
+    """The places of its samples are found once, and kept in the cache."""
+    if _is_compressed(file) or not file.is_remote:
+        check_once(file, expected)
+    if _needs_cache(file):
+        pieces = _unpacked(file) if _is_compressed(file) else checked(file.pieces(), expected, file)
+        data = cached_bytes((file.identity, "tar", expected), file, lambda: pieces).data
+    else:
+        data = file.mapped()
+
+    def scan(folder: Folder) -> None:
+        folder.file("samples.json").write_text(json.dumps(scan_tar(data, file)))
+
+    return _Tar(file, data, json.loads(cached("tar", file.identity, scan).file("samples.json").read()))
+
+
+def _counted(tars: Sequence[File]) -> File:
+    """A wids index of them, in the cache."""
+
+    def count(file: File) -> TarEntry:
+        return TarEntry(file, len(_opened(file, None).samples), file.size)
+
+    def build(folder: Folder) -> None:
+        at_once = max(1, min(_COUNTED_AT_ONCE, cache_limit() // max(1, *(2 * file.size for file in tars))))
+        counting = tqdm(in_parallel(count, tars, at_once), total=len(tars), desc="Counting", unit="tar", delay=2)
+        write_wids_index(list(counting), folder.file("index.json"))
+        is_new.append(True)
+
+    is_new: list[bool] = []
+    index = cached("wids", [file.identity for file in tars], build).file("index.json")
+    if is_new and tars[0].is_remote:
+        warnings.warn(
+            f"{name_files(tars)}: every tar was downloaded, to count its samples. To spare other machines that, upload "
+            f"{index} beside them, and give its URL as the path.",
+            stacklevel=1,
+        )
+    return index

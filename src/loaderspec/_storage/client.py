@@ -1,0 +1,165 @@
+"""Asking this process's fetcher, and wording what goes wrong."""
+
+import fcntl
+import itertools
+import json
+import os
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from loaderspec._errors import ChangedFileError, DataError, MissingShardError, RemoteError
+
+_RETRY_SECONDS = 180
+_PIPE_BYTES = 1 << 20
+
+
+class DeniedError(RemoteError):
+    """The store refuses access."""
+
+
+class _Fetcher:
+    """It ends when this process does, since its input then closes."""
+
+    def __init__(self) -> None:
+        if find_spec("obstore") is None:
+            raise ImportError("URLs need the obstore package. From the loaderspec folder, run: pip install '.[remote]'")
+        self.environment = _settings()
+        # -P: the modules beside it must not hide others of the same name.
+        command = [sys.executable, "-P", str(Path(__file__).with_name("fetcher.py"))]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        assert self._process.stdin is not None and self._process.stdout is not None
+        self._requests, self._answers = self._process.stdin, self._process.stdout
+        with suppress(OSError, AttributeError):
+            fcntl.fcntl(self._answers, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+        self._waiting: dict[int, Future[tuple[dict[str, Any], bytes]]] = {}
+        self._numbers, self._lock, self.is_alive = itertools.count(), threading.Lock(), True
+        threading.Thread(target=self._hand_out_answers, name="fetcher", daemon=True).start()
+
+    def ask(self, *request: Any) -> tuple[dict[str, Any], bytes]:
+        answer: Future[tuple[dict[str, Any], bytes]] = Future()
+        with self._lock:
+            if not self.is_alive:
+                raise BrokenPipeError
+            self._waiting[number := next(self._numbers)] = answer
+            line = json.dumps([number, *request]).encode() + b"\n"
+            while line:
+                line = line[self._requests.write(line) :]
+        return answer.result()
+
+    def _hand_out_answers(self) -> None:
+        # A buffer of its own, whose lock a forked child never touches.
+        with open(self._answers.fileno(), "rb", closefd=False) as answers:
+            while (line := answers.readline()).endswith(b"\n"):
+                head = json.loads(line)
+                if len(body := answers.read(head["length"])) < head["length"]:
+                    break
+                self._waiting.pop(head["number"]).set_result((head, body))
+                del body
+        with self._lock:
+            self.is_alive = False
+            self.close_pipes()
+        self._process.wait()
+        for answer in self._waiting.values():
+            answer.set_exception(BrokenPipeError())
+
+    def retire(self) -> None:
+        with self._lock:
+            self.is_alive = False
+            self._requests.close()
+
+    def close_pipes(self) -> None:
+        self._requests.close()
+        self._answers.close()
+
+
+def _settings() -> list[tuple[str, str]]:
+    """A fetcher reads these once, so a change to them needs a new one."""
+    prefixes = ("AWS_", "S3_", "GOOGLE_", "AZURE_", "HF_", "SSL_")
+    return [(name, os.environ[name]) for name in os.environ if name.startswith(prefixes)]
+
+
+class _Connection:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._fetcher: _Fetcher | None = None
+        # The stores that have granted a request.
+        self.granted: set[str] = set()
+
+    def fetcher(self, checks_settings: bool) -> _Fetcher:
+        with self._lock:
+            if self._fetcher is not None and checks_settings and self._fetcher.environment != _settings():
+                self._fetcher.retire()
+                self.granted.clear()
+            if self._fetcher is None or not self._fetcher.is_alive:
+                self._fetcher = _Fetcher()
+            return self._fetcher
+
+    def leave_to_the_parent(self) -> None:
+        if self._fetcher is not None:
+            self._fetcher.close_pipes()
+        self._lock, self._fetcher = threading.Lock(), None
+
+
+_connection = _Connection()
+os.register_at_fork(after_in_child=_connection.leave_to_the_parent)
+
+
+def _patience() -> float:
+    given = os.environ.get("LOADERSPEC_RETRY_SECONDS") or _RETRY_SECONDS
+    with suppress(ValueError):
+        if 1 <= float(given) <= 86400:
+            return float(given)
+    raise DataError(f"LOADERSPEC_RETRY_SECONDS must be a number from 1 to 86400, not {given!r}.")
+
+
+def has_granted(origin: str) -> bool:
+    return origin in _connection.granted
+
+
+def request(origin: str, operation: str, key: str, *arguments: Any, into: tuple[str, int] | None = None) -> Any:
+    """The result of one of the fetcher's operations. It writes what it gets `into` a file, at an offset, if asked."""
+    url, patience = f"{origin}/{key}", _patience()
+    for _ in range(3):
+        with suppress(BrokenPipeError):
+            head, body = _connection.fetcher(operation != "get").ask(
+                into, origin, patience, operation, [key, *arguments]
+            )
+            break
+    else:
+        raise RemoteError(f"{url} cannot be read: the process that fetches it keeps dying. It may be out of memory.")
+    if "errno" in head:
+        raise OSError(head["errno"], os.strerror(head["errno"]))
+    if "fault" in head:
+        raise _error(url, operation, head["fault"], head["cause"].rstrip("."), patience)
+    _connection.granted.add(origin)
+    return body if operation == "get" else head["result"]
+
+
+def _error(url: str, operation: str, fault: str, cause: str, patience: float) -> DataError:
+    failed = f"{url} cannot be {'written' if operation == 'put' else 'listed' if operation == 'list' else 'read'}"
+    if fault == "missing" and operation == "get":
+        return ChangedFileError(f"{url} was deleted or moved while it was in use. Put it back, and run again.")
+    if fault == "missing":
+        return MissingShardError(f"{url} does not exist. Check the URL, and that all the files were uploaded.")
+    if fault == "changed":
+        return ChangedFileError(
+            f"{url} was replaced or changed while it was in use. Run again: a resume checks whether it still holds "
+            "the same data."
+        )
+    if fault == "denied":
+        return DeniedError(f"{failed}: access was denied ({cause}). Check the credentials and their permissions.")
+    if fault == "refused":
+        return RemoteError(
+            f"{failed}: {cause}. Check the URL, the region and the endpoint, and that the server answers requests "
+            "for ranges."
+        )
+    return RemoteError(
+        f"{failed}: {cause}. It was tried for {patience:g} s, which LOADERSPEC_RETRY_SECONDS sets. Check the store "
+        "and the network, and run again."
+    )

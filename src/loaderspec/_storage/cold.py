@@ -1,0 +1,62 @@
+"""Reading scattered rows of mapped files that are not in memory.
+
+Left alone, the kernel reads far around each row, and waits for one after another. So it is told to read nothing
+unasked, and while reads go to the disk, it is asked for all of a read's rows at once.
+"""
+
+import ctypes
+import mmap
+import resource
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import numpy as np
+
+_Result = TypeVar("_Result")
+# Mapped bytes, with the starts and stops of those that are wanted.
+Spans = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+# The kernel cuts a larger request short.
+_MOST_BYTES_ASKED = 128 << 10
+_THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def read_only_what_is_used(data: np.ndarray) -> np.ndarray:
+    skew = data.ctypes.data % mmap.PAGESIZE
+    _madvise(data.ctypes.data - skew, data.nbytes + skew, mmap.MADV_RANDOM)
+    return data
+
+
+def ask_for(data: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
+    order, base = starts.argsort(), data.ctypes.data
+    starts, stops = (base + starts[order]) // mmap.PAGESIZE * mmap.PAGESIZE, base + stops[order]
+    is_apart = starts[1:] > stops[:-1]
+    for start, stop in zip(starts[np.append(True, is_apart)].tolist(), stops[np.append(is_apart, True)].tolist()):
+        for at in range(start, stop, _MOST_BYTES_ASKED):
+            _madvise(at, min(stop - at, _MOST_BYTES_ASKED), mmap.MADV_WILLNEED)
+
+
+def _disk_reads() -> int:
+    usage = resource.getrusage(_THIS_THREAD)
+    return usage.ru_inblock + usage.ru_majflt
+
+
+class ColdReads:
+    """Asking costs as much as reading a row that is in memory, so it stops as soon as a read needs no disk.
+
+    If it `reads_around`, it also asks for each row's neighbours, which an order by blocks will soon want.
+    """
+
+    def __init__(self, reads_around: bool = False) -> None:
+        self.reads_around, self._is_cold = reads_around, True
+
+    def __call__(self, spans: Callable[[], Iterable[Spans]], read: Callable[[], _Result]) -> _Result:
+        before, unit = _disk_reads(), _MOST_BYTES_ASKED if self.reads_around else 1
+        for data, starts, stops in spans() if self._is_cold else ():
+            if len(starts):
+                ask_for(data, starts // unit * unit, np.minimum(-(-stops // unit) * unit, data.nbytes))
+        result = read()
+        self._is_cold = _disk_reads() > before
+        return result

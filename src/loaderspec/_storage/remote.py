@@ -1,0 +1,269 @@
+"""Files and folders in object stores. What is read of them goes through the cache of blocks."""
+
+import hashlib
+import io
+import os
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
+from itertools import pairwise
+from pathlib import Path
+from typing import IO, Any, Self, TypeVar
+
+import numpy as np
+import pyarrow
+from tqdm import tqdm
+
+from loaderspec._errors import MissingShardError, writing
+from loaderspec._storage.block_cache import Entry, cache_limit, cached_file
+from loaderspec._storage.cache import cached
+from loaderspec._storage.client import DeniedError, has_granted, request
+from loaderspec._storage.file import File, Folder, Location
+from loaderspec._storage.listing import Listing
+from loaderspec._storage.remote_reader import PagedReader
+from loaderspec._storage.threads import in_parallel
+from loaderspec._storage.urls import without_secrets
+
+_REQUEST_BYTES = 4 << 20
+_REQUESTS_AT_ONCE = 8
+_Piece = TypeVar("_Piece")
+
+# A thread that was drawing a bar at the fork would leave the child's lock held.
+os.register_at_fork(after_in_child=lambda: tqdm.set_lock(threading.RLock()))
+
+
+class _Remote:
+    """Entries that come from a folder share its listing, and so need no request to know their size."""
+
+    is_remote = True
+
+    def __init__(self, location: Location, listing: Listing | None = None) -> None:
+        scheme, _, rest = without_secrets(str(location)).partition("://")
+        host, _, key = rest.partition("/")
+        self._origin, self._key = (
+            f"{scheme}://{host}",
+            "/".join(part for part in key.split("/") if part not in ("", ".")),
+        )
+        self._path, self._shared = Path(str(self)), listing
+
+    def __str__(self) -> str:
+        return f"{self._origin}/{self._key}" if self._key else self._origin
+
+    def absolute(self) -> Self:
+        return self
+
+    @property
+    def parent(self) -> "RemoteFolder":
+        return RemoteFolder(f"{self._origin}/{self._key.rpartition('/')[0]}", self._shared)
+
+
+class RemoteFile(_Remote, File):
+    """It is pinned when its size is first needed: a request for any other version of it then fails."""
+
+    # Set once all of it is in the cache, to the claim on that space.
+    _claim: object = None
+    # Not a cached_property, whose lock all files would share, and a fork could inherit.
+    _known_status: tuple[int, str] | None = None
+
+    @property
+    def _status(self) -> tuple[int, str]:
+        self._known_status = self._known_status or self._look_up()
+        return self._known_status
+
+    def _look_up(self) -> tuple[int, str]:
+        folder, _, name = self._key.rpartition("/")
+        if self._shared is None or not self._shared.covers(folder):
+            if not self._key:
+                raise MissingShardError(f"{self} is no file. Check the URL.")
+            return tuple(request(self._origin, "status", self._key)[1:])
+        if (status := self._shared.files.get(folder, {}).get(name)) is None:
+            raise MissingShardError(f"{self} does not exist. Check the URL, and that all the files were uploaded.")
+        return status
+
+    @property
+    def size(self) -> int:
+        return self._status[0]
+
+    @property
+    def version(self) -> str:
+        return self._status[1]
+
+    @property
+    def is_at_hand(self) -> bool:
+        return self._claim is not None
+
+    def pinned(self) -> "RemoteFile":
+        _ = self._status
+        return self
+
+    def check_unchanged(self) -> None:
+        """Each request does."""
+
+    def exists(self) -> bool:
+        try:
+            self.pinned()
+        except MissingShardError:
+            return False
+        except DeniedError:
+            # Without the right to list, S3 says this of any key that it lacks.
+            if not has_granted(self._origin):
+                raise
+            warnings.warn(f"Access to {self} is denied, so it is taken not to exist.", stacklevel=1)
+            return False
+        return True
+
+    def is_same(self, other: File) -> bool:
+        return self == other
+
+    def _in_pieces(self, fetch: Callable[[int, int], _Piece], start: int, stop: int) -> Iterator[_Piece]:
+        """Fetches a long range as several, side by side."""
+        ranges = list(pairwise([*range(start, stop, _REQUEST_BYTES), stop]))
+        pieces = in_parallel(lambda bounds: fetch(*bounds), ranges, _REQUESTS_AT_ONCE)
+        if len(ranges) < 2:
+            yield from pieces
+            return
+        with tqdm(total=stop - start, unit="B", unit_scale=True, desc=self.name, delay=5, leave=False) as bar:
+            for piece, (first, last) in zip(pieces, ranges):
+                bar.update(last - first)
+                yield piece
+
+    def pieces(self) -> Iterator[bytes]:
+        return self._in_pieces(
+            lambda *bounds: request(self._origin, "get", self._key, *bounds, *self._status), 0, self.size
+        )
+
+    def _entry(self, start: int, stop: int) -> Entry:
+        def write(path: str, reserve: Callable[[int], None]) -> None:
+            def save(first: int, last: int) -> None:
+                request(self._origin, "get", self._key, first, last, *self._status, into=(path, first - start))
+
+            reserve(stop - start)
+            list(self._in_pieces(save, start, stop))
+
+        return cached_file((self.identity, start, stop), self, write)
+
+    def fetched(self, start: int, stop: int) -> np.ndarray:
+        if stop > self.size:
+            raise self.truncated(self.size, stop)
+        return self.mapped()[start:stop] if self.is_at_hand else self._entry(start, stop).data
+
+    def mapped(self, least_size: int = 0) -> np.ndarray:
+        if least_size > self.size:
+            raise self.truncated(self.size, least_size)
+        return self._entry(0, self.size).data
+
+    def mirror(self, claim: object) -> int:
+        """Fetches all of it, which other reads then use. Returns its size."""
+        size, self._claim = len(self.mapped()), claim
+        return size
+
+    def read(self, most: int = -1) -> bytes:
+        if 0 <= most < self.size or self.size <= _REQUEST_BYTES:
+            return self.fetched(0, self.size if most < 0 else min(most, self.size)).tobytes()
+        with self.open() as stream:
+            return stream.read()
+
+    def read_ranges(self, starts: Iterable[int], length: int) -> Iterator[bytes]:
+        return in_parallel(lambda start: self.fetched(start, min(self.size, start + length)).tobytes(), starts)
+
+    def open(self) -> io.BufferedReader:
+        page = min(_REQUEST_BYTES, 1 << max(12, (cache_limit() // (4 * _REQUESTS_AT_ONCE)).bit_length() - 1))
+        return io.BufferedReader(PagedReader(self.fetched, self.size, page, pages_ahead=_REQUESTS_AT_ONCE))
+
+    def mirror_path(self) -> str:
+        return self._entry(0, self.size).path
+
+    def random_access(self, page: int, ranges: Sequence[tuple[int, int]] = ()) -> Any:
+        if self.is_at_hand:
+            return pyarrow.BufferReader(pyarrow.py_buffer(self.mapped()))
+        return PagedReader(self.fetched, self.size, page, ranges)
+
+    def local_path(self) -> str:
+        return _copy_of([self], self.parent).file(self.name).local_path()
+
+    @contextmanager
+    def written_atomically(self) -> Iterator[File]:
+        with tempfile.TemporaryDirectory() as folder, writing(folder):
+            yield (temporary := Folder(folder).file(self.name))
+            request(self._origin, "put", self._key, temporary.local_path())
+
+
+def _copy_of(files: Sequence[File], root: Folder) -> Folder:
+    """Under their own names, for a library that opens files itself."""
+
+    def copy(file: File, folder: Folder) -> None:
+        target = folder.file("/".join(("copy", *(file.parts_below(root) or ()))))
+        with target.written_atomically() as temporary, temporary.create() as stream:
+            stream.writelines(file.pieces())
+
+    def build(folder: Folder) -> None:
+        list(in_parallel(lambda file: copy(file, folder), files, _REQUESTS_AT_ONCE))
+
+    return cached("copy", [file.identity for file in files], build).folder("copy")
+
+
+class RemoteFolder(_Remote, Folder):
+    @property
+    def _is_listed(self) -> bool:
+        return self._shared is not None and self._shared.covers(self._key)
+
+    @property
+    def _contents(self) -> Listing:
+        if self._shared is None or not self._is_listed:
+            self._shared = Listing(self._origin, self._key)
+        return self._shared
+
+    @property
+    def version(self) -> str:
+        inner = sorted(self._contents.folders.get(self._key, ()))
+        return hashlib.sha256(repr([self._contents.names_in(self._key), inner]).encode()).hexdigest()
+
+    def exists(self) -> bool:
+        if self._is_listed:
+            return self._key in self._contents.files or self._key in self._contents.folders
+        # What cannot be listed may still be a file that can be read.
+        with suppress(DeniedError, MissingShardError):
+            return bool(request(self._origin, "list", self._key, None, 1))
+        return False
+
+    def file(self, name: str) -> RemoteFile:
+        return RemoteFile(f"{self}/{name}", self._shared)
+
+    def folder(self, name: str) -> "RemoteFolder":
+        return RemoteFolder(f"{self}/{name}", self._shared)
+
+    def files(self, recursive: bool = False) -> list[File]:
+        if recursive:
+            return super().files(recursive)
+        return [self.file(name) for name in self._contents.names_in(self._key)]
+
+    def folders(self) -> list[Folder]:
+        return [self.folder(name) for name in sorted(self._contents.folders.get(self._key, ()))]
+
+    def walk(self, is_stray: Callable[[str], bool], follows_links: bool = True) -> Iterator[tuple[Folder, list[str]]]:
+        yield self, self._contents.names_in(self._key)
+        for inner in self.folders():
+            yield from () if is_stray(inner.name) else inner.walk(is_stray)
+
+    def glob(self, parts: Sequence[str]) -> list[File | Folder]:
+        if not parts:
+            return [self]
+        first, *rest = parts
+        if first == "**":
+            folders = [folder for folder, _ in self.walk(lambda name: name.startswith("."))]
+            return [match for folder in folders for match in folder.glob(rest or ["*"])]
+
+        def fits(entry: File | Folder) -> bool:
+            return fnmatchcase(entry.name, first) and (first.startswith(".") or not entry.name.startswith("."))
+
+        inner = [match for folder in filter(fits, self.folders()) for match in folder.glob(rest)]
+        return inner if rest else [*inner, *filter(fits, self.files())]
+
+    def local_path(self) -> str:
+        return _copy_of(self.files(recursive=True), self).local_path()
+
+    def scratch_file(self) -> IO[bytes]:
+        return tempfile.TemporaryFile()

@@ -1,0 +1,122 @@
+"""Mosaic Streaming's MDS shards, as they are."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from loaderspec._errors import DataError, listing, suggest
+from loaderspec._formats import (
+    IMAGE_ENCODINGS,
+    MdsRows,
+    Ordering,
+    RowLayout,
+    decoder_of,
+    find_indexes,
+    open_picture,
+    refuse_as_not_mds,
+)
+from loaderspec._storage import Paths
+from loaderspec.datasets._shards import OneOf, PictureOptions, spec_of_columns
+from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._contract import compared_on_resume
+
+__all__ = ["spec"]
+
+# Encodings whose values are not stacked.
+_LISTED = ("json", "pkl", "str_decimal", "list[", "jpeg_array", "jpegarray")
+_ROWS_SCANNED_AT_ONCE = 1024
+
+
+@compared_on_resume(but=("train", "resize_size", "window", "check_hashes", "allow_pickle"))
+def spec(
+    path: Paths,
+    *,
+    columns: Sequence[str] | None = None,
+    transform: Callable[[Any], Any] | None = None,
+    image_cols: str | Sequence[str] | None = None,
+    label_col: str | None = None,
+    train: bool = True,
+    augment: bool | None = None,
+    crop_size: int | None = None,
+    resize_size: int | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    pixel_range: Sequence[float] | None = None,
+    allow_pickle: bool = False,
+    check_hashes: bool = True,
+    order: Literal["full", "blocks"] | None = None,
+    window: int | None = None,
+    shuffle: bool = True,
+    drop_last: bool = True,
+) -> DataloaderSpec:
+    """Batches that map each column to its rows: numbers, arrays and pictures as tensors, and the rest as lists.
+
+    Args:
+        path: A folder with an `index.json`, or a glob or list of them.
+        columns: Defaults to all.
+        transform: Takes each row as a dict, with Pillow images, and returns any sample.
+        image_cols: The pictures, which may also be columns of bytes. Defaults to those of `jpeg`, `png` and `pil`.
+        label_col: With it, batches are `imagefolder`'s `(images, labels)`, and `transform` takes the image alone.
+        crop_size: With it, the pictures are cropped and normalised as in `imagefolder`, whose options these are too:
+            `train`, `augment`, `resize_size`, `mean`, `std` and `pixel_range`.
+        allow_pickle: Load columns of `pkl`, which can run any code.
+        check_hashes: If the index has hashes, hold each shard against its own. Shards are then fetched whole.
+        order: "blocks" shuffles `window` blocks together, so that each machine reads only its share. By default it is
+            "full" up to 256 MiB.
+    """
+    if not (indexes := find_indexes(path)):
+        refuse_as_not_mds(path)
+    rows = MdsRows(indexes, Ordering(order, window), check_hashes)
+    pictures = PictureOptions(crop_size, train, augment, resize_size, mean, std, pixel_range)
+    columns, image_cols = ([names] if isinstance(names, str) else names for names in (columns, image_cols))
+    decoded = _Mds(rows, columns, image_cols, allow_pickle)
+    if crop_size is not None and not any(map(decoded.is_picture, decoded.decoders)):
+        raise DataError(f"{rows.place} has no pictures among {listing(decoded.decoders)}. Name them in image_cols.")
+    if label_col is not None and label_col not in decoded.decoders:
+        raise DataError(f"{rows.place}: no column {label_col!r} is read. {suggest(label_col, decoded.decoders)}")
+    return spec_of_columns(decoded, pictures, label_col, transform, shuffle=shuffle, drop_last=drop_last)
+
+
+class _Mds:
+    def __init__(
+        self, rows: MdsRows, columns: Sequence[str] | None, image_cols: Sequence[str] | None, allow_pickle: bool
+    ) -> None:
+        self.rows = rows
+        self.layout, self.stored = RowLayout(rows.columns), {column.name: column for column in rows.columns}
+        names = list(self.stored if columns is None else columns)
+        for name in [name for name in names if name not in self.stored] or ([] if names else [""]):
+            raise DataError(f"{rows.place} has no column {name!r}. {suggest(name, self.stored)}")
+        self.decoders = {name: decoder_of(self.stored[name], rows.place, allow_pickle) for name in names}
+        encodings = {name: self.stored[name].encoding for name in names}
+        if image_cols is None:
+            image_cols = [name for name in names if encodings[name] in IMAGE_ENCODINGS]
+        for name in image_cols:
+            if encodings.get(name) not in ("bytes", *IMAGE_ENCODINGS):
+                raise DataError(
+                    f"image_cols names {name!r}, which is not among the columns of pictures or bytes that are read."
+                )
+            self.decoders[name] = open_picture if encodings[name] == "bytes" else self.decoders[name]
+        self.is_picture: Callable[[str], bool] = OneOf(frozenset(image_cols))
+        listed = frozenset(name for name in names if encodings[name].startswith(_LISTED))
+        self.is_listed: Callable[[str], bool] = OneOf(listed)
+
+    def decoded(self, indices: np.ndarray) -> Iterator[dict[str, Any]]:
+        return self._decoded(indices, self.decoders)
+
+    def _decoded(self, indices: np.ndarray, decoders: dict[str, Callable[[bytes], Any]]) -> Iterator[dict[str, Any]]:
+        for row in map(bytes, self.rows.take(indices)):
+            bounds = self.layout.bounds(row)
+            yield {name: decode(row[slice(*bounds[name])]) for name, decode in decoders.items()}
+
+    def values_of(self, name: str) -> np.ndarray | None:
+        """Of numbers and text, also of a column that batches leave out. It spares decoding, but reads every shard."""
+        is_plain = name in self.stored and self.stored[name].encoding.startswith(("str", "int", "uint", "float"))
+        if not is_plain:
+            return None
+        decoders = {name: decoder_of(self.stored[name], self.rows.place, allow_pickle=False)}
+        runs = (
+            np.arange(start, min(len(self.rows), start + _ROWS_SCANNED_AT_ONCE))
+            for start in range(0, len(self.rows), _ROWS_SCANNED_AT_ONCE)
+        )
+        return np.array([row[name] for run in runs for row in self._decoded(run, decoders)])

@@ -1,0 +1,126 @@
+"""Fetching blocks before they are read, by the known order."""
+
+import os
+import threading
+import time
+import warnings
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from loaderspec.specs._batch import even_bounds
+from loaderspec.specs._contract import BatchDataset, Step
+from loaderspec.specs._order import Order, Share
+from loaderspec.specs._runtime.source import Settings
+
+_THREADS = 32
+# A pass looks this many times as far ahead as it has come, so that a first batch waits for its own blocks alone.
+_GROWTH = 4
+_MOST_STEPS_AT_ONCE, _MOST_STEPS_AHEAD, _MOST_ROWS_AHEAD = 64, 8192, 1 << 20
+_KEYS_REMEMBERED = 4096
+_CLOSING_SECONDS = 2
+_STEPS_JUDGED, _DOUBTFUL_FACTOR, _TRIFLING_BYTES = 32, 2, 256 << 20
+
+
+class _Run(NamedTuple):
+    """Steps whose blocks have been asked for, with their rows and the bytes that they added."""
+
+    steps: list[Step]
+    rows: int
+    size: int
+
+
+class FetchAhead:
+    """Errors are dropped here: the read that needs the block meets them again, in its turn."""
+
+    def __init__(self, dataset: BatchDataset, steps: Iterator[Step]) -> None:
+        self._dataset, self._steps = dataset, steps
+        self._threads = threads = set[threading.Thread]()
+        self._pool = ThreadPoolExecutor(_THREADS, "loaderspec-fetch", lambda: threads.add(threading.current_thread()))
+        self._asked: OrderedDict[Hashable, None] = OrderedDict()
+        self._ahead: deque[_Run] = deque()
+        self._steps_ahead = self._rows_ahead = self._bytes_ahead = 0
+        self._handed_out = self._room = 0
+        self._run_length = 1
+
+    def steps(self) -> Iterator[Step]:
+        """The same steps, each only after its blocks have been asked for."""
+        while self._ahead or self._look_further():
+            self._count(run := self._ahead.popleft(), sign=-1)
+            yield from run.steps
+
+    def advance(self) -> None:
+        """Call this for each batch that is handed out."""
+        self._handed_out += 1
+        reach = min(_GROWTH * (self._handed_out - 1), _MOST_STEPS_AHEAD)
+        for _ in range(_GROWTH):
+            is_full = self._bytes_ahead > self._room or self._rows_ahead >= _MOST_ROWS_AHEAD
+            if is_full or self._steps_ahead + self._run_length > reach or not self._look_further():
+                return
+
+    def _count(self, run: _Run, sign: int) -> None:
+        self._steps_ahead += sign * len(run.steps)
+        self._rows_ahead += sign * run.rows
+        self._bytes_ahead += sign * run.size
+
+    def _look_further(self) -> bool:
+        """False at the end of the steps."""
+        if not (steps := list(islice(self._steps, self._run_length))):
+            return False
+        parts = (part for step in steps for part in step.microbatches or [step])
+        indices = [part.rows.indices for part in parts if part.rows is not None]
+        size = self._ask_for(np.concatenate(indices)) if indices else 0
+        self._ahead.append(run := _Run(steps, sum(map(len, indices)), size))
+        self._count(run, sign=1)
+        # Long runs spread the cost of looking, but one must not overfill the room.
+        is_large = size * _GROWTH > self._room
+        wanted = self._run_length // 2 if is_large else self._run_length + 1
+        self._run_length = max(1, min(wanted, self._handed_out, _MOST_STEPS_AT_ONCE))
+        return True
+
+    def _ask_for(self, indices: np.ndarray) -> int:
+        """Returns the bytes that had not been asked for."""
+        size = 0
+        for fetch in self._dataset.fetches(indices):
+            if fetch.key not in self._asked:
+                self._pool.submit(fetch.run)
+                size, self._room = size + fetch.size, max(self._room, fetch.room)
+            self._asked[fetch.key] = None
+            self._asked.move_to_end(fetch.key)
+        while len(self._asked) > _KEYS_REMEMBERED:
+            self._asked.popitem(last=False)
+        return size
+
+    def close(self) -> None:
+        """A long download is left to finish by itself."""
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for thread in self._threads - {threading.current_thread()}:
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+def warn_if_machines_share_blocks(dataset: BatchDataset, order: Order, settings: Settings) -> None:
+    """Judged by the middle machine, in an epoch's first steps."""
+    machines = settings.world_size // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if machines < 2 or settings.rank or not order.request.shuffle or not order.steps:
+        return
+    starts = [order.start_of(0, step) for step in range(min(order.steps, _STEPS_JUDGED))]
+    batches = [(start, order.stop_of(0, start) or start) for start in starts]
+
+    def bytes_for(parts: int) -> int:
+        shares = [Share(start, stop, *even_bounds(stop - start, parts)[parts // 2 :][:2]) for start, stop in batches]
+        indices = [rows.indices for rows in order.select(0, [share for share in shares if share.last > share.first])]
+        return sum(fetch.size for fetch in dataset.fetches(np.concatenate(indices)))
+
+    if batches[0][1] < machines or (needed := bytes_for(1)) * order.steps < _TRIFLING_BYTES * len(batches):
+        return
+    if (factor := machines * bytes_for(machines) / max(1, needed)) > _DOUBTFUL_FACTOR:
+        warnings.warn(
+            f"These {machines} machines need many of the same blocks, so together they fetch about {factor:.1f} times "
+            'the data. Set order="blocks" with a window of at least 8 lanes a machine, and do not bucket.',
+            stacklevel=1,
+        )

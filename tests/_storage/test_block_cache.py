@@ -1,0 +1,142 @@
+"""The cache that a machine's ranks and jobs share."""
+
+import multiprocessing
+import os
+import random
+import resource
+import time
+from collections import Counter
+
+import numpy as np
+import pytest
+from support import global_batches, invoke, on_ranks
+from writers import numbered_ids, write_mds_tokens
+
+from loaderspec import DataError, Loader
+from loaderspec._storage import cache_limit, cached_bytes
+from loaderspec.datasets import mixture, tokens
+
+ROWS, LENGTH = 1024, 512
+DATA_BYTES = 4 * ROWS * LENGTH
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return write_mds_tokens(tmp_path_factory.mktemp("mds"), numbered_ids(ROWS, LENGTH), size_limit=DATA_BYTES // 16)
+
+
+def size_of(blocks):
+    return sum(path.stat().st_size for path in blocks.iterdir() if path.name != "total")
+
+
+def test_ranks_fetch_each_block_once_and_a_later_job_none(folder, bucket):
+    url = bucket.upload(folder)
+
+    def read():
+        return global_batches(tokens.spec(url, order="blocks"), 32)
+
+    assert on_ranks(4, read) == [global_batches(tokens.spec(folder, order="blocks"), 32)] * 4
+    reads = Counter((request["path"], request["range"]) for request in bucket.relay.requests() if request["range"])
+    assert set(reads.values()) == {1}
+    bucket.relay.set()
+    read()
+    assert not [request for request in bucket.relay.requests() if request["range"]]
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_an_epoch_loads_right_in_a_quarter_of_its_size(tmp_path, bucket, new_cache, monkeypatch, compression):
+    ids = numbered_ids(ROWS, LENGTH)
+    url = bucket.upload(write_mds_tokens(tmp_path, ids, size_limit=DATA_BYTES // 64, compression=compression))
+    monkeypatch.setenv("LOADERSPEC_CACHE_LIMIT", str(DATA_BYTES // 4))
+    blocks, found = new_cache(), []
+    for batch in Loader(tokens.spec(url, order="blocks", window=8), 8):
+        found += batch["input_ids"].tolist()
+    assert sorted(found) == ids.tolist()
+    assert DATA_BYTES // 8 < size_of(blocks) <= DATA_BYTES // 4
+    assert bucket.relay.bytes_sent() < 1.3 * DATA_BYTES
+
+
+def test_a_cap_that_is_too_small_says_what_to_do(folder, bucket, monkeypatch):
+    url = bucket.upload(folder)
+    monkeypatch.setenv("LOADERSPEC_CACHE_LIMIT", "512KiB")
+    with pytest.raises(DataError, match='needs all 2.0\\d* MiB.*only 512 KiB.*set order="blocks"'):
+        tokens.spec(url)
+    with pytest.raises(DataError, match="a window of 64 blocks.*LOADERSPEC_CACHE_LIMIT, or lower window"):
+        tokens.spec(url, order="blocks")
+    monkeypatch.setenv("LOADERSPEC_CACHE_LIMIT", "3MiB")
+    with pytest.raises(DataError, match="and other datasets 2.0"):
+        mixture.spec([tokens.spec(url), tokens.spec(bucket.upload(folder, "other"))], weights=[1, 1])
+
+
+@pytest.mark.parametrize(
+    ("given", "size"), [("64MiB", 64 << 20), ("1.5 GB", 1_500_000_000), ("4096", 4096), ("2t", 2e12)]
+)
+def test_the_cap_is_a_size(monkeypatch, given, size):
+    monkeypatch.setenv("LOADERSPEC_CACHE_LIMIT", given)
+    assert cache_limit() == size
+    monkeypatch.setenv("LOADERSPEC_CACHE_LIMIT", f"-{given}")
+    with pytest.raises(DataError, match="must be a size such as"):
+        cache_limit()
+
+
+def test_damaged_entries_are_fetched_again(folder, bucket, new_cache):
+    url, blocks = bucket.upload(folder), new_cache()
+    expected = global_batches(tokens.spec(url, order="blocks"), 32)
+    for number, path in enumerate(path for path in blocks.iterdir()):
+        data = path.read_bytes()
+        path.write_bytes([b"", data[:-9], bytes([data[0] ^ 1]) + data[1:], bytes(len(data))][number % 4])
+    with pytest.warns(UserWarning, match="is damaged, and is being fetched again"):
+        assert global_batches(tokens.spec(url, order="blocks"), 32) == expected
+
+
+def read_for_ever(seed):
+    chance = random.Random(seed)
+    while True:
+        key = chance.randrange(50)
+        data = cached_bytes(key, "a block", lambda key=key: (bytes([key]) * 10_000 for _ in range(5))).data
+        if data.tobytes() != bytes([key]) * 50_000:
+            os._exit(3)
+
+
+def test_kills_leave_no_wrong_byte_no_lock_and_no_excess(new_cache, monkeypatch):
+    monkeypatch.setenv("LOADERSPEC_CACHE_LIMIT", "400kB")
+    blocks, context, running = new_cache(), multiprocessing.get_context("fork"), []
+    for seed in range(34):
+        if seed < 30:
+            running.append(context.Process(target=read_for_ever, args=[seed]))
+            running[-1].start()
+        if seed >= 4:
+            time.sleep(0.02)
+            (victim := running.pop(0)).kill()
+            victim.join()
+            assert victim.exitcode == -9
+    assert 0 < size_of(blocks) <= 400_000
+    for key in range(50):
+        data = cached_bytes(key, "a block", lambda key=key: [bytes([key]) * 50_000]).data
+        assert np.all(data == key) and len(data) == 50_000
+    assert not list(blocks.glob("*.unfinished"))
+
+
+def test_the_command_shows_and_clears_only_what_is_ours(folder, bucket, new_cache):
+    blocks = new_cache()
+    with Loader(tokens.spec(bucket.upload(folder), order="blocks"), 32) as loader:
+        before = list(loader)
+        (blocks / "notes.txt").write_text("mine")
+        (blocks.parent / "photos-2024").mkdir()
+        assert "downloaded or unpacked: 2." in invoke("cache").output
+        assert "downloaded or unpacked: 0 bytes in 0 files" in invoke("cache", "--clear").output
+        assert (blocks / "notes.txt").exists() and (blocks.parent / "photos-2024").exists()
+        assert len(list(loader)) == len(before)
+
+
+def test_a_cache_that_cannot_be_written_is_named_and_keeps_nothing(folder, bucket, new_cache):
+    spec = tokens.spec(bucket.upload(folder), max_seq_len=LENGTH, order="blocks")
+    blocks = new_cache()
+
+    def read_with_small_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (8000, 8000))
+        with pytest.raises(DataError, match=f"Cannot keep {bucket.url}.* in the cache {blocks}.*too large"):
+            list(Loader(spec, 32, max_bad_rows=1000))
+
+    on_ranks(1, read_with_small_files)
+    assert global_batches(spec, 32) == global_batches(tokens.spec(folder, order="blocks"), 32)
