@@ -51,6 +51,7 @@ def test_more_ranks_than_gpus_are_refused_unless_on_the_cpu(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr("composer.utils.collect_env.get_gpu_model", lambda: "a stand-in")
 
     def main():
         with pytest.raises(DataError, match="2 ranks need a GPU each, and this machine has 1.*device=cpu"):

@@ -87,7 +87,8 @@ def test_a_large_chunk_is_decoded_about_once(tmp_path, monkeypatch, cache):
     calls, inflate = [], _hdf5_arrays._inflate
     monkeypatch.setattr(_hdf5_arrays, "_inflate", lambda *given: calls.append(1) or inflate(*given))
     monkeypatch.setattr(_hdf5_arrays, "_SHUFFLED_IN_CACHE_BYTES", cache)
-    rows = np.concatenate([batch["x"] for batch in Loader(hdf5.spec(tmp_path, keys="x"), 32)])
+    # On one thread: with chunks this small, two can be several windows apart, by an amount that the scheduler decides.
+    rows = np.concatenate([batch["x"] for batch in Loader(hdf5.spec(tmp_path, keys="x"), 32, num_workers=1)])
     assert np.array_equal(np.sort(rows), np.arange(20_000))
     assert 200 <= len(calls) <= 220
 

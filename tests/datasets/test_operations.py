@@ -329,7 +329,8 @@ def test_a_split_of_large_hdf5_chunks_keeps_their_order(tmp_path, monkeypatch):
     monkeypatch.setattr(hdf5_format, "_inflate", lambda *given: calls.append(1) or inflate(*given))
     monkeypatch.setattr(hdf5_format, "_SHUFFLED_IN_CACHE_BYTES", 1000)
     spec = split.spec(hdf5.spec(tmp_path, keys="x", drop_last=False), fractions=[0.9, 0.1], part=0)
-    assert len(set(numbers(batch["x"] for batch in Loader(spec, 32)))) == 18_000
+    # On one thread, so that the count does not depend on how far two drift apart.
+    assert len(set(numbers(batch["x"] for batch in Loader(spec, 32, num_workers=1)))) == 18_000
     assert len(calls) <= 230
 
 

@@ -250,7 +250,8 @@ def test_merlin_lists_padding_and_embeddings():
 
 
 KERAS = """
-import tempfile, pathlib, numpy as np
+import sys, tempfile, pathlib, numpy as np
+sys.path.append("../scripts")
 from loaderspec import Loader, to_tf_dataset
 from loaderspec.datasets import synthetic, tabular
 import cases, keras

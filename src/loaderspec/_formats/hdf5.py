@@ -243,7 +243,8 @@ class _ChunkedArray(_H5pyArray):
         for chunk in chunks.tolist():
             try:
                 skipped, raw = identifier.read_direct_chunk((chunk * self.chunk_shape[0], *rest))
-            except (RuntimeError, OSError, MemoryError):
+            # Of a dataset without any chunk, h5py first makes a buffer of a size that HDF5 never set.
+            except (RuntimeError, OSError, MemoryError, SystemError, OverflowError):
                 skipped = True
             found.append(None if skipped else raw)
         return found

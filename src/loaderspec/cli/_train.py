@@ -53,6 +53,8 @@ def _run(config: dict[str, Any]) -> None:
     _summarise(trainer, config, int(state.timestamp.batch) - first_step, time.monotonic() - began)
     trainer.close()
     if torch.distributed.is_initialized():
+        # torch holds the GIL while it waits for gloo's threads, which need it to let go of the last collective.
+        time.sleep(0.25)
         torch.distributed.destroy_process_group()
 
 
