@@ -1,10 +1,9 @@
-"""Tokens from a bucket, from local MDS and from a cold disk: 1 GiB in rows of 1024, batches of 64, shuffled.
+"""Tokens from a bucket and from local MDS: 1 GiB in rows of 1024, batches of 64, shuffled.
 
 The bucket is SeaweedFS, whose `weed` must be on the PATH, behind the relay in `scripts`.
 """
 
 import atexit
-import gc
 import json
 import os
 import shutil
@@ -14,11 +13,11 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import chain
 from pathlib import Path
 
 from harness import contender, memory, passes, table, torch_loader, workers
-from suite_tokens import BATCH, FILES, LENGTH, H5pyRows, as_batch
+from suite_tokens import BATCH, LENGTH, as_batch
 
 sys.path.append(str(Path(__file__).absolute().parent.parent / "scripts"))
 from relay import Relay, free_port, serve, variables_for
@@ -27,8 +26,6 @@ ROWS, SHARD_ROWS, MIB = 1 << 19, 1 << 13, 1 << 20
 DATA_BYTES = 2 * ROWS * LENGTH
 LINK = {"latency": 0.03, "bytes_per_second": 40 * MIB}
 LOCAL_MDS = "local MDS of uint16, 1024 × 64"
-# Of a smaller corpus, the kernel's read-ahead would soon have cached nearly all.
-COLD_ROWS, COLD_COPIES = 1 << 15, 4
 
 
 def shard_tokens(index):
@@ -84,20 +81,17 @@ def upload(folder, name):
         client.put_object(Bucket=name, Key=f"data/{path.name}", Body=path.read_bytes())
 
 
-def prepare(folder):
-    import h5py
-    import numpy as np
+def write_mds(folder):
     from streaming import MDSWriter
 
+    with MDSWriter(out=str(folder), columns={"tokens": "ndarray:uint16"}, size_limit=16 * MIB) as writer:
+        for row in chain.from_iterable(map(shard_tokens, range(ROWS // SHARD_ROWS))):
+            writer.write({"tokens": row})
+
+
+def prepare(folder):
     start_store(folder)
-    (folder / "hdf5").mkdir()
-    with MDSWriter(out=str(folder / "mds"), columns={"tokens": "ndarray:uint16"}, size_limit=16 * MIB) as writer:
-        for index, shards in enumerate(np.split(np.arange(ROWS // SHARD_ROWS), FILES)):
-            rows = np.concatenate(list(map(shard_tokens, shards)))
-            for row in rows:
-                writer.write({"tokens": row})
-            with h5py.File(folder / f"hdf5/{index}.h5", "w") as file:
-                file["data"] = np.tile(rows.ravel(), COLD_COPIES)
+    write_mds(folder / "mds")
     upload(folder, "mds")
 
 
@@ -257,62 +251,6 @@ def streaming_by_index(folder, workers):
 
     dataset = streaming.LocalDataset(str(folder / "mds"))
     return passes(torch_loader(dataset, BATCH, workers, collate_fn=token_column), as_batch)
-
-
-def disk_bytes():
-    import psutil
-
-    return sum(process.io_counters().read_bytes for process in [psutil.Process(), *psutil.Process().children()])
-
-
-def cold_start(name, folder, make_batches):
-    """`make_batches` gives an iterator, and what keeps its workers alive."""
-    rates, sizes = [], []
-    for _ in range(3):
-        # Pages that are still mapped cannot be dropped.
-        gc.collect()
-        for path in folder.iterdir():
-            with path.open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        before, began = disk_bytes(), time.perf_counter()
-        batches = make_batches()
-        rows = sum(islice(batches, COLD_ROWS // BATCH))
-        rates.append(rows / (time.perf_counter() - began))
-        sizes.append((disk_bytes() - before) / (2 * LENGTH * rows))
-        del batches
-    return {
-        "Loader": name,
-        "Rows a second": f"{statistics.median(rates):,.0f}",
-        "Bytes read ÷ used": round(statistics.median(sizes), 1),
-    }
-
-
-COLD = f"A cold disk: opening {COLD_COPIES} GiB of HDF5 or 1 GiB of MDS, and {COLD_ROWS:,} rows (median of 3)"
-
-
-@table(COLD, settings=[{"name": name, "order": order} for name in ("hdf5", "mds") for order in ("full", "blocks")])
-def ours_cold(folder, name, order):
-    from suite_tokens import our_loader
-
-    import loaderspec.datasets.tokens  # noqa: F401
-
-    def batches():
-        return (BATCH for _ in our_loader(folder / name, max_seq_len=LENGTH, order=order))
-
-    return cold_start(f'loaderspec, {name.upper()}, order="{order}"', folder / name, batches)
-
-
-@table(COLD, settings=workers(0, 2, 8))
-def h5py_cold(folder, workers):
-    import h5py  # noqa: F401
-    import numpy as np
-    import torch  # noqa: F401
-
-    def batches():
-        rows = H5pyRows(folder / "hdf5", COLD_COPIES * ROWS // FILES, flat=True)
-        return map(as_batch, torch_loader(rows, BATCH, workers, collate_fn=np.stack))
-
-    return cold_start(f"h5py per row, workers={workers}", folder / "hdf5", batches)
 
 
 @table("A bucket with ten times the data, and a cache of 256 MiB", settings=[{"copies": 1}, {"copies": 10}])

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from cases import pairs_file, write_lines, write_pictures
-from support import Noisy, no_warnings, on_ranks, spec_of, whole, write_h5
+from support import Noisy, global_batches, no_warnings, on_ranks, spec_of, whole, write_h5
 
 from loaderspec import DataError, Loader
 from loaderspec._formats import arrays
@@ -45,6 +45,19 @@ def test_a_file_that_changes_during_a_run_is_named_and_is_no_bad_row(tmp_path, n
     with pytest.raises(DataError, match=f"{name} was {'deleted' if change == 'deleted' else 'replaced'}") as caught:
         list(batches)
     assert "Repair" not in str(caught.value)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_same_bytes_written_again_are_no_change(tmp_path, name):
+    (write, make), path = FORMATS[name], tmp_path / name
+    write(path, np.arange(200, dtype="u2"))
+    spec, data = make(path), path.read_bytes()
+    expected = global_batches(spec, 8)
+    os.utime(path, (0, 1))
+    assert global_batches(spec, 8) == expected
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    with pytest.raises(DataError, match="was replaced or changed"):
+        global_batches(spec, 8)
 
 
 def cached_specs(folder):

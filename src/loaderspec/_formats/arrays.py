@@ -49,6 +49,10 @@ class StoredArray(Shard):
     def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
         return np.stack([self.span(start, start + length) for start in starts.tolist()])
 
+    def cold_windows(self, starts: np.ndarray, length: int) -> np.ndarray:
+        """The same, when they are likely to come from the disk."""
+        return self.windows(starts, length)
+
     def spans(self, starts: np.ndarray, length: int) -> Iterator[Spans]:
         """The mapped bytes behind `length` rows from each of `starts`."""
         return iter(())
@@ -59,15 +63,23 @@ class MappedArray(StoredArray):
 
     def __init__(self, file: File, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int) -> None:
         super().__init__(file, shape, dtype)
-        self.offset = offset
+        self.offset, self._path = offset, ""
         self._views: dict[int, np.ndarray] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_views": {}}
+        return {**self.__dict__, "_views": {}, "_path": ""}
 
     @property
     def end(self) -> int:
-        return self.offset + self.rows * self.row_bytes
+        return self._byte_of(self.rows)
+
+    def _byte_of(self, row: Any) -> Any:
+        return self.offset + row * self.row_bytes
+
+    @property
+    def _local_path(self) -> str:
+        self._path = self._path or self.file.mirror_path()
+        return self._path
 
     def _as_rows(self, data: np.ndarray) -> np.ndarray:
         return data.view(self.stored_dtype).reshape(len(data) // max(1, self.row_bytes), *self.shape[1:])
@@ -87,19 +99,24 @@ class MappedArray(StoredArray):
 
     def span(self, start: int, stop: int) -> np.ndarray:
         if not self.file.is_at_hand:
-            return self._as_rows(self.file.fetched(*(self.offset + row * self.row_bytes for row in (start, stop))))
+            return self._as_rows(self.file.fetched(self._byte_of(start), self._byte_of(stop)))
         rows = self._view()[start:stop]
-        ask_for(rows, np.array([0]), np.array([rows.nbytes]))
+        ask_for(self._local_path, [self._byte_of(start)], [self._byte_of(stop)])
         return rows if self._views else rows.copy()
 
     def spans(self, starts: np.ndarray, length: int) -> Iterator[Spans]:
-        yield self._view(), starts * self.row_bytes, np.minimum(starts + length, self.rows) * self.row_bytes
+        yield self._local_path, self._byte_of(starts), self._byte_of(starts + length)
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         return self._view()[rows]
 
     def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
         return self._view(length)[starts]
+
+    def cold_windows(self, starts: np.ndarray, length: int) -> np.ndarray:
+        if self.file.is_remote:
+            return self.windows(starts, length)
+        return self.file.read_rows(self._byte_of(starts), length * self.row_bytes).view(self.stored_dtype)
 
 
 class JoinedArray(Shards[StoredArray]):
@@ -145,9 +162,11 @@ class JoinedArray(Shards[StoredArray]):
         parts = part_of(self.bounds, starts)
         local = starts - self.bounds[parts]
         parts[starts + length > self.bounds[parts + 1]] = -1
+        is_cold = self.cold.is_cold and not self.cold.reads_around
         for part, slots in group_by(parts):
             if part >= 0:
-                out[slots] = self.parts[part].windows(local[slots], length)
+                shard = self.parts[part]
+                out[slots] = (shard.cold_windows if is_cold else shard.windows)(local[slots], length)
             else:
                 out[slots] = [self.span(start, start + length) for start in starts[slots].tolist()]
         return out

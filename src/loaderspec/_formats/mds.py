@@ -42,6 +42,8 @@ class _Region(NamedTuple):
     file: File
     data: np.ndarray
     offsets: np.ndarray
+    # Of a whole shard, where it lies on this machine.
+    path: str | None
     base: int = 0
 
 
@@ -115,18 +117,18 @@ class MdsRows:
         if form != shard.raw or file.is_remote:
             pieces = checked(file.pieces(), expected, file)
             key = file.identity, "MDS", expected
-            data = cached_bytes(
+            data, path = cached_bytes(
                 key, file, lambda: pieces if form == shard.raw else [_unpacked(file, shard, pieces)]
-            ).data
+            )
         else:
             check_once(file, expected)
-            data = file.mapped(form.size)
+            data, path = file.mapped(form.size), file.local_path()
         table = read_only_what_is_used(data)[: 4 * (shard.rows + 2)]
-        ask_for(table, np.array([0]), np.array([len(table)]))
+        ask_for(path, [0], [len(table)])
         count, offsets = table.view("<u4")[0], table.view("<u4")[1:]
         if count != shard.rows:
             raise _corrupt(file, f"it has {count} rows, and its index says {shard.rows}")
-        return _Region(file, data, _checked_offsets(file, shard, offsets))
+        return _Region(file, data, _checked_offsets(file, shard, offsets), path)
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[bytes]:
         """Each row's bytes: as one matrix, if all are equally long."""
@@ -137,7 +139,7 @@ class MdsRows:
             within = rows[slots] - self._bounds[number]
             starts[slots], stops[slots] = region.offsets[within] - region.base, region.offsets[1:][within] - region.base
         wanted = [(region.data, slots) for region, _, slots in groups]
-        spans = ((data, starts[slots], stops[slots]) for data, slots in wanted)
+        spans = ((region.path, starts[slots], stops[slots]) for region, _, slots in groups if region.path)
         return self._cold(lambda: spans, lambda: _gathered(wanted, starts, stops))
 
     def fetches(self, rows: np.ndarray) -> Iterator[Fetch]:
@@ -209,7 +211,7 @@ def _fetch_rows(file: File, shard: ShardEntry, start: int, stop: int) -> _Region
     first, last = start // page * page, min(shard.rows, -(-stop // page) * page)
     table = file.fetched(4 + 4 * first, 8 + 4 * last).view("<u4")
     offsets = _checked_offsets(file, shard, table[start - first : stop - first + 1].copy())
-    return _Region(file, file.fetched(int(offsets[0]), int(offsets[-1])), offsets, int(offsets[0]))
+    return _Region(file, file.fetched(int(offsets[0]), int(offsets[-1])), offsets, None, int(offsets[0]))
 
 
 def _gathered(

@@ -41,6 +41,8 @@ _COUNTED_AT_ONCE = 4
 class _Tar(NamedTuple):
     file: File
     data: np.ndarray
+    # Where that lies on this machine.
+    path: str
     samples: list[Member]
 
 
@@ -103,17 +105,17 @@ class TarRows:
                 found[slot][KEY] = key.encode(errors="backslashreplace")
                 chosen = (name for name in members if fields is None or name in fields)
                 places += [(slot, name, members[name][0], sum(members[name])) for name in chosen]
-            wanted.append((tar.data, places))
+            wanted.append((tar, places))
 
         def read() -> list[dict[str, bytes]]:
-            for data, places in wanted:
+            for tar, places in wanted:
                 for slot, name, start, stop in places:
-                    found[slot][name] = data[start:stop].tobytes()
+                    found[slot][name] = tar.data[start:stop].tobytes()
             return found
 
         def spans() -> Iterator[Spans]:
-            for data, places in wanted:
-                yield data, np.array([place[2] for place in places]), np.array([place[3] for place in places])
+            for tar, places in wanted:
+                yield tar.path, np.array([place[2] for place in places]), np.array([place[3] for place in places])
 
         return self._cold(spans, read)
 
@@ -152,14 +154,14 @@ def _opened(file: File, expected: Hash | None) -> _Tar:
         check_once(file, expected)
     if _needs_cache(file):
         pieces = _unpacked(file) if _is_compressed(file) else checked(file.pieces(), expected, file)
-        data = cached_bytes((file.identity, "tar", expected), file, lambda: pieces).data
+        data, path = cached_bytes((file.identity, "tar", expected), file, lambda: pieces)
     else:
-        data = file.mapped()
+        data, path = file.mapped(), file.local_path()
 
     def scan(folder: Folder) -> None:
         folder.file("samples.json").write_text(json.dumps(scan_tar(data, file)))
 
-    return _Tar(file, data, json.loads(cached("tar", file.identity, scan).file("samples.json").read()))
+    return _Tar(file, data, path, json.loads(cached("tar", file.identity, scan).file("samples.json").read()))
 
 
 def _counted(tars: Sequence[File]) -> File:

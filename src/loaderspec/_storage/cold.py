@@ -6,15 +6,17 @@ unasked, and while reads go to the disk, it is asked for all of a read's rows at
 
 import ctypes
 import mmap
+import os
 import resource
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
 
 _Result = TypeVar("_Result")
-# Mapped bytes, with the starts and stops of those that are wanted.
-Spans = tuple[np.ndarray, np.ndarray, np.ndarray]
+# A local path, with the starts and stops of the bytes that are wanted.
+Spans = tuple[str, np.ndarray, np.ndarray]
 
 # The kernel cuts a larger request short.
 _MOST_BYTES_ASKED = 128 << 10
@@ -29,13 +31,16 @@ def read_only_what_is_used(data: np.ndarray) -> np.ndarray:
     return data
 
 
-def ask_for(data: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
-    order, base = starts.argsort(), data.ctypes.data
-    starts, stops = (base + starts[order]) // mmap.PAGESIZE * mmap.PAGESIZE, base + stops[order]
+def ask_for(path: str, starts: np.ndarray | Sequence[int], stops: np.ndarray | Sequence[int]) -> None:
+    """Only a hint: a file that has left the cache, or a system without the call, is read all the same."""
+    starts, stops = np.sort(starts) // mmap.PAGESIZE * mmap.PAGESIZE, np.sort(stops)
     is_apart = starts[1:] > stops[:-1]
-    for start, stop in zip(starts[np.append(True, is_apart)].tolist(), stops[np.append(is_apart, True)].tolist()):
-        for at in range(start, stop, _MOST_BYTES_ASKED):
-            _madvise(at, min(stop - at, _MOST_BYTES_ASKED), mmap.MADV_WILLNEED)
+    with suppress(OSError, AttributeError), open(path, "rb", buffering=0) as file:
+        descriptor = file.fileno()
+        for start, stop in zip(starts[np.append(True, is_apart)].tolist(), stops[np.append(is_apart, True)].tolist()):
+            while start < stop:
+                os.posix_fadvise(descriptor, start, min(stop - start, _MOST_BYTES_ASKED), os.POSIX_FADV_WILLNEED)
+                start += _MOST_BYTES_ASKED
 
 
 def _disk_reads() -> int:
@@ -50,13 +55,13 @@ class ColdReads:
     """
 
     def __init__(self, reads_around: bool = False) -> None:
-        self.reads_around, self._is_cold = reads_around, True
+        self.reads_around, self.is_cold = reads_around, True
 
     def __call__(self, spans: Callable[[], Iterable[Spans]], read: Callable[[], _Result]) -> _Result:
         before, unit = _disk_reads(), _MOST_BYTES_ASKED if self.reads_around else 1
-        for data, starts, stops in spans() if self._is_cold else ():
+        for path, starts, stops in spans() if self.is_cold else ():
             if len(starts):
-                ask_for(data, starts // unit * unit, np.minimum(-(-stops // unit) * unit, data.nbytes))
+                ask_for(path, starts // unit * unit, -(-stops // unit) * unit)
         result = read()
-        self._is_cold = _disk_reads() > before
+        self.is_cold = _disk_reads() > before
         return result

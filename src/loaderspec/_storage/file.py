@@ -7,12 +7,13 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, Self
 
 import numpy as np
 import pyarrow
+import xxhash
 
 from loaderspec._errors import (
     ChangedFileError,
@@ -90,6 +91,8 @@ class _Entry:
 class File(_Entry):
     # Its size and date when it was pinned.
     _stamp: tuple[int, int] | None = None
+    # And if it is known, the checksum of its bytes then.
+    _checksum: int | None = None
 
     @property
     def is_at_hand(self) -> bool:
@@ -109,6 +112,16 @@ class File(_Entry):
         pinned._stamp = status.st_size, status.st_mtime_ns
         return pinned
 
+    def note_bytes(self) -> None:
+        """From now on, writing the same bytes again is no change."""
+        with suppress(DataError, OSError):
+            self._checksum = xxhash.xxh3_64_intdigest(self.read())
+
+    def _has_noted_bytes(self) -> bool:
+        with suppress(OSError):
+            return self._checksum is not None and xxhash.xxh3_64_intdigest(self._path.read_bytes()) == self._checksum
+        return False
+
     def check_unchanged(self) -> None:
         if self._stamp is None:
             return
@@ -118,7 +131,11 @@ class File(_Entry):
             raise ChangedFileError(
                 f"{self} was deleted or moved while it was in use ({error.strerror}). Put it back, and run again."
             ) from None
-        if (status.st_size, status.st_mtime_ns) != self._stamp:
+        if (stamp := (status.st_size, status.st_mtime_ns)) == self._stamp:
+            return
+        if stamp[0] == self._stamp[0] and self._has_noted_bytes():
+            self._stamp = stamp
+        else:
             raise ChangedFileError(
                 f"{self} was replaced or changed while it was in use. Run again: a resume checks whether it still "
                 "holds the same data."
@@ -185,6 +202,16 @@ class File(_Entry):
             for start in starts:
                 stream.seek(start)
                 yield stream.read(length)
+
+    def read_rows(self, starts: np.ndarray, length: int) -> np.ndarray:
+        """A matrix of `length` bytes from each of `starts`. Quicker than a mapping, if they are read only once."""
+        rows = np.empty((len(starts), length), np.uint8)
+        with self.reading(), self._path.open("rb", buffering=0) as stream:
+            descriptor = stream.fileno()
+            for row, start in zip(rows, starts.tolist()):
+                if os.preadv(descriptor, [row.data], start) < length:
+                    raise self.truncated(self.size, start + length)
+        return rows
 
     def pieces(self) -> Iterator[bytes]:
         """All its bytes, which no cache keeps."""

@@ -34,6 +34,7 @@ _DATA_SUFFIXES = (
     ".mds",
 )
 _MOST_FOLDERS_SEARCHED = 1000
+_NOTED_BYTES = 32 << 20
 # For so many files of one remote folder, listing it takes fewer requests than asking for each.
 _LISTED_FROM = 64
 
@@ -81,7 +82,12 @@ def find_files(
         files += found
     if repeated := [file for file, count in Counter(files).items() if count > 1]:
         raise DataError(f"{repeated[0]} is named twice, which would count its rows twice. Name each file once.")
-    return [file.pinned() for file in files]
+    pinned = [file.pinned() for file in files]
+    # Scripts write their small files anew for each spec, or on each rank.
+    if not any(file.is_remote for file in pinned) and sum(file.size for file in pinned) <= _NOTED_BYTES:
+        for file in pinned:
+            file.note_bytes()
+    return pinned
 
 
 def _matches_of(entries: list[Location]) -> Iterable[list[File | Folder]]:
