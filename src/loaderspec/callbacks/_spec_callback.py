@@ -177,7 +177,10 @@ class SpecCallback(Callback):
         if state.timestamp >= state.max_duration or is_past_the_cut(cursor, state):
             cursor.end_epoch()
         self._bookmark = Bookmark.of(cursor, state)
-        self._schedulers.begin_step(state)
+
+    def after_dataloader(self, state: State, logger: Logger) -> None:
+        if self._train is not None:
+            self._schedulers.begin_step(state)
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         self._guard.begin_batch()
