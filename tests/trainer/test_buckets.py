@@ -56,7 +56,7 @@ def test_a_run_that_saves_to_a_bucket_survives_a_kill_and_the_loss_of_its_disk(t
     overrides = remote, f"save_folder={bucket.url}/run"
 
     def kill_once_a_checkpoint_has_arrived():
-        while not any("ba4" in request["path"] for request in bucket.relay.requests() if request["method"] == "PUT"):
+        while not any("-ba4-" in request["path"] for request in bucket.relay.requests() if request["method"] == "PUT"):
             time.sleep(0.01)
         for child in psutil.Process().children(recursive=True):
             child.kill()
