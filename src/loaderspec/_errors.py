@@ -63,6 +63,13 @@ class FunctionError(DataError):
     """A user's function failed on a row that had been read."""
 
 
+def replaced_in_use(file: object) -> ChangedFileError:
+    return ChangedFileError(
+        f"{file} was replaced or changed while it was in use. Run again: a resume checks whether it still holds the "
+        "same data."
+    )
+
+
 def causes_of(error: BaseException | None) -> Iterator[BaseException]:
     """The error, and those that it was raised on top of."""
     while error is not None:

@@ -6,12 +6,12 @@ from loaderspec._formats.arrow import ArrowColumn, is_list, is_number, is_text, 
 from loaderspec._formats.blocks import Ordering, room_ahead, rows_read_together
 from loaderspec._formats.cell_types import as_parquet
 from loaderspec._formats.delimited import DELIMITED_SUFFIXES, PLAIN_UTF8, ColumnKey, TextOptions, match_column
-from loaderspec._formats.hdf5 import HDF5_SUFFIXES, Hdf5Reader, hdf5_blocks, open_hdf5
+from loaderspec._formats.doubtful_rows import NUMBER
+from loaderspec._formats.hdf5 import HDF5_SUFFIXES, Hdf5Reader, open_hdf5
 from loaderspec._formats.mds import MdsRows
 from loaderspec._formats.mds_index import find_indexes, refuse_as_not_mds
 from loaderspec._formats.mds_values import (
     IMAGE_ENCODINGS,
-    Decode,
     RowLayout,
     array_of,
     decoder_of,
@@ -26,13 +26,11 @@ from loaderspec._formats.shards import Shards
 from loaderspec._formats.tar import KEY, TAR_SUFFIXES, TarRows
 
 __all__ = [
-    "rows_read_together",
     "ArrayRows",
     "ArrowColumn",
     "BLOCK_ROWS",
     "ColumnKey",
     "DELIMITED_SUFFIXES",
-    "Decode",
     "HDF5_SUFFIXES",
     "Hdf5Reader",
     "IMAGE_ENCODINGS",
@@ -41,6 +39,7 @@ __all__ = [
     "KEY",
     "MappedArray",
     "MdsRows",
+    "NUMBER",
     "Ordering",
     "PARQUET_SUFFIXES",
     "PLAIN_UTF8",
@@ -62,17 +61,17 @@ __all__ = [
     "decoder_of",
     "essence",
     "find_indexes",
-    "hdf5_blocks",
     "is_list",
     "is_number",
     "is_text",
     "list_offsets",
     "match_column",
     "megatron_index_of",
-    "refuse_as_not_mds",
     "open_hdf5",
     "open_megatron",
     "open_picture",
     "refusal_of_pickles",
+    "refuse_as_not_mds",
     "room_ahead",
+    "rows_read_together",
 ]

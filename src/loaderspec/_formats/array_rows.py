@@ -7,7 +7,7 @@ import numpy as np
 from loaderspec._formats.arrays import JoinedArray, MappedArray
 from loaderspec._formats.blocks import HeldBlocks, Ordering, rows_per_block
 from loaderspec._formats.hdf5 import fetch_headers, hdf5_blocks
-from loaderspec._storage import File, fingerprint_files, fingerprint_spread, mirror, name_files
+from loaderspec._storage import File, fingerprint_files, mirror, name_files
 from loaderspec.specs._batch import empty
 from loaderspec.specs._contract import Fetch
 from loaderspec.specs._order import Blocks, group_by
@@ -79,9 +79,7 @@ class ArrayRows:
         return hdf5_blocks(list(self.arrays.values()), starts)
 
     def fingerprint(self) -> str:
-        if self._ordering.is_by_blocks:
-            return fingerprint_spread([file.size for file in self.files], self.files.__getitem__)
-        return fingerprint_files(self.files)
+        return fingerprint_files(self.files, is_spread=self._ordering.is_by_blocks)
 
 
 def bring_to_hand(files: Sequence[File], ordering: Ordering) -> None:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from loaderspec._errors import DataError, listing
 from loaderspec._storage import File
 
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _WHOLE = re.compile(r"[-+]?\d{1,18}")
 _TOTALS = re.compile(r"((grand|sub) ?)?(totals?|sum):?", re.IGNORECASE)
 
 
 def doubt_of_header(file: File, names: Sequence[str]) -> str | None:
     """A warning if the names could be a row of data. If they very likely are, an error."""
-    numbers = [name for name in names if _NUMBER.fullmatch(name)]
+    numbers = [name for name in names if NUMBER.fullmatch(name)]
     if not numbers:
         return None
     doubt = (

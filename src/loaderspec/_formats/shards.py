@@ -5,7 +5,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from loaderspec._storage import File, fingerprint_files
+from loaderspec._storage import File
 from loaderspec.specs._order import part_of
 
 
@@ -27,7 +27,7 @@ _Shard = TypeVar("_Shard", bound=Shard)
 
 
 class Shards(Generic[_Shard]):
-    """Joining, locating, blocks and fingerprints, for every format."""
+    """Joining, locating and blocks, for every format."""
 
     def __init__(self, parts: Sequence[_Shard]) -> None:
         self.parts = list(parts)
@@ -53,6 +53,3 @@ class Shards(Generic[_Shard]):
         """The first row of every block, and the end."""
         starts = [base + part.block_starts() for base, part in zip(self.bounds, self.parts)]
         return np.concatenate([*starts, self.bounds[-1:]])
-
-    def fingerprint(self) -> str:
-        return fingerprint_files(self.files)

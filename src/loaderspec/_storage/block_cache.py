@@ -31,7 +31,7 @@ _TRAILER = struct.Struct("<QQQ")
 ALWAYS_CHECKED_BYTES = 16 << 20
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.unfinished)?")
 # Room is made for many entries at a time, since finding the oldest means looking at all.
-_KEPT_SHARE = 0.9
+KEPT_SHARE = 0.9
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -204,7 +204,7 @@ def _grow(folder: Path, descriptor: int, size: int, limit: int) -> None:
         more = size - had * (had > _TRAILER.size)
         total = int(noted) if noted.isdigit() else limit
         if total + more > limit:
-            total = _evict(int(_KEPT_SHARE * limit) - more)
+            total = _evict(int(KEPT_SHARE * limit) - more)
         os.pwrite(ledger, b"%020d" % (total + more), 0)
         os.ftruncate(descriptor, size)
 

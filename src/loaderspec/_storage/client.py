@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from loaderspec._errors import ChangedFileError, DataError, MissingShardError, RemoteError
+from loaderspec._errors import ChangedFileError, DataError, MissingShardError, RemoteError, replaced_in_use
 
 _RETRY_SECONDS = 180
 _PIPE_BYTES = 1 << 20
@@ -148,10 +148,7 @@ def _error(url: str, operation: str, fault: str, cause: str, patience: float) ->
     if fault == "missing":
         return MissingShardError(f"{url} does not exist. Check the URL, and that all the files were uploaded.")
     if fault == "changed":
-        return ChangedFileError(
-            f"{url} was replaced or changed while it was in use. Run again: a resume checks whether it still holds "
-            "the same data."
-        )
+        return replaced_in_use(url)
     if fault == "denied":
         return DeniedError(f"{failed}: access was denied ({cause}). Check the credentials and their permissions.")
     if fault == "refused":

@@ -21,6 +21,7 @@ from loaderspec._errors import (
     MissingFileError,
     NotTheRowsFaultError,
     ShortageError,
+    replaced_in_use,
     shortage,
     writing,
 )
@@ -136,10 +137,7 @@ class File(_Entry):
         if stamp[0] == self._stamp[0] and self._has_noted_bytes():
             self._stamp = stamp
         else:
-            raise ChangedFileError(
-                f"{self} was replaced or changed while it was in use. Run again: a resume checks whether it still "
-                "holds the same data."
-            )
+            raise replaced_in_use(self)
 
     @contextmanager
     def reading(self) -> Iterator[None]:

@@ -15,9 +15,14 @@ _MOST_PROBES = 64
 _SPREAD_PROBES = 32
 
 
-def fingerprint_files(files: Sequence[File]) -> str:
-    """Hashes every byte of small data. Of large data: each file's size, and probes spread through it."""
+def fingerprint_files(files: Sequence[File], is_spread: bool = False) -> str:
+    """Hashes every byte of small data. Of large data: each file's size, and probes spread through it.
+
+    If it `is_spread`, as under order="blocks", it is `fingerprint_spread` instead.
+    """
     sizes = [file.size for file in files]
+    if is_spread:
+        return fingerprint_spread(sizes, files.__getitem__)
     is_small = sum(sizes) <= _HASHED_WHOLE_BYTES
     probes = max(2, min(_MOST_PROBES, _HASHED_WHOLE_BYTES // _PROBE_BYTES // max(1, len(files))))
     hasher = hashlib.sha256(repr(sizes).encode())

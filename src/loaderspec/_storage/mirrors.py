@@ -6,14 +6,12 @@ from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from loaderspec._storage.block_cache import cache_limit, in_units, too_small
+from loaderspec._storage.block_cache import KEPT_SHARE, cache_limit, in_units, too_small
 from loaderspec._storage.file import File
 from loaderspec._storage.remote import RemoteFile
 from loaderspec._storage.threads import in_parallel
 
 _FILES_AT_ONCE = 8
-# Evicting stops a little below the limit.
-_USABLE_SHARE = 0.9
 
 
 class Room:
@@ -28,7 +26,7 @@ _claims: weakref.WeakSet[Room] = weakref.WeakSet()
 
 def claim_room(sizes: dict[str, int], place: str) -> Room:
     """For all of these files, beside those that other datasets of this process need whole."""
-    limit, own = _USABLE_SHARE * cache_limit(), sum(sizes.values())
+    limit, own = KEPT_SHARE * cache_limit(), sum(sizes.values())
 
     def total() -> int:
         return sum({name: size for claim in [*_claims, Room(sizes)] for name, size in claim.sizes.items()}.values())

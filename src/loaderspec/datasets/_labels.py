@@ -9,13 +9,13 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from loaderspec._errors import DataError, suggest
+from loaderspec._formats import NUMBER
 from loaderspec._storage import File, read_json
 
 LabelNames = Sequence[str] | str | os.PathLike[str] | None
 # What users may call the labels of any dataset.
 LABEL_FIELDS = ("label", "labels")
 _ENTAILMENT = ["entailment", "neutral", "contradiction"]
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 
 
 def _names_in(given: LabelNames) -> Sequence[str] | None:
@@ -31,13 +31,13 @@ def dash_is_no_label(found: Collection[str], given: LabelNames) -> bool:
     if (names := _names_in(given)) is not None:
         return "-" not in names
     others = [label for label in found if label != "-"]
-    return _is_entailment(others) or all(map(_NUMBER.fullmatch, others))
+    return _is_entailment(others) or all(map(NUMBER.fullmatch, others))
 
 
 def number_labels(found: Mapping[str, str], given: LabelNames) -> tuple[np.ndarray, list[str] | None]:
     """The value of each label in `found` (which gives where it first stands), and the classes' names if not numbers."""
     if (names := _names_in(given)) is None:
-        numeric = [label for label in found if _NUMBER.fullmatch(label)]
+        numeric = [label for label in found if NUMBER.fullmatch(label)]
         if len(numeric) == len(found):
             values = np.array([label.replace(",", ".") for label in found], np.float64)
             return values.astype(np.float32 if (values % 1).any() else np.int64), None

@@ -15,6 +15,8 @@ from loaderspec._formats import room_ahead
 from loaderspec._storage import HELD_OUT_NAMES, TRAINING_NAMES, File, Folder, fingerprint_files, warn_of_mixed_splits
 from loaderspec.datasets._labels import LabelNames, number_labels, warn_of_like_labels
 from loaderspec.datasets._vision import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
     Images,
     Normalize,
     ResizeAndCrop,
@@ -38,8 +40,8 @@ def spec(
     crop_size: int = 224,
     resize_size: int | None = None,
     augment: bool | None = None,
-    mean: Sequence[float] = (0.485, 0.456, 0.406),
-    std: Sequence[float] = (0.229, 0.224, 0.225),
+    mean: Sequence[float] = IMAGENET_MEAN,
+    std: Sequence[float] = IMAGENET_STD,
     pixel_range: Sequence[float] | None = None,
     label_names: LabelNames = None,
     data_subset: str | None = None,

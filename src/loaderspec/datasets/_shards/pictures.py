@@ -4,14 +4,19 @@ import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from PIL import Image
 
 from loaderspec._errors import warn_of_idle_options
-from loaderspec.datasets._vision import Normalize, ResizeAndCrop, check_pixel_range, upright_rgb
-
-_IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+from loaderspec.datasets._vision import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    Normalize,
+    ResizeAndCrop,
+    channels_first,
+    check_pixel_range,
+    upright_rgb,
+)
 
 
 class PictureOptions(NamedTuple):
@@ -30,7 +35,7 @@ class PictureOptions(NamedTuple):
             return None
         check_pixel_range(self.pixel_range)
         crop = ResizeAndCrop.of(self.crop_size, self.resize_size, self.train if self.augment is None else self.augment)
-        normalize = Normalize(tuple(self.mean or _IMAGENET_MEAN), tuple(self.std or _IMAGENET_STD))
+        normalize = Normalize(tuple(self.mean or IMAGENET_MEAN), tuple(self.std or IMAGENET_STD))
         return Cropping(crop, normalize, self.pixel_range)
 
 
@@ -56,4 +61,4 @@ def as_stored(picture: Image.Image) -> torch.Tensor:
             "confirm the indices, return np.array(picture) from a transform.",
             stacklevel=1,
         )
-    return torch.from_numpy(np.atleast_3d(np.array(picture)).transpose(2, 0, 1))
+    return channels_first(picture)

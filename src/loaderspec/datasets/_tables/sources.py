@@ -30,7 +30,6 @@ from loaderspec._storage import (
     entries_of,
     find_files,
     fingerprint_files,
-    fingerprint_spread,
     for_each_file,
     mirror,
     name_files,
@@ -183,10 +182,7 @@ class ParquetTable:
 
     def fingerprint(self) -> str:
         partitions = {key: values.to_pylist() for key, values in self.partitions.items()}
-        files = self.originals
-        if self._is_probed:
-            return digest([fingerprint_spread([file.size for file in files], files.__getitem__), partitions])
-        return digest([fingerprint_files(files), partitions])
+        return digest([fingerprint_files(self.originals, is_spread=self._is_probed), partitions])
 
     def cache_key(self, name: str) -> object | None:
         return None if name in self.partitions else [cache_key(self.shards.files), name]

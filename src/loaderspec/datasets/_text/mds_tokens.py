@@ -1,7 +1,6 @@
 """Rows of tokens in MDS, as LLM Foundry's converters write them."""
 
 import warnings
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from loaderspec._formats import MdsRows, RowLayout, array_of, rows_read_together
 from loaderspec.datasets._text.token_files import dtype_named
 from loaderspec.datasets._text.token_rows import Asked, Tokens, unpadded_batch
 from loaderspec.specs._batch import IGNORED
-from loaderspec.specs._contract import Fetch
 from loaderspec.specs._order import Blocks
 
 _COLUMNS = ("tokens", "input_ids")
@@ -24,6 +22,7 @@ _ABSENT = -1
 
 class MdsTokens(Tokens):
     most_threads = 1
+    rows: MdsRows
 
     def __init__(self, rows: MdsRows, asked: Asked, dtype: str | None) -> None:
         self.rows, self.layout, place = rows, RowLayout(rows.columns), rows.place
@@ -103,13 +102,6 @@ class MdsTokens(Tokens):
 
     def _content(self) -> str:
         return f"{self.rows.fingerprint} as {self.dtype}" if self.column.encoding == "bytes" else self.rows.fingerprint
-
-    @property
-    def is_fetched(self) -> bool:
-        return self.rows.is_fetched
-
-    def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
-        return self.rows.fetches(self.kept.stored(indices))
 
     def locate(self, index: int) -> str:
         return self.rows.locate(int(self.kept.stored(np.array([index]))[0]))

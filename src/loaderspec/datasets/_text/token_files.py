@@ -22,7 +22,7 @@ _OTHER_FORMATS = {
     b"version https://git-lfs": ("a Git LFS pointer", "Run `git lfs pull`"),
 }
 # What is read of a file to tell its format. Of a remote one, less.
-_HEAD_BYTES, REMOTE_HEAD_BYTES = 64 << 10, 8 << 10
+_HEAD_BYTES, _REMOTE_HEAD_BYTES = 64 << 10, 8 << 10
 
 
 def with_megatron_suffix(entry: Location) -> Location:
@@ -91,7 +91,7 @@ def _open_bin(file: File, dtype: str | None) -> MappedArray:
         if dtype is not None and array.dtype != dtype_named(dtype):
             raise DataError(f"{index} says that its tokens are {array.dtype}, not {dtype}. Leave out dtype.")
         return array
-    size, head = file.size, file.read(_HEAD_BYTES if file.is_at_hand else REMOTE_HEAD_BYTES)
+    size, head = file.size, file.read(_HEAD_BYTES if file.is_at_hand else _REMOTE_HEAD_BYTES)
     words = np.frombuffer(head[: len(head) // 4 * 4], "<u4")
     if len(head) >= _LLM_C_HEADER and int(words[0]) in _LLM_C_DTYPES:
         return _whole(MappedArray(file, (int(words[2]),), np.dtype(_LLM_C_DTYPES[int(words[0])]), _LLM_C_HEADER))
@@ -124,7 +124,7 @@ def _check_they_are_tokens(file: File, head: bytes, width: int | None) -> None:
 
 
 def _open_npy(file: File) -> MappedArray:
-    head = io.BytesIO(file.read(REMOTE_HEAD_BYTES))
+    head = io.BytesIO(file.read(_REMOTE_HEAD_BYTES))
     try:
         is_first_version = np.lib.format.read_magic(head) == (1, 0)
         read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, check_count
-from loaderspec._formats import ArrayRows, JoinedArray, Ordering, rows_read_together
+from loaderspec._formats import ArrayRows, JoinedArray, MdsRows, Ordering, rows_read_together
 from loaderspec._storage import name_files
 from loaderspec.datasets._data_subset import DataSubset
 from loaderspec.datasets._text.tokenizers import load_tokenizer
@@ -33,6 +33,8 @@ class Asked(NamedTuple):
 
 class Tokens(BatchDataset):
     """The files at `place` hold `rows` rows of `length` tokens."""
+
+    rows: ArrayRows | MdsRows
 
     def __init__(self, place: str, facts: dict[str, Any], asked: Asked, rows: int, length: int) -> None:
         self.facts, self.features, self.length = facts, asked.features, length
@@ -74,6 +76,13 @@ class Tokens(BatchDataset):
         # Widened, a batch is a dozen times the size: made ahead, it would only push the others out of the cache.
         return [Deferred(self._batch, gathered[a:b]) for a, b in pairwise(accumulate(map(len, batches), initial=0))]
 
+    @property
+    def is_fetched(self) -> bool:
+        return self.rows.is_fetched
+
+    def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
+        return self.rows.fetches(self.kept.stored(indices))
+
     def count_loss_tokens(self, batch: Batch) -> int:
         if self.features == "cerebras":
             return int(batch["attention_mask"].sum())
@@ -111,6 +120,8 @@ class Tokens(BatchDataset):
 class _ArrayTokens(Tokens):
     """Rows start `stride` apart in `data`."""
 
+    rows: ArrayRows
+
     def __init__(self, data: JoinedArray, facts: dict[str, Any], asked: Asked, rows: int, length: int) -> None:
         facts = {**facts, "vocab_size": facts.get("vocab_size") or (256 if data.dtype == np.uint8 else None)}
         super().__init__(name_files(data.files), facts, asked, rows, length)
@@ -118,8 +129,8 @@ class _ArrayTokens(Tokens):
         self.rows = ArrayRows(data.files, {"": data}, asked.ordering, self.stride, self._read_length)
         self.options = {"dtype": data.dtype.name, "order": asked.ordering.order}
         # A mapped gather is too quick to share out: more threads would only queue for the GIL.
-        self.most_threads = 1 if self.rows.is_mapped else self.most_threads
         if self.rows.is_mapped:
+            self.most_threads = 1
             self.rows_read_together = rows_read_together(data.row_bytes * self._read_length, self.is_fetched)
 
     @property
@@ -134,13 +145,6 @@ class _ArrayTokens(Tokens):
 
     def _content(self) -> str:
         return self.rows.fingerprint()
-
-    @property
-    def is_fetched(self) -> bool:
-        return self.rows.is_fetched
-
-    def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
-        return self.rows.fetches(self.kept.stored(indices))
 
     def locate(self, index: int) -> str:
         row = int(self.kept.stored(np.array([index]))[0])

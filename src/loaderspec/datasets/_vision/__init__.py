@@ -1,7 +1,7 @@
 """What the image datasets share: their base, augmentation, and the index of a folder."""
 
-from loaderspec.datasets._vision.augment import CropAndFlip, Normalize, ResizeAndCrop
-from loaderspec.datasets._vision.dataset import ArrayImages, Images, MemoryImages, Treatment
+from loaderspec.datasets._vision.augment import IMAGENET_MEAN, IMAGENET_STD, CropAndFlip, Normalize, ResizeAndCrop
+from loaderspec.datasets._vision.dataset import ArrayImages, Images, MemoryImages, Treatment, channels_first
 from loaderspec.datasets._vision.decoding import check_pixel_range, decode, upright_rgb
 from loaderspec.datasets._vision.index import class_names, index_images
 from loaderspec.datasets._vision.views import editable
@@ -9,11 +9,14 @@ from loaderspec.datasets._vision.views import editable
 __all__ = [
     "ArrayImages",
     "CropAndFlip",
+    "IMAGENET_MEAN",
+    "IMAGENET_STD",
     "Images",
     "MemoryImages",
     "Normalize",
     "ResizeAndCrop",
     "Treatment",
+    "channels_first",
     "check_pixel_range",
     "class_names",
     "decode",

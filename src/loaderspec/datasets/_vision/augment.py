@@ -14,6 +14,8 @@ from loaderspec._errors import DataError, check_count
 from loaderspec.specs._batch import empty
 from loaderspec.specs._order import below, uniform
 
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
 _TRIES = 10
 _NOT_IMAGES = (
     "An image spec's prefetch_fn normalises batches of (images, labels), and this batch has another form. Scale the "

@@ -74,8 +74,7 @@ class Images(BatchDataset, VisionDataset):
             seed_host(key)
             with calling("The transform"):
                 image = picture if self.transform is None else self.transform(picture)
-            is_tensor = isinstance(image, torch.Tensor)
-            images.append(image if is_tensor else torch.from_numpy(np.atleast_3d(np.array(image)).transpose(2, 0, 1)))
+            images.append(image if isinstance(image, torch.Tensor) else channels_first(image))
         return images
 
     def read(self, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
@@ -102,6 +101,10 @@ class Images(BatchDataset, VisionDataset):
 
     def fingerprint(self) -> dict[str, Any]:
         return {"content": self.content(), "labels": digest(self.labels), "data_subset": self.kept.to_json()}
+
+
+def channels_first(picture: Image.Image | np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(np.atleast_3d(np.array(picture)).transpose(2, 0, 1))
 
 
 def to_picture(pixels: np.ndarray) -> Image.Image:

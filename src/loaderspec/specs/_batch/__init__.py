@@ -49,7 +49,6 @@ from loaderspec.specs._batch.trees import (
 )
 
 __all__ = [
-    "StackingError",
     "ARRAYS",
     "Batch",
     "BatchFunction",
@@ -64,6 +63,7 @@ __all__ = [
     "RowListFinder",
     "RowLists",
     "Sample",
+    "StackingError",
     "check_pad",
     "children",
     "collate_ragged",

@@ -12,11 +12,11 @@ from loaderspec.specs._order.rows import Piece, PieceRows, Rows, group_by, part_
 from loaderspec.specs._order.weights import with_weights
 
 __all__ = [
-    "Order",
     "Blocks",
     "Lengths",
     "Mixed",
     "ORDER_VERSION",
+    "Order",
     "OrderName",
     "OrderRequest",
     "Piece",
