@@ -19,6 +19,7 @@ from loaderspec._formats.mds_index import CODECS, ShardEntry, Stored, read_index
 from loaderspec._storage import (
     ColdReads,
     File,
+    Memo,
     ask_for,
     cached_bytes,
     claim_room,
@@ -34,17 +35,26 @@ from loaderspec.specs._order import Blocks, group_by, part_of
 _MOST_FOUND_AT_ONCE = 2048
 # A block's offsets are fetched with those of its neighbours, up to this share of its own size.
 _OFFSETS_SHARE = 1 / 32
+_PAGES_HELD = 128
 
 
 class _Region(NamedTuple):
-    """Row i of a shard or a block is `data[offsets[i] - base : offsets[i + 1] - base]`."""
+    """Row i of a shard or a block is `data[offsets[i] : offsets[i + 1]]`."""
 
     file: File
     data: np.ndarray
     offsets: np.ndarray
     # Of a whole shard, where it lies on this machine.
     path: str | None
-    base: int = 0
+
+
+class _Wanted(NamedTuple):
+    """Rows of one region: their slots in a read, and their bytes' bounds."""
+
+    region: _Region
+    slots: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
 
 
 class MdsRows:
@@ -69,6 +79,7 @@ class MdsRows:
         )
         self._regions, self._cold = HeldBlocks(self._load, region_sizes), ColdReads(self.ordering.is_by_blocks)
         self._files: dict[int, tuple[File, Stored]] = {}
+        self._pages = Memo(_PAGES_HELD)
         if len(self._shards) <= _MOST_FOUND_AT_ONCE:
             self._find_shards()
         if self.is_fetched and self.blocks is not None:
@@ -112,7 +123,9 @@ class MdsRows:
         number = int(part_of(self._shard_bounds, self._bounds[region]))
         shard, (file, form) = self._shards[number], self._file(number)
         if self._is_by_range:
-            return _fetch_rows(file, shard, *(self._bounds[region : region + 2] - self._shard_bounds[number]).tolist())
+            return self._fetch_rows(
+                file, shard, *(self._bounds[region : region + 2] - self._shard_bounds[number]).tolist()
+            )
         expected = form.hash if self._checks_hashes else None
         if form != shard.raw or file.is_remote:
             pieces = checked(file.pieces(), expected, file)
@@ -130,17 +143,25 @@ class MdsRows:
             raise _corrupt(file, f"it has {count} rows, and its index says {shard.rows}")
         return _Region(file, data, _checked_offsets(file, shard, offsets), path)
 
+    def _fetch_rows(self, file: File, shard: ShardEntry, start: int, stop: int) -> _Region:
+        row_bytes = shard.raw.size // shard.rows
+        # A power of two, so that neighbouring blocks ask for the same page although their sizes differ by a row.
+        page = 1 << int((stop - start) * max(1, _OFFSETS_SHARE * row_bytes / 4)).bit_length()
+        first, last = start // page * page, min(shard.rows, -(-stop // page) * page)
+        table = self._pages.get((file, first, last), lambda: file.fetched(4 + 4 * first, 8 + 4 * last).copy())
+        offsets = _checked_offsets(file, shard, table.view("<u4")[start - first : stop - first + 1])
+        return _Region(file, file.fetched(int(offsets[0]), int(offsets[-1])), offsets - offsets[0], None)
+
     def take(self, rows: np.ndarray) -> np.ndarray | list[bytes]:
         """Each row's bytes: as one matrix, if all are equally long."""
-        starts, stops = np.empty((2, len(rows)), np.int64)
-        groups = [(self._regions[number], number, slots) for number, slots in group_by(part_of(self._bounds, rows))]
-        for region, number, slots in groups:
+        numbers, wanted = part_of(self._bounds, rows), []
+        within = rows - self._bounds[numbers]
+        for number, slots in group_by(numbers):
+            region, places = self._regions[number], within[slots]
             region.file.check_unchanged()
-            within = rows[slots] - self._bounds[number]
-            starts[slots], stops[slots] = region.offsets[within] - region.base, region.offsets[1:][within] - region.base
-        wanted = [(region.data, slots) for region, _, slots in groups]
-        spans = ((region.path, starts[slots], stops[slots]) for region, _, slots in groups if region.path)
-        return self._cold(lambda: spans, lambda: _gathered(wanted, starts, stops))
+            wanted.append(_Wanted(region, slots, region.offsets[places], region.offsets[1:][places]))
+        spans = ((part.region.path, part.starts, part.stops) for part in wanted if part.region.path)
+        return self._cold(lambda: spans, lambda: _gathered(wanted, len(rows)))
 
     def fetches(self, rows: np.ndarray) -> Iterator[Fetch]:
         return self._regions.fetches(part_of(self._bounds, rows)) if self.is_fetched else iter(())
@@ -204,27 +225,15 @@ def _checked_offsets(file: File, shard: ShardEntry, offsets: np.ndarray) -> np.n
     return offsets
 
 
-def _fetch_rows(file: File, shard: ShardEntry, start: int, stop: int) -> _Region:
-    row_bytes = shard.raw.size // shard.rows
-    # A power of two, so that neighbouring blocks ask for the same page although their sizes differ by a row.
-    page = 1 << int((stop - start) * max(1, _OFFSETS_SHARE * row_bytes / 4)).bit_length()
-    first, last = start // page * page, min(shard.rows, -(-stop // page) * page)
-    table = file.fetched(4 + 4 * first, 8 + 4 * last).view("<u4")
-    offsets = _checked_offsets(file, shard, table[start - first : stop - first + 1].copy())
-    return _Region(file, file.fetched(int(offsets[0]), int(offsets[-1])), offsets, None, int(offsets[0]))
-
-
-def _gathered(
-    wanted: list[tuple[np.ndarray, np.ndarray]], starts: np.ndarray, stops: np.ndarray
-) -> np.ndarray | list[bytes]:
-    widths = stops - starts
+def _gathered(wanted: list[_Wanted], count: int) -> np.ndarray | list[bytes]:
+    widths = np.concatenate([part.stops for part in wanted]) - np.concatenate([part.starts for part in wanted])
     if (widths == widths[0]).all():
-        out = empty((len(starts), width := int(widths[0])), np.uint8)
-        for data, slots in wanted:
-            out[slots] = np.ndarray((len(data) - width + 1, width), np.uint8, data, strides=(1, 1))[starts[slots]]
+        out = empty((count, width := int(widths[0])), np.uint8)
+        for region, slots, starts, _ in wanted:
+            out[slots] = np.ndarray((len(region.data) - width + 1, width), np.uint8, region.data, 0, (1, 1))[starts]
         return out
-    rows = [b""] * len(starts)
-    for data, slots in wanted:
-        for slot, start, stop in zip(slots.tolist(), starts[slots].tolist(), stops[slots].tolist()):
-            rows[slot] = data[start:stop].tobytes()
+    rows = [b""] * count
+    for region, slots, starts, stops in wanted:
+        for slot, start, stop in zip(slots.tolist(), starts.tolist(), stops.tolist()):
+            rows[slot] = region.data[start:stop].tobytes()
     return rows

@@ -61,7 +61,7 @@ class ColdReads:
         before, unit = _disk_reads(), _MOST_BYTES_ASKED if self.reads_around else 1
         for path, starts, stops in spans() if self.is_cold else ():
             if len(starts):
-                ask_for(path, starts // unit * unit, -(-stops // unit) * unit)
+                ask_for(path, starts // unit * unit, -(-stops.astype(np.int64) // unit) * unit)
         result = read()
         self.is_cold = _disk_reads() > before
         return result

@@ -71,7 +71,7 @@ class BlockOrder(Order):
         self.turns: np.ndarray = np.arange(self.lanes)
         self.has_lanes = blocks.keeps_lanes
         self._layout = lru_cache(maxsize=2)(self._lay_out)
-        self._shuffle = lru_cache(maxsize=2 * self.lanes)(sorted_permutation)
+        self._shuffle = lru_cache(maxsize=2 * self.lanes)(self._shuffled)
         self._pieces: weakref.WeakValueDictionary[tuple[int, int], Piece] = weakref.WeakValueDictionary()
 
     @property
@@ -115,13 +115,17 @@ class BlockOrder(Order):
         middle = start + (stop - start) * lane // self.lanes
         return [(a, b) for a, b in [(start, middle), *others, (middle, stop)] if a < b]
 
+    def _shuffled(self, epoch: int, piece: int) -> np.ndarray:
+        first, size, _ = (int(column[piece]) for column in self._layout(epoch))
+        return first + sorted_permutation(size, self.key("piece", epoch, first))
+
     def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         depths, turns = np.divmod(positions, self.lanes)
-        places, layout = self.lane_bounds[self.turns[turns]] + depths, self._layout(epoch)
-        rows = np.empty(len(places), np.int64)
-        for piece, slots in group_by(part_of(layout.first_places, places)):
-            first, size, first_place = (int(column[piece]) for column in layout)
-            rows[slots] = first + self._shuffle(size, self.key("piece", epoch, first))[places[slots] - first_place]
+        places, first_places = self.lane_bounds[self.turns[turns]] + depths, self._layout(epoch).first_places
+        pieces, rows = part_of(first_places, places), np.empty(len(places), np.int64)
+        within = places - first_places[pieces]
+        for piece, slots in group_by(pieces):
+            rows[slots] = self._shuffle(epoch, piece)[within[slots]]
         return rows
 
     def lanes_at(self, draws: np.ndarray) -> np.ndarray:
