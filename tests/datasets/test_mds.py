@@ -127,6 +127,16 @@ def test_a_wrong_hash_is_named_and_is_no_bad_row(tmp_path, compression):
         assert len(whole(tokens.spec(tmp_path, check_hashes=False))["input_ids"]) == 50
 
 
+def test_an_unknown_hash_is_refused_only_if_it_is_needed(tmp_path):
+    write_mds_tokens(tmp_path, numbered_ids(50, 7), hashes=["md5"])
+    edit_index(tmp_path, lambda index: index["shards"][0]["raw_data"]["hashes"].update(xxh9="0"))
+    assert len(whole(tokens.spec(tmp_path))["input_ids"]) == 50
+    edit_index(tmp_path, lambda index: index["shards"][0]["raw_data"]["hashes"].pop("md5"))
+    with pytest.raises(DataError, match="'xxh9', which is not known. Set check_hashes=False"):
+        whole(tokens.spec(tmp_path))
+    assert len(whole(tokens.spec(tmp_path, check_hashes=False))["input_ids"]) == 50
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import xxhash
 
-from loaderspec._errors import DataError, NotTheRowsFaultError
+from loaderspec._errors import NotTheRowsFaultError
 from loaderspec._storage import File, Folder, cached
+
+_KNOWN = {*hashlib.algorithms_available, *xxhash.algorithms_available}
 
 
 class Hash(NamedTuple):
@@ -15,11 +17,9 @@ class Hash(NamedTuple):
     digest: str
 
     @staticmethod
-    def among(digests: Mapping[str, str], place: object) -> "Hash | None":
+    def among(digests: Mapping[str, str]) -> "Hash | None":
         """The quickest to check."""
-        name = min(digests, key=lambda name: not name.startswith("xxh"), default=None)
-        if name is not None and name not in (*hashlib.algorithms_available, *xxhash.algorithms_available):
-            raise DataError(f"{place} has hashes by {name!r}, which is not known. Set check_hashes=False.")
+        name = min(digests, key=lambda name: (name not in _KNOWN, not name.startswith("xxh")), default=None)
         return None if name is None else Hash(name, digests[name].lower())
 
 
@@ -28,7 +28,8 @@ def checked(pieces: Iterable[bytes], expected: Hash | None, file: File) -> Itera
     if expected is None:
         yield from pieces
         return
-    name = expected.algorithm
+    if (name := expected.algorithm) not in _KNOWN:
+        raise NotTheRowsFaultError(f"{file} has a hash by {name!r}, which is not known. Set check_hashes=False.")
     hasher = getattr(xxhash, name)() if name in xxhash.algorithms_available else hashlib.new(name)
     for piece in pieces:
         hasher.update(piece)

@@ -143,4 +143,4 @@ def _stored(entry: dict[str, Any], index: File) -> Stored:
     name, size = entry["basename"], entry["bytes"]
     if name.startswith("/") or ".." in name.split("/") or not 0 < size < _LARGEST_SHARD:
         raise DataError(f"{index}: {name!r} must lie within its folder and be under 4 GiB. Mend the index.")
-    return Stored(name, size, Hash.among(entry["hashes"], index) if entry["hashes"] else None)
+    return Stored(name, size, Hash.among(entry["hashes"]) if entry["hashes"] else None)

@@ -58,8 +58,12 @@ def _as_bytes(picture: Image.Image, place: str, pixel_range: Sequence[float] | N
             "not say which are black and white. Give those two as pixel_range."
         )
     if 0 < values.max() < 256:
+        # Without the picture's own name, or there would be a warning for each.
+        folder = place.rpartition("/")[0]
+        picture_name = f"A picture in {folder}" if folder else place
         warnings.warn(
-            "A 16-bit picture uses only its lower 8 bits, and so loads as black. Set pixel_range.", stacklevel=1
+            f"{picture_name} uses only the lower 8 of its 16 bits, and so loads as black. Set pixel_range.",
+            stacklevel=1,
         )
     return (values >> 8).astype(np.uint8)
 
