@@ -22,6 +22,7 @@ from loaderspec._storage import File, Progress, parse_json, read_lines, read_pie
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = with_compression(*DELIMITED_SUFFIXES, *JSON_SUFFIXES) + PARQUET_SUFFIXES
 BLOCK_ROWS = 8192
+_PARQUET_BLOCK_BYTES = 4 << 20
 _LARGEST_JSON = 1 << 30
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
@@ -76,14 +77,21 @@ class RecordReader:
             return next((list(record) for _, _, record in self._json_records(file, progress=None)), [])
         return find_layout(file, hints, self.options).names or []
 
-    def blocks(self, files: Sequence[File], columns: Sequence[ColumnKey]) -> Iterator[Records]:
+    def blocks(
+        self, files: Sequence[File], columns: Sequence[ColumnKey], optional: Sequence[str] = ()
+    ) -> Iterator[Records]:
+        """The `optional` columns follow the others, and are None wherever they are absent."""
         for file in files:
-            if file.suffix in PARQUET_SUFFIXES:
-                yield from self._parquet(file, columns)
-            elif file.suffix in JSON_SUFFIXES:
-                yield from self._json(file, columns)
-            else:
-                yield from self._delimited(file, columns)
+            if file.suffix in JSON_SUFFIXES:
+                yield from self._json(file, columns, optional)
+                continue
+            names = self.column_names(file, columns) if optional else []
+            present = [name for name in optional if match_column(name, names)]
+            read = self._parquet if file.suffix in PARQUET_SUFFIXES else self._delimited
+            for block in read(file, [*columns, *present]):
+                found = {name: block.columns.pop() for name in reversed(present)}
+                block.columns.extend(found.get(name, [None] * len(block.numbers)) for name in optional)
+                yield block
 
     def lines(self, files: Sequence[File]) -> Iterator[Records]:
         for file in files:
@@ -115,23 +123,20 @@ class RecordReader:
         keys = [str(column).split(".") if is_nested else [column] for column, is_nested in zip(columns, nested)]
         tops = [names[column_index(file, key[0], names)] for key in keys]
         with decoding(file, lambda: f"{file} is corrupt after row {start}"):
-            for batch in opened.iter_batches(
-                BLOCK_ROWS, columns=list(dict.fromkeys(tops)), use_threads=file.is_at_hand
-            ):
+            rows = min(BLOCK_ROWS, 1 + _PARQUET_BLOCK_BYTES * opened.metadata.num_rows // file.size)
+            for batch in opened.iter_batches(rows, columns=list(dict.fromkeys(tops)), use_threads=file.is_at_hand):
                 cells = [
                     [_look_up(cell, key[1:], str(file)) for cell in batch[top].to_pylist()]
                     for top, key in zip(tops, keys)
                 ]
                 yield Records(file, "row", range(start, start + len(batch)), list(cells))
                 start += len(batch)
-        if self.progress:
-            self.progress(file.size)
+                if self.progress:
+                    self.progress(file.size * len(batch) // opened.metadata.num_rows)
 
-    def _json(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:
+    def _json(self, file: File, columns: Sequence[ColumnKey], optional: Sequence[str]) -> Iterator[Records]:
         records = self._json_records(file, self.progress)
-        while block := _bounded(
-            records, lambda record: sum(len(cell) for cell in record[2].values() if type(cell) is str)
-        ):
+        while block := _bounded(records, lambda record: len(str(record[2]))):
             cells: list[Sequence[Any]] = [
                 [
                     record[column]
@@ -141,6 +146,7 @@ class RecordReader:
                 ]
                 for column in columns
             ]
+            cells += [[record.get(name) for _, _, record in block] for name in optional]
             yield Records(file, block[0][0], [at for _, at, _ in block], cells)
 
     def _json_records(self, file: File, progress: Progress | None) -> Iterator[tuple[str, int, dict[Any, Any]]]:

@@ -16,6 +16,7 @@ from loaderspec.callbacks._plugin import (
     Scoring,
     Template,
     boxed,
+    check_documents_stay_apart,
     check_ranks_agree,
     check_step_numbers,
     cut_epoch_steps,
@@ -23,6 +24,7 @@ from loaderspec.callbacks._plugin import (
     follow_length,
     hand_back,
     is_past_the_cut,
+    match_model_to_data,
     mend_optimizer_load,
     pass_skipped_steps,
     sam_optimizer,
@@ -59,6 +61,7 @@ class SpecCallback(Callback):
         # A callback stops a run by shortening its `max_duration`.
         self._planned_duration: Time | None = None
         self._was_stopped = False
+        self._keeps_documents_apart = False
 
     @property
     def _cursor(self) -> Cursor | None:
@@ -115,6 +118,8 @@ class SpecCallback(Callback):
             return None
         if (data := LoaderData.of(state.dataloader)) is None:
             raise DataError("SpecCallback needs the Loader wrapped. Pass to_dataspec(loader) to the Trainer.")
+        if data.state is not state:
+            match_model_to_data(state, cursor_of(data.dataloader).source.traits)
         data.state, data.guard = state, self._guard
         return data
 
@@ -187,6 +192,14 @@ class SpecCallback(Callback):
         if self._train is not None and self._train.dataloader.max_bad_rows:
             logger.log_metrics({"data/bad_rows": self._train.bad_rows})
 
+    def before_forward(self, state: State, logger: Logger) -> None:
+        self._probe_once(state, self._train)
+
+    def _probe_once(self, state: State, data: LoaderData | None) -> None:
+        if data is not None and data.is_packed and not self._keeps_documents_apart:
+            check_documents_stay_apart(state)
+            self._keeps_documents_apart = True
+
     def before_backward(self, state: State, logger: Logger) -> None:
         if self._train is None or (microbatch := self._train.microbatch) is None:
             return
@@ -226,6 +239,9 @@ class SpecCallback(Callback):
         if self._scoring.data and any(item.label == label and item.auto_microbatching for item in state.evaluators):
             self._guard.begin_batch(metrics_to_retry=state.eval_metrics[label].values())
 
+    def eval_before_forward(self, state: State, logger: Logger) -> None:
+        self._probe_once(state, self._scoring.data)
+
     def eval_after_forward(self, state: State, logger: Logger) -> None:
         if self._scoring.data is not None and self._scoring.data.is_uncounted:
             self._guard.note_filler(state.eval_metrics.get(state.dataloader_label, {}).values())
@@ -238,6 +254,9 @@ class SpecCallback(Callback):
 
     def predict_start(self, state: State, logger: Logger) -> None:
         self._scoring.begin(state, self._attach(state), "predict")
+
+    def predict_before_forward(self, state: State, logger: Logger) -> None:
+        self._probe_once(state, self._scoring.data)
 
     def predict_after_forward(self, state: State, logger: Logger) -> None:
         if self._scoring.data is not None and self._scoring.data.is_uncounted:

@@ -161,6 +161,7 @@ class _Classification(TextDataset):
         return replace(
             super().traits,
             learned={"label_names": self.label_names},
+            tokenizer=self.sentences.encoder.tokenizer,
             meanings=self.sentences.encoder.meanings,
             model_options=self.model_options,
             decode=self.decode,

@@ -75,6 +75,7 @@ def spec(
 
 class _Mapped(View):
     runs_user_code = is_random = True
+    documents = BatchDataset.documents
 
     def __init__(self, source: Reader, function: Callable[[Any], Any], collate_fn: Collate | None) -> None:
         super().__init__([source])

@@ -27,6 +27,8 @@ def spec(
     *,
     max_seq_len: int | None = None,
     features: Literal["huggingface", "cerebras"] = "huggingface",
+    document_mask: bool = False,
+    eos_id: int | None = None,
     data_subset: str | None = None,
     num_samples: int | None = None,
     use_vsl: bool = False,
@@ -46,6 +48,9 @@ def spec(
         max_seq_len: The length of a corpus's windows. Samples have their own. Rows of MDS are cut or padded to it.
         features: "huggingface" gives int64, labels that the model shifts, -100 where there is no loss, and a padding
             mask. "cerebras" gives int32, shifted labels, and the loss mask as `attention_mask`.
+        document_mask: Give the packed form, so that documents do not see each other: `position_ids` that restart
+            after each `eos_id`, and no `attention_mask`.
+        eos_id: The token that ends a document. A corpus from `loaderspec pack` knows its own.
         data_subset: Fractions of the rows to keep, such as "0.0-0.2,0.5-0.7".
         num_samples: Rows in an epoch: a part of the order, or the data several times over.
         use_vsl: Also give packed samples' `attention_span` and `position_ids`.
@@ -57,7 +62,10 @@ def spec(
         check_hashes: As in `mds.spec`.
     """
     check_choice("features", features, ("huggingface", "cerebras"))
-    asked = Asked(max_seq_len, features, data_subset, num_samples, use_vsl, Ordering(order, window))
+    asked = Asked(
+        max_seq_len, features, data_subset, num_samples, use_vsl, Ordering(order, window), document_mask, eos_id
+    )
+    warn_of_idle_options("without document_mask", eos_id=eos_id is not None and not document_mask)
     is_built_in = path == "builtin:pydoc"
     entries = [] if is_built_in else entries_of(path)
     if indexes := find_indexes(entries):

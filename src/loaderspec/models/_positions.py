@@ -11,5 +11,7 @@ class Positions(nn.Module):
         super().__init__()
         self.length, self.weight = length, nn.Parameter(torch.empty(length, width).normal_())
 
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return hidden + self.weight[: hidden.shape[1]]
+    def forward(self, hidden: torch.Tensor, positions: torch.Tensor | None = None) -> torch.Tensor:
+        if positions is None:
+            return hidden + self.weight[: hidden.shape[1]]
+        return hidden + nn.functional.embedding(positions, self.weight)

@@ -46,11 +46,17 @@ class _Block(nn.Module):
             nn.Dropout(dropout),
         )
 
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, visible: torch.Tensor | None = None) -> torch.Tensor:
         query, key, value = self.attend(hidden).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        attended = functional.scaled_dot_product_attention(query, key, value, visible, is_causal=visible is None)
         hidden = hidden + self.project(attended.transpose(1, 2).flatten(2))
         return hidden + self.mix(hidden)
+
+
+def _earlier_in_same_document(positions: torch.Tensor) -> torch.Tensor:
+    """For each row, as [1, query, key]."""
+    documents = (positions == 0).cumsum(dim=1)
+    return (documents[:, None, :, None] == documents[:, None, None, :]).tril()
 
 
 class _TinyGpt(ComposerModel):
@@ -72,7 +78,12 @@ class _TinyGpt(ComposerModel):
                 f"The batch has rows of {ids.shape[1]} tokens with ids up to {int(ids.max())}, which do not fit "
                 f"max_seq_len={self.positions.length} and vocab_size={self.tokens.num_embeddings}. Raise them."
             )
-        return self.head(self.blocks(self.positions(self.tokens(ids))))
+        positions = batch.get("position_ids")
+        visible = None if positions is None else _earlier_in_same_document(positions)
+        hidden = self.positions(self.tokens(ids), positions)
+        for block in self.blocks:
+            hidden = block(hidden, visible)
+        return self.head(hidden)
 
     def _targets(self, batch: Any) -> torch.Tensor:
         labels = batch["labels"]

@@ -58,7 +58,7 @@ class LoaderData(DataSpec):
         self.row_counter: Counter | None = traits.count_rows
         self.token_counter: Counter | None = traits.count_loss_tokens
         self._all_token_counter = traits.count_tokens
-        self._padding = traits.padding
+        self._padding, self.is_packed = traits.padding, traits.is_packed
         # SpecCallback sets these: the Loader being iterated (for evaluation, a twin of the user's) and what for.
         self.loader = loader
         self.purpose: Purpose = "train"

@@ -11,7 +11,7 @@ import torch
 from loaderspec._errors import DataError, listing, suggest
 from loaderspec.datasets._labels import LabelNames, number_labels
 from loaderspec.datasets._text import vocabulary_meanings
-from loaderspec.specs._batch import IGNORED, Batch, Group, PadCollate, PaddedFields
+from loaderspec.specs._batch import IGNORED, Batch, Group, PadCollate, PaddedFields, holds_several_documents
 from loaderspec.specs._contract import digest
 
 _ROWS_JUDGED = 64
@@ -26,6 +26,7 @@ class TokenFacts(NamedTuple):
     pad_id: int | None
     pads_left: bool
     meanings: Mapping[str, Any]
+    tokenizer: Any
 
     @classmethod
     def of(cls, tokenizer: Any) -> "TokenFacts":
@@ -34,6 +35,7 @@ class TokenFacts(NamedTuple):
             next((found for found in ids if found is not None), None),
             getattr(tokenizer, "padding_side", "right") == "left",
             vocabulary_meanings(tokenizer.get_vocab()) if hasattr(tokenizer, "get_vocab") else {},
+            tokenizer,
         )
 
 
@@ -88,6 +90,9 @@ def _token_groups(
     if "input_ids" not in lengths or np.ndim(samples[0]["input_ids"][:1]) != 1:
         return []
     pad_id, left = tokens.pad_id, tokens.pads_left
+    if "attention_mask" not in lengths and are_packed(samples):
+        # A mask would make a Hugging Face model take each row for one document.
+        return [Group((("input_ids", pad_id or 0), ("position_ids", 0), ("labels", IGNORED), ("token_type_ids", 0)))]
     if pad_id is None and "attention_mask" not in lengths:
         if must_pad and len(set(lengths["input_ids"])) > 1:
             raise DataError("input_ids differ in length and have no attention_mask. Give the tokenizer, to pad with.")
@@ -110,6 +115,11 @@ def _token_groups(
 
 def _are_ids(cell: Any) -> bool:
     return np.ndim(cell[:1]) == 1 and np.asarray(cell).dtype.kind == "i"
+
+
+def are_packed(samples: Sequence[Mapping[str, Any]]) -> bool:
+    with_positions = (sample for sample in samples if np.ndim(sample.get("position_ids")) == 1)
+    return any(map(holds_several_documents, with_positions))
 
 
 def is_causal(samples: Sequence[Mapping[str, Any]]) -> bool:

@@ -11,6 +11,7 @@ from loaderspec.datasets._hub.fields import (
     Collation,
     LabelCounter,
     TokenFacts,
+    are_packed,
     content_of,
     find_groups,
     is_causal,
@@ -41,6 +42,7 @@ class _Formatted(BuiltIn):
         with borrowed_generators():
             samples = self._first_rows()
         self.padding = PaddedFields(tuple(find_groups(samples, tokens, collation)))
+        self.is_packed, self.tokenizer = are_packed(samples), tokens.tokenizer
         has_labels = collation.collate_fn is None and "labels" in self.padding.pad_values
         self.label_counter = LabelCounter(is_causal(samples)) if has_labels else None
 
@@ -49,6 +51,8 @@ class _Formatted(BuiltIn):
         return Traits(
             count_loss_tokens=self.label_counter,
             padding=self.padding,
+            is_packed=self.is_packed,
+            tokenizer=lambda: self.tokenizer,
             learned={"label_names": self.label_names},
             meanings=lambda: self.meanings,
         )

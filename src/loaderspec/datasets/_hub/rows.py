@@ -19,6 +19,7 @@ from loaderspec.datasets._hub.fields import (
     Collation,
     LabelCounter,
     TokenFacts,
+    are_packed,
     asked_dtype,
     batch_name,
     content_of,
@@ -30,7 +31,7 @@ from loaderspec.datasets._hub.fields import (
 from loaderspec.datasets._labels import LabelNames, number_labels
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text import Sentences, TextDataset
-from loaderspec.specs._batch import Ragged, Sample, check_pad
+from loaderspec.specs._batch import Ragged, Sample, check_pad, count_packed_tokens
 from loaderspec.specs._contract import Traits, borrowed_generators
 from loaderspec.specs._order import Lengths, Rows
 
@@ -58,6 +59,7 @@ class ArrowRows(TextDataset):
         groups = [sentences.group] if sentences else []
         groups += find_groups(samples, tokens, collation) if collation.pad_values or not sentences else []
         super().__init__(groups, bucket, max_tokens)
+        self.is_packed, self.tokenizer = are_packed(samples), tokens.tokenizer
         self.pads = {name: (value, item.left) for item in groups for name, value in item.fields}
         for name in self.columns.keys() & collation.pad_values.keys():
             check_pad(name, collation.pad_values[name], torch.from_numpy(np.empty(0, self.columns[name].dtype)).dtype)
@@ -95,8 +97,13 @@ class ArrowRows(TextDataset):
 
     @property
     def traits(self) -> Traits:
+        traits = super().traits
+        has_no_mask = self.is_packed and "attention_mask" not in self.pads
         return replace(
-            super().traits,
+            traits,
+            is_packed=self.is_packed,
+            tokenizer=lambda: self.tokenizer,
+            count_tokens=count_packed_tokens if has_no_mask else traits.count_tokens,
             count_loss_tokens=self.label_counter,
             learned={"label_names": self.label_names},
             meanings=lambda: self.meanings,
@@ -164,7 +171,7 @@ class ArrowRows(TextDataset):
             values = column.take(stored)
             if isinstance(values, Ragged):
                 fields[name] = self._dense(name, values, sizes, column.dtype)
-                if name == "input_ids" and self.pads and "attention_mask" not in self.columns:
+                if name == "input_ids" and self._adds_mask:
                     ones = Ragged(np.broadcast_to(1, values.values.shape), values.offsets)
                     fields["attention_mask"] = self._dense("attention_mask", ones, sizes, np.int64)
                 continue
@@ -179,6 +186,10 @@ class ArrowRows(TextDataset):
             batch |= {name: parts[at] for name, parts in fields.items()}
             read.append({name: self._field(name, part) for name, part in batch.items()})
         return read
+
+    @cached_property
+    def _adds_mask(self) -> bool:
+        return bool(self.pads) and "attention_mask" not in self.columns and not self.is_packed
 
     def _field(self, name: str, part: np.ndarray | list[str]) -> Any:
         if not isinstance(part, np.ndarray):
@@ -207,7 +218,8 @@ class ArrowRows(TextDataset):
         return [{name: value[0] for name, value in single.items()} for single in singles]
 
     def decode(self, sample: Sample) -> str | None:
-        return self.sentences.encoder.decode(sample["input_ids"]) if self.sentences else None
+        can_decode = hasattr(self.tokenizer, "decode") and "input_ids" in sample
+        return self.tokenizer.decode(sample["input_ids"].tolist()) if can_decode else None
 
     def fingerprint(self) -> dict[str, Any]:
         return {

@@ -13,13 +13,22 @@ from loaderspec._formats import ArrayRows, JoinedArray, MdsRows, Ordering, rows_
 from loaderspec._storage import name_files
 from loaderspec.datasets._data_subset import DataSubset
 from loaderspec.datasets._text.tokenizers import load_tokenizer
-from loaderspec.specs._batch import IGNORED, Batch, Sample, converted, copy_on_write
+from loaderspec.specs._batch import (
+    IGNORED,
+    Batch,
+    Sample,
+    converted,
+    copy_on_write,
+    count_packed_tokens,
+    count_shifted_labels,
+    cut_into_documents,
+)
 from loaderspec.specs._contract import BatchDataset, Deferred, Fetch, Traits
 from loaderspec.specs._order import Blocks, Plan, Rows
 
 _FEATURES = ["input_ids", "attention_mask", "labels"]
 _VSL_FEATURES = [*_FEATURES, "attention_span", "position_ids"]
-_tokenizer = lru_cache(maxsize=1)(load_tokenizer)
+_tokenizer_named = lru_cache(maxsize=1)(load_tokenizer)
 
 
 class Asked(NamedTuple):
@@ -29,6 +38,8 @@ class Asked(NamedTuple):
     num_samples: int | None
     use_vsl: bool
     ordering: Ordering
+    document_mask: bool
+    eos_id: int | None
 
 
 class Tokens(BatchDataset):
@@ -40,6 +51,8 @@ class Tokens(BatchDataset):
         self.facts, self.features, self.length = facts, asked.features, length
         self.kept = DataSubset(asked.data_subset, rows, place)
         self.num_samples = None if asked.num_samples is None else check_count("num_samples", asked.num_samples)
+        # Set if rows are cut into documents.
+        self.eos_id = _end_of_documents(place, facts, asked) if asked.document_mask else None
 
     @property
     def traits(self) -> Traits:
@@ -47,6 +60,8 @@ class Tokens(BatchDataset):
             count_tokens=self.count_tokens,
             count_loss_tokens=self.count_loss_tokens,
             masks_loss=self.features == "cerebras",
+            is_packed=self.eos_id is not None,
+            tokenizer=self._tokenizer,
             meanings=self._meanings,
             model_options=self.model_options,
             decode=self.decode,
@@ -69,12 +84,16 @@ class Tokens(BatchDataset):
         raise NotImplementedError
 
     def read(self, rows: Rows) -> dict[str, torch.Tensor]:
-        return self._batch(self._gather(self.kept.stored(rows.indices)))
+        return self._finished(self._gather(self.kept.stored(rows.indices)))
+
+    def _finished(self, gathered: np.ndarray) -> dict[str, torch.Tensor]:
+        batch = self._batch(gathered)
+        return batch if self.eos_id is None else cut_into_documents(batch, self.eos_id)
 
     def read_many(self, batches: Sequence[Rows]) -> list[Deferred]:
         gathered = self._gather(self.kept.stored(np.concatenate([rows.indices for rows in batches])))
         # Widened, a batch is a dozen times the size: made ahead, it would only push the others out of the cache.
-        return [Deferred(self._batch, gathered[a:b]) for a, b in pairwise(accumulate(map(len, batches), initial=0))]
+        return [Deferred(self._finished, gathered[a:b]) for a, b in pairwise(accumulate(map(len, batches), initial=0))]
 
     @property
     def is_fetched(self) -> bool:
@@ -86,16 +105,22 @@ class Tokens(BatchDataset):
     def count_loss_tokens(self, batch: Batch) -> int:
         if self.features == "cerebras":
             return int(batch["attention_mask"].sum())
-        return int((batch["labels"][:, 1:] != IGNORED).sum())
+        return count_shifted_labels(batch)
 
     def count_tokens(self, batch: Batch) -> int:
+        if self.eos_id is not None:
+            return count_packed_tokens(batch)
         return batch["input_ids"].numel() if self.features == "cerebras" else int(batch["attention_mask"].sum())
+
+    def _tokenizer(self) -> Any:
+        name = self.facts.get("tokenizer")
+        return None if name in (None, "bytes") else _tokenizer_named(name)
 
     def decode(self, sample: Sample) -> str | None:
         name, ids = self.facts.get("tokenizer"), sample["input_ids"].tolist()
         if name == "bytes":
             return bytes(ids).decode(errors="replace")
-        return name and _tokenizer(name).decode(ids)
+        return name and self._tokenizer().decode(ids)
 
     def _meanings(self) -> dict[str, Any]:
         name = self.facts.get("tokenizer")
@@ -115,6 +140,15 @@ class Tokens(BatchDataset):
 
     def model_options(self) -> dict[str, Any]:
         return {"max_seq_len": self.length, "features": self.features, "vocab_size": self.facts.get("vocab_size")}
+
+
+def _end_of_documents(place: str, facts: dict[str, Any], asked: Asked) -> int:
+    if asked.features != "huggingface" or asked.use_vsl:
+        raise DataError("document_mask gives Hugging Face's features, with positions. Leave out features and use_vsl.")
+    eos_id = facts.get("eos_id") if asked.eos_id is None else asked.eos_id
+    if eos_id is None:
+        raise DataError(f"{place} does not say which token ends a document, which document_mask needs. Set eos_id.")
+    return check_count("eos_id", eos_id, least=0)
 
 
 class _ArrayTokens(Tokens):
@@ -167,6 +201,9 @@ class Corpus(_ArrayTokens):
                 f"{length + 1}. Lower max_seq_len or add text."
             )
         super().__init__(data, facts, asked, rows=(len(data) - 1) // length, length=length)
+
+    def count_tokens(self, batch: Batch) -> int:
+        return batch["input_ids"].numel() if self.eos_id is not None else super().count_tokens(batch)
 
     def _batch(self, gathered: np.ndarray) -> dict[str, torch.Tensor]:
         if self.features == "huggingface":

@@ -128,6 +128,10 @@ class Encoder:
     def _tokens(self) -> dict[int, str]:
         return _tokens_by_id(self.vocabulary)
 
+    def tokenizer(self) -> Any:
+        """None for a vocabulary file."""
+        return self.source
+
     def meanings(self) -> dict[str, Any]:
         return vocabulary_meanings(self.vocabulary)
 

@@ -1,6 +1,16 @@
 """Batches as nested containers: counting, slicing, joining and padding them."""
 
 from loaderspec.specs._batch.buffers import converted, copy_on_write, empty
+from loaderspec.specs._batch.documents import (
+    Document,
+    count_packed_tokens,
+    count_shifted_labels,
+    cut_into_documents,
+    document_of,
+    documents_of,
+    holds_several_documents,
+    packed_batch,
+)
 from loaderspec.specs._batch.joining import collate_ragged, join_batches
 from loaderspec.specs._batch.padding import (
     IGNORED,
@@ -49,6 +59,14 @@ from loaderspec.specs._batch.trees import (
 )
 
 __all__ = [
+    "Document",
+    "count_packed_tokens",
+    "count_shifted_labels",
+    "cut_into_documents",
+    "document_of",
+    "documents_of",
+    "holds_several_documents",
+    "packed_batch",
     "ARRAYS",
     "Batch",
     "BatchFunction",

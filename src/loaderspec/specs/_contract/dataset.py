@@ -10,7 +10,17 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from loaderspec.specs._batch import Batch, PaddedFields, Sample, row_of, slice_rows, split_batch
+from loaderspec.specs._batch import (
+    Batch,
+    Document,
+    PaddedFields,
+    Sample,
+    document_of,
+    documents_of,
+    row_of,
+    slice_rows,
+    split_batch,
+)
 from loaderspec.specs._contract.seeding import borrowed_generators
 from loaderspec.specs._contract.spec import DataloaderSpec
 from loaderspec.specs._contract.traits import Traits
@@ -113,6 +123,12 @@ class BatchDataset(BuiltIn, Dataset[Sample]):
         if not padding.groups:
             return (row_of(batch, at) for at in range(count))
         return (row_of(padding.trim_padding(slice_rows(batch, at, at + 1, count)), 0) for at in range(count))
+
+    def documents(self, rows: Rows) -> list[Document]:
+        """The rows' tokens and labels, for packing."""
+        if self.reads_batches and "attention_mask" in self.padding.pad_values:
+            return documents_of(self.read(rows))
+        return list(map(document_of, self.samples(rows)))
 
     def to_collate(self, rows: Rows, collate_fn: Collate | None) -> list[Sample]:
         """What that function is given."""

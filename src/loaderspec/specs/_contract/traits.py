@@ -31,6 +31,8 @@ class Traits:
         count_rows, count_tokens, count_loss_tokens: A batch's rows, its tokens less padding, and what the loss
             averages over.
         masks_loss: `attention_mask` marks the loss, not the padding.
+        is_packed: Rows hold several documents, which `position_ids` tell apart.
+        tokenizer: The Hugging Face tokenizer that made the ids, if that is known.
         learned: Vocabularies, classes and categories, by the name of the option that passes them to another spec.
         meanings: What else fixes the meaning of an id. A tuple is a table by id, which agrees with a longer one.
         model_options: Sizes that a YAML's model takes from the data.
@@ -48,6 +50,8 @@ class Traits:
     count_loss_tokens: Counter | None = None
     padding: PaddedFields = PaddedFields()
     masks_loss: bool = False
+    is_packed: bool = False
+    tokenizer: Callable[[], Any] | None = None
     learned: Mapping[str, Any] = field(default_factory=dict)
     meanings: Callable[[], Mapping[str, Any]] | None = None
     model_options: Callable[[], Mapping[str, Any]] | None = None
@@ -65,6 +69,10 @@ class Traits:
         parts, pads = named_fields(batch), self.padding.pad_values
         if "attention_mask" in parts and not self.masks_loss:
             pads = {"attention_mask": 0}
+        elif self.is_packed and self.count_tokens is not None:
+            return parts["input_ids"].numel() - self.count_tokens(batch), parts["input_ids"].numel()
+        elif masks := [name for name in pads if name.endswith("_attention_mask") and name in parts]:
+            pads = dict.fromkeys(masks, 0)
         padded = [(parts[name], pad) for name, pad in pads.items() if torch.is_tensor(parts.get(name))]
         return sum(int((cells == pad).sum()) for cells, pad in padded), sum(cells.numel() for cells, _ in padded)
 

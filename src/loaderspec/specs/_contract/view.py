@@ -1,6 +1,6 @@
 """Rows of other datasets, renumbered: the base of every operation on specs."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError
-from loaderspec.specs._batch import Batch, Sample, join_batches, offsets_of
+from loaderspec.specs._batch import Batch, Document, Sample, join_batches, offsets_of
 from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BatchDataset, Fetch
 from loaderspec.specs._contract.fingerprint import CHOICE_OF_ROWS, digest, source_fingerprints
@@ -125,10 +125,19 @@ class View(BatchDataset):
         return self.sources[0].dataset.read_many([own for rows in batches for _, _, own in self._by_source(rows)])
 
     def samples(self, rows: Rows) -> Iterable[Sample]:
+        return self._one_by_one(rows, lambda dataset, own: dataset.samples(own))
+
+    def documents(self, rows: Rows) -> list[Document]:
+        if len(self.sources) > 1:
+            return list(self._one_by_one(rows, lambda dataset, own: dataset.documents(own)))
+        ((source, _, own),) = self._by_source(rows)
+        return source.dataset.documents(own)
+
+    def _one_by_one(self, rows: Rows, read: Callable[[BatchDataset, Rows], Iterable[Any]]) -> Iterator[Any]:
         owners, each = np.empty(len(rows), np.int64), []
         for owner, (source, slots, own) in enumerate(self._by_source(rows)):
             owners[slots] = owner
-            each.append(iter(source.dataset.samples(own)))
+            each.append(iter(read(source.dataset, own)))
         return (next(each[owner]) for owner in owners.tolist())
 
     def locate(self, index: int) -> str | None:

@@ -5,6 +5,7 @@ from loaderspec.specs._order.blocks import Blocks
 from loaderspec.specs._order.hashing import below, draw, make_key, uniform
 from loaderspec.specs._order.lengths import Lengths
 from loaderspec.specs._order.mixing import Mixed, concatenated, mixed
+from loaderspec.specs._order.packing import PACKING_VERSION, plan_packs
 from loaderspec.specs._order.permutation import permuted_range, sorted_permutation
 from loaderspec.specs._order.plan import Plan, RowWeights
 from loaderspec.specs._order.quotas import Stage, assign, deal, draws_by_source, shares_of
@@ -12,6 +13,8 @@ from loaderspec.specs._order.rows import Piece, PieceRows, Rows, group_by, part_
 from loaderspec.specs._order.weights import with_weights
 
 __all__ = [
+    "PACKING_VERSION",
+    "plan_packs",
     "Blocks",
     "Lengths",
     "Mixed",

@@ -1,0 +1,57 @@
+"""Holding a Hugging Face model's tokenizer against the one that made its data."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from composer.core import State
+from composer.models import HuggingFaceModel
+
+from loaderspec._errors import DataError
+from loaderspec.specs._contract import Traits
+
+# People give spare tokens, such as BERT's [unused0], names of their own.
+_MOST_RENAMED = 0.05
+
+
+def hugging_face_model(state: State) -> HuggingFaceModel | None:
+    """Beneath DDP and torch.compile."""
+    return next((module for module in state.model.modules() if isinstance(module, HuggingFaceModel)), None)
+
+
+def match_model_to_data(state: State, traits: Traits) -> None:
+    """Refuses data that the model would misread. One of our models then takes on what its checkpoints should carry."""
+    if (model := hugging_face_model(state)) is None:
+        return
+    meanings = traits.meanings() if traits.meanings else {}
+    try:
+        tokenizer = traits.tokenizer() if traits.tokenizer else None
+    except DataError as error:
+        tokenizer = None
+        warnings.warn(f"The data's tokenizer cannot be held against the model's. {error}", stacklevel=1)
+    if hasattr(model.tokenizer, "get_vocab") and (difference := _difference(model.tokenizer, tokenizer, meanings)):
+        raise DataError(
+            f"The {state.dataloader_label} data was made with another tokenizer than the model's, "
+            f"{model.tokenizer.name_or_path or type(model.tokenizer).__name__}: {difference}. Tokenise it with the "
+            "model's. To train on other tokens on purpose, give the model that tokenizer, or pretrained=False."
+        )
+    if hasattr(model, "describe_data"):
+        model.describe_data(tokenizer, meanings.get("label_names") or traits.learned.get("label_names"))
+
+
+def _difference(of_model: Any, of_data: Any, meanings: Mapping[str, Any]) -> str | None:
+    if meanings.get("kind of token") == "bytes":
+        return "its tokens are bytes"
+    ids = of_model.get_vocab()
+    tokens = {index: token for token, index in ids.items()}
+    if "vocabulary" in meanings:
+        theirs = dict(enumerate(meanings["vocabulary"]))
+    else:
+        theirs = {index: token for token, index in (of_data.get_vocab() if of_data else {}).items()}
+    shared = sorted(index for index, token in theirs.items() if token is not None and index in tokens)
+    differing = [index for index in shared if ids.get(theirs[index]) != index]
+    moved = [index for index in differing if theirs[index] in ids]
+    if not moved and len(differing) <= _MOST_RENAMED * len(shared):
+        return None
+    index = (moved or differing)[0]
+    return f"id {index} is {theirs[index]!r} in the data and {tokens[index]!r} to the model"

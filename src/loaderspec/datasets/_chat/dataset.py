@@ -1,0 +1,174 @@
+"""A table's examples, labelled once into the cache and read from there."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaderspec._errors import DataError
+from loaderspec._formats import JSON_SUFFIXES, PARQUET_SUFFIXES, RecordReader, Records, TextOptions
+from loaderspec._storage import File
+from loaderspec.datasets._chat.examples import Columns, Completion, Example, Row
+from loaderspec.datasets._chat.labelling import Labelled, Labeller, Written
+from loaderspec.datasets._chat.messages import without_nulls
+from loaderspec.datasets._store import Store
+from loaderspec.datasets._text import TextDataset, tensors
+from loaderspec.specs._batch import IGNORED, Document, Ragged, Sample, count_shifted_labels, group
+from loaderspec.specs._contract import Traits
+from loaderspec.specs._order import Lengths, Rows
+
+_ROWS_TOKENISED_TOGETHER = 256
+
+Read = Callable[[Row], list[Example]]
+
+
+def store_examples(
+    files: Sequence[File],
+    reading: TextOptions,
+    columns: Columns,
+    read: Read,
+    sides: Sequence[str],
+    labeller: Labeller,
+    options: object,
+) -> Store:
+    """`read` gives a row's example for each of the `sides`, whose names go before `input_ids` and `labels`."""
+
+    def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
+        units = facts["units"] = {}
+        for number, file in enumerate(files):
+            for block in reader.blocks([file], columns.required, [*columns.optional, "system", "tools"]):
+                units[str(number)] = block.unit
+                for start in range(0, len(block.numbers), _ROWS_TOKENISED_TOGETHER):
+                    rows = range(len(block.numbers))[start : start + _ROWS_TOKENISED_TOGETHER]
+                    if kept := dict(_labelled(block, rows, read, labeller, reader.notes)):
+                        places = Ragged.of([(number, block.numbers[row]) for row in kept], np.int64)
+                        yield {**_by_column(list(kept.values()), sides), "place": places}
+
+    return Store(files, ["chat", labeller.key, columns, sides, options], fill, reading)
+
+
+def _labelled(
+    block: Records, rows: range, read: Read, labeller: Labeller, notes: Counter[str]
+) -> Iterator[tuple[int, list[Labelled]]]:
+    """The rows that have a target."""
+    written: list[list[Written]] = []
+    for row in rows:
+        with _naming(block, row):
+            cells = _row_of(block, row)
+            examples = read(cells)
+            written.append(list(map(labeller.write, examples)))
+        notes.update(_remarks(cells, examples, labeller))
+    encodings = iter(labeller.tokenise([side for sides in written for side in sides]))
+    for row, sides in zip(rows, written):
+        with _naming(block, row):
+            labelled = [labeller.label(side, next(encodings)) for side in sides]
+        is_truncated = any(side.is_truncated for side in labelled)
+        notes[f"rows were truncated to {labeller.limit} tokens"] += is_truncated
+        # Answers that differ only past the cut leave nothing to prefer.
+        are_alike = is_truncated and len(labelled) > 1 and np.array_equal(labelled[0].ids, labelled[1].ids)
+        if labeller.train_on is None or (all(side.has_target for side in labelled) and not are_alike):
+            yield row, labelled
+        else:
+            notes["rows had no target" + " within that length" * is_truncated + " and were skipped"] += 1
+
+
+def _row_of(block: Records, row: int) -> Row:
+    cells, is_parquet = [column[row] for column in block.columns], block.file.suffix in PARQUET_SUFFIXES
+    *cells, system, tools = without_nulls(cells) if is_parquet else cells
+    return Row(cells, system, tools, is_delimited=not is_parquet and block.file.suffix not in JSON_SUFFIXES)
+
+
+def _remarks(row: Row, examples: list[Example], labeller: Labeller) -> Iterator[str]:
+    if any(map(labeller.spells_special_token, examples)):
+        yield "rows spell a special token, which is read as that token"
+    if isinstance(examples[0], Completion):
+        if row.system or row.tools:
+            yield "rows have a system or tools cell, which is left out without as_chat=True"
+    elif examples[0].tools and not labeller.template.shows_tools:
+        yield "rows list tools, which the chat template leaves out"
+
+
+@contextmanager
+def _naming(block: Records, row: int) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{block.place(row)}: {error}.") from error.__cause__
+
+
+def _by_column(rows: list[list[Labelled]], sides: Sequence[str]) -> dict[str, Ragged]:
+    columns = {}
+    for side, examples in zip(sides, zip(*rows)):
+        lengths = np.array([len(example.ids) for example in examples])
+        columns[f"{side}input_ids"] = Ragged.from_lengths(np.concatenate([item.ids for item in examples]), lengths)
+        columns[f"{side}labels"] = Ragged.from_lengths(np.concatenate([item.labels for item in examples]), lengths)
+    return columns
+
+
+class Examples(TextDataset):
+    """Each side is padded on the right, to its own longest row."""
+
+    def __init__(
+        self, store: Store, sides: Sequence[str], labeller: Labeller, bucket: bool, max_tokens: int | None
+    ) -> None:
+        self.store, self.sides, self.encoder = store, sides, labeller.encoder
+        self.key, self.limit, self.has_labels = labeller.key, labeller.limit, labeller.train_on is not None
+        # Padding is masked and carries no loss, so any id will do.
+        ids = labeller.tokenizer.pad_token_id, labeller.tokenizer.eos_token_id, 0
+        pads = {"attention_mask": 0, "input_ids": next(index for index in ids if index is not None)}
+        pads |= {"labels": IGNORED} if self.has_labels else {}
+        super().__init__(
+            [group(False, **{side + name: pad for name, pad in pads.items()}) for side in sides], bucket, max_tokens
+        )
+
+    def __len__(self) -> int:
+        return len(self.store)
+
+    @property
+    def traits(self) -> Traits:
+        return replace(
+            super().traits,
+            # A preference's loss averages over pairs.
+            count_loss_tokens=count_shifted_labels if "labels" in self.padding.pad_values else None,
+            tokenizer=self.encoder.tokenizer,
+            meanings=self.encoder.meanings,
+            model_options=lambda: {"vocab_size": self.encoder.size, "max_seq_len": self.limit},
+            decode=self.decode,
+        )
+
+    def row_lengths(self) -> Lengths:
+        return Lengths(np.sum([self.store[f"{side}input_ids"].lengths for side in self.sides], axis=0))
+
+    def read(self, rows: Rows) -> dict[str, torch.Tensor]:
+        batch, pads = {}, self.padding.pad_values
+        for side in self.sides:
+            ids = self.store[f"{side}input_ids"]
+            padded = batch[f"{side}input_ids"] = ids.take_padded(rows.indices, pads[f"{side}input_ids"])
+            is_real = np.arange(padded.shape[1]) < ids.bounds(rows.indices)[1][:, None]
+            batch[f"{side}attention_mask"] = is_real.astype(np.int64)
+            if self.has_labels:
+                batch[f"{side}labels"] = self.store[f"{side}labels"].take_padded(rows.indices, IGNORED)
+        return tensors(batch)
+
+    def documents(self, rows: Rows) -> list[Document]:
+        if "labels" not in self.padding.pad_values:
+            return super().documents(rows)
+        ids, labels = self.store["input_ids"], self.store["labels"]
+        starts, lengths = ids.bounds(rows.indices)
+        parts = map(slice, starts.tolist(), (starts + lengths).tolist())
+        return [Document(ids.values[part], labels.values[part]) for part in parts]
+
+    def decode(self, sample: Sample) -> str:
+        fields = [value for name, value in sample.items() if name.endswith("input_ids")]
+        return " ≻ ".join(map(self.encoder.decode, fields))
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {"content": self.store.content, "tokenizing": self.key}
+
+    def locate(self, index: int) -> str:
+        file, number = self.store["place"][index].tolist()
+        return f"{self.store.files[file]}, {self.store.facts['units'][str(file)]} {number}"

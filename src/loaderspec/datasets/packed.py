@@ -1,0 +1,209 @@
+"""Whole examples, several to a row, so that next to nothing of a batch is padding."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaderspec._errors import DataError, check_count, listing
+from loaderspec.datasets._operations import source_of, spec_over
+from loaderspec.datasets._store import Store
+from loaderspec.specs import DataloaderSpec, split_batch
+from loaderspec.specs._batch import (
+    IGNORED,
+    PaddedFields,
+    count_packed_tokens,
+    count_shifted_labels,
+    document_of,
+    documents_of,
+    packed_batch,
+    ragged_places,
+)
+from loaderspec.specs._contract import (
+    BatchDataset,
+    Fetch,
+    Reader,
+    Traits,
+    View,
+    borrowed_generators,
+    compared_on_resume,
+    digest,
+    name_row,
+    plan_of,
+)
+from loaderspec.specs._order import (
+    PACKING_VERSION,
+    Mixed,
+    Plan,
+    Rows,
+    RowWeights,
+    draw,
+    part_of,
+    plan_packs,
+    with_weights,
+)
+
+__all__ = ["spec"]
+
+_MOST_WEIGHTS = 256
+_WIDEST = 1 << 24
+_KEPT_FIELDS = {"input_ids", "labels", "attention_mask", "position_ids"}
+
+
+@compared_on_resume()
+def spec(
+    spec: DataloaderSpec, *, max_seq_len: int, shuffle: bool | None = None, drop_last: bool | None = None
+) -> DataloaderSpec:
+    """Batches of `input_ids`, `labels` and `position_ids`, whose rows each hold as many whole examples as fit.
+
+    Positions restart at each example, whose first label is -100. Which examples share a row is planned once, from
+    their lengths, so a batch size counts packed rows.
+
+    Args:
+        spec: Examples with `input_ids` and known lengths: from `chat`, `huggingface`, or `bucketed` around your own.
+        max_seq_len: The length of every row. A longer example is refused.
+    """
+    source, width = source_of(spec), check_count("max_seq_len", max_seq_len)
+    if width > _WIDEST:
+        raise DataError(f"max_seq_len is {width}, and rows of over {_WIDEST} tokens are not packed. Lower it.")
+    if source.dataset.traits.is_packed:
+        raise DataError("The source's rows are already packed. Pack only once, around all the other operations.")
+    view = _Packed(source, width)
+    with borrowed_generators():
+        _check_first_example(source)
+    return spec_over(view, [spec], shuffle, drop_last)._replace(split_fn=split_batch)
+
+
+def _check_first_example(source: Reader) -> None:
+    row = Rows.keyed_by_index(np.zeros(1, np.int64))
+    sample = next(iter(source.dataset.samples(row)))
+    ids, labels = document_of(sample)
+    if ((labels != ids) & (labels != IGNORED)).any():
+        raise DataError(
+            "Packing is for causal models, whose labels are the input_ids themselves or -100, and the first example "
+            "has others. If they are already shifted, leave that to the model."
+        )
+    if isinstance(sample, Mapping) and (dropped := sorted(sample.keys() - _KEPT_FIELDS)):
+        warnings.warn(f"Packed rows leave out {listing(dropped)}. To mask the loss, set labels to -100.", stacklevel=4)
+    if not source.batched and not np.array_equal(_collated_labels(source, row, labels)[1:-1], labels[1:-1]):
+        raise DataError("The source's collate_fn sets the labels, but packing replaces it. Set them in mapped.spec.")
+
+
+def _collated_labels(source: Reader, row: Rows, default: np.ndarray) -> np.ndarray:
+    with suppress(Exception):
+        return documents_of(source.read(row))[0].labels[: len(default)]
+    return default
+
+
+def _lengths_within(width: int, source: BatchDataset, plan: Plan) -> np.ndarray:
+    if plan.lengths is None:
+        raise DataError(
+            "Packing needs each example's length, which this source does not give. Give your dataset a `lengths` "
+            "attribute, or wrap it in bucketed.spec(..., lengths=...). For a corpus, use tokens.spec's document_mask."
+        )
+    lengths = plan.lengths().lengths
+    if len(too_long := np.flatnonzero(lengths > width)):
+        raise DataError(
+            f"{name_row(source, int(too_long[0]))} has {lengths[too_long[0]]} tokens, and packing cuts nothing. Raise "
+            f"max_seq_len from {width} to {lengths.max()}, or truncate or filter the {len(too_long)} longer examples."
+        )
+    return lengths
+
+
+def _has_stages(plan: Plan) -> bool:
+    mix = plan.draws
+    return isinstance(mix, Mixed) and (len(mix.schedule) > 1 or any(map(_has_stages, mix.parts)))
+
+
+def _groups(plan: Plan) -> np.ndarray:
+    """Examples may share a row if they are drawn equally often, and are fetched together."""
+    groups = np.zeros(plan.size, np.int64)
+    if plan.draws is not None:
+        if _has_stages(plan):
+            raise DataError("A mixture's stages count examples, not packed rows. Pack each source, and mix those.")
+        chances, groups = np.unique(plan.chances().astype(np.float32), return_inverse=True)
+        if len(chances) > _MOST_WEIGHTS:
+            raise DataError(
+                f"Only examples of one weight can share a row, and there are {len(chances)} weights. Round them to at "
+                f"most {_MOST_WEIGHTS}."
+            )
+    if plan.blocks is not None:
+        groups += _MOST_WEIGHTS * part_of(plan.blocks.bounds, np.arange(plan.size))
+    return groups
+
+
+class _Packed(View):
+    def __init__(self, source: Reader, width: int) -> None:
+        super().__init__([source])
+        self.width, self.pad_id = width, self.padding.pad_values.get("input_ids", 0)
+        self.padding, self.collate_fn, self.most_threads = PaddedFields(), None, 1
+        self.reads_batches, self.rows_read_together = True, None
+        plan = plan_of(source.dataset)
+        self.lengths, groups = _lengths_within(width, source.dataset, plan), _groups(plan)
+        self.key = digest([PACKING_VERSION, width, self.lengths.astype(np.int64), groups])
+        self.store = Store([], ["packed", self.key], lambda *_: [{"examples": plan_packs(self.lengths, width, groups)}])
+
+    def __len__(self) -> int:
+        return len(self.store)
+
+    @property
+    def traits(self) -> Traits:
+        traits = super().traits
+        sizes = traits.model_options or dict
+        return Traits(
+            is_packed=True,
+            count_tokens=count_packed_tokens,
+            count_loss_tokens=count_shifted_labels,
+            tokenizer=traits.tokenizer,
+            learned=traits.learned,
+            meanings=traits.meanings,
+            model_options=lambda: {**sizes(), "max_seq_len": self.width},
+            decode=traits.decode,
+            plan=self.plan,
+        )
+
+    def plan(self) -> Plan:
+        """A row is drawn as often as each of its examples would be."""
+        examples, rows = super().plan(), self.store["examples"]
+        firsts = rows.values[rows.offsets[:-1]]
+        plan = Plan(len(self), blocks=examples.blocks and examples.blocks.among(firsts))
+        if examples.sees_each_once:
+            return plan
+        chances = examples.chances()[firsts]
+        plan = plan if examples.draws is None else with_weights(plan, RowWeights(chances))
+        return replace(plan, epoch_rows=max(1, round(chances.sum() * examples.epoch_size)))
+
+    def read(self, rows: Rows) -> dict[str, torch.Tensor]:
+        source, examples = self.sources[0].dataset, self.store["examples"].take(rows.indices)
+        counts = examples.lengths
+        keys = draw(np.repeat(rows.keys, counts), ragged_places(np.zeros_like(counts), counts)[0])
+        documents = source.documents(Rows(examples.values, keys))
+        for index, planned, document in zip(
+            examples.values.tolist(), self.lengths[examples.values].tolist(), documents
+        ):
+            if len(document.ids) > planned:
+                raise DataError(
+                    f"{name_row(source, index)} of the source has {len(document.ids)} tokens, but its length was given "
+                    f"as {planned}. Give the lengths that the examples have when they are packed"
+                )
+        return packed_batch(documents, counts, self.width, self.pad_id)
+
+    def read_many(self, batches: Sequence[Rows]) -> list[dict[str, torch.Tensor]]:
+        return list(map(self.read, batches))
+
+    samples = BatchDataset.samples
+
+    def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
+        return super().fetches(self.store["examples"].take(indices).values)
+
+    def locate(self, index: int) -> str:
+        source = self.sources[0].dataset
+        places = (source.locate(example) or f"example {example}" for example in self.store["examples"][index].tolist())
+        return "; ".join(dict.fromkeys(places))
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {**super().fingerprint(), "packing": self.key}
