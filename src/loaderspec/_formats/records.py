@@ -14,6 +14,7 @@ from loaderspec._formats.delimited import (
     TextOptions,
     column_index,
     find_layout,
+    match_column,
     read_blocks,
 )
 from loaderspec._formats.parquet import PARQUET_SUFFIXES, decoding, open_parquet
