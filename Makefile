@@ -40,6 +40,6 @@ $(BIN)/uv:
 # The tests use Streaming's writer, whose pins conflict with ours.
 .venv/.all: pyproject.toml constraints.txt | $(BIN)/uv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps mosaicml-streaming
-	$(call install,.[text$(comma)hdf5$(comma)remote$(comma)plots$(comma)tensorflow$(comma)dev])
+	$(call install,.[text$(comma)peft$(comma)hdf5$(comma)remote$(comma)plots$(comma)tensorflow$(comma)dev])
 
 comma := ,

@@ -24,6 +24,7 @@ from loaderspec.callbacks._plugin import (
     follow_length,
     hand_back,
     is_past_the_cut,
+    keep_integrations,
     match_model_to_data,
     mend_optimizer_load,
     pass_skipped_steps,
@@ -103,11 +104,13 @@ class SpecCallback(Callback):
     def before_load(self, state: State, logger: Logger) -> None:
         self._is_sharded = state.fsdp_sharded_state_dict_enabled
         mend_optimizer_load(state)
+        keep_integrations(state, False)
         # Without a dataloader there is nothing to load it into, yet a sharded load would insist on it.
         _keep_dataset_state(state, state.train_dataloader is not None)
 
     def after_load(self, state: State, logger: Logger) -> None:
         self._template = None
+        keep_integrations(state, True)
         _keep_dataset_state(state, True)
         if (sam := sam_optimizer(state)) is not None:
             self._sam, sam.global_step = sam, self._sam_steps or 0

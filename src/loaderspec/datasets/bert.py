@@ -181,6 +181,7 @@ class _Bert(TextDataset):
         return replace(
             super().traits,
             count_loss_tokens=self.count_loss_tokens,
+            tokenizer=self.encoder.tokenizer if self.encoder else None,
             meanings=lambda: {"features": self.features, **(self.encoder.meanings() if self.encoder else {})},
             model_options=lambda: {"vocab_size": self.encoder and self.encoder.size, "features": self.features},
             decode=self.decode,

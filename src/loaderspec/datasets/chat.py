@@ -65,9 +65,9 @@ def spec(
     reading.warn_unless_delimited(files)
     labeller = Labeller(tokenizer, max_seq_len, None if prompts_only else train_on, chat_template, template_options)
     if prompt_col is None:
-        columns, read = Columns([_messages_column(files[0], messages_col, reading)]), partial(read_conversation)
+        columns, read = Columns([_messages_column(files[0], messages_col, reading)], []), partial(read_conversation)
     else:
-        columns = Columns([prompt_col] if prompts_only or response_col is None else [prompt_col, response_col])
+        columns = Columns([prompt_col] if prompts_only or response_col is None else [prompt_col, response_col], [])
         read = partial(read_response, as_chat=as_chat)
     store = store_examples(files, reading, columns, read, [""], labeller, [prompt_col is None, as_chat])
     examples = Examples(store, [""], labeller, bucket, max_tokens).as_spec(shuffle=shuffle, drop_last=drop_last)

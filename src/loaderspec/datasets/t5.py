@@ -178,6 +178,7 @@ class _T5(TextDataset):
         return replace(
             super().traits,
             count_loss_tokens=self.count_loss_tokens,
+            tokenizer=self.encoder.tokenizer,
             meanings=lambda: {"features": self.features, **self.encoder.meanings(), "extra_ids": first_sentinel},
             model_options=lambda: {"vocab_size": max(self.encoder.size, first_sentinel + 1), "features": self.features},
             decode=self.decode,

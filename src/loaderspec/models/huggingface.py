@@ -1,15 +1,17 @@
-"""Hugging Face models by name."""
+"""Hugging Face models by name. They share the options that `hf_causal_lm` describes."""
 
 from typing import Any
 
-from composer.metrics import LanguageCrossEntropy
-from composer.models import ComposerModel, HuggingFaceModel
+from composer.models import ComposerModel
 from torchmetrics import MeanSquaredError
 from torchmetrics.classification import MulticlassAccuracy
 
-from loaderspec._errors import DataError, import_extra, suggest
+from loaderspec._errors import DataError
+from loaderspec.models._loading import Dtype, Source
+from loaderspec.models._preferring import Dpo
+from loaderspec.models._wrapping import Wrapped, language_metrics
 
-__all__ = ["hf_causal_lm", "hf_classifier", "hf_masked_lm", "hf_t5"]
+__all__ = ["hf_causal_lm", "hf_classifier", "hf_dpo", "hf_masked_lm", "hf_t5"]
 
 
 def hf_causal_lm(
@@ -17,12 +19,58 @@ def hf_causal_lm(
     *,
     pretrained: bool = True,
     config_overrides: dict[str, Any] | None = None,
+    dtype: Dtype = "float32",
+    tokenizer: Any = None,
+    peft_config: dict[str, Any] | None = None,
+    use_train_metrics: bool = True,
+    allow_embedding_resizing: bool = False,
     vocab_size: int | None = None,
     features: str = "huggingface",
 ) -> ComposerModel:
-    """`pretrained=False` takes only the architecture. `vocab_size` and `features` are the data's, and are checked."""
-    model = _load("CausalLM", pretrained_model_name_or_path, pretrained, config_overrides, vocab_size, features)
-    return _language_model(model, shift_labels=True)
+    """A model of the next token, which keeps the documents of a packed row apart.
+
+    Args:
+        pretrained: False takes only the architecture.
+        dtype: Of the weights that the optimizer updates. For mixed precision, set the Trainer's `precision`.
+        tokenizer: The one that the data must agree with. Defaults to that of the pretrained weights.
+        peft_config: The options of a `peft.LoraConfig`. Only its adapters are then trained.
+        use_train_metrics: Log perplexity and token accuracy for training steps, too.
+        allow_embedding_resizing: Give the model rows for tokens that you added to its tokenizer.
+        vocab_size, features: The data's, which are checked. A YAML fills them in.
+    """
+    source = Source(
+        "CausalLM",
+        pretrained_model_name_or_path,
+        pretrained,
+        config_overrides,
+        vocab_size,
+        features,
+        allow_embedding_resizing,
+    )
+    return Wrapped(
+        source.load_model(dtype, peft_config),
+        source.load_tokenizer(tokenizer),
+        shift_labels=True,
+        **language_metrics(use_train_metrics),
+    )
+
+
+def hf_dpo(
+    pretrained_model_name_or_path: str,
+    *,
+    beta: float = 0.1,
+    pretrained: bool = True,
+    config_overrides: dict[str, Any] | None = None,
+    dtype: Dtype = "float32",
+    tokenizer: Any = None,
+    peft_config: dict[str, Any] | None = None,
+    vocab_size: int | None = None,
+) -> ComposerModel:
+    """A causal model that learns from `preference` data. A smaller `beta` lets it stray further from its start."""
+    if not beta > 0:
+        raise DataError(f"beta is {beta}. Give a positive number, such as 0.1.")
+    source = Source("CausalLM", pretrained_model_name_or_path, pretrained, config_overrides, vocab_size)
+    return Dpo(source.load_model(dtype, peft_config), source.load_tokenizer(tokenizer), beta)
 
 
 def hf_masked_lm(
@@ -31,13 +79,18 @@ def hf_masked_lm(
     pretrained: bool = True,
     config_overrides: dict[str, Any] | None = None,
     next_sentence: bool = False,
+    dtype: Dtype = "float32",
+    tokenizer: Any = None,
+    peft_config: dict[str, Any] | None = None,
+    use_train_metrics: bool = True,
     vocab_size: int | None = None,
     features: str = "huggingface",
 ) -> ComposerModel:
     """With `next_sentence`, BERT's second head is trained too, and there is no metric."""
     kind = "PreTraining" if next_sentence else "MaskedLM"
-    model = _load(kind, pretrained_model_name_or_path, pretrained, config_overrides, vocab_size, features)
-    return HuggingFaceModel(model) if next_sentence else _language_model(model, shift_labels=False)
+    source = Source(kind, pretrained_model_name_or_path, pretrained, config_overrides, vocab_size, features)
+    metrics = {} if next_sentence else language_metrics(use_train_metrics)
+    return Wrapped(source.load_model(dtype, peft_config), source.load_tokenizer(tokenizer), **metrics)
 
 
 def hf_t5(
@@ -45,11 +98,17 @@ def hf_t5(
     *,
     pretrained: bool = True,
     config_overrides: dict[str, Any] | None = None,
+    dtype: Dtype = "float32",
+    tokenizer: Any = None,
+    peft_config: dict[str, Any] | None = None,
+    use_train_metrics: bool = True,
     vocab_size: int | None = None,
     features: str = "huggingface",
 ) -> ComposerModel:
-    model = _load("Seq2SeqLM", pretrained_model_name_or_path, pretrained, config_overrides, vocab_size, features)
-    return _language_model(model, shift_labels=False)
+    source = Source("Seq2SeqLM", pretrained_model_name_or_path, pretrained, config_overrides, vocab_size, features)
+    return Wrapped(
+        source.load_model(dtype, peft_config), source.load_tokenizer(tokenizer), **language_metrics(use_train_metrics)
+    )
 
 
 def hf_classifier(
@@ -58,46 +117,13 @@ def hf_classifier(
     num_classes: int,
     pretrained: bool = True,
     config_overrides: dict[str, Any] | None = None,
+    dtype: Dtype = "float32",
+    tokenizer: Any = None,
+    peft_config: dict[str, Any] | None = None,
     vocab_size: int | None = None,
 ) -> ComposerModel:
     """One class means regression."""
     overrides = {"num_labels": num_classes, **(config_overrides or {})}
-    model = _load("SequenceClassification", pretrained_model_name_or_path, pretrained, overrides, vocab_size)
+    source = Source("SequenceClassification", pretrained_model_name_or_path, pretrained, overrides, vocab_size)
     metric = MulticlassAccuracy(num_classes, average="micro") if num_classes > 1 else MeanSquaredError()
-    return HuggingFaceModel(model, use_logits=True, eval_metrics=[metric], shift_labels=False)
-
-
-def _language_model(model: Any, shift_labels: bool) -> ComposerModel:
-    return HuggingFaceModel(model, use_logits=True, eval_metrics=[LanguageCrossEntropy()], shift_labels=shift_labels)
-
-
-def _load(
-    kind: str,
-    name: str,
-    pretrained: bool,
-    overrides: dict[str, Any] | None,
-    vocab_size: int | None,
-    features: str = "huggingface",
-) -> Any:
-    if features != "huggingface":
-        raise DataError(f"A Hugging Face model would misread {features} features. Set the dataset's to huggingface.")
-    transformers = import_extra("transformers", "text")
-    try:
-        is_type = not pretrained and name in transformers.CONFIG_MAPPING
-        load = transformers.AutoConfig.for_model if is_type else transformers.AutoConfig.from_pretrained
-        config = load(name)
-        for key, value in (overrides or {}).items():
-            if not hasattr(config, key):
-                raise DataError(f"config_overrides: {name} has no setting {key!r}. {suggest(key, config.to_dict())}")
-            setattr(config, key, value)
-        if (vocab_size or 0) > config.vocab_size:
-            if pretrained or "vocab_size" in (overrides or {}):
-                raise DataError(
-                    f"The data has {vocab_size} ids, but {name} has {config.vocab_size}. Use its tokenizer."
-                )
-            config.vocab_size = vocab_size
-        auto = getattr(transformers, f"AutoModelFor{kind}")
-        model = auto.from_pretrained(name, config=config) if pretrained else auto.from_config(config)
-    except OSError as error:
-        raise DataError(f"Cannot load the model {name!r}: {str(error).splitlines()[0]} Check the name.") from error
-    return model.train()
+    return Wrapped(source.load_model(dtype, peft_config), source.load_tokenizer(tokenizer), eval_metrics=[metric])

@@ -3,6 +3,7 @@
 from loaderspec.callbacks._plugin.agreement import check_ranks_agree
 from loaderspec.callbacks._plugin.edits import edit_mark
 from loaderspec.callbacks._plugin.filler import MetricGuard, finite_loss, without_rows
+from loaderspec.callbacks._plugin.integrations import keep_integrations
 from loaderspec.callbacks._plugin.interrupts import InterruptHold
 from loaderspec.callbacks._plugin.leaks import check_documents_stay_apart
 from loaderspec.callbacks._plugin.optimizer_state import (
@@ -23,9 +24,11 @@ from loaderspec.callbacks._plugin.reduction import LoaderData
 from loaderspec.callbacks._plugin.scoring import Scoring
 from loaderspec.callbacks._plugin.skipping import SchedulerWatch, check_step_numbers, pass_skipped_steps
 from loaderspec.callbacks._plugin.storing import Template, boxed, unboxed
-from loaderspec.callbacks._plugin.tokenizers import hugging_face_model, match_model_to_data
+from loaderspec.callbacks._plugin.tokenizers import hugging_face_model, match_model_to_data, unwrapped_model
 
 __all__ = [
+    "unwrapped_model",
+    "keep_integrations",
     "hugging_face_model",
     "match_model_to_data",
     "check_documents_stay_apart",

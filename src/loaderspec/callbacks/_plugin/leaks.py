@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from composer.core import Precision, State, get_precision_context
-from torch.nn.parallel import DistributedDataParallel
 
 from loaderspec._errors import DataError
+from loaderspec.callbacks._plugin.tokenizers import unwrapped_model
 from loaderspec.specs._batch import IGNORED, copied, leaves, slice_rows
 from loaderspec.specs._contract import restore_generators, save_generators
 
@@ -31,9 +31,8 @@ def check_documents_stay_apart(state: State) -> None:
     if batch["input_ids"].ndim != 2 or batch["input_ids"].shape[1] < 4:
         return
     row, first, second, is_telling = _two_documents(batch)
-    model = state.model.module if isinstance(state.model, DistributedDataParallel) else state.model
     # A compiled model would be compiled again for these shapes.
-    model = getattr(model, "_orig_mod", model)
+    model = unwrapped_model(state)
     with _without_a_trace(model, state):
         # A document's last token stays, since a model that shifts its inputs may well pass it on.
         plain, after_other, own = (

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from composer.core import State
-from composer.models import HuggingFaceModel
+from composer.models import ComposerModel, HuggingFaceModel
 
 from loaderspec._errors import DataError
 from loaderspec.specs._contract import Traits
@@ -14,9 +14,13 @@ from loaderspec.specs._contract import Traits
 _MOST_RENAMED = 0.05
 
 
-def hugging_face_model(state: State) -> HuggingFaceModel | None:
+def unwrapped_model(state: State) -> Any:
     """Beneath DDP and torch.compile."""
-    return next((module for module in state.model.modules() if isinstance(module, HuggingFaceModel)), None)
+    return next((module for module in state.model.modules() if isinstance(module, ComposerModel)), state.model)
+
+
+def hugging_face_model(state: State) -> HuggingFaceModel | None:
+    return model if isinstance(model := unwrapped_model(state), HuggingFaceModel) else None
 
 
 def match_model_to_data(state: State, traits: Traits) -> None:

@@ -31,7 +31,7 @@ class Columns(NamedTuple):
     """Those that a row must have, and those that it may. Any row may also have `system` and `tools`."""
 
     required: list[str | int]
-    optional: list[str] = []
+    optional: list[str]
 
 
 class Row(NamedTuple):

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -14,7 +13,7 @@ import numpy as np
 from loaderspec._errors import DataError, check_choice, check_count
 from loaderspec.datasets._chat.examples import Completion, Conversation, Example
 from loaderspec.datasets._chat.templates import Span, Template, read_template
-from loaderspec.datasets._text import Encoder
+from loaderspec.datasets._text import Encoder, special_spellings
 from loaderspec.specs._batch import IGNORED
 from loaderspec.specs._contract import digest
 
@@ -64,7 +63,7 @@ class Labeller:
             self.encoder.source.chat_template = read_template(chat_template)
         self.tokenizer: Any = self.encoder.source
         self.template = Template(self.tokenizer, self._options)
-        self._backend = self.encoder.backend()
+        self._backend, self._special_tokens = self.encoder.backend(), special_spellings(self.tokenizer)
 
     @property
     def key(self) -> str:
@@ -114,11 +113,6 @@ class Labeller:
     def spells_special_token(self, example: Example) -> bool:
         texts = example if isinstance(example, Completion) else [item.get("content") for item in example.messages]
         return any(self._special_tokens.search(text) for text in texts if isinstance(text, str))
-
-    @cached_property
-    def _special_tokens(self) -> re.Pattern[str]:
-        tokens = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
     def _completed(self, prompt: list[int], response: list[int]) -> tuple[list[int], list[Span]]:
         prompt = prompt if prompt[: len(self._start)] == self._start else self._start + prompt

@@ -1,30 +1,23 @@
 """Writing text as a token corpus in HDF5."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+import warnings
+from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
-from tqdm import tqdm
 
-from loaderspec._errors import DataError, suggest
-from loaderspec._formats import JSON_SUFFIXES, PARQUET_SUFFIXES
-from loaderspec._storage import File, Folder, cached, parse_json, read_lines, read_pieces, with_compression
-from loaderspec.datasets._text.tokenizers import load_tokenizer
+from loaderspec._errors import DataError
+from loaderspec._storage import File, Folder, cached, in_parallel
+from loaderspec.datasets._text.documents import Text
+from loaderspec.datasets._text.tokenizers import Encoder, load_tokenizer, special_spellings
 from loaderspec.datasets._text.unknown import sample_of, warn_of_unknown_tokens
+from loaderspec.specs._runtime import usable_cores
 
 CORPUS_VERSION = 1
-TEXT_SUFFIXES = with_compression(".txt", ".md", *JSON_SUFFIXES)
 _BATCH_CHARACTERS = 1 << 20
 _COPIED_TOKENS = 1 << 22
-
-
-class Text(NamedTuple):
-    """A document, or a stretch of a long one."""
-
-    text: str
-    ends_document: bool = True
 
 
 class CorpusSize(NamedTuple):
@@ -33,72 +26,63 @@ class CorpusSize(NamedTuple):
     vocab_size: int
 
 
+class Marking(NamedTuple):
+    """How special tokens come into a corpus. With `bos` None there is no start token, and perhaps a warning."""
+
+    eos_id: int | None = None
+    bos: bool | None = None
+    parses_specials: bool = False
+
+
 class _Bytes:
-    # NUL does not occur in text, so it can end documents while the ids still fit in one byte.
-    name, vocab_size, eos_id, unknown_id = "bytes", 256, 0, None
+    name, vocab_size, unknown_id, bos_id = "bytes", 256, None, None
+
+    def __init__(self, marking: Marking) -> None:
+        # NUL does not occur in text, so it can end documents while the ids still fit in one byte.
+        self.eos_id = marking.eos_id or 0
+        if not 0 <= self.eos_id < 256:
+            raise DataError(f"--eos-id {self.eos_id} is not a byte. Give one from 0 to 255.")
+        if marking.bos or marking.parses_specials:
+            raise DataError("Bytes have no special tokens. Give a --tokenizer, or drop --bos and --parse-specials.")
 
     def encode(self, texts: list[str]) -> list[Any]:
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
 
 class _Pretrained:
-    def __init__(self, name: str, eos_id: int | None) -> None:
+    def __init__(self, name: str, marking: Marking) -> None:
         self.name, self.tokenizer = name, load_tokenizer(name)
-        self.vocab_size = len(self.tokenizer)
-        ends = [eos_id, self.tokenizer.eos_token_id, self.tokenizer.sep_token_id]
+        self.vocab_size, self._parses_specials = len(self.tokenizer), marking.parses_specials
+        ends = [marking.eos_id, self.tokenizer.eos_token_id, self.tokenizer.sep_token_id]
         self.eos_id = next((end for end in ends if end is not None), -1)
         if not 0 <= self.eos_id < self.vocab_size:
             raise DataError(f"Documents need an end token of {name}. Give --eos-id, below {self.vocab_size}.")
         # GPT-2 gives both roles to one token.
         self.unknown_id = None if self.tokenizer.unk_token_id == self.eos_id else self.tokenizer.unk_token_id
+        self.bos_id = self._start_token(marking.bos)
+        self.spellings = special_spellings(self.tokenizer)
+        self._backend = None
+        if self.tokenizer.is_fast:
+            encoder = Encoder(self.tokenizer)
+            self._backend = encoder.backend() if marking.parses_specials else encoder.backend_without_specials()
+
+    def _start_token(self, is_wanted: bool | None) -> int | None:
+        start = self.tokenizer.bos_token_id
+        if is_wanted and start is None:
+            raise DataError(f"{self.name} has no start token. Leave out --bos.")
+        if is_wanted is None and self.tokenizer("a")["input_ids"][:1] == [start]:
+            warnings.warn(
+                f"{self.name} starts every text with {self.tokenizer.bos_token}, which its models expect, and these "
+                "documents go without. Pass --bos to add it, or --no-bos to confirm.",
+                stacklevel=1,
+            )
+        return start if is_wanted else None
 
     def encode(self, texts: list[str]) -> list[Any]:
-        return self.tokenizer(texts, add_special_tokens=False, return_attention_mask=False, verbose=False)["input_ids"]
-
-
-def read_documents(files: Sequence[File], text_key: str, encoding: str) -> Iterator[Text]:
-    """A text file is one document; so is each line of JSON Lines."""
-    total = sum(file.size for file in files)
-    with tqdm(total=total, unit="B", unit_scale=True, desc="Packing") as bar:
-        for file in files:
-            if file.suffix in PARQUET_SUFFIXES:
-                raise DataError(f"{file} is Parquet, which pack does not read. Save its text as JSON Lines.")
-            if file.suffix in JSON_SUFFIXES:
-                yield from _json_documents(file, read_lines(file, encoding, bar.update), text_key)
-            else:
-                yield from _stretches(read_pieces(file, encoding, bar.update))
-
-
-def _json_documents(file: File, lines: Iterable[str], key: str) -> Iterator[Text]:
-    for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        place = f"{file}, line {number}"
-        record = parse_json(line, place)
-        if not isinstance(record, dict):
-            raise DataError(f'{place}: expected an object such as {{"{key}": "..."}}. Write one a line.')
-        if key not in record:
-            raise DataError(f"{place}: there is no key {key!r}. {suggest(key, record)} Set it with --text-key.")
-        if not isinstance(record[key], str):
-            raise DataError(f"{place}: {key!r} is {record[key]!r:.40}, not text. Correct or remove the line.")
-        try:
-            record[key].encode()
-        except UnicodeError:
-            raise DataError(f"{place}: {key!r} holds half of a surrogate pair. Correct or remove the line.") from None
-        yield Text(record[key])
-
-
-def _stretches(pieces: Iterable[str]) -> Iterator[Text]:
-    """Cut a long document before a space between two letters, where tokenizers split anyway."""
-    held = ""
-    for piece in pieces:
-        if len(held) >= _BATCH_CHARACTERS // 2:
-            spaces = (at for at in range(len(held) - 2, 0, -1) if held[at] == " ")
-            cut = next((at for at in spaces if held[at - 1].isalpha() and held[at + 1].isalpha()), len(held))
-            yield Text(held[:cut], ends_document=False)
-            held = held[cut:]
-        held += piece
-    yield Text(held)
+        if self._backend is not None:
+            return [row.ids for row in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        options = {"add_special_tokens": False, "split_special_tokens": not self._parses_specials, "verbose": False}
+        return self.tokenizer(texts, **options)["input_ids"]
 
 
 def _batched(texts: Iterable[Text]) -> Iterator[list[Text]]:
@@ -114,24 +98,36 @@ def _batched(texts: Iterable[Text]) -> Iterator[list[Text]]:
         yield batch
 
 
+def _encoded(encoder: _Bytes | _Pretrained, dtype: np.dtype, batch: list[Text]) -> tuple[np.ndarray, int, int]:
+    """The ids, the documents that end among them, and the spellings of special tokens that stayed text."""
+    start, parts = [] if encoder.bos_id is None else [encoder.bos_id], []
+    for text, ids in zip(batch, encoder.encode([text.text for text in batch])):
+        parts += [start * text.starts_document, ids, [encoder.eos_id] * text.ends_document]
+    spelled = 0 if isinstance(encoder, _Bytes) else sum(len(encoder.spellings.findall(text.text)) for text in batch)
+    documents = sum(text.ends_document for text in batch)
+    return np.concatenate([np.asarray(part, dtype) for part in parts]), documents, spelled
+
+
 def write_corpus(
-    texts: Iterable[Text], output: File, tokenizer: str = "bytes", eos_id: int | None = None
+    texts: Iterable[Text], output: File, tokenizer: str = "bytes", marking: Marking | None = None
 ) -> CorpusSize:
     """Write `texts` as one contiguous array `data`, with an end token after each document."""
-    encoder = _Bytes() if tokenizer == "bytes" else _Pretrained(tokenizer, eos_id)
-    if tokenizer == "bytes" and eos_id is not None:
-        if not 0 <= eos_id < 256:
-            raise DataError(f"--eos-id {eos_id} is not a byte. Give one from 0 to 255.")
-        encoder.eos_id = eos_id
+    marking = marking or Marking()
+    encoder = _Bytes(marking) if tokenizer == "bytes" else _Pretrained(tokenizer, marking)
     dtype = np.min_scalar_type(encoder.vocab_size - 1)
-    documents = tokens = 0
+    documents = tokens = spelled = 0
     # A contiguous array needs its length first, so the ids wait in a nameless file.
     with output.written_atomically() as temporary, output.parent.scratch_file() as spool:
-        for batch in _batched(texts):
-            ends = ([encoder.eos_id] * text.ends_document for text in batch)
-            parts = chain.from_iterable(zip(encoder.encode([text.text for text in batch]), ends))
-            tokens += spool.write(np.concatenate([np.asarray(part, dtype) for part in parts]).data) // dtype.itemsize
-            documents += sum(text.ends_document for text in batch)
+        # Tokenizers share out a batch's texts among the cores, but a long document is a batch by itself.
+        for ids, ended, found in in_parallel(partial(_encoded, encoder, dtype), _batched(texts), usable_cores() + 1):
+            spool.write(ids.data)
+            tokens, documents, spelled = tokens + len(ids), documents + ended, spelled + found
+        if spelled and not marking.parses_specials:
+            warnings.warn(
+                f"The text spells a special token {spelled} times, and those stay text. If they are meant as the "
+                "tokens themselves, pass --parse-specials.",
+                stacklevel=1,
+            )
         if not tokens:
             raise DataError("The input holds no text, so there is nothing to pack. Check the files.")
         spool.seek(0)
@@ -147,6 +143,8 @@ def write_corpus(
                 vocab_size=encoder.vocab_size,
                 eos_id=encoder.eos_id,
             )
+            if encoder.bos_id is not None:
+                file.attrs["bos_id"] = encoder.bos_id
     return CorpusSize(documents, tokens, encoder.vocab_size)
 
 

@@ -1,7 +1,9 @@
 """Hugging Face tokenizers, by name, folder or object, and vocabulary files."""
 
 import copy
+import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -29,6 +31,11 @@ def load_tokenizer(tokenizer: Any) -> Any:
             f"Cannot load the tokenizer {str(tokenizer)!r}: {str(error).strip().splitlines()[0]} "
             "Give a Hugging Face name, a saved tokenizer's folder or a tokenizer.json."
         ) from error
+
+
+def special_spellings(tokenizer: Any) -> re.Pattern[str]:
+    tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
 
 def read_vocabulary(path: Location) -> tuple[dict[str, int], int]:
@@ -105,10 +112,26 @@ class Encoder:
         backend.no_truncation() if max_length is None else backend.enable_truncation(max_length)
         return backend
 
-    def plain_ids(self, blocks: Iterable[list[str]]) -> Iterator[Ragged]:
-        """Text's ids, without special tokens. Text that spells one, such as "[MASK]", stays text."""
+    def backend_without_specials(self) -> Any:
+        """One for which text that spells a special token, such as "[MASK]", stays text."""
         backend = self.backend()
+        if type(backend.model).__name__ == "Unigram":
+            # Its special tokens are pieces too, which it would pick for their spelling unless all else scores better.
+            described = json.loads(backend.to_str())
+            specials, pieces = (
+                {t["content"] for t in described["added_tokens"] if t["special"]},
+                described["model"]["vocab"],
+            )
+            for piece in pieces:
+                if piece[0] in specials:
+                    piece[1] = -1e9
+            backend = type(backend).from_str(json.dumps(described))
         backend.encode_special_tokens = True
+        return backend
+
+    def plain_ids(self, blocks: Iterable[list[str]]) -> Iterator[Ragged]:
+        """Text's ids, without special tokens."""
+        backend = self.backend_without_specials()
         for texts in blocks:
             yield Ragged.of([row.ids for row in backend.encode_batch_fast(texts, add_special_tokens=False)])
 

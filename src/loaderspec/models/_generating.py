@@ -1,0 +1,63 @@
+"""Greedy generation whose result for a row does not depend on the rest of its batch."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from composer.utils import dist, is_model_fsdp
+
+_ANSWER = "a2d8b6f4e0"
+
+
+def end_tokens(tokenizer: Any) -> list[int | None]:
+    """The tokenizer's end token, and the one with which its chat template ends an answer."""
+    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER}]
+    # A tokenizer may have no template, and a template may raise anything.
+    with suppress(Exception):
+        tail = tokenizer.apply_chat_template(turns, tokenize=False).partition(_ANSWER)[2]
+        added = {index for token, index in tokenizer.get_added_vocab().items() if token.strip()}
+        found = [index for index in tokenizer.encode(tail, add_special_tokens=False) if index in added]
+        return [tokenizer.eos_token_id, *found[:1]]
+    return [tokenizer.eos_token_id]
+
+
+def continuations(model: Any, batch: Mapping[str, Any], max_new_tokens: int) -> list[list[int]]:
+    """What follows each row, up to its end token, `max_new_tokens`, or the model's last position."""
+    ids = batch["input_ids"]
+    mask = batch.get("attention_mask", torch.ones_like(ids))
+    budgets, positions, skipped = [max_new_tokens] * len(ids), sys.maxsize, 1
+    if not model.config.is_encoder_decoder:
+        padding_first = (mask != 0).long().argsort(dim=1, stable=True)
+        ids, mask, skipped = ids.gather(1, padding_first), mask.gather(1, padding_first), ids.shape[1]
+        positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or positions
+        budgets = [max(1, min(max_new_tokens, positions - length + 1)) for length in mask.sum(dim=1).tolist()]
+    ends = model.bare.generation_config.eos_token_id
+    ends = ends if isinstance(ends, list) else [ends]
+    with _positions_below(positions, model.bare):
+        generated = model.generate(
+            ids,
+            attention_mask=mask,
+            max_new_tokens=max(budgets),
+            max_length=None,
+            do_sample=False,
+            num_beams=1,
+            use_cache=True,
+            pad_token_id=ends[0] or 0,
+            synced_gpus=dist.get_world_size() > 1 and is_model_fsdp(model),
+        )
+    rows = (row[skipped:][:budget] for row, budget in zip(generated.tolist(), budgets))
+    return [row[: next((at for at, token in enumerate(row) if token in ends), len(row))] for row in rows]
+
+
+@contextmanager
+def _positions_below(limit: int, model: torch.nn.Module) -> Iterator[None]:
+    """A row that has run out of positions goes on beside the others, and would index past a learned table of them."""
+
+    def clamp(_: torch.nn.Module, arguments: Any, options: dict[str, Any]) -> None:
+        if options.get("position_ids") is not None:
+            options["position_ids"] = options["position_ids"].clamp(max=limit - 1)
+
+    with model.register_forward_pre_hook(clamp, with_kwargs=True):
+        yield

@@ -1,0 +1,99 @@
+"""A Hugging Face model and its tokenizer, from a name and a YAML's options."""
+
+import dataclasses
+from contextlib import suppress
+from typing import Any, Literal, get_args
+
+from loaderspec._errors import DataError, check_choice, import_extra, suggest
+
+# "auto" is whatever the weights were stored as.
+Dtype = Literal["float32", "bfloat16", "float16", "auto"]
+
+_PEFT_TASKS = {"CausalLM": "CAUSAL_LM", "Seq2SeqLM": "SEQ_2_SEQ_LM", "SequenceClassification": "SEQ_CLS"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """`kind` ends the name of an `AutoModelFor…`. `vocab_size` and `features` are the data's."""
+
+    kind: str
+    name: str
+    pretrained: bool
+    overrides: dict[str, Any] | None
+    vocab_size: int | None
+    features: str = "huggingface"
+    may_grow: bool = False
+
+    def load_model(self, dtype: Dtype, peft_config: dict[str, Any] | None) -> Any:
+        if self.features != "huggingface":
+            raise DataError(
+                f"A Hugging Face model would misread {self.features} features. Set the dataset's to huggingface."
+            )
+        check_choice("dtype", dtype, get_args(Dtype))
+        auto = getattr(import_extra("transformers", "text"), f"AutoModelFor{self.kind}")
+        try:
+            config = self._config()
+            dtype = config.dtype if dtype == "auto" and not self.pretrained else dtype
+            if self.pretrained:
+                model = auto.from_pretrained(self.name, config=config, dtype=dtype, trust_remote_code=False)
+            else:
+                model = auto.from_config(config, dtype=dtype, trust_remote_code=False)
+        except OSError as error:
+            cause = str(error).splitlines()[0]
+            raise DataError(f"Cannot load the model {self.name!r}: {cause} Check the name.") from error
+        if (self.vocab_size or 0) > config.get_text_config().vocab_size:
+            model.resize_token_embeddings(self.vocab_size)
+            model.name_or_path = ""
+        if not self.pretrained:
+            # An adapter would name this as its base, which has other weights.
+            model.name_or_path = ""
+        return (model if peft_config is None else self._with_adapters(model, peft_config)).train()
+
+    def _config(self) -> Any:
+        transformers = import_extra("transformers", "text")
+        if not self.pretrained and self.name in transformers.CONFIG_MAPPING:
+            config = transformers.AutoConfig.for_model(self.name)
+        else:
+            config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+        for key, value in (self.overrides or {}).items():
+            if not hasattr(config, key):
+                hint = suggest(key, config.to_dict())
+                raise DataError(f"config_overrides: {self.name} has no setting {key!r}. {hint}")
+            setattr(config, key, value)
+        text = config.get_text_config()
+        if (self.vocab_size or 0) > text.vocab_size and not (self.pretrained and self.may_grow):
+            if self.pretrained or "vocab_size" in (self.overrides or {}):
+                growing = ", or set allow_embedding_resizing if you added tokens to it" * (self.kind == "CausalLM")
+                raise DataError(
+                    f"The data has {self.vocab_size} ids, but {self.name} has {text.vocab_size}. "
+                    f"Use its tokenizer{growing}."
+                )
+            text.vocab_size = self.vocab_size
+        return config
+
+    def _with_adapters(self, model: Any, given: dict[str, Any]) -> Any:
+        peft = import_extra("peft", "peft")
+        options = {"task_type": _PEFT_TASKS.get(self.kind), **given}
+        if str(kind := options.pop("peft_type", "LORA")).upper() != "LORA":
+            raise DataError(f"peft_config.peft_type is {kind!r}, and only LORA is trained. Leave it out.")
+        known = [field.name for field in dataclasses.fields(peft.LoraConfig)]
+        for key in options.keys() - known:
+            raise DataError(f"peft_config.{key}: unknown key. {suggest(key, known)}")
+        options["task_type"] = options["task_type"] and options["task_type"].upper()
+        return peft.get_peft_model(model, peft.LoraConfig(**options))
+
+    def load_tokenizer(self, given: Any) -> Any:
+        """The given one, or else that of the pretrained weights, if they come with one."""
+        if given is not None and not isinstance(given, str):
+            return given
+        auto = import_extra("transformers", "text").AutoTokenizer
+        if given is not None:
+            try:
+                return auto.from_pretrained(given, trust_remote_code=False)
+            except (OSError, ValueError) as error:
+                raise DataError(f"Cannot load the tokenizer {given!r}. Give its name or folder.") from error
+        with suppress(OSError, ValueError, TypeError, ImportError):
+            own = auto.from_pretrained(self.name, trust_remote_code=False) if self.pretrained else None
+            # For a folder without a tokenizer's files, transformers makes one with next to no tokens.
+            return own if own is not None and len(own) > 2 * len(own.all_special_ids) + 1 else None
+        return None

@@ -1,0 +1,124 @@
+"""Composer's `HuggingFaceModel`, made to keep packed documents apart and to leave checkpoints that can be exported."""
+
+import json
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from composer.metrics import LanguageCrossEntropy, LanguagePerplexity, MaskedAccuracy
+from composer.models import HuggingFaceModel
+from composer.models.huggingface import maybe_get_underlying_model
+
+from loaderspec.models._generating import continuations, end_tokens
+from loaderspec.models._predictions import Columns, classes_of, tokens_of
+from loaderspec.specs._batch import holds_several_documents
+
+
+class TokenAccuracy(MaskedAccuracy):
+    """The share of the tokens that carry loss which the model ranks first."""
+
+
+def language_metrics(use_train_metrics: bool) -> dict[str, Any]:
+    return {
+        "metrics": [LanguagePerplexity(), TokenAccuracy()] if use_train_metrics else None,
+        "eval_metrics": [LanguageCrossEntropy(), LanguagePerplexity(), TokenAccuracy()],
+    }
+
+
+class Wrapped(HuggingFaceModel):
+    tokenizer: Any
+
+    def __init__(self, model: Any, tokenizer: Any, *, shift_labels: bool = False, **metrics: Any) -> None:
+        super().__init__(
+            model, tokenizer, bool(metrics), shift_labels=shift_labels, should_save_peft_only=False, **metrics
+        )
+        self._has_seen_data = False
+        self._saved_tokenizer: dict[str, Any] | None = None
+
+    @property
+    def bare(self) -> Any:
+        """The transformers model, beneath PEFT's wrapper."""
+        return maybe_get_underlying_model(self.model)
+
+    def _check_tokenizer_and_maybe_resize_embeddings(self, allow_embedding_resizing: bool) -> None:
+        """Only the data's ids have to fit, and some tokenizers have more than their own model."""
+
+    def describe_data(self, tokenizer: Any, label_names: Sequence[str] | None) -> None:
+        """Takes on what the first data that it sees, which is the training data, says about its ids."""
+        if self._has_seen_data:
+            return
+        self._has_seen_data, own = True, self.tokenizer
+        if tokenizer is not None and (own is None or tokenizer.chat_template or len(tokenizer) > len(own)):
+            self.tokenizer, self._saved_tokenizer = tokenizer, None
+        if self.tokenizer is not None and self.shift_labels and self.bare.can_generate():
+            self._stop_where_taught(is_own=own is not None)
+        if label_names and len(label_names) == self.config.num_labels and not self.bare.can_generate():
+            self.config.id2label = dict(enumerate(label_names))
+            self.config.label2id = {name: index for index, name in enumerate(label_names)}
+
+    def _stop_where_taught(self, is_own: bool) -> None:
+        settings = self.bare.generation_config
+        known = settings.eos_token_id if is_own else None
+        ends = [*(known if isinstance(known, list) else [known]), *end_tokens(self.tokenizer)]
+        ends = [end for end in dict.fromkeys(ends) if end is not None]
+        settings.eos_token_id = ends if len(ends) > 1 else next(iter(ends), None)
+        if not is_own:
+            settings.bos_token_id, settings.pad_token_id = self.tokenizer.bos_token_id, self.tokenizer.pad_token_id
+
+    def forward(self, batch: Any) -> Any:
+        return super().forward(self.inputs_of(batch) if isinstance(batch, Mapping) else batch)
+
+    def inputs_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """transformers tells documents apart by `position_ids` only when it has neither a cache nor a padding mask."""
+        inputs = {"use_cache": False, **batch}
+        if getattr(batch.get("attention_mask"), "ndim", 0) == 2 and holds_several_documents(batch):
+            del inputs["attention_mask"]
+        return inputs
+
+    def eval_forward(self, batch: Any, outputs: Any = None) -> Any:
+        if not self.use_logits or "labels" not in batch or "mode" in batch:
+            return super().eval_forward(batch, outputs)
+        # Composer takes the labels out of the batch and shifts them in place, and they may be a view of the ids.
+        return super().eval_forward({**batch, "labels": batch["labels"].clone()}, outputs).float()
+
+    def predict_rows(self, batch: Any, max_new_tokens: int) -> Columns:
+        inputs = {name: value for name, value in batch.items() if name != "labels"}
+        if self.shift_labels or (self.config.is_encoder_decoder and self.bare.can_generate()):
+            generated = continuations(self, inputs, max_new_tokens)
+            if self.tokenizer is None:
+                return {"token_ids": generated}
+            texts = [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in generated]
+            return {"prediction": texts, "token_ids": generated}
+        outputs = Wrapped.forward(self, inputs)
+        logits: torch.Tensor = outputs["logits" if "logits" in outputs else "prediction_logits"]
+        return tokens_of(logits, batch.get("attention_mask")) if logits.ndim == 3 else classes_of(logits)
+
+    def get_metadata(self) -> dict[str, Any]:
+        """Composer's, and what else `from_pretrained` reads."""
+        self._saved_tokenizer = self._tokenizer_files() if self._saved_tokenizer is None else self._saved_tokenizer
+        metadata = {**self._metadata_with(None), "tokenizer": self._saved_tokenizer}
+        metadata["model"]["config"]["content"]["architectures"] = [type(self.bare).__name__.removeprefix("FSDP")]
+        if self.bare.can_generate():
+            metadata["model"]["generation_config"] = json.loads(self.bare.generation_config.to_json_string())
+        return metadata
+
+    def _tokenizer_files(self) -> dict[str, Any]:
+        if self.tokenizer is None:
+            return {}
+        # Several chat templates would otherwise go into a folder, which Composer refuses.
+        saving = SimpleNamespace(save_pretrained=partial(self.tokenizer.save_pretrained, save_jinja_files=False))
+        with suppress(ValueError):
+            return self._metadata_with(saving)["tokenizer"]
+        warnings.warn("Checkpoints cannot hold this tokenizer's kind of files. Copy it after an export.", stacklevel=1)
+        return {}
+
+    def _metadata_with(self, tokenizer: Any) -> dict[str, Any]:
+        own, self.tokenizer = self.tokenizer, tokenizer
+        try:
+            return super().get_metadata()
+        finally:
+            self.tokenizer = own
