@@ -1,5 +1,8 @@
 """The `loaderspec` command. Each command imports what it needs only when it runs, so that `--help` is instant."""
 
+from loaderspec.cli._export import export
+from loaderspec.cli._predict import predict
+from loaderspec.cli._eval import evaluate
 import os
 import sys
 import traceback
@@ -45,5 +48,5 @@ def main() -> None:
     """The data layer for MosaicML Composer."""
 
 
-for _command in (train, pack, migrate, verify, inspect, bench, cache):
+for _command in (train, evaluate, predict, export, pack, migrate, verify, inspect, bench, cache):
     main.add_command(_command)

@@ -20,7 +20,7 @@ def inspect(
     config = data_config(file, overrides)
 
     from loaderspec.config.data import train_loader
-    from loaderspec.diagnostics import batch_at, brief, image_grid, previews, summary
+    from loaderspec.diagnostics import batch_at, brief, image_grid, previews, spans, summary
 
     subset = config.get("train_subset_num_batches", -1)
     with train_loader(config) as loader:
@@ -34,7 +34,8 @@ def inspect(
         facts["image"] = image or f"step-{step}.png"
         grid.save(facts["image"])
     if as_json:
-        click.echo(json.dumps(facts))
+        found = spans(loader, batch, rows or 0)
+        click.echo(json.dumps(facts if found is None else {**facts, "spans": found}))
         return
     click.echo(
         f"Step {step} is step {facts['step_in_epoch']} of epoch {facts['epoch']}{', skipped' * facts['skipped']}."

@@ -1,5 +1,7 @@
 """The `config.yaml` beside a run's checkpoints: what is in effect, and on a resume, what has changed."""
 
+from composer.loggers import ConsoleLogger, ProgressBarLogger
+import re
 import copy
 import warnings
 from collections.abc import Iterator
@@ -19,6 +21,8 @@ from loaderspec.specs._contract import to_json, traits_of
 from loaderspec.trainer._checkpoints import Override
 
 _NAME = "config.yaml"
+_SECRET = re.compile(r"secret|password|credential|(api|access)_?key|(^|(api|auth|access|session|hf|hub)_)token$", re.I)
+_LOGIN_IN_URL = re.compile(r"://[^/@:\s]*:[^/@\s]*@")
 
 
 def config_writer(config: dict[str, Any]) -> "_ConfigWriter":
@@ -27,7 +31,7 @@ def config_writer(config: dict[str, Any]) -> "_ConfigWriter":
 
 # Its name is in checkpoints.
 class _ConfigWriter(Callback):
-    """Writes the resolved config, and what was learned from the data, beside the checkpoints."""
+    """Gives loggers the resolved config, and writes it and what was learned from the data beside the checkpoints."""
 
     def __init__(self, config: dict[str, Any]) -> None:
         self._config, self._is_due = copy.deepcopy(config), True
@@ -47,8 +51,15 @@ class _ConfigWriter(Callback):
     # Not at the start of `fit`, whose checks may yet refuse this run.
     def batch_start(self, state: State, logger: Logger) -> None:
         is_due, self._is_due = self._is_due, False
-        if not is_due or (folder := self._folder(state)) is None:
+        if not is_due:
             return
+        for destination in logger.destinations:
+            if not isinstance(destination, (ConsoleLogger, ProgressBarLogger)):
+                destination.log_hyperparameters(_without_secrets(self._config))
+        if (folder := self._folder(state)) is not None:
+            self._write(state, folder)
+
+    def _write(self, state: State, folder: Folder) -> None:
         files = {_NAME: to_yaml(self._config)}
         for name, value in traits_of(state.train_dataloader.dataset).learned.items():
             if value is not None:
@@ -66,6 +77,14 @@ class _ConfigWriter(Callback):
         if folder is None or parse_uri(folder)[0] not in ("", "s3", "gs") or dist.get_global_rank() != 0:
             return None
         return Folder(format_name_with_dist(folder, state.run_name))
+
+
+def _without_secrets(node: Any) -> Any:
+    if isinstance(node, dict):
+        return {key: "(hidden)" if _SECRET.search(str(key)) else _without_secrets(item) for key, item in node.items()}
+    if isinstance(node, list):
+        return list(map(_without_secrets, node))
+    return _LOGIN_IN_URL.sub("://(hidden)@", node) if isinstance(node, str) else node
 
 
 def _blocks(config: dict[str, Any], arguments: dict[str, Any]) -> Iterator[tuple[object, Any]]:

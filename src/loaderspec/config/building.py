@@ -32,22 +32,30 @@ from loaderspec.trainer._exact import one_thread
 
 
 def build_trainer(config: dict[str, Any]) -> Trainer:
+    arguments = trainer_arguments_on_devices(config)
+    trainer = trainer_from(arguments)
+    *_, writer = arguments["callbacks"]
+    writer.note_resume(trainer.state, overrides_of(trainer), arguments)
+    return trainer
+
+
+def trainer_arguments_on_devices(config: dict[str, Any]) -> dict[str, Any]:
     _check_devices(config)
     # A model's first weights, too, may go by the threads.
     with one_thread() if config.get("bit_exact") else nullcontext():
-        arguments = trainer_arguments(config)
+        return trainer_arguments(config)
+
+
+def trainer_from(arguments: dict[str, Any]) -> Trainer:
     _warn_of_unknown_fsdp_keys(_fsdp_block(arguments) or {})
     try:
-        trainer = Trainer(**arguments)
+        return Trainer(**arguments)
     except (ValueError, FileNotFoundError) as error:
         raise DataError(str(error)) from error
     except (RuntimeError, AssertionError) as error:
         if _fsdp_block(arguments) is None or torch.cuda.is_available() or not re.search("CUDA|NVIDIA", str(error)):
             raise
         raise DataError("FSDP needs GPUs, and this machine has none. Pass fsdp_config=null after the file.") from error
-    *_, writer = arguments["callbacks"]
-    writer.note_resume(trainer.state, overrides_of(trainer), arguments)
-    return trainer
 
 
 def _check_devices(config: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Building a config's specs and Loaders, without Composer."""
 
+from loaderspec._errors import listing, suggest
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,11 +13,26 @@ from loaderspec.specs._contract import seed_host, traits_of
 from loaderspec.specs._order import make_key
 
 
+_BLIND_TO_LABELS = tuple(f"loaderspec.datasets.{name}" for name in ("bucketed", "concat", "mixture", "packed"))
+# What makes a dataset give one input a row, and read no labels. Others take `labelled`.
+_FOR_PREDICTING: dict[str, dict[str, Any]] = {
+    "loaderspec.datasets.chat": {"pack": False, "prompts_only": True},
+    "loaderspec.datasets.classification": {"label_col": False, "unlabelled": ()},
+    "loaderspec.datasets.tokens": {"document_mask": False},
+}
+
+
 class _Evaluation(NamedTuple):
     """A spec for evaluation is by default unshuffled, held out, and given what the training data learned."""
 
     learned: Mapping[str, Any]
     is_beneath_split: bool = False
+    predicts: bool = False
+
+    def beneath(self, call: Call) -> "_Evaluation":
+        """A split, a filter or a user's function may need the labels, and must keep the rows that it kept in training."""
+        predicts = self.predicts and call.target.module in _BLIND_TO_LABELS
+        return _Evaluation(self.learned, self.is_beneath_split or is_split(call), predicts)
 
     def defaults_for(self, call: Call) -> dict[str, Any]:
         if not self.is_beneath_split:
@@ -64,9 +80,12 @@ def _converted(value: Any, annotation: str, place: str, evaluation: _Evaluation 
 def build_spec(block: dict[str, Any], place: str, evaluation: _Evaluation | None = None) -> DataloaderSpec:
     call = dataset_call(block, place)
     defaults = {} if evaluation is None else evaluation.defaults_for(call)
-    if evaluation is not None and is_split(call):
-        evaluation = evaluation._replace(is_beneath_split=True)
-    spec = build(call, evaluation=evaluation, **defaults)
+    if evaluation is not None and evaluation.predicts:
+        if call.target.module == "loaderspec.datasets.packed":
+            return build_spec(call.options["spec"], f"{call.place}.spec", evaluation)
+        call = call._replace(options={**call.options, **_FOR_PREDICTING.get(call.target.module, {})})
+        defaults["labelled"] = False
+    spec = build(call, evaluation=evaluation and evaluation.beneath(call), **defaults)
     if not isinstance(spec, DataloaderSpec):
         raise DataError(f"{place}.name: {block['name']} returned {type(spec).__name__}. Return a DataloaderSpec.")
     return spec._replace(drop_last=block.get("drop_last", spec.drop_last) and evaluation is None)
@@ -96,3 +115,23 @@ def eval_loaders(config: dict[str, Any], training: DataloaderSpec) -> dict[str, 
         label: _loader(config, block, _seeded_spec(config, block, place, evaluation), size, LOADER_OPTIONS[:2])
         for label, (block, place) in eval_blocks(config).items()
     }
+
+
+def block_to_predict(config: dict[str, Any], label: str | None) -> tuple[Any, str]:
+    """The evaluation loader of that label, or the only one, or else the training loader."""
+    blocks = {name.removeprefix("eval/"): found for name, found in eval_blocks(config).items()}
+    if label is None and len(blocks) > 1:
+        raise DataError(f"There are several evaluation loaders. Choose one with --loader: {listing(blocks)}.")
+    blocks.setdefault("train", (config["train_loader"], "train_loader"))
+    if label is not None and label not in blocks:
+        raise DataError(f"--loader: no loader is labelled {label!r}. {suggest(label, blocks)}")
+    return blocks[label or next(iter(blocks))]
+
+
+def predict_loader(config: dict[str, Any], training: DataloaderSpec, block: Any, place: str, ranks: int) -> Loader:
+    size = config.get("global_eval_batch_size") or config["global_train_batch_size"]
+    # Composer runs a rank's share at once.
+    if isinstance(most := config.get("device_eval_microbatch_size") or config.get("device_train_microbatch_size"), int):
+        size = most * ranks
+    spec = _seeded_spec(config, block, place, _Evaluation(traits_of(training.dataset).learned, predicts=True))
+    return _loader(config, block, spec._replace(shuffle=False), size, LOADER_OPTIONS[:2])

@@ -1,5 +1,6 @@
 """Facts about a Loader's data, and about any one of its batches."""
 
+from loaderspec.diagnostics._marking import marked_text, spans_of
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
@@ -76,7 +77,14 @@ def previews(loader: Loader, batch: Batch, rows: int, most: int) -> Iterator[str
         sample = row_of(traits.padding.trim_padding(slice_rows(batch, slot, slot + 1, rows)), 0)
         text = traits.decode and traits.decode(sample)
         # Quoted, so that control characters in the data never reach the terminal.
-        yield repr(text) if text else brief(sample)
+        yield marked_text(sample, traits) or (repr(text) if text else brief(sample))
+
+
+def spans(loader: Loader, batch: Batch, rows: int) -> list[dict[str, Any]] | None:
+    """For a causal model's rows: the `[start, stop]` of each document, and of each run of tokens that carry loss."""
+    traits = cursor_of(loader).source.traits
+    found = [spans_of(row_of(slice_rows(batch, slot, slot + 1, rows), 0), traits) for slot in range(rows)]
+    return found if any(found) else None
 
 
 def brief(sample: Any) -> str:

@@ -1,5 +1,9 @@
 """Greedy generation whose result for a row does not depend on the rest of its batch."""
 
+from torch.nn import functional
+from loaderspec.specs._batch import IGNORED
+from loaderspec.models._predictions import up_to_end
+import numpy as np
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -23,12 +27,13 @@ def end_tokens(tokenizer: Any) -> list[int | None]:
     return [tokenizer.eos_token_id]
 
 
-def continuations(model: Any, batch: Mapping[str, Any], max_new_tokens: int) -> list[list[int]]:
+def continuations(model: Any, batch: Mapping[str, Any], max_new_tokens: int) -> list[np.ndarray]:
     """What follows each row, up to its end token, `max_new_tokens`, or the model's last position."""
     ids = batch["input_ids"]
     mask = batch.get("attention_mask", torch.ones_like(ids))
     budgets, positions, skipped = [max_new_tokens] * len(ids), sys.maxsize, 1
     if not model.config.is_encoder_decoder:
+        mask = _before_last_answer(batch["labels"], mask) if "labels" in batch else mask
         padding_first = (mask != 0).long().argsort(dim=1, stable=True)
         ids, mask, skipped = ids.gather(1, padding_first), mask.gather(1, padding_first), ids.shape[1]
         positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or positions
@@ -47,8 +52,16 @@ def continuations(model: Any, batch: Mapping[str, Any], max_new_tokens: int) -> 
             pad_token_id=ends[0] or 0,
             synced_gpus=dist.get_world_size() > 1 and is_model_fsdp(model),
         )
-    rows = (row[skipped:][:budget] for row, budget in zip(generated.tolist(), budgets))
-    return [row[: next((at for at, token in enumerate(row) if token in ends), len(row))] for row in rows]
+    return [up_to_end(row[skipped:][:budget], ends) for row, budget in zip(generated.cpu().numpy(), budgets)]
+
+
+def _before_last_answer(labels: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """The mask of the prompts, for rows that come with their answers. Running text is all prompt."""
+    is_prompt = (labels == IGNORED) & (mask != 0)
+    follows_prompt = (labels[:, 1:] != IGNORED) & is_prompt[:, :-1]
+    places = torch.arange(1, labels.shape[1], device=labels.device)
+    starts = functional.pad(follows_prompt * places, (1, 0)).amax(dim=1, keepdim=True)
+    return mask * ((starts <= 1) | (torch.arange(labels.shape[1], device=labels.device) < starts))
 
 
 @contextmanager

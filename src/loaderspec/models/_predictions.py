@@ -1,11 +1,33 @@
 """A model's scores as the columns that `loaderspec predict` writes."""
 
+from loaderspec.specs._batch import leaves
+from loaderspec._errors import DataError
+from composer.models import ComposerClassifier
+from collections.abc import Sequence
+import numpy as np
 from typing import Any
 
 import torch
 
 # For each name, one value a row.
 Columns = dict[str, Any]
+
+
+def columns_of(model: Any, batch: Any, max_new_tokens: int) -> Columns:
+    """A model says what they are with `predict_rows`. Otherwise they are the tensors that its `forward` returns."""
+    if hasattr(model, "predict_rows"):
+        return model.predict_rows(batch, max_new_tokens)
+    outputs = model.forward(batch)
+    if isinstance(model, ComposerClassifier) and torch.is_tensor(outputs) and outputs.ndim == 2:
+        return classes_of(outputs)
+    named = [("prediction", outputs)] if torch.is_tensor(outputs) else leaves(outputs)
+    if columns := {name: value for name, value in named if torch.is_tensor(value) and value.ndim}:
+        if len(set(map(len, columns.values()))) == 1:
+            return columns
+    raise DataError(
+        f"{type(model).__name__}.forward does not return tensors with one entry a row. Give it a method "
+        "predict_rows(batch, max_new_tokens) that returns a dict of them."
+    )
 
 
 def classes_of(logits: torch.Tensor) -> Columns:
@@ -17,7 +39,9 @@ def classes_of(logits: torch.Tensor) -> Columns:
 
 def tokens_of(logits: torch.Tensor, is_real: torch.Tensor | None) -> Columns:
     """The likeliest token at each position that is not padding."""
-    ids = logits.argmax(dim=2)
-    return {
-        "token_ids": ids.tolist() if is_real is None else [row[real != 0].tolist() for row, real in zip(ids, is_real)]
-    }
+    ids = logits.argmax(dim=2).cpu().numpy()
+    return {"token_ids": list(ids if is_real is None else map(np.compress, is_real.cpu().numpy() != 0, ids))}
+
+
+def up_to_end(ids: np.ndarray, ends: Sequence[int | None]) -> np.ndarray:
+    return ids[: next((at for at, token in enumerate(ids.tolist()) if token in ends), len(ids))]

@@ -86,14 +86,13 @@ class Wrapped(HuggingFaceModel):
         return super().eval_forward({**batch, "labels": batch["labels"].clone()}, outputs).float()
 
     def predict_rows(self, batch: Any, max_new_tokens: int) -> Columns:
-        inputs = {name: value for name, value in batch.items() if name != "labels"}
         if self.shift_labels or (self.config.is_encoder_decoder and self.bare.can_generate()):
-            generated = continuations(self, inputs, max_new_tokens)
+            generated = continuations(self, batch, max_new_tokens)
             if self.tokenizer is None:
                 return {"token_ids": generated}
-            texts = [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in generated]
+            texts = [self.tokenizer.decode(ids.tolist(), skip_special_tokens=True) for ids in generated]
             return {"prediction": texts, "token_ids": generated}
-        outputs = Wrapped.forward(self, inputs)
+        outputs = Wrapped.forward(self, {name: value for name, value in batch.items() if name != "labels"})
         logits: torch.Tensor = outputs["logits" if "logits" in outputs else "prediction_logits"]
         return tokens_of(logits, batch.get("attention_mask")) if logits.ndim == 3 else classes_of(logits)
 

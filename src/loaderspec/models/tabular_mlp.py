@@ -1,5 +1,6 @@
 """Embeddings and a small MLP, for tables."""
 
+from loaderspec.models._predictions import Columns
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, Literal
@@ -84,6 +85,10 @@ class _TabularMlp(ComposerModel):
 
     def eval_forward(self, batch: Any, outputs: Any = None) -> torch.Tensor:
         return self(batch) if outputs is None else outputs
+
+    def predict_rows(self, batch: Any, max_new_tokens: int) -> Columns:
+        scores = self.forward(batch).float()
+        return {"prediction": scores.sigmoid() if self.is_binary else scores}
 
     def get_metrics(self, is_train: bool = False) -> dict[str, Any]:
         metric = BinaryAUROC() if self.is_binary else MeanSquaredError()

@@ -1,5 +1,6 @@
 """A small causal transformer."""
 
+from loaderspec.models._predictions import Columns, tokens_of
 from typing import Any, Literal
 
 import torch
@@ -102,6 +103,9 @@ class _TinyGpt(ComposerModel):
 
     def eval_forward(self, batch: Any, outputs: Any = None) -> torch.Tensor:
         return self(batch) if outputs is None else outputs
+
+    def predict_rows(self, batch: Any, max_new_tokens: int) -> Columns:
+        return tokens_of(self.forward(batch), batch.get("attention_mask") if self.features == "huggingface" else None)
 
     def get_metrics(self, is_train: bool = False) -> dict[str, Any]:
         return {} if is_train else {"LanguageCrossEntropy": LanguageCrossEntropy()}

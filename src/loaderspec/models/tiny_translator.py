@@ -1,5 +1,6 @@
 """A small encoder-decoder transformer."""
 
+from loaderspec.models._predictions import Columns, up_to_end
 from typing import Any
 
 import torch
@@ -54,6 +55,16 @@ class _Translator(ComposerModel):
 
     def eval_forward(self, batch: Any, outputs: Any = None) -> torch.Tensor:
         return self(batch) if outputs is None else outputs
+
+    def predict_rows(self, batch: Any, max_new_tokens: int) -> Columns:
+        """Greedy translations. Of the target it takes only the start and end tokens."""
+        source, target = batch
+        end, made = int(target[0][target[0] != self.pad][-1]), target[:, :1]
+        while made.shape[1] <= min(max_new_tokens, self.positions.length) and not (made == end).any(dim=1).all():
+            # `forward` leaves out the target's last token.
+            scores = self.forward((source, nn.functional.pad(made, (0, 1))))
+            made = torch.cat([made, scores[:, -1:].argmax(dim=2)], dim=1)
+        return {"token_ids": [up_to_end(ids[1:], [end]) for ids in made.cpu().numpy()]}
 
     def get_metrics(self, is_train: bool = False) -> dict[str, Any]:
         return {} if is_train else {"LanguageCrossEntropy": LanguageCrossEntropy(ignore_index=self.pad)}

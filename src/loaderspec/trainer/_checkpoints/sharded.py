@@ -1,5 +1,8 @@
-"""What the index of a sharded checkpoint says."""
+"""Reading a sharded checkpoint by its index."""
 
+from torch.distributed.checkpoint import load
+from collections.abc import Iterator, Sequence
+import warnings
 import pickle
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,8 @@ from loaderspec.callbacks._plugin import Template, boxed
 
 INDEX = ".metadata"
 _OURS = ("state", "callbacks", "SpecCallback")
+
+Key = tuple[str | int, ...]
 
 
 def shard_of(rank: int) -> str:
@@ -30,16 +35,37 @@ def shard_sizes(folder: Path) -> dict[str, int] | None:
     return sizes
 
 
+def keys_of(folder: Path) -> list[Key]:
+    return list(FileSystemReader(folder).read_metadata().planner_data.values())
+
+
+def _blanks(folder: Path, parts: Sequence[Key]) -> Iterator[tuple[str, Key, torch.Tensor | None]]:
+    """Of everything beneath `parts`: its flat name, its nested one, and what a load can fill."""
+    index = FileSystemReader(folder).read_metadata()
+    for name, key in index.planner_data.items():
+        if any(key[: len(part)] == part for part in parts):
+            stored = index.state_dict_metadata[name]
+            is_tensor = isinstance(stored, TensorStorageMetadata)
+            yield name, key, torch.empty(stored.size, dtype=stored.properties.dtype) if is_tensor else None
+
+
+def read_parts(folder: Path, parts: Sequence[Key]) -> dict[str, Any]:
+    """Whole, in this process alone."""
+    blanks = list(_blanks(folder, parts))
+    flat = {name: blank for name, _, blank in blanks}
+    with warnings.catch_warnings(action="ignore"):
+        load(flat, storage_reader=FileSystemReader(folder), no_dist=True)
+    nested: dict[str, Any] = {}
+    for name, key, _ in blanks:
+        set_element(nested, key, flat[name])
+    return nested
+
+
 def template_of(folder: Path) -> Template | None:
     """For a checkpoint of release 0.1, which spread the callback's state over many keys, or one without that state."""
-    index = FileSystemReader(folder).read_metadata()
     template: dict[str, Any] = {}
-    for key, path in index.planner_data.items():
-        if path[: len(_OURS)] == _OURS:
-            stored, blank = index.state_dict_metadata[key], None
-            if isinstance(stored, TensorStorageMetadata):
-                blank = torch.empty(stored.size, dtype=stored.properties.dtype)
-            set_element(template, path[len(_OURS) :], blank)
+    for _, key, blank in _blanks(folder, [_OURS]):
+        set_element(template, key[len(_OURS) :], blank)
     if template.keys() == boxed({}).keys():
         return None
     if isinstance(template.get("train"), dict):

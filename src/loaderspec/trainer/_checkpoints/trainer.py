@@ -40,6 +40,7 @@ class SurvivingTrainer(composer.Trainer):
             if self._saver is not None:
                 self._saver.let_go()
             raise
+        self.state.save_metrics = bool(arguments.get("save_metrics"))
         self._overrides = self._settings.overrides() if self.state.load_path is not None else []
         if self._overrides and dist.get_global_rank() == 0:
             warnings.warn(
@@ -64,8 +65,12 @@ class SurvivingTrainer(composer.Trainer):
         path = self._get_autoresume_checkpoint() if can_autoresume else None
         if path is None and self._load_path is not None and not (can_autoresume and saver.remote_uploader):
             path = partial_format(str(self._load_path), run_name=self.state.run_name)
-        if path is not None and Path(path, INDEX).is_file() and (template := template_of(Path(path))) is not None:
+        if path is None or not Path(path, INDEX).is_file():
+            return
+        if (template := template_of(Path(path))) is not None:
             self._spec_callback.load_state_dict(template)
+            # Release 0.1's models had fewer metrics.
+            self.state.save_metrics = False
 
     def _get_autoresume_checkpoint(self, *_: Any, **__: Any) -> str | None:
         path = Autoresume(self._checkpoint_saver, self.state, self.logger, self._shows_download).find()

@@ -1,0 +1,123 @@
+"""A model's outputs for a Loader's rows, gathered from all ranks and written in the dataset's order."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import pyarrow
+import torch
+from composer.utils import dist
+
+from loaderspec._errors import DataError
+from loaderspec._formats import Write, table_writer
+from loaderspec._storage import File
+from loaderspec.callbacks._plugin import LoaderData, unwrapped_model
+from loaderspec.config.restoring import Restored
+from loaderspec.models._predictions import Columns, columns_of
+from loaderspec.specs import Loader
+from loaderspec.specs._contract import Traits, traits_of
+from loaderspec.specs._runtime import cursor_of
+
+
+def check_is_no_input(output: File, node: Any) -> None:
+    """`node` is a config, or a part of one."""
+    if isinstance(node, (dict, list)):
+        for part in node.values() if isinstance(node, dict) else node:
+            check_is_no_input(output, part)
+    elif isinstance(node, str) and (node == str(output) or _is_same_file(node, str(output))) and output.exists():
+        raise DataError(f"--output would replace {node}, which the config reads. Name another file.")
+
+
+def _is_same_file(first: str, second: str) -> bool:
+    return os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)
+
+
+def write_predictions(restored: Restored, loader: Loader, output: File, max_new_tokens: int) -> int:
+    """Returns the number of rows."""
+    if traits_of(loader.dataset).is_packed:
+        raise DataError("The rows are packed, so an output would mix several examples. Name the data unpacked.")
+    model = unwrapped_model(restored.trainer.state)
+    with table_writer(output) if dist.get_global_rank() == 0 else nullcontext(lambda _: None) as write:
+        steps = _Steps(loader, traits_of(restored.training.dataset), write)
+        with _in_place_of_forward(model, lambda batch: steps.add(columns_of(model, batch, max_new_tokens))):
+            restored.trainer.predict(loader, return_outputs=False)
+    return steps.rows_written
+
+
+@contextmanager
+def _in_place_of_forward(model: torch.nn.Module, run: Callable[[Any], None]) -> Iterator[None]:
+    """Composer's `predict` calls nothing else, and FSDP gathers the weights only around it."""
+
+    def forward(batch: Any) -> torch.Tensor:
+        del model.forward
+        try:
+            run(batch)
+        finally:
+            model.forward = forward
+        return torch.empty(0)
+
+    model.forward = forward
+    try:
+        yield
+    finally:
+        del model.forward
+
+
+class _Steps:
+    def __init__(self, loader: Loader, training: Traits, write: Write) -> None:
+        self._loader, self._training, self._write = loader, training, write
+        meanings = training.meanings() if training.meanings else {}
+        self._label_names = meanings.get("label_names") or training.learned.get("label_names") or ()
+        self.rows_written = 0
+
+    def add(self, columns: Columns) -> None:
+        data = LoaderData.of(self._loader)
+        assert data is not None
+        own = None if data.is_uncounted else self._table(data.loader, self._with_names(columns))
+        for table in dist.all_gather_object(own):
+            if table is not None:
+                if "row" not in table.column_names:
+                    table = table.add_column(0, "row", [np.arange(len(table)) + self.rows_written])
+                self._write(table)
+                self.rows_written += len(table)
+
+    def _with_names(self, columns: Columns) -> Columns:
+        """Ids are also given as what they meant in the training data."""
+        if "probabilities" in columns and len(self._label_names) == columns["probabilities"].shape[1]:
+            return {"label": [self._label_names[index] for index in columns["prediction"].tolist()], **columns}
+        if "token_ids" in columns and "prediction" not in columns:
+            texts = list(map(self._text_of, columns["token_ids"]))
+            return columns if None in texts else {"prediction": texts, **columns}
+        return columns
+
+    def _text_of(self, ids: np.ndarray) -> str | None:
+        if (vocabulary := self._training.learned.get("tgt_vocab")) is not None:
+            return vocabulary.decode(ids.tolist())
+        return self._training.decode({"input_ids": torch.from_numpy(ids)}) if self._training.decode else None
+
+    def _table(self, loader: Loader, columns: Columns) -> pyarrow.Table:
+        cursor = cursor_of(loader)
+        table = pyarrow.table({name: _as_arrow(values) for name, values in columns.items()})
+        # A stream's rows have no numbers but their order.
+        if cursor.step is None or cursor.step.rows is None or cursor.reader is None:
+            return table
+        rows = cursor.step.rows.indices
+        if len(rows) != len(table):
+            raise DataError(
+                f"{len(rows)} rows gave {len(table)} outputs, so they cannot be matched. Use a collate_fn and a model "
+                "that keep one entry a row."
+            )
+        places = pyarrow.array(map(cursor.reader.dataset.locate, rows.tolist()), pyarrow.string())
+        return table.add_column(0, "source", places).add_column(0, "row", [rows.astype(np.int64)])
+
+
+def _as_arrow(values: Any) -> pyarrow.Array:
+    if not torch.is_tensor(values):
+        return pyarrow.array(values)
+    cells = (values.float() if values.is_floating_point() and values.itemsize < 4 else values).cpu().numpy()
+    array = pyarrow.array(cells.ravel())
+    for axis in range(cells.ndim - 1, 0, -1):
+        array = pyarrow.ListArray.from_arrays(np.arange(np.prod(cells.shape[:axis]) + 1) * cells.shape[axis], array)
+    return array

@@ -1,0 +1,84 @@
+"""A config's model with a checkpoint's weights, in a Trainer that saves and logs nothing."""
+
+import copy
+from typing import Any, NamedTuple
+
+from composer.utils import format_name_with_dist, partial_format
+
+from loaderspec._errors import DataError
+from loaderspec.callbacks._plugin import match_model_to_data
+from loaderspec.config.building import trainer_from, trainer_arguments_on_devices
+from loaderspec.specs import Loader
+from loaderspec.specs._contract import traits_of
+from loaderspec.trainer import Trainer
+from loaderspec.trainer._checkpoints import LATEST, Checkpoint, find_checkpoint, read_checkpoint
+
+# In place of a checkpoint: the model as the config builds it.
+NO_CHECKPOINT = "none"
+_ONLY_FOR_TRAINING = ("save_", "load_", "autoresume", "callbacks", "loggers", "profiler", "scheduler", "eval_interval")
+_ABOUT_THE_TRAINING_LOADER = ("max_bad_rows", "skip_steps", "train_subset_num_batches")
+
+
+class Restored(NamedTuple):
+    trainer: Trainer
+    training: Loader
+    place: str | None
+    step: int
+
+
+def chosen_checkpoint(config: dict[str, Any], given: str | None) -> str | None:
+    """By default the run's latest, or for a config that saves none, the one that it starts from."""
+    if given == NO_CHECKPOINT:
+        return None
+    location = given or config.get("save_folder") or config.get("load_path")
+    latest = config.get("save_latest_filename", LATEST) or LATEST
+    if location is None or ("{run_name}" in location and not config.get("run_name")):
+        lacking = "save_folder" if location is None else "run_name"
+        raise DataError(
+            f"The config has no {lacking}, so its checkpoints cannot be found. Give --checkpoint PATH, or "
+            f"--checkpoint {NO_CHECKPOINT} for the model as it is built."
+        )
+    location, latest = (partial_format(name, rank=0) for name in (location, latest))
+    return find_checkpoint(*(format_name_with_dist(name, config.get("run_name", "")) for name in (location, latest)))
+
+
+def restore(config: dict[str, Any], place: str | None) -> Restored:
+    kept = {key: value for key, value in config.items() if not key.startswith(_ONLY_FOR_TRAINING)}
+    arguments = trainer_arguments_on_devices(kept)
+    training = arguments.pop("train_dataloader")
+    arguments = {key: value for key, value in arguments.items() if key not in _ABOUT_THE_TRAINING_LOADER}
+    if (fsdp := (arguments.get("parallelism_config") or {}).get("fsdp")) is not None:
+        # Every rank reads all the weights, however they were saved.
+        fsdp = {**fsdp, "state_dict_type": "full", "load_monolith_rank0_only": False}
+        arguments["parallelism_config"] = {**arguments["parallelism_config"], "fsdp": fsdp}
+    trainer = trainer_from({**arguments, "callbacks": [], "console_stream": "stderr"})
+    match_model_to_data(trainer.state, traits_of(training.dataset))
+    if place is None:
+        return Restored(trainer, training, None, 0)
+    checkpoint = read_checkpoint(place)
+    if config.get("strict_resume", True):
+        _check_ids_mean_the_same(training, checkpoint)
+    try:
+        saved = {"model": checkpoint.weights, "algorithms": checkpoint.algorithms}
+        trainer.state.load_model_state(saved, trainer.logger, strict=True)
+    except RuntimeError as error:
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise DataError(
+            f"{place} does not fit the config's model: {cause:.400} Give the config and overrides that trained it, "
+            "which are in the config.yaml beside it."
+        ) from error
+    return Restored(trainer, training, place, checkpoint.step)
+
+
+def _check_ids_mean_the_same(training: Loader, checkpoint: Checkpoint) -> None:
+    """Vocabularies, classes and statistics are learned anew from the training data."""
+    has_learned = any(value is not None for value in traits_of(training.dataset).learned.values())
+    if not has_learned or not checkpoint.loader_state:
+        return
+    try:
+        copy.copy(training).load_state_dict(checkpoint.loader_state)
+    except DataError as error:
+        raise DataError(
+            f"{checkpoint.place} was trained on other data than train_loader names, so its ids and classes may mean "
+            f"other things. Leave train_loader as it was, and name new data in eval_loader. {error}"
+        ) from error

@@ -1,0 +1,104 @@
+"""A checkpoint's model as a folder that is used without Composer."""
+
+import json
+import os
+import shutil
+import tempfile
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from composer.models import HuggingFaceModel
+
+from loaderspec._errors import DataError, import_extra, listing, writing
+from loaderspec.trainer._checkpoints import Checkpoint, find_checkpoint, read_checkpoint
+
+# They rebuild a model's layers, which its config then no longer describes.
+_SURGERY = ("Alibi", "GatedLinearUnits", "Factorize")
+
+
+def export_model(location: str, folder: str, adapter: bool, dtype: str | None) -> tuple[str, list[str]]:
+    """Returns the checkpoint's place and the files' names. The folder appears only when it is whole."""
+    target = Path(folder).expanduser().resolve()
+    if "://" in folder:
+        raise DataError(f"{folder} is not on a disk. Export to a local folder, and upload that.")
+    if target.exists() and any(target.iterdir()):
+        raise DataError(f"{folder} is not empty, and its files would mix with the model's. Name a new folder.")
+    checkpoint = read_checkpoint(find_checkpoint(location))
+    if adapter and "peft_config" not in (checkpoint.hugging_face or {}).get("model", {}):
+        raise DataError(f"{checkpoint.place} was trained without peft_config, so it has no adapter. Drop --adapter.")
+    unfinished = target.with_name(f".{target.name}.{os.getpid()}.unfinished")
+    try:
+        with writing(target):
+            unfinished.mkdir(parents=True)
+            write = _write_plain if checkpoint.hugging_face is None else _write_hugging_face
+            write(checkpoint, unfinished, adapter, dtype and getattr(torch, dtype))
+            unfinished.replace(target)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
+    return checkpoint.place, sorted(path.name for path in target.iterdir())
+
+
+def _write_plain(checkpoint: Checkpoint, folder: Path, _: bool, dtype: Any) -> None:
+    """The state dict, with the config and what was learned from the data, if they are beside the checkpoint."""
+    warnings.warn("This is not a Hugging Face model. Load model.pt with its class's load_state_dict.", stacklevel=1)
+    weights = {
+        name: value.to(dtype) if dtype and torch.is_tensor(value) and value.is_floating_point() else value
+        for name, value in checkpoint.weights.items()
+    }
+    torch.save(weights, folder / "model.pt")
+    run = Path(checkpoint.place).parent
+    for file in (*run.glob("config.yaml"), *run.glob("*.json")):
+        shutil.copyfile(file, folder / file.name)
+
+
+def _write_hugging_face(checkpoint: Checkpoint, folder: Path, adapter: bool, dtype: Any) -> None:
+    assert checkpoint.hugging_face is not None
+    described = checkpoint.hugging_face["model"]
+    model = _rebuilt(checkpoint, described)
+    if "peft_config" in described and not adapter:
+        model = model.merge_and_unload()
+    if adapter and not model.active_peft_config.base_model_name_or_path:
+        raise DataError("The adapter's base was built anew or resized, so it exists nowhere else. Drop --adapter.")
+    (model.to(dtype) if dtype else model).save_pretrained(folder)
+    if adapter and not model.can_generate():
+        (folder / "label_names.json").write_text(json.dumps(list(model.config.id2label.values())))
+    if not checkpoint.hugging_face.get("tokenizer"):
+        warnings.warn(f"{checkpoint.place} holds no tokenizer. Save the data's into the folder.", stacklevel=1)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        load = HuggingFaceModel.load_huggingface_tokenizer_from_saved_state
+        load(checkpoint.hugging_face, tokenizer_save_dir=scratch).save_pretrained(folder)
+
+
+def _rebuilt(checkpoint: Checkpoint, described: dict[str, Any]) -> Any:
+    transformers = import_extra("transformers", "text")
+    if changed := [name for name, *_ in checkpoint.algorithms if name in _SURGERY]:
+        raise DataError(
+            f"{listing(changed)} changed the layers of {checkpoint.place}, and from_pretrained cannot rebuild them. "
+            "Use it through eval and predict."
+        )
+    content = described["config"]["content"]
+    name = next(iter(content.get("architectures") or ()), None)
+    if "peft_config" not in described:
+        name = described["config"]["class"].rpartition(".")[2].removeprefix("FSDP")
+    if content.get("model_type") not in transformers.CONFIG_MAPPING or not hasattr(transformers, str(name)):
+        raise DataError(f"transformers has no {name}, and a model's own code is never run. Export it in Python.")
+    config = transformers.CONFIG_MAPPING[content["model_type"]].from_dict(content)
+    # DPO's frozen copy is left behind.
+    weights = {key.removeprefix("model."): item for key, item in checkpoint.weights.items() if key.startswith("model.")}
+    stored = next(value.dtype for value in weights.values() if value.is_floating_point())
+    model = getattr(transformers, name)._from_config(config, dtype=stored)  # noqa: SLF001
+    if "generation_config" in described:
+        model.generation_config = transformers.GenerationConfig.from_dict(described["generation_config"])
+    if "peft_config" in described:
+        peft, options = import_extra("peft", "peft"), described["peft_config"]["content"]
+        model.name_or_path = options.get("base_model_name_or_path") or ""
+        model = peft.get_peft_model(model, peft.get_peft_config(options))
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())
+        raise DataError(f"{checkpoint.place} does not fit a plain {name}: {cause:.400} Export it in Python.") from error
+    return model

@@ -1,0 +1,37 @@
+# A chat model learns to prefer each prompt's chosen answer to its rejected one.
+# loaderspec train dpo variables.path=pairs.jsonl
+variables:
+  path: ???
+  val_path: ${variables.path} # point this at held-out data
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+  max_seq_len: 1024
+
+run_name: dpo
+max_duration: 1ep
+global_train_batch_size: 8 # pairs
+device_train_microbatch_size: 1
+
+model:
+  name: hf_dpo
+  pretrained_model_name_or_path: ${variables.model}
+  beta: 0.1
+optimizer: {name: decoupled_adamw, lr: 1.0e-6, weight_decay: 0.0}
+scheduler: {name: cosine_with_warmup, t_warmup: 0.05dur, alpha_f: 0.1}
+algorithms:
+  gradient_clipping: {clipping_type: norm, clipping_threshold: 1.0}
+
+train_loader:
+  name: preference
+  dataset: &dataset
+    path: ${variables.path}
+    tokenizer: ${variables.model}
+    max_seq_len: ${variables.max_seq_len}
+eval_loader:
+  name: preference
+  dataset: {<<: *dataset, path: "${variables.val_path}"}
+eval_interval: 1ep
+
+save_interval: 100ba
+save_folder: runs/{run_name}
+save_num_checkpoints_to_keep: 2
+autoresume: true
