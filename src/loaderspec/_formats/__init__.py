@@ -1,6 +1,5 @@
 """How bytes become rows. A format knows nothing of what the rows are for."""
 
-from loaderspec._formats.writing import Write, check_writable, table_writer, to_strict_json
 from loaderspec._formats.array_rows import ArrayRows, bring_to_hand
 from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray
 from loaderspec._formats.arrow import ArrowColumn, is_list, is_number, is_text, list_offsets
@@ -25,8 +24,13 @@ from loaderspec._formats.records import BLOCK_ROWS, JSON_SUFFIXES, TABLE_SUFFIXE
 from loaderspec._formats.schemas import common_schema, common_type, essence
 from loaderspec._formats.shards import Shards
 from loaderspec._formats.tar import KEY, TAR_SUFFIXES, TarRows
+from loaderspec._formats.writing import Write, check_writable, table_writer, to_strict_json
 
-__all__ = ["Write", "check_writable", "table_writer", "to_strict_json", 
+__all__ = [
+    "Write",
+    "check_writable",
+    "table_writer",
+    "to_strict_json",
     "ArrayRows",
     "ArrowColumn",
     "BLOCK_ROWS",

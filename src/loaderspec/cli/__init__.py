@@ -1,8 +1,5 @@
 """The `loaderspec` command. Each command imports what it needs only when it runs, so that `--help` is instant."""
 
-from loaderspec.cli._export import export
-from loaderspec.cli._predict import predict
-from loaderspec.cli._eval import evaluate
 import os
 import sys
 import traceback
@@ -13,10 +10,13 @@ import click
 from loaderspec._errors import DataError
 from loaderspec.cli._bench import bench
 from loaderspec.cli._cache import cache
+from loaderspec.cli._eval import evaluate
+from loaderspec.cli._export import export
 from loaderspec.cli._inspect import inspect
 from loaderspec.cli._launch import report_to_launcher
 from loaderspec.cli._migrate import migrate
 from loaderspec.cli._pack import pack
+from loaderspec.cli._predict import predict
 from loaderspec.cli._train import train
 from loaderspec.cli._verify import verify
 

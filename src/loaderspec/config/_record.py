@@ -1,8 +1,7 @@
 """The `config.yaml` beside a run's checkpoints: what is in effect, and on a resume, what has changed."""
 
-from composer.loggers import ConsoleLogger, ProgressBarLogger
-import re
 import copy
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from composer.core import Callback, State
-from composer.loggers import Logger
+from composer.loggers import ConsoleLogger, Logger, ProgressBarLogger
 from composer.utils import dist, format_name_with_dist, parse_uri
 
 from loaderspec._errors import DataError, RemoteError

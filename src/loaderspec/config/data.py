@@ -1,17 +1,15 @@
 """Building a config's specs and Loaders, without Composer."""
 
-from loaderspec._errors import listing, suggest
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, listing, suggest
 from loaderspec.config._calls import Call, dataset_call, eval_blocks, named_call
 from loaderspec.config._schema import LOADER_OPTIONS, check_call
 from loaderspec.config._splits import is_split
 from loaderspec.specs import DataloaderSpec, Loader
 from loaderspec.specs._contract import seed_host, traits_of
 from loaderspec.specs._order import make_key
-
 
 _BLIND_TO_LABELS = tuple(f"loaderspec.datasets.{name}" for name in ("bucketed", "concat", "mixture", "packed"))
 # What makes a dataset give one input a row, and read no labels. Others take `labelled`.
@@ -30,7 +28,7 @@ class _Evaluation(NamedTuple):
     predicts: bool = False
 
     def beneath(self, call: Call) -> "_Evaluation":
-        """A split, a filter or a user's function may need the labels, and must keep the rows that it kept in training."""
+        """A split, a filter or a user's function may need the labels, and must keep the same rows."""
         predicts = self.predicts and call.target.module in _BLIND_TO_LABELS
         return _Evaluation(self.learned, self.is_beneath_split or is_split(call), predicts)
 

@@ -7,7 +7,7 @@ from composer.utils import format_name_with_dist, partial_format
 
 from loaderspec._errors import DataError
 from loaderspec.callbacks._plugin import match_model_to_data
-from loaderspec.config.building import trainer_from, trainer_arguments_on_devices
+from loaderspec.config.building import trainer_arguments_on_devices, trainer_from
 from loaderspec.specs import Loader
 from loaderspec.specs._contract import traits_of
 from loaderspec.trainer import Trainer

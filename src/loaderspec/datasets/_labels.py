@@ -12,6 +12,9 @@ from loaderspec._errors import DataError, suggest
 from loaderspec._formats import NUMBER
 from loaderspec._storage import File, read_json
 
+# What stands for a class in data that is read without its labels.
+NO_LABEL = -1
+
 LabelNames = Sequence[str] | str | os.PathLike[str] | None
 # What users may call the labels of any dataset.
 LABEL_FIELDS = ("label", "labels")

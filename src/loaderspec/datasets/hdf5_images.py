@@ -9,6 +9,7 @@ import numpy as np
 from loaderspec._errors import DataError, check_count
 from loaderspec._formats import HDF5_SUFFIXES, ArrayRows, Hdf5Reader, Ordering, bring_to_hand
 from loaderspec._storage import Paths, find_files, name_files
+from loaderspec.datasets._labels import NO_LABEL
 from loaderspec.datasets._vision import ArrayImages, CropAndFlip, Normalize, ResizeAndCrop, Treatment
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Fetch, Traits, compared_on_resume
@@ -17,7 +18,7 @@ from loaderspec.specs._order import Plan
 __all__ = ["spec"]
 
 
-@compared_on_resume(but=("data_subset", "window"))
+@compared_on_resume(but=("labelled", "data_subset", "window"))
 def spec(
     path: Paths,
     *,
@@ -35,6 +36,7 @@ def spec(
     transform: Callable[[Any], Any] | None = None,
     order: Literal["full", "blocks"] | None = None,
     window: int | None = None,
+    labelled: bool = True,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -47,6 +49,7 @@ def spec(
         crop_size, resize_size: Instead, as for `imagefolder`: a random resized crop and flip, or a centre crop.
         transform: Then takes each Pillow image. Floats that it returns are not normalised again.
         order: "blocks" shuffles `window` blocks together, so that each machine reads only its share.
+        labelled: False, for predicting, reads no labels, and gives each image -1.
     """
     is_random = train if augment is None else augment
     crop: CropAndFlip | ResizeAndCrop | None = None
@@ -59,16 +62,20 @@ def spec(
     elif is_random and (crop_padding or flip):
         crop = CropAndFlip(check_count("crop_padding", crop_padding, least=0), flip)
     dataset = _Hdf5Images(
-        path, images, labels, Treatment(data_subset, crop, transform), Ordering(order, window).decided()
+        path,
+        images,
+        labels if labelled else None,
+        Treatment(data_subset, crop, transform),
+        Ordering(order, window).decided(),
     )
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=Normalize(tuple(mean), tuple(std)))
 
 
 class _Hdf5Images(ArrayImages):
-    def __init__(self, path: Paths, images: str, labels: str, treatment: Treatment, ordering: Ordering) -> None:
+    def __init__(self, path: Paths, images: str, labels: str | None, treatment: Treatment, ordering: Ordering) -> None:
         files = find_files(path, HDF5_SUFFIXES)
         bring_to_hand(files, ordering)
-        arrays, place = Hdf5Reader().open(files, [images, labels]), name_files(files)
+        arrays, place = Hdf5Reader().open(files, [images] if labels is None else [images, labels]), name_files(files)
         self.array, shape = arrays[images], arrays[images].shape
         self.channels_last = len(shape) == 4 and shape[3] in (1, 3, 4)
         if self.array.dtype != np.uint8 or not (
@@ -77,10 +84,12 @@ class _Hdf5Images(ArrayImages):
             raise DataError(
                 f"{place}: {images!r} is {self.array.dtype} {shape}, not uint8 images. Use the hdf5 dataset."
             )
-        if arrays[labels].dtype.kind not in "iub" or arrays[labels].shape[1:] not in ((), (1,)) or not shape[0]:
-            raise DataError(f"{place}: {labels!r} must hold one integer for each of one or more images.")
-        values = arrays[labels].span(0, shape[0]).astype(np.int64).ravel()
-        super().__init__(place, values, int(values.max()) + 1, treatment)
+        values = np.full(shape[0], NO_LABEL)
+        if labels is not None:
+            if arrays[labels].dtype.kind not in "iub" or arrays[labels].shape[1:] not in ((), (1,)) or not shape[0]:
+                raise DataError(f"{place}: {labels!r} must hold one integer for each of one or more images.")
+            values = arrays[labels].span(0, shape[0]).astype(np.int64).ravel()
+        super().__init__(place, values, int(values.max(initial=NO_LABEL)) + 1, treatment)
         self.rows = ArrayRows(files, {"": self.array}, ordering)
         self.options = {**self.options, "order": ordering.order}
 

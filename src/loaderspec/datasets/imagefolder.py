@@ -13,7 +13,7 @@ from PIL import Image
 from loaderspec._errors import DataError, MissingFileError, listing, warn_of_idle_options
 from loaderspec._formats import room_ahead
 from loaderspec._storage import HELD_OUT_NAMES, TRAINING_NAMES, File, Folder, fingerprint_files, warn_of_mixed_splits
-from loaderspec.datasets._labels import LabelNames, number_labels, warn_of_like_labels
+from loaderspec.datasets._labels import NO_LABEL, LabelNames, number_labels, warn_of_like_labels
 from loaderspec.datasets._vision import (
     IMAGENET_MEAN,
     IMAGENET_STD,
@@ -32,7 +32,7 @@ from loaderspec.specs._contract import Fetch, Traits, compared_on_resume, digest
 __all__ = ["spec"]
 
 
-@compared_on_resume(but=("resize_size", "label_names", "data_subset"))
+@compared_on_resume(but=("labelled", "resize_size", "label_names", "data_subset"))
 def spec(
     path: str | os.PathLike[str],
     *,
@@ -46,6 +46,7 @@ def spec(
     label_names: LabelNames = None,
     data_subset: str | None = None,
     transform: Callable[[Any], Any] | None = None,
+    labelled: bool = True,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -60,6 +61,7 @@ def spec(
         pixel_range: The values of black and white in pictures of 16 or 32 bits. Those of 32 need it.
         label_names: The class folders in order, or a JSON file of them. Defaults to those of `train/`, sorted.
         transform: Takes each Pillow image. Floats that it returns are not normalised again.
+        labelled: False, for predicting, takes the images in any layout, and gives each the label -1.
     """
     root = Folder(path).absolute()
     crops = transform is None or augment is not None
@@ -70,11 +72,10 @@ def spec(
     check_pixel_range(pixel_range)
     crop = ResizeAndCrop.of(crop_size, resize_size, is_random=train if augment is None else augment)
     treatment = Treatment(data_subset, crop if crops else None, transform)
-    folder = _split_folder(root, train)
-    dataset = _ImageFolder(
-        folder, _classes_of(folder, root) if label_names is None else label_names, treatment, pixel_range
-    )
-    if len(dataset) < len(dataset.labels) and len(dataset.label_names) > 1:
+    folder = _split_folder(root, train, labelled)
+    label_names = _classes_of(folder, root) if label_names is None and labelled else label_names
+    dataset = _ImageFolder(folder, label_names, labelled, treatment, pixel_range)
+    if labelled and len(dataset) < len(dataset.labels) and len(dataset.label_names) > 1:
         warnings.warn(
             f"{root}: data_subset={data_subset!r} cuts a list of images that is sorted by class, so it keeps some "
             "classes and loses others. For a part of every class, use split.spec with stratify='labels'.",
@@ -93,7 +94,7 @@ def _has_classes(folder: Folder) -> bool:
     return any(not inner.name.startswith(".") for inner in folder.folders())
 
 
-def _split_folder(root: Folder, train: bool) -> Folder:
+def _split_folder(root: Folder, train: bool, labelled: bool) -> Folder:
     named = _splits(root, train)
     if chosen := next(filter(_has_classes, named), None):
         if chosen != named[0]:
@@ -101,6 +102,8 @@ def _split_folder(root: Folder, train: bool) -> Folder:
         return chosen
     if not any(map(_has_classes, _splits(root, not train))):
         return root
+    if named and not labelled:
+        return named[0]
     if named:
         raise DataError(f"{named[0]} has no class folders. Lay its images out as {named[0]}/<class>/<image>.jpg.")
     raise DataError(f"{root} has no {'train' if train else 'val'} folder. Check the path and the train option.")
@@ -127,9 +130,18 @@ class _ImageFolder(Images):
     most_threads = 32
 
     def __init__(
-        self, folder: Folder, label_names: LabelNames, treatment: Treatment, pixel_range: Sequence[float] | None
+        self,
+        folder: Folder,
+        label_names: LabelNames,
+        labelled: bool,
+        treatment: Treatment,
+        pixel_range: Sequence[float] | None,
     ) -> None:
-        self.folder, self.index, self.pixel_range = folder, index_images(folder), pixel_range
+        self.folder, self.index, self.pixel_range = folder, index_images(folder, labelled), pixel_range
+        if not labelled:
+            self.label_names = number_labels({}, label_names or [])[1] or []
+            super().__init__(str(folder), np.full(len(self.index), NO_LABEL), len(self.label_names), treatment)
+            return
         found = self.index.facts["classes"]
         places = {name: str(folder.folder(name)) for name in found}
         if label_names is None:

@@ -28,7 +28,7 @@ _LISTED = ("json", "pkl", "str_decimal", "list[", "jpeg_array", "jpegarray")
 _ROWS_SCANNED_AT_ONCE = 1024
 
 
-@compared_on_resume(but=("train", "resize_size", "window", "check_hashes", "allow_pickle"))
+@compared_on_resume(but=("labelled", "train", "resize_size", "window", "check_hashes", "allow_pickle"))
 def spec(
     path: Paths,
     *,
@@ -47,6 +47,7 @@ def spec(
     check_hashes: bool = True,
     order: Literal["full", "blocks"] | None = None,
     window: int | None = None,
+    labelled: bool = True,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -64,18 +65,20 @@ def spec(
         check_hashes: If the index has hashes, hold each shard against its own. Shards are then fetched whole.
         order: "blocks" shuffles `window` blocks together, so that each machine reads only its share. By default it is
             "full" up to 256 MiB.
+        labelled: False, for predicting, leaves `label_col` unread, and gives each image -1.
     """
     if not (indexes := find_indexes(path)):
         refuse_as_not_mds(path)
     rows = MdsRows(indexes, Ordering(order, window), check_hashes)
     pictures = PictureOptions(crop_size, train, augment, resize_size, mean, std, pixel_range)
     columns, image_cols = ([names] if isinstance(names, str) else names for names in (columns, image_cols))
+    columns = columns if labelled or columns is None else [name for name in columns if name != label_col]
     decoded = _Mds(rows, columns, image_cols, allow_pickle)
     if crop_size is not None and not any(map(decoded.is_picture, decoded.decoders)):
         raise DataError(f"{rows.place} has no pictures among {listing(decoded.decoders)}. Name them in image_cols.")
-    if label_col is not None and label_col not in decoded.decoders:
+    if labelled and label_col is not None and label_col not in decoded.decoders:
         raise DataError(f"{rows.place}: no column {label_col!r} is read. {suggest(label_col, decoded.decoders)}")
-    return spec_of_columns(decoded, pictures, label_col, transform, shuffle=shuffle, drop_last=drop_last)
+    return spec_of_columns(decoded, pictures, label_col, labelled, transform, shuffle=shuffle, drop_last=drop_last)
 
 
 class _Mds:

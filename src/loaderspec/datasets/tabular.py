@@ -41,7 +41,7 @@ __all__ = [
 Loader = MerlinLoader
 
 
-@compared_on_resume(but=("columns", "categories", "statistics", "window", "order"))
+@compared_on_resume(but=("labelled", "columns", "categories", "statistics", "window", "order"))
 def spec(
     path: Any,
     *,
@@ -56,6 +56,7 @@ def spec(
     encoding: str = "utf-8",
     header: bool | None = None,
     max_ragged_rows: int = 0,
+    labelled: bool = True,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -74,6 +75,7 @@ def spec(
         decimal: The decimal mark in a text file, for when the data leaves it in doubt.
         header: Whether a text file's first row names the columns. Without one they are "0", "1" and so on.
         max_ragged_rows: Rows of a text file with too many or too few cells to skip, with a warning.
+        labelled: False, for predicting, leaves the labels' columns unread, whether or not they are there.
     """
     dataset = open_table(
         path,
@@ -86,5 +88,6 @@ def spec(
         order=order,
         decimal=decimal,
         reading=TextOptions(encoding, max_ragged_rows, header),
+        labelled=labelled,
     )
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)

@@ -6,7 +6,7 @@ from loaderspec._errors import warn_of_idle_options
 from loaderspec._formats import TextOptions
 from loaderspec._storage import Paths
 from loaderspec.datasets._compat import BucketBatchSampler, Config, NMTDataset, collate_fn, create_dataloaders
-from loaderspec.datasets._text import Pairs, PairSource
+from loaderspec.datasets._text import Pairs, PairSource, SourcesAlone
 from loaderspec.datasets._vocabularies import SentencePieceVocab, SimpleVocab, load_vocab
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import compared_on_resume
@@ -24,7 +24,9 @@ __all__ = [
 ]
 
 
-@compared_on_resume(but=("tgt_path", "src_col", "tgt_col", "src_vocab", "tgt_vocab", "min_freq", "max_seq_len"))
+@compared_on_resume(
+    but=("labelled", "tgt_path", "src_col", "tgt_col", "src_vocab", "tgt_vocab", "min_freq", "max_seq_len")
+)
 def spec(
     path: Paths,
     *,
@@ -39,6 +41,7 @@ def spec(
     max_tokens: int | None = None,
     encoding: str = "utf-8",
     max_ragged_rows: int = 0,
+    labelled: bool = True,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -51,11 +54,13 @@ def spec(
             `min_freq` times in this data; the dataset has them under these names.
         bucket: When shuffling, batch rows of similar length.
         max_tokens: Cap each global batch at this many rows times its longest side.
+        labelled: False, for predicting, reads the source side alone. Each target is then empty, and no row is skipped.
     """
     if tgt_path is not None:
         idle = {"src_col": src_col != "src", "tgt_col": tgt_col != "tgt", "max_ragged_rows": max_ragged_rows}
         warn_of_idle_options("with tgt_path, where each line is a sentence", **idle)
-    source = PairSource(path, tgt_path, [src_col, tgt_col], TextOptions(encoding, max_ragged_rows))
+    kind = PairSource if labelled else SourcesAlone
+    source = kind(path, tgt_path, [src_col, tgt_col], TextOptions(encoding, max_ragged_rows))
     given = [None if vocab is None else load_vocab(vocab) for vocab in (src_vocab, tgt_vocab)]
     pairs = Pairs(source, given, max_seq_len, min_freq=min_freq, bucket=bucket, max_tokens=max_tokens)
     return pairs.as_spec(shuffle=shuffle, drop_last=drop_last)

@@ -27,7 +27,7 @@ _PICTURES = ("jpg", "jpeg", "png", "webp", "ppm", "pgm", "pbm", "bmp", "tif", "t
 _PICKLES = ("pyd", "pkl", "pickle")
 
 
-@compared_on_resume(but=("train", "resize_size", "window", "allow_pickle"))
+@compared_on_resume(but=("labelled", "train", "resize_size", "window", "allow_pickle"))
 def spec(
     path: Paths,
     *,
@@ -45,6 +45,7 @@ def spec(
     allow_pickle: bool = False,
     order: Literal["full", "blocks"] | None = None,
     window: int | None = None,
+    labelled: bool = True,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -61,12 +62,14 @@ def spec(
         allow_pickle: Load fields of `pyd`, `pkl` and `pickle`, which can run any code.
         order: "blocks" shuffles `window` tars together, so that each machine reads only its share. By default it is
             "full" up to 256 MiB.
+        labelled: False, for predicting, leaves `label_col` unread, and gives each image -1.
     """
     files = find_files([name for entry in entries_of(path) for name in _expanded(entry)], TAR_SUFFIXES, key=natural)
     pictures = PictureOptions(crop_size, train, augment, resize_size, mean, std, pixel_range)
     columns, image_cols = ([names] if isinstance(names, str) else names for names in (columns, image_cols))
+    columns = columns if labelled or columns is None else [name for name in columns if name != label_col]
     decoded = _Tars(TarRows(files, Ordering(order, window)), columns, image_cols, allow_pickle)
-    return spec_of_columns(decoded, pictures, label_col, transform, shuffle=shuffle, drop_last=drop_last)
+    return spec_of_columns(decoded, pictures, label_col, labelled, transform, shuffle=shuffle, drop_last=drop_last)
 
 
 def _expanded(entry: Location) -> list[Location]:

@@ -1,11 +1,11 @@
 """Proving, inspecting and timing a spec, without a model. Only `loaderspec.verify` is public."""
 
-from loaderspec.diagnostics._inspect import spans
 from loaderspec.diagnostics._bench import recommended, timings
-from loaderspec.diagnostics._inspect import batch_at, brief, image_grid, previews, summary
+from loaderspec.diagnostics._inspect import batch_at, brief, image_grid, previews, spans, summary
 from loaderspec.diagnostics._verify import verify
 
-__all__ = ["spans", 
+__all__ = [
+    "spans",
     "batch_at",
     "brief",
     "image_grid",

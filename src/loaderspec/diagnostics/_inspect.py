@@ -1,6 +1,5 @@
 """Facts about a Loader's data, and about any one of its batches."""
 
-from loaderspec.diagnostics._marking import marked_text, spans_of
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError
+from loaderspec.diagnostics._marking import marked_text, spans_of
 from loaderspec.specs import Loader
 from loaderspec.specs._batch import ROW_LISTS, Batch, children, leaves, pad_alike, row_of, rows_if_clear, slice_rows
 from loaderspec.specs._contract import plan_of

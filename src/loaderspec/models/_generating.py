@@ -1,16 +1,17 @@
 """Greedy generation whose result for a row does not depend on the rest of its batch."""
 
-from torch.nn import functional
-from loaderspec.specs._batch import IGNORED
-from loaderspec.models._predictions import up_to_end
-import numpy as np
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy as np
 import torch
 from composer.utils import dist, is_model_fsdp
+from torch.nn import functional
+
+from loaderspec.models._predictions import up_to_end
+from loaderspec.specs._batch import IGNORED
 
 _ANSWER = "a2d8b6f4e0"
 

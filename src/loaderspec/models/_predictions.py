@@ -1,13 +1,14 @@
 """A model's scores as the columns that `loaderspec predict` writes."""
 
-from loaderspec.specs._batch import leaves
-from loaderspec._errors import DataError
-from composer.models import ComposerClassifier
 from collections.abc import Sequence
-import numpy as np
 from typing import Any
 
+import numpy as np
 import torch
+from composer.models import ComposerClassifier
+
+from loaderspec._errors import DataError
+from loaderspec.specs._batch import leaves
 
 # For each name, one value a row.
 Columns = dict[str, Any]

@@ -1,6 +1,5 @@
 """Embeddings and a small MLP, for tables."""
 
-from loaderspec.models._predictions import Columns
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, Literal
@@ -13,6 +12,7 @@ from torchmetrics import MeanSquaredError
 from torchmetrics.classification import BinaryAUROC
 
 from loaderspec._errors import DataError
+from loaderspec.models._predictions import Columns
 
 __all__ = ["tabular_mlp"]
 

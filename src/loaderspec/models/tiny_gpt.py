@@ -1,6 +1,5 @@
 """A small causal transformer."""
 
-from loaderspec.models._predictions import Columns, tokens_of
 from typing import Any, Literal
 
 import torch
@@ -11,6 +10,7 @@ from torch.nn import functional
 
 from loaderspec._errors import DataError
 from loaderspec.models._positions import Positions
+from loaderspec.models._predictions import Columns, tokens_of
 
 __all__ = ["tiny_gpt"]
 

@@ -1,6 +1,5 @@
 """A small encoder-decoder transformer."""
 
-from loaderspec.models._predictions import Columns, up_to_end
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from composer.models import ComposerModel
 from torch import nn
 
 from loaderspec.models._positions import Positions
+from loaderspec.models._predictions import Columns, up_to_end
 
 __all__ = ["tiny_translator"]
 

@@ -11,7 +11,7 @@ from torchvision.datasets import VisionDataset
 
 from loaderspec._errors import DataError, FunctionError, NotTheRowsFaultError, calling, listing, suggest
 from loaderspec._formats import MdsRows, TarRows
-from loaderspec.datasets._labels import LABEL_FIELDS
+from loaderspec.datasets._labels import LABEL_FIELDS, NO_LABEL
 from loaderspec.datasets._shards.collating import Collation, with_tensors
 from loaderspec.datasets._shards.pictures import Cropping, PictureOptions, as_stored
 from loaderspec.specs import DataloaderSpec
@@ -38,14 +38,20 @@ class Columns(Protocol):
 
 
 def spec_of_columns(
-    columns: Columns, pictures: PictureOptions, label_col: str | None, transform: Transform | None, **fields: bool
+    columns: Columns,
+    pictures: PictureOptions,
+    label_col: str | None,
+    labelled: bool,
+    transform: Transform | None,
+    **fields: bool,
 ) -> DataloaderSpec:
     cropping = pictures.cropping()
     if label_col is None:
         return _ColumnRows(columns, cropping, transform).as_spec(**fields)
     if cropping is None:
         raise DataError("label_col gives (images, labels), whose pictures need one size. Set crop_size.")
-    return _LabelledPictures(columns, cropping, transform, label_col).as_spec(**fields, prefetch_fn=cropping.normalize)
+    dataset = _LabelledPictures(columns, cropping, transform, label_col if labelled else None)
+    return dataset.as_spec(**fields, prefetch_fn=cropping.normalize)
 
 
 class _ShardRows(BatchDataset):
@@ -132,7 +138,9 @@ class _ColumnRows(_ShardRows):
 class _LabelledPictures(_ShardRows, VisionDataset):
     """A VisionDataset, because Composer's RandAugment, AugMix and ColOut work by editing one's `transform`."""
 
-    def __init__(self, columns: Columns, cropping: Cropping, transform: Transform | None, label_col: str) -> None:
+    def __init__(
+        self, columns: Columns, cropping: Cropping, transform: Transform | None, label_col: str | None
+    ) -> None:
         VisionDataset.__init__(self, columns.rows.place)
         _ShardRows.__init__(self, columns, cropping, transform)
         self.label_col = label_col
@@ -142,15 +150,18 @@ class _LabelledPictures(_ShardRows, VisionDataset):
         for row, pictures, seed in self._cropped(rows):
             if len(pictures) > 1:
                 raise NotTheRowsFaultError(f"{self.root} has the pictures {listing(pictures)}. Name one in image_cols.")
-            if self.label_col not in row:
-                raise DataError(f"it has no {self.label_col!r}, which label_col names. {suggest(self.label_col, row)}")
-            if not isinstance(label := row[self.label_col], Integral):
-                raise DataError(
-                    f"its label is {label!r:.40}, not an integer. Without label_col, a transform can map it"
-                )
-            image = with_tensors(self._transformed(row[pictures[0]], seed), as_stored)
-            samples.append((image, torch.tensor(int(label))))
+            label = self._label_of(row)
+            samples.append((with_tensors(self._transformed(row[pictures[0]], seed), as_stored), torch.tensor(label)))
         return samples
+
+    def _label_of(self, row: dict[str, Any]) -> int:
+        if self.label_col is None:
+            return NO_LABEL
+        if self.label_col not in row:
+            raise DataError(f"it has no {self.label_col!r}, which label_col names. {suggest(self.label_col, row)}")
+        if not isinstance(label := row[self.label_col], Integral):
+            raise DataError(f"its label is {label!r:.40}, not an integer. Without label_col, a transform can map it")
+        return int(label)
 
     def read(self, rows: Rows) -> Batch:
         return tuple(super().read(rows))
@@ -160,4 +171,4 @@ class _LabelledPictures(_ShardRows, VisionDataset):
         return replace(super().traits, values_of=self._values_of)
 
     def _values_of(self, name: str) -> np.ndarray | None:
-        return self.columns.values_of(self.label_col if name in (*LABEL_FIELDS, "1") else name)
+        return self.columns.values_of(self.label_col if self.label_col and name in (*LABEL_FIELDS, "1") else name)

@@ -49,6 +49,7 @@ def open_table(
     order: str | None = None,
     decimal: str | None = None,
     reading: TextOptions = PLAIN_UTF8,
+    labelled: bool = True,
 ) -> "Table":
     check_choice("order", order, (None, "blocks", "full"))
     warn_of_idle_options('with order="full"', window=order == "full" and window != WINDOW)
@@ -59,6 +60,7 @@ def open_table(
     text = [name for item in transforms or () if isinstance(item, Categorify) for name in item.columns or ()]
     text += [item.key for item in transforms or () if isinstance(item, EmbeddingOperator) and item.numbering]
     hints = list(dict.fromkeys([*(columns or ()), *(labels or ()), *text]))
+    hints = hints if labelled else [name for name in hints if name not in (labels or ())]
     source = open_source(path, hints, [*text, *given.categories], decimal, reading, order)
     window = check_count("window", window)
     return Table(
@@ -69,6 +71,7 @@ def open_table(
         given,
         None if order == "full" else window,
         keeps_lanes=order == "blocks",
+        labelled=labelled,
     )
 
 
@@ -94,16 +97,18 @@ class Table(BatchDataset):
         window: int | None,
         passes: int = 1,
         keeps_lanes: bool = False,
+        labelled: bool = True,
     ) -> None:
         self.keeps_lanes = keeps_lanes
         self.source, self.transforms, self.passes, self.lanes = source, list(transforms), passes, window
-        self.label_columns = _tagged_labels(source) if labels is None else list(labels)
-        self.names = _checked_names(source, columns, self.label_columns)
+        unread = [] if labelled else list(_targets(source) if labels is None else labels)
+        self.label_columns = [] if not labelled else _tagged_labels(source) if labels is None else list(labels)
+        self.names = _checked_names(source, columns, self.label_columns, unread)
         for item in transforms:
             if not (isinstance(item, (ColumnTransform, BatchTransform)) or callable(item)):
                 raise TypeError(f"A transform is one of tabular's or a function of the features, not {item!r}.")
         self.batch_steps = [item for item in transforms if not isinstance(item, ColumnTransform)]
-        self.decoder = Decoder(source, self.names, _column_steps(self.transforms), given)
+        self.decoder = Decoder(source, self.names, _column_steps(self.transforms), given, unread)
         self.categories = self.decoder.categories
         self._warn_of_changed_labels()
         self.window = Window(source.bounds, self.decoder, window or len(source.bounds))
@@ -238,20 +243,28 @@ def _column_steps(transforms: list[Any]) -> list[ColumnTransform]:
     return [*numberings, *steps]
 
 
+def _targets(source: TableSource) -> list[str]:
+    return [name for name, found in source.described.items() if "target" in found.tags]
+
+
 def _tagged_labels(source: TableSource) -> list[str]:
     """A test set has its training set's schema file, but may lack the labels."""
-    tagged = [name for name, found in source.described.items() if "target" in found.tags]
+    tagged = _targets(source)
     if tagged and not set(tagged) & set(source.schema.names):
         warnings.warn(f"{source.place} lacks the schema's labels ({listing(tagged)}), so it gives none.", stacklevel=1)
         return []
     return tagged
 
 
-def _checked_names(source: TableSource, columns: Sequence[str] | None, labels: Sequence[str]) -> list[str]:
+def _checked_names(
+    source: TableSource, columns: Sequence[str] | None, labels: Sequence[str], unread: Sequence[str]
+) -> list[str]:
     stored = source.schema.names
     described = [name for name, found in source.described.items() if name in stored or "target" not in found.tags]
     default = described or [name for name in stored if not name.startswith("__index_level_")]
-    names = list(dict.fromkeys([*(default if columns is None else columns), *labels]))
+    names = [
+        name for name in dict.fromkeys([*(default if columns is None else columns), *labels]) if name not in unread
+    ]
     for name in names:
         if name not in stored:
             raise DataError(f"{source.place} has no column {name!r}. {suggest(name, stored)}")

@@ -33,12 +33,17 @@ class _Step(NamedTuple):
 
 
 class Decoder:
-    """Decodes the columns `names`. Fitted transforms learn whatever is not `given`."""
+    """Decodes the columns `names`. Fitted transforms learn whatever is not `given`, and pass over `unread`."""
 
     def __init__(
-        self, source: TableSource, names: Sequence[str], transforms: Sequence[ColumnTransform], given: Learned
+        self,
+        source: TableSource,
+        names: Sequence[str],
+        transforms: Sequence[ColumnTransform],
+        given: Learned,
+        unread: Sequence[str] = (),
     ) -> None:
-        self.source, self.names = source, list(names)
+        self.source, self.names, self._unread = source, list(names), unread
         self._steps: dict[str, list[_Step]] = {name: [] for name in names}
         self.categories: dict[str, list[str]] = {}
         self.statistics: dict[str, dict[str, Any]] = {}
@@ -77,10 +82,10 @@ class Decoder:
 
     def _columns_of(self, transform: ColumnTransform, given: Learned) -> list[str]:
         kind = type(transform).__name__
-        for name in set(transform.columns or ()) - set(self.names):
+        for name in set(transform.columns or ()) - {*self.names, *self._unread}:
             raise DataError(f"{kind} names {name!r}, which is not read. {suggest(name, self.names)}")
         if transform.columns:
-            return transform.columns
+            return [name for name in transform.columns if name not in self._unread]
         if isinstance(transform, Categorify) and given.categories:
             # The training data's columns: here one of them may look like numbers.
             return [name for name in self.names if name in given.categories and name not in self.categories]

@@ -7,13 +7,14 @@ from loaderspec.datasets._text.dataset import TextDataset, tensors
 from loaderspec.datasets._text.documents import TEXT_SUFFIXES, read_documents
 from loaderspec.datasets._text.masking import Masker, lowest
 from loaderspec.datasets._text.mds_tokens import MdsTokens
-from loaderspec.datasets._text.pairs import Pairs, PairSource
+from loaderspec.datasets._text.pairs import Pairs, PairSource, SourcesAlone
 from loaderspec.datasets._text.sentences import Sentences
 from loaderspec.datasets._text.token_files import open_tokens, read_data_params, with_megatron_suffix
 from loaderspec.datasets._text.token_rows import Asked, Corpus, Samples
 from loaderspec.datasets._text.tokenizers import Encoder, load_tokenizer, special_spellings, vocabulary_meanings
 
 __all__ = [
+    "SourcesAlone",
     "special_spellings",
     "Marking",
     "Asked",

@@ -72,6 +72,22 @@ class PairSource:
                 yield [pair[0] or "" for pair in block], [pair[1] or "" for pair in block]
 
 
+class SourcesAlone(PairSource):
+    """The source side with empty targets. It keeps empty rows, so that outputs line up with the file."""
+
+    def __init__(self, path: Paths, tgt_path: Paths | None, columns: Sequence[ColumnKey], reading: TextOptions) -> None:
+        self.columns, self.reading, self.parallel = list(columns[:1]), reading, tgt_path is not None
+        if self.parallel:
+            self.files = find_files(path, with_compression(".txt"), key=natural)
+        else:
+            self.files = find_split_files(path, TABLE_SUFFIXES)
+
+    def blocks(self, reader: RecordReader) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
+        for block in reader.lines(self.files) if self.parallel else reader.blocks(self.files, self.columns):
+            sources = [text or "" for text in block.texts(0)]
+            yield sources, [""] * len(sources)
+
+
 def _warn_of_unlike_names(sources: list[File], targets: list[File]) -> None:
     """The files of two folders or globs are paired by the order of their names."""
     words = (own_words(map(str, side)).values() for side in (sources, targets))

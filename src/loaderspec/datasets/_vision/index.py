@@ -36,11 +36,11 @@ def class_names(root: Folder) -> list[str]:
     return list(filter(has_images, _class_folders(root)))
 
 
-def index_images(root: Folder) -> Store:
+def index_images(root: Folder, by_class: bool = True) -> Store:
     """Columns `path` (bytes, from `root`) and `folder` (a number in `facts["classes"]`), in torchvision's order."""
     if not root.exists():
         raise MissingFileError(f"{root}: no such folder. Give the one that holds a folder for each class.")
-    tops = _class_folders(root)
+    tops = _class_folders(root) if by_class else [""]
 
     def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         facts["classes"], facts["folders"] = [], []
@@ -50,7 +50,7 @@ def index_images(root: Folder) -> Store:
                 facts["folders"].append(relative := "/".join(folder.parts_below(root) or ()))
                 images = sorted(filter(_is_image, names))
                 reader.notes[f"files under {root} that are not images were passed over"] += len(names) - len(images)
-                paths += [os.fsencode(f"{relative}/{name}") for name in images]
+                paths += [os.fsencode(f"{relative}/{name}".lstrip("/")) for name in images]
             if paths:
                 yield {
                     "path": Ragged.from_lengths(
@@ -61,6 +61,8 @@ def index_images(root: Folder) -> Store:
                     ),
                 }
                 facts["classes"].append(top)
+        if not (facts["classes"] or by_class):
+            raise DataError(f"{root} has no images. Check the path.")
         if not facts["classes"]:
             raise DataError(f"{root} has no images in class folders. Lay them out as {root}/<class>/<image>.jpg.")
 
@@ -73,7 +75,7 @@ def index_images(root: Folder) -> Store:
     while True:
         store = Store([], ["images", str(root), dates(folders)], fill)
         if set(store.facts["folders"]) <= set(folders):
-            loose = sum(_is_image(file.name) for file in root.files())
+            loose = sum(_is_image(file.name) for file in root.files()) if by_class else 0
             store.report({f"images in {root} itself, which is no class's folder, were passed over": loose})
             return store
         folders = sorted({*folders, *store.facts["folders"]})

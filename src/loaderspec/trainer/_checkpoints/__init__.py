@@ -1,7 +1,7 @@
 """Runs that survive: checkpoints that are whole or absent, found wherever they are, and saved when the job is ended."""
 
-from loaderspec.trainer._checkpoints.reading import LATEST, Checkpoint, find_checkpoint, read_checkpoint
 from loaderspec.trainer._checkpoints.overrides import Override
+from loaderspec.trainer._checkpoints.reading import LATEST, Checkpoint, find_checkpoint, read_checkpoint
 from loaderspec.trainer._checkpoints.trainer import SurvivingTrainer, overrides_of
 
 __all__ = ["LATEST", "Checkpoint", "find_checkpoint", "read_checkpoint", "Override", "SurvivingTrainer", "overrides_of"]

@@ -1,14 +1,13 @@
 """Reading a sharded checkpoint by its index."""
 
-from torch.distributed.checkpoint import load
-from collections.abc import Iterator, Sequence
-import warnings
 import pickle
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import FileSystemReader, TensorStorageMetadata
+from torch.distributed.checkpoint import FileSystemReader, TensorStorageMetadata, load
 from torch.distributed.checkpoint._traverse import set_element
 
 from loaderspec.callbacks._plugin import Template, boxed
