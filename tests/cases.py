@@ -8,6 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
+from chatting import conversations, pairs, tiny_tokenizer, write_chats, write_jsonl
 from PIL import Image
 from support import Noisy, spec_of, write_h5
 from torchvision import transforms
@@ -16,6 +17,7 @@ from writers import write_mds, write_mds_tokens, write_tars
 from loaderspec.datasets import (
     bert,
     bucketed,
+    chat,
     cifar10,
     classification,
     hdf5,
@@ -25,6 +27,8 @@ from loaderspec.datasets import (
     mds,
     mixture,
     mnist,
+    packed,
+    preference,
     stream,
     synthetic,
     t5,
@@ -184,6 +188,24 @@ def classification_partly_labelled(folder):
     path = write_lines(folder / "rows.tsv", ["text\tlabel", *rows])
     with pytest.warns(UserWarning, match="23 rows labelled - were skipped"):
         return classification.spec(path, tokenizer=wordpiece_file(folder), drop_last=False)
+
+
+@case
+def chat_turns(folder):
+    path = write_chats(folder / "chats.jsonl", conversations(23))
+    return chat.spec(path, tokenizer=tiny_tokenizer(), max_seq_len=96, drop_last=False)
+
+
+@case
+def packed_chats(folder):
+    path = write_chats(folder / "chats.jsonl", conversations(54))
+    return packed.spec(chat.spec(path, tokenizer=tiny_tokenizer(), max_seq_len=72), max_seq_len=80, drop_last=False)
+
+
+@case
+def preference_pairs(folder):
+    path = write_jsonl(folder / "pairs.jsonl", pairs(23))
+    return preference.spec(path, tokenizer=tiny_tokenizer(), max_seq_len=32, drop_last=False)
 
 
 @case

@@ -22,9 +22,9 @@ def columns_of(model: Any, batch: Any, max_new_tokens: int) -> Columns:
     if isinstance(model, ComposerClassifier) and torch.is_tensor(outputs) and outputs.ndim == 2:
         return classes_of(outputs)
     named = [("prediction", outputs)] if torch.is_tensor(outputs) else leaves(outputs)
-    if columns := {name: value for name, value in named if torch.is_tensor(value) and value.ndim}:
-        if len(set(map(len, columns.values()))) == 1:
-            return columns
+    columns = {name: value for name, value in named if torch.is_tensor(value) and value.ndim}
+    if len(set(map(len, columns.values()))) == 1:
+        return columns
     raise DataError(
         f"{type(model).__name__}.forward does not return tensors with one entry a row. Give it a method "
         "predict_rows(batch, max_new_tokens) that returns a dict of them."

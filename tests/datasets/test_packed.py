@@ -1,0 +1,139 @@
+"""Packing loses nothing, and changes nothing about what a model learns."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from chatting import conversations, save_tiny_model, tiny_tokenizer, write_chats
+from hypothesis import given, strategies
+from support import largest_difference, on_ranks, spec_of, whole, write_h5
+from training import train, trainer_for
+
+from loaderspec import DataError, Loader
+from loaderspec.datasets import bucketed, chat, huggingface, mixture, packed, synthetic, tokens
+from loaderspec.models.huggingface import hf_causal_lm
+from loaderspec.models.tiny_gpt import tiny_gpt
+from loaderspec.specs._order import plan_packs
+
+
+def chats(folder, count=12, **options):
+    path = write_chats(folder / "a.jsonl", conversations(count))
+    return chat.spec(path, tokenizer=tiny_tokenizer(), max_seq_len=128, drop_last=False, **options)
+
+
+def own(rows):
+    return bucketed.spec(spec_of([{"input_ids": torch.tensor(row)} for row in rows]), lengths=list(map(len, rows)))
+
+
+def documents_in(batch):
+    """Those of two tokens or more."""
+    for ids, positions in zip(batch["input_ids"].numpy(), batch["position_ids"].numpy()):
+        yield from (tuple(part.tolist()) for part in np.split(ids, np.flatnonzero(positions == 0)) if len(part) > 1)
+
+
+@given(strategies.lists(strategies.tuples(strategies.integers(0, 40), strategies.integers(0, 2)), min_size=1))
+def test_a_plan_holds_each_example_once_within_the_width_and_its_group(examples):
+    lengths, groups = np.array(examples).T
+    plan = plan_packs(lengths, 40, groups)
+    assert sorted(plan.values) == list(range(len(lengths)))
+    assert all(lengths[plan[row]].sum() <= 40 and len(set(groups[plan[row]])) == 1 for row in range(len(plan)))
+
+
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_rows_of_chat_lengths_are_99_percent_full(is_sorted):
+    lengths = np.random.default_rng(0).lognormal(5.7, 0.9, 70_000).astype(np.int64).clip(8, 2048)
+    lengths = np.sort(lengths) if is_sorted else lengths
+    assert lengths.sum() / (2048 * len(plan_packs(lengths, 2048, np.zeros_like(lengths)))) > 0.99
+
+
+def test_every_example_comes_once_an_epoch():
+    rows = [[index + 1] * (2 + index % 9) for index in range(100)]
+    spec = packed.spec(own(rows), max_seq_len=16, drop_last=False)
+    loader = Loader(spec, 4, seed=1)
+    for _ in range(2):
+        batches = list(loader)
+        assert {batch["input_ids"].shape[1] for batch in batches} == {16}
+        assert sorted(found for batch in batches for found in documents_in(batch)) == list(map(tuple, rows))
+
+
+def test_a_mixtures_weights_hold_for_its_examples():
+    sources = [own([[1] * 4] * 400), own([[2] * 8] * 400)]
+    spec = packed.spec(mixture.spec(sources, weights=[3, 1]), max_seq_len=16)
+    counts = Counter(found[0] for batch in Loader(spec, 5) for found in documents_in(batch))
+    assert counts[1] / counts[2] == pytest.approx(3, rel=0.05)
+
+
+def test_what_cannot_be_packed_is_refused():
+    with pytest.raises(DataError, match="has 9 tokens, and packing cuts nothing"):
+        packed.spec(own([[1] * 9]), max_seq_len=8)
+    with pytest.raises(DataError, match="needs each example's length"):
+        packed.spec(synthetic.spec(), max_seq_len=8)
+    with pytest.raises(DataError, match="already packed"):
+        packed.spec(packed.spec(own([[1, 2]]), max_seq_len=8), max_seq_len=8)
+
+
+def model_of(kind, folder):
+    torch.manual_seed(0)
+    if kind == "tiny_gpt":
+        return tiny_gpt(vocab_size=300, max_seq_len=128, d_model=16, dropout=0)
+    return hf_causal_lm(save_tiny_model(folder / kind, kind))
+
+
+def summed_loss_and_gradients(model, batches):
+    model.zero_grad()
+    total = sum(model.loss(model(batch), batch) * (batch["labels"][:, 1:] != -100).sum() for batch in batches)
+    count = sum(int((batch["labels"][:, 1:] != -100).sum()) for batch in batches)
+    (total / count).backward()
+    return total.item(), {name: value.grad.clone() for name, value in model.named_parameters()}
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "tiny_gpt"])
+def test_packed_and_unpacked_give_the_same_loss_and_gradients(tmp_path, kind):
+    model = model_of(kind, tmp_path)
+    alone, theirs = summed_loss_and_gradients(model, list(Loader(chats(tmp_path), 1)))
+    together, ours = summed_loss_and_gradients(model, [whole(chats(tmp_path, pack=True))])
+    assert together == pytest.approx(alone, rel=1e-5)
+    assert largest_difference(ours, theirs) < 1e-5
+
+
+def test_a_packed_step_on_two_ranks_is_an_unpacked_one_on_one(tmp_path):
+    def main(pack):
+        spec = chats(tmp_path, pack=pack)
+        options = {"global_train_batch_size": len(spec.dataset), "device_train_microbatch_size": 1}
+        return train(hf_causal_lm(name), spec, **options)
+
+    name = save_tiny_model(tmp_path / "model")
+    assert largest_difference(on_ranks(2, main, True)[0], on_ranks(1, main, False)[0]) < 1e-5
+
+
+def test_a_corpus_is_cut_at_its_end_tokens(tmp_path):
+    path = write_h5(tmp_path / "a.h5", data=np.array([5, 6, 9, 7, 9, 4, 4, 4, 4, 9, 3, 3], np.uint16))
+    batch = whole(tokens.spec(path, max_seq_len=6, document_mask=True, eos_id=9))
+    assert batch["position_ids"].tolist() == [[0, 1, 2, 0, 1, 0], [0, 1, 2, 3, 0, 1]]
+    assert batch["labels"].tolist() == [[-100, 6, 9, -100, 9, -100], [-100, 4, 4, 9, -100, 3]]
+    assert "attention_mask" not in batch
+
+
+def test_rows_that_came_packed_get_no_mask():
+    from datasets import Dataset
+
+    rows = Dataset.from_dict({"input_ids": [[5, 6, 7, 8]] * 2, "position_ids": [[0, 1, 0, 1]] * 2})
+    assert "attention_mask" not in whole(huggingface.spec(rows, tokenizer=tiny_tokenizer()))
+
+
+@pytest.mark.parametrize("kind", ["bloom", "composers_own"])
+def test_a_model_that_would_leak_is_refused_before_it_trains(tmp_path, kind):
+    from composer.models import HuggingFaceModel
+    from transformers import AutoModelForCausalLM
+
+    if kind == "bloom":
+        model = model_of(kind, tmp_path)
+    else:
+        model = HuggingFaceModel(AutoModelForCausalLM.from_pretrained(save_tiny_model(tmp_path / "model")))
+    options = {"global_train_batch_size": 2, "max_duration": "1ba"}
+    trainer = trainer_for(model, train_dataloader=chats(tmp_path, pack=True), **options)
+    with pytest.raises(DataError, match="lets the documents of a packed row see each other"):
+        trainer.fit()
+    assert int(trainer.state.timestamp.batch) == 0
+    train(model, chats(tmp_path), **options)
