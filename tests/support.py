@@ -191,6 +191,19 @@ def invoke(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)))
 
 
+def commanded(folder, *arguments, ranks=1, fails=False, before=lambda: None):
+    """What rank 0 prints when forked ranks run the command line in `folder`: its error if it `fails`."""
+
+    def main():
+        os.chdir(folder)
+        before()
+        result = invoke(*arguments)
+        assert bool(result.exit_code) == fails, result.output
+        return result.stderr if fails else result.stdout
+
+    return on_ranks(ranks, main)[0]
+
+
 def largest_difference(first, second):
     assert first.keys() == second.keys()
     return max(float((first[name].double() - second[name].double()).abs().max()) for name in first)

@@ -115,7 +115,7 @@ def test_cut_and_skipped_rows_are_reported_from_the_cache_too(tmp_path):
         assert "2 rows were truncated to 24 tokens" in said
         assert "1 rows had no target within that length" in said
         assert "1 rows had no target and" in said
-        assert [len(ids) for ids, _ in examples(spec)] == [17, 24]
+        assert [len(ids) for ids, _ in examples(spec)] == [len(by_transformers(TOKENIZER, turns("q", "a"))[0]), 24]
 
 
 def test_prompts_stop_where_the_last_answer_would_begin(tmp_path):

@@ -11,7 +11,7 @@ from support import largest_difference, on_ranks, spec_of, whole, write_h5
 from training import train, trainer_for
 
 from loaderspec import DataError, Loader
-from loaderspec.datasets import bucketed, chat, huggingface, mixture, packed, synthetic, tokens
+from loaderspec.datasets import bucketed, chat, huggingface, mixture, packed, tokens
 from loaderspec.models.huggingface import hf_causal_lm
 from loaderspec.models.tiny_gpt import tiny_gpt
 from loaderspec.specs._order import plan_packs
@@ -68,7 +68,7 @@ def test_what_cannot_be_packed_is_refused():
     with pytest.raises(DataError, match="has 9 tokens, and packing cuts nothing"):
         packed.spec(own([[1] * 9]), max_seq_len=8)
     with pytest.raises(DataError, match="needs each example's length"):
-        packed.spec(synthetic.spec(), max_seq_len=8)
+        packed.spec(spec_of([{"input_ids": [1, 2]}]), max_seq_len=8)
     with pytest.raises(DataError, match="already packed"):
         packed.spec(packed.spec(own([[1, 2]]), max_seq_len=8), max_seq_len=8)
 
@@ -108,7 +108,7 @@ def test_a_packed_step_on_two_ranks_is_an_unpacked_one_on_one(tmp_path):
 
 
 def test_a_corpus_is_cut_at_its_end_tokens(tmp_path):
-    path = write_h5(tmp_path / "a.h5", data=np.array([5, 6, 9, 7, 9, 4, 4, 4, 4, 9, 3, 3], np.uint16))
+    path = write_h5(tmp_path / "a.h5", data=np.array([5, 6, 9, 7, 9, 4, 4, 4, 4, 9, 3, 3, 3], np.uint16))
     batch = whole(tokens.spec(path, max_seq_len=6, document_mask=True, eos_id=9))
     assert batch["position_ids"].tolist() == [[0, 1, 2, 0, 1, 0], [0, 1, 2, 3, 0, 1]]
     assert batch["labels"].tolist() == [[-100, 6, 9, -100, 9, -100], [-100, 4, 4, 9, -100, 3]]

@@ -43,9 +43,10 @@ def _blanks(folder: Path, parts: Sequence[Key]) -> Iterator[tuple[str, Key, torc
     index = FileSystemReader(folder).read_metadata()
     for name, key in index.planner_data.items():
         if any(key[: len(part)] == part for part in parts):
-            stored = index.state_dict_metadata[name]
-            is_tensor = isinstance(stored, TensorStorageMetadata)
-            yield name, key, torch.empty(stored.size, dtype=stored.properties.dtype) if is_tensor else None
+            stored, blank = index.state_dict_metadata[name], None
+            if isinstance(stored, TensorStorageMetadata):
+                blank = torch.empty(stored.size, dtype=stored.properties.dtype)
+            yield name, key, blank
 
 
 def read_parts(folder: Path, parts: Sequence[Key]) -> dict[str, Any]:
