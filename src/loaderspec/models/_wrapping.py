@@ -41,8 +41,8 @@ class Wrapped(HuggingFaceModel):
 
     @property
     def bare(self) -> Any:
-        """The transformers model, beneath PEFT's wrapper."""
-        return maybe_get_underlying_model(self.model)
+        """The transformers model, beneath FSDP's and PEFT's wrappers."""
+        return maybe_get_underlying_model(getattr(self.model, "_fsdp_wrapped_module", self.model))
 
     def _check_tokenizer_and_maybe_resize_embeddings(self, allow_embedding_resizing: bool) -> None:
         """Only the data's ids have to fit, and some tokenizers have more than their own model."""

@@ -2,18 +2,31 @@
 
 from collections.abc import Sequence
 
+import composer.metrics
 import torch
 import torchvision
+from composer.loss import soft_cross_entropy
 from composer.models import ComposerClassifier, ComposerModel, Initializer
 from torch import nn
+from torchmetrics import MetricCollection
+from torchmetrics.classification import MulticlassAccuracy
 
 __all__ = ["efficientnetb0", "mnist_classifier", "resnet18", "resnet50", "resnet56_cifar10", "resnet101"]
+
+
+class CrossEntropy(composer.metrics.CrossEntropy):
+    """The mean over rows. Composer's is a mean over microbatches, and so changes with the ranks."""
+
+    def update(self, preds: torch.Tensor, targets: torch.Tensor) -> None:
+        self.sum_loss += len(preds) * soft_cross_entropy(preds, targets, ignore_index=self.ignore_index)
+        self.total_batches += len(preds)
 
 
 def _classifier(module: nn.Module, num_classes: int, initializers: Sequence[str]) -> ComposerModel:
     for name in initializers:
         module.apply(Initializer(name).get_initializer())
-    return ComposerClassifier(module, num_classes)
+    metrics = MetricCollection([CrossEntropy(), MulticlassAccuracy(num_classes, average="micro")])
+    return ComposerClassifier(module, num_classes, val_metrics=metrics)
 
 
 def mnist_classifier(*, num_classes: int = 10, initializers: Sequence[str] = ()) -> ComposerModel:

@@ -80,11 +80,14 @@ def _rebuilt(checkpoint: Checkpoint, described: dict[str, Any]) -> Any:
             "Use it through eval and predict."
         )
     content = described["config"]["content"]
-    name = next(iter(content.get("architectures") or ()), "such model")
-    if "peft_config" not in described:
-        name = described["config"]["class"].rpartition(".")[2].removeprefix("FSDP")
-    if content.get("model_type") not in transformers.CONFIG_MAPPING or not hasattr(transformers, name):
-        raise DataError(f"transformers has no {name}, and a model's own code is never run. Export it in Python.")
+    # Under FSDP or PEFT, the class that Composer notes is the wrapper's.
+    names = [
+        described["config"]["class"].rpartition(".")[2].removeprefix("FSDP"),
+        *(content.get("architectures") or ()),
+    ]
+    name = next((name for name in names if hasattr(transformers, name)), None)
+    if name is None or content.get("model_type") not in transformers.CONFIG_MAPPING:
+        raise DataError(f"transformers has no {names[-1]}, and a model's own code is never run. Export it in Python.")
     config = transformers.CONFIG_MAPPING[content["model_type"]].from_dict(content)
     # DPO's frozen copy is left behind.
     weights = {key.removeprefix("model."): item for key, item in checkpoint.weights.items() if key.startswith("model.")}

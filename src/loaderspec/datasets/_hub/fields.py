@@ -118,7 +118,7 @@ def _are_ids(cell: Any) -> bool:
 
 
 def are_packed(samples: Sequence[Mapping[str, Any]]) -> bool:
-    with_positions = (sample for sample in samples if np.ndim(sample.get("position_ids")) == 1)
+    with_positions = (sample for sample in samples if np.ndim(sample.get("position_ids", 0)) == 1)
     return any(map(holds_several_documents, with_positions))
 
 
