@@ -1,3 +1,4 @@
+import importlib
 import os
 from pathlib import Path
 
@@ -17,6 +18,14 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def cache_folder(tmp_path_factory):
     os.environ["LOADERSPEC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warmed_for_forks():
+    """What each forked rank would otherwise spend a second or two on."""
+    for name in "config.building", "datasets.chat", "datasets.tokens", "models.huggingface":
+        importlib.import_module(f"loaderspec.{name}")
+    importlib.import_module("composer.utils.collect_env").get_cpu_model()
 
 
 @pytest.fixture(scope="session")

@@ -2,10 +2,12 @@
 
 import os
 import re
+import shlex
 
 import pytest
 import yaml
-from support import ROOT, on_ranks
+from chatting import save_tiny_model
+from support import ROOT, commanded, on_ranks
 
 from loaderspec.config._load import load_config
 
@@ -37,3 +39,25 @@ def test_yaml_examples_pass_the_checks(text, tmp_path):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_fine_tuning_walk_through_runs_on_a_tiny_model(tmp_path):
+    """A model that starts from nothing needs a higher learning rate, and more steps."""
+    page = ROOT / "docs/fine-tuning.md"
+    (write_data, ask), [script] = blocks(page, "py"), blocks(page, "bash")
+    setting, *commands = script.splitlines()
+    run = re.sub(r"variables.model=\S+", f"variables.model={save_tiny_model(tmp_path / 'tiny')}", setting)
+    longer = ["optimizer.lr=0.01", "max_duration=25ep", "save_interval=25ep", "eval_interval=0", "progress_bar=false"]
+
+    def execute(code):
+        os.chdir(tmp_path)
+        exec(code, {})
+
+    on_ranks(1, execute, write_data)
+    for command in commands:
+        _, name, *arguments = shlex.split(command.replace("$RUN", shlex.split(run)[0].removeprefix("RUN=")))
+        if name == "train":
+            commanded(tmp_path, name, *arguments[2:], *longer, ranks=int(arguments[1]))
+        else:
+            commanded(tmp_path, name, *arguments)
+    on_ranks(1, execute, ask)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from composer.metrics import LanguageCrossEntropy, LanguagePerplexity, MaskedAccuracy
@@ -33,9 +34,9 @@ class Wrapped(HuggingFaceModel):
     tokenizer: Any
 
     def __init__(self, model: Any, tokenizer: Any, *, shift_labels: bool = False, **metrics: Any) -> None:
-        super().__init__(
-            model, tokenizer, bool(metrics), shift_labels=shift_labels, should_save_peft_only=False, **metrics
-        )
+        # Composer would import every causal model there is, which takes seconds, to find out what it is told here.
+        with patch("composer.models.huggingface._is_registered_causal_lm", return_value=shift_labels):
+            super().__init__(model, tokenizer, bool(metrics), should_save_peft_only=False, **metrics)
         self._has_seen_data = False
         self._saved_tokenizer: dict[str, Any] | None = None
 
