@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -95,7 +96,7 @@ def _check_first_example(source: Reader) -> None:
 
 def _collated_labels(source: Reader, row: Rows, default: np.ndarray) -> np.ndarray:
     with suppress(Exception):
-        return documents_of(source.read(row))[0].labels[: len(default)]
+        return documents_of(source.read(row))[0][1][: len(default)]
     return default
 
 
@@ -178,22 +179,28 @@ class _Packed(View):
         return replace(plan, epoch_rows=max(1, round(chances.sum() * examples.epoch_size)))
 
     def read(self, rows: Rows) -> dict[str, torch.Tensor]:
-        source, examples = self.sources[0].dataset, self.store["examples"].take(rows.indices)
-        counts = examples.lengths
-        keys = draw(np.repeat(rows.keys, counts), ragged_places(np.zeros_like(counts), counts)[0])
-        documents = source.documents(Rows(examples.values, keys))
-        for index, planned, document in zip(
-            examples.values.tolist(), self.lengths[examples.values].tolist(), documents
-        ):
-            if len(document.ids) > planned:
-                raise DataError(
-                    f"{name_row(source, index)} of the source has {len(document.ids)} tokens, but its length was given "
-                    f"as {planned}. Give the lengths that the examples have when they are packed"
-                )
-        return packed_batch(documents, counts, self.width, self.pad_id)
+        return self.read_many([rows])[0]
 
     def read_many(self, batches: Sequence[Rows]) -> list[dict[str, torch.Tensor]]:
-        return list(map(self.read, batches))
+        examples = self.store["examples"].take(np.concatenate([rows.indices for rows in batches]))
+        counts, row_keys = examples.lengths, np.concatenate([rows.keys for rows in batches])
+        keys = draw(np.repeat(row_keys, counts), ragged_places(np.zeros_like(counts), counts)[0])
+        documents = self.sources[0].dataset.documents(Rows(examples.values, keys))
+        self._check_lengths(examples.values, np.array([len(ids) for ids, _ in documents]))
+        return [
+            packed_batch(
+                documents[examples.offsets[start] : examples.offsets[stop]], counts[start:stop], self.width, self.pad_id
+            )
+            for start, stop in pairwise(accumulate(map(len, batches), initial=0))
+        ]
+
+    def _check_lengths(self, examples: np.ndarray, found: np.ndarray) -> None:
+        for at in np.flatnonzero(found > self.lengths[examples]).tolist():
+            raise DataError(
+                f"{name_row(self.sources[0].dataset, int(examples[at]))} of the source has {found[at]} tokens, but its "
+                f"length was given as {self.lengths[examples[at]]}. Give the lengths that the examples have when they "
+                "are packed"
+            )
 
     samples = BatchDataset.samples
 

@@ -159,8 +159,8 @@ class Examples(TextDataset):
             return super().documents(rows)
         ids, labels = self.store["input_ids"], self.store["labels"]
         starts, lengths = ids.bounds(rows.indices)
-        parts = map(slice, starts.tolist(), (starts + lengths).tolist())
-        return [Document(ids.values[part], labels.values[part]) for part in parts]
+        parts = list(map(slice, starts.tolist(), (starts + lengths).tolist()))
+        return list(zip(map(ids.values.__getitem__, parts), map(labels.values.__getitem__, parts)))
 
     def decode(self, sample: Sample) -> str:
         fields = [value for name, value in sample.items() if name.endswith("input_ids")]

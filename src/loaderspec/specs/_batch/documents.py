@@ -1,23 +1,19 @@
 """The packed form: several documents to a row, which `position_ids` tell apart."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from loaderspec._errors import DataError, listing
+from loaderspec.specs._batch.buffers import empty
 from loaderspec.specs._batch.padding import IGNORED
 from loaderspec.specs._batch.ragged import offsets_of
 from loaderspec.specs._batch.trees import Batch, Sample
 
-
-class Document(NamedTuple):
-    """One example's tokens without padding, and a label for each, which the model shifts."""
-
-    ids: np.ndarray
-    labels: np.ndarray
+# One example's tokens without padding, and a label for each, which the model shifts.
+Document = tuple[np.ndarray, np.ndarray]
 
 
 def document_of(sample: Sample) -> Document:
@@ -30,9 +26,9 @@ def document_of(sample: Sample) -> Document:
     if len(labels) != len(ids):
         raise DataError(f"Packing needs a label for each token, but {len(ids)} tokens have {len(labels)}. Align them.")
     if "attention_mask" not in fields:
-        return Document(ids, labels)
+        return ids, labels
     is_real = np.asarray(fields["attention_mask"]) != 0
-    return Document(ids[is_real], labels[is_real])
+    return ids[is_real], labels[is_real]
 
 
 def _as_ids(value: Any, name: str) -> np.ndarray:
@@ -53,24 +49,17 @@ def documents_of(batch: Batch) -> list[Document]:
 
 def packed_batch(documents: Sequence[Document], counts: np.ndarray, width: int, pad_id: int) -> dict[str, torch.Tensor]:
     """Row i holds the next `counts[i]` documents, and then padding."""
-    padding, zeros, counting = np.full(width, pad_id), np.zeros(width, np.int64), np.arange(width)
-    ids, labels, positions = [], [], []
-    for start, stop in pairwise(offsets_of(counts).tolist()):
-        room = width
-        for document in documents[start:stop]:
-            ids.append(document.ids)
-            labels.append(document.labels)
-            positions.append(counting[: len(document.ids)])
-            room -= len(document.ids)
-        ids.append(padding[:room])
-        labels.append(zeros[:room])
-        positions.append(zeros[:room])
-    return _packed_form(
-        *(
-            np.concatenate(parts, dtype=np.int64, casting="unsafe").reshape(-1, width)
-            for parts in (ids, labels, positions)
-        )
-    )
+    ids, labels = map(list, zip(*documents))
+    lengths, bounds, counting = list(map(len, ids)), offsets_of(counts).tolist(), np.arange(width)
+    positions = [counting[:length] for length in lengths]
+    for start, stop in reversed(list(pairwise(bounds))):
+        if room := width - sum(lengths[start:stop]):
+            for pieces, pad in (ids, pad_id), (labels, IGNORED), (positions, 0):
+                pieces.insert(stop, np.full(room, pad))
+    arrays = [empty((len(counts), width), np.int64) for _ in range(3)]
+    for pieces, array in zip((ids, labels, positions), arrays):
+        np.concatenate(pieces, out=array.reshape(-1), casting="unsafe")
+    return _packed_form(*arrays)
 
 
 def cut_into_documents(batch: Batch, eos_id: int) -> dict[str, torch.Tensor]:
