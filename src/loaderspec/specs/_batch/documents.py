@@ -1,6 +1,7 @@
 """The packed form: several documents to a row, which `position_ids` tell apart."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
