@@ -116,15 +116,12 @@ class Encoder:
         """One for which text that spells a special token, such as "[MASK]", stays text."""
         backend = self.backend()
         if type(backend.model).__name__ == "Unigram":
-            # Its special tokens are pieces too, which it would pick for their spelling unless all else scores better.
+            # Its special tokens are pieces too, which it would pick for their spelling. No word has a space in it.
             described = json.loads(backend.to_str())
-            specials, pieces = (
-                {t["content"] for t in described["added_tokens"] if t["special"]},
-                described["model"]["vocab"],
-            )
-            for piece in pieces:
+            specials = {token["content"]: token for token in described["added_tokens"] if token["special"]}
+            for piece in described["model"]["vocab"]:
                 if piece[0] in specials:
-                    piece[1] = -1e9
+                    specials[piece[0]]["content"] = piece[0] = f"the special {piece[0]}"
             backend = type(backend).from_str(json.dumps(described))
         backend.encode_special_tokens = True
         return backend
