@@ -8,7 +8,7 @@ import signal
 import pyarrow.parquet
 import pytest
 import torch
-from chatting import conversations, pairs, save_tiny_model, tiny_tokenizer, turns, write_chats, write_jsonl
+from chatting import CHATML, conversations, pairs, save_tiny_model, tiny_tokenizer, turns, write_chats, write_jsonl
 from composer.loggers import InMemoryLogger
 from support import commanded, largest_difference, on_ranks
 from training import Hook, stand_in_for_gpus
@@ -16,6 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from loaderspec.config import load_config
 from loaderspec.config.building import build_trainer
+from loaderspec.config.data import eval_loaders, train_loader
+from loaderspec.config.restoring import chosen_checkpoint, restore
 
 CAPITALS = {"Peru": "Lima", "Norway": "Oslo", "Italy": "Rome", "Cuba": "Havana", "Kenya": "Nairobi", "Mali": "Bamako"}
 QUIET = ["progress_bar=false", "device=cpu", "variables.max_seq_len=64", "global_train_batch_size=2"]
@@ -127,6 +129,28 @@ def test_lora_is_exported_merged_or_apart(folder):
         model = kind.from_pretrained(folder / name, dtype=torch.float32)
         assert loss_by_transformers(model, AutoTokenizer.from_pretrained(folder / name), chats) == pytest.approx(score)
     assert not (folder / "apart/model.safetensors").exists()
+    for change, said in [
+        ("model.peft_config.lora_alpha=99", "lora_alpha at 8, and it is now 99"),
+        ("model.peft_config=null", "was trained with LoRA"),
+        ("model.pretrained_model_name_or_path=apart", "holds an adapter alone"),
+    ]:
+        assert said in commanded(folder, "eval", *run, change, fails=True)
+
+
+def test_a_score_with_other_model_settings_warns(folder, taught, monkeypatch):
+    monkeypatch.chdir(folder)
+    with pytest.warns(UserWarning, match="rms_norm_eps at 1e-06, and it is now 0.5"):
+        config = load_config("sft", [*TAUGHT[1:], "model.config_overrides={rms_norm_eps: 0.5}"])
+        restore(config, chosen_checkpoint(config, None))
+
+
+def test_evaluation_inherits_the_training_template(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    (folder / "a.jinja").write_text("{{ word }}" + CHATML)
+    more = "train_loader.dataset={chat_template: a.jinja, template_options: {word: Hark}}"
+    config = load_config("sft", sft("templated", more)[1:])
+    batch = eval_loaders(config, train_loader(config).spec)["eval"].peek()
+    assert tiny_tokenizer().decode(batch["input_ids"][0]).startswith("Hark<|im_start|>")
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -7,6 +7,7 @@ import zipfile
 
 import h5py
 import pyarrow
+import pyarrow.csv
 import pyarrow.parquet
 import pytest
 from chatting import tiny_tokenizer, write_jsonl
@@ -35,7 +36,8 @@ def test_every_format_gives_the_tokenizers_own_ids_in_order(tmp_path, starting):
     with pyarrow.CompressedOutputStream(tmp_path / "a.jsonl.zst", "zstd") as stream:
         stream.write(write_jsonl(tmp_path / "a.jsonl", rows).read_bytes())
     expected = [token for ids in tiny_tokenizer(starts=True)(TEXTS)["input_ids"] for token in (*ids, 1)]
-    for name in "a.parquet", "a.json", "a.jsonl.zst":
+    pyarrow.csv.write_csv(pyarrow.Table.from_pylist(rows), tmp_path / "a.csv")
+    for name in "a.csv", "a.parquet", "a.json", "a.jsonl.zst":
         assert packed(tmp_path / name, *starting, "--bos") == expected
 
 

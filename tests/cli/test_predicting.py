@@ -132,8 +132,9 @@ def test_a_text_classifier_keeps_its_label_names(tmp_path, recipe):
     commanded(tmp_path, "export", f"runs/{recipe}", "model")
     expected = pipeline("text-classification", str(tmp_path / "model"), device="cpu")(SENTENCES[:5])
     found = predictions(tmp_path, *run, "variables.val_path=new.tsv")
-    assert found["label"] == [row["label"] for row in expected]
-    assert set(found["label"]) <= {"low", "high"}
+    assert found["predicted_label"] == [row["label"] for row in expected]
+    assert recipe == "huggingface" or found["source"][4].endswith("new.tsv, line 6")
+    assert set(found["predicted_label"]) <= {"low", "high"}
     assert list(map(max, found["probabilities"])) == pytest.approx([row["score"] for row in expected], abs=1e-5)
 
 

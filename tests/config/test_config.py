@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import torch
-from support import invoke, spec_of
+from support import invoke, no_warnings, spec_of
 
 from loaderspec import DataError
 from loaderspec.config._load import load_config
@@ -115,3 +115,10 @@ def test_nested_evaluation_specs_get_the_other_side_of_a_users_split():
     config = {"seed": 1, "global_train_batch_size": 20, "train_loader": block, "eval_loader": block}
     training = train_loader(config)
     assert sorted([*training.peek(), *eval_loaders(config, training.spec)["eval"].peek()]) == list(range(40))
+
+
+def test_an_override_of_a_variable_that_nothing_uses_warns():
+    with pytest.warns(UserWarning, match="variables.valpath does nothing.*Did you mean 'variables.val_path'"):
+        load_config("sft", ["variables.path=a", "variables.valpath=b"])
+    with no_warnings():
+        load_config("sft", ["variables.path=a", "variables.name=b", "run_name=${variables.name}"])

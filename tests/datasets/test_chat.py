@@ -78,6 +78,22 @@ def test_tool_calls_are_taught_and_their_results_are_not(tmp_path):
     ]
 
 
+def test_what_a_template_does_wrong_with_tools_is_said(tmp_path):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": '{"é": 1}'}}]}
+    path = write_jsonl(tmp_path / "a.jsonl", [{"messages": [*turns("When?"), call], "tools": [{"name": "f"}]}])
+    with pytest.warns(UserWarning, match="1 rows list tools, which .* leaves out; 1 rows hold .* quotes again"):
+        spec_of(path, chat_template="{# no tools #}" + CHATML)
+    with pytest.raises(DataError, match="leaves out message 2's tool_calls"):
+        spec_of(path, chat_template="{% for message in messages %}{{ message.role + message.content }}{% endfor %}")
+
+
+@pytest.mark.parametrize("name", ["response", "completion"])
+def test_a_prompt_and_a_response_of_the_usual_names_are_found(tmp_path, name):
+    assert taught(spec_of(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "q", name: "a"}]))) == ["a</s>"]
+    with pytest.raises(DataError, match="line 1: expected text"):
+        spec_of(write_jsonl(tmp_path / "b.jsonl", [{"prompt": "q", name: {"answer": 4}}]))
+
+
 def test_every_spelling_and_table_format_reads_alike(tmp_path):
     chats = conversations(5)
     expected = [by_transformers(TOKENIZER, messages) for messages in chats]

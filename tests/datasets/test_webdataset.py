@@ -15,6 +15,7 @@ from writers import plain, write_tars
 
 from loaderspec import DataError, Loader
 from loaderspec.datasets import webdataset
+from loaderspec.models.classifiers import mnist_classifier
 
 
 def labelled(count):
@@ -153,3 +154,10 @@ def test_pictures_of_several_kinds_need_label_col(tmp_path):
     assert (images.shape, labels.tolist()) == ((2, 3, 4, 4), [0, 1])
     with pytest.raises(DataError, match="no picture to crop among cls"):
         whole(webdataset.spec(tmp_path, crop_size=4, columns="cls"))
+
+
+def test_a_label_may_be_a_key_of_a_json_field(tmp_path):
+    write_tars(tmp_path, [{"png": Image.fromarray(pixels(5, 5, 3)), "json": {"label": n}} for n in (3, 1)], a_tar=2)
+    assert whole(webdataset.spec(tmp_path, crop_size=4, label_col="json.label"))[1].tolist() == [3, 1]
+    with pytest.raises(DataError, match="Set the dataset's label_col"):
+        mnist_classifier().forward(whole(webdataset.spec(tmp_path, crop_size=4)))

@@ -49,18 +49,18 @@ from loaderspec._storage.threads import for_each_file, in_parallel
 from loaderspec._storage.urls import is_url
 
 __all__ = [
+    "HELD_OUT_NAMES",
+    "LONGEST_LINE",
+    "TRAINING_NAMES",
+    "VALIDATION_NAMES",
     "ColdReads",
     "File",
     "Folder",
-    "HELD_OUT_NAMES",
-    "LONGEST_LINE",
     "Location",
     "Memo",
     "Paths",
     "Progress",
     "Spans",
-    "TRAINING_NAMES",
-    "VALIDATION_NAMES",
     "as_pattern",
     "ask_for",
     "block_files",

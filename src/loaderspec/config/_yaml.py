@@ -1,6 +1,8 @@
 """Reading a YAML file and its overrides into plain values, within limits, evaluating nothing."""
 
+import operator
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from loaderspec._errors import DataError, MissingFileError, listing
+from loaderspec._errors import DataError, MissingFileError, listing, suggest
 from loaderspec._storage import File, read_pieces
 
 RECIPES = Path(__file__).parent.parent / "yamls"
@@ -78,7 +80,28 @@ def with_overrides(config: dict[str, Any], overrides: Sequence[str]) -> dict[str
         except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
             cause = getattr(error, "problem", None) or str(error).splitlines()[0]
             raise DataError(f"The override {override!r} cannot be applied: {cause}") from None
-    return OmegaConf.to_container(merged)  # type: ignore[return-value]
+    result: Any = OmegaConf.to_container(merged)
+    _warn_of_idle_variables(result, [override.partition("=")[0] for override in overrides])
+    return result
+
+
+def _warn_of_idle_variables(config: dict[str, Any], keys: Sequence[str]) -> None:
+    """A misspelt one, or any in a saved config.yaml, whose references are already filled in."""
+    used = references_in(config)
+    for key in keys:
+        path = key.split(".")
+        if path[0] == "variables" and not any(all(map(operator.eq, path, reference)) for reference in used):
+            known = sorted({".".join(map(str, reference)) for reference in used})
+            hint = suggest(key, known) if known else "Override the key that holds the value."
+            warnings.warn(f"{key} does nothing, as no ${{{key}}} is in the file. {hint}", stacklevel=1)
+
+
+def references_in(node: Any, path: tuple[Any, ...] = ()) -> set[tuple[Any, ...]]:
+    """The path to whatever a `${...}` names."""
+    if not isinstance(node, (dict, list)):
+        return set(_parts(node, path, ".".join(map(str, path))))
+    entries = node.items() if isinstance(node, dict) else enumerate(node)
+    return set().union(*(references_in(value, (*path, key)) for key, value in entries))
 
 
 def resolved(config: dict[str, Any]) -> dict[str, Any]:

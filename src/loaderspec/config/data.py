@@ -12,6 +12,8 @@ from loaderspec.specs._contract import seed_host, traits_of
 from loaderspec.specs._order import make_key
 
 _BLIND_TO_LABELS = tuple(f"loaderspec.datasets.{name}" for name in ("bucketed", "concat", "mixture", "packed"))
+# A model is asked the way that it was taught.
+_TEMPLATING = ("chat_template", "template_options")
 # What makes a dataset give one input a row, and read no labels. Others take `labelled`.
 _FOR_PREDICTING: dict[str, dict[str, Any]] = {
     "loaderspec.datasets.chat": {"pack": False, "prompts_only": True},
@@ -24,20 +26,35 @@ class _Evaluation(NamedTuple):
     """A spec for evaluation is by default unshuffled, held out, and given what the training data learned."""
 
     learned: Mapping[str, Any]
+    templating: Mapping[str, Any]
     is_beneath_split: bool = False
     predicts: bool = False
+
+    @classmethod
+    def after(cls, config: dict[str, Any], training: DataloaderSpec, predicts: bool = False) -> "_Evaluation":
+        templating = {key: value for key in _TEMPLATING for value in _values_of(key, config["train_loader"])[:1]}
+        return cls(traits_of(training.dataset).learned, templating, predicts=predicts)
 
     def beneath(self, call: Call) -> "_Evaluation":
         """A split, a filter or a user's function may need the labels, and must keep the same rows."""
         predicts = self.predicts and call.target.module in _BLIND_TO_LABELS
-        return _Evaluation(self.learned, self.is_beneath_split or is_split(call), predicts)
+        return self._replace(is_beneath_split=self.is_beneath_split or is_split(call), predicts=predicts)
 
     def defaults_for(self, call: Call) -> dict[str, Any]:
+        shared = {"shuffle": False, **self.learned, **(self.templating if call.target.is_built_in else {})}
         if not self.is_beneath_split:
-            return {"shuffle": False, "train": False, **self.learned}
+            return {"train": False, **shared}
         # A split holds out rows of the training files, so only their augmentation is turned off. A transform has
         # already replaced that.
-        return {"shuffle": False, "augment": None if call.options.get("transform") else False, **self.learned}
+        return {"augment": None if call.options.get("transform") else False, **shared}
+
+
+def _values_of(key: str, node: Any) -> list[Any]:
+    """At any depth."""
+    if isinstance(node, dict) and key in node:
+        return [node[key]]
+    parts = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    return [value for part in parts for value in _values_of(key, part)]
 
 
 def build(call: Call, *arguments: Any, evaluation: _Evaluation | None = None, **defaults: Any) -> Any:
@@ -108,7 +125,7 @@ def train_loader(config: dict[str, Any]) -> Loader:
 
 def eval_loaders(config: dict[str, Any], training: DataloaderSpec) -> dict[str, Loader]:
     size = config.get("global_eval_batch_size") or config["global_train_batch_size"]
-    evaluation = _Evaluation(traits_of(training.dataset).learned)
+    evaluation = _Evaluation.after(config, training)
     return {
         label: _loader(config, block, _seeded_spec(config, block, place, evaluation), size, LOADER_OPTIONS[:2])
         for label, (block, place) in eval_blocks(config).items()
@@ -131,5 +148,5 @@ def predict_loader(config: dict[str, Any], training: DataloaderSpec, block: Any,
     # Composer runs a rank's share at once.
     if isinstance(most := config.get("device_eval_microbatch_size") or config.get("device_train_microbatch_size"), int):
         size = most * ranks
-    spec = _seeded_spec(config, block, place, _Evaluation(traits_of(training.dataset).learned, predicts=True))
+    spec = _seeded_spec(config, block, place, _Evaluation.after(config, training, predicts=True))
     return _loader(config, block, spec._replace(shuffle=False), size, LOADER_OPTIONS[:2])

@@ -37,7 +37,10 @@ def _is_same_file(first: str, second: str) -> bool:
 def write_predictions(restored: Restored, loader: Loader, output: File, max_new_tokens: int) -> int:
     """Returns the number of rows."""
     if traits_of(loader.dataset).is_packed:
-        raise DataError("The rows are packed, so an output would mix several examples. Name the data unpacked.")
+        raise DataError(
+            "The rows are packed beneath another operation, so an output would mix several examples. Put `packed` "
+            "around that operation in place of `pack: true`, or name unpacked data in eval_loader."
+        )
     model = unwrapped_model(restored.trainer.state)
     with table_writer(output) if dist.get_global_rank() == 0 else nullcontext(lambda _: None) as write:
         steps = _Steps(loader, traits_of(restored.training.dataset), write)
@@ -86,7 +89,10 @@ class _Steps:
     def _with_names(self, columns: Columns) -> Columns:
         """Ids are also given as what they meant in the training data."""
         if "probabilities" in columns and len(self._label_names) == columns["probabilities"].shape[1]:
-            return {"label": [self._label_names[index] for index in columns["prediction"].tolist()], **columns}
+            return {
+                "predicted_label": [self._label_names[index] for index in columns["prediction"].tolist()],
+                **columns,
+            }
         if "token_ids" in columns and "prediction" not in columns:
             texts = list(map(self._text_of, columns["token_ids"]))
             return columns if None in texts else {"prediction": texts, **columns}

@@ -1,12 +1,16 @@
 """A config's model with a checkpoint's weights, in a Trainer that saves and logs nothing."""
 
 import copy
+import re
+import warnings
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from composer.models import HuggingFaceModel
 from composer.utils import format_name_with_dist, partial_format
 
 from loaderspec._errors import DataError
-from loaderspec.callbacks._plugin import match_model_to_data
+from loaderspec.callbacks._plugin import match_model_to_data, unwrapped_model
 from loaderspec.config.building import trainer_arguments_on_devices, trainer_from
 from loaderspec.specs import Loader
 from loaderspec.specs._contract import traits_of
@@ -17,6 +21,9 @@ from loaderspec.trainer._checkpoints import LATEST, Checkpoint, find_checkpoint,
 NO_CHECKPOINT = "none"
 _ONLY_FOR_TRAINING = ("save_", "load_", "autoresume", "callbacks", "loggers", "profiler", "scheduler", "eval_interval")
 _ABOUT_THE_TRAINING_LOADER = ("max_bad_rows", "skip_steps", "train_subset_num_batches")
+_CHANGE_AN_ADAPTER = ("r", "lora_alpha", "use_rslora", "use_dora", "alpha_pattern", "rank_pattern")
+_CHANGE_NO_SCORE = re.compile(r"^_|version|dtype|use_cache|architectures|drop|label|token_id")
+_AS_TRAINED = "Give the config and overrides that trained it, which are in the config.yaml beside it."
 
 
 class Restored(NamedTuple):
@@ -58,15 +65,13 @@ def restore(config: dict[str, Any], place: str | None) -> Restored:
     checkpoint = read_checkpoint(place)
     if config.get("strict_resume", True):
         _check_ids_mean_the_same(training, checkpoint)
+    _check_settings_agree(unwrapped_model(trainer.state), checkpoint)
     try:
         saved = {"model": checkpoint.weights, "algorithms": checkpoint.algorithms}
         trainer.state.load_model_state(saved, trainer.logger, strict=True)
     except RuntimeError as error:
         cause = " ".join(str(error.__cause__ or error).split())
-        raise DataError(
-            f"{place} does not fit the config's model: {cause:.400} Give the config and overrides that trained it, "
-            "which are in the config.yaml beside it."
-        ) from error
+        raise DataError(f"{place} does not fit the config's model: {cause:.400} {_AS_TRAINED}") from error
     return Restored(trainer, training, place, checkpoint.step)
 
 
@@ -82,3 +87,26 @@ def _check_ids_mean_the_same(training: Loader, checkpoint: Checkpoint) -> None:
             f"{checkpoint.place} was trained on other data than train_loader names, so its ids and classes may mean "
             f"other things. Leave train_loader as it was, and name new data in eval_loader. {error}"
         ) from error
+
+
+def _check_settings_agree(model: Any, checkpoint: Checkpoint) -> None:
+    """Weights of the same shapes may compute something else."""
+    if checkpoint.hugging_face is None or not isinstance(model, HuggingFaceModel):
+        return
+    trained, built = checkpoint.hugging_face["model"], model.get_metadata()["model"]
+    if ("peft_config" in trained) != ("peft_config" in built):
+        how = "with" if "peft_config" in trained else "without"
+        raise DataError(f"{checkpoint.place} was trained {how} LoRA's peft_config, unlike this model. {_AS_TRAINED}")
+    for key, change in _changes(trained, built, "peft_config"):
+        if key in _CHANGE_AN_ADAPTER:
+            raise DataError(f"{checkpoint.place} was trained with peft_config's {change}. {_AS_TRAINED}")
+    for key, change in _changes(trained, built, "config"):
+        if not _CHANGE_NO_SCORE.search(key):
+            warnings.warn(f"{checkpoint.place} was trained with the model's {change}. {_AS_TRAINED}", stacklevel=1)
+
+
+def _changes(trained: dict[str, Any], built: dict[str, Any], part: str) -> Iterator[tuple[str, str]]:
+    before, now = (described.get(part, {}).get("content", {}) for described in (trained, built))
+    for key in before:
+        if key in now and before[key] != now[key]:
+            yield key, f"{key} at {before[key]!r}, and it is now {now[key]!r}"

@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from loaderspec._errors import DataError
-from loaderspec._formats import PLAIN_UTF8, RecordReader, TextOptions
+from loaderspec._formats import PLAIN_UTF8, RecordReader, Records, TextOptions
 from loaderspec._storage import File, Folder, cache_key, cached, fingerprint_files, name_files
 from loaderspec.specs._batch import Ragged
 
@@ -54,6 +54,11 @@ class Store:
     def content(self) -> str:
         return fingerprint_files(self.files)
 
+    def locate(self, index: int) -> str:
+        """For rows that were stored with `places_of`."""
+        file, number = self["place"][index].tolist()
+        return f"{self.files[file]}, {self.facts['units'][str(file)]} {number}"
+
     def report(self, notes: Mapping[str, int]) -> None:
         if counted := [f"{count} {what}" for what, count in notes.items() if count]:
             warnings.warn(f"{self.place}: {'; '.join(counted)}.", stacklevel=4)
@@ -75,6 +80,12 @@ class Store:
             raise DataError(f"{self.place} holds no rows of text{notes}. Check the path and the columns.")
         dtypes = {name: writer.dtype for name, writer in writers.items()}
         folder.file("store.json").write_text(json.dumps({"dtypes": dtypes, "facts": facts, "notes": reader.notes}))
+
+
+def places_of(block: Records, rows: Iterable[int], file_number: int, facts: dict[str, Any]) -> dict[str, Ragged]:
+    """The column that says where these rows of the block stand in their file."""
+    facts.setdefault("units", {})[str(file_number)] = block.unit
+    return {"place": Ragged.of([(file_number, block.numbers[row]) for row in rows], np.int64)}
 
 
 class _ColumnWriter:

@@ -46,6 +46,7 @@ def spec(
         messages_col: Lists of OpenAI's `role` and `content`, or of ShareGPT's `from` and `value`, whose column
             `conversations` is found too. They go through the tokenizer's chat template.
         prompt_col, response_col: In place of messages. Two texts are tokenised apart, joined, and end in EOS.
+            A file without messages is searched for `prompt`, and `response` or `completion`.
         train_on: Every turn of the assistant's, only the last, or all tokens.
         pack: Several examples to a row, as `packed.spec` gives them.
         as_chat: A prompt and its response become a user's and an assistant's turn, and go through the template.
@@ -59,13 +60,15 @@ def spec(
     if (prompt_col is None) != (response_col is None) and not (prompts_only and response_col is None):
         raise DataError("A prompt needs its response. Give both prompt_col and response_col, or neither.")
     warn_of_idle_options("with pack=True", bucket=pack and bucket, max_tokens=pack and max_tokens is not None)
-    warn_of_idle_options("without prompt_col", as_chat=as_chat and prompt_col is None)
     warn_of_idle_options("with prompt_col", messages_col=messages_col != "messages" and prompt_col is not None)
     files, reading = find_split_files(path, TABLE_SUFFIXES), TextOptions(encoding, max_ragged_rows)
     reading.warn_unless_delimited(files)
+    if prompt_col is None and messages_col == "messages":
+        messages_col, prompt_col, response_col = _known_columns(files[0], reading, prompts_only)
+    warn_of_idle_options("without prompt_col", as_chat=as_chat and prompt_col is None)
     labeller = Labeller(tokenizer, max_seq_len, None if prompts_only else train_on, chat_template, template_options)
     if prompt_col is None:
-        columns, read = Columns([_messages_column(files[0], messages_col, reading)], []), partial(read_conversation)
+        columns, read = Columns([messages_col], []), partial(read_conversation)
     else:
         columns = Columns([prompt_col] if prompts_only or response_col is None else [prompt_col, response_col], [])
         read = partial(read_response, as_chat=as_chat)
@@ -74,14 +77,16 @@ def spec(
     return packed.spec(examples, max_seq_len=max_seq_len) if pack else examples
 
 
-def _messages_column(file: File, given: str | int, reading: TextOptions) -> str | int:
-    if given != "messages":
-        return given
-    names = RecordReader(reading).column_names(file, ["messages", "conversations"])
-    found = next((name for name in ("messages", "conversations") if match_column(name, names)), None)
-    if found is None and names:
-        raise DataError(
-            f"{file} has no column 'messages'. Its columns are: {listing(names)}. Name one in messages_col, or two in "
-            "prompt_col and response_col."
-        )
-    return found or given
+def _known_columns(file: File, reading: TextOptions, prompts_only: bool) -> tuple[str, str | None, str | None]:
+    """The file's `messages_col`, `prompt_col` and `response_col`."""
+    known = ["messages", "conversations", "prompt", "response", "completion"]
+    names = RecordReader(reading).column_names(file, known)
+    found = [name for name in known if match_column(name, names)]
+    if not names or found[:1] in (["messages"], ["conversations"]):
+        return next(iter(found), "messages"), None, None
+    if found[:1] == ["prompt"] and (prompts_only or len(found) == 2):
+        return "messages", "prompt", found[-1]
+    raise DataError(
+        f"{file} has no column 'messages'. Its columns are: {listing(names)}. Name one in messages_col, or two in "
+        "prompt_col and response_col."
+    )

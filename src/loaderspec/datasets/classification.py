@@ -14,7 +14,7 @@ from loaderspec._errors import DataError, listing
 from loaderspec._formats import TABLE_SUFFIXES, RecordReader, TextOptions, match_column
 from loaderspec._storage import File, Paths, find_split_files
 from loaderspec.datasets._labels import LABEL_FIELDS, LabelNames, dash_is_no_label, number_labels
-from loaderspec.datasets._store import Store
+from loaderspec.datasets._store import Store, places_of
 from loaderspec.datasets._text import Encoder, Sentences, TextDataset, tensors
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import Ragged, Sample
@@ -79,11 +79,12 @@ def spec(
     def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         ids: dict[str, int] = {}
         places = facts["labels"] = {}
-        for block in reader.blocks(files, [*label_cols, *sentences.columns]):
+        columns = [*label_cols, *sentences.columns]
+        for number, block in ((at, block) for at, file in enumerate(files) for block in reader.blocks([file], columns)):
             texts = list(map(block.texts, range(len(block.columns))))
             if not label_cols:
                 # Rows without text stay, so that predictions line up with the file.
-                yield sentences.encode(texts, reader.notes)
+                yield sentences.encode(texts, reader.notes) | places_of(block, range(len(texts[0])), number, facts)
                 continue
             labels = texts.pop(0)
             kept = [bool(label) and any(row) for label, *row in zip(labels, *texts)]
@@ -93,9 +94,10 @@ def spec(
                     ids[label], places[label] = len(ids), block.place(row)
             if any(kept):
                 encoded = sentences.encode([list(compress(column, kept)) for column in texts], reader.notes)
-                yield {**encoded, "labels": Ragged.of([[ids[label]] for label in compress(labels, kept)])}
+                encoded["labels"] = Ragged.of([[ids[label]] for label in compress(labels, kept)])
+                yield encoded | places_of(block, compress(range(len(kept)), kept), number, facts)
 
-    store = Store(files, ["classification", sentences.options, label_col], fill, reading)
+    store = Store(files, ["classification with places", sentences.options, label_col], fill, reading)
     sentences.encoder.warn_of_unknown_tokens(store.place, store["input_ids"].values)
     no_labels = set(map(str, [unlabelled] if isinstance(unlabelled, (str, int)) else unlabelled))
     dataset = _Classification(store, sentences, label_names, no_labels, bucket, max_tokens)
@@ -199,7 +201,7 @@ class _Classification(TextDataset):
         return {"content": self.store.content, "tokenizing": self.sentences.options, "label_names": self.label_names}
 
     def locate(self, index: int) -> str:
-        return self.store.place
+        return self.store.locate(index if self.kept is None else self.kept[index])
 
     def model_options(self) -> dict[str, Any]:
         is_regression = self.label_values.dtype.kind == "f"

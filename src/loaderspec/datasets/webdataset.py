@@ -57,6 +57,7 @@ def spec(
         transform: Takes each row as a dict, with Pillow images, and returns any sample.
         image_cols: The pictures to crop. Defaults to all fields with a picture's suffix.
         label_col: With it, batches are `imagefolder`'s `(images, labels)`, and `transform` takes the image alone.
+            `json.label` names a key of a JSON field.
         crop_size: With it, the pictures are cropped and normalised as in `imagefolder`, whose options these are too:
             `train`, `augment`, `resize_size`, `mean`, `std` and `pixel_range`.
         allow_pickle: Load fields of `pyd`, `pkl` and `pickle`, which can run any code.

@@ -5,12 +5,12 @@ from loaderspec.diagnostics._inspect import batch_at, brief, image_grid, preview
 from loaderspec.diagnostics._verify import verify
 
 __all__ = [
-    "spans",
     "batch_at",
     "brief",
     "image_grid",
     "previews",
     "recommended",
+    "spans",
     "summary",
     "timings",
     "verify",

@@ -2,6 +2,7 @@
 
 import dataclasses
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from loaderspec._errors import DataError, check_choice, import_extra, suggest
@@ -51,6 +52,8 @@ class Source:
 
     def _config(self) -> Any:
         transformers = import_extra("transformers", "text")
+        if Path(self.name, "adapter_config.json").exists() and not Path(self.name, "config.json").exists():
+            raise DataError(f"{self.name} holds an adapter alone. Export the checkpoint without --adapter.")
         if not self.pretrained and self.name in transformers.CONFIG_MAPPING:
             config = transformers.AutoConfig.for_model(self.name)
         else:

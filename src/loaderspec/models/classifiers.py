@@ -1,6 +1,7 @@
 """Image classifiers: those of Composer 0.3, from torchvision where it has them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import composer.metrics
 import torch
@@ -10,6 +11,8 @@ from composer.models import ComposerClassifier, ComposerModel, Initializer
 from torch import nn
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAccuracy
+
+from loaderspec._errors import DataError, listing
 
 __all__ = ["efficientnetb0", "mnist_classifier", "resnet18", "resnet50", "resnet56_cifar10", "resnet101"]
 
@@ -22,11 +25,21 @@ class CrossEntropy(composer.metrics.CrossEntropy):
         self.total_batches += len(preds)
 
 
+class _Classifier(ComposerClassifier):
+    def forward(self, batch: Any) -> torch.Tensor:
+        if isinstance(batch, Mapping):
+            raise DataError(
+                f"An image classifier takes (images, labels), and this batch maps {listing(batch)}. Set the dataset's "
+                "label_col and crop_size, or make the pair with mapped.spec."
+            )
+        return super().forward(batch)
+
+
 def _classifier(module: nn.Module, num_classes: int, initializers: Sequence[str]) -> ComposerModel:
     for name in initializers:
         module.apply(Initializer(name).get_initializer())
     metrics = MetricCollection([CrossEntropy(), MulticlassAccuracy(num_classes, average="micro")])
-    return ComposerClassifier(module, num_classes, val_metrics=metrics)
+    return _Classifier(module, num_classes, val_metrics=metrics)
 
 
 def mnist_classifier(*, num_classes: int = 10, initializers: Sequence[str] = ()) -> ComposerModel:

@@ -27,11 +27,6 @@ from loaderspec.callbacks._plugin.storing import Template, boxed, unboxed
 from loaderspec.callbacks._plugin.tokenizers import hugging_face_model, match_model_to_data, unwrapped_model
 
 __all__ = [
-    "unwrapped_model",
-    "keep_integrations",
-    "hugging_face_model",
-    "match_model_to_data",
-    "check_documents_stay_apart",
     "Bookmark",
     "InterruptHold",
     "LoaderData",
@@ -40,6 +35,7 @@ __all__ = [
     "Scoring",
     "Template",
     "boxed",
+    "check_documents_stay_apart",
     "check_ranks_agree",
     "check_step_numbers",
     "cut_epoch_steps",
@@ -47,7 +43,10 @@ __all__ = [
     "finite_loss",
     "follow_length",
     "hand_back",
+    "hugging_face_model",
     "is_past_the_cut",
+    "keep_integrations",
+    "match_model_to_data",
     "mend_optimizer_load",
     "pass_skipped_steps",
     "ranks_per_batch",
@@ -55,5 +54,6 @@ __all__ = [
     "save_optimizer_beneath",
     "take_over",
     "unboxed",
+    "unwrapped_model",
     "without_rows",
 ]

@@ -1,5 +1,6 @@
 """A table's examples, labelled once into the cache and read from there."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,8 +15,8 @@ from loaderspec._formats import JSON_SUFFIXES, PARQUET_SUFFIXES, RecordReader, R
 from loaderspec._storage import File
 from loaderspec.datasets._chat.examples import Columns, Completion, Example, Row
 from loaderspec.datasets._chat.labelling import Labelled, Labeller, Written
-from loaderspec.datasets._chat.messages import without_nulls
-from loaderspec.datasets._store import Store
+from loaderspec.datasets._chat.messages import arguments_as_text, without_nulls
+from loaderspec.datasets._store import Store, places_of
 from loaderspec.datasets._text import TextDataset, tensors
 from loaderspec.specs._batch import IGNORED, Document, Ragged, Sample, count_shifted_labels, group
 from loaderspec.specs._contract import Traits
@@ -38,15 +39,12 @@ def store_examples(
     """`read` gives a row's example for each of the `sides`, whose names go before `input_ids` and `labels`."""
 
     def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
-        units = facts["units"] = {}
         for number, file in enumerate(files):
             for block in reader.blocks([file], columns.required, [*columns.optional, "system", "tools"]):
-                units[str(number)] = block.unit
                 for start in range(0, len(block.numbers), _ROWS_TOKENISED_TOGETHER):
                     rows = range(len(block.numbers))[start : start + _ROWS_TOKENISED_TOGETHER]
                     if kept := dict(_labelled(block, rows, read, labeller, reader.notes)):
-                        places = Ragged.of([(number, block.numbers[row]) for row in kept], np.int64)
-                        yield {**_by_column(list(kept.values()), sides), "place": places}
+                        yield _by_column(list(kept.values()), sides) | places_of(block, kept, number, facts)
 
     return Store(files, ["chat", labeller.key, columns, sides, options], fill, reading)
 
@@ -59,9 +57,8 @@ def _labelled(
     for row in rows:
         with _naming(block, row):
             cells = _row_of(block, row)
-            examples = read(cells)
-            written.append(list(map(labeller.write, examples)))
-        notes.update(_remarks(cells, examples, labeller))
+            written.append(list(map(labeller.write, read(cells))))
+            notes.update(_remarks(cells, written[-1], labeller))
     encodings = iter(labeller.tokenise([side for sides in written for side in sides]))
     for row, sides in zip(rows, written):
         with _naming(block, row):
@@ -82,14 +79,17 @@ def _row_of(block: Records, row: int) -> Row:
     return Row(cells, system, tools, is_delimited=not is_parquet and block.file.suffix not in JSON_SUFFIXES)
 
 
-def _remarks(row: Row, examples: list[Example], labeller: Labeller) -> Iterator[str]:
-    if any(map(labeller.spells_special_token, examples)):
+def _remarks(row: Row, sides: list[Written], labeller: Labeller) -> Iterator[str]:
+    if any(labeller.spells_special_token(side.example) for side in sides):
         yield "rows spell a special token, which is read as that token"
-    if isinstance(examples[0], Completion):
+    if isinstance(example := sides[0].example, Completion):
         if row.system or row.tools:
             yield "rows have a system or tools cell, which is left out without as_chat=True"
-    elif examples[0].tools and not labeller.template.shows_tools:
+        return
+    if example.tools and example.messages and not labeller.template.shows_tools(example):
         yield "rows list tools, which the chat template leaves out"
+    if any(json.dumps(text, ensure_ascii=False) in sides[0].texts[0] for text in arguments_as_text(example.messages)):
+        yield "rows hold a tool call's arguments as JSON text, which the template quotes again (store them as objects)"
 
 
 @contextmanager
@@ -170,5 +170,4 @@ class Examples(TextDataset):
         return {"content": self.store.content, "tokenizing": self.key}
 
     def locate(self, index: int) -> str:
-        file, number = self.store["place"][index].tolist()
-        return f"{self.store.files[file]}, {self.store.facts['units'][str(file)]} {number}"
+        return self.store.locate(index)

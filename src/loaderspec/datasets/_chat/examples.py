@@ -78,7 +78,7 @@ def _shared_words(first: str, second: str) -> str:
 
 
 def _text_or_messages(cell: Any, row: Row) -> str | list[Message]:
-    if isinstance(cell, dict):
+    if isinstance(cell, dict) and cell.keys() & {"role", "from"}:
         return messages_of([cell])
     if isinstance(cell, list) or (row.is_delimited and isinstance(cell, str) and _LISTED_MESSAGES.match(cell)):
         return messages_of(cell)

@@ -75,8 +75,8 @@ class Labeller:
             written = Written(example, list(example))
         elif messages := example.messages if self.train_on else _asked(example):
             example = example._replace(messages=messages)
-            text, tagged = self.template.render(example, asks_for_answer=self.train_on is None)
             self.template.check_shows_all(example)
+            text, tagged = self.template.render(example, asks_for_answer=self.train_on is None)
             written = Written(example, [text], tagged)
         else:
             written = Written(example, [""], [])

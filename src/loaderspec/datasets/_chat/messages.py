@@ -83,3 +83,12 @@ def _joined(parts: Any, number: int) -> str:
     if not all(isinstance(text, str) for text in texts):
         raise DataError(f"message {number} holds {parts!r:.60}, and only text is read. Correct or remove the row")
     return "".join(map(str, texts))
+
+
+def arguments_as_text(messages: list[Message]) -> list[str]:
+    """OpenAI stores a tool call's arguments as JSON text, where most templates expect an object."""
+    lists = (message["tool_calls"] for message in messages if isinstance(message.get("tool_calls"), list))
+    functions = (call.get("function", call) for calls in lists for call in calls if isinstance(call, dict))
+    return [
+        item["arguments"] for item in functions if isinstance(item, dict) and isinstance(item.get("arguments"), str)
+    ]

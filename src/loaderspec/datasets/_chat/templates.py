@@ -37,6 +37,7 @@ class Template:
         self._tokenizer, self._variables = tokenizer, {**tokenizer.special_tokens_map, **options}
         self._render = import_extra("transformers.utils.chat_template_utils", "text").render_jinja_template
         self._shown: set[tuple[str, bool]] = set()
+        self._shows_tools: bool | None = None
         if "strftime_now" in str(tokenizer.chat_template) and "date_string" not in options:
             warnings.warn(
                 "The chat template writes today's date, so the same file gives other ids on another day. Fix the date "
@@ -74,7 +75,7 @@ class Template:
 
     def check_shows_all(self, conversation: Conversation) -> None:
         """Many templates pass over a role that they do not know. Each kind of message is tried once."""
-        messages = conversation.messages
+        messages = [{"content": "", **message} for message in conversation.messages]
         for at, message in enumerate(messages):
             calls = next((key for key in ("tool_calls", "function_call") if message.get(key)), None)
             if (kind := (calls or message["role"], at == 0)) in self._shown:
@@ -89,9 +90,11 @@ class Template:
                 raise DataError(f"the chat template leaves out {what}. Give a chat_template that has it, or remove it")
             self._shown.add(kind)
 
-    @cached_property
-    def shows_tools(self) -> bool:
-        return "tools" in str(self._tokenizer.chat_template)
+    def shows_tools(self, conversation: Conversation) -> bool:
+        """Tried on the first conversation that has any."""
+        if self._shows_tools is None:
+            self._shows_tools = self.render(conversation)[0] != self.render(conversation._replace(tools=[]))[0]
+        return self._shows_tools
 
     def spans(self, conversation: Conversation, text: str, turns: Sequence[int], up_to: int) -> Iterator[Span]:
         """Of those assistant's turns that start before `up_to`: from after the header, to just after the end token."""

@@ -6,11 +6,11 @@ from loaderspec.datasets._hub.opening import open_hub_dataset, subsampled
 from loaderspec.datasets._hub.rows import ArrowRows
 
 __all__ = [
+    "LABEL_COLUMNS",
     "ArrowRows",
     "Collation",
     "FormattedRows",
     "FormattedStream",
-    "LABEL_COLUMNS",
     "RowCollate",
     "TokenFacts",
     "asked_dtype",

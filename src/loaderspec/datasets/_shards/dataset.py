@@ -157,6 +157,9 @@ class _LabelledPictures(_ShardRows, VisionDataset):
     def _label_of(self, row: dict[str, Any]) -> int:
         if self.label_col is None:
             return NO_LABEL
+        outer = self.label_col.rpartition(".")[0]
+        if self.label_col not in row and isinstance(row.get(outer), dict):
+            row = {f"{outer}.{name}": value for name, value in row[outer].items()}
         if self.label_col not in row:
             raise DataError(f"it has no {self.label_col!r}, which label_col names. {suggest(self.label_col, row)}")
         if not isinstance(label := row[self.label_col], Integral):

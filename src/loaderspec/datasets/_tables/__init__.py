@@ -8,6 +8,7 @@ from loaderspec.datasets._tables.sources import MemoryTable
 from loaderspec.datasets._tables.transforms import Cast, FillNull, Flatten, Log1p, Padding, Transform
 
 __all__ = [
+    "WINDOW",
     "Bucketize",
     "Cast",
     "Categories",
@@ -23,6 +24,5 @@ __all__ = [
     "Statistics",
     "Table",
     "Transform",
-    "WINDOW",
     "open_table",
 ]

@@ -10,11 +10,12 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from loaderspec._errors import DataError, suggest
-from loaderspec._formats import JSON_SUFFIXES, PARQUET_SUFFIXES, RecordReader, TextOptions
+from loaderspec._formats import DELIMITED_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES, RecordReader, TextOptions
 from loaderspec._storage import File, Progress, read_pieces, with_compression
 
 _PLAIN_SUFFIXES = (".txt", ".md")
 TEXT_SUFFIXES = with_compression(*_PLAIN_SUFFIXES, *JSON_SUFFIXES) + PARQUET_SUFFIXES
+_TABLE_SUFFIXES = DELIMITED_SUFFIXES + JSON_SUFFIXES + PARQUET_SUFFIXES
 _STRETCH_CHARACTERS = 1 << 19
 _UNPACK = "Unpack it: only gzip, zstd and bzip2 are read as they are"
 _EXTRACT = "Save its text as JSON Lines or Parquet"
@@ -47,7 +48,7 @@ def read_documents(files: Sequence[File], text_key: str, encoding: str) -> Itera
             _check_opening(file)
     with tqdm(total=sum(file.size for file in files), unit="B", unit_scale=True, desc="Packing") as bar:
         for file in files:
-            if file.suffix in JSON_SUFFIXES + PARQUET_SUFFIXES:
+            if file.suffix in _TABLE_SUFFIXES:
                 yield from _column(file, text_key, RecordReader(TextOptions(encoding), bar.update))
             else:
                 yield from _stretches(_plain_text(file, text_key, encoding, bar.update))
@@ -62,9 +63,12 @@ def _check_opening(file: File) -> None:
 
 
 def _column(file: File, key: str, reader: RecordReader) -> Iterator[Text]:
-    names = RecordReader(reader.options).column_names(file)
+    names = RecordReader(reader.options).column_names(file, [key])
     if names and key not in names and key.partition(".")[0] not in names:
-        raise DataError(f"{file} has no key {key!r}. {suggest(key, names)} Set it with --text-key.")
+        raise DataError(
+            f"{file} has no key {key!r}. {suggest(key, names)} Set it with --text-key, or end its name in .txt to "
+            "pack it whole."
+        )
     nulls = 0
     for block in reader.blocks([file], [key]):
         for row, cell in enumerate(block.columns[0]):

@@ -7,10 +7,10 @@ from loaderspec.datasets._vision.index import class_names, index_images
 from loaderspec.datasets._vision.views import editable
 
 __all__ = [
-    "ArrayImages",
-    "CropAndFlip",
     "IMAGENET_MEAN",
     "IMAGENET_STD",
+    "ArrayImages",
+    "CropAndFlip",
     "Images",
     "MemoryImages",
     "Normalize",

@@ -44,6 +44,9 @@ from loaderspec.specs._contract.traits import (
 from loaderspec.specs._contract.view import View
 
 __all__ = [
+    "FIELD_READERS",
+    "ROW_WEIGHTS",
+    "SHUFFLE_BUFFER",
     "BatchDataset",
     "BuiltIn",
     "Collate",
@@ -51,15 +54,12 @@ __all__ = [
     "Counter",
     "DataloaderSpec",
     "Deferred",
-    "FIELD_READERS",
     "Fetch",
     "Fingerprint",
     "ItemView",
     "OwnDataset",
-    "ROW_WEIGHTS",
     "Reader",
     "RowFault",
-    "SHUFFLE_BUFFER",
     "Schedule",
     "Step",
     "StepReader",

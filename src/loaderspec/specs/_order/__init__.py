@@ -13,12 +13,11 @@ from loaderspec.specs._order.rows import Piece, PieceRows, Rows, group_by, part_
 from loaderspec.specs._order.weights import with_weights
 
 __all__ = [
+    "ORDER_VERSION",
     "PACKING_VERSION",
-    "plan_packs",
     "Blocks",
     "Lengths",
     "Mixed",
-    "ORDER_VERSION",
     "Order",
     "OrderName",
     "OrderRequest",
@@ -41,6 +40,7 @@ __all__ = [
     "mixed",
     "part_of",
     "permuted_range",
+    "plan_packs",
     "shares_of",
     "sorted_permutation",
     "uniform",

@@ -8,7 +8,7 @@ import numpy as np
 
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Batch
-from loaderspec.specs._contract import DataloaderSpec, Step, StepReader, Traits, finish, plan_of, reader_of
+from loaderspec.specs._contract import DataloaderSpec, Step, StepReader, Traits, finish, plan_of, reader_of, traits_of
 from loaderspec.specs._order import OrderName, Share
 from loaderspec.specs._runtime.device import pin
 from loaderspec.specs._runtime.fetching import FetchAhead, warn_if_machines_share_blocks
@@ -35,8 +35,9 @@ class IndexedSource:
         if self.order.size == 0:
             raise DataError("The dataset has 0 rows, so there is no batch to load. Check its path and filters.")
         if self.order.steps == 0:
+            rows = "packed rows" if traits_of(spec.dataset).is_packed else "rows"
             raise DataError(
-                f"The dataset has {self.order.size} rows, fewer than one global batch of "
+                f"The dataset has {self.order.size} {rows}, fewer than one global batch of "
                 f"{settings.batch_size}, and drop_last leaves a short batch out. "
                 "Lower the batch size or set drop_last=False."
             )

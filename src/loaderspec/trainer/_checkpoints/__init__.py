@@ -4,4 +4,4 @@ from loaderspec.trainer._checkpoints.overrides import Override
 from loaderspec.trainer._checkpoints.reading import LATEST, Checkpoint, find_checkpoint, read_checkpoint
 from loaderspec.trainer._checkpoints.trainer import SurvivingTrainer, overrides_of
 
-__all__ = ["LATEST", "Checkpoint", "find_checkpoint", "read_checkpoint", "Override", "SurvivingTrainer", "overrides_of"]
+__all__ = ["LATEST", "Checkpoint", "Override", "SurvivingTrainer", "find_checkpoint", "overrides_of", "read_checkpoint"]
