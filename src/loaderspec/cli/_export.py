@@ -12,7 +12,7 @@ from loaderspec.cli._data_command import show_warnings_plainly
 @click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="Default: as trained.")
 def export(checkpoint: str, folder: str, adapter: bool, dtype: str | None) -> None:
     """Write the model of a CHECKPOINT, or of a run's latest, to a new FOLDER that `from_pretrained` loads."""
-    from loaderspec.trainer._exporting import export_model
+    from loaderspec.trainer._checkpoints import export_model
 
     show_warnings_plainly()
     place, names = export_model(checkpoint, folder, adapter, dtype)

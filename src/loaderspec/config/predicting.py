@@ -15,7 +15,7 @@ from loaderspec._formats import Write, table_writer
 from loaderspec._storage import File
 from loaderspec.callbacks._plugin import LoaderData, unwrapped_model
 from loaderspec.config.restoring import Restored
-from loaderspec.models._predictions import Columns, columns_of
+from loaderspec.models._predicting import Columns, columns_of
 from loaderspec.specs import Loader
 from loaderspec.specs._contract import Traits, traits_of
 from loaderspec.specs._runtime import cursor_of

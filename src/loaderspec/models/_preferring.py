@@ -10,7 +10,7 @@ from torch.nn import functional
 from torchmetrics import MeanMetric
 
 from loaderspec._errors import DataError
-from loaderspec.models._predictions import Columns
+from loaderspec.models._predicting import Columns
 from loaderspec.models._wrapping import Wrapped
 
 _SIDES = ("chosen", "rejected")

@@ -14,8 +14,7 @@ from composer.metrics import LanguageCrossEntropy, LanguagePerplexity, MaskedAcc
 from composer.models import HuggingFaceModel
 from composer.models.huggingface import maybe_get_underlying_model
 
-from loaderspec.models._generating import continuations, end_tokens
-from loaderspec.models._predictions import Columns, classes_of, tokens_of
+from loaderspec.models._predicting import Columns, classes_of, continuations, end_tokens, tokens_of
 from loaderspec.specs._batch import holds_several_documents
 
 

@@ -12,7 +12,7 @@ from torchmetrics import MeanSquaredError
 from torchmetrics.classification import BinaryAUROC
 
 from loaderspec._errors import DataError
-from loaderspec.models._predictions import Columns
+from loaderspec.models._predicting import Columns
 
 __all__ = ["tabular_mlp"]
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from loaderspec._errors import DataError
 from loaderspec.models._positions import Positions
-from loaderspec.models._predictions import Columns, tokens_of
+from loaderspec.models._predicting import Columns, tokens_of
 
 __all__ = ["tiny_gpt"]
 

@@ -8,7 +8,7 @@ from composer.models import ComposerModel
 from torch import nn
 
 from loaderspec.models._positions import Positions
-from loaderspec.models._predictions import Columns, up_to_end
+from loaderspec.models._predicting import Columns, up_to_end
 
 __all__ = ["tiny_translator"]
 

@@ -1,7 +1,17 @@
 """Runs that survive: checkpoints that are whole or absent, found wherever they are, and saved when the job is ended."""
 
+from loaderspec.trainer._checkpoints.exporting import export_model
 from loaderspec.trainer._checkpoints.overrides import Override
 from loaderspec.trainer._checkpoints.reading import LATEST, Checkpoint, find_checkpoint, read_checkpoint
 from loaderspec.trainer._checkpoints.trainer import SurvivingTrainer, overrides_of
 
-__all__ = ["LATEST", "Checkpoint", "Override", "SurvivingTrainer", "find_checkpoint", "overrides_of", "read_checkpoint"]
+__all__ = [
+    "LATEST",
+    "Checkpoint",
+    "Override",
+    "SurvivingTrainer",
+    "export_model",
+    "find_checkpoint",
+    "overrides_of",
+    "read_checkpoint",
+]

@@ -10,7 +10,7 @@ import torch
 from composer.utils import dist, is_model_fsdp
 from torch.nn import functional
 
-from loaderspec.models._predictions import up_to_end
+from loaderspec.models._predicting.columns import up_to_end
 from loaderspec.specs._batch import IGNORED
 
 _ANSWER = "a2d8b6f4e0"

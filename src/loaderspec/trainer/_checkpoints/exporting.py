@@ -12,7 +12,7 @@ import torch
 from composer.models import HuggingFaceModel
 
 from loaderspec._errors import DataError, import_extra, listing, writing
-from loaderspec.trainer._checkpoints import Checkpoint, find_checkpoint, read_checkpoint
+from loaderspec.trainer._checkpoints.reading import Checkpoint, find_checkpoint, read_checkpoint
 
 # They rebuild a model's layers, which its config then no longer describes.
 _SURGERY = ("Alibi", "GatedLinearUnits", "Factorize")
