@@ -147,6 +147,8 @@ def on_ranks(world, function, *arguments, **keywords):
     context, port = multiprocessing.get_context("fork"), free_port()
 
     def main(rank, pipe):
+        # torch makes its thread pool anew after a fork, and fails if two threads get there at once.
+        torch.set_num_threads(1)
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
         os.environ.update(NODE_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
         try:

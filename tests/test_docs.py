@@ -59,5 +59,5 @@ def test_the_fine_tuning_walk_through_runs_on_a_tiny_model(tmp_path):
         if name == "train":
             commanded(tmp_path, name, *arguments[2:], *longer, ranks=int(arguments[1]))
         else:
-            commanded(tmp_path, name, *arguments)
+            commanded(tmp_path, name, *arguments, *longer[-1:] * (name != "export"))
     on_ranks(1, execute, ask)

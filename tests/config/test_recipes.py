@@ -44,7 +44,8 @@ def test_weights_agree_after_20_steps_of_sgd(recipe, real_data, tmp_path):
         trainer.fit()
         assert largest_difference(before, weights_of(trainer._original_model)) > 1e-3
         return weights_of(trainer._original_model), [
-            float(value) for value in trainer.state.eval_metric_values.values()
+            float(value.log() if "Perplexity" in name else value)
+            for name, value in trainer.state.eval_metric_values.items()
         ]
 
     (first, metrics), (second, theirs) = on_ranks(1, main)[0], on_ranks(2, main)[0]

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 import torch
 from cases import SENTENCES, pairs_file, write_cifar, write_lines, write_mnist, write_pictures
+from chatting import conversations, pairs, write_chats, write_jsonl
 from composer.loggers import InMemoryLogger
 from PIL import Image
-from support import Noisy, global_batches, invoke, largest_difference, spec_of
+from support import Noisy, global_batches, invoke, largest_difference, spec_of, write_h5
 from torch.utils.data import default_collate
 from training import Hook, Images, train
 
@@ -94,6 +95,9 @@ def test_every_recipe_verifies_and_inspects(recipe, tmp_path, monkeypatch):
     books = "authors,language_code,original_publication_year,books_count,ratings_count,average_rating"
     makers = {
         "translation": lambda: pairs_file(tmp_path),
+        "causal_lm": lambda: write_h5(tmp_path / "a.h5", data=np.arange(999, dtype=np.uint16)),
+        "sft": lambda: write_chats(tmp_path / "a.jsonl", conversations(40)),
+        "dpo": lambda: write_jsonl(tmp_path / "a.jsonl", pairs(20)),
         "mnist": lambda: write_mnist(tmp_path),
         "cifar10": lambda: write_cifar(tmp_path),
         "imagenet": lambda: write_pictures(tmp_path),
@@ -101,6 +105,7 @@ def test_every_recipe_verifies_and_inspects(recipe, tmp_path, monkeypatch):
     }
     labelled = write_lines(tmp_path / "a.tsv", ["text\tlabel", *(f"{text}\t1" for text in SENTENCES * 3)])
     arguments = [recipe, f"variables.path={makers.get(recipe, lambda: labelled)()}", "global_train_batch_size=5"]
+    arguments += ["variables.max_seq_len=64"] * (recipe in ("causal_lm", "sft"))
     for command, expected in (["verify"], "OK"), (["inspect"], "steps per epoch"), (["inspect", "--step", 7], "row "):
         result = invoke(*command, *arguments)
         assert result.exit_code == 0, result.output

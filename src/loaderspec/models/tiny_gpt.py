@@ -54,6 +54,15 @@ class _Block(nn.Module):
         return hidden + self.mix(hidden)
 
 
+class _Blocks(nn.Sequential):
+    """FSDP gathers a child's weights only when that child itself is called."""
+
+    def forward(self, hidden: torch.Tensor, visible: torch.Tensor | None = None) -> torch.Tensor:
+        for block in self:
+            hidden = block(hidden, visible)
+        return hidden
+
+
 def _earlier_in_same_document(positions: torch.Tensor) -> torch.Tensor:
     """For each row, as [1, query, key]."""
     documents = (positions == 0).cumsum(dim=1)
@@ -69,7 +78,7 @@ class _TinyGpt(ComposerModel):
         self.tokens, self.positions = nn.Embedding(vocab_size, width), Positions(length, width)
         for embedding in self.tokens, self.positions:
             nn.init.normal_(embedding.weight, std=0.1)
-        self.blocks = nn.Sequential(*(_Block(width, heads, dropout) for _ in range(layers)))
+        self.blocks = _Blocks(*(_Block(width, heads, dropout) for _ in range(layers)))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocab_size))
 
     def forward(self, batch: Any) -> torch.Tensor:
@@ -81,10 +90,7 @@ class _TinyGpt(ComposerModel):
             )
         positions = batch.get("position_ids")
         visible = None if positions is None else _earlier_in_same_document(positions)
-        hidden = self.positions(self.tokens(ids), positions)
-        for block in self.blocks:
-            hidden = block(hidden, visible)
-        return self.head(hidden)
+        return self.head(self.blocks(self.positions(self.tokens(ids), positions), visible))
 
     def _targets(self, batch: Any) -> torch.Tensor:
         labels = batch["labels"]
