@@ -20,6 +20,7 @@ _MOST_OBJECTS = 100_000
 _LARGEST_HASHED_BYTES = 64 << 20
 _PLAIN = (type(None), str, bytes, int, float, np.generic, range)
 _COLLECTIONS = (list, tuple, set, frozenset, deque)
+_LIBRARIES = ("loaderspec", "numpy", "pandas", "PIL", "pyarrow", "torch", "torchvision", "transformers")
 
 
 def snapshot_of(*roots: Any) -> object:
@@ -51,7 +52,8 @@ def _look_at(value: Any) -> tuple[Any, list[Any]]:
     if isinstance(value, np.ndarray):
         return (id(value), value.shape, _checksum(value)), []
     if isinstance(value, (dict, *_COLLECTIONS)):
-        items = list(value.values() if isinstance(value, Mapping) else value)
+        # Past a subclass's own `values`, which may load whatever it stands for.
+        items = list(dict.values(value) if isinstance(value, dict) else value)
         return (id(value), hash(tuple(map(id, items)))), spread(items)
     if inspect.ismodule(value):
         return id(value), []
@@ -113,4 +115,4 @@ def _public(attributes: Mapping[str, Any]) -> list[Any]:
 def _is_a_librarys(module: str | None) -> bool:
     """Libraries keep caches and counters in their classes and globals, which say nothing of a dataset."""
     package = (module or "").partition(".")[0]
-    return package in sys.stdlib_module_names or package in ("loaderspec", "numpy", "PIL", "torch", "torchvision")
+    return package in sys.stdlib_module_names or package in _LIBRARIES
