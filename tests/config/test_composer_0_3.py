@@ -232,3 +232,10 @@ def test_inherits_merges_leaf_by_leaf_and_refuses_cycles(write):
 def test_mistakes_are_named_in_the_old_keys(write, override, message):
     with pytest.raises(DataError, match=message):
         load_config(write(DIGITS), [override])
+
+
+def test_all_faults_are_reported_at_once(tmp_path):
+    config = old({"resnet18": {"clases": 3}}, synthetic(3, 8, 8), {"sgd": {"lr": "x", "momentun": 1}}, [{"cosin": {}}])
+    (tmp_path / "a.yaml").write_text(yaml.safe_dump(config | {"max_epochs": "many", "algorithms": ["mixupp", "cutot"]}))
+    with pytest.raises(DataError, match="(?s)7 faults.*max_epochs.*clases.*momentun.*sgd.lr.*cosin.*mixupp.*cutot"):
+        load_config(str(tmp_path / "a.yaml"))

@@ -128,11 +128,15 @@ def _spelled_out(entry: Any) -> Any:
     return {name: {"ratio": ratio} if ratio else _SHIPPED.get(name, {})}
 
 
+def chosen_algorithms(given: Any) -> list[tuple[str, dict[str, Any]]]:
+    entries = list(map(_spelled_out, given)) if isinstance(given, list) else _spelled_out(given)
+    return choices(entries, _ALGORITHMS, "algorithms")
+
+
 def algorithm_blocks(given: Any, side: int | None, notes: list[str]) -> tuple[dict[str, Any], float]:
     """Today's algorithms, and the ratio that scales the schedule."""
     blocks, ratio = {}, 1.0
-    entries = list(map(_spelled_out, given)) if isinstance(given, list) else _spelled_out(given)
-    for name, old in choices(entries, _ALGORITHMS, "algorithms"):
+    for name, old in chosen_algorithms(given):
         if gone := [key for key in _GONE.get(name, ()) if old.pop(key) is not None]:
             notes.append(f"algorithms.{name}: these have no equivalent: {', '.join(gone)}.")
         options = {_RENAMED.get(name, {}).get(key, key): value for key, value in old.items()} | _ADDED.get(name, {})

@@ -1,11 +1,12 @@
 """The dialect's own rules: `inherits`, overrides, choices as one-key mappings, and values coerced to their field."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError, MissingFileError, listing, suggest
+from loaderspec.config._faults import Faults
 from loaderspec.config._yaml import read_yaml, with_overrides
 
 _MOST_INHERITED = 256
@@ -152,23 +153,27 @@ def fields(given: Any, known: Mapping[str, Any], place: str) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise DataError(f"{place}: expected its options as a mapping, or {{}}, not {given!r}.")
     prefix = f"{place}." if place else ""
-    for key in given.keys() - known.keys():
-        raise DataError(f"{prefix}{key}: unknown key. {suggest(key, known)}")
-    result = {}
+    result, faults = {}, Faults()
+    for key in (key for key in given if key not in known):
+        faults.add(f"{prefix}{key}: unknown key. {suggest(key, known)}")
     for key, field in known.items():
-        is_bare = not isinstance(field, tuple)
-        kind, default = (_KINDS[type(field)], field) if is_bare else (field[0], field[1] if len(field) > 1 else None)
-        value = given.get(key)
-        if value is None or (isinstance(field, Optional) and str(value).lower() in ("", "none")):
-            if isinstance(field, Required):
-                raise DataError(f"{prefix}{key} is required. Add it, or pass {prefix}{key}=... after the file.")
-            result[key] = default
-            continue
-        try:
-            result[key] = kind(value)
-        except (ValueError, TypeError, KeyError):
-            raise DataError(f"{prefix}{key}: expected {kind.__name__}, not {value!r}.") from None
+        with faults.noted():
+            result[key] = _value_of(field, given.get(key), prefix + key)
+    faults.raise_any()
     return result
+
+
+def _value_of(field: Any, value: Any, place: str) -> Any:
+    is_bare = not isinstance(field, tuple)
+    kind, default = (_KINDS[type(field)], field) if is_bare else (field[0], field[1] if len(field) > 1 else None)
+    if value is None or (isinstance(field, Optional) and str(value).lower() in ("", "none")):
+        if isinstance(field, Required):
+            raise DataError(f"{place} is required. Add it, or pass {place}=... after the file.")
+        return default
+    try:
+        return kind(value)
+    except (ValueError, TypeError, KeyError):
+        raise DataError(f"{place}: expected {kind.__name__}, not {value!r}.") from None
 
 
 def choice(given: Any, known: Mapping[str, Mapping[str, Any]], place: str) -> tuple[str, dict[str, Any]]:
@@ -183,11 +188,14 @@ def choice(given: Any, known: Mapping[str, Mapping[str, Any]], place: str) -> tu
     return name, fields(options, known[name], f"{place}.{name}")
 
 
-def choices(given: Any, known: Mapping[str, Mapping[str, Any]], place: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    seen = set()
+def choices(given: Any, known: Mapping[str, Mapping[str, Any]], place: str) -> list[tuple[str, dict[str, Any]]]:
+    chosen: list[tuple[str, dict[str, Any]]] = []
+    faults = Faults()
     for entry in _entries(given):
-        name, options = choice(entry, known, place)
-        if name in seen and (place != "schedulers" or name == "warmup"):
-            raise DataError(f"{place} has {name} twice. Keep one.")
-        seen.add(name)
-        yield name, options
+        with faults.noted():
+            name, options = choice(entry, known, place)
+            if name in dict(chosen) and (place != "schedulers" or name == "warmup"):
+                faults.add(f"{place} has {name} twice. Keep one.")
+            chosen.append((name, options))
+    faults.raise_any()
+    return chosen

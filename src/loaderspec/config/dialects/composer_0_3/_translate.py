@@ -1,13 +1,19 @@
 """A whole Composer 0.3 config as today's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from loaderspec._errors import check_count
+from loaderspec.config._faults import Faults
 from loaderspec.config.dialects.composer_0_3._data import loader_block, model_block
-from loaderspec.config.dialects.composer_0_3._extras import algorithm_blocks, callback_keys, logger_keys
-from loaderspec.config.dialects.composer_0_3._optimizing import optimizer_block, scheduler_block
+from loaderspec.config.dialects.composer_0_3._extras import (
+    algorithm_blocks,
+    callback_keys,
+    chosen_algorithms,
+    logger_keys,
+)
+from loaderspec.config.dialects.composer_0_3._optimizing import chosen_schedulers, optimizer_block, scheduler_block
 from loaderspec.config.dialects.composer_0_3._reading import (
     Optional,
     Required,
@@ -42,6 +48,7 @@ _DATALOADER = {
     "pin_memory": True,
     "timeout": 0.0,
 }
+_DDP = {"sync_strategy": _STRATEGY, "timeout": Optional(number)}
 _DEVICES: dict[str, dict[str, Any]] = {"cpu": {}, "gpu": {"prefetch_in_cuda_stream": True}}
 
 
@@ -50,7 +57,9 @@ def translate(
 ) -> tuple[dict[str, Any], list[str]]:
     """Today's config, and a note on everything that does not carry over as it was."""
     notes: list[str] = []
-    old = fields(with_old_overrides(with_inherited(given, path, notes), overrides), _TOP, "")
+    given = with_old_overrides(with_inherited(given, path, notes), overrides)
+    _check_each_section(given)
+    old = fields(given, _TOP, "")
     train_loader, side = loader_block(old["train_dataset"], "train_dataset", notes)
     algorithms, ratio = algorithm_blocks(old["algorithms"], side, notes)
     if old["grad_clip_norm"] is not None:
@@ -72,6 +81,30 @@ def translate(
     return {key: value for key, value in config.items() if value is not None and value != {}}, notes
 
 
+def _check_each_section(given: dict[str, Any]) -> None:
+    """On its own, so that a fault in one does not hide those of the others."""
+    readers: dict[str, Callable[[Any], object]] = {
+        "train_dataset": lambda section: loader_block(section, "train_dataset", []),
+        "val_dataset": lambda section: loader_block(section, "val_dataset", []),
+        "model": lambda section: model_block(section, []),
+        "optimizer": optimizer_block,
+        "schedulers": chosen_schedulers,
+        "algorithms": chosen_algorithms,
+        "callbacks": lambda section: callback_keys(section, []),
+        "loggers": lambda section: logger_keys(section, []),
+        "dataloader": lambda section: fields(section, _DATALOADER, "dataloader"),
+        "device": lambda section: choice(section, _DEVICES, "device"),
+        "ddp": lambda section: fields(section, _DDP, "ddp"),
+    }
+    faults = Faults()
+    with faults.noted():
+        fields(given, _TOP, "")
+    for key in filter(given.get, readers):
+        with faults.noted():
+            readers[key](given[key])
+    faults.raise_any()
+
+
 def _batching(old: dict[str, Any], world_size: int, notes: list[str]) -> dict[str, Any]:
     loading, pieces = fields(old["dataloader"], _DATALOADER, "dataloader"), check_count("grad_accum", old["grad_accum"])
     if gone := [key for key in ("persistent_workers", "pin_memory", "timeout") if loading[key] != _DATALOADER[key]]:
@@ -91,7 +124,7 @@ def _batching(old: dict[str, Any], world_size: int, notes: list[str]) -> dict[st
 
 def _running(old: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     device, options = choice(old["device"], _DEVICES, "device")
-    ddp = fields(old["ddp"], {"sync_strategy": _STRATEGY, "timeout": Optional(number)}, "ddp")
+    ddp = fields(old["ddp"], _DDP, "ddp")
     intervals = [
         f"{old[f'validate_every_n_{name}']}{unit}"
         for name, unit in (("epochs", "ep"), ("batches", "ba"))
