@@ -20,6 +20,7 @@ from loaderspec.datasets import (
     chat,
     cifar10,
     classification,
+    finetuning,
     hdf5,
     hdf5_images,
     huggingface,
@@ -336,3 +337,24 @@ def webdataset_augmented(folder):
     rows = [{"png": Image.fromarray(picture), "cls": index} for index, picture in enumerate(pixels(23, 9, 8, 3))]
     options = {"label_col": "cls", "crop_size": 3, "order": "blocks", "drop_last": False}
     return webdataset.spec(write_tars(folder, rows, a_tar=4), **options)
+
+
+@case
+def foundry_turns(folder):
+    write_mds(folder / "turns", {"messages": "json"}, [{"messages": messages} for messages in conversations(23)])
+    return finetuning.spec(folder / "turns", tokenizer=tiny_tokenizer(), max_seq_len=96, drop_last=False)
+
+
+@case
+def foundry_inputs_and_targets(folder):
+    path = write_jsonl(folder / "pairs.jsonl", pairs(23))
+    options = {"preprocessing_fn": {"prompt": "prompt", "response": "rejected"}, "encoder_decoder": True}
+    return finetuning.spec(path, tokenizer=tiny_tokenizer(), max_seq_len=16, drop_last=False, **options)
+
+
+@case
+def mds_text(folder):
+    write_mds(folder / "text", {"text": "str"}, [{"text": f"{index}" + " w" * (index % 9)} for index in range(23)])
+    tokenizer = tiny_tokenizer()
+    tokenizer.pad_token = "<s>"
+    return tokens.spec(folder / "text", tokenizer=tokenizer, max_seq_len=8, drop_last=False)

@@ -24,8 +24,10 @@ Fill = Callable[[RecordReader, dict[str, Any]], Iterable[Mapping[str, Ragged]]]
 class Store:
     """The columns and facts that `fill` gives for these files and options. Each process maps them on first use."""
 
-    def __init__(self, files: Sequence[File], options: object, fill: Fill, reading: TextOptions = PLAIN_UTF8) -> None:
-        self.files, self.place = list(files), name_files(files)
+    def __init__(
+        self, files: Sequence[File], options: object, fill: Fill, reading: TextOptions = PLAIN_UTF8, place: str = ""
+    ) -> None:
+        self.files, self.place = list(files), place or name_files(files)
         key = [_STORE_VERSION, cache_key(files), options, reading]
         self._folder = cached("text", key, lambda unfinished: self._build(unfinished, fill, reading))
         record = json.loads(self._folder.file("store.json").read())

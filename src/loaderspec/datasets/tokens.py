@@ -13,6 +13,7 @@ from loaderspec.datasets._text import (
     open_tokens,
     pydoc_corpus,
     read_data_params,
+    tokenised_mds,
     with_megatron_suffix,
 )
 from loaderspec.specs import DataloaderSpec
@@ -21,7 +22,9 @@ from loaderspec.specs._contract import compared_on_resume
 __all__ = ["spec"]
 
 
-@compared_on_resume(but=("max_seq_len", "data_subset", "num_samples", "sort_files", "window", "check_hashes"))
+@compared_on_resume(
+    but=("tokenizer", "max_seq_len", "data_subset", "num_samples", "sort_files", "window", "check_hashes")
+)
 def spec(
     path: Paths,
     *,
@@ -33,6 +36,7 @@ def spec(
     num_samples: int | None = None,
     use_vsl: bool = False,
     dtype: str | None = None,
+    tokenizer: Any = None,
     sort_files: bool | Literal["parts"] = True,
     order: Literal["full", "blocks"] | None = None,
     window: int | None = None,
@@ -55,6 +59,7 @@ def spec(
         num_samples: Rows in an epoch: a part of the order, or the data several times over.
         use_vsl: Also give packed samples' `attention_span` and `position_ids`.
         dtype: The type of a `.bin` file's tokens. Defaults to uint16; for bytes in MDS, to int64.
+        tokenizer: For MDS. It tokenises a `text` column, if there is one; and its pad token carries no loss.
         sort_files: Sort all paths together as plain text, or with "parts" folder by folder, as Cerebras does. False
             keeps a list's own order.
         order: "blocks" shuffles `window` blocks together, so that each machine reads only its share. By default it is
@@ -70,8 +75,9 @@ def spec(
     entries = [] if is_built_in else entries_of(path)
     if indexes := find_indexes(entries):
         rows = MdsRows(indexes, asked.ordering, check_hashes)
-        return MdsTokens(rows, asked, dtype).as_spec(shuffle=shuffle, drop_last=drop_last)
-    warn_of_idle_options("to files other than MDS", check_hashes=not check_hashes)
+        dataset = MdsTokens(rows, asked, dtype) if tokenizer is None else tokenised_mds(rows, asked, dtype, tokenizer)
+        return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
+    warn_of_idle_options("to files other than MDS", check_hashes=not check_hashes, tokenizer=tokenizer is not None)
     files = _sorted([pydoc_corpus()] if is_built_in else _token_files(entries), sort_files)
     warn_of_idle_options("to files that know their type", dtype=dtype and all(file.suffix != ".bin" for file in files))
     asked = asked._replace(ordering=asked.ordering.decided())

@@ -6,6 +6,7 @@ from loaderspec.datasets._text.corpus import Marking, pydoc_corpus, write_corpus
 from loaderspec.datasets._text.dataset import TextDataset, tensors
 from loaderspec.datasets._text.documents import TEXT_SUFFIXES, read_documents
 from loaderspec.datasets._text.masking import Masker, lowest
+from loaderspec.datasets._text.mds_tokenised import tokenised_mds
 from loaderspec.datasets._text.mds_tokens import MdsTokens
 from loaderspec.datasets._text.pairs import Pairs, PairSource, SourcesAlone
 from loaderspec.datasets._text.sentences import Sentences
@@ -39,6 +40,7 @@ __all__ = [
     "read_documents",
     "special_spellings",
     "tensors",
+    "tokenised_mds",
     "vocabulary_meanings",
     "with_megatron_suffix",
     "write_corpus",

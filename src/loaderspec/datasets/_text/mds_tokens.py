@@ -13,28 +13,29 @@ from loaderspec.datasets._text.token_rows import Asked, Tokens, unpadded_batch
 from loaderspec.specs._batch import IGNORED
 from loaderspec.specs._order import Blocks
 
-_COLUMNS = ("tokens", "input_ids")
 # Far above any vocabulary, and far below what two narrower tokens make when they are read as one.
 _LARGEST_ID = 1 << 24
 # Stands for the padding of a short row, until that becomes a batch.
-_ABSENT = -1
+ABSENT = -1
 
 
 class MdsTokens(Tokens):
     most_threads = 1
     rows: MdsRows
+    columns: tuple[str, ...] = ("tokens", "input_ids")
+    encodings: tuple[str, ...] = ("bytes", "ndarray")
 
     def __init__(self, rows: MdsRows, asked: Asked, dtype: str | None) -> None:
         self.rows, self.layout, place = rows, RowLayout(rows.columns), rows.place
         by_name = {column.name: column for column in rows.columns}
-        if (name := next(filter(by_name.get, _COLUMNS), None)) is None:
-            raise DataError(f"{place} has the columns {listing(by_name)}, and none of tokens. Read it with mds.spec.")
+        if (name := next(filter(by_name.get, self.columns), None)) is None:
+            remedy = "Give a tokenizer for its text" if "text" in by_name else "Read it with mds.spec"
+            raise DataError(f"{place} has the columns {listing(by_name)}, and none of tokens. {remedy}.")
         self.column = by_name[name]
-        if not self.column.encoding.startswith(("bytes", "ndarray")):
-            raise DataError(
-                f"{place}: {name!r} is {self.column.encoding}, not bytes or ndarray. Read it with mds.spec."
-            )
-        if marks := by_name.keys() & ({*_COLUMNS, "labels", "attention_mask", "loss_mask"} - {name}):
+        if not self.column.encoding.startswith(self.encodings):
+            wanted = " or ".join(self.encodings)
+            raise DataError(f"{place}: {name!r} is {self.column.encoding}, not {wanted}. Read it with mds.spec.")
+        if marks := by_name.keys() & ({*self.columns, "labels", "attention_mask", "loss_mask"} - {name}):
             warnings.warn(f"{place}: {listing(sorted(marks))} is passed over. To use it, read mds.spec.", stacklevel=1)
         if asked.features != "huggingface" or asked.use_vsl:
             raise DataError(f"{place} holds rows of tokens alone. Leave out features and use_vsl.")
@@ -88,13 +89,13 @@ class MdsTokens(Tokens):
         if matrix is not None and matrix.shape[1] >= self.length:
             return matrix[:, : self.length]
         lacking = ((ids[:, : self.length].astype(np.int64), max(0, self.length - ids.shape[1])) for ids in each)
-        return np.concatenate([np.pad(ids, ((0, 0), (0, count)), constant_values=_ABSENT) for ids, count in lacking])
+        return np.concatenate([np.pad(ids, ((0, 0), (0, count)), constant_values=ABSENT) for ids, count in lacking])
 
     def _batch(self, gathered: np.ndarray) -> dict[str, torch.Tensor]:
-        if gathered.dtype.kind == "u" or gathered[:, -1].min() != _ABSENT:
+        if gathered.dtype.kind == "u" or gathered[:, -1].min() != ABSENT:
             return unpadded_batch(gathered)
         ids = torch.from_numpy(gathered.astype(np.int64))
-        is_real = ids != _ABSENT
+        is_real = ids != ABSENT
         return {"input_ids": ids * is_real, "attention_mask": is_real.long(), "labels": ids.where(is_real, IGNORED)}
 
     def _blocks(self) -> Blocks | None:

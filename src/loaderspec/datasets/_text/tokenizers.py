@@ -19,13 +19,16 @@ from loaderspec.specs._contract import digest
 
 
 def load_tokenizer(tokenizer: Any) -> Any:
+    """From a name or a path, or from a mapping of `name` and the tokenizer's settings."""
+    settings = dict(tokenizer) if isinstance(tokenizer, Mapping) else {"name": tokenizer}
+    tokenizer = settings.pop("name", None)
     if not isinstance(tokenizer, (str, os.PathLike)):
         return tokenizer
     transformers = import_extra("transformers", "text")
     try:
         if File(tokenizer).exists():
-            return transformers.PreTrainedTokenizerFast(tokenizer_file=File(tokenizer).local_path())
-        return transformers.AutoTokenizer.from_pretrained(str(tokenizer), trust_remote_code=False)
+            return transformers.PreTrainedTokenizerFast(tokenizer_file=File(tokenizer).local_path(), **settings)
+        return transformers.AutoTokenizer.from_pretrained(str(tokenizer), **settings | {"trust_remote_code": False})
     except Exception as error:
         raise DataError(
             f"Cannot load the tokenizer {str(tokenizer)!r}: {str(error).strip().splitlines()[0]} "

@@ -1,0 +1,116 @@
+"""LLM Foundry's labelling: each turn's prompt and response are tokenised apart, and then joined."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from loaderspec._errors import DataError, check_choice, listing
+from loaderspec.datasets._chat.examples import Conversation
+from loaderspec.datasets._chat.labelling import Labelled, Labeller
+from loaderspec.datasets._chat.messages import messages_of
+from loaderspec.specs._batch import IGNORED
+
+CHATML = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+# A prompt's ids, and its response's.
+Turn = tuple[list[int], list[int]]
+
+
+def turns_of(row: Mapping[str, Any], labeller: Labeller) -> list[Turn]:
+    row = row if labeller.train_on else _with_some_answer(row)
+    tokenizer, response = labeller.tokenizer, next((name for name in ("response", "completion") if name in row), None)
+    if "turns" in row:
+        return [(list(turn["input_ids"]), list(turn["labels"])) for turn in row["turns"]]
+    if {"input_ids", "labels"} <= row.keys():
+        ids, labels = (
+            np.frombuffer(cell, np.int64) if isinstance(cell, bytes) else cell
+            for cell in (row["input_ids"], row["labels"])
+        )
+        return [(list(ids), list(labels))]
+    if "messages" in row:
+        texts = _texts_of(messages_of(row["messages"]), labeller)
+        return [_tokenised(tokenizer, *turn, with_specials=False) for turn in texts]
+    if "prompt" not in row or response is None:
+        raise DataError(f"it has {listing(row)}, not messages, or a prompt and a response. Give a preprocessing_fn")
+    if not isinstance(row["prompt"], str) or not isinstance(row[response], str):
+        raise DataError(f"its prompt or its {response} is not text. Correct or remove the row")
+    prompt, answer = _tokenised(tokenizer, row["prompt"], row[response], with_specials=True)
+    return [(prompt, answer[prompt[:1] == answer[:1] == [tokenizer.bos_token_id] :])]
+
+
+def _with_some_answer(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    if "messages" not in row:
+        return {**row, "response": ""}
+    messages = messages_of(row["messages"])
+    is_answered = bool(messages) and messages[-1]["role"] == "assistant"
+    return {"messages": messages + [{"role": "assistant", "content": ""}] * (not is_answered)}
+
+
+def prompt_of(turns: list[Turn], limit: int) -> Labelled:
+    """All before the last response. A long one loses its start."""
+    ids = [token for part in [part for turn in turns for part in turn][:-1] for token in part]
+    kept = np.array(ids[-limit:], np.int32)
+    return Labelled(kept, np.full_like(kept, IGNORED), len(ids) > limit)
+
+
+def _tokenised(tokenizer: Any, prompt: str, response: str, with_specials: bool) -> Turn:
+    found = tokenizer(prompt, text_target=response, add_special_tokens=with_specials, verbose=False)
+    return found["input_ids"], found["labels"]
+
+
+def _texts_of(messages: list[dict[str, Any]], labeller: Labeller) -> list[tuple[str, str]]:
+    if len(messages) < 2 or messages[-1]["role"] != "assistant":
+        raise DataError("a conversation must end with the assistant's answer. Correct or remove the row")
+    labeller.template.check_shows_all(Conversation(messages, []))
+    texts, before = [], ""
+    for at in (at for at, message in enumerate(messages) if message["role"] == "assistant"):
+        asked, _ = labeller.template.render(Conversation(messages[:at], []), asks_for_answer=True)
+        answered, _ = labeller.template.render(Conversation(messages[: at + 1], []))
+        if not (asked.startswith(before) and answered.startswith(asked)):
+            raise DataError("the chat template cannot be cut into turns: it rewrites earlier ones. Use chat.spec")
+        texts.append((asked[len(before) :], answered[len(asked) :]))
+        before = answered
+    return texts
+
+
+class Targets(NamedTuple):
+    """A prompt carries loss if it has at least `shortest_prompt` tokens."""
+
+    shortest_prompt: float
+    every_response: bool
+    encoder_decoder: bool
+
+    @classmethod
+    def of(cls, prompts: str, responses: str, encoder_decoder: bool) -> "Targets":
+        prompts, responses = prompts.lower(), responses.lower()
+        check_choice("target_responses", responses, ("last", "all"))
+        length = re.fullmatch(r"length>=(\d+)", prompts)
+        if not length and prompts not in ("none", "all"):
+            raise DataError(f"target_prompts is {prompts!r}. Give none, all, or one such as length>=50.")
+        if encoder_decoder and (prompts, responses) != ("none", "last"):
+            raise DataError("An encoder-decoder learns only the last response. Leave out the target options.")
+        return cls(
+            int(length[1]) if length else {"none": np.inf, "all": 0}[prompts], responses == "all", encoder_decoder
+        )
+
+    def joined(self, turns: list[Turn], end: int, limit: int) -> Labelled:
+        *earlier, (prompt, response) = turns
+        response = response + [end] * (response[-1] != end)
+        if self.encoder_decoder:
+            sides = [[token for turn in earlier for part in turn for token in part] + prompt, response]
+            cut = (side if len(side) <= limit else [*side[: limit - 1], end] for side in sides)
+            ids, labels = (np.array(side, np.int32) for side in cut)
+            return Labelled(ids, labels, max(map(len, sides)) > limit)
+        parts = []
+        for at, (asked, answer) in enumerate([*earlier, (prompt, response)]):
+            parts += [(asked, len(asked) >= self.shortest_prompt), (answer, self.every_response or at == len(earlier))]
+        ids = np.concatenate([part for part, _ in parts]).astype(np.int32)
+        labels = np.where(
+            np.repeat([is_target for _, is_target in parts], [len(part) for part, _ in parts]), ids, IGNORED
+        )
+        return Labelled(ids[:limit], labels[:limit], len(ids) > limit)

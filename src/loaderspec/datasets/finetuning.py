@@ -1,0 +1,166 @@
+"""Fine-tuning data with the ids and labels that LLM Foundry's loader of this name gives. For new work, see `chat`."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import reduce
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm import tqdm
+
+from loaderspec._errors import DataError
+from loaderspec._formats import PLAIN_UTF8, RecordReader, find_indexes
+from loaderspec._storage import Paths, cache_key
+from loaderspec.datasets import mds
+from loaderspec.datasets._chat import (
+    CHATML,
+    Examples,
+    Labelled,
+    Labeller,
+    Preprocess,
+    Targets,
+    preprocessor,
+    prompt_of,
+    turns_of,
+)
+from loaderspec.datasets._hub import open_hub_dataset
+from loaderspec.datasets._store import Store
+from loaderspec.datasets._text import load_tokenizer
+from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._batch import IGNORED, Batch, PadCollate, PaddedFields, Ragged, group
+from loaderspec.specs._contract import Traits, compared_on_resume, digest, spread
+from loaderspec.specs._order import Rows
+
+__all__ = ["spec"]
+
+_ROWS_AT_ONCE = 1024
+
+
+@compared_on_resume(but=("tokenizer", "preprocessing_fn", "split", "config"))
+def spec(
+    path: Paths,
+    *,
+    tokenizer: Any,
+    max_seq_len: int,
+    split: str | None = None,
+    config: str | None = None,
+    preprocessing_fn: Callable[[dict[str, Any]], Mapping[str, Any]] | Mapping[str, str] | str | None = None,
+    target_prompts: str = "none",
+    target_responses: str = "last",
+    encoder_decoder: bool = False,
+    labelled: bool = True,
+    shuffle: bool = True,
+    drop_last: bool = True,
+) -> DataloaderSpec:
+    """Batches of `input_ids`, `attention_mask` and `labels`, from rows of `messages`, or of `prompt` and `response`.
+
+    Args:
+        path: A folder of MDS, or with `split` and `config` whatever `huggingface.spec` opens.
+        preprocessing_fn: Makes such a row of any other: a function, a mapping from those names to columns, or the name
+            of a dataset that Foundry knows. Your function runs over all rows at each start, in case it has changed.
+        target_prompts: The prompts that carry loss: none, all, or those of `length>=N` tokens.
+        target_responses: The last, or all.
+        encoder_decoder: The labels are the last response, and the input is all before it.
+        labelled: False, for predicting, gives each row up to where its last response would begin.
+    """
+    tokenizer, targets = load_tokenizer(tokenizer), Targets.of(target_prompts, target_responses, encoder_decoder)
+    template = None if getattr(tokenizer, "chat_template", True) else CHATML
+    labeller = Labeller(tokenizer, max_seq_len, "last" if labelled else None, template, None)
+    if labeller.tokenizer.eos_token_id is None:
+        raise DataError("A response must end in an end token, and the tokenizer has none. Set its eos_token.")
+    source, preprocess = _open(path, split, config), preprocessor(preprocessing_fn, str(path))
+
+    def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
+        kept = _labelled(source, preprocess, labeller, targets, reader.notes)
+        while block := dict(islice(kept, _ROWS_AT_ONCE)):
+            ids, labels, _ = zip(*block.values())
+            yield {"input_ids": Ragged.of(ids), "labels": Ragged.of(labels), "place": Ragged.of([[n] for n in block])}
+
+    rows = (repr(row) for _, row in _preprocessed(source, preprocess))
+    made = reduce(lambda *both: digest(both), rows, "") if callable(preprocessing_fn) else [preprocessing_fn, str(path)]
+    key = ["finetuning", source.key, labeller.key, repr(targets), made]
+    kind = _EncoderDecoderExamples if encoder_decoder and labelled else _Examples
+    store = Store([], key, fill, place=source.place)
+    return kind(store, [""], labeller, False, None).as_spec(shuffle=shuffle, drop_last=drop_last)
+
+
+class _Source(NamedTuple):
+    place: str
+    key: str
+    rows: Callable[[], Iterable[dict[str, Any]]]
+
+
+def _open(path: Paths, split: str | None, config: str | None) -> _Source:
+    place = f"{path}, split {split}" if split else str(path)
+    if split is None and (indexes := find_indexes(path)):
+        stored = mds.spec(path).dataset
+        return _Source(place, digest([cache_key(indexes), stored.fingerprint()]), lambda: _plain_rows(stored))
+    table = open_hub_dataset(path, split, config, False, (), PLAIN_UTF8)
+    return _Source(place, table._fingerprint, lambda: table)
+
+
+def _plain_rows(stored: Any) -> Iterator[dict[str, Any]]:
+    for start in range(0, len(stored), _ROWS_AT_ONCE):
+        for row in stored.samples(Rows.keyed_by_index(np.arange(start, min(start + _ROWS_AT_ONCE, len(stored))))):
+            yield {name: value.tolist() if hasattr(value, "tolist") else value for name, value in row.items()}
+
+
+def _preprocessed(source: _Source, preprocess: Preprocess) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    for number, row in enumerate(source.rows()):
+        try:
+            yield number, dict(preprocess(row))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise DataError(f"{source.place}, row {number}: preprocessing_fn fails ({cause}). Check both.") from error
+
+
+def _labelled(
+    source: _Source, preprocess: Preprocess, labeller: Labeller, targets: Targets, notes: Counter[str]
+) -> Iterator[tuple[int, Labelled]]:
+    for number, row in tqdm(_preprocessed(source, preprocess), "Tokenising", unit=" rows", delay=1):
+        try:
+            turns = turns_of(row, labeller)
+        except DataError as error:
+            raise DataError(f"{source.place}, row {number}: {error}.") from error.__cause__
+        if labeller.train_on is None:
+            yield number, prompt_of(turns, labeller.limit)
+            continue
+        if not (turns and all(prompt and response for prompt, response in turns)):
+            notes["rows had an empty prompt or response and were skipped"] += 1
+            continue
+        example = targets.joined(turns, labeller.tokenizer.eos_token_id, labeller.limit)
+        notes[f"rows were truncated to {labeller.limit} tokens"] += example.is_truncated
+        if targets.encoder_decoder or example.has_target:
+            yield number, example
+        else:
+            notes["rows had no target within that length and were skipped"] += 1
+
+
+class _Examples(Examples):
+    def fingerprint(self) -> dict[str, Any]:
+        columns = self.store["input_ids"], self.store["labels"]
+        return {
+            "content": digest([[column.offsets, spread(column.values)] for column in columns]),
+            "tokenizing": self.key,
+        }
+
+    def locate(self, index: int) -> str:
+        return f"{self.store.place}, row {self.store['place'][index][0]}"
+
+
+class _EncoderDecoderExamples(_Examples):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        inputs = group(False, attention_mask=0, input_ids=self.padding.pad_values["input_ids"])
+        self.padding = PaddedFields((inputs, group(False, labels=IGNORED)))
+        self.collate_fn = PadCollate(self.padding)
+
+    @property
+    def traits(self) -> Traits:
+        return replace(super().traits, count_loss_tokens=_count_labels)
+
+
+def _count_labels(batch: Batch) -> int:
+    return int((batch["labels"] != IGNORED).sum())
