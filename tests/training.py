@@ -10,6 +10,7 @@ from support import spec_of
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.fsdp import _init_utils
 from torch.distributed.tensor import DTensor
 
 from loaderspec import Trainer
@@ -88,6 +89,9 @@ def stand_in_for_gpus(version=1):
     """In a forked rank, lets Composer's FSDP1 or FSDP2, and tensor parallelism, run on gloo."""
     os.environ["FSDP_VERSION"] = str(version)
     torch.cuda.current_device = lambda: torch.device("cpu")
+    _init_utils._check_module_states_for_sync_module_states = lambda states: None
+    to_empty = nn.Module.to_empty
+    nn.Module.to_empty = lambda module, device, **options: to_empty(module, device="cpu", **options)
     scatter = torch.distributed.reduce_scatter_tensor
 
     def scatter_mean(output, input, op=torch.distributed.ReduceOp.SUM, group=None, async_op=False):

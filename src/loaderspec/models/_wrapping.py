@@ -15,6 +15,7 @@ from composer.models import HuggingFaceModel
 from composer.models.huggingface import maybe_get_underlying_model
 
 from loaderspec.models._predicting import Columns, classes_of, continuations, end_tokens, tokens_of
+from loaderspec.models._sharding import materialise, shard_by_block
 from loaderspec.specs._batch import holds_several_documents
 
 
@@ -36,6 +37,7 @@ class Wrapped(HuggingFaceModel):
         # Composer would import every causal model there is, which takes seconds, to find out what it is told here.
         with patch("composer.models.huggingface._is_registered_causal_lm", return_value=shift_labels):
             super().__init__(model, tokenizer, bool(metrics), should_save_peft_only=False, **metrics)
+        shard_by_block(model)
         self._has_seen_data = False
         self._saved_tokenizer: dict[str, Any] | None = None
 
@@ -46,6 +48,10 @@ class Wrapped(HuggingFaceModel):
 
     def _check_tokenizer_and_maybe_resize_embeddings(self, allow_embedding_resizing: bool) -> None:
         """Only the data's ids have to fit, and some tokenizers have more than their own model."""
+
+    def materialise(self) -> None:
+        """For a model that was built with `init_device="meta"`, where no FSDP will fill it."""
+        materialise(self.model)
 
     def describe_data(self, tokenizer: Any, label_names: Sequence[str] | None) -> None:
         """Takes on what the first data that it sees, which is the training data, says about its ids."""

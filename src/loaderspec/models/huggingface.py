@@ -7,7 +7,7 @@ from torchmetrics import MeanSquaredError
 from torchmetrics.classification import MulticlassAccuracy
 
 from loaderspec._errors import DataError
-from loaderspec.models._loading import Dtype, Source
+from loaderspec.models._loading import Dtype, InitDevice, Source
 from loaderspec.models._preferring import Dpo
 from loaderspec.models._wrapping import Wrapped, language_metrics
 
@@ -24,6 +24,7 @@ def hf_causal_lm(
     peft_config: dict[str, Any] | None = None,
     use_train_metrics: bool = True,
     allow_embedding_resizing: bool = False,
+    init_device: InitDevice = "cpu",
     vocab_size: int | None = None,
     features: str = "huggingface",
 ) -> ComposerModel:
@@ -36,6 +37,8 @@ def hf_causal_lm(
         peft_config: The options of a `peft.LoraConfig`. Only its adapters are then trained.
         use_train_metrics: Log perplexity and token accuracy for training steps, too.
         allow_embedding_resizing: Give the model rows for tokens that you added to its tokenizer.
+        init_device: So that under FSDP not every rank holds the whole model: "meta" for a new one, "mixed" for a
+            pretrained one.
         vocab_size, features: The data's, which are checked. A YAML fills them in.
     """
     source = Source(
@@ -46,6 +49,7 @@ def hf_causal_lm(
         vocab_size,
         features,
         allow_embedding_resizing,
+        init_device,
     )
     return Wrapped(
         source.load_model(dtype, peft_config),

@@ -1,8 +1,9 @@
 """Runs that survive: checkpoints that are whole or absent, found wherever they are, and saved when the job is ended."""
 
-from loaderspec.trainer._checkpoints.exporting import export_model
+from loaderspec.trainer._checkpoints.exporting import export_model, write_hugging_face
 from loaderspec.trainer._checkpoints.overrides import Override
 from loaderspec.trainer._checkpoints.reading import LATEST, Checkpoint, find_checkpoint, read_checkpoint
+from loaderspec.trainer._checkpoints.together import patiently_together
 from loaderspec.trainer._checkpoints.trainer import SurvivingTrainer, overrides_of
 
 __all__ = [
@@ -13,5 +14,7 @@ __all__ = [
     "export_model",
     "find_checkpoint",
     "overrides_of",
+    "patiently_together",
     "read_checkpoint",
+    "write_hugging_face",
 ]

@@ -32,7 +32,7 @@ def export_model(location: str, folder: str, adapter: bool, dtype: str | None) -
     try:
         with writing(target):
             unfinished.mkdir(parents=True)
-            write = _write_plain if checkpoint.hugging_face is None else _write_hugging_face
+            write = _write_plain if checkpoint.hugging_face is None else write_hugging_face
             write(checkpoint, unfinished, adapter, dtype and getattr(torch, dtype))
             unfinished.replace(target)
     finally:
@@ -53,7 +53,7 @@ def _write_plain(checkpoint: Checkpoint, folder: Path, _: bool, dtype: Any) -> N
         shutil.copyfile(file, folder / file.name)
 
 
-def _write_hugging_face(checkpoint: Checkpoint, folder: Path, adapter: bool, dtype: Any) -> None:
+def write_hugging_face(checkpoint: Checkpoint, folder: Path, adapter: bool, dtype: Any) -> None:
     assert checkpoint.hugging_face is not None
     described = checkpoint.hugging_face["model"]
     model = _rebuilt(checkpoint, described)
