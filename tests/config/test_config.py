@@ -122,3 +122,10 @@ def test_an_override_of_a_variable_that_nothing_uses_warns():
         load_config("sft", ["variables.path=a", "variables.valpath=b"])
     with no_warnings():
         load_config("sft", ["variables.path=a", "variables.name=b", "run_name=${variables.name}"])
+
+
+def test_all_faults_are_reported_at_once():
+    with pytest.raises(DataError, match="(?s)4 faults.*sed.*not a time.*optimizer.lr.*dataset.pth"):
+        load_config("quickstart", ["sed=1", "max_duration=long", "optimizer.lr=x", "train_loader.dataset.pth=a"])
+    with pytest.raises(DataError, match="(?s)2 faults.*variables.path has no value.*load_path has no value"):
+        load_config("causal_lm", ["load_path=???"])

@@ -24,6 +24,8 @@ def _run(config: dict[str, Any]) -> None:
     first_step, began = int(state.timestamp.batch), time.monotonic()
     if first_step:
         say(f"Resuming from step {first_step} ({kept_at(state.load_path, config, state.run_name)}).")
+    elif config.get("eval_first") and state.evaluators:
+        trainer.eval()
     trainer.fit()
     if int(state.timestamp.batch) == first_step:
         say("This run had already finished. To train anew, give another run_name or save_folder.")

@@ -6,27 +6,34 @@ from collections.abc import Sequence
 from typing import Any
 
 from loaderspec._errors import DataError
+from loaderspec.config._faults import Faults
 from loaderspec.config._schema import check_config
-from loaderspec.config._yaml import find_yaml, read_yaml, resolved, with_overrides
-from loaderspec.config.dialects.composer_0_3 import is_old, translate
+from loaderspec.config._yaml import find_yaml, read_yaml, references_in, resolved, with_overrides
+from loaderspec.config.dialects import composer_0_3, foundry
 
 DEFAULT_SEED = 17
 
 
 def read_config(
-    name: str, overrides: Sequence[str], world_size: int, with_model: bool = True
+    name: str, overrides: Sequence[str], world_size: int | None, with_model: bool = True
 ) -> tuple[dict[str, Any], list[str] | None]:
-    """The checked config; and if the file is Composer 0.3's, notes on what did not carry over."""
+    """The checked config; and if the file is another project's, notes on what did not carry over.
+
+    A `world_size` of None stands for any: the config is for one rank, but keeps what only several need.
+    """
     path = find_yaml(name)
     # Last, so that a folder of the user's never hides an installed package.
     sys.path += [folder for folder in (os.getcwd(), str(path.absolute().parent)) if folder not in sys.path]
-    config, notes = read_yaml(path), None
+    config, notes, faults = read_yaml(path), None, Faults()
     try:
-        if is_old(config):
-            config, notes = translate(config, path, overrides, world_size)
+        if composer_0_3.is_old(config):
+            config, notes = composer_0_3.translate(config, path, overrides, world_size or 1)
         else:
-            config = resolved(with_overrides(config, overrides))
-        check_config(config, with_model)
+            written = with_overrides(config, overrides)
+            config = resolved(written)
+            if foundry.is_foundrys(config):
+                config, notes = foundry.translate(config, references_in(written), world_size, faults)
+        check_config(config, with_model, faults)
     except DataError as error:
         raise DataError(f"{path}: {error}") from error.__cause__
     if config.get("seed") is None:

@@ -10,6 +10,7 @@ from loaderspec._errors import DataError, suggest
 from loaderspec.config._signatures import Signature, exported_names, live_signature, static_signature
 
 _PACKAGE = Path(__file__).parent.parent
+_FOUNDRY = "loaderspec.config.dialects.foundry"
 # LLM Foundry's names, where they are not the class's.
 _ALIASES = {
     "cosine_with_warmup": "cosine_annealing_with_warmup",
@@ -55,14 +56,16 @@ def built_ins(kind: str) -> dict[str, Target]:
     if kind == "transform":
         return _classes("loaderspec.datasets.tabular", skip="^Loader")
     if kind == "optimizer":
-        return _classes("torch.optim", skip="^Optimizer") | _classes("composer.optim", skip="Scheduler")
+        lion = {"decoupled_lionw": Target(f"{_FOUNDRY}.lion", "DecoupledLionW", True)}
+        return _classes("torch.optim", skip="^Optimizer") | _classes("composer.optim", skip="Scheduler") | lion
     if kind == "scheduler":
         old = Target("loaderspec.config.dialects.composer_0_3.schedule", "OldSchedule", True)
         return _classes("composer.optim", "Scheduler", skip="^Composer") | {"composer_0_3": old}
     if kind == "algorithm":
         return _classes("composer.algorithms", skip="Transform$|2d$")
     if kind == "callback":
-        return _classes("composer.callbacks") | _classes("loaderspec.callbacks", skip="^SpecCallback")
+        exporter = {"hf_checkpointer": Target(f"{_FOUNDRY}.checkpointer", "HuggingFaceCheckpointer", True)}
+        return _classes("composer.callbacks") | _classes("loaderspec.callbacks", skip="^SpecCallback") | exporter
     if kind == "logger":
         return _classes("composer.loggers", "Logger", skip="^Logger") | _classes("composer.loggers", skip="Logger")
     return {}

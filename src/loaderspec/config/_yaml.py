@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from loaderspec._errors import DataError, MissingFileError, listing, suggest
 from loaderspec._storage import File, read_pieces
+from loaderspec.config._faults import Faults
 
 RECIPES = Path(__file__).parent.parent / "yamls"
 _LARGEST_FILE = 4 << 20
@@ -96,23 +97,36 @@ def _warn_of_idle_variables(config: dict[str, Any], keys: Sequence[str]) -> None
             warnings.warn(f"{key} does nothing, as no ${{{key}}} is in the file. {hint}", stacklevel=1)
 
 
-def references_in(node: Any, path: tuple[Any, ...] = ()) -> set[tuple[Any, ...]]:
+def references_in(config: dict[str, Any]) -> set[tuple[Any, ...]]:
     """The path to whatever a `${...}` names."""
+    return {found for path, value in _leaves(config) for found in _parts(value, path, ".".join(map(str, path)))}
+
+
+def _leaves(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
     if not isinstance(node, (dict, list)):
-        return set(_parts(node, path, ".".join(map(str, path))))
-    entries = node.items() if isinstance(node, dict) else enumerate(node)
-    return set().union(*(references_in(value, (*path, key)) for key, value in entries))
+        yield path, node
+        return
+    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        yield from _leaves(value, (*path, key))
 
 
 def resolved(config: dict[str, Any]) -> dict[str, Any]:
     sizes: dict[tuple[Any, ...], int] = {}
     try:
         _expanded_size(config, (), sizes, 0)
+        _check_nothing_is_missing(config)
         return OmegaConf.to_container(OmegaConf.create(config), resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except OmegaConfBaseException as error:
-        if "Missing mandatory" in str(error):
-            raise DataError(f"{error.full_key} has no value. Give it one: {error.full_key}=...") from None
         raise DataError(f"{error.full_key}: {str(error).splitlines()[0]}. Check the ${{...}} reference.") from None
+
+
+def _check_nothing_is_missing(config: dict[str, Any]) -> None:
+    faults = Faults()
+    for path, value in _leaves(config):
+        if value == MISSING:
+            key = ".".join(map(str, path))
+            faults.add(f"{key} has no value. Give it one: {key}=...")
+    faults.raise_any()
 
 
 def _expanded_size(config: Any, path: tuple[Any, ...], sizes: dict[tuple[Any, ...], int], depth: int) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 
@@ -20,7 +20,7 @@ from composer.utils import (
     reproducibility,
 )
 
-from loaderspec._errors import DataError, suggest
+from loaderspec._errors import DataError, listing, suggest
 from loaderspec.config._calls import COLLECTIONS, collection_calls, listed, named_call, profiler_calls
 from loaderspec.config._record import config_writer
 from loaderspec.config._schema import LOADER_OPTIONS, SECTIONS
@@ -62,11 +62,24 @@ def _check_devices(config: dict[str, Any]) -> None:
     device, gpus, ranks = config.get("device"), torch.cuda.device_count(), dist.get_local_world_size()
     if device == "gpu" and not torch.cuda.is_available():
         raise DataError("device is gpu, but this machine has none. Pass device=cpu after the file.")
+    if device == "cpu" or (device is None and not torch.cuda.is_available()):
+        _refuse_what_needs_a_gpu(config)
     if device in (None, "gpu") and torch.cuda.is_available() and ranks > gpus:
         raise DataError(
             f"{ranks} ranks need a GPU each, and this machine has {gpus}. "
             f"Start {gpus}, or pass device=cpu after the file."
         )
+
+
+def _refuse_what_needs_a_gpu(config: dict[str, Any]) -> None:
+    sizes = ("device_train_microbatch_size", "device_eval_microbatch_size")
+    instead = {key: "1" for key in sizes if config.get(key) == "auto"}
+    if config.get("precision") not in (None, "fp32"):
+        instead["precision"] = "fp32"
+    if instead:
+        instead |= {"fsdp_config": "null"} if config.get("fsdp_config") is not None else {}
+        overrides = " ".join(f"{key}={value}" for key, value in instead.items())
+        raise DataError(f"As set, {listing(instead)} would need a GPU. On CPUs, pass {overrides} after the file.")
 
 
 def _fsdp_block(arguments: dict[str, Any]) -> dict[str, Any] | None:
@@ -86,12 +99,12 @@ def trainer_arguments(config: dict[str, Any]) -> dict[str, Any]:
     evaluation = eval_loaders(config, training.spec)
     reproducibility.seed_all(config["seed"])
     from_data = (traits_of(training.dataset).model_options or dict)()
-    model = build(named_call("model", config["model"], "model"), **from_data)
-    if not isinstance(model, ComposerModel):
-        raise DataError(
-            f"model.name: {config['model']['name']} gave a {type(model).__name__}, which is not a ComposerModel. "
-            "Wrap it, for example in composer.models.ComposerClassifier."
-        )
+    # An empty mapping asks for the defaults.
+    parallelism = {kind: block for kind in ("fsdp", "tp") if (block := config.get(f"{kind}_config")) is not None}
+    parallelism = {**(config.get("parallelism_config") or {}), **parallelism}
+    model = _model(config["model"], from_data, is_sharded=parallelism.get("fsdp") is not None)
+    if config["model"].get("init_device") == "mixed" and isinstance(parallelism.get("fsdp"), dict):
+        parallelism["fsdp"] = {**parallelism["fsdp"], "sync_module_states": True}
     arguments = {key: value for key, value in config.items() if key not in (*SECTIONS, *LOADER_OPTIONS)}
     arguments |= {key: [build(call) for call in collection_calls(config, key)] for key in COLLECTIONS}
     arguments["callbacks"].append(config_writer(config))
@@ -102,10 +115,25 @@ def trainer_arguments(config: dict[str, Any]) -> dict[str, Any]:
         arguments["profiler"] = build(calls[1], schedule=build(calls[0]), trace_handlers=[])
     if isinstance(config.get("eval_interval"), list):
         arguments["eval_interval"] = _at_any(config["eval_interval"])
-    # An empty mapping asks for the defaults.
-    if parallelism := {kind: block for kind in ("fsdp", "tp") if (block := config.get(f"{kind}_config")) is not None}:
-        arguments["parallelism_config"] = {**(config.get("parallelism_config") or {}), **parallelism}
+    if parallelism:
+        arguments["parallelism_config"] = parallelism
     return {**arguments, "model": model, "train_dataloader": training, "eval_dataloader": evaluation or None}
+
+
+def _model(block: dict[str, Any], from_data: Mapping[str, Any], is_sharded: bool) -> ComposerModel:
+    call = named_call("model", block, "model")
+    fills_itself = call.target.is_built_in and not is_sharded
+    if fills_itself and call.options.get("init_device") == "mixed":
+        call = call._replace(options={**call.options, "init_device": "cpu"})
+    model = build(call, **from_data)
+    if not isinstance(model, ComposerModel):
+        raise DataError(
+            f"model.name: {block['name']} gave a {type(model).__name__}, which is not a ComposerModel. "
+            "Wrap it, for example in composer.models.ComposerClassifier."
+        )
+    if fills_itself and call.options.get("init_device") == "meta":
+        model.materialise()
+    return model
 
 
 def _at_any(intervals: list[str]) -> Callable[[State, Event], bool]:

@@ -1,0 +1,49 @@
+"""A block of Foundry's keys, each of which is carried over, noted or refused."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from loaderspec._errors import suggest
+from loaderspec.config._faults import Faults
+
+
+class Block:
+    """Reading a key removes it, so that `finish` finds those that nothing has read."""
+
+    def __init__(self, given: Any, prefix: str, faults: Faults, notes: list[str]) -> None:
+        self.prefix, self.faults, self.notes, self._known = prefix, faults, notes, list[str]()
+        if not isinstance(given or {}, Mapping):
+            faults.add(f"{prefix.rstrip('.')}: expected `key: value` lines, not {given!r:.60}.")
+        self.rest = dict(given) if isinstance(given, Mapping) else {}
+
+    def take(self, key: str, default: Any = None) -> Any:
+        """A key that is left blank has its default."""
+        self._known.append(key)
+        return default if (value := self.rest.pop(key, None)) is None else value
+
+    def inner(self, key: str) -> "Block":
+        return self.beneath(self.take(key), key)
+
+    def beneath(self, given: Any, path: str) -> "Block":
+        return Block(given, f"{self.prefix}{path}.", self.faults, self.notes)
+
+    def carry(self, *keys: str) -> dict[str, Any]:
+        return {key: value for key in keys if (value := self.take(key)) is not None}
+
+    def note(self, why: str, *keys: str) -> None:
+        if given := [self.prefix + key for key in keys if self.take(key, False) is not False]:
+            self.notes.append(f"{', '.join(given)}: {why}")
+
+    def refuse(self, key: str, why: str) -> None:
+        self.faults.add(f"{self.prefix}{key}: {why}")
+
+    def allow_only(self, **defaults: Any) -> None:
+        """For settings that change the result, and have no equivalent but at these values."""
+        for key, default in defaults.items():
+            if (value := self.take(key, default)) != default:
+                remedy = "Remove it" if default is None else f"Set it to {str(default).lower()}"
+                self.refuse(key, f"{value!r:.60} changes the result, and has no equivalent. {remedy}.")
+
+    def finish(self) -> None:
+        for key in self.rest:
+            self.refuse(key, f"unknown key. {suggest(key, self._known)}")
