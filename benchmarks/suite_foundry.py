@@ -28,7 +28,7 @@ COMPARED = {
     "finetuning: prompts and responses": files("pairs"),
     "finetuning: the same, from MDS": (
         "finetuning",
-        {"local": "pairs", "decoder_only_format": True, "max_seq_len": 256},
+        {"remote": "pairs", "local": "copy", "decoder_only_format": True, "max_seq_len": 256},
     ),
     "finetuning: Dolly's preprocessing": files("dolly", preprocessing_fn="HuggingFaceH4/databricks_dolly_15k"),
     "finetuning: encoder-decoder": (*files("pairs", decoder_only_format=False, max_seq_len=64), "google-t5/t5-small"),
