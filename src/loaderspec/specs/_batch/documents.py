@@ -1,14 +1,14 @@
 """The packed form: several documents to a row, which `position_ids` tell apart."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from loaderspec._errors import DataError, listing
-from loaderspec.specs._batch.buffers import empty
+from loaderspec.specs._batch.buffers import converted
 from loaderspec.specs._batch.padding import IGNORED
 from loaderspec.specs._batch.ragged import offsets_of
 from loaderspec.specs._batch.trees import Batch, Sample
@@ -51,16 +51,25 @@ def documents_of(batch: Batch) -> list[Document]:
 def packed_batch(documents: Sequence[Document], counts: np.ndarray, width: int, pad_id: int) -> dict[str, torch.Tensor]:
     """Row i holds the next `counts[i]` documents, and then padding."""
     ids, labels = map(list, zip(*documents))
-    lengths, bounds, counting = list(map(len, ids)), offsets_of(counts).tolist(), np.arange(width)
-    positions = [counting[:length] for length in lengths]
-    for start, stop in reversed(list(pairwise(bounds))):
-        if room := width - sum(lengths[start:stop]):
-            for pieces, pad in (ids, pad_id), (labels, IGNORED), (positions, 0):
-                pieces.insert(stop, np.full(room, pad))
-    arrays = [empty((len(counts), width), np.int64) for _ in range(3)]
-    for pieces, array in zip((ids, labels, positions), arrays):
-        np.concatenate(pieces, out=array.reshape(-1), casting="unsafe")
-    return _packed_form(*arrays)
+    lengths = np.fromiter(map(len, ids), np.int64, len(ids))
+    bounds = offsets_of(counts)
+    rooms = width - np.add.reduceat(lengths, bounds[:-1])
+    positions = list(map(_counting_to, lengths.tolist()))
+    for stop, room in reversed(list(zip(bounds[1:].tolist(), rooms.tolist()))):
+        for pieces, pad in ((ids, pad_id), (labels, IGNORED), (positions, 0)) if room else ():
+            pieces.insert(stop, np.full(room, pad, np.int32))
+    arrays = [converted(np.concatenate(pieces).reshape(-1, width), np.int64) for pieces in (ids, labels, positions)]
+    starts = offsets_of(lengths)[:-1] + np.repeat(offsets_of(rooms)[:-1], counts)
+    arrays[1].reshape(-1)[starts[lengths > 0]] = IGNORED
+    return dict(zip(("input_ids", "labels", "position_ids"), map(torch.from_numpy, arrays)))
+
+
+@lru_cache(maxsize=1 << 14)
+def _counting_to(length: int) -> np.ndarray:
+    """Lengths share their memory, by the next power of two."""
+    return (
+        np.arange(length, dtype=np.int32) if length.bit_count() < 2 else _counting_to(1 << length.bit_length())[:length]
+    )
 
 
 def cut_into_documents(batch: Batch, eos_id: int) -> dict[str, torch.Tensor]:
