@@ -53,7 +53,7 @@ def files(tmp_path_factory):
     T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0).save_pretrained(folder / "tiny-t5")
     ids = np.random.default_rng(0).integers(4, 260, (16, 64), dtype=np.int32)
     write_mds_tokens(folder / "ids/train", ids)
-    write_mds_tokens(folder / "threes", np.full((4, 64), 3, np.int32))
+    write_mds_tokens(folder / "threes/other", np.full((4, 64), 3, np.int32))
     write_mds(folder / "chats", {"messages": "json"}, [{"messages": chat[:2]} for chat in conversations(24)])
     (folder / "pairs").mkdir()
     write_jsonl(folder / "pairs/train.jsonl", pairs(12))
@@ -164,6 +164,20 @@ def test_an_evaluation_loader_takes_what_it_lacks_from_trainings(folder):
     assert "eval_loader.dataset.max_seq_len is missing, so it is train_loader's." in notes
 
 
+@pytest.mark.parametrize(
+    ("name", "override", "said"),
+    [
+        ("mpt-targets", "seed=1", "decoder_only_format: does not suit the model"),
+        ("mpt-packed", "train_loader.dataset.shuffle=maybe", "yaml: train_loader.dataset.shuffle: expected bool"),
+        ("mpt-packed", "train_loader.dataset.packing_ratio=many", "packing_ratio: expected"),
+        ("mpt-text", "model.attn_config.attn_uses_sequence_id=true", "eos_token_id: attn_uses_sequence_id needs it"),
+    ],
+)
+def test_a_fault_is_told_in_foundrys_keys(folder, name, override, said):
+    with pytest.raises(DataError, match=said):
+        load_config(f"{name}.yaml", [override])
+
+
 def test_all_faults_are_reported_at_once(folder):
     faults = {
         "model.ffn_config.ffn_type=mb_dmoe": "mixture of experts",
@@ -172,9 +186,10 @@ def test_all_faults_are_reported_at_once(folder):
         "train_loader.dataset.shufle=true": "Did you mean 'shuffle'",
         "optimizer.name=adamww": "adamww",
         "max_duration=soon": "is not a time",
+        "device_eval_batch_size=few": "device_eval_batch_size: expected int",
         "sed=3": "Did you mean 'seed'",
     }
-    with pytest.raises(DataError, match="7 faults") as caught:
+    with pytest.raises(DataError, match="8 faults") as caught:
         load_config("mpt-text.yaml", list(faults))
     assert [said for said in faults.values() if said not in str(caught.value)] == []
 
@@ -188,7 +203,7 @@ def test_all_faults_are_reported_at_once(folder):
     ],
 )
 def test_streams_give_their_shares_of_an_epoch(folder, streams, rows, threes):
-    places = "train_loader.dataset.streams={a: {local: ids, split: train}, b: {local: cache, remote: threes}}"
+    places = "train_loader.dataset.streams={a: {local: ids}, b: {local: cache, remote: threes, split: other}}"
     config = load_config("mpt-text.yaml", [places, f"train_loader.dataset={{streams: {streams}}}"])
     ids = whole(train_loader(config).spec)["input_ids"]
     assert (ids.shape, int((ids[:, 0] == 3).sum())) == ((rows, 48), threes)
@@ -208,3 +223,4 @@ def test_the_commands_take_the_dialect_and_hf_checkpointer_writes_the_model(fold
     assert json.loads(commanded(folder, "eval", *run, "--json"))["step"] == 2
     assert "loss[' yes" in commanded(folder, "inspect", *run, "--step=0")
     commanded(folder, "verify", "hf-pairs.yaml")
+    assert "does not fit" in commanded(folder, "train", "mpt-pairs.yaml", "load_path=run/latest-rank0.pt", fails=True)

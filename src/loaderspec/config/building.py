@@ -53,6 +53,10 @@ def trainer_from(arguments: dict[str, Any]) -> Trainer:
     except (ValueError, FileNotFoundError) as error:
         raise DataError(str(error)) from error
     except (RuntimeError, AssertionError) as error:
+        if "Error(s) in loading state_dict" in (cause := " ".join(str(error).split())):
+            raise DataError(
+                f"The checkpoint does not fit the model: {cause:.400} Give the sizes that it has."
+            ) from error
         if _fsdp_block(arguments) is None or torch.cuda.is_available() or not re.search("CUDA|NVIDIA", str(error)):
             raise
         raise DataError("FSDP needs GPUs, and this machine has none. Pass fsdp_config=null after the file.") from error

@@ -5,6 +5,10 @@ from typing import Any
 
 from loaderspec._errors import suggest
 from loaderspec.config._faults import Faults
+from loaderspec.config._types import fits
+
+# So that a value that was refused is not also missed.
+_STAND_INS = {"int": 1, "float": 1.0, "bool": True, "str": "?"}
 
 
 class Block:
@@ -20,6 +24,13 @@ class Block:
         """A key that is left blank has its default."""
         self._known.append(key)
         return default if (value := self.rest.pop(key, None)) is None else value
+
+    def expect(self, **annotations: str) -> None:
+        """For keys that are renamed or moved, whose faults would otherwise be told by another name."""
+        for key, annotation in annotations.items():
+            if self.rest.get(key) is not None and not fits(self.rest[key], annotation):
+                self.refuse(key, f"expected {annotation}, not {self.rest[key]!r:.60}.")
+                self.rest[key] = _STAND_INS.get(annotation)
 
     def inner(self, key: str) -> "Block":
         return self.beneath(self.take(key), key)

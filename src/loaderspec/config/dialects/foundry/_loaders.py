@@ -7,6 +7,7 @@ from loaderspec.config.dialects.foundry._block import Block
 
 _SHUFFLING = ("shuffle_algo", "shuffle_block_size", "num_canonical_nodes", "sampling_granularity", "batching_method")
 _FETCHING = ("download_retry", "download_timeout", "validate_hash", "keep_zip", "predownload", "cache_limit")
+_PLACES = dict.fromkeys(("local", "remote", "split"), "str")
 _BUILDERS = ("json", "csv", "parquet", "arrow")
 
 
@@ -14,13 +15,16 @@ class Context(NamedTuple):
     tokenizer: Any
     seed: int
     keeps_documents_apart: bool
+    is_encoder_decoder: bool | None
     training_dataset: dict[str, Any]
 
 
 def loader_of(block: Block, context: Context, is_training: bool) -> dict[str, Any]:
     name, dataset = block.take("name"), block.inner("dataset")
-    # Batches are read a batch at a time on threads, which is quicker than Foundry's workers.
-    block.carry("num_workers", "pin_memory", "prefetch_factor", "persistent_workers", "timeout")
+    block.note("threads read ahead instead. To tune them, set these at the top.", "num_workers", "prefetch_factor")
+    block.carry("pin_memory", "persistent_workers", "timeout")
+    dataset.expect(max_seq_len="int", shuffle="bool", eos_token_id="int", decoder_only_format="bool", hf_name="str")
+    dataset.expect(packing_ratio="float | Literal['auto']", **_PLACES)
     drop_last, label = block.take("drop_last", False), {} if is_training else block.carry("label")
     block.finish()
     for key in ["max_seq_len", "decoder_only_format"] if name == "finetuning" else ["max_seq_len"]:
@@ -37,7 +41,7 @@ def loader_of(block: Block, context: Context, is_training: bool) -> dict[str, An
     if name == "text":
         ours = _over_streams(dataset, "tokens", shared | _text_options(dataset, context))
     elif name == "finetuning":
-        ours = _finetuning(dataset, shared)
+        ours = _finetuning(dataset, shared, context)
     else:
         block.refuse("name", f"{name!r} has no equivalent. There are text and finetuning.")
         return {"name": "tokens", "dataset": {"path": ""}, **label}
@@ -48,20 +52,22 @@ def loader_of(block: Block, context: Context, is_training: bool) -> dict[str, An
 def _text_options(dataset: Block, context: Context) -> dict[str, Any]:
     dataset.allow_only(mlm_probability=None)
     options = {"dtype": dtype} if (dtype := dataset.take("token_encoding_type", "int64")) != "int64" else {}
-    end, start = dataset.take("eos_token_id"), dataset.take("bos_token_id")
-    dataset.carry("override_eos_token_id_mismatch_error", "override_bos_token_id_mismatch_error")
+    end = dataset.take("eos_token_id")
+    dataset.carry("bos_token_id", "override_eos_token_id_mismatch_error", "override_bos_token_id_mismatch_error")
     if context.keeps_documents_apart and end is not None:
         dataset.notes.append(f"{dataset.prefix}eos_token_id: positions restart with each document, too.")
         return options | {"document_mask": True, "eos_id": end}
-    if context.keeps_documents_apart and start is not None:
-        dataset.refuse("bos_token_id", "documents are told apart only by their ends. Give eos_token_id.")
+    if context.keeps_documents_apart:
+        dataset.refuse("eos_token_id", "attn_uses_sequence_id needs it: documents are told apart by their ends.")
     return options
 
 
-def _finetuning(dataset: Block, shared: dict[str, Any]) -> dict[str, Any]:
+def _finetuning(dataset: Block, shared: dict[str, Any], context: Context) -> dict[str, Any]:
     options = shared | dataset.carry("preprocessing_fn", "target_prompts", "target_responses")
     if (decoder_only := dataset.take("decoder_only_format")) is None:
         dataset.refuse("decoder_only_format", "is required. Set it to true, or for T5 to false.")
+    elif decoder_only == context.is_encoder_decoder:
+        dataset.refuse("decoder_only_format", f"does not suit the model. Set it to {str(not decoder_only).lower()}.")
     options |= {"encoder_decoder": True} if decoder_only is False else {}
     # Rows are padded to their batch's longest, and documents are told apart without these.
     dataset.carry("allow_pad_trimming", "pad_to_longest", "eos_token_id", "bos_token_id", "safe_load")
@@ -81,6 +87,7 @@ def _finetuning(dataset: Block, shared: dict[str, Any]) -> dict[str, Any]:
 
 def _hub_source(dataset: Block, name: str) -> dict[str, Any]:
     split, given = dataset.take("split"), dataset.inner("hf_kwargs")
+    dataset.note("is not read beside hf_name.", "local", "remote", "streams")
     source = {"path": name, "split": split, "config": given.take("name")}
     given.carry("keep_in_memory", "num_proc", "cache_dir", "token")
     if name in _BUILDERS:
@@ -89,31 +96,39 @@ def _hub_source(dataset: Block, name: str) -> dict[str, Any]:
         if files is None and folder is None:
             given.refuse("data_files", f"names no files for the split {split!r}. Give them, or data_dir.")
         named = [_joined(folder, file) for file in (files if isinstance(files, list) else [files])]
-        source = {"path": folder or "", "split": split} if files is None else {"path": named}
+        source = {"path": _as_path(folder or ""), "split": split} if files is None else {"path": named}
     elif "://" in name:
         source = {"path": f"{name.rstrip('/')}/{split}.*"}
     given.allow_only(**dict.fromkeys(given.rest))
     return {key: value for key, value in source.items() if value is not None}
 
 
+def _as_path(folder: str) -> str:
+    """A bare name that is no folder would be looked up on the Hub."""
+    return f"./{folder}" if re.fullmatch(r"[\w-][\w./-]*", str(folder)) else folder
+
+
 def _joined(*parts: Any) -> str:
     return "/".join(str(part).rstrip("/") for part in parts if part)
 
 
-def _mds_folder(block: Block) -> str:
+def _mds_folder(block: Block, split: str | None) -> str:
     """A `local` folder is only Streaming's copy of the `remote` one."""
     remote, local = block.take("remote"), block.take("local")
     if not (remote or local):
         block.refuse("local", "nothing says where the data is. Give local or remote.")
-    return _joined(remote or local, block.take("split"))
+    return _joined(remote or local, block.take("split") or split)
 
 
 def _over_streams(dataset: Block, name: str, options: dict[str, Any]) -> dict[str, Any]:
     """One folder of MDS, or several that are read as one."""
     streams, rows = dataset.inner("streams"), _count(dataset, "epoch_size")
     blocks = [streams.inner(key) for key in list(streams.rest)]
-    specs = [{"name": name, "dataset": {"path": _mds_folder(block), **options}} for block in blocks or [dataset]]
-    dataset.carry("local", "remote", "split")
+    for block in blocks:
+        block.expect(proportion="float", **_PLACES)
+    split = dataset.take("split")
+    specs = [{"name": name, "dataset": {"path": _mds_folder(each, split), **options}} for each in blocks or [dataset]]
+    dataset.note("is not read beside streams.", "local", "remote")
     shares = [block.take("proportion") for block in blocks]
     parts: list[dict[str, Any]] = []
     for block, spec in zip(blocks, specs):

@@ -27,7 +27,7 @@ def model_of(block: Block, tokenizer: Any) -> tuple[dict[str, Any], bool]:
     if name not in ("mpt_causal_lm", "hf_causal_lm", "hf_t5"):
         if ":" not in str(name):
             block.refuse("name", f"{name!r} has no equivalent. There are mpt_causal_lm, hf_causal_lm and hf_t5.")
-        return {"name": name, **block.rest} if ":" in str(name) else {"name": "mpt_causal_lm"}, False
+        return {"name": str(name), **block.rest} if ":" in str(name) else {"name": "mpt_causal_lm"}, False
     options, attention = _mpt(block) if name == "mpt_causal_lm" else _hugging_face(block, name)
     block.note("only the usual metrics are logged.", "additional_train_metrics", "additional_eval_metrics")
     options |= block.carry("use_train_metrics")

@@ -38,8 +38,8 @@ _WATCHERS = (
 
 
 def is_foundrys(config: Mapping[str, Any]) -> bool:
-    """Foundry requires this key, and we have never had it."""
-    return "tokenizer" in config and "train_loader" in config
+    """Foundry requires these keys, and we have never had them."""
+    return bool(config.keys() & {"tokenizer", "device_eval_batch_size"}) and "train_loader" in config
 
 
 def translate(
@@ -51,8 +51,9 @@ def translate(
     config["run_name"] = top.take("run_name") or os.environ.get("RUN_NAME")
     tokenizer = tokenizer_of(top.inner("tokenizer"))
     config["model"], keeps_apart = model_of(top.inner("model"), tokenizer)
+    is_encoder_decoder = None if ":" in config["model"]["name"] else config["model"]["name"] == "hf_t5"
     training_dataset = top.beneath(given["train_loader"], "train_loader").inner("dataset").rest
-    config |= _loaders(top, Context(tokenizer, config["seed"], keeps_apart, training_dataset))
+    config |= _loaders(top, Context(tokenizer, config["seed"], keeps_apart, is_encoder_decoder, training_dataset))
     _check_lengths(training_dataset.get("max_seq_len"), config["model"], top)
     config |= _batch_sizes(top, world_size) | _parallelism(top, world_size)
 
@@ -63,9 +64,10 @@ def translate(
     top.note("only tunes CUDA's memory. Set PYTORCH_CUDA_ALLOC_CONF.", "expandable_segments", "max_split_size_mb")
     top.note("only says what is logged.", "python_log_level", "log_config", "flatten_metadata")
     top.note("is not imported. Name your own code as package.module:function.", "code_paths")
-    top.note(
-        "both kinds of checkpoint are written if both are set up.", "only_hf_checkpoint", "only_composer_checkpoint"
-    )
+    if top.take("only_composer_checkpoint"):
+        config["callbacks"].pop("hf_checkpointer", None)
+    if top.take("only_hf_checkpoint"):
+        top.note("only_hf_checkpoint leaves this out.", "save_folder")
     # Before it had `variables`, Foundry took any key at the top for one.
     top.carry(*{path[0] for path in references if path} - top_level_parameters().keys())
     # One of Foundry's own files has a `dataset` here, as an anchor for its loaders to merge.
@@ -108,6 +110,7 @@ def _check_lengths(length: Any, model: dict[str, Any], top: Block) -> None:
 
 def _batch_sizes(top: Block, world_size: int | None) -> dict[str, Any]:
     top.carry("device_train_batch_size", "device_train_grad_accum", "n_gpus")
+    top.expect(device_eval_batch_size="int | Literal['auto']")
     if not isinstance(size := top.take("device_eval_batch_size"), int):
         return {"device_eval_microbatch_size": size}
     if world_size is None:
@@ -118,5 +121,7 @@ def _batch_sizes(top: Block, world_size: int | None) -> dict[str, Any]:
 def _parallelism(top: Block, world_size: int | None) -> dict[str, Any]:
     if world_size == 1:
         top.note("is dropped, since there is one rank.", "fsdp_config", "tp_config")
+    if world_size is None and top.rest.get("fsdp_config"):
+        top.notes.append("fsdp_config is kept, and needs GPUs. For one rank, give migrate -n 1.")
     top.allow_only(tp_config=None)
     return top.carry("fsdp_config")
