@@ -52,6 +52,11 @@ def user_dataset(folder):
     return spec_of(Noisy(23))
 
 
+@case
+def user_tensors(folder):
+    return spec_of(torch.utils.data.TensorDataset(torch.arange(46.0).view(23, 2), torch.arange(23) % 3))
+
+
 class Pictures:
     """Five channels, as many as a batch has rows, and read at once."""
 

@@ -156,7 +156,7 @@ def kept_under_a_limit(width):
     def main():
         resource.setrlimit(resource.RLIMIT_NOFILE, (200, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
         with Loader(
-            spec_of(torch.arange(400.0)[:, None].expand(400, width), shuffle=False), 1, num_workers=1
+            spec_of(list(torch.arange(400.0)[:, None].expand(400, width)), shuffle=False), 1, num_workers=1
         ) as loader:
             try:
                 return [int(batch[0, -1]) for batch in list(loader)]

@@ -33,6 +33,7 @@ from loaderspec.specs._batch.row_lists import (
     unmarked_unless_misread,
 )
 from loaderspec.specs._batch.schema import Field, schema_of
+from loaderspec.specs._batch.slabs import LARGEST_COPIED_BYTES, reduce_if_on_slab
 from loaderspec.specs._batch.stacking import StackingError, stack
 from loaderspec.specs._batch.trees import (
     ARRAYS,
@@ -61,6 +62,7 @@ from loaderspec.specs._batch.trees import (
 __all__ = [
     "ARRAYS",
     "IGNORED",
+    "LARGEST_COPIED_BYTES",
     "ROW_LISTS",
     "Batch",
     "BatchFunction",
@@ -105,6 +107,7 @@ __all__ = [
     "ragged_pairs",
     "ragged_places",
     "rebuild",
+    "reduce_if_on_slab",
     "row_lists_of",
     "row_of",
     "rows_if_clear",

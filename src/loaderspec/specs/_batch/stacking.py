@@ -1,10 +1,14 @@
 """torch's default collation, with errors that name the field and the remedy."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from torch.utils.data import default_collate
+import torch
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 from loaderspec._errors import DataError
+from loaderspec.specs._batch.slabs import LARGEST_COPIED_BYTES, empty_on_slab
 from loaderspec.specs._batch.trees import Batch, Sample, is_plain_list, leaves
 
 
@@ -17,11 +21,29 @@ class StackingError(DataError, RuntimeError, TypeError, KeyError):
 def stack(samples: Sequence[Sample], name: str = "") -> Batch:
     """`name` is the field that the samples are of."""
     try:
-        return default_collate(list(samples))
+        return collate(list(samples), collate_fn_map=_for_worker() if _is_our_worker() else default_collate_fn_map)
     except (RuntimeError, TypeError, KeyError, AttributeError) as error:
         if (fault := _fault(samples, name, error)) is None:
             raise
         raise StackingError(fault) from error
+
+
+def _is_our_worker() -> bool:
+    return getattr(get_worker_info(), "sends_slabs", False)
+
+
+def _for_worker() -> dict[Any, Any]:
+    return {**default_collate_fn_map, torch.Tensor: _stacked_in_worker}
+
+
+def _stacked_in_worker(tensors: list[torch.Tensor], **options: Any) -> torch.Tensor:
+    """torch would make new shared memory for each, however small."""
+    first = tensors[0]
+    if type(first) is not torch.Tensor or not first.is_cpu or first.layout != torch.strided or first.is_nested:
+        return collate_tensor_fn(tensors, **options)
+    if first.nbytes * len(tensors) <= LARGEST_COPIED_BYTES or len({tensor.dtype for tensor in tensors}) > 1:
+        return torch.stack(tensors)
+    return torch.stack(tensors, out=empty_on_slab((len(tensors), *first.shape), first.dtype))
 
 
 def _fault(samples: Sequence[Sample], name: str, error: Exception) -> str | None:

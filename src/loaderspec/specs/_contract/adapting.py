@@ -14,6 +14,7 @@ from loaderspec.specs._batch import ARRAYS, Batch
 from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BatchDataset, Collate, draw_item_key
 from loaderspec.specs._contract.fingerprint import fingerprint_of
+from loaderspec.specs._contract.own_arrays import OwnArrays, layout_of
 from loaderspec.specs._contract.own_dataset import OwnDataset
 from loaderspec.specs._contract.reading import Reader
 from loaderspec.specs._contract.traits import FIELD_READERS, Traits, plan_of
@@ -26,7 +27,7 @@ def reader_of(dataset: Any, collate_fn: Collate | None = None) -> Reader:
         return Reader(dataset, collate_fn)
     if type(dataset) in (Subset, ConcatDataset) and _holds_built_in(dataset):
         return Reader(_TorchWrapper(dataset, collate_fn), collate_fn)
-    return Reader(OwnDataset(dataset), collate_fn)
+    return Reader((OwnDataset if layout_of(dataset) is None else OwnArrays)(dataset), collate_fn)
 
 
 def _wrapped(dataset: Subset[Any] | ConcatDataset[Any]) -> list[Any]:

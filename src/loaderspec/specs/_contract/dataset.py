@@ -67,6 +67,13 @@ class BuiltIn:
         """Small, JSON-safe facts that change with the data but not with its path. The keys are a stored format."""
         return {}
 
+    def __repr__(self) -> str:
+        facts = [f"{len(self):,} rows" if isinstance(self, BatchDataset) else "a stream"]
+        if isinstance(self, BatchDataset) and len(self) and (place := self.locate(0)):
+            facts.append(f"the first at {place:.200}")
+        facts += [f"{name}={value!r:.60}" for name, value in self.options.items() if value]
+        return f"<{type(self).__name__.lstrip('_')}: {'; '.join(facts)}>"
+
     # Hidden from the type checker, which would otherwise accept any attribute.
     if not TYPE_CHECKING:
 

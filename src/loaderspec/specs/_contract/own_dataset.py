@@ -1,19 +1,27 @@
 """A user's dataset, in the form that built-in ones have."""
 
+import inspect
+import itertools
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset, TensorDataset
 
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Sample
 from loaderspec.specs._contract.dataset import BatchDataset, Collate
 from loaderspec.specs._contract.faults import RowFault
-from loaderspec.specs._contract.seeding import next_draws, seed_host
+from loaderspec.specs._contract.seeding import borrowed_generators, next_draws, seed_host
 from loaderspec.specs._contract.traits import Traits, traits_of
 from loaderspec.specs._order import Rows
+
+_CONTAINERS = (list, tuple, range, torch.Tensor, np.ndarray, np.memmap)
+_READS_BETWEEN_CHECKS = 64
 
 
 def name_row(dataset: BatchDataset, index: int) -> str:
@@ -25,6 +33,7 @@ class OwnDataset(BatchDataset):
     """Reads `dataset[index]`, with the global generators seeded by the row's key.
 
     A `__getitems__` reads a batch instead, until it is seen to draw: a row's draws must not depend on its neighbours.
+    One that is known to draw nothing is not seeded, which would cost more than a light row does.
     """
 
     reads_batches = False
@@ -33,6 +42,7 @@ class OwnDataset(BatchDataset):
         self.dataset = dataset
         self._has_getitem = _definer(dataset, "__getitem__") not in (None, Dataset)
         self._reads_at_once = _has_own_getitems(dataset)
+        self._draws, self._reads = not _draws_nothing(dataset), itertools.count()
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -42,8 +52,16 @@ class OwnDataset(BatchDataset):
         return True
 
     @property
+    def is_random(self) -> bool:
+        return self._draws
+
+    @property
     def traits(self) -> Traits:
         return traits_of(self.dataset)
+
+    @property
+    def leaves_generators_alone(self) -> bool:
+        return not (self._draws or self._reads_at_once)
 
     @property
     def makes_batches(self) -> bool:
@@ -59,13 +77,34 @@ class OwnDataset(BatchDataset):
         found = self._at_once(rows) if self._reads_at_once and self._getitems_gives_samples else None
         if found is not None and len(found) == len(rows):
             return list(found)
-        samples = []
-        for index, key in zip(rows.indices.tolist(), rows.keys.tolist()):
-            seed_host(key)
-            try:
-                samples.append(self.dataset[index] if self._has_getitem else self._only_item(index))
-            except Exception as error:
-                raise RowFault(name_row(self, index), error, is_users_code=True).error() from error
+        if self._draws or not self.runs_user_code or next(self._reads) % _READS_BETWEEN_CHECKS:
+            return self._one_by_one(rows)
+        with borrowed_generators():
+            seed_host(0)
+            samples = self._one_by_one(rows)
+            if next_draws() == next_draws(after_seed=0):
+                return samples
+            warnings.warn(
+                f"{type(self.dataset).__name__} draws random numbers, but has is_random = False. It is seeded from "
+                "here on. Remove that attribute, or runs may differ.",
+                stacklevel=1,
+            )
+            self._draws = True
+            return self._one_by_one(rows)
+
+    def _one_by_one(self, rows: Rows) -> list[Sample]:
+        read, indices = self.dataset.__getitem__ if self._has_getitem else self._only_item, rows.indices.tolist()
+        samples: list[Sample] = []
+        try:
+            if self._draws:
+                for index, key in zip(indices, rows.keys.tolist()):
+                    seed_host(key)
+                    samples.append(read(index))
+            else:
+                for index in indices:
+                    samples.append(read(index))
+        except Exception as error:
+            raise RowFault(name_row(self, indices[len(samples)]), error, is_users_code=True).error() from error
         return samples
 
     def _at_once(self, rows: Rows) -> Any:
@@ -94,6 +133,18 @@ class OwnDataset(BatchDataset):
 
     def locate(self, index: int) -> str | None:
         return _locate(self.dataset, index)
+
+
+def _draws_nothing(dataset: Any) -> bool:
+    """By its own word, or by its type. Watching cannot tell: code may draw, and then put the generators back."""
+    kind = type(dataset)
+    if kind is Subset:
+        return _draws_nothing(dataset.dataset)
+    if kind in (ConcatDataset, StackDataset, TensorDataset):
+        parts = dataset.tensors if kind is TensorDataset else dataset.datasets
+        return all(map(_draws_nothing, parts.values() if isinstance(parts, dict) else parts))
+    # Looked for without `__getattr__`, through which a wrapper that draws might pass on its source's word.
+    return kind in _CONTAINERS or inspect.getattr_static(dataset, "is_random", None) is False
 
 
 def _is_one_sample(found: Any) -> bool:

@@ -60,6 +60,12 @@ class Reader:
     def thread_safe(self) -> bool:
         return self.batched and not self.dataset.runs_user_code
 
+    @property
+    def seeds_generators(self) -> bool:
+        if isinstance(self.dataset, OwnDataset) and self.collate_fn is None and not self.batched:
+            return not self.dataset.leaves_generators_alone
+        return not self.thread_safe
+
     def fetch(self, rows: Rows) -> Batch | list[Sample]:
         """A whole batch if `batched`, else the samples to collate."""
         return self.dataset.read(rows) if self.batched else self.dataset.to_collate(rows, self.collate_fn)
@@ -86,13 +92,14 @@ class StepReader:
         self.reader, self.replace_bad_rows = reader, replace_bad_rows
 
     def __call__(self, step: Step) -> tuple[Step, Batch]:
-        with nullcontext() if self.reader.thread_safe else borrowed_generators():
+        with borrowed_generators() if self.reader.seeds_generators else nullcontext():
             fetched = self._fetch(step)
             return step, fetched if self.reader.batched else self._collate(step, fetched)
 
     def _collate(self, step: Step, samples: list[Sample]) -> Batch:
         assert step.rows is not None
-        seed_host(step.key("collate"))
+        if self.reader.collate_fn is not None:
+            seed_host(step.key("collate"))
         batch = self.reader.collate(samples, step.rows)
         step.is_reshaped = self.reader.collator.has_reshaped(samples, batch, len(step.rows))
         return batch

@@ -12,6 +12,7 @@ from loaderspec.specs._batch import Batch, Document, Sample, join_batches, offse
 from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BatchDataset, Fetch
 from loaderspec.specs._contract.fingerprint import CHOICE_OF_ROWS, digest, source_fingerprints
+from loaderspec.specs._contract.own_arrays import OwnArrays, layout_of
 from loaderspec.specs._contract.own_dataset import OwnDataset
 from loaderspec.specs._contract.reading import Reader
 from loaderspec.specs._contract.seeding import seed_host
@@ -41,7 +42,7 @@ class View(BatchDataset):
         self.most_threads = max(source.dataset.most_threads for source in sources)
         self.rows_read_together = sources[0].dataset.rows_read_together if len(sources) == 1 else None
         # Only a user's collate_fn knows how to pad that user's samples, so it must see all of a batch's.
-        self._collates_samples = not all(source.batched for source in sources) and all(
+        self._collates_samples = not _give_like_batches(sources) and all(
             source.collate_fn == self.collate_fn for source in sources
         )
         self.reads_batches = not self._collates_samples
@@ -51,7 +52,7 @@ class View(BatchDataset):
 
     @property
     def runs_user_code(self) -> bool:
-        return not all(source.thread_safe for source in self.sources)
+        return self._collates_samples or not all(source.thread_safe for source in self.sources)
 
     @property
     def is_random(self) -> bool:
@@ -154,3 +155,9 @@ class View(BatchDataset):
         given = [dataset.dataset if isinstance(dataset, OwnDataset) else dataset for dataset in datasets]
         facts = source_fingerprints(given)
         return facts if self.kept is None else {**facts, CHOICE_OF_ROWS: digest(self.kept)}
+
+
+def _give_like_batches(sources: Sequence[Reader]) -> bool:
+    """A user's arrays may differ from the others in dtype, which torch's collation widens and joining refuses."""
+    first, *others = (isinstance(item.dataset, OwnArrays) and layout_of(item.dataset.dataset) for item in sources)
+    return all(source.batched for source in sources) and all(other == first for other in others)

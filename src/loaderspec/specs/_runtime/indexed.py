@@ -108,8 +108,8 @@ class IndexedSource:
         wants_processes = spec.worker_init_fn is not None or spec.multiprocessing_context is not None
         if settings.num_workers and (wants_processes or not self.reader.thread_safe):
             yield from self._started_workers().run(steps)
-        elif self.reader.thread_safe and settings.prefetch_factor:
-            threads = settings.num_workers or min(usable_cores(), self.reader.dataset.most_threads)
+        elif self.reader.thread_safe and settings.prefetch_factor and (most := self.reader.dataset.most_threads):
+            threads = settings.num_workers or min(usable_cores(), most)
             read = self._read_pinned if settings.pin_memory else self._read.many
             with closing(map_ahead(read, steps, threads, settings.prefetch_factor, **self._group_sizes())) as batches:
                 yield from ((step, finish(batch)) for step, batch in batches)

@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 
-# A shared tensor holds a file descriptor for as long as it lives, and takes longer to hand over than this does to copy.
-_LARGEST_COPIED_BYTES = 128 << 10
+from loaderspec.specs._batch import LARGEST_COPIED_BYTES, reduce_if_on_slab
 
 
 class _Pickler(ForkingPickler):
     def reducer_override(self, value: Any) -> Any:
         is_on_host = type(value) is torch.UntypedStorage and value.device.type == "cpu"
-        if not is_on_host or value.nbytes() > _LARGEST_COPIED_BYTES:
+        if not is_on_host:
             return NotImplemented
+        if value.nbytes() > LARGEST_COPIED_BYTES:
+            return reduce_if_on_slab(value)
         return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(value).numpy().tobytes(),)
 
 

@@ -79,7 +79,7 @@ def _held_by(value: Any) -> list[Any]:
         return [value.func, value.args, value.keywords]
     if isinstance(value, type):
         return [] if _is_a_librarys(value.__module__) else [*_public(vars(value)), *value.__bases__]
-    if type(value).__module__.startswith("loaderspec._"):
+    if str(type(value).__module__).startswith("loaderspec._"):
         # Our files and their caches, which fill as they are read.
         return []
     slots = [getattr(value, name, None) for name in getattr(type(value), "__slots__", ())]
@@ -114,5 +114,5 @@ def _public(attributes: Mapping[str, Any]) -> list[Any]:
 
 def _is_a_librarys(module: str | None) -> bool:
     """Libraries keep caches and counters in their classes and globals, which say nothing of a dataset."""
-    package = (module or "").partition(".")[0]
+    package = str(module).partition(".")[0]
     return package in sys.stdlib_module_names or package in _LIBRARIES

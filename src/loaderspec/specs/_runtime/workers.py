@@ -54,7 +54,7 @@ class _Job:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         key = make_key("worker", self.seed, self.rank, worker_id)
         seed_host(key)
-        for name, value in ("dataset", self.dataset), ("seed", key >> 1):
+        for name, value in ("dataset", self.dataset), ("seed", key >> 1), ("sends_slabs", True):
             object.__setattr__(get_worker_info(), name, value)
         try:
             if self.worker_init_fn is not None:
