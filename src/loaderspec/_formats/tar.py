@@ -7,12 +7,12 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from loaderspec._errors import DataError, MissingFileError, MissingShardError, NotTheRowsFaultError
 from loaderspec._formats.blocks import HeldBlocks, Ordering
 from loaderspec._formats.hashes import Hash, check_once, checked
 from loaderspec._formats.tar_index import Member, TarEntry, read_wids_index, scan_tar, write_wids_index
+from loaderspec._progress import progress_bar
 from loaderspec._storage import (
     ColdReads,
     File,
@@ -172,7 +172,7 @@ def _counted(tars: Sequence[File]) -> File:
 
     def build(folder: Folder) -> None:
         at_once = max(1, min(_COUNTED_AT_ONCE, cache_limit() // max(1, *(2 * file.size for file in tars))))
-        counting = tqdm(in_parallel(count, tars, at_once), total=len(tars), desc="Counting", unit="tar", delay=2)
+        counting = progress_bar("Counting", in_parallel(count, tars, at_once), total=len(tars), unit="tar", delay=2)
         write_wids_index(list(counting), folder.file("index.json"))
         is_new.append(True)
 

@@ -4,8 +4,7 @@ import gc
 import weakref
 from collections.abc import Sequence
 
-from tqdm import tqdm
-
+from loaderspec._progress import progress_bar
 from loaderspec._storage.block_cache import KEPT_SHARE, cache_limit, in_units, too_small
 from loaderspec._storage.file import File
 from loaderspec._storage.remote import RemoteFile
@@ -46,6 +45,6 @@ def mirror(files: Sequence[File], place: str) -> None:
     if not (remote := [file for file in files if isinstance(file, RemoteFile)]):
         return
     room = claim_room({str(file): file.size for file in remote}, place)
-    with tqdm(total=sum(room.sizes.values()), unit="B", unit_scale=True, desc="Downloading", delay=2) as bar:
+    with progress_bar("Downloading", total=sum(room.sizes.values()), delay=2) as bar:
         for size in in_parallel(lambda file: file.mirror(room), remote, _FILES_AT_ONCE):
             bar.update(size)

@@ -2,9 +2,7 @@
 
 import hashlib
 import io
-import os
 import tempfile
-import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -15,9 +13,9 @@ from typing import IO, Any, Self, TypeVar
 
 import numpy as np
 import pyarrow
-from tqdm import tqdm
 
 from loaderspec._errors import MissingShardError, writing
+from loaderspec._progress import progress_bar
 from loaderspec._storage.block_cache import Entry, cache_limit, cached_file
 from loaderspec._storage.cache import cached
 from loaderspec._storage.client import DeniedError, has_granted, request
@@ -30,9 +28,6 @@ from loaderspec._storage.urls import without_secrets
 _REQUEST_BYTES = 4 << 20
 _REQUESTS_AT_ONCE = 8
 _Piece = TypeVar("_Piece")
-
-# A thread that was drawing a bar at the fork would leave the child's lock held.
-os.register_at_fork(after_in_child=lambda: tqdm.set_lock(threading.RLock()))
 
 
 class _Remote:
@@ -125,7 +120,7 @@ class RemoteFile(_Remote, File):
         if len(ranges) < 2:
             yield from pieces
             return
-        with tqdm(total=stop - start, unit="B", unit_scale=True, desc=self.name, delay=5, leave=False) as bar:
+        with progress_bar(self.name, total=stop - start, delay=5) as bar:
             for piece, (first, last) in zip(pieces, ranges):
                 bar.update(last - first)
                 yield piece

@@ -1,10 +1,16 @@
 """What the commands that read a YAML share."""
 
+import hashlib
+import os
+import sys
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
+
+from loaderspec._progress import is_watched
 
 
 def yaml_command(function: Callable[..., None]) -> click.Command:
@@ -20,4 +26,22 @@ def data_config(file: str, overrides: tuple[str, ...]) -> dict[str, Any]:
 
 
 def show_warnings_plainly() -> None:
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
+    """Also keeps Hugging Face's progress bars out of a log, and off all ranks but the first."""
+    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n" * _is_first_to_say(str(message))
+    if not is_watched(sys.stderr) or os.environ.get("LOCAL_RANK", "0") != "0":
+        for name in "HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS":
+            os.environ.setdefault(name, "1")
+
+
+def _is_first_to_say(message: str) -> bool:
+    """Of this machine's ranks. Some warnings come to one rank alone, so the others cannot just be silenced."""
+    # torchrun makes a folder for each start, with one for each rank in it.
+    if (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")) is None:
+        return True
+    try:
+        Path(error_file).parents[1].joinpath(
+            f"said-{hashlib.sha256(message.encode(errors='replace')).hexdigest()}"
+        ).touch(exist_ok=False)
+    except (OSError, IndexError) as error:
+        return not isinstance(error, FileExistsError)
+    return True

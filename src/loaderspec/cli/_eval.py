@@ -4,7 +4,7 @@ import click
 
 from loaderspec._errors import DataError
 from loaderspec.cli._data_command import yaml_command
-from loaderspec.cli._ranks import checkpoint_option, eval_scores, on_each_rank, processes_option, say, say_scores
+from loaderspec.cli._ranks import checkpoint_option, eval_scores, on_each_rank, processes_option, say, score_lines
 
 
 @yaml_command
@@ -27,7 +27,7 @@ def evaluate(file: str, overrides: tuple[str, ...], checkpoint: str | None, as_j
             say(to_strict_json({"checkpoint": place, "step": step, "metrics": scores}))
         else:
             say("\nThe model as it is built:" if place is None else f"\n{place}, at step {step}:")
-            say_scores(scores)
+            say("\n".join(score_lines(scores)))
 
 
 evaluate.name = "eval"

@@ -35,7 +35,8 @@ def on_each_rank(
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise DataError("A launcher has already started the ranks. Leave out -n.")
         # A mistake in the file is reported once, before any rank starts.
-        read_config(file, overrides, processes)
+        with warnings.catch_warnings(action="ignore"):
+            read_config(file, overrides, processes)
         given = {f"--{name.replace('_', '-')}": value for name, value in options.items() if value}
         flags = [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
         sys.exit(launch(processes, [str(click.get_current_context().command.name), file, *overrides, *flags]))
@@ -78,8 +79,8 @@ def _plain(value: Any) -> Any:
     return value.squeeze().tolist() if hasattr(value, "squeeze") else value
 
 
-def say_scores(scores: dict[str, dict[str, Any]]) -> None:
+def score_lines(scores: dict[str, dict[str, Any]]) -> Iterator[str]:
     for label, metrics in scores.items():
         for name, value in metrics.items():
             if isinstance(value, (int, float)):
-                say(f"  metrics/{label}/{name}: {value:.4f}")
+                yield f"  metrics/{label}/{name}: {value:.4f}"

@@ -2,10 +2,11 @@
 
 import os
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from loaderspec.cli._data_command import yaml_command
-from loaderspec.cli._ranks import eval_scores, on_each_rank, processes_option, say, say_scores
+from loaderspec.cli._ranks import eval_scores, on_each_rank, processes_option, say, score_lines
 
 
 @yaml_command
@@ -31,24 +32,25 @@ def _run(config: dict[str, Any]) -> None:
         say("This run had already finished. To train anew, give another run_name or save_folder.")
         if state.evaluators:
             trainer.eval()
-    _summarise(trainer, config, int(state.timestamp.batch) - first_step, time.monotonic() - began)
+    summary = list(_summary(trainer, config, int(state.timestamp.batch) - first_step, time.monotonic() - began))
+    # Closing ends the progress bars, and may warn.
     trainer.close()
+    say("\n".join(summary))
 
 
-def _summarise(trainer: Any, config: dict[str, Any], steps: int, seconds: float) -> None:
+def _summary(trainer: Any, config: dict[str, Any], steps: int, seconds: float) -> Iterator[str]:
     from loaderspec.config.building import kept_at
     from loaderspec.trainer._exact import weights_hash
 
     state = trainer.state
     ranks = int(os.environ.get("WORLD_SIZE", 1))
-    say(
+    yield (
         f"\nTrained {steps} steps in {seconds:.1f} s on {ranks} rank{'s' * (ranks > 1)}; "
         f"now at step {int(state.timestamp.batch)}, {int(state.timestamp.sample)} rows."
     )
-    for name, loss in state.total_loss_dict.items():
-        say(f"  {name}: {loss:.4f}")
-    say_scores(eval_scores(state))
-    say(f"  weights hash: {weights_hash(state)}")
+    yield from (f"  {name}: {loss:.4f}" for name, loss in state.total_loss_dict.items())
+    yield from score_lines(eval_scores(state))
+    yield f"  weights hash: {weights_hash(state)}"
     if saved := trainer.saved_checkpoints:
         latest = os.path.dirname(saved[-1]) if state.fsdp_sharded_state_dict_enabled else saved[-1]
-        say(f"  checkpoint: {kept_at(latest, config, state.run_name)}")
+        yield f"  checkpoint: {kept_at(latest, config, state.run_name)}"

@@ -8,10 +8,10 @@ from functools import cached_property
 from typing import IO, Any
 
 import numpy as np
-from tqdm import tqdm
 
 from loaderspec._errors import DataError
 from loaderspec._formats import PLAIN_UTF8, RecordReader, Records, TextOptions
+from loaderspec._progress import progress_bar
 from loaderspec._storage import File, Folder, cache_key, cached, fingerprint_files, name_files
 from loaderspec.specs._batch import Ragged
 
@@ -69,7 +69,7 @@ class Store:
         facts: dict[str, Any] = {}
         writers: dict[str, _ColumnWriter] = {}
         total = sum(file.size for file in self.files)
-        with tqdm(total=total, unit="B", unit_scale=True, desc="Tokenising", delay=1) as bar, ExitStack() as stack:
+        with progress_bar("Tokenising", total=total) as bar, ExitStack() as stack:
             reader = RecordReader(reading, bar.update)
             for name, rows in (column for block in fill(reader, facts) for column in block.items()):
                 if name not in writers:

@@ -8,10 +8,10 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from loaderspec._errors import DataError
 from loaderspec._formats import PLAIN_UTF8, RecordReader, find_indexes
+from loaderspec._progress import progress_bar
 from loaderspec._storage import Paths, cache_key
 from loaderspec.datasets import mds
 from loaderspec.datasets._chat import (
@@ -119,7 +119,7 @@ def _preprocessed(source: _Source, preprocess: Preprocess) -> Iterator[tuple[int
 def _labelled(
     source: _Source, preprocess: Preprocess, labeller: Labeller, targets: Targets, notes: Counter[str]
 ) -> Iterator[tuple[int, Labelled]]:
-    for number, row in tqdm(_preprocessed(source, preprocess), "Tokenising", unit=" rows", delay=1):
+    for number, row in progress_bar("Tokenising", _preprocessed(source, preprocess), unit=" rows"):
         try:
             turns = turns_of(row, labeller)
         except DataError as error:

@@ -14,6 +14,7 @@ from loaderspec.callbacks._plugin import LoaderData, ranks_per_batch
 from loaderspec.specs import DataloaderSpec, Loader
 from loaderspec.specs._runtime import cursor_of
 from loaderspec.trainer._checkpoints import SurvivingTrainer
+from loaderspec.trainer._console import console_arguments, quieten
 from loaderspec.trainer._dataspec import to_dataspec
 from loaderspec.trainer._exact import ExactTrainer
 
@@ -72,8 +73,9 @@ class Trainer(ExactTrainer, SurvivingTrainer):
             eval_dataloader=self._evaluators(eval_dataloader, composer_kwargs.get("eval_subset_num_batches", -1)),
             accumulate_train_batch_on_tokens=self._weighs_by_tokens(train_data),
             bit_exact=bit_exact,
-            **{**composer_kwargs, "callbacks": callbacks},
+            **{**composer_kwargs, "callbacks": callbacks, **console_arguments(composer_kwargs)},
         )
+        quieten(self.logger.destinations, shows_hyperparameters=self.auto_log_hparams)
         if microbatch_size is None:
             self._default_to_a_ranks_share(train_data)
         self._autoresumed = bool(composer_kwargs.get("autoresume")) and int(self.state.timestamp.batch) > 0

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import DTypeLike
-from tqdm import tqdm
 
 from loaderspec._errors import DataError
 from loaderspec._formats import ArrowColumn, RecordReader
+from loaderspec._progress import progress_bar
 from loaderspec.datasets._hub.fields import (
     Collation,
     LabelCounter,
@@ -138,7 +138,7 @@ class ArrowRows(TextDataset):
         table = self.data.select_columns(sentences.columns).with_format(None)
 
         def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
-            for batch in tqdm(table.iter(1000), total=-(-len(table) // 1000), desc="Tokenising", delay=1):
+            for batch in progress_bar("Tokenising", table.iter(1000), total=-(-len(table) // 1000), unit="k rows"):
                 reader.notes["null texts were read as empty"] += sum(cells.count(None) for cells in batch.values())
                 yield sentences.encode(
                     [[cell or "" for cell in batch[name]] for name in sentences.columns], reader.notes

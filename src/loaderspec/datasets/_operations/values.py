@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from tqdm import tqdm
 
 from loaderspec._errors import DataError, suggest
+from loaderspec._progress import progress_bar
 from loaderspec.datasets._labels import LABEL_FIELDS
 from loaderspec.specs._batch import Sample, children
 from loaderspec.specs._contract import BatchDataset, RowFault, borrowed_generators, name_row, seed_host
@@ -90,7 +90,7 @@ def _paths(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
 def _scan(dataset: BatchDataset, function: Callable[[Sample], Any], option: str) -> np.ndarray:
     """Seeded alike on every rank and in every run, so that all of them find the same."""
     values = []
-    with borrowed_generators(), tqdm(total=len(dataset), unit=" rows", desc=f"Reading for {option}", delay=1) as bar:
+    with borrowed_generators(), progress_bar(f"Reading for {option}", total=len(dataset), unit=" rows") as bar:
         for start in range(0, len(dataset), _ROWS_READ_AT_ONCE):
             samples = _samples(dataset, np.arange(start, min(start + _ROWS_READ_AT_ONCE, len(dataset))), option)
             seed_host(make_key("scan", start))

@@ -1,0 +1,40 @@
+"""Progress as a bar on a terminal, and as a line now and then in a log."""
+
+import os
+import sys
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+SECONDS_BETWEEN_LINES = 30
+
+# A thread that was drawing a bar at the fork would leave the child's lock held.
+os.register_at_fork(after_in_child=lambda: tqdm.set_lock(threading.RLock()))
+
+
+def is_watched(stream: Any) -> bool:
+    """A notebook redraws a line, as a terminal does."""
+    return "ipykernel" in sys.modules or bool(getattr(stream, "isatty", bool)())
+
+
+class _Lines:
+    """A file for tqdm, which keeps its words and drops its movements."""
+
+    def write(self, text: str) -> None:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        """Each line already is."""
+
+
+def progress_bar(
+    what: str, items: Iterable[Any] | None = None, *, total: int | None = None, unit: str = "B", delay: float = 1
+) -> "tqdm[Any]":
+    """It shows only after `delay` seconds."""
+    options: dict[str, Any] = {"total": total, "unit": unit, "unit_scale": unit == "B", "delay": delay}
+    if not is_watched(sys.stderr):
+        options |= {"file": _Lines(), "ncols": 0, "position": 0, "mininterval": SECONDS_BETWEEN_LINES, "miniters": 1}
+    return tqdm(items, what, **options)

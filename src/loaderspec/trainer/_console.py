@@ -1,0 +1,81 @@
+"""What a Trainer prints: a bar on a terminal, a line now and then in a log, and all of it once a machine."""
+
+import io
+import sys
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, TextIO
+
+import torch
+from composer.core import State
+from composer.loggers import ConsoleLogger, Logger, LoggerDestination, ProgressBarLogger
+from composer.utils import dist, ensure_tuple
+
+from loaderspec._progress import SECONDS_BETWEEN_LINES, is_watched
+
+
+def console_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Changes to Composer's arguments."""
+    stream, loggers = given.get("console_stream", "stderr"), list(ensure_tuple(given.get("loggers")))
+    stream = getattr(sys, stream.lower(), stream) if isinstance(stream, str) else stream
+    if is_watched(stream) or any(isinstance(logger, ProgressBarLogger) for logger in loggers):
+        return {}
+    has_lines = given.get("log_to_console") or any(isinstance(logger, ConsoleLogger) for logger in loggers)
+    lines = [ProgressLines(stream)] if given.get("progress_bar", True) and not has_lines else []
+    return {"progress_bar": False, "load_progress_bar": False, "loggers": [*loggers, *lines]}
+
+
+def quieten(loggers: Iterable[LoggerDestination], shows_hyperparameters: bool) -> None:
+    for logger in loggers:
+        if isinstance(logger, (ConsoleLogger, ProgressBarLogger)):
+            # Unless more were asked for, they are only Composer's version and the lack of a NODENAME.
+            logger.hparams_already_logged_to_console = not shows_hyperparameters
+            if dist.get_local_rank() > 0 and isinstance(logger, ConsoleLogger):
+                logger.stream = _Nowhere()
+
+
+class _Nowhere(io.StringIO):
+    def write(self, text: str) -> int:
+        return len(text)
+
+
+class ProgressLines(LoggerDestination):
+    """The first step, one every half minute, and each evaluation during training."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._due, self._is_fitting = stream, 0.0, False
+        self._latest: dict[str, Any] = {}
+
+    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
+        self._latest |= {name: value for name, value in metrics.items() if name.startswith(("loss/", "metrics/"))}
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        self._is_fitting = True
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + SECONDS_BETWEEN_LINES
+            self._say(state)
+        self._latest = {}
+
+    def eval_start(self, state: State, logger: Logger) -> None:
+        self._latest = {}
+
+    def eval_end(self, state: State, logger: Logger) -> None:
+        if self._is_fitting:
+            self._say(state)
+        self._latest = {}
+
+    def fit_end(self, state: State, logger: Logger) -> None:
+        self._is_fitting = False
+
+    def _say(self, state: State) -> None:
+        if dist.get_local_rank() > 0:
+            return
+        done = state.get_elapsed_duration()
+        share = "" if done is None else f" ({min(1, float(done)):.0%})"
+        numbers = {name: value for name, value in self._latest.items() if _is_number(value)}
+        values = ", ".join(f"{name} {float(value):.4f}" for name, value in numbers.items())
+        print(f"Step {int(state.timestamp.batch)}{share}: {values}", file=self._stream, flush=True)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, (int, float)) or (torch.is_tensor(value) and value.numel() == 1)
