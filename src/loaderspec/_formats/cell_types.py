@@ -2,18 +2,20 @@
 
 import json
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from tqdm import tqdm
 
 from loaderspec._errors import DataError, check_choice
+from loaderspec._formats.arrow_cells import plain_numbers, split_by_arrow
 from loaderspec._formats.delimited import Layout, TextOptions, column_index, find_layout, match_column
 from loaderspec._formats.doubtful_rows import doubt_of_header, doubt_of_last_row
-from loaderspec._formats.records import RecordReader
+from loaderspec._formats.records import RecordReader, Records
+from loaderspec._progress import progress_bar
 from loaderspec._storage import File, Folder, cache_key, cached, name_files, read_json
 
 _VERSION = 2
@@ -42,7 +44,36 @@ class _Guess:
         # The first cell that was no number, and whether most others looked like one.
         self.odd, self.looks_numeric = "", False
 
-    def see(self, cells: pa.Array, place: Callable[[int], str]) -> None:
+    def typed(self, cells: pa.Array, place: Callable[[int], str]) -> pa.Array:
+        """As the type that these cells and all earlier ones leave."""
+        if (numbers := self._as_before(cells)) is not None:
+            return numbers
+        cells = pc.utf8_trim_whitespace(cells)
+        self._see(cells, place)
+        return self._convert(cells)
+
+    @property
+    def field(self) -> pa.Field:
+        kind = self._convert(pa.array([], pa.string())).type
+        return pa.field(self.name, kind, metadata={"odd": self.odd * self.looks_numeric})
+
+    def _as_before(self, cells: pa.Array) -> pa.Array | None:
+        """The quick way, for numbers that have nothing to add to what is known."""
+        if self.kinds[:1] == ["whole"] and "bool" not in self.kinds and self.integers[:1] == [pa.int64()]:
+            kind = pa.int64()
+        elif self.kinds == ["."] and not self.grouped:
+            kind = pa.float64()
+        else:
+            return None
+        numbers = plain_numbers(cells, kind)
+        numbers = plain_numbers(_present(pc.utf8_trim_whitespace(cells)), kind) if numbers is None else numbers
+        if kind == pa.int64() and numbers is not None and len(self.integers) > 1:
+            self.integers = (
+                [kind] if pc.any(pc.starts_with(pc.utf8_ltrim_whitespace(cells), "-")).as_py() else self.integers
+            )
+        return numbers
+
+    def _see(self, cells: pa.Array, place: Callable[[int], str]) -> None:
         if not self.kinds:
             return
         cells = _present(cells)
@@ -67,7 +98,7 @@ class _Guess:
             self.grouped &= pc.all(pc.match_substring_regex(marked, r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$")).as_py()
             self.example = self.example or marked[0].as_py()
 
-    def convert(self, cells: pa.Array) -> pa.Array:
+    def _convert(self, cells: pa.Array) -> pa.Array:
         kinds = [kind for kind in self.kinds if kind != "whole" or self.integers]
         if not kinds:
             return pc.if_else(pc.equal(cells, ""), None, cells)
@@ -106,10 +137,12 @@ def as_parquet(
         # A column takes the spelling that the user asked for.
         spelled = {header[column_index(files[0], hint, header)]: hint for hint in hints}
         guesses = [_Guess(spelled.get(name, name), spelled.get(name, name) in text, decimal or ".,") for name in names]
-        notes = _write_as_text(folder, files, names, guesses, options)
+        table = folder.file("table.parquet")
+        notes, is_final = _write(table, files, names, guesses, options)
         if decimal is None:
             _check_decimal_mark_is_clear(files[0], layout, guesses)
-        _convert(folder, guesses)
+        if not is_final:
+            _write(table, files, names, guesses, options)
         folder.file("notes.json").write_text(json.dumps([*filter(None, doubts), *notes]))
 
     folder = cached("table", [_VERSION, cache_key(files), sorted(hints), sorted(text), decimal, options], build)
@@ -127,24 +160,55 @@ def _shared_layout(files: Sequence[File], hints: Sequence[str], options: TextOpt
     return layout
 
 
-def _write_as_text(
-    folder: Folder, files: Sequence[File], names: list[str], guesses: list[_Guess], options: TextOptions
-) -> list[str]:
-    """Shows each guess its column. Returns what the user should know of the rows."""
-    schema = pa.schema([(guess.name, pa.string()) for guess in guesses])
-    total, doubts = sum(file.size for file in files), {}
-    with (
-        tqdm(total=total, unit="B", unit_scale=True, desc="Converting", delay=1) as bar,
-        pq.ParquetWriter(folder.file("text.parquet").local_path(), schema, use_dictionary=False) as writer,
-    ):
-        reader = RecordReader(options, bar.update)
-        for block in reader.blocks(files, names):
-            columns = [pc.utf8_trim_whitespace(pa.array(cells, pa.string())) for cells in block.columns]
-            for guess, cells in zip(guesses, columns):
-                guess.see(cells, block.place)
-            writer.write_batch(pa.record_batch(columns, schema))
-            doubts[block.file] = doubt_of_last_row([cells[-1] for cells in block.columns], block.place(-1))
-    return [*(f"{count} {what}" for what, count in reader.notes.items()), *islice(filter(None, doubts.values()), 1)]
+def _write(
+    table: File, files: Sequence[File], names: list[str], guesses: list[_Guess], options: TextOptions
+) -> tuple[list[str], bool]:
+    """Returns what the user should know of the rows, and whether the first rows' types held for all."""
+    doubts: dict[File, str | None] = {}
+    schemas: list[pa.Schema] = []
+
+    def blocks(reader: RecordReader) -> Iterator[pa.Table]:
+        for block in _read_ahead(reader.blocks(files, names)):
+            texts = [cells if isinstance(cells, pa.Array) else pa.array(cells, pa.string()) for cells in block.columns]
+            doubts[block.file] = doubt_of_last_row([cells[-1].as_py() for cells in texts], block.place(-1))
+            columns = [guess.typed(cells, block.place) for guess, cells in zip(guesses, texts)]
+            if not schemas or [column.type for column in columns] != schemas[-1].types:
+                schemas.append(_schema(guesses))
+            if len(schemas) == 1:
+                yield pa.table(columns, schemas[0])
+
+    with progress_bar("Converting", total=sum(file.size for file in files)) as bar:
+        reader = RecordReader(options, bar.update, split_by_arrow)
+        _write_row_groups(table, blocks(reader), _schema(guesses))
+    notes = [*(f"{count} {what}" for what, count in reader.notes.items()), *islice(filter(None, doubts.values()), 1)]
+    return notes, all(schema.equals(_schema(guesses), check_metadata=True) for schema in schemas)
+
+
+def _read_ahead(blocks: Iterator[Records]) -> Iterator[Records]:
+    with ThreadPoolExecutor(1) as pool:
+        following = pool.submit(next, blocks, None)
+        while (block := following.result()) is not None:
+            following = pool.submit(next, blocks, None)
+            yield block
+
+
+def _schema(guesses: list[_Guess]) -> pa.Schema:
+    return pa.schema([guess.field for guess in guesses])
+
+
+def _write_row_groups(table: File, blocks: Iterator[pa.Table], schema_if_empty: pa.Schema) -> None:
+    """Each is written while the next is parsed. Their size is part of the order of rows."""
+    waiting = next(blocks, schema_if_empty.empty_table())
+    with pq.ParquetWriter(table.local_path(), waiting.schema) as writer, ThreadPoolExecutor(1) as pool:
+        writing = pool.submit(int)
+        for block in blocks:
+            waiting = pa.concat_tables([waiting, block])
+            if whole := len(waiting) - len(waiting) % _ROW_GROUP:
+                writing.result()
+                writing, waiting = pool.submit(writer.write_table, waiting[:whole], _ROW_GROUP), waiting[whole:]
+        writing.result()
+        if len(waiting):
+            writer.write_table(waiting, _ROW_GROUP)
 
 
 def _check_decimal_mark_is_clear(file: File, layout: Layout, guesses: list[_Guess]) -> None:
@@ -155,19 +219,3 @@ def _check_decimal_mark_is_clear(file: File, layout: Layout, guesses: list[_Gues
                 f"{file}: {guess.example!r} in column {guess.name!r} could be a fraction or thousands. "
                 "Set decimal to the decimal mark, and save numbers without thousands separators."
             )
-
-
-def _convert(folder: Folder, guesses: list[_Guess]) -> None:
-    nothing = pa.array([], pa.string())
-    fields = [
-        pa.field(guess.name, guess.convert(nothing).type, metadata={"odd": guess.odd * guess.looks_numeric})
-        for guess in guesses
-    ]
-    with (
-        pq.ParquetFile(folder.file("text.parquet").local_path()) as text,
-        pq.ParquetWriter(folder.file("table.parquet").local_path(), pa.schema(fields)) as writer,
-    ):
-        for batch in text.iter_batches(_ROW_GROUP):
-            columns = [guess.convert(cells) for guess, cells in zip(guesses, batch.columns)]
-            writer.write_batch(pa.record_batch(columns, pa.schema(fields)))
-    folder.file("text.parquet").remove()

@@ -3,10 +3,10 @@
 import csv
 import re
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError, check_count, listing, suggest, warn_of_idle_options
 from loaderspec._formats.quoting import quotes_are_syntax
@@ -62,6 +62,10 @@ class Layout(NamedTuple):
     @property
     def names_or_numbers(self) -> list[str]:
         return self.names or [str(index) for index in range(self.width)]
+
+
+# Lines as their cells by column, or None if some need a second look.
+Split = Callable[[list[str], Layout], Sequence[Any] | None]
 
 
 def match_column(wanted: ColumnKey, names: Sequence[str]) -> list[int]:
@@ -135,7 +139,7 @@ def _lacks_only_index_names(cells: list[str], width: int) -> bool:
 
 
 def read_blocks(
-    file: File, layout: Layout, options: TextOptions, progress: Progress | None, notes: Counter[str]
+    file: File, layout: Layout, options: TextOptions, progress: Progress | None, notes: Counter[str], split: Split
 ) -> Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]:
     """Many rows at a time: their line numbers, and their cells by column."""
     blocks, number = read_line_blocks(file, options.encoding, progress), 1
@@ -155,7 +159,7 @@ def read_blocks(
         notes["lines above the header were skipped"] += titles
     while block := list(waiting) or next(blocks, []):
         waiting.clear()
-        if (columns := _regular_columns(block, layout)) is not None:
+        if (columns := split(block, layout)) is not None:
             yield range(number, number + len(block)), columns
             number += len(block)
             continue
@@ -165,7 +169,7 @@ def read_blocks(
             yield numbers, list(zip(*rows))
 
 
-def _regular_columns(lines: list[str], layout: Layout) -> list[list[str]] | None:
+def regular_columns(lines: list[str], layout: Layout) -> list[list[str]] | None:
     """The cells of lines that need no second look, split without a Python step for each."""
     separator, width = layout.separator, layout.width
     text = separator.join(lines)

@@ -11,11 +11,13 @@ from loaderspec._formats.delimited import (
     DELIMITED_SUFFIXES,
     PLAIN_UTF8,
     ColumnKey,
+    Split,
     TextOptions,
     column_index,
     find_layout,
     match_column,
     read_blocks,
+    regular_columns,
 )
 from loaderspec._formats.parquet import PARQUET_SUFFIXES, decoding, open_parquet
 from loaderspec._storage import File, Progress, parse_json, read_lines, read_pieces, with_compression
@@ -66,8 +68,10 @@ class Records(NamedTuple):
 class RecordReader:
     """Counts in `notes` whatever it passes over."""
 
-    def __init__(self, options: TextOptions = PLAIN_UTF8, progress: Progress | None = None) -> None:
-        self.options, self.encoding, self.progress = options, options.encoding, progress
+    def __init__(
+        self, options: TextOptions = PLAIN_UTF8, progress: Progress | None = None, split: Split = regular_columns
+    ) -> None:
+        self.options, self.encoding, self.progress, self.split = options, options.encoding, progress, split
         self.notes: Counter[str] = Counter()
 
     def column_names(self, file: File, hints: Sequence[ColumnKey] = ()) -> list[str]:
@@ -114,7 +118,7 @@ class RecordReader:
     def _delimited(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:
         layout = find_layout(file, columns, self.options)
         indices = [column_index(file, column, layout.names_or_numbers) for column in columns] or range(layout.width)
-        for numbers, by_column in read_blocks(file, layout, self.options, self.progress, self.notes):
+        for numbers, by_column in read_blocks(file, layout, self.options, self.progress, self.notes, self.split):
             yield Records(file, "line", numbers, [by_column[index] for index in indices])
 
     def _parquet(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:

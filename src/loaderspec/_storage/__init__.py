@@ -28,6 +28,7 @@ from loaderspec._storage.finding import (
 from loaderspec._storage.fingerprint import cache_key, fingerprint_files, fingerprint_spread
 from loaderspec._storage.memo import Memo
 from loaderspec._storage.mirrors import claim_room, mirror
+from loaderspec._storage.scratch import Scratch
 from loaderspec._storage.splits import (
     HELD_OUT_NAMES,
     TRAINING_NAMES,
@@ -60,6 +61,7 @@ __all__ = [
     "Memo",
     "Paths",
     "Progress",
+    "Scratch",
     "Spans",
     "as_pattern",
     "ask_for",

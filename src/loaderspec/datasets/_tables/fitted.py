@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, check_count
 from loaderspec._formats import is_text
+from loaderspec.datasets._tables.text_index import TextIndex
 from loaderspec.datasets._tables.transforms import ColumnTransform, as_floats, leaf_type, on_leaves, required
 from loaderspec.specs._order import make_key, uniform
 
@@ -17,6 +19,7 @@ NULL_ID, UNKNOWN_ID, FIRST_ID = 1, 2, 3
 _ROWS_FOR_QUANTILES = 1 << 20
 _MOST_BUCKETS = 1 << 16
 _COUNTS_MERGED_FROM = 1 << 20
+_CATEGORIES_A_VALUE = 4
 
 
 class Fitted(ColumnTransform):
@@ -92,13 +95,22 @@ class _Categories(Numbering):
 
     def apply(self, name: str, array: pa.Array) -> pa.Array:
         def number(values: pa.Array) -> pa.Array:
-            places = pc.index_in(Categorify.comparable(values), self.categories)
+            places = self._places(values)
             if places.null_count > values.null_count and (others := _as_the_other_kind(values)) is not None:
-                places = pc.coalesce(places, pc.index_in(Categorify.comparable(others), self.categories))
+                places = pc.coalesce(places, self._places(others))
             ids = pc.add(places.cast(pa.int64()), FIRST_ID)
             return pc.if_else(values.is_null(nan_is_null=True), NULL_ID, ids.fill_null(UNKNOWN_ID))
 
         return on_leaves(array, number)
+
+    def _places(self, values: pa.Array) -> pa.Array:
+        texts = Categorify.comparable(values)
+        is_few = 0 < _CATEGORIES_A_VALUE * len(texts) < len(self.categories)
+        return self._index.places_of(texts) if is_few else pc.index_in(texts, self.categories if len(texts) else texts)
+
+    @cached_property
+    def _index(self) -> TextIndex:
+        return TextIndex(self.categories)
 
 
 class Normalize(Fitted):

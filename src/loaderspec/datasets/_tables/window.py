@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from loaderspec._storage import Memo
+from loaderspec.datasets._tables.budget import HeldBlock, SpilledBlock, within_budget
 from loaderspec.datasets._tables.columns import Columns, joined, take
 from loaderspec.specs._order import Piece, PieceRows, Rows, group_by, part_of
 from loaderspec.specs._runtime import run_in_background
@@ -48,7 +49,7 @@ class Window:
     def __init__(self, bounds: np.ndarray, decode: Callable[[int], Columns], size: int) -> None:
         self.bounds, self.decode, self.size = bounds, decode, size
         self._in_order = Memo(max(_BLOCKS_KEPT_IN_ORDER, _ROWS_KEPT_IN_ORDER // int(np.diff(bounds).max())))
-        self._scattered = Memo(2 * size + 2)
+        self._scattered, self._small = Memo(2 * size + 2), Memo(2 * size + 2)
         # Blocks that a piece is still waiting for, which a neighbouring piece can share.
         self._awaited: weakref.WeakValueDictionary[int, _Lazy] = weakref.WeakValueDictionary()
 
@@ -69,27 +70,33 @@ class Window:
             block, find_indices = int(part_of(self.bounds, piece.first)), piece.find_indices
             fresh = _Lazy(partial(self.decode, block))
             is_small = self.bounds[block + 1] - self.bounds[block] <= _SMALL_BLOCK_ROWS
-            decoded = self._scattered.get(block, lambda: fresh) if is_small else self._awaited.setdefault(block, fresh)
+            decoded = self._small.get(block, lambda: fresh) if is_small else self._awaited.setdefault(block, fresh)
             return _Lazy(lambda: _taken(decoded.get(), find_indices() - self.bounds[block]))
 
         return piece.keep(self, make)
 
     def _from_blocks(self, rows: Rows) -> Columns:
-        indices, memo = rows.indices, self._in_order if rows.in_order else self._scattered
-
-        def lazy(block: int) -> _Lazy:
-            return memo.get(block, lambda: _Lazy(partial(self.decode, block)))
-
+        indices = rows.indices
         groups = group_by(part_of(self.bounds, indices))
-        if rows.in_order and (following := groups[-1][0] + 1) < len(self.bounds) - 1:
-            lazy(following).start()
         parts = [(block, indices[slots] - self.bounds[block]) for block, slots in groups]
-        if (np.diff(indices) == 1).all():
-            return _joined([(lazy(block).get(), within[0], within[-1] + 1) for block, within in parts])
-        taken = [(_taken(lazy(block).get(), within), 0, len(within)) for block, within in parts]
+        if not rows.in_order:
+            taken = [self._budgeted(block).take(within) for block, within in parts]
+        else:
+            if (following := groups[-1][0] + 1) < len(self.bounds) - 1:
+                self._next_in_order(following).start()
+            if (np.diff(indices) == 1).all():
+                return _joined([(self._next_in_order(at).get(), within[0], within[-1] + 1) for at, within in parts])
+            taken = [_taken(self._next_in_order(block).get(), within) for block, within in parts]
         if len(taken) == 1:
-            return taken[0][0]
-        return _taken(_joined(taken), np.concatenate([slots for _, slots in groups]).argsort())
+            return taken[0]
+        whole = _joined([(columns, 0, len(within)) for columns, (_, within) in zip(taken, parts)])
+        return _taken(whole, np.concatenate([slots for _, slots in groups]).argsort())
+
+    def _next_in_order(self, block: int) -> _Lazy:
+        return self._in_order.get(block, lambda: _Lazy(partial(self.decode, block)))
+
+    def _budgeted(self, block: int) -> HeldBlock | SpilledBlock:
+        return self._scattered.get(block, lambda: within_budget(self.decode(block), self))
 
 
 def _taken(columns: Columns, rows: np.ndarray) -> Columns:

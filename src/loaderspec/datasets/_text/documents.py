@@ -7,16 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from tqdm import tqdm
-
 from loaderspec._errors import DataError, suggest
 from loaderspec._formats import DELIMITED_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES, RecordReader, TextOptions
+from loaderspec._progress import progress_bar
 from loaderspec._storage import File, Progress, read_pieces, with_compression
+from loaderspec.datasets._text.stretches import STRETCH_CHARACTERS
 
 _PLAIN_SUFFIXES = (".txt", ".md")
 TEXT_SUFFIXES = with_compression(*_PLAIN_SUFFIXES, *JSON_SUFFIXES) + PARQUET_SUFFIXES
 _TABLE_SUFFIXES = DELIMITED_SUFFIXES + JSON_SUFFIXES + PARQUET_SUFFIXES
-_STRETCH_CHARACTERS = 1 << 19
 _UNPACK = "Unpack it: only gzip, zstd and bzip2 are read as they are"
 _EXTRACT = "Save its text as JSON Lines or Parquet"
 # How each opens, what it is, and what to do.
@@ -46,7 +45,7 @@ def read_documents(files: Sequence[File], text_key: str, encoding: str) -> Itera
     for file in files:
         if file.suffix not in PARQUET_SUFFIXES:
             _check_opening(file)
-    with tqdm(total=sum(file.size for file in files), unit="B", unit_scale=True, desc="Packing") as bar:
+    with progress_bar("Packing", total=sum(file.size for file in files), delay=0) as bar:
         for file in files:
             if file.suffix in _TABLE_SUFFIXES:
                 yield from _column(file, text_key, RecordReader(TextOptions(encoding), bar.update))
@@ -111,7 +110,7 @@ def _stretches(pieces: Iterable[str]) -> Iterator[Text]:
     """Cut a long document before a space between two letters, where tokenizers split anyway."""
     held, is_first = "", True
     for piece in pieces:
-        if len(held) >= _STRETCH_CHARACTERS:
+        if len(held) >= STRETCH_CHARACTERS:
             spaces = (at for at in range(len(held) - 2, 0, -1) if held[at] == " ")
             cut = next((at for at in spaces if held[at - 1].isalpha() and held[at + 1].isalpha()), len(held))
             yield Text(held[:cut], is_first, ends_document=False)

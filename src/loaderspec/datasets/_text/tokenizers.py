@@ -7,12 +7,14 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from loaderspec._errors import DataError, import_extra
 from loaderspec._storage import File, Location, find_files, read_lines
+from loaderspec.datasets._text.stretches import STRETCH_CHARACTERS, stretches_of
 from loaderspec.datasets._text.unknown import sample_of, warn_of_unknown_tokens
 from loaderspec.specs._batch import Ragged
 from loaderspec.specs._contract import digest
@@ -132,8 +134,20 @@ class Encoder:
     def plain_ids(self, blocks: Iterable[list[str]]) -> Iterator[Ragged]:
         """Text's ids, without special tokens."""
         backend = self.backend_without_specials()
+
+        def encoded(texts: list[str]) -> Ragged:
+            return Ragged.of([row.ids for row in backend.encode_batch_fast(texts, add_special_tokens=False)])
+
+        def encoded_in_stretches(text: str) -> Ragged:
+            ids = np.concatenate([encoded([stretch]).values for stretch in stretches_of(text)])
+            return Ragged(ids, np.array([0, len(ids)]))
+
+        # Some tokenizers mark the start of whatever they are given, or take it as one word.
+        may_cut = np.array_equal(encoded(["one two"]).values, encoded(["one", " two"]).values)
         for texts in blocks:
-            yield Ragged.of([row.ids for row in backend.encode_batch_fast(texts, add_special_tokens=False)])
+            for is_long, run in groupby(texts, lambda text: may_cut and len(text) > STRETCH_CHARACTERS):
+                alike = list(run)
+                yield from map(encoded_in_stretches, alike) if is_long else [encoded(alike)]
 
     @classmethod
     def from_either(cls, tokenizer: Any, vocab_file: Location | None, do_lower: bool | None = None) -> "Encoder":
