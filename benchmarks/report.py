@@ -43,7 +43,7 @@ def draw_ratios(results, pyplot):
     bars = [
         (f"{work}\nagainst {best['name']}", ours["rate"] / best["rate"])
         for work, (ours, *others) in by_work(results)
-        if (peers := [entry for entry in others if not entry["name"].startswith("Limit")])
+        if (peers := [entry for entry in others if not entry["name"].startswith(("Limit", "loaderspec"))])
         for best in [max(peers, key=lambda entry: entry["rate"])]
     ][::-1]
     figure, axes = pyplot.subplots(figsize=(8, 1 + 0.5 * len(bars)), layout="constrained")

@@ -72,7 +72,8 @@ def our_config(folder, loader, tokenizer=TOKENIZER):
     from loaderspec.config import load_config
 
     config = {"tokenizer": {"name": tokenizer}, "train_loader": loader, "global_train_batch_size": BATCH}
-    model = {"name": "hf_causal_lm", "pretrained_model_name_or_path": tokenizer}
+    kind = "hf_causal_lm" if loader["dataset"].get("decoder_only_format", True) else "hf_t5"
+    model = {"name": kind, "pretrained_model_name_or_path": tokenizer}
     (folder / "run.yaml").write_text(json.dumps({**config, "model": model}))
     return load_config(str(folder / "run.yaml"), with_model=False)
 

@@ -34,10 +34,10 @@ def prepare(folder):
         picture.save(folder / f"train/{index % 8}/{index}.jpg", quality=90)
 
 
-def our_batches(module, folder, size):
+def our_batches(module, folder, size, **options):
     from loaderspec import Loader
 
-    return passes(Loader(module.spec(folder), size), size)
+    return passes(Loader(module.spec(folder, **options), size), size)
 
 
 def finishing():
@@ -73,11 +73,16 @@ def torchvision_images(folder, workers):
     return passes(torch_loader(torchvision_cifar(folder), 256, workers), 256)
 
 
-@contender(JPEGS, "loaderspec")
-def our_folder(folder):
+@contender(JPEGS, "loaderspec", settings=[{"quick_resize": True}])
+def our_folder(folder, quick_resize):
     from loaderspec.datasets import imagefolder
 
-    return our_batches(imagefolder, folder, 64)
+    return our_batches(imagefolder, folder, 64, quick_resize=quick_resize)
+
+
+@contender(JPEGS, "loaderspec, without that option")
+def our_folder_by_pillow(folder):
+    return our_folder(folder, quick_resize=False)
 
 
 @contender(JPEGS, "torchvision ImageFolder", settings=workers(0, 2, 3))
@@ -86,3 +91,19 @@ def torchvision_folder(folder, workers):
 
     transform = transforms.Compose([transforms.RandomResizedCrop(224), *finishing()])
     return passes(torch_loader(datasets.ImageFolder(folder / "train", transform), 64, workers), 64)
+
+
+@contender(JPEGS, "DALI on the CPU", "dali", [{"threads": 2}, {"threads": 3}])
+def dali_folder(folder, threads):
+    from nvidia.dali import fn, pipeline_def, types
+
+    @pipeline_def(batch_size=64, num_threads=threads, device_id=None)
+    def pipeline():
+        files, labels = fn.readers.file(file_root=str(folder / "train"), random_shuffle=True)
+        crops = fn.decoders.image_random_crop(files, device="cpu", output_type=types.RGB, random_area=[0.08, 1])
+        images = fn.resize(crops, size=[224, 224])
+        normalising = {"mean": [128] * 3, "std": [64] * 3, "dtype": types.FLOAT, "output_layout": "CHW"}
+        return fn.crop_mirror_normalize(images, mirror=fn.random.coin_flip(), **normalising), labels
+
+    built = pipeline()
+    return lambda: (len(built.run()[0].as_array()) for _ in range(32))

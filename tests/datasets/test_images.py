@@ -195,3 +195,16 @@ def test_splits_are_told_from_classes(tmp_path):
     (tmp_path / "Training/class0").rename(tmp_path / "Training/train")
     for path in tmp_path, tmp_path / "Training":
         assert imagefolder.spec(path).dataset.label_names == ["class1", "train"]
+
+
+def test_quick_resizing_is_within_a_grey_level_of_pillows(tmp_path):
+    (tmp_path / "a").mkdir()
+    for index, size in enumerate([(90, 70), (20, 31), (1, 1), (32, 200)] * 3):
+        Image.fromarray(np.random.default_rng(index).integers(256, size=(*size, 3), dtype=np.uint8)).save(
+            tmp_path / f"a/{index}.png"
+        )
+    plain, quick = (
+        Loader(imagefolder.spec(tmp_path, crop_size=32, quick_resize=quick)._replace(prefetch_fn=None), 12).peek()[0]
+        for quick in (False, True)
+    )
+    assert (plain.int() - quick.int()).abs().max() == 1

@@ -25,6 +25,7 @@ from loaderspec.datasets._vision import (
     class_names,
     decode,
     index_images,
+    quickly_resized_crops,
 )
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Fetch, Traits, compared_on_resume, digest, spread
@@ -40,6 +41,7 @@ def spec(
     crop_size: int = 224,
     resize_size: int | None = None,
     augment: bool | None = None,
+    quick_resize: bool = False,
     mean: Sequence[float] = IMAGENET_MEAN,
     std: Sequence[float] = IMAGENET_STD,
     pixel_range: Sequence[float] | None = None,
@@ -58,6 +60,7 @@ def spec(
             to 8/7 of `crop_size`.
         augment: A random resized crop and flip, or else a centre crop. Defaults to `train`; with a `transform`,
             to neither.
+        quick_resize: Resize random crops with torch in place of Pillow. A pixel may differ by one grey level.
         pixel_range: The values of black and white in pictures of 16 or 32 bits. Those of 32 need it.
         label_names: The class folders in order, or a JSON file of them. Defaults to those of `train/`, sorted.
         transform: Takes each Pillow image. Floats that it returns are not normalised again.
@@ -75,6 +78,8 @@ def spec(
     folder = _split_folder(root, train, labelled)
     label_names = _classes_of(folder, root) if label_names is None and labelled else label_names
     dataset = _ImageFolder(folder, label_names, labelled, treatment, pixel_range)
+    dataset.resizes_quickly = quick_resize and crops and crop.is_random and crop.resize is None
+    warn_of_idle_options("with resize_size", quick_resize=quick_resize and crop.is_random and crop.resize)
     if labelled and len(dataset) < len(dataset.labels) and len(dataset.label_names) > 1:
         warnings.warn(
             f"{root}: data_subset={data_subset!r} cuts a list of images that is sorted by class, so it keeps some "
@@ -128,6 +133,7 @@ def _classes_of(folder: Folder, root: Folder) -> list[str] | None:
 
 class _ImageFolder(Images):
     most_threads = 32
+    resizes_quickly = False
 
     def __init__(
         self,
@@ -173,6 +179,11 @@ class _ImageFolder(Images):
 
     def pictures(self, stored: np.ndarray) -> Iterator[Image.Image]:
         return (decode(self._file(row), self.pixel_range) for row in stored.tolist())
+
+    def pixels(self, stored: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        if self.resizes_quickly and isinstance(self.augment, ResizeAndCrop):
+            return quickly_resized_crops(self.pictures(stored), keys, self.augment.size)
+        return super().pixels(stored, keys)
 
     @property
     def is_fetched(self) -> bool:

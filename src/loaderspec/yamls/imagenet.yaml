@@ -14,7 +14,7 @@ scheduler: {name: cosine_with_warmup, t_warmup: 0.05dur}
 
 train_loader:
   name: imagefolder
-  dataset: {path: "${variables.path}", train: true}
+  dataset: {path: "${variables.path}", train: true, quick_resize: true}
 eval_loader:
   name: imagefolder
   dataset: {path: "${variables.path}", train: false}

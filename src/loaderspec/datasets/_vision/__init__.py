@@ -1,6 +1,13 @@
 """What the image datasets share: their base, augmentation, and the index of a folder."""
 
-from loaderspec.datasets._vision.augment import IMAGENET_MEAN, IMAGENET_STD, CropAndFlip, Normalize, ResizeAndCrop
+from loaderspec.datasets._vision.augment import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    CropAndFlip,
+    Normalize,
+    ResizeAndCrop,
+    quickly_resized_crops,
+)
 from loaderspec.datasets._vision.dataset import ArrayImages, Images, MemoryImages, Treatment, channels_first
 from loaderspec.datasets._vision.decoding import check_pixel_range, decode, upright_rgb
 from loaderspec.datasets._vision.index import class_names, index_images
@@ -22,5 +29,6 @@ __all__ = [
     "decode",
     "editable",
     "index_images",
+    "quickly_resized_crops",
     "upright_rgb",
 ]

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from loaderspec.specs._order import below, uniform
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 _TRIES = 10
+_PIXELS_SCALED_AT_ONCE = 1 << 17
 _NOT_IMAGES = (
     "An image spec's prefetch_fn normalises batches of (images, labels), and this batch has another form. Scale the "
     "pixels yourself, and use spec._replace(prefetch_fn=None)."
@@ -97,6 +99,19 @@ class ResizeAndCrop:
         return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flips(np.array([key], np.uint64))[0] else picture
 
 
+def quickly_resized_crops(pictures: Iterable[Image.Image], keys: np.ndarray, size: int) -> np.ndarray:
+    """`ResizeAndCrop`'s random crops of RGB pictures, to within a grey level. torch resizes three times as fast."""
+    crops = empty((len(keys), 3, size, size), np.uint8)
+    for out, picture, key, is_flipped in zip(crops, pictures, keys.tolist(), flips(keys).tolist()):
+        part = picture.crop(random_box(key, *picture.size))
+        # Four bytes a pixel is how Pillow stores them, and how torch's kernel takes them.
+        pixels = torch.frombuffer(bytearray(part.tobytes("raw", "RGBX")), dtype=torch.uint8)
+        pixels = pixels.view(1, part.height, part.width, 4).permute(0, 3, 1, 2)
+        resized = torch.nn.functional.interpolate(pixels, (size, size), mode="bilinear", antialias=True).numpy()[0, :3]
+        out[...] = resized[..., ::-1] if is_flipped else resized
+    return crops
+
+
 @dataclass(frozen=True)
 class Normalize:
     """A `prefetch_fn` that turns bytes into normalised floats. Floats, from a user's transform, pass as they are."""
@@ -122,10 +137,19 @@ class Normalize:
             raise DataError(_NOT_IMAGES)
         if {len(self.mean), len(self.std)} - {1, images.shape[1]}:
             raise DataError(f"mean and std need one value, or one for each of the {images.shape[1]} channels.")
-        mean, std = (
-            torch.tensor(values).to(images.device, non_blocking=True).view(-1, 1, 1) for values in (self.mean, self.std)
-        )
-        scaled = (
-            torch.from_numpy(empty(tuple(images.shape), np.float32)).copy_(images) if images.is_cpu else images.float()
-        )
-        return scaled.sub_(255 * mean).div_(255 * std), labels
+        mean, std = (255 * torch.tensor(values, device="cpu").view(-1, 1, 1) for values in (self.mean, self.std))
+        if images.is_cpu:
+            return torch.from_numpy(_scaled(images.numpy(), mean.numpy(), std.numpy())), labels
+        mean, std = (values.to(images.device, non_blocking=True) for values in (mean, std))
+        return images.float().sub_(mean).div_(std), labels
+
+
+def _scaled(images: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
+    """A few images at a time, which then stay in the processor's cache."""
+    scaled, step = empty(images.shape, np.float32), max(1, _PIXELS_SCALED_AT_ONCE // max(1, images[:1].size))
+    for start in range(0, len(images), step):
+        part = scaled[start : start + step]
+        part[...] = images[start : start + step]
+        part -= mean
+        part /= std
+    return scaled
