@@ -59,6 +59,8 @@ class Cursor:
     each_once: bool = False
     # Whether lists of one item a row are handed out with their marks, as they are to a driver.
     keeps_marks: bool = False
+    # Whether a Lightning callback weighs each rank by its real rows.
+    is_weighed: bool = False
 
     def __post_init__(self) -> None:
         self._inherited_seed = 0

@@ -8,17 +8,23 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from loaderspec._errors import DataError, check_count
+from loaderspec._errors import check_count
 from loaderspec.specs._batch import Batch, Field, schema_of
-from loaderspec.specs._contract import DataloaderSpec
+from loaderspec.specs._contract import BuiltIn, DataloaderSpec
 from loaderspec.specs._runtime.cursor import Cursor
 from loaderspec.specs._runtime.device import Preparer
+from loaderspec.specs._runtime.other_trainers import batches_for, check_is_not_rebuilt_by
 from loaderspec.specs._runtime.sampler import LoaderSampler
 from loaderspec.specs._runtime.skipping import Skips
 
 
 def cursor_of(loader: "Loader") -> Cursor:
     return loader._cursor
+
+
+def _caller() -> str:
+    """The module that called the function that calls this."""
+    return sys._getframe(2).f_globals.get("__name__", "")
 
 
 def _on_cursor(name: str) -> Any:
@@ -103,6 +109,14 @@ class Loader(DataLoader[Any]):
         # So that a shallow copy has a position of its own.
         return {**self.__dict__, "_cursor": copy.copy(self._cursor)}
 
+    def __repr__(self) -> str:
+        steps, position = self._cursor.source.steps, self._cursor.position
+        data = self.dataset if isinstance(self.dataset, BuiltIn) else type(self.dataset).__name__
+        return (
+            f"<Loader of {data}: {'' if steps is None else f'{steps:,} '}batches of {self.global_batch_size}, seed "
+            f"{self.seed}, rank {self.rank} of {self.world_size}, {position.rows:,} rows into epoch {position.epoch}>"
+        )
+
     @property
     def seed(self) -> int:
         return self._cursor.seed
@@ -126,6 +140,7 @@ class Loader(DataLoader[Any]):
 
     @property
     def sampler(self) -> LoaderSampler:  # type: ignore[override]
+        check_is_not_rebuilt_by(_caller())
         return LoaderSampler(self._cursor)
 
     @sampler.setter
@@ -158,12 +173,7 @@ class Loader(DataLoader[Any]):
         return True
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
-        if self._cursor.driver is None and sys._getframe(1).f_globals.get("__name__") == "composer.trainer.trainer":
-            raise DataError(
-                "Composer's own Trainer would replay this Loader on resume and miscount uneven batches. Pass "
-                "to_dataspec(loader) with callbacks=[SpecCallback()], or use loaderspec.Trainer."
-            )
-        return self._cursor.batches()
+        return batches_for(_caller(), self._cursor)
 
     def seek(self, epoch: int, step: int = 0) -> None:
         """Start the next pass at `step` of `epoch`, reading nothing before it."""

@@ -1,0 +1,81 @@
+"""A Loader for Accelerate, in place of a prepared DataLoader."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import concatenate, gather_object, recursively_apply, send_to_device
+
+from loaderspec import specs
+from loaderspec.specs._runtime import cursor_of
+
+__all__ = ["Loader"]
+
+
+class Loader(specs.Loader):
+    """Its batches are on the accelerator's device, and `save_state` and `load_state` keep its position.
+
+    During a pass, `gather_for_metrics` gives the step's real rows, once each and in their order.
+
+    Args:
+        evaluates: Give every row once and unshuffled, whatever the spec's `drop_last`, `shuffle` and weights.
+        options: Those of `loaderspec.Loader`.
+    """
+
+    # What Accelerate looks for on a DataLoader.
+    _is_accelerate_prepared = use_stateful_dataloader = True
+    remainder = -1
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        spec: specs.DataloaderSpec,
+        global_batch_size: int,
+        *,
+        evaluates: bool = False,
+        **options: Any,
+    ) -> None:
+        spec = spec._replace(drop_last=False, shuffle=False) if evaluates else spec
+        super().__init__(spec, global_batch_size, **{"device": accelerator.device, "filler": True, **options})
+        cursor_of(self).each_once, self._gradient_state = evaluates, accelerator.gradient_state
+        accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator)
+        accelerator.prepare(self)
+
+    @property
+    def loss_weight(self) -> float:
+        """Times this, a rank's mean loss over the batch last handed out gives the global batch's gradient."""
+        return self.real_rows * self.world_size / self.global_rows
+
+    @property
+    def end_of_dataloader(self) -> bool:
+        step = cursor_of(self).step
+        return step is not None and step.is_last
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self._gradient_state._add_dataloader(self)  # noqa: SLF001
+        try:
+            yield from super().__iter__()
+        finally:
+            self._gradient_state._remove_dataloader(self)  # noqa: SLF001
+
+
+def _gather_for_metrics(accelerator: Accelerator, input_data: Any, use_gather_object: bool = False) -> Any:
+    loader = accelerator.gradient_state.active_dataloader
+    if not isinstance(loader, Loader):
+        return type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
+    if use_gather_object or not _holds_only_tensors(input_data):
+        return gather_object(list(input_data)[: loader.real_rows])
+    # As objects, since the ranks' shapes may differ.
+    own = recursively_apply(lambda rows: torch.atleast_1d(rows.detach())[: loader.real_rows].cpu().clone(), input_data)
+    shares = gather_object([own] if loader.real_rows else [])
+    return send_to_device(concatenate(shares), accelerator.device)
+
+
+def _holds_only_tensors(data: Any) -> bool:
+    try:
+        recursively_apply(id, data, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,121 @@
+"""Hugging Face's Trainer, with a spec wherever it takes a dataset."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers.trainer_callback import ExportableState, TrainerCallback
+
+from loaderspec._errors import DataError
+from loaderspec.integrations.accelerate import Loader
+from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._batch import IGNORED
+
+__all__ = ["Trainer"]
+
+
+class _Share(NamedTuple):
+    """A batch's `loss_weight`, and for filler the labels that were hidden from the count of tokens."""
+
+    weight: float
+    hidden: dict[str, torch.Tensor]
+
+
+class _SharingLoader(Loader):
+    """The Trainer takes several batches before it runs the first, so each one's share is queued."""
+
+    shares: deque[_Share]
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # A subclass of the Trainer may never take them.
+        self.shares = deque(maxlen=1 << 16)
+        for batch in super().__iter__():
+            if not isinstance(batch, Mapping):
+                raise DataError("Hugging Face's models take a dict of tensors. Make one with mapped.spec.")
+            hidden = {} if self.real_rows or "labels" not in batch else {"labels": batch["labels"]}
+            self.shares.append(_Share(self.loss_weight, hidden))
+            yield {**batch, **{name: torch.full_like(labels, IGNORED) for name, labels in hidden.items()}}
+
+
+class _DataPosition(TrainerCallback, ExportableState):
+    """Keeps the Loader's state in `trainer_state.json`."""
+
+    loader: Loader | None = None
+    is_restored = False
+
+    def state(self) -> dict[str, Any]:
+        return {"args": {}, "attributes": {"saved": self.loader and self.loader.state_dict()}}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        saved = state.stateful_callbacks.setdefault(type(self).__name__, self.state() | {"attributes": {}})
+        position = saved["attributes"].get("saved") if state.global_step and not args.ignore_data_skip else None
+        self.loader, self.is_restored = others["train_dataloader"], position is not None
+        if not isinstance(self.loader, Loader):
+            self.loader = None
+        elif position is not None:
+            self.loader.load_state_dict(position)
+
+
+class Trainer(transformers.Trainer):
+    """It resumes exactly, weighs ranks by their rows, and evaluates each row once.
+
+    The specs' own collation is used. The seed is `data_seed`, or else `seed`.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.add_callback(_DataPosition())
+
+    def _loader(self, spec: DataloaderSpec, size: int, evaluates: bool) -> Loader:
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        options = {"evaluates": evaluates, "seed": seed, "num_workers": self.args.dataloader_num_workers}
+        loader = _SharingLoader(self.accelerator, spec, size * self.args.world_size, **options)
+        self.gather_function = self.accelerator.gather_for_metrics
+        return loader
+
+    def get_train_dataloader(self) -> Any:
+        if not isinstance(self.train_dataset, DataloaderSpec):
+            return super().get_train_dataloader()
+        return self._loader(self.train_dataset, self.args.train_batch_size, evaluates=False)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if not isinstance(dataloader, Loader):
+            return super().get_resumed_dataloader(dataloader, num_batches)
+        if not any(getattr(callback, "is_restored", False) for callback in self.callback_handler.callbacks):
+            dataloader.seek(int(self.state.epoch or 0), num_batches)
+        return dataloader
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        own: Any = self.eval_dataset
+        spec = own if eval_dataset is None else own[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
+        is_spec = isinstance(spec, DataloaderSpec)
+        return self.get_test_dataloader(spec) if is_spec else super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if not isinstance(test_dataset, DataloaderSpec):
+            return super().get_test_dataloader(test_dataset)
+        return self._loader(test_dataset, self.args.eval_batch_size, evaluates=True)
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        loader = self.accelerator.gradient_state.active_dataloader
+        if not isinstance(loader, _SharingLoader):
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        share = loader.shares.popleft() if model.training else loader.shares[-1]
+        weight: Any = share.weight
+        if num_items_in_batch is not None and self.args.n_gpu <= 1:
+            # Some models divide by the count that they are given and some by their own, so they are given their own.
+            own = self._count_targets(inputs)
+            weight = own / num_items_in_batch.clamp(min=1) * (1 if self.args.average_tokens_across_devices else weight)
+            num_items_in_batch = own.clamp(min=1)
+        loss, outputs = super().compute_loss(model, {**inputs, **share.hidden}, True, num_items_in_batch)
+        loss = loss * weight
+        loss = loss if model.training else self.accelerator.reduce(loss, "mean")
+        return (loss, outputs) if return_outputs else loss
+
+    def _count_targets(self, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        labels = inputs["labels"][..., 1:] if getattr(self, "_loss_shifts_labels", False) else inputs["labels"]
+        return inputs.get("shift_labels", labels).ne(IGNORED).sum()
