@@ -5,6 +5,8 @@ from pathlib import Path
 # One thread, so that ranks can be forked from this process, which has already imported Composer.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+# It would look for a newer release of itself.
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 import hypothesis
 import pytest

@@ -1,10 +1,12 @@
 """The docs' examples run."""
 
+import json
 import os
 import re
 import shlex
 
 import pytest
+import write_signatures
 import yaml
 from chatting import save_tiny_model
 from support import ROOT, commanded, on_ranks
@@ -59,5 +61,19 @@ def test_the_fine_tuning_walk_through_runs_on_a_tiny_model(tmp_path):
         if name == "train":
             commanded(tmp_path, name, *arguments[2:], *longer, ranks=int(arguments[1]))
         else:
-            commanded(tmp_path, name, *arguments, *longer[-1:] * (name != "export"))
+            commanded(tmp_path, name, *arguments)
     on_ranks(1, execute, ask)
+
+
+def test_the_page_of_signatures_is_the_codes():
+    assert write_signatures.PAGE.read_text() == write_signatures.page(), "Run scripts/write_signatures.py"
+
+
+def test_the_tutorials_yaml_and_commands_run(tmp_path):
+    page = ROOT / "docs/tutorial.md"
+    (tmp_path / "rings.py").write_text("\n".join(blocks(page, "python")[:2]))
+    (tmp_path / "rings.yaml").write_text(*blocks(page, "yml"))
+    for command in blocks(page, "bash")[0].splitlines():
+        commanded(tmp_path, *command.replace("-n 2 ", "").split()[1:], ranks=1 + ("-n 2" in command))
+    rows = map(json.loads, (tmp_path / "logits.jsonl").read_text().splitlines())
+    assert sum((row["prediction"] > 0) == row["row"] % 2 for row in rows) > 95
