@@ -1,5 +1,9 @@
 PYTHON ?= python3
+NEWER_PYTHON ?= 3.13
 BIN := .venv/bin
+CURRENT := .venv/current
+EVERYTHING := .[text,peft,hdf5,remote,plots,tensorflow,dev]
+PYTEST := pytest --numprocesses 2 --dist worksteal $(OPTIONS)
 
 # uv is much quicker; pip is the fallback where only it knows the package index.
 define install
@@ -8,13 +12,16 @@ define install
 	touch $@
 endef
 
-.PHONY: quickstart test lint benchmarks
+.PHONY: quickstart test test-current lint benchmarks
 
 quickstart: .venv/.base
 	$(BIN)/loaderspec train -n 2 quickstart
 
 test: .venv/.all lint
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/$(PYTEST)
+
+test-current: $(CURRENT)/.all
+	$(CURRENT)/bin/$(PYTEST)
 
 lint: .venv/.all .venv/linter/bin/lint-imports
 	$(BIN)/ruff check .
@@ -40,6 +47,11 @@ $(BIN)/uv:
 # The tests use Streaming's writer, whose pins conflict with ours.
 .venv/.all: pyproject.toml constraints.txt | $(BIN)/uv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --no-deps mosaicml-streaming
-	$(call install,.[text$(comma)peft$(comma)hdf5$(comma)remote$(comma)plots$(comma)tensorflow$(comma)dev])
+	$(call install,$(EVERYTHING))
 
-comma := ,
+# The newest torch, and the newest of all else, on a newer Python. Delete the folder to move it on.
+$(CURRENT)/.all: pyproject.toml current-torch.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(NEWER_PYTHON) $(CURRENT)
+	$(BIN)/uv pip install --quiet --python $(CURRENT) --no-deps mosaicml-streaming
+	$(BIN)/uv pip install --quiet --python $(CURRENT) --compile-bytecode --config-file current-torch.toml --editable '$(EVERYTHING)'
+	touch $@
