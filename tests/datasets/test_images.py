@@ -197,14 +197,36 @@ def test_splits_are_told_from_classes(tmp_path):
         assert imagefolder.spec(path).dataset.label_names == ["class1", "train"]
 
 
-def test_quick_resizing_is_within_a_grey_level_of_pillows(tmp_path):
+def crops_of(folder, count, quick):
+    spec = imagefolder.spec(folder, crop_size=32, quick_resize=quick)
+    return Loader(spec._replace(prefetch_fn=None), count).peek()[0].int()
+
+
+def noise(height, width):
+    return Image.fromarray(np.random.default_rng(height).integers(256, size=(height, width, 3), dtype=np.uint8))
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg"])
+def test_quick_resizing_is_within_a_grey_level_of_pillows(tmp_path, suffix):
     (tmp_path / "a").mkdir()
     for index, size in enumerate([(90, 70), (20, 31), (1, 1), (32, 200)] * 3):
-        Image.fromarray(np.random.default_rng(index).integers(256, size=(*size, 3), dtype=np.uint8)).save(
-            tmp_path / f"a/{index}.png"
-        )
-    plain, quick = (
-        Loader(imagefolder.spec(tmp_path, crop_size=32, quick_resize=quick)._replace(prefetch_fn=None), 12).peek()[0]
-        for quick in (False, True)
-    )
-    assert (plain.int() - quick.int()).abs().max() == 1
+        noise(*size).save(tmp_path / f"a/{index}.{suffix}")
+    assert (crops_of(tmp_path, 12, quick=False) - crops_of(tmp_path, 12, quick=True)).abs().max() == 1
+
+
+def test_quick_resizing_reads_every_kind_of_jpeg_as_pillow_does(tmp_path):
+    (folder := tmp_path / "a").mkdir()
+    picture, turned = noise(91, 67), Image.Exif()
+    turned[0x0112] = 6
+    kinds = [{"progressive": True}, {"subsampling": 0}, {"subsampling": 1}, {"keep_rgb": True}, {"exif": turned}]
+    for index, options in enumerate(kinds):
+        picture.save(folder / f"{index}.jpg", **options)
+    for mode in "L", "CMYK":
+        picture.convert(mode).save(folder / f"{mode}.jpg")
+    picture.save(folder / "misnamed.jpg", "PNG")
+    whole = (folder / "1.jpg").read_bytes()
+    (folder / "stray_bytes.jpg").write_bytes(whole.replace(b"\xff\xda", b"\0\0\0\xff\xda"))
+    assert (crops_of(tmp_path, 9, quick=False) - crops_of(tmp_path, 9, quick=True)).abs().max() <= 1
+    (folder / "cut.jpg").write_bytes(whole[: len(whole) // 2])
+    with pytest.raises(Exception, match="(?s)cut.jpg.*truncated"):
+        crops_of(tmp_path, 10, quick=True)

@@ -24,6 +24,7 @@ from loaderspec.datasets._vision import (
     check_pixel_range,
     class_names,
     decode,
+    decode_rgbx,
     index_images,
     quickly_resized_crops,
 )
@@ -60,7 +61,7 @@ def spec(
             to 8/7 of `crop_size`.
         augment: A random resized crop and flip, or else a centre crop. Defaults to `train`; with a `transform`,
             to neither.
-        quick_resize: Resize random crops with torch in place of Pillow. A pixel may differ by one grey level.
+        quick_resize: Decode and resize random crops with quicker tools than Pillow. A pixel may differ by a grey level.
         pixel_range: The values of black and white in pictures of 16 or 32 bits. Those of 32 need it.
         label_names: The class folders in order, or a JSON file of them. Defaults to those of `train/`, sorted.
         transform: Takes each Pillow image. Floats that it returns are not normalised again.
@@ -182,7 +183,8 @@ class _ImageFolder(Images):
 
     def pixels(self, stored: np.ndarray, keys: np.ndarray) -> np.ndarray:
         if self.resizes_quickly and isinstance(self.augment, ResizeAndCrop):
-            return quickly_resized_crops(self.pictures(stored), keys, self.augment.size)
+            images = (decode_rgbx(self._file(row), self.pixel_range) for row in stored.tolist())
+            return quickly_resized_crops(images, keys, self.augment.size)
         return super().pixels(stored, keys)
 
     @property

@@ -9,7 +9,7 @@ from loaderspec.datasets._vision.augment import (
     quickly_resized_crops,
 )
 from loaderspec.datasets._vision.dataset import ArrayImages, Images, MemoryImages, Treatment, channels_first
-from loaderspec.datasets._vision.decoding import check_pixel_range, decode, upright_rgb
+from loaderspec.datasets._vision.decoding import check_pixel_range, decode, decode_rgbx, upright_rgb
 from loaderspec.datasets._vision.index import class_names, index_images
 from loaderspec.datasets._vision.views import editable
 
@@ -27,6 +27,7 @@ __all__ = [
     "check_pixel_range",
     "class_names",
     "decode",
+    "decode_rgbx",
     "editable",
     "index_images",
     "quickly_resized_crops",

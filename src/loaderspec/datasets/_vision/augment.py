@@ -99,14 +99,15 @@ class ResizeAndCrop:
         return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flips(np.array([key], np.uint64))[0] else picture
 
 
-def quickly_resized_crops(pictures: Iterable[Image.Image], keys: np.ndarray, size: int) -> np.ndarray:
-    """`ResizeAndCrop`'s random crops of RGB pictures, to within a grey level. torch resizes three times as fast."""
+def quickly_resized_crops(images: Iterable[np.ndarray], keys: np.ndarray, size: int) -> np.ndarray:
+    """`ResizeAndCrop`'s random crops, to within a grey level. torch resizes three times as fast.
+
+    The `images` have four bytes a pixel, as its kernel takes them.
+    """
     crops = empty((len(keys), 3, size, size), np.uint8)
-    for out, picture, key, is_flipped in zip(crops, pictures, keys.tolist(), flips(keys).tolist()):
-        part = picture.crop(random_box(key, *picture.size))
-        # Four bytes a pixel is how Pillow stores them, and how torch's kernel takes them.
-        pixels = torch.frombuffer(bytearray(part.tobytes("raw", "RGBX")), dtype=torch.uint8)
-        pixels = pixels.view(1, part.height, part.width, 4).permute(0, 3, 1, 2)
+    for out, image, key, is_flipped in zip(crops, images, keys.tolist(), flips(keys).tolist()):
+        left, top, right, bottom = random_box(key, image.shape[1], image.shape[0])
+        pixels = torch.from_numpy(image[None, top:bottom, left:right].copy()).permute(0, 3, 1, 2)
         resized = torch.nn.functional.interpolate(pixels, (size, size), mode="bilinear", antialias=True).numpy()[0, :3]
         out[...] = resized[..., ::-1] if is_flipped else resized
     return crops

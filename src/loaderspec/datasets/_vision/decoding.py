@@ -1,9 +1,12 @@
 """From an image file to an upright picture in RGB."""
 
+import io
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
+import simplejpeg
 from PIL import ExifTags, Image
 
 from loaderspec._errors import DataError, NotTheRowsFaultError
@@ -25,6 +28,18 @@ def decode(file: File, pixel_range: Sequence[float] | None) -> Image.Image:
         picture = Image.open(stream)
         picture.load()
         return upright_rgb(picture, str(file), pixel_range)
+
+
+def decode_rgbx(file: File, pixel_range: Sequence[float] | None) -> np.ndarray:
+    """What `decode` gives, as [height, width, 4] with an unused fourth byte."""
+    data = file.read()
+    picture = Image.open(io.BytesIO(data))
+    if picture.format == "JPEG" and picture.mode == "RGB" and _turn_of(picture) is None:
+        # It writes straight into an array, but refuses flaws that Pillow forgives. Pillow has the last word.
+        with suppress(ValueError):
+            return simplejpeg.decode_jpeg(data, "RGBX")
+    picture = upright_rgb(picture, str(file), pixel_range)
+    return np.frombuffer(picture.tobytes("raw", "RGBX"), np.uint8).reshape(picture.height, picture.width, 4)
 
 
 def upright_rgb(picture: Image.Image, place: str, pixel_range: Sequence[float] | None) -> Image.Image:
