@@ -39,6 +39,18 @@ def test_values_are_never_changed():
         features(table, columns=["id"], transforms=[FillNull(0), Cast("float64", "id")])
 
 
+@pytest.mark.parametrize("dtype", ["int16", "int32", "int64"])
+def test_shuffled_integers_keep_their_value_and_type_whatever_each_row_group_holds(tmp_path, dtype):
+    limits = np.iinfo(dtype)
+    edges = [sign * (2**bits + step) for bits in (0, 7, 8, 15, 16, 31, 32) for step in (-1, 0, 1) for sign in (1, -1)]
+    ids = np.repeat([edge for edge in edges if limits.min <= edge <= limits.max] + [limits.min, limits.max], 4)
+    path = write(tmp_path / "a.parquet", 4, row=np.arange(len(ids)), id=ids.astype(dtype))
+    batches = [batch for batch, _ in Loader(tabular.spec(path, drop_last=False, window=4), 8)]
+    assert sum(len(batch["id"]) for batch in batches) == len(ids)
+    for batch in batches:
+        np.testing.assert_array_equal(batch["id"].numpy(), ids[batch["row"]].astype(dtype), strict=True)
+
+
 def test_every_real_column_reads_like_pyarrow_or_names_its_remedy(real_data):
     def flat(value):
         return [leaf for item in value for leaf in flat(item)] if isinstance(value, list) else [value]

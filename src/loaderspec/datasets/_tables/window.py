@@ -14,7 +14,7 @@ import numpy as np
 
 from loaderspec._storage import Memo
 from loaderspec.datasets._tables.budget import HeldBlock, SpilledBlock, within_budget
-from loaderspec.datasets._tables.columns import Columns, joined, take
+from loaderspec.datasets._tables.columns import Columns, joined, narrowed, take
 from loaderspec.specs._order import Piece, PieceRows, Rows, group_by, part_of
 from loaderspec.specs._runtime import run_in_background
 
@@ -68,12 +68,15 @@ class Window:
     def _shuffled(self, piece: Piece) -> _Lazy:
         def make() -> _Lazy:
             block, find_indices = int(part_of(self.bounds, piece.first)), piece.find_indices
-            fresh = _Lazy(partial(self.decode, block))
+            fresh = _Lazy(partial(self._narrowed, block))
             is_small = self.bounds[block + 1] - self.bounds[block] <= _SMALL_BLOCK_ROWS
             decoded = self._small.get(block, lambda: fresh) if is_small else self._awaited.setdefault(block, fresh)
             return _Lazy(lambda: _taken(decoded.get(), find_indices() - self.bounds[block]))
 
         return piece.keep(self, make)
+
+    def _narrowed(self, block: int) -> dict[str, Any]:
+        return {name: narrowed(column) for name, column in self.decode(block).items()}
 
     def _from_blocks(self, rows: Rows) -> Columns:
         indices = rows.indices

@@ -38,8 +38,8 @@ def decode_rgbx(file: File, pixel_range: Sequence[float] | None) -> np.ndarray:
         # It writes straight into an array, but refuses flaws that Pillow forgives. Pillow has the last word.
         with suppress(ValueError):
             return simplejpeg.decode_jpeg(data, "RGBX")
-    picture = upright_rgb(picture, str(file), pixel_range)
-    return np.frombuffer(picture.tobytes("raw", "RGBX"), np.uint8).reshape(picture.height, picture.width, 4)
+    upright = upright_rgb(picture, str(file), pixel_range)
+    return np.frombuffer(upright.tobytes("raw", "RGBX"), np.uint8).reshape(upright.height, upright.width, 4)
 
 
 def upright_rgb(picture: Image.Image, place: str, pixel_range: Sequence[float] | None) -> Image.Image:
