@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from composer.utils import dist, is_model_fsdp
+from composer.utils import dist
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn import functional
 
 from loaderspec.models._predicting.columns import up_to_end
@@ -51,9 +52,14 @@ def continuations(model: Any, batch: Mapping[str, Any], max_new_tokens: int) -> 
             num_beams=1,
             use_cache=True,
             pad_token_id=ends[0] or 0,
-            synced_gpus=dist.get_world_size() > 1 and is_model_fsdp(model),
+            synced_gpus=dist.get_world_size() > 1 and _is_sharded(model),
         )
     return [up_to_end(row[skipped:][:budget], ends) for row, budget in zip(generated.cpu().numpy(), budgets)]
+
+
+def _is_sharded(model: torch.nn.Module) -> bool:
+    """Then each step gathers weights, so all ranks must take as many steps. Composer's own check misses FSDP2."""
+    return any(isinstance(module, (FullyShardedDataParallel, FSDPModule)) for module in model.modules())
 
 
 def _before_last_answer(labels: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
