@@ -43,14 +43,13 @@ class ProgressLines(LoggerDestination):
     """The first step, one every half minute, and each evaluation during training."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream, self._due, self._is_fitting = stream, 0.0, False
+        self._stream, self._due, self._is_standalone = stream, 0.0, False
         self._latest: dict[str, Any] = {}
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         self._latest |= {name: value for name, value in metrics.items() if name.startswith(("loss/", "metrics/"))}
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        self._is_fitting = True
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + SECONDS_BETWEEN_LINES
             self._say(state)
@@ -60,12 +59,15 @@ class ProgressLines(LoggerDestination):
         self._latest = {}
 
     def eval_end(self, state: State, logger: Logger) -> None:
-        if self._is_fitting:
+        if not self._is_standalone:
             self._say(state)
         self._latest = {}
 
-    def fit_end(self, state: State, logger: Logger) -> None:
-        self._is_fitting = False
+    def eval_standalone_start(self, state: State, logger: Logger) -> None:
+        self._is_standalone = True
+
+    def eval_standalone_end(self, state: State, logger: Logger) -> None:
+        self._is_standalone = False
 
     def _say(self, state: State) -> None:
         if dist.get_local_rank() > 0:
