@@ -345,13 +345,13 @@ def webdataset_augmented(folder):
 
 
 @case
-def foundry_turns(folder):
+def finetuning_turns(folder):
     write_mds(folder / "turns", {"messages": "json"}, [{"messages": messages} for messages in conversations(23)])
     return finetuning.spec(folder / "turns", tokenizer=tiny_tokenizer(), max_seq_len=96, drop_last=False)
 
 
 @case
-def foundry_inputs_and_targets(folder):
+def finetuning_inputs_and_targets(folder):
     path = write_jsonl(folder / "pairs.jsonl", pairs(23))
     options = {"preprocessing_fn": {"prompt": "prompt", "response": "rejected"}, "encoder_decoder": True}
     return finetuning.spec(path, tokenizer=tiny_tokenizer(), max_seq_len=16, drop_last=False, **options)

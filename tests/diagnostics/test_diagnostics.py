@@ -105,6 +105,7 @@ def test_every_recipe_verifies_and_inspects(recipe, tmp_path, monkeypatch):
     }
     labelled = write_lines(tmp_path / "a.tsv", ["text\tlabel", *(f"{text}\t1" for text in SENTENCES * 3)])
     arguments = [recipe, f"variables.path={makers.get(recipe, lambda: labelled)()}", "global_train_batch_size=5"]
+    arguments += [f"{name}_loader.dataset.eos_id=500" for name in ("train", "eval") if recipe == "causal_lm"]
     arguments += ["variables.max_seq_len=64"] * (recipe in ("causal_lm", "sft"))
     for command, expected in (["verify"], "OK"), (["inspect"], "steps per epoch"), (["inspect", "--step", 7], "row "):
         result = invoke(*command, *arguments)
