@@ -122,6 +122,10 @@ def test_a_getitems_that_draws_gives_the_same_rows_on_any_world():
 
 def test_a_subclasses_getitem_is_not_bypassed():
     class Doubled(Subset):
+        def __init__(self, dataset, indices):
+            # Newer releases of torch refuse such a subclass in Subset's own.
+            self.dataset, self.indices = dataset, indices
+
         def __getitem__(self, index):
             return 2 * super().__getitem__(index)
 

@@ -34,7 +34,7 @@ from loaderspec.specs._batch.row_lists import (
 )
 from loaderspec.specs._batch.schema import Field, schema_of
 from loaderspec.specs._batch.slabs import LARGEST_COPIED_BYTES, reduce_if_on_slab
-from loaderspec.specs._batch.stacking import StackingError, stack
+from loaderspec.specs._batch.stacking import StackingError, in_our_worker, stack
 from loaderspec.specs._batch.trees import (
     ARRAYS,
     ROW_LISTS,
@@ -94,6 +94,7 @@ __all__ = [
     "first_axis",
     "group",
     "holds_several_documents",
+    "in_our_worker",
     "is_plain_list",
     "join_batches",
     "leaves",

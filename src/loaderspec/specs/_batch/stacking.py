@@ -1,10 +1,10 @@
 """torch's default collation, with errors that name the field and the remedy."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import get_worker_info
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 from loaderspec._errors import DataError
@@ -18,18 +18,19 @@ class StackingError(DataError, RuntimeError, TypeError, KeyError):
     __str__ = DataError.__str__
 
 
+# Set in a Loader's worker process, whose batches travel in slabs. torch's own workers could not send those.
+in_our_worker = threading.Event()
+
+
 def stack(samples: Sequence[Sample], name: str = "") -> Batch:
     """`name` is the field that the samples are of."""
+    by_type = _for_worker() if in_our_worker.is_set() else default_collate_fn_map
     try:
-        return collate(list(samples), collate_fn_map=_for_worker() if _is_our_worker() else default_collate_fn_map)
+        return collate(list(samples), collate_fn_map=by_type)
     except (RuntimeError, TypeError, KeyError, AttributeError) as error:
         if (fault := _fault(samples, name, error)) is None:
             raise
         raise StackingError(fault) from error
-
-
-def _is_our_worker() -> bool:
-    return getattr(get_worker_info(), "sends_slabs", False)
 
 
 def _for_worker() -> dict[Any, Any]:

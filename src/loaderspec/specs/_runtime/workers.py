@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from loaderspec._errors import DataError, shortage
+from loaderspec.specs._batch import in_our_worker
 from loaderspec.specs._contract import DataloaderSpec, seed_host
 from loaderspec.specs._order import make_key
 from loaderspec.specs._runtime.packing import Packed
@@ -54,7 +55,8 @@ class _Job:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         key = make_key("worker", self.seed, self.rank, worker_id)
         seed_host(key)
-        for name, value in ("dataset", self.dataset), ("seed", key >> 1), ("sends_slabs", True):
+        in_our_worker.set()
+        for name, value in ("dataset", self.dataset), ("seed", key >> 1):
             object.__setattr__(get_worker_info(), name, value)
         try:
             if self.worker_init_fn is not None:
