@@ -47,9 +47,11 @@ def draw_ratios(results, pyplot):
         for best in [max(peers, key=lambda entry: entry["rate"])]
     ][::-1]
     figure, axes = pyplot.subplots(figsize=(8, 1 + 0.5 * len(bars)), layout="constrained")
-    axes.bar_label(axes.barh(*zip(*bars)), fmt="%.2f×", padding=3)
+    labels, ratios = zip(*bars)
+    drawn = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1)
+    axes.bar_label(drawn, [f"{ratio:.2f}×" for ratio in ratios], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set(xlabel="loaderspec's rate ÷ the fastest peer's", xmargin=0.12)
+    axes.set(xlabel="loaderspec's rate ÷ the fastest peer's", xscale="log", xlim=(min(ratios) / 3, 3 * max(ratios)))
     axes.tick_params(axis="y", labelsize=8)
     figure.savefig(DOCS / "benchmarks.png", dpi=90)
 
