@@ -45,6 +45,24 @@ def test_accelerate_trains_resumes_and_gathers_each_row_once(tmp_path):
     assert largest_difference(two, resumed) == 0
 
 
+def test_accelerate_that_has_not_joined_the_ranks_is_refused():
+    def make():
+        with pytest.raises(loaderspec.DataError, match="2 ranks were launched, but Accelerate counts 1.*cpu=True"):
+            Loader(accelerate.Accelerator(), spec_of(range(ROWS)), 4)
+
+    on_ranks(2, make)
+
+
+def test_a_loader_in_place_of_a_dataset_is_told_what_to_use(tmp_path):
+    def train():
+        model, ids, labels = model_and_rows("tokens")
+        loader = loaderspec.Loader(spec_of(torch.utils.data.StackDataset(input_ids=ids, labels=labels)), 4)
+        with pytest.raises(TypeError, match="integrations.transformers.Trainer"):
+            transformers.Trainer(model, transformers.TrainingArguments(tmp_path), train_dataset=loader).train()
+
+    on_ranks(1, train)
+
+
 def model_and_rows(kind):
     torch.manual_seed(0)
     ids = torch.randint(1, 9, (ROWS, 6))
@@ -112,8 +130,8 @@ class Mean(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def lightning_trainer(*callbacks):
-    options = {"accelerator": "cpu", "strategy": "ddp", "logger": False, "enable_progress_bar": False}
+def lightning_trainer(*callbacks, **options):
+    options |= {"accelerator": "cpu", "strategy": "ddp", "logger": False, "enable_progress_bar": False}
     options |= {"devices": int(os.environ["WORLD_SIZE"]), "enable_checkpointing": len(callbacks) > 1}
     return lightning.Trainer(max_epochs=3, callbacks=list(callbacks), **options)
 
@@ -134,6 +152,30 @@ def test_lightning_trains_resumes_mid_epoch_and_scores_each_row_once(tmp_path):
     assert [a + b for a, b in zip(two[0][0], two[1][0])] == expected
     assert [a + b for a, b in zip(resumed[0][0], resumed[1][0])] == expected[7:]
     assert resumed[0][1] == two[0][1] == pytest.approx(alone)
+
+
+@pytest.mark.parametrize(("stop", "limit"), [(2, None), (5, None), (6, 3), (7, 3)])
+@pytest.mark.parametrize("saved", ["at the epoch's end", "after fit"])
+def test_lightning_resumes_an_epoch_that_max_steps_cut_short(tmp_path, saved, stop, limit):
+    def fit(checkpoint=None, **options):
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
+        trainer, model = lightning_trainer(EachRowOnce(), saver, limit_train_batches=limit, **options), Mean()
+        trainer.fit(model, loaderspec.Loader(spec_of(torch.arange(float(ROWS))), 4), ckpt_path=checkpoint)
+        if saved == "after fit":
+            trainer.save_checkpoint(tmp_path / f"step={trainer.global_step}.ckpt")
+        return model.seen
+
+    [first], [rest] = on_ranks(1, fit, max_steps=stop), on_ranks(1, fit, tmp_path / f"step={stop}.ckpt")
+    assert [first + rest] == on_ranks(1, fit)
+
+
+def test_lightnings_seed_is_not_passed_over_in_silence():
+    def fit():
+        lightning.seed_everything(3)
+        with pytest.warns(UserWarning, match="Give the Loader seed=3"):
+            lightning_trainer(EachRowOnce()).fit(Mean(), loaderspec.Loader(spec_of(torch.arange(4.0)), 4))
+
+    on_ranks(1, fit)
 
 
 def test_lightning_without_the_callback_is_told():

@@ -9,6 +9,7 @@ from accelerate import Accelerator
 from accelerate.utils import concatenate, gather_object, recursively_apply, send_to_device
 
 from loaderspec import specs
+from loaderspec._errors import DataError
 from loaderspec.specs._runtime import cursor_of
 
 __all__ = ["Loader"]
@@ -39,6 +40,12 @@ class Loader(specs.Loader):
     ) -> None:
         spec = spec._replace(drop_last=False, shuffle=False) if evaluates else spec
         super().__init__(spec, global_batch_size, **{"device": accelerator.device, "filler": True, **options})
+        if self.world_size != accelerator.num_processes and options.get("world_size") is None:
+            raise DataError(
+                f"{self.world_size} ranks were launched, but Accelerate counts {accelerator.num_processes}, so each "
+                "would train alone on its share. Without GPUs, give Accelerator cpu=True, or TrainingArguments "
+                "use_cpu=True."
+            )
         cursor_of(self).each_once, self._gradient_state = evaluates, accelerator.gradient_state
         accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator)
         accelerator.prepare(self)

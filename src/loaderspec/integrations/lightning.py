@@ -1,6 +1,8 @@
 """A callback that makes Lightning count each of a Loader's rows once."""
 
 import copy
+import os
+import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -28,10 +30,20 @@ class EachRowOnce(Callback):
         self._evaluated: list[Any] = []
         self._metric_states: list[tuple[Metric, dict[str, Any]]] = []
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _take_over(trainer.train_dataloader)
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit" and (loop := checkpoint.get("loops", {}).get("fit_loop")):
+            _reopen_a_cut_epoch(loop)
 
-    on_train_epoch_start = on_train_start
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loader: Any = trainer.train_dataloader
+        seed = os.environ.get("PL_GLOBAL_SEED", "0")
+        if _take_over(loader) and loader.spec.shuffle and cursor_of(loader).given_seed is None and seed != "0":
+            warnings.warn(
+                f"seed_everything does not reach a Loader's order. Give the Loader seed={seed}.", stacklevel=1
+            )
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _take_over(trainer.train_dataloader)
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         if isinstance(loader := trainer.train_dataloader, Loader):
@@ -60,6 +72,15 @@ class EachRowOnce(Callback):
     on_test_start = on_validation_start
     on_test_batch_start = on_validation_batch_start
     on_test_batch_end = on_validation_batch_end
+
+
+def _reopen_a_cut_epoch(loop: dict[str, Any]) -> None:
+    """Lightning counts an epoch as done when `max_steps` or `should_stop` ends it, and would skip the rest of it."""
+    positions, batches = loop["state_dict"].get("combined_loader", ()), loop["epoch_loop.batch_progress"]
+    if batches["is_last_batch"] or not any("order_version" in state and state["rows"] for state in positions):
+        return
+    for counts in loop["epoch_progress"].values():
+        counts["processed"] = counts["completed"] = counts["started"] - 1
 
 
 def _take_over(loader: Any) -> bool:

@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -174,6 +174,12 @@ class Loader(DataLoader[Any]):
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
         return batches_for(_caller(), self._cursor)
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(
+            "A Loader gives batches, and cannot stand in for a dataset. Iterate over it, or give its spec to the "
+            "trainer: for Hugging Face's, that is loaderspec.integrations.transformers.Trainer."
+        )
 
     def seek(self, epoch: int, step: int = 0) -> None:
         """Start the next pass at `step` of `epoch`, reading nothing before it."""
