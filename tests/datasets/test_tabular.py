@@ -75,6 +75,15 @@ def test_every_real_column_reads_like_pyarrow_or_names_its_remedy(real_data):
     assert len(features(real_data / "parquet/repeated_no_annotation.parquet", columns=["id"])["id"]) == 6
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_column_without_a_name_is_passed_over_in_silence_only_as_an_index_or_as_spacing(tmp_path):
+    (tmp_path / "spaced.csv").write_text(",a,,b,\n0,1,,2,\n1,3,,4,\n")
+    assert features(tmp_path / "spaced.csv") == {"a": [1, 3], "b": [2, 4]}
+    (tmp_path / "full.csv").write_text("a,b,\n1,2,\n3,4,7\n")
+    with pytest.warns(UserWarning, match="column 3 holds data but has no name"):
+        assert features(tmp_path / "full.csv") == {"a": [1, 3], "b": [2, 4]}
+
+
 def test_real_csv_reads_like_pandas(real_data):
     path = real_data / "goodbooks/books.csv"
     frame = pandas.read_csv(path, keep_default_na=False)
