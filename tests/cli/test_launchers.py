@@ -14,7 +14,7 @@ import psutil
 import pytest
 import torch
 from relay import free_port
-from support import ROOT, invoke, largest_difference, on_ranks, run_command
+from support import ROOT, commanded, invoke, largest_difference, on_ranks, run_command
 
 from loaderspec.datasets._text.corpus import pydoc_corpus
 
@@ -121,6 +121,7 @@ def test_a_yaml_reaches_users_code_and_composers_parts_and_its_saved_config_runs
     [summary] = on_ranks(1, main, "run.yaml")
     assert {"eval/own", "eval/made_up"} == set(re.findall(r"metrics/(eval/\w+)/", "".join(summary)))
     assert "lr-AdamW" in (own_project / "log.txt").read_text()
+    assert "Set autoresume to go on" in commanded(own_project, "train", "run.yaml", "loggers=null", fails=True)
     assert on_ranks(1, main, "saved/config.yaml", "save_folder=again", "loggers=null") == [summary]
 
 

@@ -139,3 +139,9 @@ def test_a_tables_column_is_never_guessed(name, message):
     table = tabular.spec(pa.table({"x": [1, 2], "y": [0, 1], "label": [1, 1]}), columns=["x"], labels="y")
     with pytest.raises(DataError, match=message):
         split.spec(table, fractions=[0.5, 0.5], part=0, stratify=name)
+
+
+def test_a_part_and_a_spec_describe_themselves_briefly():
+    spec = spec_of(list(range(100_000)))
+    assert repr(spec) == "DataloaderSpec([0, 1, 2, 3, 4, 5, ...], drop_last=False, shuffle=True)"
+    assert repr(split.spec(spec, fractions=[0.5, 0.5], part=0).dataset) == "<Part: 50,000 rows of <list: 100,000 rows>>"

@@ -31,8 +31,8 @@ def row_values(dataset: BatchDataset, selector: Selector, option: str) -> np.nda
         values = _scan(dataset, selector, option) if callable(selector) else as_array(selector, option)
     if values.shape not in ((len(dataset),), (len(dataset), 1)):
         raise DataError(
-            f"{option} must give one value for each of {len(dataset)} rows, not {selector!r:.60}. To combine fields, "
-            "or to look a value up by class, give a function of a sample."
+            f"{option} must give one value for each of {len(dataset)} rows, and gives the shape {values.shape}. To "
+            "combine fields, or to look a value up by class, give a function of a sample."
         )
     return values.ravel()
 

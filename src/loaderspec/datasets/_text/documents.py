@@ -45,7 +45,7 @@ def read_documents(files: Sequence[File], text_key: str, encoding: str) -> Itera
     for file in files:
         if file.suffix not in PARQUET_SUFFIXES:
             _check_opening(file)
-    with progress_bar("Packing", total=sum(file.size for file in files), delay=0) as bar:
+    with progress_bar("Packing", total=sum(file.size for file in files)) as bar:
         for file in files:
             if file.suffix in _TABLE_SUFFIXES:
                 yield from _column(file, text_key, RecordReader(TextOptions(encoding), bar.update))

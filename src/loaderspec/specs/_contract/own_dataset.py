@@ -44,6 +44,9 @@ class OwnDataset(BatchDataset):
         self._reads_at_once = _has_own_getitems(dataset)
         self._draws, self._reads = not _draws_nothing(dataset), itertools.count()
 
+    def __repr__(self) -> str:
+        return f"<{type(self.dataset).__name__}: {len(self):,} rows>"
+
     def __len__(self) -> int:
         return len(self.dataset)
 

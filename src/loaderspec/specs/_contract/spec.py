@@ -1,5 +1,6 @@
 """The tuple that every dataset module returns."""
 
+import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -32,3 +33,9 @@ class DataloaderSpec(NamedTuple):
     generator: torch.Generator | None = None
     prefetch_fn: Callable[[Any], Any] | None = None
     split_fn: Callable[[Any, int], Sequence[Any]] = split_batch
+
+    def __repr__(self) -> str:
+        """Without the functions that are left at their defaults, or every row of a list."""
+        dataset = reprlib.repr(self.dataset) if isinstance(self.dataset, (list, tuple)) else repr(self.dataset)
+        given = [(name, value) for name, value in self._asdict().items() if value is not self._field_defaults.get(name)]
+        return f"DataloaderSpec({dataset}, {', '.join(f'{name}={value!r}' for name, value in given[1:])})"

@@ -47,6 +47,11 @@ class View(BatchDataset):
         )
         self.reads_batches = not self._collates_samples
 
+    def __repr__(self) -> str:
+        if type(self) is not View:
+            return super().__repr__()
+        return f"<Part: {len(self):,} rows of {', '.join(repr(source.dataset) for source in self.sources)}>"
+
     def __len__(self) -> int:
         return int(self.bounds[-1]) if self.kept is None else len(self.kept)
 
