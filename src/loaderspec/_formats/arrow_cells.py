@@ -1,6 +1,5 @@
 """Arrow's CSV parser and casts, for the lines and cells that it is known to read as we do."""
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,11 +17,11 @@ _ZERO, _NINE, _MINUS = b"09-"
 def split_by_arrow(lines: list[str], layout: Layout) -> Sequence[pa.Array | list[str]] | None:
     """As `regular_columns`, but for spaces around cells. It also takes well-formed quotes, and empty first cells."""
     text = "\n".join(lines)
-    has_quotes = layout.quoted and '"' in text
+    data, has_quotes = f"{text}\n".encode(), layout.quoted and '"' in text
     # Arrow takes a lone CR for a line break, and drops a byte-order mark.
-    if "\r" in text or text.startswith("\ufeff") or (has_quotes and not _is_well_quoted(text, layout.separator)):
+    if "\r" in text or text.startswith("\ufeff") or (has_quotes and not _is_well_quoted(data, layout.separator)):
         return regular_columns(lines, layout)
-    data, names = text.encode() + b"\n", list(map(str, range(layout.width)))
+    names = list(map(str, range(layout.width)))
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(data),
@@ -39,10 +38,14 @@ def split_by_arrow(lines: list[str], layout: Layout) -> Sequence[pa.Array | list
     return None if len(table) != len(lines) or has_header or _has_blank_row(columns) else columns
 
 
-def _is_well_quoted(text: str, separator: str) -> bool:
-    mark = re.escape(separator)
-    cell = f'(?:"(?:[^"\\n]|"")*"|[^"\\n{mark}]*)'
-    return pc.match_substring_regex(pa.scalar(text), f"^{cell}(?:[\\n{mark}]{cell})*$").as_py()
+def _is_well_quoted(lines: bytes, separator: str) -> bool:
+    """Whether quotes only enclose whole cells, on one line, and are doubled inside them. Each line ends in LF."""
+    data, edges = np.frombuffer(lines, np.uint8), list(f'{separator}\n"'.encode())
+    quotes, line_ends = np.flatnonzero(data == ord('"')), np.flatnonzero(data == ord("\n"))
+    if (quotes.searchsorted(line_ends) % 2).any():
+        return False
+    # A doubled quote closes and opens again. Before the first byte comes the last, which is an LF.
+    return bool(np.isin(data[quotes[::2] - 1], edges).all() and np.isin(data[quotes[1::2] + 1], edges).all())
 
 
 def _has_blank_row(columns: list[pa.Array]) -> bool:

@@ -221,7 +221,12 @@ def _schema(guesses: list[_Guess]) -> pa.Schema:
 def _write_row_groups(table: File, blocks: Iterator[pa.Table], schema_if_empty: pa.Schema) -> None:
     """Each is written while the next is parsed. Their size is part of the order of rows."""
     waiting = next(blocks, schema_if_empty.empty_table())
-    with pq.ParquetWriter(table.local_path(), waiting.schema) as writer, ThreadPoolExecutor(1) as pool:
+    # Floats seldom repeat, and looking for those that do would double the time.
+    repeating = [field.name for field in waiting.schema if not pa.types.is_floating(field.type)]
+    with (
+        pq.ParquetWriter(table.local_path(), waiting.schema, use_dictionary=repeating) as writer,
+        ThreadPoolExecutor(1) as pool,
+    ):
         writing = pool.submit(int)
         for block in blocks:
             waiting = pa.concat_tables([waiting, block])
