@@ -35,6 +35,10 @@ class MissingFileError(DataError, FileNotFoundError):
     """A path leads to no data."""
 
 
+class UsedFolderError(DataError, FileExistsError):
+    """A run would replace the checkpoints of an earlier one."""
+
+
 class WriteError(DataError, OSError):
     """The disk would not take a file."""
 

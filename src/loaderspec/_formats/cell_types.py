@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -13,16 +12,8 @@ import pyarrow.parquet as pq
 
 from loaderspec._errors import DataError, check_choice
 from loaderspec._formats.arrow_cells import plain_numbers, split_by_arrow
-from loaderspec._formats.delimited import (
-    Layout,
-    TextOptions,
-    column_index,
-    find_layout,
-    match_column,
-    read_blocks,
-    regular_columns,
-)
-from loaderspec._formats.doubtful_rows import doubt_of_header, doubt_of_last_row
+from loaderspec._formats.delimited import Layout, TextOptions, column_index, find_layout, match_column
+from loaderspec._formats.doubtful_rows import doubt_of_header, doubt_of_last_row, doubt_of_nameless_columns
 from loaderspec._formats.records import RecordReader, Records
 from loaderspec._progress import progress_bar
 from loaderspec._storage import File, Folder, cache_key, cached, name_files, read_json
@@ -143,7 +134,7 @@ def as_parquet(
         names = [name for name in header if name]
         # Naming one of its columns confirms a header.
         doubts = [doubt_of_header(files[0], names)] if options.header is None and not hints else []
-        doubts.append(_doubt_of_nameless_columns(files[0], layout, options))
+        doubts.append(doubt_of_nameless_columns(files[0], layout, options))
         # A column takes the spelling that the user asked for.
         spelled = {header[column_index(files[0], hint, header)]: hint for hint in hints}
         guesses = [_Guess(spelled.get(name, name), spelled.get(name, name) in text, decimal or ".,") for name in names]
@@ -159,18 +150,6 @@ def as_parquet(
     if notes := read_json(folder.file("notes.json")):
         warnings.warn(f"{name_files(files)}: {'; '.join(notes)}.", stacklevel=3)
     return folder.file("table.parquet").pinned()
-
-
-def _doubt_of_nameless_columns(file: File, layout: Layout, options: TextOptions) -> str | None:
-    """Those at the front are an index, and empty ones are spacing. Judged by the first rows."""
-    header = layout.names_or_numbers
-    if not (nameless := [at for at, name in enumerate(header) if not name and any(header[:at])]):
-        return None
-    for _, columns in islice(read_blocks(file, layout, options, None, Counter(), regular_columns), 1):
-        for at in nameless:
-            if any(cell.strip() for cell in columns[at]):
-                return f"column {at + 1} holds data but has no name, and is passed over. To read it, give it one"
-    return None
 
 
 def _shared_layout(files: Sequence[File], hints: Sequence[str], options: TextOptions) -> Layout:

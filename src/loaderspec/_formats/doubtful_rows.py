@@ -1,9 +1,12 @@
 """A table's first and last rows, which may not be what their place suggests."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 
 from loaderspec._errors import DataError, listing
+from loaderspec._formats.delimited import Layout, TextOptions, read_blocks, regular_columns
 from loaderspec._storage import File
 
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -26,6 +29,18 @@ def doubt_of_header(file: File, names: Sequence[str]) -> str | None:
     if not is_a_series and (len(numbers) == len(names) or len(set(numbers)) < len(numbers)):
         raise DataError(f"{file}: {doubt}.")
     return doubt
+
+
+def doubt_of_nameless_columns(file: File, layout: Layout, options: TextOptions) -> str | None:
+    """Those at the front are an index, and empty ones are spacing. Judged by the first rows."""
+    header = layout.names_or_numbers
+    if not (nameless := [at for at, name in enumerate(header) if not name and any(header[:at])]):
+        return None
+    for _, columns in islice(read_blocks(file, layout, options, None, Counter(), regular_columns), 1):
+        for at in nameless:
+            if any(cell.strip() for cell in columns[at]):
+                return f"column {at + 1} holds data but has no name, and is passed over. To read it, give it one"
+    return None
 
 
 def doubt_of_last_row(cells: Sequence[str], place: str) -> str | None:

@@ -35,12 +35,8 @@ class EachRowOnce(Callback):
             _reopen_a_cut_epoch(loop)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        loader: Any = trainer.train_dataloader
-        seed = os.environ.get("PL_GLOBAL_SEED", "0")
-        if _take_over(loader) and loader.spec.shuffle and cursor_of(loader).given_seed is None and seed != "0":
-            warnings.warn(
-                f"seed_everything does not reach a Loader's order. Give the Loader seed={seed}.", stacklevel=1
-            )
+        if _take_over(loader := trainer.train_dataloader):
+            _warn_of_unused_seed(loader)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _take_over(trainer.train_dataloader)
@@ -81,6 +77,12 @@ def _reopen_a_cut_epoch(loop: dict[str, Any]) -> None:
         return
     for counts in loop["epoch_progress"].values():
         counts["processed"] = counts["completed"] = counts["started"] - 1
+
+
+def _warn_of_unused_seed(loader: Any) -> None:
+    seed = os.environ.get("PL_GLOBAL_SEED", "0")
+    if seed != "0" and loader.spec.shuffle and cursor_of(loader).given_seed is None:
+        warnings.warn(f"seed_everything does not reach a Loader's order. Give the Loader seed={seed}.", stacklevel=1)
 
 
 def _take_over(loader: Any) -> bool:

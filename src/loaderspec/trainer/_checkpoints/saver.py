@@ -12,7 +12,7 @@ from composer.core import State
 from composer.loggers import Logger
 from composer.utils import checkpoint, dist, format_name_with_dist, parse_uri
 
-from loaderspec._errors import DataError, writing
+from loaderspec._errors import UsedFolderError, writing
 from loaderspec.trainer._checkpoints.files import point_link
 from loaderspec.trainer._checkpoints.lock import FolderLock
 from loaderspec.trainer._checkpoints.names import Names
@@ -45,10 +45,6 @@ def safe_saver(arguments: dict[str, Any]) -> "CheckpointSaver | None":
 
 
 # Checkpoints file a callback's state under its class name, so this shares its parent's.
-class _FolderInUseError(DataError, FileExistsError):
-    """Also what Composer raises here."""
-
-
 class CheckpointSaver(composer.callbacks.CheckpointSaver):
     def __init__(self, folder: str, *, autoresume: bool, **options: Any) -> None:
         remote = Path(parse_uri(folder)[2])
@@ -85,7 +81,7 @@ class CheckpointSaver(composer.callbacks.CheckpointSaver):
         try:
             super().fit_start(state, logger)
         except FileExistsError as error:
-            raise _FolderInUseError(
+            raise UsedFolderError(
                 f"{format_name_with_dist(self.folder, state.run_name)} holds checkpoints that this run would replace. "
                 "Set autoresume to go on from them, choose another run_name or save_folder, or set save_overwrite."
             ) from error
