@@ -11,7 +11,7 @@ from support import largest_difference, on_ranks, spec_of, whole, write_h5
 from training import train, trainer_for
 
 from loaderspec import DataError, Loader
-from loaderspec.datasets import bucketed, chat, huggingface, mixture, packed, tokens
+from loaderspec.datasets import bucketed, chat, concat, huggingface, mixture, packed, tokens
 from loaderspec.models.huggingface import hf_causal_lm
 from loaderspec.models.tiny_gpt import tiny_gpt
 from loaderspec.specs._order import plan_packs
@@ -23,7 +23,8 @@ def chats(folder, count=12, **options):
 
 
 def own(rows):
-    return bucketed.spec(spec_of([{"input_ids": torch.tensor(row)} for row in rows]), lengths=list(map(len, rows)))
+    samples = [{"input_ids": torch.tensor(row, dtype=torch.int64)} for row in rows]
+    return bucketed.spec(spec_of(samples), lengths=list(map(len, rows)))
 
 
 def documents_in(batch):
@@ -55,6 +56,18 @@ def test_every_example_comes_once_an_epoch():
         batches = list(loader)
         assert {batch["input_ids"].shape[1] for batch in batches} == {16}
         assert sorted(found for batch in batches for found in documents_in(batch)) == list(map(tuple, rows))
+
+
+@given(strategies.lists(strategies.integers(0, 9), min_size=2, max_size=40), strategies.integers(1, 5))
+def test_a_row_is_its_examples_end_to_end_and_then_padding(lengths, batch_size):
+    rows = [list(range(10 * index + 1, 10 * index + 1 + length)) for index, length in enumerate([1, *lengths])]
+    spec = packed.spec(concat.spec([own(rows[:2]), own(rows[2:])]), max_seq_len=9, shuffle=False, drop_last=False)
+    batches, expected = list(Loader(spec, batch_size)), {"input_ids": [], "labels": [], "position_ids": []}
+    for examples in map(spec.dataset.store["examples"].__getitem__, range(len(spec.dataset))):
+        cells = [(token, token if at else -100, at) for index in examples for at, token in enumerate(rows[index])]
+        for name, values in zip(expected, zip(*cells, *[(0, -100, 0)] * (9 - len(cells)))):
+            expected[name].append(list(values))
+    assert {name: torch.cat([batch[name] for batch in batches]).tolist() for name in expected} == expected
 
 
 def test_a_mixtures_weights_hold_for_its_examples():

@@ -103,7 +103,8 @@ def test_ragged_rows_are_taken_joined_and_padded_as_lists_are(rows, data):
     picked = [rows[row] for row in chosen]
     taken, gaps = ragged.take(np.array(chosen)), [[0] * (max(map(len, picked)) - len(row)) for row in picked]
     joined = Ragged.joined([(ragged, row, row + 1) for row in chosen])
-    assert [[part[row].tolist() for row in range(len(part))] for part in (taken, joined)] == [picked, picked]
+    for part in taken, joined, ragged.take_long(np.array(chosen)):
+        assert [part[row].tolist() for row in range(len(part))] == picked
     right, left = ([row + gap for row, gap in zip(picked, gaps)], [gap + row for row, gap in zip(picked, gaps)])
     assert taken.padded(0).tolist() == ragged.take_padded(np.array(chosen), 0).tolist() == right
     assert taken.padded_batches([len(chosen)], 0, left=True)[0].tolist() == left

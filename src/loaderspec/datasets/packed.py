@@ -16,16 +16,17 @@ from loaderspec.datasets._store import Store
 from loaderspec.specs import DataloaderSpec, split_batch
 from loaderspec.specs._batch import (
     IGNORED,
+    PackedRows,
     PaddedFields,
     count_packed_tokens,
     count_shifted_labels,
     document_of,
     documents_of,
-    packed_batch,
     ragged_places,
 )
 from loaderspec.specs._contract import (
     BatchDataset,
+    Deferred,
     Fetch,
     Reader,
     Traits,
@@ -52,6 +53,7 @@ __all__ = ["spec"]
 
 _MOST_WEIGHTS = 256
 _WIDEST = 1 << 24
+_TOKENS_READ_TOGETHER = 1 << 20
 _KEPT_FIELDS = {"input_ids", "labels", "attention_mask", "position_ids"}
 
 
@@ -96,7 +98,7 @@ def _check_first_example(source: Reader) -> None:
 
 def _collated_labels(source: Reader, row: Rows, default: np.ndarray) -> np.ndarray:
     with suppress(Exception):
-        return documents_of(source.read(row))[0][1][: len(default)]
+        return documents_of(source.read(row)).labels[0][: len(default)]
     return default
 
 
@@ -142,7 +144,8 @@ class _Packed(View):
         super().__init__([source])
         self.width, self.pad_id = width, self.padding.pad_values.get("input_ids", 0)
         self.padding, self.collate_fn, self.most_threads = PaddedFields(), None, 1
-        self.reads_batches, self.rows_read_together = True, None
+        self.reads_batches = True
+        self.rows_read_together = None if self.is_fetched else _TOKENS_READ_TOGETHER // width
         plan = plan_of(source.dataset)
         self.lengths, groups = _lengths_within(width, source.dataset, plan), _groups(plan)
         self.key = digest([PACKING_VERSION, width, self.lengths.astype(np.int64), groups])
@@ -179,20 +182,16 @@ class _Packed(View):
         return replace(plan, epoch_rows=max(1, round(chances.sum() * examples.epoch_size)))
 
     def read(self, rows: Rows) -> dict[str, torch.Tensor]:
-        return self.read_many([rows])[0]
+        return self.read_many([rows])[0]()
 
-    def read_many(self, batches: Sequence[Rows]) -> list[dict[str, torch.Tensor]]:
+    def read_many(self, batches: Sequence[Rows]) -> list[Deferred]:
         examples = self.store["examples"].take(np.concatenate([rows.indices for rows in batches]))
         counts, row_keys = examples.lengths, np.concatenate([rows.keys for rows in batches])
         keys = draw(np.repeat(row_keys, counts), ragged_places(np.zeros_like(counts), counts)[0])
         documents = self.sources[0].dataset.documents(Rows(examples.values, keys))
-        self._check_lengths(examples.values, np.array([len(ids) for ids, _ in documents]))
-        return [
-            packed_batch(
-                documents[examples.offsets[start] : examples.offsets[stop]], counts[start:stop], self.width, self.pad_id
-            )
-            for start, stop in pairwise(accumulate(map(len, batches), initial=0))
-        ]
+        self._check_lengths(examples.values, documents.ids.lengths)
+        packed = PackedRows(documents, counts, self.width, self.pad_id)
+        return [Deferred(packed.batch, *bounds) for bounds in pairwise(accumulate(map(len, batches), initial=0))]
 
     def _check_lengths(self, examples: np.ndarray, found: np.ndarray) -> None:
         for at in np.flatnonzero(found > self.lengths[examples]).tolist():

@@ -18,7 +18,7 @@ from loaderspec.datasets._chat.labelling import Labelled, Labeller, Written
 from loaderspec.datasets._chat.messages import arguments_as_text, without_nulls
 from loaderspec.datasets._store import Store, places_of
 from loaderspec.datasets._text import TextDataset, tensors
-from loaderspec.specs._batch import IGNORED, Document, Ragged, Sample, count_shifted_labels, group
+from loaderspec.specs._batch import IGNORED, Documents, Ragged, Sample, count_shifted_labels, group
 from loaderspec.specs._contract import Traits
 from loaderspec.specs._order import Lengths, Rows
 
@@ -154,13 +154,10 @@ class Examples(TextDataset):
                 batch[f"{side}labels"] = self.store[f"{side}labels"].take_padded(rows.indices, IGNORED)
         return tensors(batch)
 
-    def documents(self, rows: Rows) -> list[Document]:
+    def documents(self, rows: Rows) -> Documents:
         if "labels" not in self.padding.pad_values:
             return super().documents(rows)
-        ids, labels = self.store["input_ids"], self.store["labels"]
-        starts, lengths = ids.bounds(rows.indices)
-        parts = list(map(slice, starts.tolist(), (starts + lengths).tolist()))
-        return list(zip(map(ids.values.__getitem__, parts), map(labels.values.__getitem__, parts)))
+        return Documents(self.store["input_ids"], self.store["labels"]).take(rows.indices)
 
     def decode(self, sample: Sample) -> str:
         fields = [value for name, value in sample.items() if name.endswith("input_ids")]

@@ -2,14 +2,14 @@
 
 from loaderspec.specs._batch.buffers import converted, copy_on_write, empty
 from loaderspec.specs._batch.documents import (
-    Document,
+    Documents,
+    PackedRows,
     count_packed_tokens,
     count_shifted_labels,
     cut_into_documents,
     document_of,
     documents_of,
     holds_several_documents,
-    packed_batch,
 )
 from loaderspec.specs._batch.joining import collate_ragged, join_batches
 from loaderspec.specs._batch.padding import (
@@ -66,7 +66,8 @@ __all__ = [
     "ROW_LISTS",
     "Batch",
     "BatchFunction",
-    "Document",
+    "Documents",
+    "PackedRows",
     "Field",
     "Group",
     "PadCollate",
@@ -103,7 +104,6 @@ __all__ = [
     "marked",
     "named_fields",
     "offsets_of",
-    "packed_batch",
     "pad_alike",
     "ragged_pairs",
     "ragged_places",

@@ -1,20 +1,39 @@
 """The packed form: several documents to a row, which `position_ids` tell apart."""
 
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from loaderspec._errors import DataError, listing
-from loaderspec.specs._batch.buffers import converted
+from loaderspec.specs._batch.buffers import empty
 from loaderspec.specs._batch.padding import IGNORED
-from loaderspec.specs._batch.ragged import offsets_of
+from loaderspec.specs._batch.ragged import Ragged, offsets_of
 from loaderspec.specs._batch.trees import Batch, Sample
 
 # One example's tokens without padding, and a label for each, which the model shifts.
 Document = tuple[np.ndarray, np.ndarray]
+
+
+class Documents(NamedTuple):
+    """Several examples: each is one row of both fields."""
+
+    ids: Ragged
+    labels: Ragged
+
+    @classmethod
+    def of(cls, documents: Iterable[Document]) -> "Documents":
+        ids, labels = zip(*documents)
+        offsets = offsets_of(np.array(list(map(len, ids))))
+        return cls(*(Ragged(np.concatenate(rows, dtype=np.int64, casting="unsafe"), offsets) for rows in (ids, labels)))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Documents"]) -> "Documents":
+        return cls(*(Ragged.joined([(part, 0, len(part)) for part in field]) for field in zip(*parts)))
+
+    def take(self, rows: np.ndarray) -> "Documents":
+        return Documents(self.ids.take_long(rows), self.labels.take_long(rows))
 
 
 def document_of(sample: Sample) -> Document:
@@ -42,34 +61,47 @@ def _as_ids(value: Any, name: str) -> np.ndarray:
     return ids
 
 
-def documents_of(batch: Batch) -> list[Document]:
+def documents_of(batch: Batch) -> Documents:
     """Of a padded batch."""
     arrays = {name: np.asarray(batch[name]) for name in ("input_ids", "labels", "attention_mask") if name in batch}
-    return [document_of(dict(zip(arrays, row))) for row in zip(*arrays.values())]
+    return Documents.of(document_of(dict(zip(arrays, row))) for row in zip(*arrays.values()))
 
 
-def packed_batch(documents: Sequence[Document], counts: np.ndarray, width: int, pad_id: int) -> dict[str, torch.Tensor]:
-    """Row i holds the next `counts[i]` documents, and then padding."""
-    ids, labels = map(list, zip(*documents))
-    lengths = np.fromiter(map(len, ids), np.int64, len(ids))
-    bounds = offsets_of(counts)
-    rooms = width - np.add.reduceat(lengths, bounds[:-1])
-    positions = list(map(_counting_to, lengths.tolist()))
-    for stop, room in reversed(list(zip(bounds[1:].tolist(), rooms.tolist()))):
-        for pieces, pad in ((ids, pad_id), (labels, IGNORED), (positions, 0)) if room else ():
-            pieces.insert(stop, np.full(room, pad, np.int32))
-    arrays = [converted(np.concatenate(pieces).reshape(-1, width), np.int64) for pieces in (ids, labels, positions)]
-    starts = offsets_of(lengths)[:-1] + np.repeat(offsets_of(rooms)[:-1], counts)
-    arrays[1].reshape(-1)[starts[lengths > 0]] = IGNORED
-    return dict(zip(("input_ids", "labels", "position_ids"), map(torch.from_numpy, arrays)))
+class PackedRows:
+    """Row i holds the next `counts[i]` documents, and then padding. It takes the documents over, and changes them."""
 
+    def __init__(self, documents: Documents, counts: np.ndarray, width: int, pad_id: int) -> None:
+        offsets, lengths = documents.ids.offsets, documents.ids.lengths
+        starts = offsets[:-1].astype(np.min_scalar_type(offsets[-1]))
+        positions = np.arange(offsets[-1], dtype=starts.dtype)
+        positions -= starts.repeat(lengths)
+        # A document's first token would be predicted from the one before it.
+        documents.labels.values[starts[lengths > 0]] = IGNORED
+        self._fields = {
+            "input_ids": (documents.ids.values, pad_id),
+            "labels": (documents.labels.values, IGNORED),
+            "position_ids": (positions, 0),
+        }
+        self._bounds, self._width = offsets[offsets_of(counts)].tolist(), width
 
-@lru_cache(maxsize=1 << 14)
-def _counting_to(length: int) -> np.ndarray:
-    """Lengths share their memory, by the next power of two."""
-    return (
-        np.arange(length, dtype=np.int32) if length.bit_count() < 2 else _counting_to(1 << length.bit_length())[:length]
-    )
+    def batch(self, start: int, stop: int) -> dict[str, torch.Tensor]:
+        """Of the rows from `start` to `stop`."""
+        stretches, batch = list(self._stretches(start, stop)), {}
+        for name, (values, pad) in self._fields.items():
+            cells = empty(((stop - start) * self._width,), np.int64)
+            for tokens, filled, padded in stretches:
+                cells[filled], cells[padded] = values[tokens], pad
+            batch[name] = torch.from_numpy(cells.reshape(-1, self._width))
+        return batch
+
+    def _stretches(self, start: int, stop: int) -> Iterator[tuple[slice, slice, slice]]:
+        """Tokens, their cells, and the padding after those. Most rows are full, and so run on into the next."""
+        first, at = self._bounds[start], 0
+        for rows, last in enumerate(self._bounds[start + 1 : stop + 1], start=1):
+            filled, end = at + last - first, rows * self._width
+            if filled < end or rows == stop - start:
+                yield slice(first, last), slice(at, filled), slice(filled, end)
+                first, at = last, end
 
 
 def cut_into_documents(batch: Batch, eos_id: int) -> dict[str, torch.Tensor]:
@@ -77,10 +109,7 @@ def cut_into_documents(batch: Batch, eos_id: int) -> dict[str, torch.Tensor]:
     ids, places = batch["input_ids"].numpy(), np.arange(batch["input_ids"].shape[1])
     starts = batch["attention_mask"].numpy() == 0
     starts[:, 1:] |= ids[:, :-1] == eos_id
-    return _packed_form(ids, batch["labels"].numpy(), places - np.maximum.accumulate(starts * places, axis=1))
-
-
-def _packed_form(ids: np.ndarray, labels: np.ndarray, positions: np.ndarray) -> dict[str, torch.Tensor]:
+    labels, positions = batch["labels"].numpy(), places - np.maximum.accumulate(starts * places, axis=1)
     # A document's first token would be predicted from the one before it. Each cell of padding is such a first token.
     labels[positions == 0] = IGNORED
     arrays = {"input_ids": ids, "labels": labels, "position_ids": positions}

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike
 
@@ -68,6 +70,17 @@ class Ragged:
     def take(self, rows: np.ndarray) -> "Ragged":
         places, offsets = ragged_places(*self.bounds(rows))
         return Ragged(self.values.take(places, axis=0), offsets)
+
+    def take_long(self, rows: np.ndarray) -> "Ragged":
+        """The same, for long rows of numbers: Arrow copies a row at once, where NumPy would index each value."""
+        _, cuts, data = self._as_bytes.take(rows).buffers()
+        offsets = np.frombuffer(cuts, np.int64, len(rows) + 1) // self.values.itemsize
+        return Ragged(np.frombuffer(data, self.values.dtype, offsets[-1]), offsets)
+
+    @cached_property
+    def _as_bytes(self) -> pyarrow.Array:
+        buffers = map(pyarrow.py_buffer, (self.offsets.astype(np.int64) * self.values.itemsize, self.values))
+        return pyarrow.Array.from_buffers(pyarrow.large_binary(), len(self), [None, *buffers])
 
     def padded(self, pad: float, width: int | None = None, dtype: DTypeLike = np.int64) -> np.ndarray:
         """All the rows as one array, padded on the right to `width` or else to the longest."""

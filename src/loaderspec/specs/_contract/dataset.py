@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from loaderspec.specs._batch import (
     Batch,
-    Document,
+    Documents,
     PaddedFields,
     Sample,
     document_of,
@@ -131,11 +131,11 @@ class BatchDataset(BuiltIn, Dataset[Sample]):
             return (row_of(batch, at) for at in range(count))
         return (row_of(padding.trim_padding(slice_rows(batch, at, at + 1, count)), 0) for at in range(count))
 
-    def documents(self, rows: Rows) -> list[Document]:
-        """The rows' tokens and labels, for packing."""
+    def documents(self, rows: Rows) -> Documents:
+        """A copy of the rows' tokens and labels, for packing."""
         if self.reads_batches and "attention_mask" in self.padding.pad_values:
             return documents_of(self.read(rows))
-        return list(map(document_of, self.samples(rows)))
+        return Documents.of(map(document_of, self.samples(rows)))
 
     def to_collate(self, rows: Rows, collate_fn: Collate | None) -> list[Sample]:
         """What that function is given."""

@@ -1,6 +1,6 @@
 """Rows of other datasets, renumbered: the base of every operation on specs."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError
-from loaderspec.specs._batch import Batch, Document, Sample, join_batches, offsets_of
+from loaderspec.specs._batch import Batch, Documents, Sample, join_batches, offsets_of
 from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BatchDataset, Fetch
 from loaderspec.specs._contract.fingerprint import CHOICE_OF_ROWS, digest, source_fingerprints
@@ -131,20 +131,18 @@ class View(BatchDataset):
         return self.sources[0].dataset.read_many([own for rows in batches for _, _, own in self._by_source(rows)])
 
     def samples(self, rows: Rows) -> Iterable[Sample]:
-        return self._one_by_one(rows, lambda dataset, own: dataset.samples(own))
-
-    def documents(self, rows: Rows) -> list[Document]:
-        if len(self.sources) > 1:
-            return list(self._one_by_one(rows, lambda dataset, own: dataset.documents(own)))
-        ((source, _, own),) = self._by_source(rows)
-        return source.dataset.documents(own)
-
-    def _one_by_one(self, rows: Rows, read: Callable[[BatchDataset, Rows], Iterable[Any]]) -> Iterator[Any]:
         owners, each = np.empty(len(rows), np.int64), []
         for owner, (source, slots, own) in enumerate(self._by_source(rows)):
             owners[slots] = owner
-            each.append(iter(read(source.dataset, own)))
+            each.append(iter(source.dataset.samples(own)))
         return (next(each[owner]) for owner in owners.tolist())
+
+    def documents(self, rows: Rows) -> Documents:
+        parts = self._by_source(rows)
+        each = [source.dataset.documents(own) for source, _, own in parts]
+        if len(each) == 1:
+            return each[0]
+        return Documents.joined(each).take(np.concatenate([slots for _, slots, _ in parts]).argsort())
 
     def locate(self, index: int) -> str | None:
         index = int(self._source_rows(index))

@@ -48,7 +48,7 @@ def map_ahead(
             return results, error
         each = (time.perf_counter() - began) / len(group)
         wanted = max(least_group, int(_GROUP_SECONDS / max(each, 1e-9)))
-        group_size = max(1, min(_LARGEST_GROUP, largest_group, 2 * len(group), wanted))
+        group_size = max(1, min(_LARGEST_GROUP, largest_group, 4 * len(group), wanted))
         return results, None
 
     pool = ThreadPoolExecutor(threads, thread_name_prefix="loaderspec")
