@@ -17,7 +17,9 @@ endef
 quickstart: .venv/.base
 	$(BIN)/loaderspec train -n 2 quickstart
 
+# Compiled first, or each process that a test starts would do it again wherever Python may not write bytecode.
 test: .venv/.all lint
+	$(BIN)/python -m compileall -q src
 	$(BIN)/$(PYTEST)
 
 test-current: $(CURRENT)/.all
