@@ -3,6 +3,7 @@
 The bucket is SeaweedFS, whose `weed` must be on the PATH, behind the relay in `scripts`.
 """
 
+import asyncio
 import atexit
 import json
 import os
@@ -12,7 +13,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 
@@ -211,6 +211,7 @@ def litdata_remote(folder, workers, ahead=None):
 
 @table(REMOTE)
 def bare_download(folder):
+    os.environ["TOKIO_WORKER_THREADS"] = "1"
     from obstore.store import from_url
 
     relay, cache = connect(folder)
@@ -218,13 +219,17 @@ def bare_download(folder):
     for path in (folder / "mds").glob("*.mds"):
         ranges += [(path.name, start, start + MIB) for start in range(0, path.stat().st_size, MIB)]
 
-    def save(name, start, stop):
-        (Path(cache) / f"{name}-{start}").write_bytes(store.get_range(f"data/{name}", start=start, end=stop))
+    async def save(name, start, stop):
+        async with turns:
+            data = await store.get_range_async(f"data/{name}", start=start, end=stop)
+        (Path(cache) / f"{name}-{start}").write_bytes(data)
+
+    async def save_all():
+        await asyncio.gather(*(save(*bounds) for bounds in ranges))
 
     relay.set(**LINK)
-    before = cpu_seconds()
-    with ThreadPoolExecutor(32) as pool:
-        list(pool.map(save, *zip(*ranges)))
+    turns, before = asyncio.Semaphore(32), cpu_seconds()
+    asyncio.run(save_all())
     microseconds = (cpu_seconds() - before) / ROWS * 1e6
     return {"Loader": "Limit: obstore alone, saving ranges to files", "CPU µs a row": round(microseconds, 1)}
 

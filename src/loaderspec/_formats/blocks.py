@@ -25,7 +25,8 @@ _LANES = 64
 _LANES_OF_SHARDS = {128: 16, 32: 8, 0: 4}
 
 _LEAST_AHEAD_BYTES = 64 << 20
-_READ_BYTES = 4 << 20
+# A read has a cost for each block that it touches, and fetched blocks are small and many.
+_READ_BYTES, _FETCHED_READ_BYTES = 4 << 20, 8 << 20
 _MOST_MAPPED = 8192
 _Block = TypeVar("_Block")
 
@@ -72,7 +73,7 @@ def room_ahead(window_bytes: int = 0) -> int:
 
 def rows_read_together(row_bytes: int, is_fetched: bool) -> int:
     """A few such reads are under way, and all their blocks must fit in the cache."""
-    return (min(_READ_BYTES, room_ahead() // 8) if is_fetched else _READ_BYTES) // max(1, row_bytes)
+    return (min(_FETCHED_READ_BYTES, room_ahead() // 8) if is_fetched else _READ_BYTES) // max(1, row_bytes)
 
 
 class HeldBlocks(Generic[_Block]):

@@ -227,10 +227,12 @@ def _checked_offsets(file: File, shard: ShardEntry, offsets: np.ndarray) -> np.n
 
 def _gathered(wanted: list[_Wanted], count: int) -> np.ndarray | list[bytes]:
     widths = np.concatenate([part.stops for part in wanted]) - np.concatenate([part.starts for part in wanted])
-    if (widths == widths[0]).all():
+    if widths[0] and (widths == widths[0]).all():
         out = empty((count, width := int(widths[0])), np.uint8)
+        # NumPy is quicker with rows that are one item each.
+        items = out.view(item := np.dtype((np.void, width)))[:, 0]
         for region, slots, starts, _ in wanted:
-            out[slots] = np.ndarray((len(region.data) - width + 1, width), np.uint8, region.data, 0, (1, 1))[starts]
+            items[slots] = np.ndarray(len(region.data) - width + 1, item, region.data, strides=(1,))[starts]
         return out
     rows = [b""] * count
     for region, slots, starts, stops in wanted:

@@ -15,6 +15,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ from loaderspec._errors import DataError, NotTheRowsFaultError, ShortageError, d
 _TRAILER = struct.Struct("<QQQ")
 # A larger entry is read only if its date has changed, so that opening stays quick.
 ALWAYS_CHECKED_BYTES = 16 << 20
+_UNFINISHED = ".unfinished"
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.unfinished)?")
 # Room is made for many entries at a time, since finding the oldest means looking at all.
 KEPT_SHARE = 0.9
@@ -62,12 +64,15 @@ def in_units(size: float) -> str:
 
 def cache_limit() -> int:
     """By default, half of the disk's space that is free or that the entries already have."""
+    folder, total = blocks_folder(), 0
+    with suppress(OSError, ValueError):
+        total = int((folder / "total").read_bytes())
+    return _limit_on(next(place for place in (folder, *folder.parents) if place.exists()), total)
+
+
+def _limit_on(disk: Path | str, total: int) -> int:
     if not (given := os.environ.get("LOADERSPEC_CACHE_LIMIT", "").strip()):
-        folder = blocks_folder()
-        free = shutil.disk_usage(next(place for place in (folder, *folder.parents) if place.exists())).free
-        with suppress(OSError, ValueError):
-            free += int((folder / "total").read_bytes())
-        return free // 2
+        return (shutil.disk_usage(disk).free + total) // 2
     match = re.fullmatch(r"(\d+\.?\d*) ?([kmgt]?)(i?)b?", given.lower())
     if match is None or not float(match[1]):
         raise DataError(f"LOADERSPEC_CACHE_LIMIT must be a size such as 64MiB or 200GB, not {given!r}.")
@@ -94,30 +99,30 @@ def cached_bytes(key: object, name: object, produce: Callable[[], Iterable[bytes
 
 def cached_file(key: object, name: object, write: Write) -> Entry:
     """The same, for bytes that something else writes."""
-    path = blocks_folder() / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    # Plain strings, since pathlib's cost adds up over many small blocks.
+    path = f"{blocks_folder()}/{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
     try:
         if (data := _opened(path)) is None:
-            with _locked(path.with_suffix(".unfinished")) as descriptor:
+            with _locked(path + _UNFINISHED) as descriptor:
                 data = _opened(path, removes_damaged=True)
                 data = _made(path, descriptor, name, write) if data is None else data
     except DataError:
         raise
     except OSError as error:
         remedy = "Free some space, or lower LOADERSPEC_CACHE_LIMIT" if disk_fault(error) else shortage(error)
-        raise ShortageError(
-            f"Cannot keep {name} in the cache {path.parent}: {error}. {remedy or 'Point LOADERSPEC_CACHE elsewhere'}."
-        ) from error
-    return Entry(data, str(path))
+        remedy = remedy or "Point LOADERSPEC_CACHE elsewhere"
+        raise ShortageError(f"Cannot keep {name} in the cache {blocks_folder()}: {error}. {remedy}.") from error
+    return Entry(data, path)
 
 
-def _mapped(path: Path) -> np.ndarray:
-    with pyarrow.memory_map(str(path)) as mapping:
+def _mapped(path: str) -> np.ndarray:
+    with pyarrow.memory_map(path) as mapping:
         return np.frombuffer(mapping.read_buffer(), np.uint8)
 
 
-def _opened(path: Path, removes_damaged: bool = False) -> np.ndarray | None:
+def _opened(path: str, removes_damaged: bool = False) -> np.ndarray | None:
     try:
-        status, whole = path.stat(), _mapped(path)
+        status, whole = os.stat(path), _mapped(path)
     except FileNotFoundError:
         return None
     data, trailer = whole[: -_TRAILER.size], whole[-_TRAILER.size :].tobytes()
@@ -128,19 +133,19 @@ def _opened(path: Path, removes_damaged: bool = False) -> np.ndarray | None:
             os.utime(path, (time.time(), date))
         return data
     if removes_damaged:
-        warnings.warn(f"A file in the cache {path.parent} is damaged, and is being fetched again.", stacklevel=1)
-        path.unlink(missing_ok=True)
+        warnings.warn(f"A file in the cache {blocks_folder()} is damaged, and is being fetched again.", stacklevel=1)
+        Path(path).unlink(missing_ok=True)
     return None
 
 
 @contextmanager
-def _locked(path: Path, waits: bool = True) -> Iterator[int]:
+def _locked(path: str, waits: bool = True) -> Iterator[int]:
     """A descriptor of a file that is removed afterwards, unless the block has renamed it."""
     while True:
         try:
             descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         except FileNotFoundError:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
             continue
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
@@ -151,43 +156,38 @@ def _locked(path: Path, waits: bool = True) -> Iterator[int]:
                     return
                 finally:
                     if _is_at(descriptor, path):
-                        path.unlink()
+                        os.unlink(path)
         finally:
             # Closing would not be enough, if a child that was forked meanwhile has the descriptor too.
             fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
 
 
-def _is_at(descriptor: int, path: Path) -> bool:
+def _is_at(descriptor: int, path: str) -> bool:
     with suppress(FileNotFoundError):
-        return os.path.samestat(os.fstat(descriptor), path.stat())
+        return os.path.samestat(os.fstat(descriptor), os.stat(path))
     return False
 
 
-def _made(path: Path, descriptor: int, name: object, write: Write) -> np.ndarray:
-    unfinished, date, limit = path.with_suffix(".unfinished"), int(time.time()) - 2, cache_limit()
-
-    def reserve(size: int) -> None:
-        if size + _TRAILER.size > limit:
-            raise too_small(f"{name} needs {in_units(size)} or more at once")
-        _grow(path.parent, descriptor, size + _TRAILER.size, limit)
+def _made(path: str, descriptor: int, name: object, write: Write) -> np.ndarray:
+    unfinished, date = path + _UNFINISHED, int(time.time()) - 2
 
     # A killed process may have left more. Not cut to nothing, which would make ext4 flush the file as it closes.
     os.ftruncate(descriptor, _TRAILER.size)
-    write(str(unfinished), reserve)
+    write(unfinished, partial(_grow, os.path.dirname(path), descriptor, name))
     data = _mapped(unfinished)[: -_TRAILER.size]
     os.pwrite(descriptor, _TRAILER.pack(len(data), date, xxhash.xxh3_64_intdigest(data.data)), len(data))
     if len(data) > ALWAYS_CHECKED_BYTES:
         os.fsync(descriptor)
     os.utime(descriptor, (time.time(), date))
-    unfinished.rename(path)
+    os.rename(unfinished, path)
     return data
 
 
 @contextmanager
-def _ledger(folder: Path) -> Iterator[int]:
+def _ledger(folder: Path | str) -> Iterator[int]:
     """The file with the running total, locked. A killed process leaves that too high, which the next count mends."""
-    descriptor = os.open(folder / "total", os.O_RDWR | os.O_CREAT, 0o666)
+    descriptor = os.open(f"{folder}/total", os.O_RDWR | os.O_CREAT, 0o666)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield descriptor
@@ -196,10 +196,13 @@ def _ledger(folder: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _grow(folder: Path, descriptor: int, size: int, limit: int) -> None:
+def _grow(folder: str, descriptor: int, name: object, data_size: int) -> None:
     """Makes room, and takes it at once, so that another process's count includes it."""
     with _ledger(folder) as ledger:
         had, noted = os.fstat(descriptor).st_size, os.pread(ledger, 20, 0)
+        size, limit = data_size + _TRAILER.size, _limit_on(folder, int(noted) if noted.isdigit() else 0)
+        if size > limit:
+            raise too_small(f"{name} needs {in_units(data_size)} or more at once")
         # Its first bytes were taken without being noted.
         more = size - had * (had > _TRAILER.size)
         total = int(noted) if noted.isdigit() else limit
@@ -227,7 +230,7 @@ def _evict(kept_bytes: int) -> int:
             total -= status.st_size
         elif path.suffix:
             # Unless someone is still at work on it.
-            with suppress(BlockingIOError), _locked(path, waits=False) as abandoned:
+            with suppress(BlockingIOError), _locked(str(path), waits=False) as abandoned:
                 total -= os.fstat(abandoned).st_size
     return total
 

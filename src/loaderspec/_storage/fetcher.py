@@ -5,21 +5,23 @@ program, which imports nothing of loaderspec. A request is a line of JSON on sta
 JSON with the request's number, and then `length` bytes. Bytes for the cache go straight into its file instead.
 """
 
+import asyncio
+import inspect
 import json
 import os
 import random
 import re
 import signal
 import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from datetime import timedelta
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from typing import IO, Any
 from urllib.parse import unquote
 
-_THREADS = 64
+_REQUESTS_AT_ONCE = 64
 _OBSTORE_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "azure", "http", "https")
 _LONGEST_STALL_SECONDS, _LONGEST_PAUSE_SECONDS, _QUIET_SECONDS = 20, 10, 15
 _FAULTS_BY_STATUS = {401: "denied", 403: "denied", 404: "missing", 410: "missing", 412: "changed", 416: "changed"}
@@ -70,16 +72,17 @@ class Obstore:
             return None
         return list(map(self._status, next(iter(self._store.list(prefix or None, offset=after, chunk_size=most)), [])))
 
-    def get(self, key: str, start: int, stop: int, size: int, version: str) -> Any:
+    async def get(self, key: str, start: int, stop: int, size: int, version: str) -> Any:
+        """Awaited, since a thread that waited would be woken for every few kilobytes that arrive."""
         # A plain web server may know neither ranges nor strong tags.
         options: Any = {} if (start, stop) == (0, size) else {"range": (start, stop)}
         if version.startswith('"'):
             options["if_match"] = version
-        answer = self._store.get(self._key(key), options=options)
+        answer = await self._store.get_async(self._key(key), options=options)
         _, found_size, found_version = self._status(answer.meta)
         if (found_size, found_version.strip('"')) != (size, version.strip('"')):
             raise ChangedError
-        return memoryview(answer.bytes())
+        return memoryview(await answer.bytes_async())
 
     def put(self, key: str, path: str) -> None:
         with open(path, "rb") as source:
@@ -138,9 +141,6 @@ class Fsspec:
         self._system.put_file(path, f"{self._host}/{key}")
 
 
-_connecting = threading.Lock()
-
-
 @cache
 def _store_at(origin: str, patience: float) -> Obstore | Fsspec:
     return Obstore(origin, patience) if origin.partition(":")[0] in _OBSTORE_SCHEMES else Fsspec(origin)
@@ -178,16 +178,18 @@ class _Outages:
 _outages = _Outages()
 
 
-def _with_retries(origin: str, patience: float, operation: str, arguments: list[Any]) -> tuple[dict[str, Any], Any]:
+async def _with_retries(
+    origin: str, patience: float, operation: str, arguments: list[Any]
+) -> tuple[dict[str, Any], Any]:
     try:
-        with _connecting:
-            store = _store_at(origin, patience)
+        method = getattr(_store_at(origin, patience), operation)
     except Exception as error:
         return {"fault": "refused", "cause": _describe(error)[1]}, b""
+    call: Any = method if inspect.iscoroutinefunction(method) else partial(asyncio.to_thread, method)
     began, pause = time.monotonic(), 0.05
     while True:
         try:
-            result = getattr(store, operation)(*arguments)
+            result = await call(*arguments)
             if operation == "get" and len(result) != (asked := arguments[2] - arguments[1]):
                 raise ValueError(f"the server sent {len(result)} bytes for {asked}")
             _outages.given_up_until.pop(origin, None)
@@ -203,7 +205,7 @@ def _with_retries(origin: str, patience: float, operation: str, arguments: list[
         if now - max(began, _outages.last_told) > _QUIET_SECONDS:
             _outages.last_told = now
             print(f"{origin}: {cause}. Trying again for up to {began + patience - now:.0f} s.", file=sys.stderr)
-        time.sleep(min(random.uniform(pause / 2, pause), began + patience - now))
+        await asyncio.sleep(min(random.uniform(pause / 2, pause), began + patience - now))
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
@@ -217,27 +219,39 @@ def _save(data: Any, path: str, offset: int) -> dict[str, Any]:
     return {}
 
 
+async def _serve(answers: IO[bytes]) -> None:
+    loop, requests, turns = asyncio.get_running_loop(), asyncio.StreamReader(), asyncio.Semaphore(_REQUESTS_AT_ONCE)
+    loop.set_default_executor(ThreadPoolExecutor(_REQUESTS_AT_ONCE))
+    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(requests), sys.stdin)
+
+    async def answer(number: int, into: tuple[str, int] | None, *request: Any) -> None:
+        async with turns:
+            head, body = await _with_retries(*request)
+        if into is not None and not head:
+            head, body = _save(body, *into), b""
+        # The trainer may have just ended.
+        with suppress(BrokenPipeError):
+            answers.writelines([json.dumps({**head, "number": number, "length": len(body)}).encode() + b"\n", body])
+            answers.flush()
+
+    async with asyncio.TaskGroup() as tasks:
+        async for line in requests:
+            tasks.create_task(answer(*json.loads(line)))
+        # Nobody is left to hear the answers.
+        os._exit(0)
+
+
 def main() -> None:
     # Schedulers and terminals signal every process of a job, and the trainer may need one more batch before it saves.
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, signal.SIG_IGN)
+    # obstore would start a thread for each core, in every rank, and they would spend their time waking one another.
+    cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    os.environ.setdefault("TOKIO_WORKER_THREADS", str(max(1, cores // 2)))
     # Whatever a library prints must not get among the answers.
-    answers, writing = os.fdopen(os.dup(1), "wb"), threading.Lock()
+    answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-
-    def answer(number: int, into: tuple[str, int] | None, *request: Any) -> None:
-        head, body = _with_retries(*request)
-        if into is not None and not head:
-            head, body = _save(body, *into), b""
-        with writing:
-            answers.write(json.dumps({**head, "number": number, "length": len(body)}).encode() + b"\n")
-            answers.write(body)
-            answers.flush()
-
-    pool = ThreadPoolExecutor(_THREADS)
-    for line in sys.stdin:
-        pool.submit(answer, *json.loads(line))
-    os._exit(0)
+    asyncio.run(_serve(answers))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
-from itertools import pairwise
+from itertools import pairwise, starmap
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
@@ -116,10 +116,10 @@ class RemoteFile(_Remote, File):
     def _in_pieces(self, fetch: Callable[[int, int], _Piece], start: int, stop: int) -> Iterator[_Piece]:
         """Fetches a long range as several, side by side."""
         ranges = list(pairwise([*range(start, stop, _REQUEST_BYTES), stop]))
-        pieces = in_parallel(lambda bounds: fetch(*bounds), ranges, _REQUESTS_AT_ONCE)
         if len(ranges) < 2:
-            yield from pieces
+            yield from starmap(fetch, ranges)
             return
+        pieces = in_parallel(lambda bounds: fetch(*bounds), ranges, _REQUESTS_AT_ONCE)
         with progress_bar(self.name, total=stop - start, delay=5) as bar:
             for piece, (first, last) in zip(pieces, ranges):
                 bar.update(last - first)
