@@ -77,6 +77,26 @@ def test_a_mixtures_weights_hold_for_its_examples():
     assert counts[1] / counts[2] == pytest.approx(3, rel=0.05)
 
 
+@pytest.mark.parametrize("kind", [list, tuple, np.array, torch.tensor])
+@pytest.mark.parametrize("is_labelled", [False, True])
+def test_ids_are_packed_whatever_sequence_holds_them(kind, is_labelled):
+    rows = [[5, 6, 7, 8], [3, 4]]
+    samples = [{"input_ids": kind(row)} | ({"labels": kind([*row[:-1], -100])} if is_labelled else {}) for row in rows]
+    batch = whole(packed.spec(bucketed.spec(samples, lengths=[4, 2]), max_seq_len=6, drop_last=False))
+    assert batch["input_ids"].tolist() == [[5, 6, 7, 8, 3, 4]]
+    assert batch["labels"].tolist() == [[-100, 6, 7, -100, -100, -100] if is_labelled else [-100, 6, 7, 8, -100, 4]]
+
+
+@pytest.mark.parametrize("rows_axis", [0, 1])
+def test_labels_that_only_a_collate_fn_sets_are_not_lost_silently(rows_axis):
+    def mask_the_prompt(samples):
+        ids = torch.stack([sample["input_ids"] for sample in samples], dim=rows_axis)
+        return {"input_ids": ids, "labels": ids.masked_fill(ids < 7, -100)}
+
+    with pytest.raises(DataError, match="collate_fn sets the labels"):
+        packed.spec(own([[5, 6, 7, 8]])._replace(collate_fn=mask_the_prompt), max_seq_len=6)
+
+
 def test_what_cannot_be_packed_is_refused():
     with pytest.raises(DataError, match="has 9 tokens, and packing cuts nothing"):
         packed.spec(own([[1] * 9]), max_seq_len=8)

@@ -97,8 +97,9 @@ def _check_first_example(source: Reader) -> None:
 
 
 def _collated_labels(source: Reader, row: Rows, default: np.ndarray) -> np.ndarray:
+    """Whichever axis they lie along: torch collates a list of ids into one tensor for each position."""
     with suppress(Exception):
-        return documents_of(source.read(row)).labels[0][: len(default)]
+        return documents_of(source.read(row)).labels.values[: len(default)]
     return default
 
 
