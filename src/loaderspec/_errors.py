@@ -69,8 +69,8 @@ class FunctionError(DataError):
 
 def replaced_in_use(file: object) -> ChangedFileError:
     return ChangedFileError(
-        f"{file} was replaced or changed while it was in use. Run again: a resume checks whether it still holds the "
-        "same data."
+        f"{file} was replaced or changed while it was in use. If it holds the same bytes, run again. If not, put "
+        "the old ones back or start a new run: a resume only samples large files, and may miss the change."
     )
 
 
