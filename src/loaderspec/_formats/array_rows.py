@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from loaderspec._formats.arrays import JoinedArray, MappedArray
+from loaderspec._formats.arrays import JoinedArray
 from loaderspec._formats.blocks import HeldBlocks, Ordering, rows_per_block
 from loaderspec._formats.hdf5 import fetch_headers, hdf5_blocks
 from loaderspec._storage import File, fingerprint_files, mirror, name_files
@@ -40,10 +40,12 @@ class ArrayRows:
             held = HeldBlocks(self._load, np.diff(self._bounds) * row_bytes)
             self._held = held.in_window(ordering.blocks(self._bounds).window, name_files(files))
 
-    def _load(self, block: int) -> dict[str, np.ndarray]:
-        start = block * self._block_rows * self._stride
-        stop = min(self._elements, start + (self._block_rows - 1) * self._stride + self._length)
-        return {name: array.span(start, stop) for name, array in self.arrays.items()}
+    def _load(self, blocks: list[int]) -> list[dict[str, np.ndarray]]:
+        starts = [block * self._block_rows * self._stride for block in blocks]
+        length = (self._block_rows - 1) * self._stride + self._length
+        bounds = [(start, min(self._elements, start + length)) for start in starts]
+        by_array = [array.span_of_each(bounds) for array in self.arrays.values()]
+        return [dict(zip(self.arrays, spans)) for spans in zip(*by_array)]
 
     def take(self, name: str, rows: np.ndarray) -> np.ndarray:
         array = self.arrays[name]
@@ -66,7 +68,7 @@ class ArrayRows:
 
     @property
     def is_mapped(self) -> bool:
-        return all(isinstance(part, MappedArray) for array in self.arrays.values() for part in array.parts)
+        return all(array.is_mapped for array in self.arrays.values())
 
     def fetches(self, rows: np.ndarray) -> Iterator[Fetch]:
         return iter(()) if self._held is None else self._held.fetches(rows // self._block_rows)

@@ -3,14 +3,23 @@
 import math
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from loaderspec._errors import DataError
 from loaderspec._formats.shards import Shard, Shards
-from loaderspec._storage import ColdReads, File, Spans, ask_for, read_only_what_is_used
+from loaderspec._storage import (
+    ColdReads,
+    File,
+    Range,
+    Spans,
+    ask_for,
+    fetched_together,
+    in_parallel,
+    read_only_what_is_used,
+)
 from loaderspec.specs._batch import empty
 from loaderspec.specs._order import group_by, part_of
 
@@ -81,7 +90,10 @@ class MappedArray(StoredArray):
         self._path = self._path or self.file.mirror_path()
         return self._path
 
-    def _as_rows(self, data: np.ndarray) -> np.ndarray:
+    def range_of(self, start: int, stop: int) -> Range:
+        return Range(self.file, self._byte_of(start), self._byte_of(stop))
+
+    def as_rows(self, data: np.ndarray) -> np.ndarray:
         return data.view(self.stored_dtype).reshape(len(data) // max(1, self.row_bytes), *self.shape[1:])
 
     def _view(self, window: int = 0) -> np.ndarray:
@@ -92,14 +104,14 @@ class MappedArray(StoredArray):
             if window:
                 view = sliding_window_view(self._view(), window)
             else:
-                view = self._as_rows(read_only_what_is_used(self.file.mapped(self.end)[self.offset : self.end]))
+                view = self.as_rows(read_only_what_is_used(self.file.mapped(self.end)[self.offset : self.end]))
             if may_keep_mapping(self):
                 self._views[window] = view
         return view
 
     def span(self, start: int, stop: int) -> np.ndarray:
         if not self.file.is_at_hand:
-            return self._as_rows(self.file.fetched(self._byte_of(start), self._byte_of(stop)))
+            return self.as_rows(self.range_of(start, stop).fetched())
         rows = self._view()[start:stop]
         ask_for(self._local_path, [self._byte_of(start)], [self._byte_of(stop)])
         return rows if self._views else rows.copy()
@@ -136,7 +148,7 @@ class JoinedArray(Shards[StoredArray]):
         widest = max(parts, key=lambda part: part.row_bytes)
         self.dtype, self.row_bytes = widest.dtype, widest.row_bytes
         self.shape = (int(self.bounds[-1]), *first.shape[1:])
-        self.cold = ColdReads()
+        self.cold, self.is_mapped = ColdReads(), all(isinstance(part, MappedArray) for part in parts)
 
     def _spans(self, starts: np.ndarray, length: int) -> Iterator[Spans]:
         for part, slots in group_by(part_of(self.bounds, starts)):
@@ -172,12 +184,25 @@ class JoinedArray(Shards[StoredArray]):
         return out
 
     def span(self, start: int, stop: int) -> np.ndarray:
-        pieces = []
+        return self._joined([part.span(first, last) for part, first, last in self._cut(start, stop)])
+
+    def span_of_each(self, bounds: Sequence[tuple[int, int]]) -> list[np.ndarray]:
+        """Fetched side by side."""
+        if not self.is_mapped:
+            return list(in_parallel(lambda pair: self.span(*pair), bounds))
+        cuts = cast(list[list[tuple[MappedArray, int, int]]], [list(self._cut(*pair)) for pair in bounds])
+        data = iter(fetched_together([part.range_of(first, last) for cut in cuts for part, first, last in cut]))
+        return [self._joined([part.as_rows(next(data)) for part, _, _ in cut]) for cut in cuts]
+
+    def _cut(self, start: int, stop: int) -> Iterator[tuple[StoredArray, int, int]]:
+        """Each part that has some of a span, with the bounds within it."""
         while start < stop:
-            shard, within = self.find(start)
-            count = min(stop - start, shard.rows - within)
-            pieces.append(shard.span(within, within + count))
+            part, within = self.find(start)
+            count = min(stop - start, part.rows - within)
+            yield part, within, within + count
             start += count
+
+    def _joined(self, pieces: list[np.ndarray]) -> np.ndarray:
         return (
             pieces[0].astype(self.dtype, copy=False) if len(pieces) == 1 else np.concatenate(pieces, dtype=self.dtype)
         )

@@ -4,8 +4,7 @@ Blocks follow from sizes and counts alone, so the order is the same wherever the
 """
 
 import os
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -77,9 +76,12 @@ def rows_read_together(row_bytes: int, is_fetched: bool) -> int:
 
 
 class HeldBlocks(Generic[_Block]):
-    """What `load` has made of the blocks that were used last. Threads that want the same one load it once."""
+    """What `load` has made of the blocks that were used last. Threads that want the same one load it once.
 
-    def __init__(self, load: Callable[[int], _Block], sizes: np.ndarray) -> None:
+    `load` is given several at a time, and should not fetch one after another.
+    """
+
+    def __init__(self, load: Callable[[list[int]], Iterable[_Block]], sizes: np.ndarray) -> None:
         self._load, self._sizes = load, sizes
         # Until `in_window`, blocks cost only a mapping each.
         self._held, self._room = Memo(_MOST_MAPPED), room_ahead()
@@ -99,10 +101,15 @@ class HeldBlocks(Generic[_Block]):
         return self
 
     def __getitem__(self, block: int) -> _Block:
-        weight = 1 if self._least_weight is None else max(self._least_weight, int(self._sizes[block]))
-        return self._held.get(block, partial(self._load, block), weight)
+        return self.several([block])[block]
+
+    def several(self, blocks: Iterable[int]) -> dict[int, _Block]:
+        return self._held.get_all({block: self._weight(block) for block in blocks}, self._load)
+
+    def _weight(self, block: int) -> int:
+        return 1 if self._least_weight is None else max(self._least_weight, int(self._sizes[block]))
 
     def fetches(self, blocks: np.ndarray) -> Iterator[Fetch]:
         distinct, firsts = np.unique(blocks, return_index=True)
         for block in distinct[firsts.argsort()].tolist():
-            yield Fetch((id(self), block), int(self._sizes[block]), self._room, partial(self.__getitem__, block))
+            yield Fetch(block, int(self._sizes[block]), self._room, self.several)

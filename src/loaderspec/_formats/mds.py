@@ -20,10 +20,13 @@ from loaderspec._storage import (
     ColdReads,
     File,
     Memo,
+    Range,
     ask_for,
     cached_bytes,
     claim_room,
+    fetched_together,
     fingerprint_spread,
+    in_parallel,
     name_files,
     read_only_what_is_used,
 )
@@ -46,6 +49,14 @@ class _Region(NamedTuple):
     offsets: np.ndarray
     # Of a whole shard, where it lies on this machine.
     path: str | None
+
+
+class _Place(NamedTuple):
+    """Where a block's offsets are: `part` of those in `page`."""
+
+    shard: ShardEntry
+    page: Range
+    part: slice
 
 
 class _Wanted(NamedTuple):
@@ -77,7 +88,8 @@ class MdsRows:
         region_sizes = (
             np.diff(bounds) * (sizes // rows)[part_of(self._shard_bounds, bounds[:-1])] if self._is_by_range else sizes
         )
-        self._regions, self._cold = HeldBlocks(self._load, region_sizes), ColdReads(self.ordering.is_by_blocks)
+        load = self._fetch_blocks if self._is_by_range else self._open_shards
+        self._regions, self._cold = HeldBlocks(load, region_sizes), ColdReads(self.ordering.is_by_blocks)
         self._files: dict[int, tuple[File, Stored]] = {}
         self._pages = Memo(_PAGES_HELD)
         if len(self._shards) <= _MOST_FOUND_AT_ONCE:
@@ -119,13 +131,11 @@ class MdsRows:
             self._files[number] = _first_found(shard, [form for form in forms if form is not None])
         return self._files[number]
 
-    def _load(self, region: int) -> _Region:
-        number = int(part_of(self._shard_bounds, self._bounds[region]))
+    def _open_shards(self, numbers: list[int]) -> list[_Region]:
+        return list((in_parallel if self.is_fetched else map)(self._open_shard, numbers))
+
+    def _open_shard(self, number: int) -> _Region:
         shard, (file, form) = self._shards[number], self._file(number)
-        if self._is_by_range:
-            return self._fetch_rows(
-                file, shard, *(self._bounds[region : region + 2] - self._shard_bounds[number]).tolist()
-            )
         expected = form.hash if self._checks_hashes else None
         if form != shard.raw or file.is_remote:
             pieces = checked(file.pieces(), expected, file)
@@ -143,21 +153,39 @@ class MdsRows:
             raise _corrupt(file, f"it has {count} rows, and its index says {shard.rows}")
         return _Region(file, data, _checked_offsets(file, shard, offsets), path)
 
-    def _fetch_rows(self, file: File, shard: ShardEntry, start: int, stop: int) -> _Region:
+    def _fetch_blocks(self, blocks: list[int]) -> list[_Region]:
+        """First the offsets of all, and then their rows."""
+        numbers = part_of(self._shard_bounds, self._bounds[blocks]).tolist()
+        list(in_parallel(self._file, set(numbers) - self._files.keys()))
+        places = list(map(self._place_of, blocks, numbers))
+        pages = self._pages.get_all(
+            {place.page: 1 for place in places}, lambda ranges: [page.copy() for page in fetched_together(ranges)]
+        )
+        offsets = [_checked_offsets(page.file, shard, pages[page].view("<u4")[part]) for shard, page, part in places]
+        ranges = [Range(place.page.file, int(own[0]), int(own[-1])) for place, own in zip(places, offsets)]
+        return [
+            _Region(file, data, own - start, None)
+            for (file, start, _), data, own in zip(ranges, fetched_together(ranges), offsets)
+        ]
+
+    def _place_of(self, block: int, number: int) -> _Place:
+        shard = self._shards[number]
+        start, stop = (self._bounds[block : block + 2] - self._shard_bounds[number]).tolist()
         row_bytes = shard.raw.size // shard.rows
         # A power of two, so that neighbouring blocks ask for the same page although their sizes differ by a row.
         page = 1 << int((stop - start) * max(1, _OFFSETS_SHARE * row_bytes / 4)).bit_length()
         first, last = start // page * page, min(shard.rows, -(-stop // page) * page)
-        table = self._pages.get((file, first, last), lambda: file.fetched(4 + 4 * first, 8 + 4 * last).copy())
-        offsets = _checked_offsets(file, shard, table.view("<u4")[start - first : stop - first + 1])
-        return _Region(file, file.fetched(int(offsets[0]), int(offsets[-1])), offsets - offsets[0], None)
+        table = Range(self._file(number)[0], 4 + 4 * first, 8 + 4 * last)
+        return _Place(shard, table, slice(start - first, stop - first + 1))
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[bytes]:
         """Each row's bytes: as one matrix, if all are equally long."""
         numbers, wanted = part_of(self._bounds, rows), []
         within = rows - self._bounds[numbers]
-        for number, slots in group_by(numbers):
-            region, places = self._regions[number], within[slots]
+        groups = dict(group_by(numbers))
+        for number, region in self._regions.several(groups).items():
+            slots = groups[number]
+            places = within[slots]
             region.file.check_unchanged()
             wanted.append(_Wanted(region, slots, region.offsets[places], region.offsets[1:][places]))
         spans = ((part.region.path, part.starts, part.stops) for part in wanted if part.region.path)

@@ -65,7 +65,7 @@ class TarRows:
         rows, sizes = np.array([(entry.rows, entry.size) for entry in self._entries]).T
         self._bounds, self.ordering = offsets_of(rows), ordering.decided(int(sizes.sum()))
         self.blocks = self.ordering.blocks(self._bounds, are_shards=True) if self.ordering.is_by_blocks else None
-        self._tars, self._cold = HeldBlocks(self._load, sizes), ColdReads()
+        self._tars, self._cold = HeldBlocks(partial(in_parallel, self._load), sizes), ColdReads()
         in_cache = {str(entry.file): entry.size for entry in self._entries if _needs_cache(entry.file)}
         self.is_fetched = bool(in_cache)
         if self.blocks is not None:

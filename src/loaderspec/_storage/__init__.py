@@ -28,6 +28,7 @@ from loaderspec._storage.finding import (
 from loaderspec._storage.fingerprint import cache_key, fingerprint_files, fingerprint_spread
 from loaderspec._storage.memo import Memo
 from loaderspec._storage.mirrors import claim_room, mirror
+from loaderspec._storage.ranges import Range, fetch_for_reading, fetched_together
 from loaderspec._storage.scratch import Scratch
 from loaderspec._storage.splits import (
     HELD_OUT_NAMES,
@@ -61,6 +62,7 @@ __all__ = [
     "Memo",
     "Paths",
     "Progress",
+    "Range",
     "Scratch",
     "Spans",
     "as_pattern",
@@ -77,6 +79,8 @@ __all__ = [
     "derived_sizes",
     "entries_of",
     "fetch",
+    "fetch_for_reading",
+    "fetched_together",
     "find_files",
     "find_published",
     "find_split_files",

@@ -13,8 +13,8 @@ import shutil
 import struct
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -45,6 +45,14 @@ class Entry(NamedTuple):
     data: np.ndarray
     # With the trailer.
     path: str
+
+
+class Wanted(NamedTuple):
+    """An entry whose size is known. `name` is its source, for errors."""
+
+    key: object
+    name: object
+    size: int
 
 
 def cache_root() -> Path:
@@ -99,20 +107,55 @@ def cached_bytes(key: object, name: object, produce: Callable[[], Iterable[bytes
 
 def cached_file(key: object, name: object, write: Write) -> Entry:
     """The same, for bytes that something else writes."""
-    # Plain strings, since pathlib's cost adds up over many small blocks.
-    path = f"{blocks_folder()}/{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
-    try:
+    path = _path_in(folder := str(blocks_folder()), key)
+    with _keeping(name):
         if (data := _opened(path)) is None:
             with _locked(path + _UNFINISHED) as descriptor:
-                data = _opened(path, removes_damaged=True)
-                data = _made(path, descriptor, name, write) if data is None else data
+                if (data := _opened(path, removes_damaged=True)) is None:
+                    _begin(descriptor)
+                    write(path + _UNFINISHED, partial(_grow, folder, descriptor, name))
+                    data = _finish(path, descriptor)
+    return Entry(data, path)
+
+
+def cached_together(wanted: Sequence[Wanted], write: Callable[[dict[int, str]], None]) -> list[np.ndarray | None]:
+    """The same for several. `write` fills all that are lacking: it gets their paths, by their places in `wanted`.
+
+    None stands for an entry that someone else is making. To wait for it while holding the others could deadlock.
+    """
+    folder, descriptors = str(blocks_folder()), dict[int, int]()
+    paths = [_path_in(folder, entry.key) for entry in wanted]
+    with _keeping(wanted[0].name), ExitStack() as locks:
+        found = list(map(_opened, paths))
+        for at in [at for at, data in enumerate(found) if data is None]:
+            with suppress(BlockingIOError):
+                descriptor = locks.enter_context(_locked(paths[at] + _UNFINISHED, waits=False))
+                found[at] = _opened(paths[at], removes_damaged=True)
+                if found[at] is None:
+                    _begin(descriptors.setdefault(at, descriptor))
+                    _grow(folder, descriptor, wanted[at].name, wanted[at].size)
+        if descriptors:
+            write({at: paths[at] + _UNFINISHED for at in descriptors})
+        for at, descriptor in descriptors.items():
+            found[at] = _finish(paths[at], descriptor)
+    return found
+
+
+def _path_in(folder: str, key: object) -> str:
+    # Plain strings, since pathlib's cost adds up over many small blocks.
+    return f"{folder}/{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
+
+
+@contextmanager
+def _keeping(name: object) -> Iterator[None]:
+    try:
+        yield
     except DataError:
         raise
     except OSError as error:
         remedy = "Free some space, or lower LOADERSPEC_CACHE_LIMIT" if disk_fault(error) else shortage(error)
         remedy = remedy or "Point LOADERSPEC_CACHE elsewhere"
         raise ShortageError(f"Cannot keep {name} in the cache {blocks_folder()}: {error}. {remedy}.") from error
-    return Entry(data, path)
 
 
 def _mapped(path: str) -> np.ndarray:
@@ -169,12 +212,13 @@ def _is_at(descriptor: int, path: str) -> bool:
     return False
 
 
-def _made(path: str, descriptor: int, name: object, write: Write) -> np.ndarray:
-    unfinished, date = path + _UNFINISHED, int(time.time()) - 2
-
+def _begin(descriptor: int) -> None:
     # A killed process may have left more. Not cut to nothing, which would make ext4 flush the file as it closes.
     os.ftruncate(descriptor, _TRAILER.size)
-    write(unfinished, partial(_grow, os.path.dirname(path), descriptor, name))
+
+
+def _finish(path: str, descriptor: int) -> np.ndarray:
+    unfinished, date = path + _UNFINISHED, int(time.time()) - 2
     data = _mapped(unfinished)[: -_TRAILER.size]
     os.pwrite(descriptor, _TRAILER.pack(len(data), date, xxhash.xxh3_64_intdigest(data.data)), len(data))
     if len(data) > ALWAYS_CHECKED_BYTES:

@@ -7,16 +7,33 @@ import os
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from loaderspec._errors import ChangedFileError, DataError, MissingShardError, RemoteError, replaced_in_use
 
 _RETRY_SECONDS = 180
 _PIPE_BYTES = 1 << 20
+
+# The outcome of each request, and the bytes that they got.
+_Answer = tuple[list[dict[str, Any]], bytes]
+
+
+class Request(NamedTuple):
+    """One of the fetcher's operations, whose first argument is a key. `into` is a file and an offset to write at."""
+
+    origin: str
+    operation: str
+    arguments: tuple[Any, ...]
+    into: tuple[str, int] | None = None
+
+    @property
+    def url(self) -> str:
+        return f"{self.origin}/{self.arguments[0]}"
 
 
 class DeniedError(RemoteError):
@@ -37,17 +54,17 @@ class _Fetcher:
         self._requests, self._answers = self._process.stdin, self._process.stdout
         with suppress(OSError, AttributeError):
             fcntl.fcntl(self._answers, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        self._waiting: dict[int, Future[tuple[dict[str, Any], bytes]]] = {}
+        self._waiting: dict[int, Future[_Answer]] = {}
         self._numbers, self._lock, self.is_alive = itertools.count(), threading.Lock(), True
         threading.Thread(target=self._hand_out_answers, name="fetcher", daemon=True).start()
 
-    def ask(self, *request: Any) -> tuple[dict[str, Any], bytes]:
-        answer: Future[tuple[dict[str, Any], bytes]] = Future()
+    def ask(self, requests: Sequence[Request], patience: float) -> _Answer:
+        answer: Future[_Answer] = Future()
         with self._lock:
             if not self.is_alive:
                 raise BrokenPipeError
             self._waiting[number := next(self._numbers)] = answer
-            line = json.dumps([number, *request]).encode() + b"\n"
+            line = json.dumps([number, patience, requests]).encode() + b"\n"
             while line:
                 line = line[self._requests.write(line) :]
         return answer.result()
@@ -56,10 +73,10 @@ class _Fetcher:
         # A buffer of its own, whose lock a forked child never touches.
         with open(self._answers.fileno(), "rb", closefd=False) as answers:
             while (line := answers.readline()).endswith(b"\n"):
-                head = json.loads(line)
-                if len(body := answers.read(head["length"])) < head["length"]:
+                number, heads, length = json.loads(line)
+                if len(body := answers.read(length)) < length:
                     break
-                self._waiting.pop(head["number"]).set_result((head, body))
+                self._waiting.pop(number).set_result((heads, body))
                 del body
         with self._lock:
             self.is_alive = False
@@ -122,23 +139,30 @@ def has_granted(origin: str) -> bool:
     return origin in _connection.granted
 
 
-def request(origin: str, operation: str, key: str, *arguments: Any, into: tuple[str, int] | None = None) -> Any:
-    """The result of one of the fetcher's operations. It writes what it gets `into` a file, at an offset, if asked."""
-    url, patience = f"{origin}/{key}", _patience()
+def request(origin: str, operation: str, *arguments: Any) -> Any:
+    """The result of one of the fetcher's operations."""
+    [head], body = carry_out([Request(origin, operation, arguments)])
+    return body if operation == "get" else head["result"]
+
+
+def carry_out(requests: Sequence[Request]) -> _Answer:
+    """Side by side. The first that has failed is raised once all have ended, so that none writes afterwards."""
+    patience = _patience()
     for _ in range(3):
         with suppress(BrokenPipeError):
-            head, body = _connection.fetcher(operation != "get").ask(
-                into, origin, patience, operation, [key, *arguments]
-            )
+            heads, body = _connection.fetcher(requests[0].operation != "get").ask(requests, patience)
             break
     else:
-        raise RemoteError(f"{url} cannot be read: the process that fetches it keeps dying. It may be out of memory.")
-    if "errno" in head:
-        raise OSError(head["errno"], os.strerror(head["errno"]))
-    if "fault" in head:
-        raise _error(url, operation, head["fault"], head["cause"].rstrip("."), patience)
-    _connection.granted.add(origin)
-    return body if operation == "get" else head["result"]
+        raise RemoteError(
+            f"{requests[0].url} cannot be read: the process that fetches it keeps dying. It may be out of memory."
+        )
+    for asked, head in zip(requests, heads):
+        if "errno" in head:
+            raise OSError(head["errno"], os.strerror(head["errno"]))
+        if "fault" in head:
+            raise _error(asked.url, asked.operation, head["fault"], head["cause"].rstrip("."), patience)
+        _connection.granted.add(asked.origin)
+    return heads, body
 
 
 def _error(url: str, operation: str, fault: str, cause: str, patience: float) -> DataError:

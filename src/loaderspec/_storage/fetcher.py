@@ -1,8 +1,9 @@
 """The program that talks to object stores, in a process of its own.
 
 Their clients hang or mix up answers after a fork, and a trainer forks. So each process that needs one starts this
-program, which imports nothing of loaderspec. A request is a line of JSON on standard input. Its answer is a line of
-JSON with the request's number, and then `length` bytes. Bytes for the cache go straight into its file instead.
+program, which imports nothing of loaderspec. A line of JSON on standard input holds a number and some requests. When
+all are done, a line with that number gives their outcomes, and is followed by the bytes that they got. Bytes for the
+cache go straight into its files instead.
 """
 
 import asyncio
@@ -22,6 +23,7 @@ from typing import IO, Any
 from urllib.parse import unquote
 
 _REQUESTS_AT_ONCE = 64
+_LONGEST_LINE = 1 << 24
 _OBSTORE_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "azure", "http", "https")
 _LONGEST_STALL_SECONDS, _LONGEST_PAUSE_SECONDS, _QUIET_SECONDS = 20, 10, 15
 _FAULTS_BY_STATUS = {401: "denied", 403: "denied", 404: "missing", 410: "missing", 412: "changed", 416: "changed"}
@@ -220,22 +222,28 @@ def _save(data: Any, path: str, offset: int) -> dict[str, Any]:
 
 
 async def _serve(answers: IO[bytes]) -> None:
-    loop, requests, turns = asyncio.get_running_loop(), asyncio.StreamReader(), asyncio.Semaphore(_REQUESTS_AT_ONCE)
+    loop, turns = asyncio.get_running_loop(), asyncio.Semaphore(_REQUESTS_AT_ONCE)
     loop.set_default_executor(ThreadPoolExecutor(_REQUESTS_AT_ONCE))
-    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(requests), sys.stdin)
+    lines = asyncio.StreamReader(_LONGEST_LINE)
+    await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(lines), sys.stdin)
 
-    async def answer(number: int, into: tuple[str, int] | None, *request: Any) -> None:
+    async def carry_out(
+        patience: float, origin: str, operation: str, arguments: list[Any], into: tuple[str, int] | None
+    ) -> tuple[dict[str, Any], Any]:
         async with turns:
-            head, body = await _with_retries(*request)
-        if into is not None and not head:
-            head, body = _save(body, *into), b""
+            head, body = await _with_retries(origin, patience, operation, arguments)
+        return (head, body) if into is None or head else (_save(body, *into), b"")
+
+    async def answer(number: int, patience: float, requests: list[list[Any]]) -> None:
+        heads, bodies = zip(*await asyncio.gather(*(carry_out(patience, *request) for request in requests)))
+        line = json.dumps([number, heads, sum(map(len, bodies))]).encode() + b"\n"
         # The trainer may have just ended.
         with suppress(BrokenPipeError):
-            answers.writelines([json.dumps({**head, "number": number, "length": len(body)}).encode() + b"\n", body])
+            answers.writelines([line, *bodies])
             answers.flush()
 
     async with asyncio.TaskGroup() as tasks:
-        async for line in requests:
+        async for line in lines:
             tasks.create_task(answer(*json.loads(line)))
         # Nobody is left to hear the answers.
         os._exit(0)

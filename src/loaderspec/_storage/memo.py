@@ -3,9 +3,11 @@
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import CancelledError, Future
+from typing import Any, TypeVar
+
+_Key = TypeVar("_Key", bound=Hashable)
 
 
 class Memo:
@@ -23,27 +25,37 @@ class Memo:
         return Memo, (self.capacity,)
 
     def get(self, key: Hashable, compute: Callable[[], Any], weight: int = 1) -> Any:
+        return self.get_all({key: weight}, lambda _: [compute()])[key]
+
+    def get_all(self, weights: Mapping[_Key, int], compute: Callable[[list[_Key]], Iterable[Any]]) -> dict[_Key, Any]:
+        """The value of each key. Those that nobody has asked for before come from one call of `compute`."""
         if self._pid != os.getpid():
             self.clear()
+        futures, new = {}, []
         with self._lock:
-            entry = self._entries.get(key)
-            if entry is not None:
+            for key, weight in weights.items():
+                if key not in self._entries:
+                    self._entries[key] = Future(), weight
+                    self._weight += weight
+                    new.append(key)
                 self._entries.move_to_end(key)
-            else:
-                future: Future[Any] = Future()
-                self._entries[key] = future, weight
-                self._weight += weight
-                while self._weight > self.capacity and len(self._entries) > 1:
-                    self._weight -= self._entries.popitem(last=False)[1][1]
-        if entry is not None:
-            return entry[0].result()
+                futures[key] = self._entries[key][0]
+            while self._weight > self.capacity and len(self._entries) > 1:
+                self._weight -= self._entries.popitem(last=False)[1][1]
         try:
-            future.set_result(compute())
+            values = dict(zip(new, compute(new), strict=True)) if new else {}
         except BaseException as error:
-            future.set_exception(error)
-            self.forget(key)
+            for key in new:
+                self.forget(key)
+                # Among several, the fault may be another key's. So whoever waits for this one tries it again.
+                futures[key].set_exception(error if len(new) == 1 else CancelledError())
             raise
-        return future.result()
+        for key, value in values.items():
+            futures[key].set_result(value)
+        try:
+            return {key: future.result() for key, future in futures.items()}
+        except CancelledError:
+            return self.get_all(weights, compute)
 
     def forget(self, key: Hashable) -> None:
         with self._lock:

@@ -16,9 +16,9 @@ import pyarrow
 
 from loaderspec._errors import MissingShardError, writing
 from loaderspec._progress import progress_bar
-from loaderspec._storage.block_cache import Entry, cache_limit, cached_file
+from loaderspec._storage.block_cache import Entry, Wanted, cache_limit, cached_file
 from loaderspec._storage.cache import cached
-from loaderspec._storage.client import DeniedError, has_granted, request
+from loaderspec._storage.client import DeniedError, Request, carry_out, has_granted, request
 from loaderspec._storage.file import File, Folder, Location
 from loaderspec._storage.listing import Listing
 from loaderspec._storage.remote_reader import PagedReader
@@ -130,15 +130,25 @@ class RemoteFile(_Remote, File):
             lambda *bounds: request(self._origin, "get", self._key, *bounds, *self._status), 0, self.size
         )
 
+    def download(self, start: int, stop: int, path: str, offset: int = 0) -> Request:
+        """The request that writes a range into a local file."""
+        return Request(self._origin, "get", (self._key, start, stop, *self._status), (path, offset))
+
+    def in_cache(self, start: int, stop: int) -> Wanted:
+        return Wanted((self.identity, start, stop), self, stop - start)
+
+    def takes_one_request(self, start: int, stop: int) -> bool:
+        return not self.is_at_hand and 0 < stop - start <= _REQUEST_BYTES and stop <= self.size
+
     def _entry(self, start: int, stop: int) -> Entry:
         def write(path: str, reserve: Callable[[int], None]) -> None:
             def save(first: int, last: int) -> None:
-                request(self._origin, "get", self._key, first, last, *self._status, into=(path, first - start))
+                carry_out([self.download(first, last, path, first - start)])
 
             reserve(stop - start)
             list(self._in_pieces(save, start, stop))
 
-        return cached_file((self.identity, start, stop), self, write)
+        return cached_file(self.in_cache(start, stop).key, self, write)
 
     def fetched(self, start: int, stop: int) -> np.ndarray:
         if stop > self.size:

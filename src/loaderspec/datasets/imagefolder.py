@@ -12,7 +12,15 @@ from PIL import Image
 
 from loaderspec._errors import DataError, MissingFileError, listing, warn_of_idle_options
 from loaderspec._formats import room_ahead
-from loaderspec._storage import HELD_OUT_NAMES, TRAINING_NAMES, File, Folder, fingerprint_files, warn_of_mixed_splits
+from loaderspec._storage import (
+    HELD_OUT_NAMES,
+    TRAINING_NAMES,
+    File,
+    Folder,
+    fetch_for_reading,
+    fingerprint_files,
+    warn_of_mixed_splits,
+)
 from loaderspec.datasets._labels import NO_LABEL, LabelNames, number_labels, warn_of_like_labels
 from loaderspec.datasets._vision import (
     IMAGENET_MEAN,
@@ -196,7 +204,7 @@ class _ImageFolder(Images):
         room = room_ahead()
         for file in map(self._file, self.kept.stored(indices).tolist() if self.is_fetched else ()):
             with suppress(MissingFileError):
-                yield Fetch(file, file.size, room, file.read)
+                yield Fetch(file, file.size, room, fetch_for_reading)
 
     def content(self) -> str:
         sampled = [self._file(row) for row in range(0, len(self.labels), max(1, len(self.labels) // 64))]

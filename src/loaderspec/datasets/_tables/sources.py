@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, Protocol
 from urllib.parse import unquote
 
@@ -26,8 +25,10 @@ from loaderspec._formats import (
 from loaderspec._storage import (
     File,
     Folder,
+    Range,
     cache_key,
     entries_of,
+    fetched_together,
     find_files,
     fingerprint_files,
     for_each_file,
@@ -164,7 +165,7 @@ class ParquetTable:
         room = room_ahead()
         for shard, row in (self.shards.find(int(self.bounds[block])) for block in blocks):
             for start, stop in shard.ranges(row, columns):
-                yield Fetch((shard.file, start), stop - start, room, partial(shard.file.fetched, start, stop))
+                yield Fetch(Range(shard.file, start, stop), stop - start, room, fetched_together)
 
     def _as_common(self, column: pa.ChunkedArray, name: str, shard: ParquetShard) -> pa.ChunkedArray:
         if len(self._unlike) == 1 or essence(column.type) == (kind := essence(self.schema.field(name).type)):

@@ -37,16 +37,17 @@ class Deferred(partial[Batch]):
 
 
 class Fetch(NamedTuple):
-    """Bytes that a read would wait for, and that `run` brings to this machine.
+    """Bytes that a read would wait for.
 
     Attributes:
         room: How many such bytes may wait to be read.
+        bring: Brings them to this machine, given a list with their `key`. It fetches all in the list side by side.
     """
 
     key: Hashable
     size: int
     room: int
-    run: Callable[[], object]
+    bring: Callable[[list[Any]], object]
 
 
 def finish(batch: Batch | Deferred) -> Batch:

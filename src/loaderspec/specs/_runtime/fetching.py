@@ -1,12 +1,9 @@
 """Fetching blocks before they are read, by the known order."""
 
 import os
-import threading
-import time
 import warnings
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import NamedTuple
 
@@ -15,14 +12,13 @@ import numpy as np
 from loaderspec.specs._batch import even_bounds
 from loaderspec.specs._contract import BatchDataset, Step
 from loaderspec.specs._order import Order, Share
+from loaderspec.specs._runtime.fetch_queue import FetchQueue
 from loaderspec.specs._runtime.source import Settings
 
-_THREADS = 32
 # A pass looks this many times as far ahead as it has come, so that a first batch waits for its own blocks alone.
 _GROWTH = 4
 _MOST_STEPS_AT_ONCE, _MOST_STEPS_AHEAD, _MOST_ROWS_AHEAD = 64, 8192, 1 << 20
 _KEYS_REMEMBERED = 4096
-_CLOSING_SECONDS = 2
 _STEPS_JUDGED, _DOUBTFUL_FACTOR, _TRIFLING_BYTES = 32, 2, 256 << 20
 
 
@@ -35,12 +31,8 @@ class _Run(NamedTuple):
 
 
 class FetchAhead:
-    """Errors are dropped here: the read that needs the block meets them again, in its turn."""
-
     def __init__(self, dataset: BatchDataset, steps: Iterator[Step]) -> None:
-        self._dataset, self._steps = dataset, steps
-        self._threads = threads = set[threading.Thread]()
-        self._pool = ThreadPoolExecutor(_THREADS, "loaderspec-fetch", lambda: threads.add(threading.current_thread()))
+        self._dataset, self._steps, self._queue = dataset, steps, FetchQueue()
         self._asked: OrderedDict[Hashable, None] = OrderedDict()
         self._ahead: deque[_Run] = deque()
         self._steps_ahead = self._rows_ahead = self._bytes_ahead = 0
@@ -84,23 +76,20 @@ class FetchAhead:
 
     def _ask_for(self, indices: np.ndarray) -> int:
         """Returns the bytes that had not been asked for."""
-        size = 0
+        new = []
         for fetch in self._dataset.fetches(indices):
-            if fetch.key not in self._asked:
-                self._pool.submit(fetch.run)
-                size, self._room = size + fetch.size, max(self._room, fetch.room)
-            self._asked[fetch.key] = None
-            self._asked.move_to_end(fetch.key)
+            if (name := (fetch.bring, fetch.key)) not in self._asked:
+                new.append(fetch)
+                self._room = max(self._room, fetch.room)
+            self._asked[name] = None
+            self._asked.move_to_end(name)
         while len(self._asked) > _KEYS_REMEMBERED:
             self._asked.popitem(last=False)
-        return size
+        self._queue.add(new)
+        return sum(fetch.size for fetch in new)
 
     def close(self) -> None:
-        """A long download is left to finish by itself."""
-        self._pool.shutdown(wait=False, cancel_futures=True)
-        deadline = time.monotonic() + _CLOSING_SECONDS
-        for thread in self._threads - {threading.current_thread()}:
-            thread.join(max(0, deadline - time.monotonic()))
+        self._queue.close()
 
 
 def warn_if_machines_share_blocks(dataset: BatchDataset, order: Order, settings: Settings) -> None:
