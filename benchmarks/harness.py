@@ -28,11 +28,14 @@ def contender(work, name, environment=None, settings=({},)):
     return mark
 
 
-def table(title, environment=None, settings=({},)):
-    """Marks a function that returns one row of a table, as a dict, for each of `settings`."""
+def table(title, environment=None, settings=({},), is_repeated=False):
+    """Marks a function that returns one row of a table, as a dict, for each of `settings`.
+
+    If it is repeated, each cell is the median of its runs.
+    """
 
     def mark(function):
-        TABLES[function.__module__].append((function, title, environment, settings))
+        TABLES[function.__module__].append((function, title, environment, settings, is_repeated))
         return function
 
     return mark

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import harness
@@ -59,25 +60,45 @@ def call(function, environment, folder, setting):
     return result
 
 
+def measure_rates(contenders, folder, repeats):
+    entries = []
+    for function, work, label, environment, settings in contenders:
+        tried = [(call(function, environment, folder, setting), setting) for setting in settings]
+        rate, setting = max(tried, key=lambda entry: entry[0])
+        entries.append(({"work": work, "name": label, "setting": setting}, [rate], function, environment))
+    # In rounds, so that a slow spell of the machine falls on all contenders alike.
+    for _ in range(repeats - 1):
+        for entry, rates, function, environment in entries:
+            rates.append(call(function, environment, folder, entry["setting"]))
+    return [{**entry, "rate": round(statistics.median(rates), 1)} for entry, rates, *_ in entries]
+
+
+def measure_tables(declared, folder, repeats):
+    """In rounds too."""
+    rows = [
+        (title, [], partial(call, function, environment, folder, setting), repeats if is_repeated else 1)
+        for function, title, environment, settings, is_repeated in declared
+        for setting in settings
+    ]
+    for _ in range(repeats):
+        for _, runs, run, wanted in rows:
+            if len(runs) < wanted:
+                runs.append(run())
+    tables = {}
+    for title, runs, *_ in rows:
+        medians = {column: statistics.median_low(run[column] for run in runs) for column in runs[0]}
+        tables.setdefault(title, []).append(medians)
+    return tables
+
+
 def run_suite(name, repeats):
     suite = importlib.import_module(f"suite_{name}")
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         suite.prepare(folder)
         os.sync()
-        entries = []
-        for function, work, label, environment, settings in harness.CONTENDERS[suite.__name__]:
-            tried = [(call(function, environment, folder, setting), setting) for setting in settings]
-            rate, setting = max(tried, key=lambda entry: entry[0])
-            entries.append(({"work": work, "name": label, "setting": setting}, [rate], function, environment))
-        # In rounds, so that a slow spell of the machine falls on all contenders alike.
-        for _ in range(repeats - 1):
-            for entry, rates, function, environment in entries:
-                rates.append(call(function, environment, folder, entry["setting"]))
-        tables = {}
-        for function, title, environment, settings in harness.TABLES[suite.__name__]:
-            tables.setdefault(title, []).extend(call(function, environment, folder, setting) for setting in settings)
-    rates = [{**entry, "rate": round(statistics.median(rates), 1)} for entry, rates, *_ in entries]
+        rates = measure_rates(harness.CONTENDERS[suite.__name__], folder, repeats)
+        tables = measure_tables(harness.TABLES[suite.__name__], folder, repeats)
     return {"machine": report.machine(), "repeats": repeats, "rates": rates, "tables": tables}
 
 

@@ -134,8 +134,8 @@ def remote_epoch(name, relay, make_batches):
         "Loader": name,
         "First batch, s": round(first_seconds, 2),
         "MiB fetched by then": round(first_bytes / MIB, 1),
-        "Share of the link's rate, over the epoch": f"{DATA_BYTES / seconds / LINK['bytes_per_second']:.0%}",
-        "After the first batch": f"{later_rate / LINK['bytes_per_second']:.0%}",
+        "% of the link's rate, over the epoch": round(100 * DATA_BYTES / seconds / LINK["bytes_per_second"]),
+        "After the first batch": round(100 * later_rate / LINK["bytes_per_second"]),
         "Fetched ÷ data": round(relay.bytes_sent() / DATA_BYTES, 2),
         "CPU µs a row": round(cpu / ROWS * 1e6, 1),
         "32nds of the data in a batch (a full shuffle: 27.8)": round(parts, 1),
@@ -151,7 +151,7 @@ def widened(batches):
 REMOTE = "An epoch from a bucket, with 30 ms of latency and 40 MiB a second"
 
 
-@table(REMOTE, settings=[{"window": 64}, {"window": 4}])
+@table(REMOTE, settings=[{"window": 64}, {"window": 4}], is_repeated=True)
 def ours_remote(folder, window):
     from loaderspec import Loader
     from loaderspec.datasets import tokens
@@ -188,7 +188,7 @@ def flat_shard(index):
     yield shard_tokens(index).ravel()
 
 
-@table(REMOTE, "tokens", [*workers(0, 2), {"workers": 0, "ahead": 2}])
+@table(REMOTE, "tokens", [*workers(0, 2), {"workers": 0, "ahead": 2}], is_repeated=True)
 def litdata_remote(folder, workers, ahead=None):
     import litdata
     import numpy as np
@@ -209,7 +209,7 @@ def litdata_remote(folder, workers, ahead=None):
     return remote_epoch(f"LitData, {workers=}" + f", max_pre_download={ahead}" * bool(ahead), relay, batches)
 
 
-@table(REMOTE)
+@table(REMOTE, is_repeated=True)
 def bare_download(folder):
     os.environ["TOKIO_WORKER_THREADS"] = "1"
     from obstore.store import from_url
