@@ -188,8 +188,10 @@ def flat_shard(index):
     yield shard_tokens(index).ravel()
 
 
-@table(REMOTE, "tokens", [*workers(0, 2), {"workers": 0, "ahead": 2}], is_repeated=True)
-def litdata_remote(folder, workers, ahead=None):
+@table(REMOTE, "tokens", [*workers(0, 2), {"workers": 0, "one_at_a_time": True}], is_repeated=True)
+def litdata_remote(folder, workers, one_at_a_time=False):
+    # By default it downloads 16 shards side by side, whatever `max_pre_download` says.
+    os.environ["LITDATA_ASYNC_CHUNK_PREFETCH"] = str(int(not one_at_a_time))
     import litdata
     import numpy as np
     from litdata.streaming.item_loader import TokensLoader
@@ -202,11 +204,10 @@ def litdata_remote(folder, workers, ahead=None):
 
     def batches():
         options = {"item_loader": TokensLoader(LENGTH), "shuffle": True, "cache_dir": cache}
-        options |= {"max_pre_download": ahead} if ahead else {}
         dataset = litdata.StreamingDataset("s3://litdata/data", **options)
         return widened(torch_loader(dataset, BATCH, workers, shuffle=False, collate_fn=np.stack))
 
-    return remote_epoch(f"LitData, {workers=}" + f", max_pre_download={ahead}" * bool(ahead), relay, batches)
+    return remote_epoch(f"LitData, {workers=}" + ", one shard at a time" * one_at_a_time, relay, batches)
 
 
 @table(REMOTE, is_repeated=True)
