@@ -10,6 +10,7 @@ from support import global_batches
 from writers import numbered_ids, write_mds_tokens
 
 from loaderspec import DataError, Loader
+from loaderspec._storage import File
 from loaderspec.datasets import concat, imagefolder, mapped, mds, tabular, tokens
 
 BY_BLOCKS = {"order": "blocks", "window": 2}
@@ -44,6 +45,20 @@ def test_an_outage_stops_the_run_in_time_with_the_url_and_the_cause(bucket, url,
         list(loader)
     assert time.monotonic() - began < 60
     assert len(bucket.relay.requests()) > 2
+
+
+def test_an_object_that_was_given_up_on_is_not_waited_for_again_while_others_work(bucket, monkeypatch):
+    """As when it was being fetched ahead, and now its read comes up."""
+    monkeypatch.setenv("LOADERSPEC_RETRY_SECONDS", "4")
+    failing, sound = (File(bucket.put(name, bytes(100))).pinned() for name in ("failing.bin", "sound.bin"))
+    tries = []
+    for start in 0, 10:
+        bucket.relay.set(faults=[503], repeats=True, within="failing.bin")
+        sound.fetched(start, 50)
+        with pytest.raises(DataError, match=r"failing\.bin cannot be read: 503"):
+            failing.fetched(start, 50)
+        tries.append([request["fault"] for request in bucket.relay.requests()].count(503))
+    assert tries[0] > 3 and tries[1] == 1
 
 
 def wrapped_mds(folder, bucket):

@@ -170,9 +170,10 @@ def _describe(error: Exception) -> tuple[str, str]:
 
 
 class _Outages:
-    """Once a store has been given up on, the requests that follow at once do not each wait all over again."""
+    """Once a request has been given up on, those that follow at once do not each wait all over again."""
 
     def __init__(self) -> None:
+        # By store and by object, since one object may fail while the rest of its store works.
         self.given_up_until: dict[str, float] = {}
         self.last_told = 0.0
 
@@ -188,21 +189,22 @@ async def _with_retries(
     except Exception as error:
         return {"fault": "refused", "cause": _describe(error)[1]}, b""
     call: Any = method if inspect.iscoroutinefunction(method) else partial(asyncio.to_thread, method)
-    began, pause = time.monotonic(), 0.05
+    began, pause, places = time.monotonic(), 0.05, (origin, f"{origin}/{arguments[0]}")
     while True:
         try:
             result = await call(*arguments)
             if operation == "get" and len(result) != (asked := arguments[2] - arguments[1]):
                 raise ValueError(f"the server sent {len(result)} bytes for {asked}")
-            _outages.given_up_until.pop(origin, None)
+            for place in places:
+                _outages.given_up_until.pop(place, None)
             return ({}, result) if operation == "get" else ({"result": result}, b"")
         except Exception as error:
             fault, cause = _describe(error)
         now = time.monotonic()
-        if fault != "outage" or now < _outages.given_up_until.get(origin, 0):
+        if fault != "outage" or any(now < _outages.given_up_until.get(place, 0) for place in places):
             return {"fault": fault, "cause": cause}, b""
         if now - began >= patience:
-            _outages.given_up_until[origin] = now + min(patience, _LONGEST_PAUSE_SECONDS)
+            _outages.given_up_until |= dict.fromkeys(places, now + min(patience, _LONGEST_PAUSE_SECONDS))
             return {"fault": fault, "cause": cause}, b""
         if now - max(began, _outages.last_told) > _QUIET_SECONDS:
             _outages.last_told = now
