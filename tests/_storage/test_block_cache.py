@@ -4,8 +4,10 @@ import multiprocessing
 import os
 import random
 import resource
+import threading
 import time
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -54,6 +56,31 @@ def test_an_epoch_loads_right_in_a_quarter_of_its_size(tmp_path, bucket, new_cac
     assert sorted(found) == ids.tolist()
     assert DATA_BYTES // 8 < size_of(blocks) <= DATA_BYTES // 4
     assert bucket.relay.bytes_sent() < 1.3 * DATA_BYTES
+
+
+def test_an_entry_that_is_finished_while_room_is_made_is_still_counted(new_cache, monkeypatch):
+    monkeypatch.setenv("LOADERSPEC_CACHE_LIMIT", "3500")
+    blocks, is_written, may_finish, glob = new_cache(), threading.Event(), threading.Event(), Path.glob
+
+    def slowly():
+        yield bytes(1000)
+        is_written.set()
+        may_finish.wait()
+
+    def list_and_let_it_finish(folder, pattern):
+        listed = list(glob(folder, pattern))
+        may_finish.set()
+        maker.join(0.3)
+        return listed
+
+    (maker := threading.Thread(target=cached_bytes, args=["slow", "a block", slowly], daemon=True)).start()
+    is_written.wait()
+    monkeypatch.setattr(Path, "glob", list_and_let_it_finish)
+    for key in range(3):
+        cached_bytes(key, "a block", lambda: [bytes(1000)])
+    assert may_finish.is_set()
+    maker.join()
+    assert size_of(blocks) <= 3500
 
 
 def test_a_cap_that_is_too_small_says_what_to_do(folder, bucket, monkeypatch):

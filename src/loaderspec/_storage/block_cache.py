@@ -114,7 +114,8 @@ def cached_file(key: object, name: object, write: Write) -> Entry:
                 if (data := _opened(path, removes_damaged=True)) is None:
                     _begin(descriptor)
                     write(path + _UNFINISHED, partial(_grow, folder, descriptor, name))
-                    data = _finish(path, descriptor)
+                    data = _seal(path, descriptor)
+                    _publish(folder, [path])
     return Entry(data, path)
 
 
@@ -136,8 +137,9 @@ def cached_together(wanted: Sequence[Wanted], write: Callable[[dict[int, str]], 
                     _grow(folder, descriptor, wanted[at].name, wanted[at].size)
         if descriptors:
             write({at: paths[at] + _UNFINISHED for at in descriptors})
-        for at, descriptor in descriptors.items():
-            found[at] = _finish(paths[at], descriptor)
+            for at, descriptor in descriptors.items():
+                found[at] = _seal(paths[at], descriptor)
+            _publish(folder, [paths[at] for at in descriptors])
     return found
 
 
@@ -217,15 +219,20 @@ def _begin(descriptor: int) -> None:
     os.ftruncate(descriptor, _TRAILER.size)
 
 
-def _finish(path: str, descriptor: int) -> np.ndarray:
-    unfinished, date = path + _UNFINISHED, int(time.time()) - 2
-    data = _mapped(unfinished)[: -_TRAILER.size]
+def _seal(path: str, descriptor: int) -> np.ndarray:
+    data, date = _mapped(path + _UNFINISHED)[: -_TRAILER.size], int(time.time()) - 2
     os.pwrite(descriptor, _TRAILER.pack(len(data), date, xxhash.xxh3_64_intdigest(data.data)), len(data))
     if len(data) > ALWAYS_CHECKED_BYTES:
         os.fsync(descriptor)
     os.utime(descriptor, (time.time(), date))
-    os.rename(unfinished, path)
     return data
+
+
+def _publish(folder: str, paths: list[str]) -> None:
+    # Not during a count, which would miss a file that changed its name.
+    with _ledger(folder):
+        for path in paths:
+            os.rename(path + _UNFINISHED, path)
 
 
 @contextmanager
