@@ -133,7 +133,8 @@ def cached_together(wanted: Sequence[Wanted], write: Callable[[dict[int, str]], 
                 descriptor = locks.enter_context(_locked(paths[at] + _UNFINISHED, waits=False))
                 found[at] = _opened(paths[at], removes_damaged=True)
                 if found[at] is None:
-                    _begin(descriptors.setdefault(at, descriptor))
+                    descriptors[at] = descriptor
+                    _begin(descriptor)
                     _grow(folder, descriptor, wanted[at].name, wanted[at].size)
         if descriptors:
             write({at: paths[at] + _UNFINISHED for at in descriptors})
