@@ -143,7 +143,8 @@ class Handler(BaseHTTPRequestHandler):
         entry["signed by"] = self.headers.get("Authorization", "").partition("Credential=")[2].partition("/")[0]
         link.log.append(entry)
         time.sleep(link.latency)
-        self.close_connection = fault is not None
+        # A status is a whole answer. To hang up after it would fail the client's next request with another fault.
+        self.close_connection = isinstance(fault, str)
         if isinstance(fault, int):
             self.begin_answer(fault, [("Content-Length", 0)])
         elif fault == "stall":
