@@ -71,6 +71,34 @@ def test_a_group_does_not_wait_for_an_entry_that_another_is_making(new_cache):
     assert cached_bytes("b", "a block", make_meanwhile).data.tolist() == [7]
 
 
+def test_room_is_made_for_a_whole_group_before_any_of_it_is_written(new_cache, monkeypatch):
+    monkeypatch.setenv("LOADERSPEC_CACHE_LIMIT", "10kB")
+    blocks = new_cache()
+
+    def write(paths):
+        taken = sum(path.stat().st_size for path in blocks.iterdir() if path.name != "total")
+        assert 4 * 1000 < taken <= int((blocks / "total").read_bytes()) <= 10_000
+
+    for group in range(5):
+        found = cached_together([Wanted((group, at), "a block", 1000) for at in range(4)], write)
+        assert list(map(len, found)) == [1000] * 4
+    with pytest.raises(DataError, match=r"the second needs 10 KiB or more at once"):
+        cached_together([Wanted("a", "the first", 1), Wanted("b", "the second", 10 << 10)], write)
+    assert not list(blocks.glob("*.unfinished"))
+
+
+def test_a_value_that_is_forgotten_while_it_is_computed_is_not_kept():
+    memo = Memo(3)
+
+    def outdated():
+        memo.forget("key")
+        assert memo.get("key", lambda: "new") == "new"
+        return "old"
+
+    assert memo.get("key", outdated) == "old"
+    assert memo.get("key", lambda: "computed again") == "new"
+
+
 def test_a_memo_computes_only_what_it_lacks_and_returns_more_than_it_keeps():
     memo, calls = Memo(3), []
 

@@ -15,7 +15,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -108,15 +108,12 @@ def cached_bytes(key: object, name: object, produce: Callable[[], Iterable[bytes
 def cached_file(key: object, name: object, write: Write) -> Entry:
     """The same, for bytes that something else writes."""
     path = _path_in(folder := str(blocks_folder()), key)
-    with _keeping(name):
-        if (data := _opened(path)) is None:
-            with _locked(path + _UNFINISHED) as descriptor:
-                if (data := _opened(path, removes_damaged=True)) is None:
-                    _begin(descriptor)
-                    write(path + _UNFINISHED, partial(_grow, folder, descriptor, name))
-                    data = _seal(path, descriptor)
-                    _publish(folder, [path])
-    return Entry(data, path)
+    with _keeping(name), ExitStack() as locks:
+        if isinstance(found := _found_or_begun(path, locks), np.ndarray):
+            return Entry(found, path)
+        write(path + _UNFINISHED, lambda size: _grow(folder, {found: Wanted(key, name, size)}))
+        [data] = _finish(folder, {path: found})
+        return Entry(data, path)
 
 
 def cached_together(wanted: Sequence[Wanted], write: Callable[[dict[int, str]], None]) -> list[np.ndarray | None]:
@@ -124,23 +121,23 @@ def cached_together(wanted: Sequence[Wanted], write: Callable[[dict[int, str]], 
 
     None stands for an entry that someone else is making. To wait for it while holding the others could deadlock.
     """
-    folder, descriptors = str(blocks_folder()), dict[int, int]()
+    folder = str(blocks_folder())
     paths = [_path_in(folder, entry.key) for entry in wanted]
+    found: list[np.ndarray | None] = [None] * len(wanted)
+    descriptors: dict[int, int] = {}
     with _keeping(wanted[0].name), ExitStack() as locks:
-        found = list(map(_opened, paths))
-        for at in [at for at, data in enumerate(found) if data is None]:
+        for at, path in enumerate(paths):
             with suppress(BlockingIOError):
-                descriptor = locks.enter_context(_locked(paths[at] + _UNFINISHED, waits=False))
-                found[at] = _opened(paths[at], removes_damaged=True)
-                if found[at] is None:
-                    descriptors[at] = descriptor
-                    _begin(descriptor)
-                    _grow(folder, descriptor, wanted[at].name, wanted[at].size)
+                if isinstance(entry := _found_or_begun(path, locks, waits=False), np.ndarray):
+                    found[at] = entry
+                else:
+                    descriptors[at] = entry
         if descriptors:
+            _grow(folder, {descriptor: wanted[at] for at, descriptor in descriptors.items()})
             write({at: paths[at] + _UNFINISHED for at in descriptors})
-            for at, descriptor in descriptors.items():
-                found[at] = _seal(paths[at], descriptor)
-            _publish(folder, [paths[at] for at in descriptors])
+            made = _finish(folder, {paths[at]: descriptor for at, descriptor in descriptors.items()})
+            for at, data in zip(descriptors, made):
+                found[at] = data
     return found
 
 
@@ -215,9 +212,16 @@ def _is_at(descriptor: int, path: str) -> bool:
     return False
 
 
-def _begin(descriptor: int) -> None:
+def _found_or_begun(path: str, locks: ExitStack, waits: bool = True) -> np.ndarray | int:
+    """An entry's bytes. If it is lacking, a descriptor of its unfinished file, whose lock is added to `locks`."""
+    if (data := _opened(path)) is not None:
+        return data
+    descriptor = locks.enter_context(_locked(path + _UNFINISHED, waits))
+    if (data := _opened(path, removes_damaged=True)) is not None:
+        return data
     # A killed process may have left more. Not cut to nothing, which would make ext4 flush the file as it closes.
     os.ftruncate(descriptor, _TRAILER.size)
+    return descriptor
 
 
 def _seal(path: str, descriptor: int) -> np.ndarray:
@@ -229,11 +233,14 @@ def _seal(path: str, descriptor: int) -> np.ndarray:
     return data
 
 
-def _publish(folder: str, paths: list[str]) -> None:
+def _finish(folder: str, descriptors: dict[str, int]) -> list[np.ndarray]:
+    """Makes entries at these paths of the files that were written for them. Returns their bytes."""
+    sealed = list(starmap(_seal, descriptors.items()))
     # Not during a count, which would miss a file that changed its name.
     with _ledger(folder):
-        for path in paths:
+        for path in descriptors:
             os.rename(path + _UNFINISHED, path)
+    return sealed
 
 
 @contextmanager
@@ -248,20 +255,23 @@ def _ledger(folder: Path | str) -> Iterator[int]:
         os.close(descriptor)
 
 
-def _grow(folder: str, descriptor: int, name: object, data_size: int) -> None:
-    """Makes room, and takes it at once, so that another process's count includes it."""
+def _grow(folder: str, entries: dict[int, Wanted]) -> None:
+    """Makes room for entries, by their descriptors, and takes it at once, so that another's count includes it."""
     with _ledger(folder) as ledger:
-        had, noted = os.fstat(descriptor).st_size, os.pread(ledger, 20, 0)
-        size, limit = data_size + _TRAILER.size, _limit_on(folder, int(noted) if noted.isdigit() else 0)
-        if size > limit:
-            raise too_small(f"{name} needs {in_units(data_size)} or more at once")
-        # Its first bytes were taken without being noted.
-        more = size - had * (had > _TRAILER.size)
+        noted, more = os.pread(ledger, 20, 0), 0
+        limit = _limit_on(folder, int(noted) if noted.isdigit() else 0)
+        for descriptor, entry in entries.items():
+            had, size = os.fstat(descriptor).st_size, entry.size + _TRAILER.size
+            if size > limit:
+                raise too_small(f"{entry.name} needs {in_units(entry.size)} or more at once")
+            # Its first bytes were taken without being noted.
+            more += size - had * (had > _TRAILER.size)
         total = int(noted) if noted.isdigit() else limit
         if total + more > limit:
             total = _evict(int(KEPT_SHARE * limit) - more)
         os.pwrite(ledger, b"%020d" % (total + more), 0)
-        os.ftruncate(descriptor, size)
+        for descriptor, entry in entries.items():
+            os.ftruncate(descriptor, entry.size + _TRAILER.size)
 
 
 def block_files() -> list[tuple[Path, os.stat_result]]:

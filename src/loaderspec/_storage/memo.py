@@ -10,6 +10,10 @@ from typing import Any, TypeVar
 _Key = TypeVar("_Key", bound=Hashable)
 
 
+class _Awaited(Future[Any]):
+    """Stands in for a value while a thread computes it."""
+
+
 class Memo:
     """Keeps the most recently used values up to a total weight. Threads that want the same value compute it once."""
 
@@ -19,7 +23,7 @@ class Memo:
 
     def clear(self) -> None:
         self._pid, self._lock, self._weight = os.getpid(), threading.Lock(), 0
-        self._entries: OrderedDict[Hashable, tuple[Future[Any], int]] = OrderedDict()
+        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memo, (self.capacity,)
@@ -31,31 +35,42 @@ class Memo:
         """The value of each key. Those that nobody has asked for before come from one call of `compute`."""
         if self._pid != os.getpid():
             self.clear()
-        futures, new = {}, []
+        found, new = {}, {}
         with self._lock:
             for key, weight in weights.items():
                 if key not in self._entries:
-                    self._entries[key] = Future(), weight
+                    new[key] = _Awaited()
+                    self._entries[key] = new[key], weight
                     self._weight += weight
-                    new.append(key)
                 self._entries.move_to_end(key)
-                futures[key] = self._entries[key][0]
+                found[key] = self._entries[key][0]
             while self._weight > self.capacity and len(self._entries) > 1:
                 self._weight -= self._entries.popitem(last=False)[1][1]
+        if new:
+            self._compute(new, compute)
         try:
-            values = dict(zip(new, compute(new), strict=True)) if new else {}
-        except BaseException as error:
-            for key in new:
-                self.forget(key)
-                # Among several, the fault may be another key's. So whoever waits for this one tries it again.
-                futures[key].set_exception(error if len(new) == 1 else CancelledError())
-            raise
-        for key, value in values.items():
-            futures[key].set_result(value)
-        try:
-            return {key: future.result() for key, future in futures.items()}
+            for key, value in found.items():
+                if isinstance(value, _Awaited):
+                    found[key] = value.result()
         except CancelledError:
             return self.get_all(weights, compute)
+        return found
+
+    def _compute(self, new: dict[_Key, _Awaited], compute: Callable[[list[_Key]], Iterable[Any]]) -> None:
+        try:
+            values = dict(zip(new, compute(list(new)), strict=True))
+        except BaseException as error:
+            for key, awaited in new.items():
+                self.forget(key)
+                # Among several, the fault may be another key's. So whoever waits for this one tries it again.
+                awaited.set_exception(error if len(new) == 1 else CancelledError())
+            raise
+        with self._lock:
+            for key, value in values.items():
+                new[key].set_result(value)
+                # Unless it has been pushed out meanwhile.
+                if key in self._entries and self._entries[key][0] is new[key]:
+                    self._entries[key] = value, self._entries[key][1]
 
     def forget(self, key: Hashable) -> None:
         with self._lock:
