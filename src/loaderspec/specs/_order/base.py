@@ -115,11 +115,9 @@ class Order:
 
     def select(self, epoch: int, shares: Sequence[Share]) -> list[Rows]:
         """The rows of several batches at once, which spreads the permutation's fixed cost."""
-        positions, batches = self._positions(shares)
-        if self.has_lanes:
-            positions = self._by_lane(epoch, shares)
+        positions = self._by_lane(epoch, shares) if self.has_lanes else self._positions(shares)
         rows = Rows(self.rows_at(epoch, positions), self._keys(epoch, positions), in_order=not self.request.shuffle)
-        return [rows[batch] for batch in batches]
+        return [rows[batch] for batch in self._slices(shares)]
 
     def _by_lane(self, epoch: int, shares: Sequence[Share]) -> np.ndarray:
         """The positions in the slots of `shares`, once each global batch is sorted by lane."""
@@ -132,10 +130,15 @@ class Order:
         return np.concatenate([arranged[share.start][share.first : share.last] for share in shares])
 
     @staticmethod
-    def _positions(shares: Sequence[Share]) -> tuple[np.ndarray, list[slice]]:
-        """The positions of all `shares`, end to end, and where each share's lie."""
-        each = [np.arange(share.start + share.first, share.start + share.last) for share in shares]
-        return np.concatenate(each), [slice(a, b) for a, b in pairwise(accumulate(map(len, each), initial=0))]
+    def _positions(shares: Sequence[Share]) -> np.ndarray:
+        """The positions of all `shares`, end to end."""
+        return np.concatenate([np.arange(share.start + share.first, share.start + share.last) for share in shares])
+
+    @staticmethod
+    def _slices(shares: Sequence[Share]) -> list[slice]:
+        """Where each share's positions lie among them."""
+        ends = accumulate((share.last - share.first for share in shares), initial=0)
+        return [slice(a, b) for a, b in pairwise(ends)]
 
     def _keys(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         return draw(self.key("rows", epoch), positions)

@@ -132,8 +132,7 @@ class BlockOrder(Order):
         return (self.turns[draws % self.size % self.lanes] + 0.5) / self.lanes
 
     def select(self, epoch: int, shares: Sequence[Share]) -> list[Rows]:
-        positions, batches = self._positions(shares)
-        keys = self._keys(epoch, positions)
+        keys, batches = self._keys(epoch, self._positions(shares)), self._slices(shares)
         return [self._piece_rows(epoch, share, keys[batch]) for share, batch in zip(shares, batches)]
 
     def _piece_rows(self, epoch: int, share: Share, keys: np.ndarray) -> PieceRows:
