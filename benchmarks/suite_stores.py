@@ -277,14 +277,15 @@ def remote_memory(folder, copies):
     relay, cache = connect(folder)
     os.environ["LOADERSPEC_CACHE_LIMIT"] = "256MiB"
     relay.set()
-    before, most, on_disk = memory(), 0, 0
+    before, added, on_disk = memory(), [], 0
     for step, _ in enumerate(Loader(tokens.spec(f"s3://mds/times{copies}", max_seq_len=LENGTH), BATCH)):
         if step % 200 == 0:
-            most = max(most, memory())
+            added.append(memory() - before)
             on_disk = max(on_disk, int((Path(cache) / "blocks/total").read_bytes()))
     return {
         "Data, MiB": round(size / MIB),
-        "Private memory added, MiB": round(most - before),
+        "Private memory added, MiB: median": round(statistics.median(added)),
+        "Highest": round(max(added)),
         "Cache at its fullest, MiB": round(on_disk / MIB),
         "Fetched ÷ data": round(relay.bytes_sent() / size, 2),
     }
