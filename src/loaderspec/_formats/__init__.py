@@ -3,7 +3,7 @@
 from loaderspec._formats.array_rows import ArrayRows, bring_to_hand
 from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray
 from loaderspec._formats.arrow import ArrowColumn, is_list, is_number, is_text, list_offsets
-from loaderspec._formats.blocks import Ordering, room_ahead, rows_read_together
+from loaderspec._formats.blocks import Ordering, room_ahead_unheld, rows_read_together
 from loaderspec._formats.cell_types import as_parquet
 from loaderspec._formats.delimited import DELIMITED_SUFFIXES, PLAIN_UTF8, ColumnKey, TextOptions, match_column
 from loaderspec._formats.doubtful_rows import NUMBER
@@ -75,7 +75,7 @@ __all__ = [
     "open_picture",
     "refusal_of_pickles",
     "refuse_as_not_mds",
-    "room_ahead",
+    "room_ahead_unheld",
     "rows_read_together",
     "table_writer",
     "to_strict_json",

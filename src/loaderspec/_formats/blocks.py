@@ -67,7 +67,16 @@ def rows_per_block(row_bytes: int | np.ndarray, total_bytes: int) -> np.ndarray:
 def room_ahead(window_bytes: int = 0) -> int:
     """What a rank may fetch before it is needed."""
     spare = (cache_limit() - window_bytes) // 2
-    return min(max(window_bytes, _LEAST_AHEAD_BYTES), spare) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(max(window_bytes, _LEAST_AHEAD_BYTES), spare) // _ranks_here()
+
+
+def room_ahead_unheld() -> int:
+    """The same, where reads go to the cache again. That renews their entries, so as many read ones stay as unread."""
+    return min(room_ahead(), cache_limit() // 4 // _ranks_here())
+
+
+def _ranks_here() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
 def rows_read_together(row_bytes: int, is_fetched: bool) -> int:

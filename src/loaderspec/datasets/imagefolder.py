@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from loaderspec._errors import DataError, MissingFileError, listing, warn_of_idle_options
-from loaderspec._formats import room_ahead
+from loaderspec._formats import room_ahead_unheld
 from loaderspec._storage import (
     HELD_OUT_NAMES,
     TRAINING_NAMES,
@@ -201,7 +201,7 @@ class _ImageFolder(Images):
 
     def fetches(self, indices: np.ndarray) -> Iterator[Fetch]:
         """Each image by itself, so a machine fetches only its own, in any order."""
-        room = room_ahead()
+        room = room_ahead_unheld()
         for file in map(self._file, self.kept.stored(indices).tolist() if self.is_fetched else ()):
             with suppress(MissingFileError):
                 yield Fetch(file, file.size, room, fetch_for_reading)

@@ -20,7 +20,7 @@ from loaderspec._formats import (
     as_parquet,
     common_type,
     essence,
-    room_ahead,
+    room_ahead_unheld,
 )
 from loaderspec._storage import (
     File,
@@ -162,7 +162,7 @@ class ParquetTable:
         }
 
     def fetches(self, blocks: Iterable[int], columns: Sequence[str]) -> Iterator[Fetch]:
-        room = room_ahead()
+        room = room_ahead_unheld()
         for shard, row in (self.shards.find(int(self.bounds[block])) for block in blocks):
             for start, stop in shard.ranges(row, columns):
                 yield Fetch(Range(shard.file, start, stop), stop - start, room, fetched_together)
