@@ -8,10 +8,12 @@ import json
 import numpy as np
 import pandas
 import pytest
+from support import no_warnings
 
 from loaderspec import DataError
 from loaderspec._formats.records import RecordReader
 from loaderspec._storage import File
+from loaderspec.datasets import translation
 
 ROWS = [["NA", "null"], ['"Stop," he said', 'a 5" nail'], ["x\u2028y\rz", "None"], ['"open', "é"], ['close"', "a, b"]]
 FRAME = pandas.DataFrame(ROWS, columns=["src", "tgt"])
@@ -67,6 +69,35 @@ def test_whatever_the_csv_module_writes_reads_back(tmp_path, seed, separator):
 def test_numbered_and_nested_columns(tmp_path):
     assert read(tmp_path / "a.tsv", "a\tb\tc\nd\te\tf\n", [2, 0]) == [["c", "a"], ["f", "d"]]
     assert read(tmp_path / "a.jsonl", '{"t": {"en": "a", "de": 7}}', ["t.en", "t.de"]) == [["a", "7"]]
+    with pytest.raises(DataError, match="no column 3. Its columns are: 0, 1, 2. Give a number from 0 to 2"):
+        read(tmp_path / "a.tsv", columns=[3])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "review,sentiment\na good film,pos\na bad film,neg\n",
+        ",text_en,text_de\n0,Go.,Geh.\n1,Who?,Wer?\n",
+        "Satz,Übersetzung\nes regnet,it rains\n",
+    ],
+)
+def test_a_header_that_numbered_columns_make_a_row_is_told(tmp_path, content):
+    (path := tmp_path / "a.csv").write_text(content)
+    for _ in "made", "cached":
+        with pytest.warns(UserWarning, match="1 first rows look like a header, but were read as data"):
+            spec = translation.spec(path, src_col=0, tgt_col=1)
+    assert len(spec.dataset) >= content.count("\n") - 1
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["dog,Hund\ncat,Katze\nice cream,Eis\n", "superb,pos\na bad film,neg\na fine one,pos\n", "Go.,Geh.\nI ran,lief\n"],
+    ids=["a list of words", "a label that comes again", "sentences"],
+)
+def test_short_first_rows_are_not_taken_for_one(tmp_path, content):
+    (path := tmp_path / "a.csv").write_text(content)
+    with no_warnings():
+        assert len(translation.spec(path, src_col=0, tgt_col=1).dataset) == content.count("\n")
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,7 @@ def column_index(place: object, wanted: ColumnKey, names: Sequence[str]) -> int:
     if not found:
         hint = suggest(wanted, names)
         hint = hint if hint.startswith("Did") else "Name one of those; without a header, give numbers from 0."
+        hint = f"Give a number from 0 to {len(names) - 1}." if isinstance(wanted, int) else hint
         raise DataError(f"{place} has no column {wanted!r}. Its columns are: {listing(names)}. {hint}")
     if len(found) > 1:
         raise DataError(f"{place} has {len(found)} columns named {wanted!r}. Rename all but one.")

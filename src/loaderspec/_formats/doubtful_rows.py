@@ -11,6 +11,8 @@ from loaderspec._storage import File
 
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _WHOLE = re.compile(r"[-+]?\d{1,18}")
+_NAME = re.compile(r"([^\W\d]\w*)?")
+_ROWS_COMPARED = 100
 _TOTALS = re.compile(r"((grand|sub) ?)?(totals?|sum):?", re.IGNORECASE)
 
 
@@ -29,6 +31,14 @@ def doubt_of_header(file: File, names: Sequence[str]) -> str | None:
     if not is_a_series and (len(numbers) == len(names) or len(set(numbers)) < len(numbers)):
         raise DataError(f"{file}: {doubt}.")
     return doubt
+
+
+def begins_like_a_header(columns: Sequence[Sequence[str]]) -> bool:
+    """Whether the first row is all single words, as most others are not, and none comes again in its column."""
+    first, *others = ([cell.strip() for cell in row] for row in islice(zip(*columns), _ROWS_COMPARED))
+    alike = [row for row in others if all(map(_NAME.fullmatch, row))]
+    comes_again = any(name and name == cell for row in others for name, cell in zip(first, row))
+    return all(map(_NAME.fullmatch, first)) and 2 * len(alike) < len(others) and not comes_again
 
 
 def doubt_of_nameless_columns(file: File, layout: Layout, options: TextOptions) -> str | None:

@@ -19,6 +19,7 @@ from loaderspec._formats.delimited import (
     read_blocks,
     regular_columns,
 )
+from loaderspec._formats.doubtful_rows import begins_like_a_header
 from loaderspec._formats.parquet import PARQUET_SUFFIXES, decoding, open_parquet
 from loaderspec._storage import File, Progress, parse_json, read_lines, read_pieces, with_compression
 
@@ -27,6 +28,7 @@ TABLE_SUFFIXES = with_compression(*DELIMITED_SUFFIXES, *JSON_SUFFIXES) + PARQUET
 BLOCK_ROWS = 8192
 _PARQUET_BLOCK_BYTES = 4 << 20
 _LARGEST_JSON = 1 << 30
+_HEADER_AS_DATA = "first rows look like a header, but were read as data (if they are, give the columns by name)"
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -118,7 +120,12 @@ class RecordReader:
     def _delimited(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:
         layout = find_layout(file, columns, self.options)
         indices = [column_index(file, column, layout.names_or_numbers) for column in columns] or range(layout.width)
+        # Numbered columns stand for a file without a header, but people also number those of a file that has one.
+        is_in_doubt = layout.names is None and self.options.header is None
         for numbers, by_column in read_blocks(file, layout, self.options, self.progress, self.notes, self.split):
+            if is_in_doubt and begins_like_a_header(by_column):
+                self.notes[_HEADER_AS_DATA] += 1
+            is_in_doubt = False
             yield Records(file, "line", numbers, [by_column[index] for index in indices])
 
     def _parquet(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:
