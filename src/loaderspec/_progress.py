@@ -3,12 +3,15 @@
 import os
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
 
 SECONDS_BETWEEN_LINES = 30
+# Each line of `saying_if_slow`, with the thread that printed it.
+_said: dict[str, threading.Thread] = {}
 
 # A thread that was drawing a bar at the fork would leave the child's lock held.
 os.register_at_fork(after_in_child=lambda: tqdm.set_lock(threading.RLock()))
@@ -38,3 +41,20 @@ def progress_bar(
     if not is_watched(sys.stderr):
         options |= {"file": _Lines(), "ncols": 0, "position": 0, "mininterval": SECONDS_BETWEEN_LINES, "miniters": 1}
     return tqdm(items, what, **options)
+
+
+@contextmanager
+def saying_if_slow(line: str) -> Iterator[None]:
+    """Prints `line` if the block takes long, once in a process."""
+
+    def say() -> None:
+        if _said.setdefault(line, timer) is timer:
+            print(line, file=sys.stderr, flush=True)
+
+    timer = threading.Timer(SECONDS_BETWEEN_LINES, say)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -4,19 +4,23 @@ import multiprocessing
 import os
 import random
 import resource
+import signal
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support import global_batches, invoke, on_ranks
 from writers import numbered_ids, write_mds_tokens
 
 from loaderspec import DataError, Loader
-from loaderspec._storage import cache_limit, cached_bytes
-from loaderspec.datasets import mixture, tokens
+from loaderspec._storage import cache_limit, cached, cached_bytes
+from loaderspec.datasets import mixture, tabular, tokens
 
 ROWS, LENGTH = 1024, 512
 DATA_BYTES = 4 * ROWS * LENGTH
@@ -56,6 +60,16 @@ def test_an_epoch_loads_right_in_a_quarter_of_its_size(tmp_path, bucket, new_cac
     assert sorted(found) == ids.tolist()
     assert DATA_BYTES // 8 < size_of(blocks) <= DATA_BYTES // 4
     assert bucket.relay.bytes_sent() < 1.3 * DATA_BYTES
+
+
+def test_row_groups_that_are_fetched_ahead_stay_until_they_are_read(tmp_path, bucket, monkeypatch):
+    values = np.random.default_rng(0).random(160 * 4000)
+    pq.write_table(pa.table({"x": values}), path := tmp_path / "a.parquet", row_group_size=4000)
+    monkeypatch.setenv("LOADERSPEC_CACHE_LIMIT", str(path.stat().st_size // 4))
+    spec = tabular.spec(bucket.put("a.parquet", path.read_bytes()), order="blocks", window=4)
+    found = np.concatenate([features["x"] for features, _ in Loader(spec, 200)])
+    assert np.array_equal(np.sort(found), np.sort(values))
+    assert bucket.relay.bytes_sent() < 1.1 * path.stat().st_size
 
 
 def test_an_entry_that_is_finished_while_room_is_made_is_still_counted(new_cache, monkeypatch):
@@ -142,6 +156,28 @@ def test_kills_leave_no_wrong_byte_no_lock_and_no_excess(new_cache, monkeypatch)
         data = cached_bytes(key, "a block", lambda key=key: [bytes([key]) * 50_000]).data
         assert np.all(data == key) and len(data) == 50_000
     assert not list(blocks.glob("*.unfinished"))
+
+
+MAKERS = {
+    "a block": lambda pause: cached_bytes("key", "a block", lambda: [pause() or b"bytes"]),
+    "prepared data": lambda pause: cached("text", "key", lambda folder: pause() or folder.file("a").write_text("a")),
+}
+
+
+@pytest.mark.parametrize("kind", MAKERS)
+def test_a_long_wait_for_a_suspended_process_is_told(new_cache, monkeypatch, capfd, kind):
+    monkeypatch.setattr("loaderspec._progress.SECONDS_BETWEEN_LINES", 0.05)
+    root = new_cache().parent
+    holder = multiprocessing.get_context("fork").Process(
+        target=MAKERS[kind], args=[lambda: signal.raise_signal(signal.SIGSTOP)]
+    )
+    holder.start()
+    os.waitpid(holder.pid, os.WUNTRACED)
+    threading.Timer(1, os.kill, [holder.pid, signal.SIGCONT]).start()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(MAKERS[kind], [lambda: pytest.fail("It was made twice.")] * 3))
+    holder.join()
+    assert capfd.readouterr().err.count(f"Waiting for a file that is being written to the cache {root}.") == 1
 
 
 def test_the_command_shows_and_clears_only_what_is_ours(folder, bucket, new_cache):

@@ -1,6 +1,7 @@
 """Files that change or are damaged, and machines that run out."""
 
 import os
+import pickle
 import resource
 
 import h5py
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from cases import pairs_file, write_lines, write_pictures
-from support import Noisy, global_batches, no_warnings, on_ranks, spec_of, whole, write_h5
+from support import Noisy, global_batches, invoke, no_warnings, on_ranks, spec_of, whole, write_h5
 
 from loaderspec import DataError, Loader
 from loaderspec._formats import arrays
@@ -85,6 +86,16 @@ def test_any_damaged_file_in_the_cache_is_made_again(tmp_path, monkeypatch, dama
             assert repr(list(map(whole, cached_specs(tmp_path)))) == expected
     with no_warnings():
         cached_specs(tmp_path)
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["text", "table"])
+def test_clearing_the_cache_under_a_run_is_named(tmp_path, monkeypatch, which):
+    monkeypatch.setenv("LOADERSPEC_CACHE", str(tmp_path / "cache"))
+    write_pictures(tmp_path / "pictures", 2)
+    sent_to_a_worker = pickle.dumps(cached_specs(tmp_path)[which])
+    invoke("cache", "--clear")
+    with pytest.raises(DataError, match="was cleared from the cache while it was in use. Run again"):
+        list(Loader(pickle.loads(sent_to_a_worker), 1, max_bad_rows=1000))
 
 
 def test_more_files_than_may_be_mapped_are_all_read(tmp_path, monkeypatch):

@@ -3,13 +3,13 @@
 from loaderspec._storage.block_cache import (
     block_files,
     cache_limit,
-    cache_root,
     cached_bytes,
     clear_blocks,
     in_units,
     too_small,
 )
 from loaderspec._storage.cache import cached, clear_derived, derived_sizes
+from loaderspec._storage.cache_folder import cache_root
 from loaderspec._storage.cold import ColdReads, Spans, ask_for, read_only_what_is_used
 from loaderspec._storage.downloads import fetch, find_published, missing
 from loaderspec._storage.file import File, Folder, Location

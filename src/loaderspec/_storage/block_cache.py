@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import platformdirs
 import pyarrow
 import xxhash
 
 from loaderspec._errors import DataError, NotTheRowsFaultError, ShortageError, disk_fault, shortage
+from loaderspec._storage.cache_folder import cache_root, waiting_for_a_writer
 
 # The size of the bytes, the file's date, and their checksum.
 _TRAILER = struct.Struct("<QQQ")
@@ -53,12 +53,6 @@ class Wanted(NamedTuple):
     key: object
     name: object
     size: int
-
-
-def cache_root() -> Path:
-    return (
-        Path(os.environ.get("LOADERSPEC_CACHE") or platformdirs.user_cache_path("loaderspec")).expanduser().absolute()
-    )
 
 
 def blocks_folder() -> Path:
@@ -181,6 +175,16 @@ def _opened(path: str, removes_damaged: bool = False) -> np.ndarray | None:
     return None
 
 
+def _lock(descriptor: int, waits: bool = True) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        if not waits:
+            raise
+        with waiting_for_a_writer():
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+
+
 @contextmanager
 def _locked(path: str, waits: bool = True) -> Iterator[int]:
     """A descriptor of a file that is removed afterwards, unless the block has renamed it."""
@@ -191,7 +195,7 @@ def _locked(path: str, waits: bool = True) -> Iterator[int]:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             continue
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+            _lock(descriptor, waits)
             # The holder before may have renamed or removed it.
             if _is_at(descriptor, path):
                 try:
@@ -248,7 +252,7 @@ def _ledger(folder: Path | str) -> Iterator[int]:
     """The file with the running total, locked. A killed process leaves that too high, which the next count mends."""
     descriptor = os.open(f"{folder}/total", os.O_RDWR | os.O_CREAT, 0o666)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        _lock(descriptor)
         yield descriptor
     finally:
         fcntl.flock(descriptor, fcntl.LOCK_UN)

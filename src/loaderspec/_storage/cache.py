@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 import shutil
 import warnings
 import zlib
@@ -14,13 +13,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from loaderspec._errors import DataError, shortage, writing
-from loaderspec._storage.block_cache import ALWAYS_CHECKED_BYTES, cache_root
+from loaderspec._storage.block_cache import ALWAYS_CHECKED_BYTES
+from loaderspec._storage.cache_folder import DERIVED_ENTRY, cache_root, waiting_for_a_writer
 from loaderspec._storage.file import Folder
 
 _VERSION = 2
 # Lists each file of an entry with its size, date and checksum.
 _MANIFEST = "manifest.json"
-_ENTRY = re.compile(r"[a-z]+-[0-9a-f]{16}(\.unfinished)?")
 
 
 def cached(kind: str, key: object, build: Callable[[Folder], None]) -> Folder:
@@ -32,7 +31,8 @@ def cached(kind: str, key: object, build: Callable[[Folder], None]) -> Folder:
     try:
         root.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder.with_suffix(".lock"))
-        lock.acquire()
+        with waiting_for_a_writer():
+            lock.acquire()
     except OSError as error:
         remedy = shortage(error) or "Point LOADERSPEC_CACHE elsewhere"
         raise DataError(f"Cannot write to the cache {root}: {error}. {remedy}.") from error
@@ -96,7 +96,7 @@ def _checksum(path: Path) -> int:
 
 def derived_sizes() -> dict[Path, int]:
     """Of every entry. Whatever else lies in the cache's folder is not ours."""
-    entries = (path for path in cache_root().glob("*") if _ENTRY.fullmatch(path.name) and path.is_dir())
+    entries = (path for path in cache_root().glob("*") if DERIVED_ENTRY.fullmatch(path.name) and path.is_dir())
     return {entry: sum(path.stat().st_size for path in entry.rglob("*") if path.is_file()) for entry in entries}
 
 

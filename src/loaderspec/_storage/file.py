@@ -25,6 +25,7 @@ from loaderspec._errors import (
     shortage,
     writing,
 )
+from loaderspec._storage.cache_folder import is_derived
 from loaderspec._storage.urls import is_url, local_path_of
 
 Location = str | os.PathLike[str]
@@ -129,6 +130,7 @@ class File(_Entry):
         try:
             status = os.stat(self._path)
         except OSError as error:
+            self._check_not_cleared()
             raise ChangedFileError(
                 f"{self} was deleted or moved while it was in use ({error.strerror}). Put it back, and run again."
             ) from None
@@ -138,6 +140,13 @@ class File(_Entry):
             self._stamp = stamp
         else:
             raise replaced_in_use(self)
+
+    def _check_not_cleared(self) -> None:
+        """For a file that is gone."""
+        if is_derived(self._path):
+            raise ChangedFileError(
+                f"{self} was cleared from the cache while it was in use. Run again, which prepares it anew."
+            ) from None
 
     @contextmanager
     def reading(self) -> Iterator[None]:
@@ -150,6 +159,7 @@ class File(_Entry):
             if remedy := shortage(error):
                 raise ShortageError(f"{self} cannot be read. {remedy}.") from error
             if error.errno == errno.ENOENT and not isinstance(error, DataError):
+                self._check_not_cleared()
                 what = "is a link to nothing" if self._path.is_symlink() else "does not exist"
                 raise MissingFileError(f"{self} {what}. Check the path.") from error
             if error.errno in (errno.EACCES, errno.EISDIR, errno.EIO, errno.ESTALE):

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
 
-from loaderspec._storage.block_cache import cache_root
+from loaderspec._storage.cache_folder import cache_root
 
 
 class _ScratchFile:
