@@ -83,10 +83,11 @@ def test_numbered_and_nested_columns(tmp_path):
 )
 def test_a_header_that_numbered_columns_make_a_row_is_told(tmp_path, content):
     (path := tmp_path / "a.csv").write_text(content)
+    last = content.splitlines()[0].count(",")
     for _ in "made", "cached":
         with pytest.warns(UserWarning, match="1 first rows look like a header, but were read as data"):
-            spec = translation.spec(path, src_col=0, tgt_col=1)
-    assert len(spec.dataset) >= content.count("\n") - 1
+            spec = translation.spec(path, src_col=last - 1, tgt_col=last)
+    assert len(spec.dataset) == content.count("\n")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 Blocks follow from sizes and counts alone, so the order is the same wherever the data lies.
 """
 
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Generic, Literal, NamedTuple, TypeVar
 
@@ -13,6 +12,7 @@ from loaderspec._errors import check_choice, check_count, warn_of_idle_options
 from loaderspec._storage import Memo, cache_limit, in_units, too_small
 from loaderspec.specs._contract import Fetch
 from loaderspec.specs._order import Blocks
+from loaderspec.specs._runtime import ranks_on_this_machine
 
 # These decide the order, and so are a stored format.
 _BLOCKS_BY_DEFAULT_ABOVE = 256 << 20
@@ -67,16 +67,12 @@ def rows_per_block(row_bytes: int | np.ndarray, total_bytes: int) -> np.ndarray:
 def room_ahead(window_bytes: int = 0) -> int:
     """What a rank may fetch before it is needed."""
     spare = (cache_limit() - window_bytes) // 2
-    return min(max(window_bytes, _LEAST_AHEAD_BYTES), spare) // _ranks_here()
+    return min(max(window_bytes, _LEAST_AHEAD_BYTES), spare) // ranks_on_this_machine()
 
 
 def room_ahead_unheld() -> int:
     """The same, where reads go to the cache again. That renews their entries, so as many read ones stay as unread."""
-    return min(room_ahead(), cache_limit() // 4 // _ranks_here())
-
-
-def _ranks_here() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(_LEAST_AHEAD_BYTES, cache_limit() // 4) // ranks_on_this_machine()
 
 
 def rows_read_together(row_bytes: int, is_fetched: bool) -> int:

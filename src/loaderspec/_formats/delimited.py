@@ -77,9 +77,10 @@ def match_column(wanted: ColumnKey, names: Sequence[str]) -> list[int]:
 def column_index(place: object, wanted: ColumnKey, names: Sequence[str]) -> int:
     found = [wanted] if isinstance(wanted, int) and 0 <= wanted < len(names) else match_column(wanted, names)
     if not found:
-        hint = suggest(wanted, names)
-        hint = hint if hint.startswith("Did") else "Name one of those; without a header, give numbers from 0."
-        hint = f"Give a number from 0 to {len(names) - 1}." if isinstance(wanted, int) else hint
+        if isinstance(wanted, int):
+            hint = f"Give a number from 0 to {len(names) - 1}."
+        elif not (hint := suggest(wanted, names)).startswith("Did"):
+            hint = "Name one of those; without a header, give numbers from 0."
         raise DataError(f"{place} has no column {wanted!r}. Its columns are: {listing(names)}. {hint}")
     if len(found) > 1:
         raise DataError(f"{place} has {len(found)} columns named {wanted!r}. Rename all but one.")

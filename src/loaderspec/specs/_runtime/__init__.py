@@ -5,7 +5,7 @@ from loaderspec.specs._runtime.device import to_device
 from loaderspec.specs._runtime.indexed import IndexedSource
 from loaderspec.specs._runtime.loader import Loader, cursor_of
 from loaderspec.specs._runtime.microbatches import Microbatches, microbatches_of
-from loaderspec.specs._runtime.ranks import find_rank
+from loaderspec.specs._runtime.ranks import find_rank, ranks_on_this_machine
 from loaderspec.specs._runtime.source import Position
 from loaderspec.specs._runtime.threads import run_in_background, usable_cores
 
@@ -19,6 +19,7 @@ __all__ = [
     "cursor_of",
     "find_rank",
     "microbatches_of",
+    "ranks_on_this_machine",
     "run_in_background",
     "to_device",
     "usable_cores",

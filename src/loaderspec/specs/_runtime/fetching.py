@@ -1,6 +1,5 @@
 """Fetching blocks before they are read, by the known order."""
 
-import os
 import warnings
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator
@@ -13,6 +12,7 @@ from loaderspec.specs._batch import even_bounds
 from loaderspec.specs._contract import BatchDataset, Step
 from loaderspec.specs._order import Order, Share
 from loaderspec.specs._runtime.fetch_queue import FetchQueue
+from loaderspec.specs._runtime.ranks import ranks_on_this_machine
 from loaderspec.specs._runtime.source import Settings
 
 # A pass looks this many times as far ahead as it has come, so that a first batch waits for its own blocks alone.
@@ -94,7 +94,7 @@ class FetchAhead:
 
 def warn_if_machines_share_blocks(dataset: BatchDataset, order: Order, settings: Settings) -> None:
     """Judged by the middle machine, in an epoch's first steps."""
-    machines = settings.world_size // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    machines = settings.world_size // ranks_on_this_machine()
     if machines < 2 or settings.rank or not order.request.shuffle or not order.steps:
         return
     starts = [order.start_of(0, step) for step in range(min(order.steps, _STEPS_JUDGED))]

@@ -24,6 +24,10 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank, world_size
 
 
+def ranks_on_this_machine() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 def share_of(rows: int, rank: int, world_size: int) -> tuple[int, int]:
     """The slots of a global batch that a rank takes. The first ranks take the remainder."""
     size, extra = divmod(rows, world_size)

@@ -10,6 +10,8 @@ from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
 
+from loaderspec.specs._runtime.ranks import ranks_on_this_machine
+
 _Task = TypeVar("_Task")
 _Result = TypeVar("_Result")
 
@@ -21,7 +23,7 @@ _LARGEST_GROUP = 64
 def usable_cores() -> int:
     """This rank's share of the machine."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return max(1, cores // ranks_on_this_machine())
 
 
 def map_ahead(
