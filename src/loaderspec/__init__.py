@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, DataWarning
 
 if TYPE_CHECKING:
     from loaderspec._tensorflow import to_tf_dataset
@@ -11,7 +11,17 @@ if TYPE_CHECKING:
     from loaderspec.specs import DataloaderSpec, Loader, split_batch
     from loaderspec.trainer import Trainer, to_dataspec
 
-__all__ = ["DataError", "DataloaderSpec", "Loader", "Trainer", "split_batch", "to_dataspec", "to_tf_dataset", "verify"]
+__all__ = [
+    "DataError",
+    "DataWarning",
+    "DataloaderSpec",
+    "Loader",
+    "Trainer",
+    "split_batch",
+    "to_dataspec",
+    "to_tf_dataset",
+    "verify",
+]
 
 # Loaded on first use: torch takes seconds to import, and Composer several more.
 _HOMES = {

@@ -31,6 +31,10 @@ class DataError(ValueError):
     """Data, an option or a saved state cannot be used. The message gives the place, the cause and the fix."""
 
 
+class DataWarning(UserWarning):
+    """Something that is harmless, or that cannot be known to be wrong. What is known to be wrong is a `DataError`."""
+
+
 class MissingFileError(DataError, FileNotFoundError):
     """A path leads to no data."""
 
@@ -155,10 +159,15 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
         raise DataError(f"{name} cannot be {value!r}. {suggest(value, choices)}")
 
 
-def warn_of_idle_options(reason: str, **is_given: object) -> None:
-    """Of those options that are given, although they cannot apply."""
+def warn(message: str) -> None:
+    """Issues a `DataWarning`. Every warning of this package comes through here."""
+    warnings.warn(message, DataWarning, stacklevel=2)
+
+
+def refuse_idle_options(reason: str, **is_given: object) -> None:
+    """Refuses the first of these options that is given, since it would be ignored. `reason` says where."""
     for name in filter(is_given.get, is_given):
-        warnings.warn(f"{name} does nothing {reason}. Leave it out.", stacklevel=3)
+        raise DataError(f"{name} does nothing {reason}. Leave it out.")
 
 
 def import_extra(module: str, extra: str) -> Any:

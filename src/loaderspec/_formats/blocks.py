@@ -8,7 +8,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from loaderspec._errors import check_choice, check_count, warn_of_idle_options
+from loaderspec._errors import check_choice, check_count, refuse_idle_options
 from loaderspec._storage import Memo, cache_limit, in_units, too_small
 from loaderspec.specs._contract import Fetch
 from loaderspec.specs._order import Blocks
@@ -40,7 +40,7 @@ class Ordering(NamedTuple):
         """By default a full shuffle, unless there are many bytes."""
         check_choice("order", self.order, (None, "full", "blocks"))
         order = self.order or ("blocks" if total_bytes > _BLOCKS_BY_DEFAULT_ABOVE else "full")
-        warn_of_idle_options('without order="blocks"', window=order == "full" and self.window is not None)
+        refuse_idle_options('without order="blocks"', window=order == "full" and self.window is not None)
         return Ordering(order, None if self.window is None else check_count("window", self.window))
 
     @property

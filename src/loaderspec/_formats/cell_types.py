@@ -1,7 +1,6 @@
 """CSV and TSV as Parquet in the cache, with each column's type found from all of its rows."""
 
 import json
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -10,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from loaderspec._errors import DataError, check_choice
+from loaderspec._errors import DataError, check_choice, warn
 from loaderspec._formats.arrow_cells import plain_numbers, split_by_arrow
 from loaderspec._formats.delimited import Layout, TextOptions, column_index, find_layout, match_column
 from loaderspec._formats.doubtful_rows import doubt_of_header, doubt_of_last_row, doubt_of_nameless_columns
@@ -148,7 +147,7 @@ def as_parquet(
 
     folder = cached("table", [_VERSION, cache_key(files), sorted(hints), sorted(text), decimal, options], build)
     if notes := read_json(folder.file("notes.json")):
-        warnings.warn(f"{name_files(files)}: {'; '.join(notes)}.", stacklevel=3)
+        warn(f"{name_files(files)}: {'; '.join(notes)}.")
     return folder.file("table.parquet").pinned()
 
 

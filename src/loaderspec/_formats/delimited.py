@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice, repeat
 from typing import Any, NamedTuple
 
-from loaderspec._errors import DataError, check_count, listing, suggest, warn_of_idle_options
+from loaderspec._errors import DataError, check_count, listing, refuse_idle_options, suggest
 from loaderspec._formats.quoting import quotes_are_syntax
 from loaderspec._storage import LONGEST_LINE, File, Progress, read_line_blocks, read_lines, read_pieces
 
@@ -28,11 +28,15 @@ class TextOptions:
     Attributes:
         max_ragged_rows: Rows with too many or too few cells to skip. None where users have no such option.
         header: Whether the first row names the columns. None leaves that to the columns that are asked for.
+        separator: What stands between cells. None finds it from the file.
+        quoting: Whether a double quote encloses a cell, or else is text. None finds that from the file.
     """
 
     encoding: str = "utf-8"
     max_ragged_rows: int | None = None
     header: bool | None = None
+    separator: str | None = None
+    quoting: bool | None = None
 
     def __post_init__(self) -> None:
         check_count("max_ragged_rows", self.max_ragged_rows or 0, least=0)
@@ -41,9 +45,9 @@ class TextOptions:
                 f"header says whether the first row names the columns. Give true or false, not {self.header!r}."
             )
 
-    def warn_unless_delimited(self, files: Sequence[File]) -> None:
+    def refuse_unless_delimited(self, files: Sequence[File]) -> None:
         if not any(file.suffix in DELIMITED_SUFFIXES for file in files):
-            warn_of_idle_options(
+            refuse_idle_options(
                 "without CSV or TSV files", header=self.header is not None, max_ragged_rows=self.max_ragged_rows
             )
 

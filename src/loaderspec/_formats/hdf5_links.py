@@ -1,11 +1,10 @@
 """The other files that an HDF5 array may lie in. HDF5 reads zeros in place of a virtual dataset's missing source."""
 
 import os
-import warnings
 
 import h5py
 
-from loaderspec._errors import DataError, MissingFileError
+from loaderspec._errors import DataError, MissingFileError, warn
 from loaderspec._storage import File, Folder
 
 _DEEPEST_NESTING = 16
@@ -64,10 +63,9 @@ def _source_file(name: str, virtual: File) -> File:
     source = next((place for place in places if place.exists()), None)
     if source is None and File(relative).exists():
         source = File(relative).absolute()
-        warnings.warn(
+        warn(
             f"{virtual} takes rows from {name}, which HDF5 finds only by the working folder, as {source}. So that this "
-            f"does not depend on where the run starts, put it at {places[-1]}.",
-            stacklevel=1,
+            f"does not depend on where the run starts, put it at {places[-1]}."
         )
     if source is None:
         raise MissingFileError(

@@ -1,14 +1,13 @@
 """The samples of WebDataset tars, as bytes by field."""
 
 import json
-import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
-from loaderspec._errors import DataError, MissingFileError, MissingShardError, NotTheRowsFaultError
+from loaderspec._errors import DataError, MissingFileError, MissingShardError, NotTheRowsFaultError, warn
 from loaderspec._formats.blocks import HeldBlocks, Ordering
 from loaderspec._formats.hashes import Hash, check_once, checked
 from loaderspec._formats.tar_index import Member, TarEntry, read_wids_index, scan_tar, write_wids_index
@@ -179,9 +178,8 @@ def _counted(tars: Sequence[File]) -> File:
     is_new: list[bool] = []
     index = cached("wids", [file.identity for file in tars], build).file("index.json")
     if is_new and tars[0].is_remote:
-        warnings.warn(
+        warn(
             f"{name_files(tars)}: every tar was downloaded, to count its samples. To spare other machines that, upload "
-            f"{index} beside them, and give its URL as the path.",
-            stacklevel=1,
+            f"{index} beside them, and give its URL as the path."
         )
     return index

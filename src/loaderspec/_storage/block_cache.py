@@ -12,7 +12,6 @@ import re
 import shutil
 import struct
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import starmap
@@ -23,7 +22,7 @@ import numpy as np
 import pyarrow
 import xxhash
 
-from loaderspec._errors import DataError, NotTheRowsFaultError, ShortageError, disk_fault, shortage
+from loaderspec._errors import DataError, NotTheRowsFaultError, ShortageError, disk_fault, shortage, warn
 from loaderspec._storage.cache_folder import cache_root, waiting_for_a_writer
 
 # The size of the bytes, the file's date, and their checksum.
@@ -170,7 +169,7 @@ def _opened(path: str, removes_damaged: bool = False) -> np.ndarray | None:
             os.utime(path, (time.time(), date))
         return data
     if removes_damaged:
-        warnings.warn(f"A file in the cache {blocks_folder()} is damaged, and is being fetched again.", stacklevel=1)
+        warn(f"A file in the cache {blocks_folder()} is damaged, and is being fetched again.")
         Path(path).unlink(missing_ok=True)
     return None
 

@@ -4,7 +4,6 @@ import hashlib
 import json
 import os
 import shutil
-import warnings
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from loaderspec._errors import DataError, shortage, writing
+from loaderspec._errors import DataError, shortage, warn, writing
 from loaderspec._storage.block_cache import ALWAYS_CHECKED_BYTES
 from loaderspec._storage.cache_folder import DERIVED_ENTRY, cache_root, waiting_for_a_writer
 from loaderspec._storage.file import Folder
@@ -47,7 +46,7 @@ def cached(kind: str, key: object, build: Callable[[Folder], None]) -> Folder:
 
 def _build(folder: Path, build: Callable[[Folder], None]) -> None:
     if folder.exists():
-        warnings.warn(f"{folder}, in the cache, is damaged, and is being made again.", stacklevel=1)
+        warn(f"{folder}, in the cache, is damaged, and is being made again.")
         shutil.rmtree(folder)
     unfinished = folder.with_suffix(".unfinished")
     shutil.rmtree(unfinished, ignore_errors=True)

@@ -3,14 +3,13 @@
 import glob
 import os
 import re
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import islice, starmap
 from typing import Any
 
-from loaderspec._errors import DataError, MissingFileError, RemoteError, listing
+from loaderspec._errors import DataError, MissingFileError, RemoteError, listing, warn
 from loaderspec._storage.file import COMPRESSED_SUFFIXES, File, Folder, Location
 from loaderspec._storage.splits import HELD_OUT_NAMES, TRAINING_NAMES, warn_of_mixed_splits
 from loaderspec._storage.threads import in_parallel
@@ -178,10 +177,9 @@ def _warn_of_others(
             if file not in read and (counts_all or _is_data(file, suffixes, read_suffixes))
         ]
     if others:
-        warnings.warn(
+        warn(
             f"{folder}: passed over {listing(sorted(others), 3)}. To read other files, name them with a glob, such as "
-            f"{folder}/**/*{File(min(others)).suffix}.",
-            stacklevel=1,
+            f"{folder}/**/*{File(min(others)).suffix}."
         )
 
 

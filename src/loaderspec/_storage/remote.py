@@ -3,7 +3,6 @@
 import hashlib
 import io
 import tempfile
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
@@ -14,7 +13,7 @@ from typing import IO, Any, Self, TypeVar
 import numpy as np
 import pyarrow
 
-from loaderspec._errors import MissingShardError, writing
+from loaderspec._errors import MissingShardError, warn, writing
 from loaderspec._progress import progress_bar
 from loaderspec._storage.block_cache import Entry, Wanted, cache_limit, cached_file
 from loaderspec._storage.cache import cached
@@ -106,7 +105,7 @@ class RemoteFile(_Remote, File):
             # Without the right to list, S3 says this of any key that it lacks.
             if not has_granted(self._origin):
                 raise
-            warnings.warn(f"Access to {self} is denied, so it is taken not to exist.", stacklevel=1)
+            warn(f"Access to {self} is denied, so it is taken not to exist.")
             return False
         return True
 

@@ -1,13 +1,12 @@
 """Telling training data from held-out data by the names of files and folders."""
 
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import and_
 
-from loaderspec._errors import listing
+from loaderspec._errors import listing, warn
 
 # What files and folders of each split are called, in the order in which they are looked for.
 TRAINING_NAMES = ("train", "training")
@@ -46,8 +45,7 @@ def warn_of_mixed_splits(place: object, names: Iterable[str], remedy: str, needs
     if needs_training_name:
         others = [name for name in others if any(map(_TRAINING_WORD.fullmatch, words[name]))]
     if held_out and others:
-        warnings.warn(
+        warn(
             f"{place} seems to hold several splits: {listing(sorted(held_out), 3)} beside {listing(others, 3)}. All "
-            f"are read, so held-out data may be trained on. {remedy}.",
-            stacklevel=1,
+            f"are read, so held-out data may be trained on. {remedy}."
         )

@@ -1,14 +1,13 @@
 """A callback that reports how well the data keeps up."""
 
 import time
-import warnings
 from collections import deque
 
 import numpy as np
 from composer.core import Callback, State
 from composer.loggers import Logger
 
-from loaderspec._errors import DataError, check_count
+from loaderspec._errors import DataError, check_count, warn
 from loaderspec.specs import Loader
 from loaderspec.specs._runtime import cursor_of
 
@@ -58,8 +57,7 @@ class DataMonitor(Callback):
                 if on_threads
                 else f"Raise num_workers (now {cursor.num_workers})"
             )
-            warnings.warn(
+            warn(
                 f"The trainer is starved: it spent {waited / seconds:.0%} of the last {len(self._steps)} steps waiting "
-                f"for data. {remedy}; `loaderspec bench` compares num_workers and prefetch_factor settings.",
-                stacklevel=2,
+                f"for data. {remedy}; `loaderspec bench` compares num_workers and prefetch_factor settings."
             )

@@ -1,12 +1,11 @@
 """The callback that positions Loaders, resumes them without replay and keeps filler uncounted."""
 
-import warnings
 from typing import Any
 
 from composer.core import Callback, State, Time
 from composer.loggers import Logger
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec.callbacks._plugin import (
     Bookmark,
     InterruptHold,
@@ -159,10 +158,9 @@ class SpecCallback(Callback):
         if self._saved is not None and int(state.timestamp.batch):
             cursor.load_state_dict(self._saved, self._strict)
             if self._was_stopped:
-                warnings.warn(
+                warn(
                     f"A callback stopped this run at step {int(state.timestamp.batch)}, and it now trains on. To leave "
-                    f"it there, set max_duration to {int(state.timestamp.batch)}ba.",
-                    stacklevel=1,
+                    f"it there, set max_duration to {int(state.timestamp.batch)}ba."
                 )
         self._saved, step = None, int(state.timestamp.batch_in_epoch)
         cursor.resume_at(int(state.timestamp.epoch), step)

@@ -2,7 +2,6 @@
 
 import copy
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ from composer.core import Callback, State
 from composer.loggers import ConsoleLogger, Logger, ProgressBarLogger
 from composer.utils import dist, format_name_with_dist, parse_uri
 
-from loaderspec._errors import DataError, RemoteError
+from loaderspec._errors import DataError, RemoteError, warn
 from loaderspec._storage import Folder
 from loaderspec.config._calls import COLLECTIONS, listed
 from loaderspec.config._yaml import read_yaml, resolved, to_yaml
@@ -69,7 +68,7 @@ class _ConfigWriter(Callback):
                     temporary.write_text(text)
         except (ImportError, RemoteError) as error:
             # The checkpoints go through Composer's own client, which may well succeed.
-            warnings.warn(f"{_NAME} is not kept in {folder}: {error}", stacklevel=1)
+            warn(f"{_NAME} is not kept in {folder}: {error}")
 
     def _folder(self, state: State) -> Folder | None:
         folder = self._config.get("save_folder")
@@ -108,7 +107,7 @@ def _warn_of_changes(recorded: dict[str, Any], current: dict[str, Any]) -> None:
         if before.get(key) != now.get(key)
     ]
     if changed:
-        warnings.warn(f"The config has changed since this run last trained: {'; '.join(changed)}.", stacklevel=1)
+        warn(f"The config has changed since this run last trained: {'; '.join(changed)}.")
 
 
 def _shown(value: Any) -> str:

@@ -1,12 +1,11 @@
 """Checking a config against the signatures of all that it names, before any data is read."""
 
 import re
-import warnings
 from collections.abc import Callable, Collection, Iterator
 from itertools import chain
 from typing import Any
 
-from loaderspec._errors import DataError, suggest
+from loaderspec._errors import DataError, suggest, warn
 from loaderspec.config._calls import (
     COLLECTIONS,
     Call,
@@ -153,7 +152,7 @@ def _with_nested(call: Call, in_users: bool, faults: Faults) -> Iterator[Call]:
 def _without_loader_options(block: dict[str, Any], place: str) -> dict[str, Any]:
     """Release 0.1 let these pass in some nested blocks, so there they are no error."""
     for key in block.keys() & {"label", *LOADER_OPTIONS}:
-        warnings.warn(f"{place}.{key} does nothing in a nested spec. Move it to the outermost block.", stacklevel=1)
+        warn(f"{place}.{key} does nothing in a nested spec. Move it to the outermost block.")
     return {key: value for key, value in block.items() if key not in ("label", *LOADER_OPTIONS)}
 
 

@@ -1,10 +1,9 @@
 """Noticing a config that would evaluate on its training rows."""
 
 import os
-import warnings
 from typing import Any
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec.config._calls import Call, dataset_call, nested_blocks
 
 # The options that decide a partition, with their defaults.
@@ -32,13 +31,12 @@ def check_splits_agree(training: list[Call], evaluation: list[Call]) -> None:
                 "Give both the same."
             )
         if related and not twins:
-            warnings.warn(
+            warn(
                 f"{held_out.place} and {related[0].place} split different rows of the same data, so evaluation may "
-                "see training rows. Split the same spec in both, and filter the parts afterwards.",
-                stacklevel=1,
+                "see training rows. Split the same spec in both, and filter the parts afterwards."
             )
         elif twins and not is_split_again and all(_parts(call) & _parts(held_out) for call in twins):
-            warnings.warn(f"{held_out.place} evaluates on a part that {twins[0].place} trains on.", stacklevel=1)
+            warn(f"{held_out.place} evaluates on a part that {twins[0].place} trains on.")
 
 
 def _differences(first: Call, second: Call) -> list[str]:

@@ -2,7 +2,6 @@
 
 import operator
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import yaml
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from loaderspec._errors import DataError, MissingFileError, listing, suggest
+from loaderspec._errors import DataError, MissingFileError, listing, suggest, warn
 from loaderspec._storage import File, read_pieces
 from loaderspec.config._faults import Faults
 
@@ -94,7 +93,7 @@ def _warn_of_idle_variables(config: dict[str, Any], keys: Sequence[str]) -> None
         if path[0] == "variables" and not any(all(map(operator.eq, path, reference)) for reference in used):
             known = sorted({".".join(map(str, reference)) for reference in used})
             hint = suggest(key, known) if known else "Override the key that holds the value."
-            warnings.warn(f"{key} does nothing, as no ${{{key}}} is in the file. {hint}", stacklevel=1)
+            warn(f"{key} does nothing, as no ${{{key}}} is in the file. {hint}")
 
 
 def references_in(config: dict[str, Any]) -> set[tuple[Any, ...]]:

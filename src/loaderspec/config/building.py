@@ -2,7 +2,6 @@
 
 import dataclasses
 import re
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
@@ -20,7 +19,7 @@ from composer.utils import (
     reproducibility,
 )
 
-from loaderspec._errors import DataError, listing, suggest
+from loaderspec._errors import DataError, listing, suggest, warn
 from loaderspec.config._calls import COLLECTIONS, collection_calls, listed, named_call, profiler_calls
 from loaderspec.config._record import config_writer
 from loaderspec.config._schema import LOADER_OPTIONS, SECTIONS
@@ -95,7 +94,7 @@ def _warn_of_unknown_fsdp_keys(block: dict[str, Any]) -> None:
     known = [field.name for kind in (FSDPConfig, FSDP2Config) for field in dataclasses.fields(kind)]
     for key in block:
         if key not in known:
-            warnings.warn(f"fsdp_config.{key}: unknown key, which does nothing. {suggest(key, known)}", stacklevel=1)
+            warn(f"fsdp_config.{key}: unknown key, which does nothing. {suggest(key, known)}")
 
 
 def trainer_arguments(config: dict[str, Any]) -> dict[str, Any]:

@@ -2,14 +2,13 @@
 
 import copy
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from composer.models import HuggingFaceModel
 from composer.utils import format_name_with_dist, partial_format
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec.callbacks._plugin import match_model_to_data, unwrapped_model
 from loaderspec.config.building import trainer_arguments_on_devices, trainer_from
 from loaderspec.specs import Loader
@@ -102,7 +101,7 @@ def _check_settings_agree(model: Any, checkpoint: Checkpoint) -> None:
             raise DataError(f"{checkpoint.place} was trained with peft_config's {change}. {_AS_TRAINED}")
     for key, change in _changes(trained, built, "config"):
         if not _CHANGE_NO_SCORE.search(key):
-            warnings.warn(f"{checkpoint.place} was trained with the model's {change}. {_AS_TRAINED}", stacklevel=1)
+            warn(f"{checkpoint.place} was trained with the model's {change}. {_AS_TRAINED}")
 
 
 def _changes(trained: dict[str, Any], built: dict[str, Any], part: str) -> Iterator[tuple[str, str]]:

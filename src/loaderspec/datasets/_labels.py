@@ -3,12 +3,11 @@
 import os
 import re
 import unicodedata
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from loaderspec._errors import DataError, suggest
+from loaderspec._errors import DataError, suggest, warn
 from loaderspec._formats import NUMBER
 from loaderspec._storage import File, read_json
 
@@ -62,9 +61,8 @@ def warn_of_like_labels(found: Mapping[str, str]) -> None:
     for label, place in found.items():
         plain = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", label).casefold()).strip()
         if (first := spellings.setdefault(plain, label)) != label:
-            warnings.warn(
+            warn(
                 f"{place}: the labels {label!r} and {first!r} differ only in case, spacing or encoding, and are two "
-                "classes. Spell them alike, or give label_names to confirm.",
-                stacklevel=1,
+                "classes. Spell them alike, or give label_names to confirm."
             )
             return

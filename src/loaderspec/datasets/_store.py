@@ -1,7 +1,6 @@
 """Rows that are worked out once, such as tokenised text, and kept in the cache as ragged columns."""
 
 import json
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -9,7 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec._formats import PLAIN_UTF8, RecordReader, Records, TextOptions
 from loaderspec._progress import progress_bar
 from loaderspec._storage import File, Folder, cache_key, cached, fingerprint_files, name_files
@@ -63,7 +62,7 @@ class Store:
 
     def report(self, notes: Mapping[str, int]) -> None:
         if counted := [f"{count} {what}" for what, count in notes.items() if count]:
-            warnings.warn(f"{self.place}: {'; '.join(counted)}.", stacklevel=4)
+            warn(f"{self.place}: {'; '.join(counted)}.")
 
     def _build(self, folder: Folder, fill: Fill, reading: TextOptions) -> None:
         facts: dict[str, Any] = {}

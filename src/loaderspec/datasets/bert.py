@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from loaderspec._errors import DataError, check_choice, check_count, warn_of_idle_options
+from loaderspec._errors import DataError, check_choice, check_count, refuse_idle_options
 from loaderspec._formats import TABLE_SUFFIXES, RecordReader, TextOptions
 from loaderspec._storage import File, Paths
 from loaderspec.datasets._store import Store
@@ -69,8 +69,8 @@ def spec(
     files, reading = listed_files(path), TextOptions(encoding, max_ragged_rows)
     if vocab_file is not None:
         files = {file: rows for file, rows in files.items() if not file.is_same(File(vocab_file))} or files
-    reading.warn_unless_delimited(list(files))
-    warn_of_idle_options(
+    reading.refuse_unless_delimited(list(files))
+    refuse_idle_options(
         "unless features is 'cerebras'", gather_mlm_labels=features != "cerebras" and not gather_mlm_labels
     )
     first = next(iter(files))
@@ -79,8 +79,8 @@ def spec(
     is_masked = "input_ids" in names
     if is_masked and mask_whole_word:
         raise DataError(f"{first} is already masked, so mask_whole_word cannot apply. Leave it out.")
-    warn_of_idle_options("to rows that are already masked", masked_lm_prob=is_masked and masked_lm_prob != 0.15)
-    warn_of_idle_options("to text that is not a table", text_col=not names and text_col != "text")
+    refuse_idle_options("to rows that are already masked", masked_lm_prob=is_masked and masked_lm_prob != 0.15)
+    refuse_idle_options("to text that is not a table", text_col=not names and text_col != "text")
     needs_none = is_masked and tokenizer is None and vocab_file is None
     encoder = None if needs_none else Encoder.from_either(tokenizer, vocab_file, do_lower)
     if max_seq_len is not None:

@@ -1,6 +1,5 @@
 """Batching by length for your own dataset."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from loaderspec._errors import DataError, check_count, listing, suggest
+from loaderspec._errors import DataError, check_count, listing, suggest, warn
 from loaderspec.datasets._operations import inherited_fields, source_of
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import Group, PadCollate, PaddedFields, Sample, named_fields
@@ -60,10 +59,9 @@ def spec(
     padding = None if pad_values is None else _padding(base.dataset, found.lengths, pad_values, return_lengths)
     bucketed = _Bucketed(base, found, max_tokens and check_count("max_tokens", max_tokens), padding)
     if max_tokens and shuffle and bucketed.is_fetched:
-        warnings.warn(
+        warn(
             "max_tokens sorts the whole epoch, so blocks are fetched again and again unless the cache holds all the "
-            "data. Without it, bucketing keeps to the blocks' order.",
-            stacklevel=3,
+            "data. Without it, bucketing keeps to the blocks' order."
         )
     result = DataloaderSpec(bucketed, drop_last, shuffle, collate_fn or base.collate_fn, **inherited_fields([base]))
     if padding is None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
 
-from loaderspec._errors import DataError, check_choice, listing, warn_of_idle_options
+from loaderspec._errors import DataError, check_choice, listing, refuse_idle_options
 from loaderspec._formats import TABLE_SUFFIXES, RecordReader, TextOptions, match_column
 from loaderspec._storage import File, Paths, find_split_files
 from loaderspec.datasets import packed
@@ -59,13 +59,13 @@ def spec(
         raise DataError("Packed prompts cannot be answered. Give pack or prompts_only, not both.")
     if (prompt_col is None) != (response_col is None) and not (prompts_only and response_col is None):
         raise DataError("A prompt needs its response. Give both prompt_col and response_col, or neither.")
-    warn_of_idle_options("with pack=True", bucket=pack and bucket, max_tokens=pack and max_tokens is not None)
-    warn_of_idle_options("with prompt_col", messages_col=messages_col != "messages" and prompt_col is not None)
+    refuse_idle_options("with pack=True", bucket=pack and bucket, max_tokens=pack and max_tokens is not None)
+    refuse_idle_options("with prompt_col", messages_col=messages_col != "messages" and prompt_col is not None)
     files, reading = find_split_files(path, TABLE_SUFFIXES), TextOptions(encoding, max_ragged_rows)
-    reading.warn_unless_delimited(files)
+    reading.refuse_unless_delimited(files)
     if prompt_col is None and messages_col == "messages":
         messages_col, prompt_col, response_col = _known_columns(files[0], reading, prompts_only)
-    warn_of_idle_options("without prompt_col", as_chat=as_chat and prompt_col is None)
+    refuse_idle_options("without prompt_col", as_chat=as_chat and prompt_col is None)
     labeller = Labeller(tokenizer, max_seq_len, None if prompts_only else train_on, chat_template, template_options)
     if prompt_col is None:
         columns, read = Columns([messages_col], []), partial(read_conversation)

@@ -1,7 +1,6 @@
 """Labelled sentences and sentence pairs."""
 
 import re
-import warnings
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderspec._errors import DataError, listing
+from loaderspec._errors import DataError, listing, warn
 from loaderspec._formats import TABLE_SUFFIXES, RecordReader, TextOptions, match_column
 from loaderspec._storage import File, Paths, find_split_files
 from loaderspec.datasets._labels import LABEL_FIELDS, LabelNames, dash_is_no_label, number_labels
@@ -68,7 +67,7 @@ def spec(
         do_lower: For a vocabulary file. Defaults to whether it is uncased.
     """
     files, reading = find_split_files(path, TABLE_SUFFIXES), TextOptions(encoding, max_ragged_rows)
-    reading.warn_unless_delimited(files)
+    reading.refuse_unless_delimited(files)
     text_cols = _text_columns(files[0], reading) if text_cols is None else text_cols
     sentences = Sentences(Encoder(tokenizer, do_lower), text_cols, max_seq_len)
     if label_col is True:
@@ -120,7 +119,7 @@ def _label_column(file: File, text_cols: Sequence[str | int], reading: TextOptio
     names = RecordReader(reading).column_names(file, text_cols)
     texts = {at for column in text_cols for at in match_column(column, names)}
     if names and all(at in texts or _NO_LABEL.fullmatch(name) for at, name in enumerate(names)):
-        warnings.warn(f"{file} has no labels, so nor have its batches. To confirm, set label_col=False.", stacklevel=1)
+        warn(f"{file} has no labels, so nor have its batches. To confirm, set label_col=False.")
         return False
     raise DataError(
         f"{file} has the columns {listing(names)}, which is no layout that is known. Set label_col to the labels' "
@@ -151,10 +150,9 @@ class _Classification(TextDataset):
             raise DataError(f"{store.place} has no row with a label. To read it without, set label_col=False.")
         store.report({f"rows labelled {listing(sorted(found.keys() & skipped))} were skipped": len(store) - len(self)})
         if values.dtype.kind == "i" and values.min(initial=0) < 0:
-            warnings.warn(
+            warn(
                 f"{store.place} has the label {values.min()}, on which a classifier's loss fails. If it stands for no "
-                "label, list it in unlabelled; if it is a class, give label_names.",
-                stacklevel=1,
+                "label, list it in unlabelled; if it is a class, give label_names."
             )
         super().__init__([sentences.group], bucket, max_tokens)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from loaderspec._errors import DataError, suggest, warn_of_idle_options
+from loaderspec._errors import DataError, refuse_idle_options, suggest
 from loaderspec._formats import ArrowColumn, TextOptions, is_list
 from loaderspec.datasets import bucketed
 from loaderspec.datasets._hub import (
@@ -71,7 +71,7 @@ def spec(
         raise DataError("max_seq_len applies to text_cols, and nothing already tokenised is truncated. Leave it out.")
     _check_columns(data, text, columns or ())
     has_no_labels = data.column_names is not None and not set(data.column_names) & set(LABEL_COLUMNS)
-    warn_of_idle_options("without a column of labels", label_names=has_no_labels and label_names)
+    refuse_idle_options("without a column of labels", label_names=has_no_labels and label_names)
     tokenizer = load_tokenizer(tokenizer)
     sentences = Sentences(Encoder(tokenizer), text, max_seq_len) if text else None
     tokens, is_stream = TokenFacts.of(tokenizer), isinstance(data, IterableDataset)

@@ -1,7 +1,6 @@
 """Image files in a folder for each class, as ImageNet is laid out."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from loaderspec._errors import DataError, MissingFileError, listing, warn_of_idle_options
+from loaderspec._errors import DataError, MissingFileError, listing, refuse_idle_options, warn
 from loaderspec._formats import room_ahead_unheld
 from loaderspec._storage import (
     HELD_OUT_NAMES,
@@ -78,7 +77,7 @@ def spec(
     root = Folder(path).absolute()
     crops = transform is None or augment is not None
     if not crops:
-        warn_of_idle_options(
+        refuse_idle_options(
             "with a transform, unless augment is set", crop_size=crop_size != 224, resize_size=resize_size
         )
     check_pixel_range(pixel_range)
@@ -88,12 +87,11 @@ def spec(
     label_names = _classes_of(folder, root) if label_names is None and labelled else label_names
     dataset = _ImageFolder(folder, label_names, labelled, treatment, pixel_range)
     dataset.resizes_quickly = quick_resize and crops and crop.is_random and crop.resize is None
-    warn_of_idle_options("with resize_size", quick_resize=quick_resize and crop.is_random and crop.resize)
+    refuse_idle_options("with resize_size", quick_resize=quick_resize and crop.is_random and crop.resize)
     if labelled and len(dataset) < len(dataset.labels) and len(dataset.label_names) > 1:
-        warnings.warn(
+        warn(
             f"{root}: data_subset={data_subset!r} cuts a list of images that is sorted by class, so it keeps some "
-            "classes and loses others. For a part of every class, use split.spec with stratify='labels'.",
-            stacklevel=3,
+            "classes and loses others. For a part of every class, use split.spec with stratify='labels'."
         )
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=Normalize(tuple(mean), tuple(std)))
 
@@ -112,7 +110,7 @@ def _split_folder(root: Folder, train: bool, labelled: bool) -> Folder:
     named = _splits(root, train)
     if chosen := next(filter(_has_classes, named), None):
         if chosen != named[0]:
-            warnings.warn(f"{named[0]} has no class folders, so {chosen} is read in its place.", stacklevel=1)
+            warn(f"{named[0]} has no class folders, so {chosen} is read in its place.")
         return chosen
     if not any(map(_has_classes, _splits(root, not train))):
         return root
@@ -129,14 +127,13 @@ def _classes_of(folder: Folder, root: Folder) -> list[str] | None:
     if training == folder or (own := class_names(folder)) == (theirs := class_names(training)):
         return None
     if strange := sorted(set(own) - set(theirs)):
-        warnings.warn(
+        warn(
             f"{folder} has classes that {training} lacks ({listing(strange, 3)}), so the same label means different "
-            "classes in the two. Lay both out as <class>/<image>.jpg, or give label_names to confirm.",
-            stacklevel=1,
+            "classes in the two. Lay both out as <class>/<image>.jpg, or give label_names to confirm."
         )
         return None
     lacking = listing(sorted(set(theirs) - set(own)), 3)
-    warnings.warn(f"{folder} has no images of {lacking}. Its classes are numbered as in {training}.", stacklevel=1)
+    warn(f"{folder} has no images of {lacking}. Its classes are numbered as in {training}.")
     return theirs
 
 
@@ -177,10 +174,9 @@ class _ImageFolder(Images):
         inner = {parts[1] for path in paths if len(parts := path.parts_below(self.folder) or ()) > 2}
         warn_of_mixed_splits(self.folder, inner, "Lay them out as <split>/<class>/", needs_training_name=True)
         if classes == 1 and len(inner) > 1:
-            warnings.warn(
+            warn(
                 f"{self.folder} has one class, which holds the folders {listing(sorted(inner), 3)}. If those are the "
-                "classes, name their folder. To confirm, give label_names.",
-                stacklevel=1,
+                "classes, name their folder. To confirm, give label_names."
             )
 
     def _file(self, stored: int) -> File:

@@ -1,7 +1,6 @@
 """Your own function over the rows of any spec."""
 
 import copy
-import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderspec._errors import DataError, FunctionError, calling
+from loaderspec._errors import DataError, FunctionError, calling, warn
 from loaderspec.datasets._operations import source_of, spec_over
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import (
@@ -107,10 +106,9 @@ class _Mapped(View):
             name for name, read in readers.items() if _fails(read, row_of(batch, 0) if name == "decode" else batch)
         ]
         if "count_loss_tokens" in outdated:
-            warnings.warn(
+            warn(
                 "The mapped function drops a field that its source counts loss tokens by, so microbatches are weighed "
-                "by rows. Keep the field, or pass count_loss_tokens to to_dataspec.",
-                stacklevel=1,
+                "by rows. Keep the field, or pass count_loss_tokens to to_dataspec."
             )
         return dict.fromkeys(outdated)
 
@@ -128,10 +126,9 @@ def _warn_of_unscaled_pixels(view: _Mapped) -> None:
     if not (torch.is_tensor(given) and torch.is_tensor(made)):
         return
     if given.dtype == torch.uint8 and made.is_floating_point() and made.max() > _LARGEST_SCALED_PIXEL:
-        warnings.warn(
+        warn(
             f"The mapped function turns bytes into floats of up to {made.max():.0f}, and an image spec normalises only "
-            "bytes. Scale them in the function, or return bytes.",
-            stacklevel=4,
+            "bytes. Scale them in the function, or return bytes."
         )
 
 
@@ -170,10 +167,9 @@ class _MappedBatches(_Mapped):
             if next_draws() == next_draws(after_seed=0):
                 return batch
             self._draws = True
-            warnings.warn(
+            warn(
                 "The batched function draws random numbers, so it is given one row at a time: a row's draws must not "
-                "depend on the ranks. To mix a batch's rows, use the spec's prefetch_fn.",
-                stacklevel=1,
+                "depend on the ranks. To mix a batch's rows, use the spec's prefetch_fn."
             )
         singles = [self._read_with(rows[slot : slot + 1], key) for slot, key in enumerate(self.keys_of(rows))]
         return join_batches(singles, np.arange(len(rows)), self.padding)

@@ -1,7 +1,6 @@
 """Several specs drawn from by weight."""
 
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from loaderspec._errors import DataError, check_count
+from loaderspec._errors import DataError, check_count, warn
 from loaderspec.datasets._operations import (
     MixedStream,
     check_specs,
@@ -76,10 +75,7 @@ class _Mixture(View):
         plans = [plan_of(source.dataset) for source in self.sources]
         self._has_drawn_source = any(plan.draws is not None for plan in plans)
         if any(plan.max_tokens for plan in plans):
-            warnings.warn(
-                "A mixture's batches do not keep to its sources' max_tokens. Give that to a bucketed.spec around it.",
-                stacklevel=3,
-            )
+            warn("A mixture's batches do not keep to its sources' max_tokens. Give that to a bucketed.spec around it.")
         # Even with users' sources it collates within `read`: what a random collate_fn then draws is a stored format.
         self.reads_batches = True
 

@@ -1,6 +1,5 @@
 """Whole examples, several to a row, so that next to nothing of a batch is padding."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderspec._errors import DataError, check_count, listing
+from loaderspec._errors import DataError, check_count, listing, warn
 from loaderspec.datasets._operations import source_of, spec_over
 from loaderspec.datasets._store import Store
 from loaderspec.specs import DataloaderSpec, split_batch
@@ -91,7 +90,7 @@ def _check_first_example(source: Reader) -> None:
             "has others. If they are already shifted, leave that to the model."
         )
     if isinstance(sample, Mapping) and (dropped := sorted(sample.keys() - _KEPT_FIELDS)):
-        warnings.warn(f"Packed rows leave out {listing(dropped)}. To mask the loss, set labels to -100.", stacklevel=4)
+        warn(f"Packed rows leave out {listing(dropped)}. To mask the loss, set labels to -100.")
     if not source.batched and not np.array_equal(_collated_labels(source, row, labels)[1:-1], labels[1:-1]):
         raise DataError("The source's collate_fn sets the labels, but packing replaces it. Set them in mapped.spec.")
 

@@ -44,7 +44,7 @@ def spec(
         as_chat: Texts become a user's and an assistant's turn, and go through the chat template.
     """
     files, reading = find_split_files(path, TABLE_SUFFIXES), TextOptions(encoding, max_ragged_rows)
-    reading.warn_unless_delimited(files)
+    reading.refuse_unless_delimited(files)
     labeller = Labeller(tokenizer, max_seq_len, "assistant", chat_template, template_options)
     columns = Columns([chosen_col, rejected_col], [] if prompt_col is None else [prompt_col])
     read = partial(read_pair, as_chat=as_chat, has_prompts=prompt_col is not None)

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from loaderspec._errors import check_choice, warn_of_idle_options
+from loaderspec._errors import check_choice, refuse_idle_options
 from loaderspec._formats import HDF5_SUFFIXES, Hdf5Reader, JoinedArray, MdsRows, Ordering, bring_to_hand, find_indexes
 from loaderspec._storage import File, Location, Paths, entries_of, find_files, for_each_file
 from loaderspec.datasets._text import (
@@ -70,7 +70,7 @@ def spec(
     asked = Asked(
         max_seq_len, features, data_subset, num_samples, use_vsl, Ordering(order, window), document_mask, eos_id
     )
-    warn_of_idle_options("without document_mask", eos_id=eos_id is not None and not document_mask)
+    refuse_idle_options("without document_mask", eos_id=eos_id is not None and not document_mask)
     is_built_in = path == "builtin:pydoc"
     entries = [] if is_built_in else entries_of(path)
     if indexes := find_indexes(entries):
@@ -78,8 +78,8 @@ def spec(
         dataset = MdsTokens(rows, asked, dtype) if tokenizer is None else tokenised_mds(rows, asked, dtype, tokenizer)
         return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
     files = _sorted([pydoc_corpus()] if is_built_in else _token_files(entries), sort_files)
-    warn_of_idle_options("to files other than MDS", check_hashes=not check_hashes, tokenizer=tokenizer is not None)
-    warn_of_idle_options("to files that know their type", dtype=dtype and all(file.suffix != ".bin" for file in files))
+    refuse_idle_options("to files other than MDS", check_hashes=not check_hashes, tokenizer=tokenizer is not None)
+    refuse_idle_options("to files that know their type", dtype=dtype and all(file.suffix != ".bin" for file in files))
     asked = asked._replace(ordering=asked.ordering.decided())
     bring_to_hand(files, asked.ordering)
     reader = Hdf5Reader()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from loaderspec._errors import warn_of_idle_options
+from loaderspec._errors import refuse_idle_options
 from loaderspec._formats import TextOptions
 from loaderspec._storage import Paths
 from loaderspec.datasets._compat import BucketBatchSampler, Config, NMTDataset, collate_fn, create_dataloaders
@@ -58,7 +58,7 @@ def spec(
     """
     if tgt_path is not None:
         idle = {"src_col": src_col != "src", "tgt_col": tgt_col != "tgt", "max_ragged_rows": max_ragged_rows}
-        warn_of_idle_options("with tgt_path, where each line is a sentence", **idle)
+        refuse_idle_options("with tgt_path, where each line is a sentence", **idle)
     kind = PairSource if labelled else SourcesAlone
     source = kind(path, tgt_path, [src_col, tgt_col], TextOptions(encoding, max_ragged_rows))
     given = [None if vocab is None else load_vocab(vocab) for vocab in (src_vocab, tgt_vocab)]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from loaderspec._errors import DataError, check_count
+from loaderspec._errors import DataError, check_count, warn
 from loaderspec.diagnostics._causes import likely_cause
 from loaderspec.diagnostics._comparing import Difference, differing_field, first_difference, missing_row
 from loaderspec.specs import DataloaderSpec, Loader
@@ -106,9 +106,7 @@ class _Replay:
                         self.compare(f"on {world} ranks", {number: found[number]}, cause)
                 yield f"{world} ranks"
         else:
-            warnings.warn(
-                "Other world sizes were not checked: these batches cannot be compared row by row.", stacklevel=3
-            )
+            warn("Other world sizes were not checked: these batches cannot be compared row by row.")
         if all(self.check_split(number, *expected) for number, expected in self.expected.items()):
             yield "microbatch splits"
 
@@ -127,10 +125,9 @@ class _Replay:
         """False if it cannot be checked."""
         own_counter, lists = traits_of(self.spec.dataset).count_rows, row_lists_of(batch)
         if own_counter is None and (step.is_reshaped or rows_if_clear(batch) is None):
-            warnings.warn(
+            warn(
                 "Microbatch splits were not checked: the first axis of these batches is not their rows. To cut them, "
-                "give the spec a split_fn, and its dataset a count_rows(batch) method.",
-                stacklevel=4,
+                "give the spec a split_fn, and its dataset a count_rows(batch) method."
             )
             return False
 

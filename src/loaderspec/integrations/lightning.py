@@ -2,7 +2,6 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ from lightning import Callback, LightningModule, Trainer
 from torch.utils._pytree import tree_leaves
 from torchmetrics import Metric
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec.specs import Loader
 from loaderspec.specs._runtime import cursor_of
 
@@ -82,7 +81,7 @@ def _reopen_a_cut_epoch(loop: dict[str, Any]) -> None:
 def _warn_of_unused_seed(loader: Any) -> None:
     seed = os.environ.get("PL_GLOBAL_SEED", "0")
     if seed != "0" and loader.spec.shuffle and cursor_of(loader).given_seed is None:
-        warnings.warn(f"seed_everything does not reach a Loader's order. Give the Loader seed={seed}.", stacklevel=1)
+        warn(f"seed_everything does not reach a Loader's order. Give the Loader seed={seed}.")
 
 
 def _take_over(loader: Any) -> bool:

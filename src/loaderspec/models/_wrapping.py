@@ -1,7 +1,6 @@
 """Composer's `HuggingFaceModel`, made to keep packed documents apart and to leave checkpoints that can be exported."""
 
 import json
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -14,6 +13,7 @@ from composer.metrics import LanguageCrossEntropy, LanguagePerplexity, MaskedAcc
 from composer.models import HuggingFaceModel
 from composer.models.huggingface import maybe_get_underlying_model
 
+from loaderspec._errors import warn
 from loaderspec.models._predicting import Columns, classes_of, continuations, end_tokens, tokens_of
 from loaderspec.models._sharding import materialise, shard_by_block
 from loaderspec.specs._batch import holds_several_documents
@@ -118,7 +118,7 @@ class Wrapped(HuggingFaceModel):
         saving = SimpleNamespace(save_pretrained=partial(self.tokenizer.save_pretrained, save_jinja_files=False))
         with suppress(ValueError):
             return self._metadata_with(saving)["tokenizer"]
-        warnings.warn("Checkpoints cannot hold this tokenizer's kind of files. Copy it after an export.", stacklevel=1)
+        warn("Checkpoints cannot hold this tokenizer's kind of files. Copy it after an export.")
         return {}
 
     def _metadata_with(self, tokenizer: Any) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Optimizer states that Composer saves but cannot load: with unused parameters, tensor parallelism, or SAM."""
 
-import warnings
 from typing import Any, cast
 
 import torch
@@ -8,6 +7,7 @@ from composer.algorithms.sam import SAMOptimizer
 from composer.core import State
 from torch.distributed.tensor import DTensor, Replicate
 
+from loaderspec._errors import warn
 from loaderspec.specs._batch import map_tensors
 
 
@@ -19,10 +19,9 @@ def mend_optimizer_load(state: State) -> None:
             elif state.tp_config is not None and state.fsdp_sharded_state_dict_enabled:
                 saved["state"] = map_tensors(lambda tensor: _own_part(tensor, state), saved.get("state", {}))
             elif state.tp_config is not None:
-                warnings.warn(
+                warn(
                     "Under tensor parallelism, torch may give ranks the wrong part of a full checkpoint's optimizer "
-                    "state. Set FSDP's state_dict_type to sharded.",
-                    stacklevel=1,
+                    "state. Set FSDP's state_dict_type to sharded."
                 )
         State.load_optim_state(state, checkpoint, strict)
 

@@ -1,10 +1,10 @@
 """Evaluation and prediction, on Loaders of their own that keep every row and leave training's position alone."""
 
-import warnings
 from typing import Any
 
 from composer.core import State
 
+from loaderspec._errors import warn
 from loaderspec.callbacks._plugin.agreement import check_ranks_agree
 from loaderspec.callbacks._plugin.positioning import cut_epoch_steps, hand_back, take_over
 from loaderspec.callbacks._plugin.reduction import LoaderData, Purpose
@@ -57,10 +57,9 @@ def _warn_if_numbered_otherwise(cursor: Cursor, state: State) -> None:
     if not isinstance(training := state.train_dataloader, Loader):
         return
     for name in numbered_otherwise(traits_of(training.dataset), cursor.source.traits):
-        warnings.warn(
+        warn(
             f"The {state.dataloader_label} data differs from the training data in {name}, so the model would misread "
-            f"it. Give its spec the training dataset's {name}.",
-            stacklevel=1,
+            f"it. Give its spec the training dataset's {name}."
         )
 
 

@@ -1,13 +1,12 @@
 """Holding a Hugging Face model's tokenizer against the one that made its data."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
 from composer.core import State
 from composer.models import ComposerModel, HuggingFaceModel
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec.specs._contract import Traits
 
 # People give spare tokens, such as BERT's [unused0], names of their own.
@@ -32,7 +31,7 @@ def match_model_to_data(state: State, traits: Traits) -> None:
         tokenizer = traits.tokenizer() if traits.tokenizer else None
     except DataError as error:
         tokenizer = None
-        warnings.warn(f"The data's tokenizer cannot be held against the model's. {error}", stacklevel=1)
+        warn(f"The data's tokenizer cannot be held against the model's. {error}")
     if hasattr(model.tokenizer, "get_vocab") and (difference := _difference(model.tokenizer, tokenizer, meanings)):
         raise DataError(
             f"The {state.dataloader_label} data was made with another tokenizer than the model's, "

@@ -2,12 +2,11 @@
 
 import os
 import re
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from loaderspec._errors import DataError, import_extra
+from loaderspec._errors import DataError, import_extra, warn
 from loaderspec._storage import File, read_pieces
 from loaderspec.datasets._chat.examples import Conversation
 from loaderspec.datasets._chat.messages import Message
@@ -39,10 +38,9 @@ class Template:
         self._shown: set[tuple[str, bool]] = set()
         self._shows_tools: bool | None = None
         if "strftime_now" in str(tokenizer.chat_template) and "date_string" not in options:
-            warnings.warn(
+            warn(
                 "The chat template writes today's date, so the same file gives other ids on another day. Fix the date "
-                'in template_options, where most templates call it date_string, as in "26 Jul 2024".',
-                stacklevel=1,
+                'in template_options, where most templates call it date_string, as in "26 Jul 2024".'
             )
 
     def render(self, conversation: Conversation, asks_for_answer: bool = False) -> tuple[str, list[Span] | None]:
@@ -138,10 +136,7 @@ class Template:
             )
         tokens = [token for token in self._tokenizer.get_added_vocab() if token.strip() and token in tail]
         if not tokens:
-            warnings.warn(
-                "The chat template ends an answer with no special token, so the model will not learn to stop.",
-                stacklevel=1,
-            )
+            warn("The chat template ends an answer with no special token, so the model will not learn to stop.")
             return ""
         first = min(tokens, key=lambda token: (tail.index(token), -len(token)))
         return tail.partition(first)[2]

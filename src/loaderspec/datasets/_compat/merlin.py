@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import IterableDataset
 
-from loaderspec._errors import DataError, check_count, warn_of_idle_options
+from loaderspec._errors import DataError, check_count, refuse_idle_options, warn
 from loaderspec.datasets._tables import WINDOW, MemoryTable, Schema, Table, open_table
 from loaderspec.specs import DataloaderSpec, Loader
 from loaderspec.specs._batch import ragged_pairs
@@ -47,11 +47,9 @@ class MerlinLoader(IterableDataset[Any]):
         self.batch_size, self.shuffle, self.seed_fn = check_count("batch_size", batch_size), shuffle, seed_fn
         self.global_size, self.global_rank, self.drop_last = global_size or 1, global_rank or 0, drop_last
         self.parts_per_chunk, self.transforms = check_count("parts_per_chunk", parts_per_chunk), transforms
-        warn_of_idle_options("without shuffle=True", seed_fn=seed_fn and not shuffle)
+        refuse_idle_options("without shuffle=True", seed_fn=seed_fn and not shuffle)
         if device not in (None, "cpu", torch.device("cpu")) and not torch.cuda.is_available():
-            warnings.warn(
-                f"device={device!r} asks for a GPU and there is none, so batches stay on the CPU.", stacklevel=2
-            )
+            warn(f"device={device!r} asks for a GPU and there is none, so batches stay on the CPU.")
         self.device = (0 if device is None else device) if torch.cuda.is_available() else "cpu"
         if isinstance(dataset, DataloaderSpec):
             base = dataset.dataset

@@ -3,7 +3,6 @@
 import copy
 import difflib
 import random
-import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from loaderspec._errors import DataError, check_count, suggest, warn_of_idle_options
+from loaderspec._errors import DataError, check_count, refuse_idle_options, suggest, warn
 from loaderspec._formats import PLAIN_UTF8, TABLE_SUFFIXES, RecordReader
 from loaderspec._storage import File, is_url
 from loaderspec.datasets._text import Pairs, PairSource
@@ -99,9 +98,7 @@ class NMTDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         names = RecordReader().column_names(File(data_file), self._source.columns)
         self.has_tokenized = self.src_tok_col in names and self.tgt_tok_col in names
         for name in {src_tok_col, tgt_tok_col} - {None, *names}:
-            warnings.warn(
-                f"{data_file} has no column {name!r}, so raw text is read. {suggest(name, names)}", stacklevel=2
-            )
+            warn(f"{data_file} has no column {name!r}, so raw text is read. {suggest(name, names)}")
         self._use(src_vocab, tgt_vocab)
 
     def _use(self, *given: Any) -> None:
@@ -221,19 +218,19 @@ def create_dataloaders(
     """`(train_loader, val_loader or None, src_vocab, tgt_vocab)`. Either file may be an `NMTDataset`."""
     batch_size = _setting(batch_size, config, "batch_size")
     is_ready = isinstance(train_file, NMTDataset)
-    warn_of_idle_options(
+    refuse_idle_options(
         "to an NMTDataset, which has its vocabularies", use_sentencepiece=use_sentencepiece and is_ready
     )
     if not use_sentencepiece:
         paths = {"sp_model_path": sp_model_path, "sp_tgt_model_path": sp_tgt_model_path}
         asked = {"Config.use_sentencepiece": _setting(None, config, "use_sentencepiece") and not is_ready}
-        warn_of_idle_options("unless create_dataloaders is given use_sentencepiece=True", **paths, **asked)
+        refuse_idle_options("unless create_dataloaders is given use_sentencepiece=True", **paths, **asked)
     if not use_bucketing:
         asked = {
             "bucket_boundaries": bucket_boundaries,
             "Config.use_bucketing": _setting(None, config, "use_bucketing"),
         }
-        warn_of_idle_options("unless create_dataloaders is given use_bucketing=True", **asked)
+        refuse_idle_options("unless create_dataloaders is given use_bucketing=True", **asked)
     train = train_file
     if not is_ready:
         source, target = (

@@ -1,6 +1,5 @@
 """What a Hugging Face dataset's columns are called in a batch, and how they are padded."""
 
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loaderspec._errors import DataError, listing, suggest
+from loaderspec._errors import DataError, listing, suggest, warn
 from loaderspec.datasets._labels import LabelNames, number_labels
 from loaderspec.datasets._text import vocabulary_meanings
 from loaderspec.specs._batch import IGNORED, Batch, Group, PadCollate, PaddedFields, holds_several_documents
@@ -144,10 +143,9 @@ def meanings_of(data: Any, tokens: TokenFacts, label_names: LabelNames) -> dict[
     own = next((getattr(features[name], "names", None) for name in LABEL_COLUMNS if name in features), None)
     names = own if label_names is None else number_labels({}, label_names)[1]
     if own and names and own != names and sorted(own) == sorted(names):
-        warnings.warn(
+        warn(
             f"The dataset numbers its classes {listing(own)}, and label_names only renames those numbers. To reorder "
-            "them, use the dataset's align_labels_with_mapping.",
-            stacklevel=1,
+            "them, use the dataset's align_labels_with_mapping."
         )
     return {**tokens.meanings, "label_names": names}
 

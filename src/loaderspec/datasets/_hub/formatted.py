@@ -1,11 +1,10 @@
 """A Hugging Face dataset's rows as it formats them itself: with a transform, with decoded pictures, or as a stream."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec.datasets._hub.fields import (
     LABEL_COLUMNS,
     Collation,
@@ -73,7 +72,7 @@ class _Formatted(BuiltIn):
         notes: Counter[str] = Counter()
         encoded = self.sentences.encode([[row[str(name)] or ""] for name in self.sentences.columns], notes)
         if notes.total():
-            warnings.warn(f"Some rows are being truncated to {self.sentences.limit} tokens.", stacklevel=1)
+            warn(f"Some rows are being truncated to {self.sentences.limit} tokens.")
         return {name: flat.values for name, flat in encoded.items()} | kept
 
 

@@ -2,11 +2,10 @@
 
 import os
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from loaderspec._errors import DataError, import_extra, listing, shortage, suggest, warn_of_idle_options
+from loaderspec._errors import DataError, import_extra, listing, refuse_idle_options, shortage, suggest, warn
 from loaderspec._formats import (
     DELIMITED_SUFFIXES,
     JSON_SUFFIXES,
@@ -48,8 +47,8 @@ def open_hub_dataset(
             raise DataError(f"Cannot load the dataset {source}: {cause.rstrip('.')}. {remedy}.") from error
     else:
         is_whole = isinstance(source, (datasets.Dataset, datasets.DatasetDict))
-        warn_of_idle_options("to a dataset that is already loaded", config=config, streaming=streaming and is_whole)
-        options.warn_unless_delimited(())
+        refuse_idle_options("to a dataset that is already loaded", config=config, streaming=streaming and is_whole)
+        options.refuse_unless_delimited(())
     if not isinstance(source, (dict, datasets.Dataset, datasets.IterableDataset)):
         raise DataError(f"Expected a Hugging Face dataset, a path or a Hub name, not {type(source).__name__}.")
     return _split_of(source, split)
@@ -81,8 +80,8 @@ def _load(
     folders = [Folder(entry) for entry in entries_of(source)]
     marks = ("state.json", "dataset_dict.json")
     if all(folder.exists() and any(folder.file(mark).exists() for mark in marks) for folder in folders):
-        warn_of_idle_options("to a saved dataset", config=config, streaming=streaming)
-        options.warn_unless_delimited(())
+        refuse_idle_options("to a saved dataset", config=config, streaming=streaming)
+        options.refuse_unless_delimited(())
         saved = [_split_of(datasets.load_from_disk(folder.local_path()), split) for folder in folders]
         return saved[0] if len(saved) == 1 else datasets.concatenate_datasets(saved), None
     if not isinstance(source, (list, tuple)):
@@ -92,14 +91,14 @@ def _load(
         if folder.exists() and split and (tables := _split_tables(folder, split)):
             source, split = list(map(str, tables)), None
         elif is_name or (folder.exists() and split):
-            options.warn_unless_delimited(())
+            options.refuse_unless_delimited(())
             name = str(source) if is_name else folder.local_path()
             if not is_name:
                 _warn_of_mixed_files(datasets, Folder(name), config, split)
             return datasets.load_dataset(name, config, split=split, streaming=streaming), None
     files = find_split_files(source, (*TABLE_SUFFIXES, ".arrow"), with_compression(".txt"))
-    warn_of_idle_options("to data files", config=config)
-    options.warn_unless_delimited(files)
+    refuse_idle_options("to data files", config=config)
+    options.refuse_unless_delimited(files)
     if split and not split.startswith("train"):
         raise DataError(f"{name_files(files)} is read whole, so split={split!r} cannot apply. Leave it out.")
     if len({_BUILDERS.get(file.suffix, file.suffix in DELIMITED_SUFFIXES) for file in files}) > 1:
@@ -141,9 +140,7 @@ def subsampled(data: Any, options: Mapping[str, Any]) -> Any:
     rows, rest = round(len(data) * options.get("ratio", 1)), 0
     if "num_tokens" in options:
         if len(set(map(len, data[judged_places(data)]["input_ids"]))) > 1:
-            warnings.warn(
-                "subsample's num_tokens goes by the first row's length, but rows differ. Give a ratio.", stacklevel=1
-            )
+            warn("subsample's num_tokens goes by the first row's length, but rows differ. Give a ratio.")
         rows, rest = divmod(int(options["num_tokens"]), len(data[0]["input_ids"]))
     if rest or not 0 < rows <= len(data):
         raise DataError(f"subsample {dict(options)} must come to a whole number of rows, from 1 to {len(data)}.")

@@ -1,6 +1,5 @@
 """A Hugging Face dataset's rows, read from Arrow a batch at a time."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec._formats import ArrowColumn, RecordReader
 from loaderspec._progress import progress_bar
 from loaderspec.datasets._hub.fields import (
@@ -79,10 +78,9 @@ class ArrowRows(TextDataset):
         if labels is None or not hasattr(self.data.features[labels.name], "names"):
             return
         if unlabelled := int((np.asarray(self._values_of(labels.name)) == -1).sum()):
-            warnings.warn(
+            warn(
                 f"{unlabelled} of {len(self)} rows have no class: their {labels.name!r} is -1, on which a loss fails. "
-                "Filter them out, or to predict, leave that column out of columns.",
-                stacklevel=1,
+                "Filter them out, or to predict, leave that column out of columns."
             )
 
     def _number_text_labels(self, label_names: LabelNames) -> tuple[dict[str, Any], list[str] | None]:

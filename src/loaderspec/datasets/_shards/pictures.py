@@ -1,13 +1,12 @@
 """Cropping and normalising the pictures among a row's columns, as `imagefolder` does."""
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from PIL import Image
 
-from loaderspec._errors import warn_of_idle_options
+from loaderspec._errors import refuse_idle_options, warn
 from loaderspec.datasets._vision import (
     IMAGENET_MEAN,
     IMAGENET_STD,
@@ -31,7 +30,7 @@ class PictureOptions(NamedTuple):
     def cropping(self) -> "Cropping | None":
         if self.crop_size is None:
             given = {name: getattr(self, name) is not None for name in ("resize_size", "mean", "std", "pixel_range")}
-            warn_of_idle_options("without crop_size", augment=self.augment, **given)
+            refuse_idle_options("without crop_size", augment=self.augment, **given)
             return None
         check_pixel_range(self.pixel_range)
         crop = ResizeAndCrop.of(self.crop_size, self.resize_size, self.train if self.augment is None else self.augment)
@@ -56,9 +55,8 @@ class Cropping(NamedTuple):
 def as_stored(picture: Image.Image) -> torch.Tensor:
     """[channels, height, width]."""
     if picture.mode == "P":
-        warnings.warn(
+        warn(
             "A picture with a palette comes as its indices, which suits a mask. For its colours, set crop_size; to "
-            "confirm the indices, return np.array(picture) from a transform.",
-            stacklevel=1,
+            "confirm the indices, return np.array(picture) from a transform."
         )
     return channels_first(picture)

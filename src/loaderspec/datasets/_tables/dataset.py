@@ -2,14 +2,22 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from loaderspec._errors import DataError, calling, check_choice, check_count, listing, suggest, warn_of_idle_options
+from loaderspec._errors import (
+    DataError,
+    calling,
+    check_choice,
+    check_count,
+    listing,
+    refuse_idle_options,
+    suggest,
+    warn,
+)
 from loaderspec._formats import PLAIN_UTF8, TextOptions
 from loaderspec._storage import File, read_json
 from loaderspec.datasets._labels import LABEL_FIELDS
@@ -52,7 +60,7 @@ def open_table(
     labelled: bool = True,
 ) -> "Table":
     check_choice("order", order, (None, "blocks", "full"))
-    warn_of_idle_options('with order="full"', window=order == "full" and window != WINDOW)
+    refuse_idle_options('with order="full"', window=order == "full" and window != WINDOW)
     columns, labels = (None if names is None else column_names(names) for names in (columns, labels))
     transforms = [transforms] if isinstance(transforms, Transform) or callable(transforms) else transforms
     given = Learned(_by_column("categories", categories), _by_column("statistics", statistics))
@@ -119,14 +127,9 @@ class Table(BatchDataset):
         for name in self.label_columns:
             unnamed = {type(item) for item in self.decoder.transforms_of(name) if not item.columns}
             if FillNull in unnamed and self.source.has_nulls(name):
-                warnings.warn(
-                    f"FillNull also fills the missing labels in {name!r}. Name its columns to confirm.", stacklevel=1
-                )
+                warn(f"FillNull also fills the missing labels in {name!r}. Name its columns to confirm.")
             if Categorify in unnamed:
-                warnings.warn(
-                    f"Categorify also numbers the labels in {name!r}, from 3. Name its columns to confirm.",
-                    stacklevel=1,
-                )
+                warn(f"Categorify also numbers the labels in {name!r}, from 3. Name its columns to confirm.")
 
     def like(self, source: TableSource | None = None, columns: Sequence[str] | None = None, **changes: Any) -> "Table":
         """This table with other arguments, but its own schema file, labels and what it has learned."""
@@ -235,10 +238,9 @@ def _column_steps(transforms: list[Any]) -> list[ColumnTransform]:
                 )
             numberings.append(lookup.numbering)
         elif any(isinstance(item, Categorify) and lookup.key in (item.columns or ()) for item in transforms[at:]):
-            warnings.warn(
+            warn(
                 f"Categorify runs first wherever it is listed, so EmbeddingOperator looks up its ids for "
-                f"{lookup.key!r}, not the stored ones. To confirm, list it first.",
-                stacklevel=1,
+                f"{lookup.key!r}, not the stored ones. To confirm, list it first."
             )
     return [*numberings, *steps]
 
@@ -251,7 +253,7 @@ def _tagged_labels(source: TableSource) -> list[str]:
     """A test set has its training set's schema file, but may lack the labels."""
     tagged = _targets(source)
     if tagged and not set(tagged) & set(source.schema.names):
-        warnings.warn(f"{source.place} lacks the schema's labels ({listing(tagged)}), so it gives none.", stacklevel=1)
+        warn(f"{source.place} lacks the schema's labels ({listing(tagged)}), so it gives none.")
         return []
     return tagged
 

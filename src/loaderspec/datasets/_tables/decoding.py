@@ -1,14 +1,13 @@
 """From a table's stored blocks to arrays, through the column transforms."""
 
 import json
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from loaderspec._errors import DataError, NotTheRowsFaultError, listing, suggest, warn_of_idle_options
+from loaderspec._errors import DataError, NotTheRowsFaultError, listing, refuse_idle_options, suggest, warn
 from loaderspec._storage import cached
 from loaderspec.datasets._tables.columns import Column, Columns, nulls_error, plain_array, to_column
 from loaderspec.datasets._tables.fitted import UNKNOWN_ID, Categorify, Fitted, Numbering
@@ -53,8 +52,8 @@ class Decoder:
                 self._steps[name].append(
                     self._fit(transform, name, given) if is_fitted else _Step(transform, transform)
                 )
-        warn_of_idle_options("without a Categorify transform", categories=given.categories and not self.categories)
-        warn_of_idle_options("without Normalize or Bucketize", statistics=given.statistics and not self.statistics)
+        refuse_idle_options("without a Categorify transform", categories=given.categories and not self.categories)
+        refuse_idle_options("without Normalize or Bucketize", statistics=given.statistics and not self.statistics)
         self._warn_of_other_transforms(given)
         # The columns with no rows, which show at once whether they can be read.
         self.empty = {name: self._checked(name) for name in names}
@@ -90,12 +89,10 @@ class Decoder:
             # The training data's columns: here one of them may look like numbers.
             return [name for name in self.names if name in given.categories and name not in self.categories]
         if not (names := [name for name in self.names if transform.suits(self._no_rows(name).type)]):
-            warnings.warn(
-                f"{kind} suits no column of {self.source.place}, so it does nothing. Name some.", stacklevel=1
-            )
+            warn(f"{kind} suits no column of {self.source.place}, so it does nothing. Name some.")
         for name in filter(self._numbers_hint, names if isinstance(transform, Categorify) else ()):
             hint = self._numbers_hint(name)
-            warnings.warn(f"Categorify takes {name!r} as text.{hint} Name it to confirm.", stacklevel=1)
+            warn(f"Categorify takes {name!r} as text.{hint} Name it to confirm.")
         return names
 
     def _fit(self, transform: Any, name: str, given: Learned) -> _Step:
@@ -109,9 +106,7 @@ class Decoder:
         if is_given:
             self._warn_if_all_are_unseen(name, step)
         elif transform.freq_threshold and not learned:
-            warnings.warn(
-                f"No category of {name!r} occurs {transform.freq_threshold} times. Lower freq_threshold.", stacklevel=1
-            )
+            warn(f"No category of {name!r} occurs {transform.freq_threshold} times. Lower freq_threshold.")
         return step
 
     def _warn_if_all_are_unseen(self, name: str, step: _Step) -> None:
@@ -121,11 +116,10 @@ class Decoder:
             and step.learned
             and step.applied.apply(name, values).unique().to_pylist() == [UNKNOWN_ID]
         ):
-            warnings.warn(
+            warn(
                 f"{self.source.place}: none of the first {len(values)} values of {name!r}, such as "
                 f"{values[0].as_py()!r}, is among its categories, such as {step.learned[0]!r}. Check that the training "
-                "data spells them alike.",
-                stacklevel=1,
+                "data spells them alike."
             )
 
     def _fit_statistics(self, transform: Fitted, name: str, given: Learned) -> _Step:
@@ -151,10 +145,9 @@ class Decoder:
         for name in self.names:
             theirs, own = given.statistics.get(name), self.statistics.get(name, {})
             if self.statistics and theirs and _chain(theirs) != _chain(own):
-                warnings.warn(
+                warn(
                     f"The training data's {name!r} went through {_chain(theirs)}, and this goes through "
-                    f"{_chain(own)}. Give both the same transforms.",
-                    stacklevel=1,
+                    f"{_chain(own)}. Give both the same transforms."
                 )
 
     def _learn(self, transform: Fitted, name: str) -> Any:

@@ -2,11 +2,10 @@
 
 import codecs
 import re
-import warnings
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec._storage import File, Folder, read_json, read_pieces
 
 _TOKEN = re.compile(r"""#[^\n]*|("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[{}]|[^\s{}:,;"'#\[\]]+)""")
@@ -30,10 +29,9 @@ def find_schema(folder: Folder, root: Folder, columns: Collection[str]) -> dict[
             if holder.parts_below(root) is not None:
                 return described
             if all(name in columns or "target" in found.tags for name, found in described.items()):
-                warnings.warn(
+                warn(
                     f"{file}, which is above the given path, sets the columns, labels and shapes of {root}. To "
-                    "confirm, copy it there.",
-                    stacklevel=1,
+                    "confirm, copy it there."
                 )
                 return described
     return {}

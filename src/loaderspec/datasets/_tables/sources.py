@@ -10,7 +10,7 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from loaderspec._errors import DataError, listing, warn_of_idle_options
+from loaderspec._errors import DataError, listing, refuse_idle_options
 from loaderspec._formats import (
     DELIMITED_SUFFIXES,
     PARQUET_SUFFIXES,
@@ -77,7 +77,7 @@ def open_source(
 ) -> TableSource:
     for_text = {"decimal": decimal, "header": reading.header is not None, "max_ragged_rows": reading.max_ragged_rows}
     if not isinstance(path, (str, os.PathLike, list, tuple)):
-        warn_of_idle_options("to a table in memory", **for_text)
+        refuse_idle_options("to a table in memory", **for_text)
         return MemoryTable(path)
     files = find_files(path, PARQUET_SUFFIXES, with_compression(*DELIMITED_SUFFIXES), recursive=True, key=natural)
     is_delimited = [file.suffix in (*DELIMITED_SUFFIXES, ".txt") for file in files]
@@ -85,7 +85,7 @@ def open_source(
         raise DataError(f"{name_files(files)} mixes Parquet and text files. Read them as a concat of two specs.")
     named, root = Folder(entries_of(path)[0]).absolute(), root_of(path)
     if not is_delimited[0]:
-        warn_of_idle_options("to Parquet files", **for_text)
+        refuse_idle_options("to Parquet files", **for_text)
         if order == "full":
             mirror(files, name_files(files))
         table = ParquetTable(files, files, _partitions(files, root, hints), is_probed=order == "blocks")

@@ -1,6 +1,5 @@
 """Writing text as a token corpus in HDF5."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec._storage import File, Folder, cached, in_parallel
 from loaderspec.datasets._text.documents import Text
 from loaderspec.datasets._text.tokenizers import Encoder, load_tokenizer, special_spellings
@@ -71,10 +70,9 @@ class _Pretrained:
         if is_wanted and start is None:
             raise DataError(f"{self.name} has no start token. Leave out --bos.")
         if is_wanted is None and self.tokenizer("a")["input_ids"][:1] == [start]:
-            warnings.warn(
+            warn(
                 f"{self.name} starts every text with {self.tokenizer.bos_token}, which its models expect, and these "
-                "documents go without. Pass --bos to add it, or --no-bos to confirm.",
-                stacklevel=1,
+                "documents go without. Pass --bos to add it, or --no-bos to confirm."
             )
         return start if is_wanted else None
 
@@ -123,10 +121,9 @@ def write_corpus(
             spool.write(ids.data)
             tokens, documents, spelled = tokens + len(ids), documents + ended, spelled + found
         if spelled and not marking.parses_specials:
-            warnings.warn(
+            warn(
                 f"The text spells a special token {spelled} times, and those stay text. If they are meant as the "
-                "tokens themselves, pass --parse-specials.",
-                stacklevel=1,
+                "tokens themselves, pass --parse-specials."
             )
         if not tokens:
             raise DataError("The input holds no text, so there is nothing to pack. Check the files.")

@@ -2,12 +2,11 @@
 
 import json
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from loaderspec._errors import DataError, suggest
+from loaderspec._errors import DataError, suggest, warn
 from loaderspec._formats import DELIMITED_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES, RecordReader, TextOptions
 from loaderspec._progress import progress_bar
 from loaderspec._storage import File, Progress, read_pieces, with_compression
@@ -80,7 +79,7 @@ def _column(file: File, key: str, reader: RecordReader) -> Iterator[Text]:
             else:
                 yield Text(cell)
     if nulls:
-        warnings.warn(f"{file}: {nulls} rows whose {key!r} is null were skipped.", stacklevel=1)
+        warn(f"{file}: {nulls} rows whose {key!r} is null were skipped.")
 
 
 def _is_encodable(text: str) -> bool:

@@ -1,12 +1,11 @@
 """Rows of tokens in MDS, as LLM Foundry's converters write them."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 import torch
 
-from loaderspec._errors import DataError, NotTheRowsFaultError, check_count, listing, warn_of_idle_options
+from loaderspec._errors import DataError, NotTheRowsFaultError, check_count, listing, refuse_idle_options, warn
 from loaderspec._formats import MdsRows, RowLayout, array_of, rows_read_together
 from loaderspec.datasets._text.token_files import dtype_named
 from loaderspec.datasets._text.token_rows import Asked, Tokens, unpadded_batch
@@ -36,10 +35,10 @@ class MdsTokens(Tokens):
             wanted = " or ".join(self.encodings)
             raise DataError(f"{place}: {name!r} is {self.column.encoding}, not {wanted}. Read it with mds.spec.")
         if marks := by_name.keys() & ({*self.columns, "labels", "attention_mask", "loss_mask"} - {name}):
-            warnings.warn(f"{place}: {listing(sorted(marks))} is passed over. To use it, read mds.spec.", stacklevel=1)
+            warn(f"{place}: {listing(sorted(marks))} is passed over. To use it, read mds.spec.")
         if asked.features != "huggingface" or asked.use_vsl:
             raise DataError(f"{place} holds rows of tokens alone. Leave out features and use_vsl.")
-        warn_of_idle_options("to arrays that know their type", dtype=dtype and self.column.encoding != "bytes")
+        refuse_idle_options("to arrays that know their type", dtype=dtype and self.column.encoding != "bytes")
         self.dtype = dtype_named(dtype or "int64")
         length, self.is_length_given = asked.max_seq_len, asked.max_seq_len is not None
         if length is None:
@@ -83,9 +82,7 @@ class MdsTokens(Tokens):
         if not self.is_length_given and any(ids.shape[1] != self.length for ids in each):
             raise NotTheRowsFaultError(f"{self.rows.place}: its rows differ in length. Set max_seq_len.")
         if any(ids.shape[1] > self.length for ids in each):
-            warnings.warn(
-                f"{self.rows.place}: rows of over {self.length} tokens are cut, and lose the rest.", stacklevel=1
-            )
+            warn(f"{self.rows.place}: rows of over {self.length} tokens are cut, and lose the rest.")
         if matrix is not None and matrix.shape[1] >= self.length:
             return matrix[:, : self.length]
         lacking = ((ids[:, : self.length].astype(np.int64), max(0, self.length - ids.shape[1])) for ids in each)

@@ -1,7 +1,6 @@
 """Sentence pairs: reading them, tokenising them once, and batching them."""
 
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,7 +12,7 @@ import pyarrow
 import pyarrow.compute
 import torch
 
-from loaderspec._errors import DataError, check_count
+from loaderspec._errors import DataError, check_count, warn
 from loaderspec._formats import BLOCK_ROWS, TABLE_SUFFIXES, ColumnKey, RecordReader, TextOptions
 from loaderspec._storage import File, Paths, find_files, find_split_files, natural, own_words, with_compression
 from loaderspec.datasets._store import Store
@@ -39,7 +38,7 @@ class PairSource:
         if len(sources) != len(targets):
             raise DataError(f"path names {len(sources)} files and tgt_path {len(targets)}. Give one for each.")
         if shared := set(sources) & set(targets):
-            warnings.warn(f"{min(map(str, shared))} is named as both sides, so its pairs are copies.", stacklevel=1)
+            warn(f"{min(map(str, shared))} is named as both sides, so its pairs are copies.")
         if isinstance(path, (str, os.PathLike)) and isinstance(tgt_path, (str, os.PathLike)):
             _warn_of_unlike_names(sources, targets)
         self.files = sources + targets
@@ -93,10 +92,9 @@ def _warn_of_unlike_names(sources: list[File], targets: list[File]) -> None:
     words = (own_words(map(str, side)).values() for side in (sources, targets))
     for source, target, first, second in zip(sources, targets, *words):
         if first != second:
-            warnings.warn(
+            warn(
                 f"{source} is paired with {target}, whose name does not match. Give path and tgt_path as lists, in the "
-                "same order.",
-                stacklevel=1,
+                "same order."
             )
             return
 

@@ -2,13 +2,12 @@
 
 import io
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec._formats import Hdf5Reader, MappedArray, StoredArray, megatron_index_of, open_hdf5, open_megatron
 from loaderspec._storage import File, Folder, Location, read_json
 
@@ -65,9 +64,7 @@ def open_tokens(file: File, reader: Hdf5Reader, dtype: str | None, facts: dict[s
 
 def _warn_of_overflow(file: File, array: StoredArray) -> None:
     if (least := array.span(0, min(array.shape[0], 1 << 14)).min(initial=0)) < 0:
-        warnings.warn(
-            f"{file} has the id {least}: its ids may not fit {array.dtype}. Save them unsigned.", stacklevel=1
-        )
+        warn(f"{file} has the id {least}: its ids may not fit {array.dtype}. Save them unsigned.")
 
 
 def _agree(facts: dict[str, Any], file: File, **found: Any) -> None:
@@ -116,11 +113,11 @@ def _check_they_are_tokens(file: File, head: bytes, width: int | None) -> None:
         doubt = f"{file} looks like 64-bit tokens: all upper halves are 0. Set dtype to int64."
         if width is None:
             raise DataError(doubt)
-        warnings.warn(doubt, stacklevel=1)
+        warn(doubt)
     elif width is None and np.mean(words < 1 << 16) > 0.5 and 0 < words.max() < 1 << 20:
         raise DataError(f"{file} looks like 32-bit tokens: most upper halves are 0. Set dtype to uint32 or uint16.")
     elif width is None and re.fullmatch(rb"[\t\n\r -~]+", head):
-        warnings.warn(f"{file} looks like text. Run `loaderspec pack` on it, or set dtype to confirm.", stacklevel=1)
+        warn(f"{file} looks like text. Run `loaderspec pack` on it, or set dtype to confirm.")
 
 
 def _open_npy(file: File) -> MappedArray:

@@ -1,8 +1,8 @@
 """Noticing text that its vocabulary cannot spell."""
 
-import warnings
-
 import numpy as np
+
+from loaderspec._errors import warn
 
 _STRETCHES, _STRETCH = 64, 1024
 _FEWEST_JUDGED = 100
@@ -17,7 +17,4 @@ def sample_of(ids: np.ndarray) -> np.ndarray:
 
 def warn_of_unknown_tokens(place: str, sample: np.ndarray, unknown_id: int | None, remedy: str) -> None:
     if len(sample) >= _FEWEST_JUDGED and (share := np.mean(sample == unknown_id)) > _DOUBTFUL_SHARE:
-        warnings.warn(
-            f"{place}: about {share:.0%} of the tokens are <unk>, from which a model learns nothing. {remedy}.",
-            stacklevel=1,
-        )
+        warn(f"{place}: about {share:.0%} of the tokens are <unk>, from which a model learns nothing. {remedy}.")

@@ -1,7 +1,6 @@
 """Crops, flips and normalising, for a whole batch at once and keyed by row."""
 
 import math
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
-from loaderspec._errors import DataError, check_count
+from loaderspec._errors import DataError, check_count, warn
 from loaderspec.specs._batch import empty
 from loaderspec.specs._order import below, uniform
 
@@ -124,9 +123,7 @@ class Normalize:
         if not all(self.std):
             raise DataError(f"std is {list(self.std)}, and nothing can be divided by 0. To scale by nothing, give 1.")
         if max(self.mean, default=0) > 1:
-            warnings.warn(
-                f"mean is {list(self.mean)}, but pixels go from 0 to 1. Divide mean and std by 255.", stacklevel=1
-            )
+            warn(f"mean is {list(self.mean)}, but pixels go from 0 to 1. Divide mean and std by 255.")
 
     def __call__(self, batch: Any) -> Any:
         if not isinstance(batch, (tuple, list)) or len(batch) != 2 or not torch.is_tensor(batch[0]):

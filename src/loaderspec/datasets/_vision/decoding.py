@@ -1,7 +1,6 @@
 """From an image file to an upright picture in RGB."""
 
 import io
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -9,7 +8,7 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image
 
-from loaderspec._errors import DataError, NotTheRowsFaultError
+from loaderspec._errors import DataError, NotTheRowsFaultError, warn
 from loaderspec._storage import File
 
 _TURNS = {
@@ -76,10 +75,7 @@ def _as_bytes(picture: Image.Image, place: str, pixel_range: Sequence[float] | N
         # Without the picture's own name, or there would be a warning for each.
         folder = place.rpartition("/")[0]
         picture_name = f"A picture in {folder}" if folder else place
-        warnings.warn(
-            f"{picture_name} uses only the lower 8 of its 16 bits, and so loads as black. Set pixel_range.",
-            stacklevel=1,
-        )
+        warn(f"{picture_name} uses only the lower 8 of its 16 bits, and so loads as black. Set pixel_range.")
     return (values >> 8).astype(np.uint8)
 
 

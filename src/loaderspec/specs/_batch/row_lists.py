@@ -3,7 +3,6 @@
 Batches are marked on their way through a Loader. Users' code gets plain lists and tuples.
 """
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, reduce
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from loaderspec._errors import warn
 from loaderspec.specs._batch.joining import join_batches
 from loaderspec.specs._batch.padding import PaddedFields
 from loaderspec.specs._batch.trees import (
@@ -113,11 +113,10 @@ class RowListFinder:
 
     def _by_shapes(self, items: Sequence[Any], rows: int) -> bool:
         if len(items) == rows and could_be_fields(items, rows):
-            warnings.warn(
+            warn(
                 f"{self._name} makes a list of {rows} items for {rows} rows, and fails on those rows twice over, so "
                 "the items are taken for fields. If each is a row, give the spec a split_fn and its dataset a "
-                "count_rows(batch) method.",
-                stacklevel=1,
+                "count_rows(batch) method."
             )
         return len(items) == rows and not could_be_fields(items, rows)
 

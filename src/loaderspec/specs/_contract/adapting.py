@@ -1,6 +1,5 @@
 """Reading any indexed dataset as a built-in one: a user's own, or torch's `Subset` and `ConcatDataset` of ours."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec.specs._batch import ARRAYS, Batch
 from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BatchDataset, Collate, draw_item_key
@@ -92,10 +91,9 @@ class _TorchWrapper(ItemView):
         plans = [plan_of(source.dataset) for source in self.sources]
         if any(plan.bucket or plan.max_tokens or not plan.sees_each_once or _has_blocks(plan) for plan in plans):
             better = "split.spec or filtered.spec" if isinstance(wrapper, Subset) else "concat.spec"
-            warnings.warn(
+            warn(
                 f"torch's {type(wrapper).__name__} is ordered as a plain dataset, without its source's bucketing, "
-                f"max_tokens, weights or blocks. To keep those, use {better}.",
-                stacklevel=1,
+                f"max_tokens, weights or blocks. To keep those, use {better}."
             )
 
     @property

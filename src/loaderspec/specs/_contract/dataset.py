@@ -104,6 +104,8 @@ class BatchDataset(BuiltIn, Dataset[Sample]):
     most_threads = 8
     # The rows to give `read_many`, if its speed is no guide to that: it may be waiting for a disk or a store.
     rows_read_together: int | None = None
+    # Whether it crops or flips at random by itself. Evaluation then reads what its spec makes with augment=False.
+    is_augmented = False
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -153,6 +155,17 @@ class BatchDataset(BuiltIn, Dataset[Sample]):
 
     def begin_pass(self) -> None:
         """Refuses what has changed since the dataset was made, if it cannot follow."""
+
+    def learn(self, indices: np.ndarray) -> dict[str, Any]:
+        """The vocabularies, categories and statistics of these rows alone, which are given in ascending order.
+
+        They are named for the spec's options that take them. The result is empty if the spec was given them all.
+        """
+        return {}
+
+    def stored_rows(self, indices: np.ndarray) -> np.ndarray:
+        """The numbers that these rows have among all that the files hold, before an option left some out."""
+        return indices
 
     def locate(self, index: int) -> str | None:
         """Where a row is stored."""

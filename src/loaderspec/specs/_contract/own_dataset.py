@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -12,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset, TensorDataset
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec.specs._batch import Sample
 from loaderspec.specs._contract.dataset import BatchDataset, Collate
 from loaderspec.specs._contract.faults import RowFault
@@ -87,10 +86,9 @@ class OwnDataset(BatchDataset):
             samples = self._one_by_one(rows)
             if next_draws() == next_draws(after_seed=0):
                 return samples
-            warnings.warn(
+            warn(
                 f"{type(self.dataset).__name__} draws random numbers, but has is_random = False. It is seeded from "
-                "here on. Remove that attribute, or runs may differ.",
-                stacklevel=1,
+                "here on. Remove that attribute, or runs may differ."
             )
             self._draws = True
             return self._one_by_one(rows)

@@ -2,7 +2,6 @@
 
 import heapq
 import math
-import warnings
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec.specs._batch import offsets_of
 from loaderspec.specs._order.base import Order, OrderName
 from loaderspec.specs._order.hashing import draw
@@ -187,10 +186,9 @@ class DrawnBudgetOrder(BudgetOrder):
         batches = pairwise(self._cut(self.lengths[rows]).tolist())
         largest_first = [(start - stop, start, stop) for start, stop in batches]
         if len(largest_first) > self.steps:
-            warnings.warn(
+            warn(
                 f"Under max_tokens this epoch's draws need {len(largest_first)} steps, but every epoch has "
-                f"{self.steps}, so the other batches are left out. Use bucketing without max_tokens to keep them.",
-                stacklevel=1,
+                f"{self.steps}, so the other batches are left out. Use bucketing without max_tokens to keep them."
             )
         heapq.heapify(largest_first)
         while len(largest_first) < self.steps:

@@ -1,13 +1,12 @@
 """Orders over several sources, whose rows are numbered end to end."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from loaderspec._errors import DataError, listing
+from loaderspec._errors import DataError, listing, warn
 from loaderspec.specs._batch import even_bounds, offsets_of
 from loaderspec.specs._order.base import Order, OrderName, OrderRequest
 from loaderspec.specs._order.blocks import Blocks
@@ -107,7 +106,7 @@ class Mixed:
         factors = weights.weights
         if weights.classes is not None:
             if len(self.schedule) > 1:
-                warnings.warn("Classes are balanced over a mixture's stages together, not in each.", stacklevel=1)
+                warn("Classes are balanced over a mixture's stages together, not in each.")
             factors = weights.balanced(self.chances())
         each = list(zip(self.parts, np.split(factors, self.bounds[1:-1])))
         means = [math.fsum(part.chances() * own) for part, own in each]
@@ -146,7 +145,7 @@ class _MixedOrder(Order):
         if not any(weights):
             raise DataError(f"No row is left to draw from row {stage.start} on. Keep some, or change the weights.")
         if empty:
-            warnings.warn(f"No row is left to draw of source {listing(empty)}; the others fill in.", stacklevel=1)
+            warn(f"No row is left to draw of source {listing(empty)}; the others fill in.")
         return Stage(stage.start, weights)
 
     @property

@@ -1,6 +1,5 @@
 """Fetching blocks before they are read, by the known order."""
 
-import warnings
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator
 from itertools import islice
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loaderspec._errors import warn
 from loaderspec.specs._batch import even_bounds
 from loaderspec.specs._contract import BatchDataset, Step
 from loaderspec.specs._order import Order, Share
@@ -108,8 +108,7 @@ def warn_if_machines_share_blocks(dataset: BatchDataset, order: Order, settings:
     if batches[0][1] < machines or (needed := bytes_for(1)) * order.steps < _TRIFLING_BYTES * len(batches):
         return
     if (factor := machines * bytes_for(machines) / max(1, needed)) > _DOUBTFUL_FACTOR:
-        warnings.warn(
+        warn(
             f"These {machines} machines need many of the same blocks, so together they fetch about {factor:.1f} times "
-            'the data. Set order="blocks" with a window of at least 8 lanes a machine, and do not bucket.',
-            stacklevel=1,
+            'the data. Set order="blocks" with a window of at least 8 lanes a machine, and do not bucket.'
         )

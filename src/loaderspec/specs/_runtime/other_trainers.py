@@ -1,9 +1,8 @@
 """Telling a trainer's user that a bare Loader would be resumed or scored wrongly there. `caller` is a module's name."""
 
-import warnings
 from collections.abc import Iterator
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec.specs._batch import Batch
 from loaderspec.specs._runtime.cursor import Cursor
 
@@ -24,10 +23,9 @@ def batches_for(caller: str, cursor: Cursor) -> Iterator[Batch]:
             "to_dataspec(loader) with callbacks=[SpecCallback()], or use loaderspec.Trainer."
         )
     if caller == "transformers.trainer":
-        warnings.warn(
+        warn(
             "Hugging Face's own Trainer cannot resume a Loader, and miscounts a short batch. Give the specs to "
-            "loaderspec.integrations.transformers.Trainer.",
-            stacklevel=3,
+            "loaderspec.integrations.transformers.Trainer."
         )
     is_lightning = caller.startswith(("lightning.", "pytorch_lightning."))
     return _warning_of_uneven_steps(cursor) if is_lightning else cursor.batches()
@@ -37,9 +35,8 @@ def _warning_of_uneven_steps(cursor: Cursor) -> Iterator[Batch]:
     for batch in cursor.batches():
         assert cursor.step is not None
         if (cursor.step.stop - cursor.step.start) % cursor.ranks[1] and not cursor.is_weighed:
-            warnings.warn(
+            warn(
                 "The ranks have different numbers of rows in this step, which Lightning would weigh wrongly or score "
-                "as NaN. Add loaderspec.integrations.lightning.EachRowOnce() to the Trainer's callbacks.",
-                stacklevel=1,
+                "as NaN. Add loaderspec.integrations.lightning.EachRowOnce() to the Trainer's callbacks."
             )
         yield batch

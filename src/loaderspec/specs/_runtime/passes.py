@@ -1,12 +1,11 @@
 """One pass over an epoch: finishing each batch for the caller, with one batch of lookahead for `peek`."""
 
-import warnings
 from contextlib import ExitStack, closing
 from typing import Literal
 
 import torch
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec.specs._batch import Batch, count_rows, slice_rows
 from loaderspec.specs._contract import Step, UnreadableRowError
 from loaderspec.specs._runtime.device import Preparer, pin, pin_ahead, prepare_ahead
@@ -82,4 +81,4 @@ def report_bad_rows(step: Step, seen: dict[int, str], limit: int) -> None:
                 f"{fault} That makes {len(seen)} unreadable rows in epoch {step.epoch}, and max_bad_rows is {limit}. "
                 "Mend the cause, or raise the limit."
             )
-        warnings.warn(f"{fault} Another row takes its place.", stacklevel=4)
+        warn(f"{fault} Another row takes its place.")

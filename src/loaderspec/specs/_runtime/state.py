@@ -1,10 +1,9 @@
 """A Loader's saved state: its format, and whether it fits the Loader that is given it."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from loaderspec._errors import DataError, check_count
+from loaderspec._errors import DataError, check_count, warn
 from loaderspec.specs._contract import Fingerprint, as_saved, changes
 from loaderspec.specs._order import ORDER_VERSION, OrderName
 from loaderspec.specs._runtime.source import Position, Source
@@ -43,13 +42,12 @@ def read_state(state: Mapping[str, Any], source: Source, fingerprint: Fingerprin
                 f"{problem} Resuming would lose or repeat rows. Restore what changed, or go on regardless with "
                 "strict=False (for a Trainer or a YAML, strict_resume=False)."
             )
-        warnings.warn(f"{problem} {going_on}: it may lose or repeat rows.", stacklevel=4)
+        warn(f"{problem} {going_on}: it may lose or repeat rows.")
         return position._replace(stream_state=None)
     if is_reordered:
-        warnings.warn(
+        warn(
             "This state was saved by release 0.1, which ignored a nested spec's weights, num_samples or set_epoch. "
-            f"They now apply, so the order has changed. {going_on}: rows of this epoch may be lost or repeated.",
-            stacklevel=4,
+            f"They now apply, so the order has changed. {going_on}: rows of this epoch may be lost or repeated."
         )
     return position
 

@@ -1,7 +1,6 @@
 """Batches of a stream, with all ranks ending together."""
 
 import copy
-import warnings
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from functools import partial
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec.specs._batch import Batch, Sample, count_rows, slice_rows
 from loaderspec.specs._contract import Collator, DataloaderSpec, Step, Stream, Traits, borrowed_generators, seed_host
 from loaderspec.specs._order import OrderName, count_steps, make_key
@@ -145,10 +144,9 @@ class StreamSource:
             fallback = [start // self.batch_size * (last - first), None]
             start, bookmark = (bookmark or {}).get(str(settings.rank), fallback)
         if start and (bookmark is None or not self.stream.has_state):
-            warnings.warn(
+            warn(
                 f"Replaying {start} rows of the stream to reach its position. To resume at once, "
-                f"{self.stream.way_to_a_state}.",
-                stacklevel=2,
+                f"{self.stream.way_to_a_state}."
             )
         self.stream.claim()
         work = partial(self._takes, position.epoch, start, bookmark)

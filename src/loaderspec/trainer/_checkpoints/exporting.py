@@ -4,14 +4,13 @@ import json
 import os
 import shutil
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 from composer.models import HuggingFaceModel
 
-from loaderspec._errors import DataError, import_extra, listing, writing
+from loaderspec._errors import DataError, import_extra, listing, warn, writing
 from loaderspec.trainer._checkpoints.reading import Checkpoint, find_checkpoint, read_checkpoint
 
 # They rebuild a model's layers, which its config then no longer describes.
@@ -42,7 +41,7 @@ def export_model(location: str, folder: str, adapter: bool, dtype: str | None) -
 
 def _write_plain(checkpoint: Checkpoint, folder: Path, _: bool, dtype: Any) -> None:
     """The state dict, with the config and what was learned from the data, if they are beside the checkpoint."""
-    warnings.warn("This is not a Hugging Face model. Load model.pt with its class's load_state_dict.", stacklevel=1)
+    warn("This is not a Hugging Face model. Load model.pt with its class's load_state_dict.")
     weights = {
         name: value.to(dtype) if dtype and torch.is_tensor(value) and value.is_floating_point() else value
         for name, value in checkpoint.weights.items()
@@ -65,7 +64,7 @@ def write_hugging_face(checkpoint: Checkpoint, folder: Path, adapter: bool, dtyp
     if adapter and not model.can_generate():
         (folder / "label_names.json").write_text(json.dumps(list(model.config.id2label.values())))
     if not checkpoint.hugging_face.get("tokenizer"):
-        warnings.warn(f"{checkpoint.place} holds no tokenizer. Save the data's into the folder.", stacklevel=1)
+        warn(f"{checkpoint.place} holds no tokenizer. Save the data's into the folder.")
         return
     with tempfile.TemporaryDirectory() as scratch:
         load = HuggingFaceModel.load_huggingface_tokenizer_from_saved_state

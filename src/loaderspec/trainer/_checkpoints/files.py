@@ -8,7 +8,6 @@ import re
 import shutil
 import stat
 import tarfile
-import warnings
 import zipfile
 import zlib
 from pathlib import Path
@@ -16,7 +15,7 @@ from pathlib import Path
 import torch
 from composer.utils import dist
 
-from loaderspec._errors import DataError, listing
+from loaderspec._errors import DataError, listing, warn
 from loaderspec.trainer._checkpoints.names import NamePattern
 from loaderspec.trainer._checkpoints.sharded import shard_sizes
 
@@ -93,7 +92,7 @@ def repair_latest(pattern: NamePattern, link: Path) -> Path | None:
     for path in candidates:
         if is_whole(path):
             for broken in damaged:
-                warnings.warn(f"{broken} is damaged; renamed to *.damaged. Resuming from {path}.", stacklevel=2)
+                warn(f"{broken} is damaged; renamed to *.damaged. Resuming from {path}.")
                 shutil.rmtree(f"{broken}.damaged", ignore_errors=True)
                 broken.rename(f"{broken}.damaged")
             if linked != path.resolve():

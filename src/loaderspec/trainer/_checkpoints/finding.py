@@ -1,6 +1,5 @@
 """Autoresume: choosing among the checkpoints on the disk, in the save folder's bucket and with the loggers."""
 
-import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ from composer.core import State
 from composer.loggers import Logger
 from composer.utils import dist
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec.trainer._checkpoints.files import is_whole, point_link, repair_latest
 from loaderspec.trainer._checkpoints.names import Names
 from loaderspec.trainer._checkpoints.stores import Store
@@ -59,7 +58,7 @@ class Autoresume:
             if candidate.is_local:
                 fault = f"Rank {lacking} cannot see {candidate.path}. Use a save_folder that all machines share."
             if candidate.path != link and dist.get_global_rank() == 0:
-                warnings.warn(f"Rank {lacking} cannot get all of {candidate.remote_name}.", stacklevel=1)
+                warn(f"Rank {lacking} cannot get all of {candidate.remote_name}.")
         if fault is not None:
             raise DataError(fault)
         return None

@@ -4,12 +4,11 @@ import errno
 import fcntl
 import os
 import socket
-import warnings
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from loaderspec._errors import DataError, writing
+from loaderspec._errors import DataError, warn, writing
 
 # The Trainers of one process share a lock, or they would refuse each other.
 _descriptors: dict[Path, int] = {}
@@ -64,7 +63,7 @@ def _locked(path: Path) -> int:
                     f"{path.parent} is in use by another job ({holder}), and each would overwrite the other's "
                     "checkpoints. End it, or use another run_name or save_folder."
                 ) from None
-            warnings.warn(f"{path} cannot be locked ({error}), so a second job there would go unnoticed.", stacklevel=1)
+            warn(f"{path} cannot be locked ({error}), so a second job there would go unnoticed.")
             return descriptor
         # The job before may have removed the file between our opening and locking it.
         with suppress(FileNotFoundError):

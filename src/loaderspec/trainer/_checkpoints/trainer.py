@@ -1,7 +1,6 @@
 """The places where Composer's Trainer has to be changed for a run to survive."""
 
 import datetime
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ import composer
 import torch
 from composer.utils import dist, partial_format
 
+from loaderspec._errors import warn
 from loaderspec.callbacks import SpecCallback
 from loaderspec.trainer._checkpoints.finding import Autoresume
 from loaderspec.trainer._checkpoints.overrides import Override, Settings
@@ -43,10 +43,9 @@ class SurvivingTrainer(composer.Trainer):
         self.state.save_metrics = bool(arguments.get("save_metrics"))
         self._overrides = self._settings.overrides() if self.state.load_path is not None else []
         if self._overrides and dist.get_global_rank() == 0:
-            warnings.warn(
+            warn(
                 f"Resuming from {self.state.load_path}: {'; '.join(map(str, self._overrides))}. To train these weights "
-                "with the given settings, start another run with load_path and load_weights_only.",
-                stacklevel=4,
+                "with the given settings, start another run with load_path and load_weights_only."
             )
 
     def _wrap_model_for_distributed(self, *arguments: Any) -> None:
