@@ -39,6 +39,10 @@ class MissingFileError(DataError, FileNotFoundError):
     """A path leads to no data."""
 
 
+class NoHeldOutSplitError(DataError):
+    """A dataset is asked for a held-out split of its own, and has none."""
+
+
 class UsedFolderError(DataError, FileExistsError):
     """A run would replace the checkpoints of an earlier one."""
 

@@ -16,8 +16,8 @@ from loaderspec._storage import (
     is_url,
     matches_of,
     read_json,
+    refuse_mixed_splits,
     root_of,
-    warn_of_mixed_splits,
 )
 
 _NAME = "index.json"
@@ -65,7 +65,7 @@ def find_indexes(path: Paths) -> list[File]:
                 lacking.append(match)
         if len(found) > 1:
             names = ["/".join(index.parts_below(root) or ()) for root in [root_of(entry)] for index in found]
-            warn_of_mixed_splits(entry, names, "Name the folders of one split, or give a list to confirm")
+            refuse_mixed_splits(entry, names, "Name the folders of one split, or give a list to confirm")
         indexes += found
     if indexes and lacking:
         raise MissingFileError(

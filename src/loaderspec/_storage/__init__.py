@@ -36,7 +36,7 @@ from loaderspec._storage.splits import (
     VALIDATION_NAMES,
     named_for_split,
     own_words,
-    warn_of_mixed_splits,
+    refuse_mixed_splits,
 )
 from loaderspec._storage.text import (
     LONGEST_LINE,
@@ -105,6 +105,6 @@ __all__ = [
     "read_pieces",
     "root_of",
     "too_small",
-    "warn_of_mixed_splits",
+    "refuse_mixed_splits",
     "with_compression",
 ]

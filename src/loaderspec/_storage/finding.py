@@ -11,7 +11,7 @@ from typing import Any
 
 from loaderspec._errors import DataError, MissingFileError, RemoteError, listing, warn
 from loaderspec._storage.file import COMPRESSED_SUFFIXES, File, Folder, Location
-from loaderspec._storage.splits import HELD_OUT_NAMES, TRAINING_NAMES, warn_of_mixed_splits
+from loaderspec._storage.splits import HELD_OUT_NAMES, TRAINING_NAMES, refuse_mixed_splits
 from loaderspec._storage.threads import in_parallel
 from loaderspec._storage.urls import before_pattern, is_url
 
@@ -77,7 +77,7 @@ def find_files(
         if len(found) > 1:
             root = root_of(entry)
             names = ("/".join(file.parts_below(root) or ()) for file in found)
-            warn_of_mixed_splits(entry, names, "Name the files of one split, or give a list to confirm")
+            refuse_mixed_splits(entry, names, "Name the files of one split, or give a list to confirm")
         files += found
     if repeated := [file for file, count in Counter(files).items() if count > 1]:
         raise DataError(f"{repeated[0]} is named twice, which would count its rows twice. Name each file once.")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import and_
 
-from loaderspec._errors import listing, warn
+from loaderspec._errors import DataError, listing
 
 # What files and folders of each split are called, in the order in which they are looked for.
 TRAINING_NAMES = ("train", "training")
@@ -37,15 +37,15 @@ def named_for_split(names: Sequence[str], split: str) -> list[str]:
     return next(filter(None, found), [])
 
 
-def warn_of_mixed_splits(place: object, names: Iterable[str], remedy: str, needs_training_name: bool = False) -> None:
-    """`names` lie below `place`, and are about to be read as one dataset."""
+def refuse_mixed_splits(place: object, names: Iterable[str], remedy: str, needs_training_name: bool = False) -> None:
+    """Refuses to read `names`, which lie below `place`, as one dataset, if only some are named as held out."""
     words = own_words(names)
     held_out = {name for name, found in words.items() if any(map(_HELD_OUT_WORD.fullmatch, found))}
     others = sorted(words.keys() - held_out)
     if needs_training_name:
         others = [name for name in others if any(map(_TRAINING_WORD.fullmatch, words[name]))]
     if held_out and others:
-        warn(
-            f"{place} seems to hold several splits: {listing(sorted(held_out), 3)} beside {listing(others, 3)}. All "
-            f"are read, so held-out data may be trained on. {remedy}."
+        raise DataError(
+            f"{place} holds several splits: {listing(sorted(held_out), 3)} beside {listing(others, 3)}. Read as one "
+            f"dataset, the held-out rows would be trained on. {remedy}."
         )

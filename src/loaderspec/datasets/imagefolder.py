@@ -18,7 +18,7 @@ from loaderspec._storage import (
     Folder,
     fetch_for_reading,
     fingerprint_files,
-    warn_of_mixed_splits,
+    refuse_mixed_splits,
 )
 from loaderspec.datasets._labels import NO_LABEL, LabelNames, number_labels, warn_of_like_labels
 from loaderspec.datasets._vision import (
@@ -159,7 +159,7 @@ class _ImageFolder(Images):
         if label_names is None:
             warn_of_like_labels(places)
             remedy = "Each is taken for a class. Name one split's folder, or give label_names to confirm"
-            warn_of_mixed_splits(folder, found, remedy, needs_training_name=True)
+            refuse_mixed_splits(folder, found, remedy, needs_training_name=True)
             self._warn_of_inner_folders(len(found))
         ids, names = number_labels(places, found if label_names is None else label_names)
         self.label_names = names or []
@@ -172,7 +172,7 @@ class _ImageFolder(Images):
     def _warn_of_inner_folders(self, classes: int) -> None:
         paths = map(self._file, spread(range(len(self.index))))
         inner = {parts[1] for path in paths if len(parts := path.parts_below(self.folder) or ()) > 2}
-        warn_of_mixed_splits(self.folder, inner, "Lay them out as <split>/<class>/", needs_training_name=True)
+        refuse_mixed_splits(self.folder, inner, "Lay them out as <split>/<class>/", needs_training_name=True)
         if classes == 1 and len(inner) > 1:
             warn(
                 f"{self.folder} has one class, which holds the folders {listing(sorted(inner), 3)}. If those are the "

@@ -24,7 +24,7 @@ from loaderspec._storage import (
     find_split_files,
     name_files,
     named_for_split,
-    warn_of_mixed_splits,
+    refuse_mixed_splits,
     with_compression,
 )
 from loaderspec.datasets._hub.fields import judged_places
@@ -129,7 +129,7 @@ def _warn_of_mixed_files(datasets: Any, folder: Folder, config: str | None, spli
     """Where the library finds no name of a split, it takes every file for training data."""
     files = datasets.load_dataset_builder(str(folder), config).config.data_files or {}
     names = ["/".join(File(path).parts_below(folder.absolute()) or ()) for path in files.get(split, ())]
-    warn_of_mixed_splits(folder, names, "Name the files of one split")
+    refuse_mixed_splits(folder, names, "Name the files of one split")
 
 
 def subsampled(data: Any, options: Mapping[str, Any]) -> Any:
