@@ -3,11 +3,11 @@
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
-from loaderspec._errors import DataError, suggest, warn
+from loaderspec._errors import DataError, suggest
 from loaderspec._formats import NUMBER
 from loaderspec._storage import File, read_json
 
@@ -46,23 +46,36 @@ def number_labels(found: Mapping[str, str], given: LabelNames) -> tuple[np.ndarr
         if numeric:
             label = next(label for label in found if label not in numeric)
             raise DataError(f"{found[label]}: the label {label!r} stands among numbers. Mend it, or give label_names.")
-        names = _ENTAILMENT if _is_entailment(found) else sorted(found)
-        warn_of_like_labels(found)
+        refuse_like_labels(found)
+        names = _ENTAILMENT if _is_entailment(found) else distinct_labels(sorted(found))
     ids = {str(name): index for index, name in enumerate(names)}
+    composed = {_composed(name): index for name, index in ids.items()}
     for label, place in found.items():
-        if label not in ids:
+        if _composed(label) not in composed:
             remedy = "Or give label_names" if given is None else "label_names must spell every label as the data does"
             raise DataError(f"{place}: {label!r} is not one of the labels. {suggest(label, ids)} {remedy}.")
-    return np.array([ids[label] for label in found], np.int64), list(ids)
+    return np.array([ids.get(label, composed[_composed(label)]) for label in found], np.int64), list(ids)
 
 
-def warn_of_like_labels(found: Mapping[str, str]) -> None:
+def _composed(label: str) -> str:
+    return unicodedata.normalize("NFC", label)
+
+
+def distinct_labels(labels: Iterable[str]) -> list[str]:
+    """The labels in their order, less those that repeat an earlier one in another Unicode form."""
     spellings: dict[str, str] = {}
-    for label, place in found.items():
+    for label in labels:
+        spellings.setdefault(_composed(label), label)
+    return list(spellings.values())
+
+
+def refuse_like_labels(found: Mapping[str, str]) -> None:
+    """Refuses two labels that may be one class spelt in two ways. `found` gives where each label first stands."""
+    spellings: dict[str, str] = {}
+    for label in distinct_labels(found):
         plain = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", label).casefold()).strip()
         if (first := spellings.setdefault(plain, label)) != label:
-            warn(
-                f"{place}: the labels {label!r} and {first!r} differ only in case, spacing or encoding, and are two "
-                "classes. Spell them alike, or give label_names to confirm."
+            raise DataError(
+                f"{found[label]}: the labels {label!r} and {first!r} differ only in case, spacing or encoding. Spell "
+                "them alike, or if they are two classes, list all in label_names."
             )
-            return

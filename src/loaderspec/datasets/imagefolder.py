@@ -20,7 +20,7 @@ from loaderspec._storage import (
     fingerprint_files,
     refuse_mixed_splits,
 )
-from loaderspec.datasets._labels import NO_LABEL, LabelNames, number_labels, warn_of_like_labels
+from loaderspec.datasets._labels import NO_LABEL, LabelNames, distinct_labels, number_labels, refuse_like_labels
 from loaderspec.datasets._vision import (
     IMAGENET_MEAN,
     IMAGENET_STD,
@@ -157,11 +157,11 @@ class _ImageFolder(Images):
         found = self.index.facts["classes"]
         places = {name: str(folder.folder(name)) for name in found}
         if label_names is None:
-            warn_of_like_labels(places)
+            refuse_like_labels(places)
             remedy = "Each is taken for a class. Name one split's folder, or give label_names to confirm"
             refuse_mixed_splits(folder, found, remedy, needs_training_name=True)
             self._warn_of_inner_folders(len(found))
-        ids, names = number_labels(places, found if label_names is None else label_names)
+        ids, names = number_labels(places, distinct_labels(found) if label_names is None else label_names)
         self.label_names = names or []
         super().__init__(str(folder), ids[self.index["folder"].values], len(self.label_names), treatment)
 
