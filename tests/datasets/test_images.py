@@ -21,9 +21,10 @@ from support import largest_difference, write_h5
 from torchvision import transforms
 from torchvision.transforms.v2 import functional
 from training import train
+from writers import write_mds, write_tars
 
 from loaderspec import DataError, Loader
-from loaderspec.datasets import cifar10, hdf5_images, imagefolder, mnist
+from loaderspec.datasets import cifar10, hdf5_images, imagefolder, mds, mnist, webdataset
 from loaderspec.datasets._vision import augment as _augment
 from loaderspec.specs._runtime import cursor_of
 
@@ -230,3 +231,32 @@ def test_quick_resizing_reads_every_kind_of_jpeg_as_pillow_does(tmp_path):
     (folder / "cut.jpg").write_bytes(whole[: len(whole) // 2])
     with pytest.raises(Exception, match="(?s)cut.jpg.*truncated"):
         crops_of(tmp_path, 10, quick=True)
+
+
+@pytest.fixture
+def makers(tmp_path):
+    """Each picture dataset's spec function, with the arguments that make it crop or flip at random."""
+    rows = [{"png": Image.fromarray(picture), "cls": index % 2} for index, picture in enumerate(pixels(7, 9, 8, 3))]
+    write_mds(tmp_path / "mds", {"png": "png", "cls": "int"}, rows)
+    stored = write_h5(tmp_path / "a.h5", images=pixels(7, 9, 8, 3), labels=np.arange(7) % 2)
+    return [
+        functools.partial(cifar10.spec, write_cifar(tmp_path)),
+        functools.partial(imagefolder.spec, write_pictures(tmp_path / "p"), crop_size=4, quick_resize=True),
+        functools.partial(hdf5_images.spec, stored, crop_padding=1, flip=True),
+        functools.partial(hdf5_images.spec, stored, crop_size=4),
+        functools.partial(mds.spec, tmp_path / "mds", crop_size=4, label_col="cls"),
+        functools.partial(webdataset.spec, write_tars(tmp_path, rows, a_tar=4), crop_size=4, label_col="cls"),
+    ]
+
+
+def test_datasets_say_that_they_augment_and_augment_false_ends_it(makers):
+    for make in makers:
+        for spec, is_augmented in (make(), True), (make(augment=False), False), (make(train=False), False):
+            first, second = (Loader(spec._replace(shuffle=False), 4, seed=seed).peek()[0] for seed in (1, 2))
+            assert spec.dataset.is_augmented == is_augmented != torch.equal(first, second)
+
+
+def test_held_out_pictures_keep_their_last_batch(makers):
+    for make in makers:
+        assert [make().drop_last, make(train=False).drop_last] == [True, False]
+        assert make(train=False, drop_last=True).drop_last

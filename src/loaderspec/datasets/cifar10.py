@@ -31,7 +31,7 @@ def spec(
     data_subset: str | None = None,
     transform: Callable[[Any], Any] | None = None,
     shuffle: bool = True,
-    drop_last: bool = True,
+    drop_last: bool | None = None,
 ) -> DataloaderSpec:
     """Batches of `(images, labels)`: normalised float32 [B, 3, 32, 32] after `prefetch_fn`, and int64.
 
@@ -40,6 +40,7 @@ def spec(
         augment: Pad by 4, crop and flip. By default, on the training set when there is no `transform`.
         data_subset: Fractions of the rows to keep, such as "0.0-0.9".
         transform: Takes each Pillow image. Floats that it returns are not normalised again.
+        drop_last: Defaults to `train`, so that held-out data keeps its last batch.
     """
     batches, root, folders = [], Folder(path), [CIFAR10.base_folder, "."]
     for name, _ in CIFAR10.train_list if train else CIFAR10.test_list:
@@ -52,6 +53,7 @@ def spec(
     augments = (train and transform is None) if augment is None else augment
     treatment = Treatment(data_subset, CropAndFlip(4, True) if augments else None, transform)
     dataset = MemoryImages(str(path), images, labels, treatment)
+    drop_last = train if drop_last is None else drop_last
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=_NORMALIZE)
 
 

@@ -38,7 +38,7 @@ def spec(
     window: int | None = None,
     labelled: bool = True,
     shuffle: bool = True,
-    drop_last: bool = True,
+    drop_last: bool | None = None,
 ) -> DataloaderSpec:
     """Batches of `(images, labels)`: normalised float32 [B, C, H, W] after `prefetch_fn`, and int64.
 
@@ -50,6 +50,7 @@ def spec(
         transform: Then takes each Pillow image. Floats that it returns are not normalised again.
         order: "blocks" shuffles `window` blocks together, so that each machine reads only its share.
         labelled: False, for predicting, reads no labels, and gives each image -1.
+        drop_last: Defaults to `train`, so that held-out data keeps its last batch.
     """
     is_random = train if augment is None else augment
     crop: CropAndFlip | ResizeAndCrop | None = None
@@ -68,6 +69,7 @@ def spec(
         Treatment(data_subset, crop, transform),
         Ordering(order, window).decided(),
     )
+    drop_last = train if drop_last is None else drop_last
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=Normalize(tuple(mean), tuple(std)))
 
 

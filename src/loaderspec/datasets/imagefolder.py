@@ -58,7 +58,7 @@ def spec(
     transform: Callable[[Any], Any] | None = None,
     labelled: bool = True,
     shuffle: bool = True,
-    drop_last: bool = True,
+    drop_last: bool | None = None,
 ) -> DataloaderSpec:
     """Batches of `(images, labels)`: normalised float32 [B, 3, crop, crop] after `prefetch_fn`, and int64.
 
@@ -73,6 +73,7 @@ def spec(
         label_names: The class folders in order, or a JSON file of them. Defaults to those of `train/`, sorted.
         transform: Takes each Pillow image. Floats that it returns are not normalised again.
         labelled: False, for predicting, takes the images in any layout, and gives each the label -1.
+        drop_last: Defaults to `train`, so that held-out data keeps its last batch.
     """
     root = Folder(path).absolute()
     crops = transform is None or augment is not None
@@ -93,6 +94,7 @@ def spec(
             f"{root}: data_subset={data_subset!r} cuts a list of images that is sorted by class, so it keeps some "
             "classes and loses others. For a part of every class, use split.spec with stratify='labels'."
         )
+    drop_last = train if drop_last is None else drop_last
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=Normalize(tuple(mean), tuple(std)))
 
 

@@ -49,7 +49,7 @@ def spec(
     window: int | None = None,
     labelled: bool = True,
     shuffle: bool = True,
-    drop_last: bool = True,
+    drop_last: bool | None = None,
 ) -> DataloaderSpec:
     """Batches that map each column to its rows: numbers, arrays and pictures as tensors, and the rest as lists.
 
@@ -66,6 +66,7 @@ def spec(
         order: "blocks" shuffles `window` blocks together, so that each machine reads only its share. By default it is
             "full" up to 256 MiB.
         labelled: False, for predicting, leaves `label_col` unread, and gives each image -1.
+        drop_last: Defaults to `train`, so that held-out data keeps its last batch.
     """
     if not (indexes := find_indexes(path)):
         refuse_as_not_mds(path)
@@ -78,6 +79,7 @@ def spec(
         raise DataError(f"{rows.place} has no pictures among {listing(decoded.decoders)}. Name them in image_cols.")
     if labelled and label_col is not None and label_col not in decoded.decoders:
         raise DataError(f"{rows.place}: no column {label_col!r} is read. {suggest(label_col, decoded.decoders)}")
+    drop_last = train if drop_last is None else drop_last
     return spec_of_columns(decoded, pictures, label_col, labelled, transform, shuffle=shuffle, drop_last=drop_last)
 
 

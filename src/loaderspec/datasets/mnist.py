@@ -30,7 +30,7 @@ def spec(
     data_subset: str | None = None,
     transform: Callable[[Any], Any] | None = None,
     shuffle: bool = True,
-    drop_last: bool = True,
+    drop_last: bool | None = None,
 ) -> DataloaderSpec:
     """Batches of `(images, labels)`: float32 [B, 1, 28, 28] from 0 to 1 after `prefetch_fn`, and int64.
 
@@ -38,6 +38,7 @@ def spec(
         path: torchvision's root, or the folder of the idx files, gzipped or not.
         data_subset: Fractions of the rows to keep, such as "0.0-0.8".
         transform: Takes each Pillow image. Floats that it returns are not scaled again.
+        drop_last: Defaults to `train`, so that held-out data keeps its last batch.
     """
     arrays, root = [], Folder(path)
     for kind, axes in ("images", 3), ("labels", 1):
@@ -50,6 +51,7 @@ def spec(
             raise missing(root, f"MNIST/raw/{name}")
         arrays.append(_read_idx(file, axes))
     dataset = MemoryImages(str(path), arrays[0][:, None], arrays[1], Treatment(data_subset, None, transform))
+    drop_last = train if drop_last is None else drop_last
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=Normalize())
 
 

@@ -47,7 +47,7 @@ def spec(
     window: int | None = None,
     labelled: bool = True,
     shuffle: bool = True,
-    drop_last: bool = True,
+    drop_last: bool | None = None,
 ) -> DataloaderSpec:
     """Batches that map each field, and `__key__`, to its rows. A field is decoded by its suffix, or else stays bytes.
 
@@ -64,12 +64,14 @@ def spec(
         order: "blocks" shuffles `window` tars together, so that each machine reads only its share. By default it is
             "full" up to 256 MiB.
         labelled: False, for predicting, leaves `label_col` unread, and gives each image -1.
+        drop_last: Defaults to `train`, so that held-out data keeps its last batch.
     """
     files = find_files([name for entry in entries_of(path) for name in _expanded(entry)], TAR_SUFFIXES, key=natural)
     pictures = PictureOptions(crop_size, train, augment, resize_size, mean, std, pixel_range)
     columns, image_cols = ([names] if isinstance(names, str) else names for names in (columns, image_cols))
     columns = columns if labelled or columns is None else [name for name in columns if name != label_col]
     decoded = _Tars(TarRows(files, Ordering(order, window)), columns, image_cols, allow_pickle)
+    drop_last = train if drop_last is None else drop_last
     return spec_of_columns(decoded, pictures, label_col, labelled, transform, shuffle=shuffle, drop_last=drop_last)
 
 

@@ -60,6 +60,7 @@ class _ShardRows(BatchDataset):
         # Decoding pictures lets go of the GIL, and little else does.
         self.most_threads = 2 if cropping is None else 32
         self.options = {"order": columns.rows.ordering.order, "augment": cropping and vars(cropping.crop)}
+        self.is_augmented = cropping is not None and cropping.crop.is_random
 
     def __len__(self) -> int:
         return len(self.columns.rows)
@@ -94,7 +95,7 @@ class _ShardRows(BatchDataset):
 
     @property
     def is_random(self) -> bool:
-        return self.runs_user_code or (self.cropping is not None and self.cropping.crop.is_random)
+        return self.runs_user_code or self.is_augmented
 
     @property
     def is_fetched(self) -> bool:

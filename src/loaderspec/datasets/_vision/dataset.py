@@ -33,6 +33,7 @@ class Images(BatchDataset, VisionDataset):
         self.labels, self.num_classes, self.augment = labels, classes, treatment.augment
         self.kept = DataSubset(treatment.data_subset, len(labels), root)
         self.options = {"augment": self.augment and vars(self.augment)}
+        self.is_augmented = isinstance(self.augment, CropAndFlip) or bool(self.augment and self.augment.is_random)
 
     @property
     def traits(self) -> Traits:
@@ -50,7 +51,10 @@ class Images(BatchDataset, VisionDataset):
 
     @property
     def is_random(self) -> bool:
-        return self.runs_user_code or getattr(self.augment, "is_random", self.augment is not None)
+        return self.runs_user_code or self.is_augmented
+
+    def stored_rows(self, indices: np.ndarray) -> np.ndarray:
+        return self.kept.stored(indices)
 
     def pictures(self, stored: np.ndarray) -> Iterable[Image.Image]:
         raise NotImplementedError
