@@ -40,7 +40,8 @@ def test_random_rows_are_the_same_for_any_ranks_and_workers_and_after_resume(wor
     assert len({tuple(row[1]) for batch in expected for row in batch}) == 51
     by_rank = []
     for rank in range(world):
-        with Loader(spec, 8, rank=rank, world_size=world, num_workers=workers, seed=5) as loader:
+        options = {"num_workers": workers, "persistent_workers": workers > 0}
+        with Loader(spec, 8, rank=rank, world_size=world, seed=5, **options) as loader:
             by_rank.append([])
             for state in states_after_each_step(spec, 8, 3)[:-1]:
                 loader.load_state_dict(state)
@@ -84,7 +85,8 @@ def tag_worker(worker_id):
 
 def test_workers_are_seeded_then_set_up_and_they_persist():
     def seen(rank):
-        with Loader(spec_of(Tagged(8), worker_init_fn=tag_worker), 2, num_workers=2, rank=rank, world_size=2) as loader:
+        spec = spec_of(Tagged(8), worker_init_fn=tag_worker)
+        with Loader(spec, 2, num_workers=2, persistent_workers=True, rank=rank, world_size=2) as loader:
             return {row for batch in loader.epochs(3) for row in rows_of(batch)}
 
     assert len(seen(0)) == 2
@@ -222,15 +224,14 @@ def resources():
     return process.num_fds(), threading.active_count(), process.memory_info().rss
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_resources_stay_flat_over_200_epochs(workers):
+@pytest.mark.parametrize(("workers", "persistent", "epochs"), [(0, False, 200), (2, True, 200), (1, False, 20)])
+def test_resources_stay_flat_over_many_epochs(workers, persistent, epochs):
     def main():
-        loader = Loader(
-            spec_of(Noisy(8)) if workers else synthetic.spec(64, (1024,)), 4 if workers else 32, num_workers=workers
-        )
-        sum(1 for _ in loader.epochs(20))
+        spec, size = (spec_of(Noisy(8)), 4) if workers else (synthetic.spec(64, (1024,)), 32)
+        loader = Loader(spec, size, num_workers=workers, persistent_workers=persistent)
+        sum(1 for _ in loader.epochs(epochs // 10))
         before = resources()
-        sum(1 for _ in loader.epochs(200))
+        sum(1 for _ in loader.epochs(epochs))
         return np.subtract(resources(), before)
 
     [(descriptors, threads, memory)] = on_ranks(1, main)
@@ -251,7 +252,7 @@ def test_imports_stay_light_and_the_datasets_link_hides_nothing():
 
 def test_abandoned_passes_leave_nothing_open_in_the_workers():
     def main():
-        loader, counts = Loader(spec_of(Noisy(64)), 2, num_workers=1), []
+        loader, counts = Loader(spec_of(Noisy(64)), 2, num_workers=1, persistent_workers=True), []
         for _ in range(60):
             next(iter(loader))
             counts.append(psutil.Process().children()[0].num_fds())

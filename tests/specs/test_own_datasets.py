@@ -3,6 +3,7 @@
 import resource
 import types
 
+import psutil
 import pytest
 import torch
 from support import global_batches, numbers, on_ranks, spec_of
@@ -10,7 +11,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
 from training import Hook, Images, train
 
 from loaderspec import DataError, Loader
-from loaderspec.datasets import mapped, split
+from loaderspec.datasets import mapped, split, stream
 
 OFFSET = INNER = BEHIND_A_PROPERTY = 0
 settings = types.ModuleType("settings")
@@ -67,13 +68,40 @@ def test_a_change_between_epochs_shows_as_in_torchs_dataloader(change, workers, 
             assert numbers(loader) == numbers(DataLoader(rows, 3))
 
 
-def test_workers_stay_while_nothing_changes():
-    class Pids(Changing):
-        def __getitem__(self, index):
-            return torch.multiprocessing.current_process().pid
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("look", [list, Loader.peek, lambda loader: next(iter(loader))])
+def test_no_earlier_read_hides_a_change_deep_in_a_long_list(look, workers):
+    rows = [{"y": 0} for _ in range(3000)]
+    with Loader(spec_of(rows, shuffle=False), 1000, num_workers=workers) as loader:
+        look(loader)
+        rows[1]["y"] = rows[2998]["y"] = 1
+        assert [int(batch["y"].sum()) for batch in loader] == [1, 0, 1]
 
-    with Loader(spec_of(Pids()), 2, num_workers=1) as loader:
-        assert len(set(numbers(loader.epochs(3)))) == 1
+
+class Pids(Changing):
+    def __getitem__(self, index):
+        return torch.multiprocessing.current_process().pid
+
+
+@pytest.mark.parametrize(("persistent", "started", "left"), [(False, 3, 0), (True, 1, 1)])
+def test_workers_end_with_their_pass_unless_asked_to_stay(persistent, started, left):
+    with Loader(spec_of(Pids()), 2, num_workers=1, persistent_workers=persistent) as loader:
+        pids = set(numbers(loader.epochs(3)))
+        assert (len(pids), sum(map(psutil.pid_exists, pids))) == (started, left)
+
+
+@pytest.mark.parametrize(
+    ("spec", "workers", "message"),
+    [
+        (spec_of(Pids()), 0, "does nothing with num_workers=0"),
+        (stream.spec(range(4)), 1, "does nothing for a stream"),
+        (spec_of(torch.arange(4)), 1, "does nothing for a dataset that is read without worker processes"),
+        (mapped.spec(spec_of(Subset(Told(), [0, 1])), function=abs), 1, "Told has a set_epoch"),
+    ],
+)
+def test_workers_that_could_not_persist_are_refused(spec, workers, message):
+    with pytest.raises(DataError, match=message):
+        Loader(spec, 2, num_workers=workers, persistent_workers=True)
 
 
 @pytest.mark.parametrize("workers", [0, 1])

@@ -54,6 +54,7 @@ class Cursor:
     skips: Skips
     num_workers: int = 0
     prefetch_factor: int = 2
+    persistent_workers: bool = False
     pin_memory: bool = False
     # For evaluation: see `OrderRequest`.
     each_once: bool = False
@@ -140,6 +141,7 @@ class Cursor:
             microbatch_size=None if self.driver is None else self.driver.microbatch_size,
             num_workers=self.num_workers,
             prefetch_factor=self.prefetch_factor,
+            persistent_workers=self.persistent_workers,
             # BatchNorm cannot train on one row.
             filler_rows=2 if is_driven else int(self.filler),
             replace_bad_rows=self.max_bad_rows > 0,
@@ -241,14 +243,20 @@ class Cursor:
         item = None if running is None else running.peek()
         if item is None and running is not None:
             self._position = self._position._replace(done=True)
-        try:
-            item = item or self._prime().peek()
-        except BaseException:
-            self._primed = None
-            raise
+        item = item or self._opening()
         if item is None:
             raise DataError(f"There is no batch left in epoch {self.epoch} to peek at. Seek to an earlier step.")
         return self._handing_out()(item[1])
+
+    def _opening(self) -> tuple[Step, Batch] | None:
+        """The next pass's first batch. The data may change before that pass, which therefore reads it again."""
+        opened, self._primed = self._prime(), None
+        item = opened.peek()
+        if self.source.is_used_up:
+            self._primed = opened
+        else:
+            opened.close()
+        return item
 
     def _handing_out(self) -> Callable[[Batch], Batch]:
         has_no_marks = self.reader is not None and self.reader.thread_safe and self.spec.prefetch_fn is None
@@ -264,7 +272,7 @@ class Cursor:
         return latest if latest is not None and latest.ended_by is None and not self._position.done else None
 
     def _prime(self) -> Pass:
-        """The next pass, which `peek` may already have begun."""
+        """The next pass, which `peek` has already begun if the source cannot be read twice."""
         if (earlier := self._latest()) is not None and earlier.ended_by is None:
             earlier.close("stop" if self._position.done else "another pass")
         source = self.source
@@ -273,7 +281,7 @@ class Cursor:
         return self._primed
 
     def close_passes(self) -> None:
-        """End the pass under way, and any that `peek` began. Workers stay."""
+        """End the pass under way, and any that `peek` began. Persistent workers stay."""
         for current in (self._latest(), self._primed):
             if current is not None:
                 current.close()

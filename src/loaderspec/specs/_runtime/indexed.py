@@ -13,7 +13,6 @@ from loaderspec.specs._order import OrderName, Share
 from loaderspec.specs._runtime.device import pin
 from loaderspec.specs._runtime.fetching import FetchAhead, warn_if_machines_share_blocks
 from loaderspec.specs._runtime.microbatches import MicrobatchReader, bundled
-from loaderspec.specs._runtime.snapshot import snapshot_of
 from loaderspec.specs._runtime.source import Batches, Position, Settings
 from loaderspec.specs._runtime.threads import end_background_work, map_ahead, usable_cores
 from loaderspec.specs._runtime.workers import Workers
@@ -23,6 +22,8 @@ _STEPS_PLANNED_AT_ONCE = 256
 
 
 class IndexedSource:
+    is_used_up = False
+
     def __init__(self, spec: DataloaderSpec, settings: Settings) -> None:
         self.spec, self.reader, self.settings = spec, reader_of(spec.dataset, spec.collate_fn), settings
         self.order = plan_of(self.reader.dataset).order(settings.order_request(spec))
@@ -30,8 +31,6 @@ class IndexedSource:
         self._read = MicrobatchReader(self._read_rows) if settings.microbatch_size else self._read_rows
         self._size = len(spec.dataset)
         self._workers: Workers | None = None
-        # What the dataset was like when the workers took their copy.
-        self._snapshot: object = None
         if self.order.size == 0:
             raise DataError("The dataset has 0 rows, so there is no batch to load. Check its path and filters.")
         if self.order.steps == 0:
@@ -103,11 +102,15 @@ class IndexedSource:
                 yield batch
                 fetching.advance()
 
+    @property
+    def uses_processes(self) -> bool:
+        wants_processes = self.spec.worker_init_fn is not None or self.spec.multiprocessing_context is not None
+        return self.settings.num_workers > 0 and (wants_processes or not self.reader.thread_safe)
+
     def _read_steps(self, steps: Iterator[Step]) -> Batches:
-        spec, settings = self.spec, self.settings
-        wants_processes = spec.worker_init_fn is not None or spec.multiprocessing_context is not None
-        if settings.num_workers and (wants_processes or not self.reader.thread_safe):
-            yield from self._started_workers().run(steps)
+        settings = self.settings
+        if self.uses_processes:
+            yield from self._read_in_workers(steps)
         elif self.reader.thread_safe and settings.prefetch_factor and (most := self.reader.dataset.most_threads):
             threads = settings.num_workers or min(usable_cores(), most)
             read = self._read_pinned if settings.pin_memory else self._read.many
@@ -130,13 +133,11 @@ class IndexedSource:
     def _read_pinned(self, steps: list[Step]) -> Iterator[tuple[Step, Batch]]:
         return ((step, pin(finish(batch))) for step, batch in self._read.many(steps))
 
-    def _started_workers(self) -> Workers:
-        settings, before = self.settings, self._snapshot
-        self._snapshot = snapshot_of(self.spec.dataset, self.spec.collate_fn)
-        if self._workers is not None and self._snapshot != before:
-            self._workers.close()
-        if self._workers is None or not self._workers.alive:
-            self._workers = Workers(
+    def _read_in_workers(self, steps: Iterator[Step]) -> Batches:
+        """Workers hold a copy of the dataset, so they end with the pass unless they were asked to stay."""
+        settings, workers = self.settings, self._workers
+        if workers is None or not workers.alive:
+            workers = self._workers = Workers(
                 self._read,
                 self.spec,
                 seed=settings.seed,
@@ -144,7 +145,11 @@ class IndexedSource:
                 count=settings.num_workers,
                 depth=settings.prefetch_factor,
             )
-        return self._workers
+        try:
+            yield from workers.run(steps)
+        finally:
+            if not settings.persistent_workers:
+                workers.close()
 
     def close(self) -> None:
         end_background_work()

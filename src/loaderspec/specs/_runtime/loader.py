@@ -14,6 +14,7 @@ from loaderspec.specs._contract import BuiltIn, DataloaderSpec
 from loaderspec.specs._runtime.cursor import Cursor
 from loaderspec.specs._runtime.device import Preparer
 from loaderspec.specs._runtime.other_trainers import batches_for, check_is_not_rebuilt_by
+from loaderspec.specs._runtime.persistence import check_workers_can_persist
 from loaderspec.specs._runtime.sampler import LoaderSampler
 from loaderspec.specs._runtime.skipping import Skips
 
@@ -44,6 +45,8 @@ class Loader(DataLoader[Any]):
         rank, world_size: Default to `torch.distributed`'s, else the launcher's variables, else 0 and 1.
         num_workers: Processes for a Python dataset. For a built-in one, threads (0 picks by the cores).
         prefetch_factor: Reads in hand per worker or thread. 0 reads a built-in dataset only when asked.
+        persistent_workers: Keep worker processes from pass to pass, with the copy of the dataset that they first got.
+            By default each pass starts new ones, which see whatever has changed.
         device: Where batches are moved before `prefetch_fn` runs. None leaves them on the host.
         pin_memory: Pin batches when there is a GPU. Always on for a CUDA `device`.
         filler: Give a rank that has no rows in a step a real row in place of a zero-row batch. See `real_rows`.
@@ -55,6 +58,7 @@ class Loader(DataLoader[Any]):
     global_batch_size: int = _on_cursor("global_batch_size")
     num_workers: int = _on_cursor("num_workers")
     prefetch_factor: int = _on_cursor("prefetch_factor")
+    persistent_workers: bool = _on_cursor("persistent_workers")
     device: torch.device | None = _on_cursor("device")
     pin_memory: bool = _on_cursor("pin_memory")
     filler: bool = _on_cursor("filler")
@@ -71,6 +75,7 @@ class Loader(DataLoader[Any]):
         world_size: int | None = None,
         num_workers: int = 0,
         prefetch_factor: int = 2,
+        persistent_workers: bool = False,
         device: torch.device | str | int | None = None,
         pin_memory: bool = False,
         filler: bool = False,
@@ -102,8 +107,11 @@ class Loader(DataLoader[Any]):
         self.__dict__.update(dataset=spec.dataset, batch_sampler=None)
         self.num_workers = check_count("num_workers", num_workers, least=0)
         self.prefetch_factor = check_count("prefetch_factor", prefetch_factor, least=0)
+        self._cursor.persistent_workers = persistent_workers
         # Data that makes no batch is refused now, not at the first step.
-        _ = self._cursor.source
+        source = self._cursor.source
+        if persistent_workers:
+            check_workers_can_persist(source)
 
     def __getstate__(self) -> dict[str, Any]:
         # So that a shallow copy has a position of its own.

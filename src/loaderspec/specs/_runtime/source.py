@@ -32,6 +32,7 @@ class Settings(NamedTuple):
     microbatch_size: int | None
     num_workers: int
     prefetch_factor: int
+    persistent_workers: bool
     filler_rows: int
     replace_bad_rows: bool
     pin_memory: bool
@@ -70,6 +71,10 @@ class Source(Protocol):
     @property
     def is_outgrown(self) -> bool:
         """Whether the dataset's length is no longer the one that the order was made for."""
+
+    @property
+    def is_used_up(self) -> bool:
+        """Whether a batch that has been read cannot be read again."""
 
     def start_of(self, epoch: int, step: int) -> int:
         """The position at which a step begins."""

@@ -75,6 +75,10 @@ class StreamSource:
     def steps(self) -> int | None:
         return None if self.size is None else count_steps(self.size, self.batch_size, self.spec.drop_last)
 
+    @property
+    def is_used_up(self) -> bool:
+        return isinstance(self.stream.source, Iterator)
+
     def drawn_by(self, position: Position) -> int:
         return position.rows + -position.rows % self.buffer
 
@@ -82,7 +86,7 @@ class StreamSource:
         return min(step * self.batch_size, self.stream.size or step * self.batch_size)
 
     def probe(self) -> tuple[Step, Batch]:
-        if isinstance(self.stream.source, Iterator):
+        if self.is_used_up:
             raise DataError("A schema would use up rows of this iterator. Pass the function that makes it.")
         step = Step(self.settings.seed, 0, 0, 0, 0, 0)
         if self._first_batch is not None:

@@ -115,7 +115,7 @@ def _shut_down(loader: Any) -> None:
 
 
 class Workers:
-    """Persistent processes that run `work(task)` in order, or, for a stream, one that iterates `work()`."""
+    """Processes that run `work(task)` in order, or, for a stream, one that iterates `work()`."""
 
     def __init__(
         self,
