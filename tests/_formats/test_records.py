@@ -11,7 +11,7 @@ import pytest
 from support import no_warnings
 
 from loaderspec import DataError
-from loaderspec._formats.records import RecordReader
+from loaderspec._formats import RecordReader, TextOptions
 from loaderspec._storage import File
 from loaderspec.datasets import translation
 
@@ -20,10 +20,10 @@ FRAME = pandas.DataFrame(ROWS, columns=["src", "tgt"])
 PLAIN = "src\ttgt\n" + "".join(f"{a}\t{b}\n" for a, b in ROWS)
 
 
-def read(path, content=None, columns=("src", "tgt")):
+def read(path, content=None, columns=("src", "tgt"), **options):
     if content is not None:
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-    blocks = RecordReader().blocks([File(path)], columns)
+    blocks = RecordReader(TextOptions(**options)).blocks([File(path)], columns)
     return [list(row) for block in blocks for row in zip(*map(block.texts, range(len(columns))))]
 
 
@@ -64,6 +64,22 @@ def test_whatever_the_csv_module_writes_reads_back(tmp_path, seed, separator):
     text = io.StringIO()
     csv.writer(text, delimiter=separator).writerows([["src", "tgt"], *rows])
     assert read(tmp_path / "a.txt", text.getvalue()) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options", "rows"),
+    [
+        ("a.tsv", 'src\ttgt\n"Hi"\tb\n', {"quoting": True}, [["Hi", "b"]]),
+        ("a.tsv", 'src\ttgt\n"a ""b"""\tc\n', {"quoting": False}, [['"a ""b"""', "c"]]),
+        ("a.csv", 'src,tgt\n"Hi,b\nBye",c\n', {"quoting": False}, [['"Hi', "b"], ['Bye"', "c"]]),
+        ("a.csv", "a,b;c\nd,e;f\n", {"separator": ";", "columns": [0, 1]}, [["a,b", "c"], ["d,e", "f"]]),
+        ("a.csv", "a,b\tc\n", {"separator": r"\t", "columns": [0, 1]}, [["a,b", "c"]]),
+        ("a.dat", "src::tgt\na::b:\nc::d\n", {"separator": "::"}, [["a", "b:"], ["c", "d"]]),
+        ("a.dat", 'src  tgt\n a\t"b  c" \n', {"separator": " "}, [["a", "b  c"]]),
+    ],
+)
+def test_separator_and_quoting_overrule_what_is_found(tmp_path, name, content, options, rows):
+    assert read(tmp_path / name, content, **options) == rows
 
 
 def test_numbered_and_nested_columns(tmp_path):

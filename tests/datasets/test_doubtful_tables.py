@@ -88,3 +88,38 @@ def test_one_value_may_stand_for_a_list_of_them(tmp_path):
     assert (features["0"].tolist(), labels.tolist()) == ([3], [1])
     with pytest.raises(DataError, match="Give true or false, not 0"):
         tabular.spec(path, header=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "lines", "separator"),
+    [
+        ("a.csv", ["x y", "0.5 1", "1.5 2"], " "),
+        ("a.data", ["   x    y ", " 0.5    1", " 1.5\t   2  "], " "),
+        ("a.txt", ['"x"  "y"', '0.5  "1"', "1.5    2"], " "),
+        ("a.dat", ["x::y", "0.5::1", '1.5::"2"'], "::"),
+        ("a.csv", ["x¦y", "0.5¦1", "1.5¦2"], "¦"),
+    ],
+)
+def test_a_rare_separator_is_asked_for_and_then_used(tmp_path, name, lines, separator):
+    path = write_lines(tmp_path / name, lines)
+    if "\t" not in lines[2]:
+        with pytest.raises(DataError, match=f"Set separator to '{separator}'"):
+            tabular.spec(path, transforms=[tabular.Categorify()])
+    assert columns_of(tabular.spec(path, separator=separator)) == {"x": [0.5, 1.5], "y": [1, 2]}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"separator": r"\s+"}, "For any run of spaces"),
+        ({"separator": ""}, "separator must be"),
+        ({"quoting": 3}, "Give true or false, not 3"),
+        ({"separator": ";"}, "separator does nothing to Parquet"),
+        ({"quoting": False}, "quoting does nothing to Parquet"),
+        ({"encoding": "cp1252"}, "encoding does nothing to Parquet"),
+    ],
+)
+def test_options_for_text_are_checked(tmp_path, options, message):
+    pandas.DataFrame({"x": [1]}).to_parquet(tmp_path / "a.parquet")
+    with pytest.raises(DataError, match=message):
+        tabular.spec(tmp_path, **options)

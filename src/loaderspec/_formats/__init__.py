@@ -5,7 +5,14 @@ from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray
 from loaderspec._formats.arrow import ArrowColumn, is_list, is_number, is_text, list_offsets
 from loaderspec._formats.blocks import Ordering, room_ahead_unheld, rows_read_together
 from loaderspec._formats.cell_types import as_parquet
-from loaderspec._formats.delimited import DELIMITED_SUFFIXES, PLAIN_UTF8, ColumnKey, TextOptions, match_column
+from loaderspec._formats.delimited import (
+    DELIMITED_SUFFIXES,
+    JSON_SUFFIXES,
+    PLAIN_UTF8,
+    ColumnKey,
+    TextOptions,
+    match_column,
+)
 from loaderspec._formats.doubtful_rows import NUMBER
 from loaderspec._formats.hdf5 import HDF5_SUFFIXES, Hdf5Reader, open_hdf5
 from loaderspec._formats.mds import MdsRows
@@ -20,7 +27,7 @@ from loaderspec._formats.mds_values import (
 )
 from loaderspec._formats.megatron import megatron_index_of, open_megatron
 from loaderspec._formats.parquet import PARQUET_SUFFIXES, ParquetShard
-from loaderspec._formats.records import BLOCK_ROWS, JSON_SUFFIXES, TABLE_SUFFIXES, RecordReader, Records
+from loaderspec._formats.records import BLOCK_ROWS, TABLE_SUFFIXES, RecordReader, Records
 from loaderspec._formats.schemas import common_schema, common_type, essence
 from loaderspec._formats.shards import Shards
 from loaderspec._formats.tar import KEY, TAR_SUFFIXES, TarRows

@@ -16,6 +16,8 @@ _ZERO, _NINE, _MINUS = b"09-"
 
 def split_by_arrow(lines: list[str], layout: Layout) -> Sequence[pa.Array | list[str]] | None:
     """As `regular_columns`, but for spaces around cells. It also takes well-formed quotes, and empty first cells."""
+    if len(layout.separator.encode()) > 1:
+        return regular_columns(lines, layout)
     text = "\n".join(lines)
     data, has_quotes = f"{text}\n".encode(), layout.quoted and '"' in text
     # Arrow takes a lone CR for a line break, and drops a byte-order mark.

@@ -11,8 +11,9 @@ import pyarrow.parquet as pq
 
 from loaderspec._errors import DataError, check_choice, warn
 from loaderspec._formats.arrow_cells import plain_numbers, split_by_arrow
-from loaderspec._formats.delimited import Layout, TextOptions, column_index, find_layout, match_column
+from loaderspec._formats.delimited import Layout, TextOptions, column_index, match_column
 from loaderspec._formats.doubtful_rows import doubt_of_header, doubt_of_last_row, doubt_of_nameless_columns
+from loaderspec._formats.layouts import find_layout
 from loaderspec._formats.records import RecordReader, Records
 from loaderspec._progress import progress_bar
 from loaderspec._storage import File, Folder, cache_key, cached, name_files, read_json

@@ -1,23 +1,23 @@
-"""CSV and TSV: finding the header and the separator, then reading every row."""
+"""Reading the rows of CSV, TSV and other delimited text, once their layout is known."""
 
 import csv
-import re
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice, repeat
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError, check_count, listing, refuse_idle_options, suggest
-from loaderspec._formats.quoting import quotes_are_syntax
-from loaderspec._storage import LONGEST_LINE, File, Progress, read_line_blocks, read_lines, read_pieces
+from loaderspec._formats.parquet import PARQUET_SUFFIXES
+from loaderspec._storage import File, Progress, read_line_blocks
 
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # A column's name, or its number from 0.
 ColumnKey = str | int
-_HEADER_SEARCH_LINES = 100
-# The csv module takes a lone CR for a line break. No decoded text holds this surrogate, so it can stand in.
-_CR = "\udc0d"
+# The csv module takes a lone CR for a line break, and knows no separator of several characters. No decoded text holds
+# these surrogates, so they can stand in.
+_CR, _LONG_SEPARATOR = "\udc0d", "\udc1f"
 _RAGGED = "rows with too many or too few cells were skipped"
 
 
@@ -28,7 +28,7 @@ class TextOptions:
     Attributes:
         max_ragged_rows: Rows with too many or too few cells to skip. None where users have no such option.
         header: Whether the first row names the columns. None leaves that to the columns that are asked for.
-        separator: What stands between cells. None finds it from the file.
+        separator: What stands between cells. A space means any run of spaces and tabs. None finds it from the file.
         quoting: Whether a double quote encloses a cell, or else is text. None finds that from the file.
     """
 
@@ -44,12 +44,38 @@ class TextOptions:
             raise DataError(
                 f"header says whether the first row names the columns. Give true or false, not {self.header!r}."
             )
-
-    def refuse_unless_delimited(self, files: Sequence[File]) -> None:
-        if not any(file.suffix in DELIMITED_SUFFIXES for file in files):
-            refuse_idle_options(
-                "without CSV or TSV files", header=self.header is not None, max_ragged_rows=self.max_ragged_rows
+        if not isinstance(self.quoting, bool | None):
+            raise DataError(f"quoting says whether quotes enclose cells. Give true or false, not {self.quoting!r}.")
+        # A shell and YAML's single quotes both leave the backslash as it stands.
+        if self.separator == r"\t":
+            object.__setattr__(self, "separator", "\t")
+        if self.separator is not None and not _can_separate(self.separator):
+            raise DataError(
+                f"separator must be the very characters between cells, such as ';', '\\t' or '::', not "
+                f"{self.separator!r}. For any run of spaces, give ' '."
             )
+
+    def is_delimited(self, file: File) -> bool:
+        """Whether a file is delimited text: by its suffix, or because it is plain text and a separator is given."""
+        if self.separator is None:
+            return file.suffix in DELIMITED_SUFFIXES
+        return file.suffix not in (*JSON_SUFFIXES, *PARQUET_SUFFIXES, ".arrow")
+
+    def refuse_unless_delimited(self, files: Sequence[File], reason: str = "without CSV or TSV files") -> None:
+        """Refuses the options that only delimited text has a use for, if none of the files is such."""
+        if not any(map(self.is_delimited, files)):
+            refuse_idle_options(
+                reason,
+                separator=self.separator,
+                quoting=self.quoting is not None,
+                header=self.header is not None,
+                max_ragged_rows=self.max_ragged_rows,
+            )
+
+
+def _can_separate(given: object) -> bool:
+    """A word or a pattern, such as "tab" or pandas' "\\s+", would be looked for as it is spelled."""
+    return isinstance(given, str) and bool(given) and not any(char.isalnum() or char in '"\r\n' for char in given)
 
 
 PLAIN_UTF8 = TextOptions()
@@ -91,57 +117,18 @@ def column_index(place: object, wanted: ColumnKey, names: Sequence[str]) -> int:
     return found[0]
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    return [
-        cell.strip()
-        for cell in next(csv.reader([line.replace("\r", " ")], delimiter=separator, skipinitialspace=True), [])
-    ]
-
-
-def find_layout(file: File, wanted: Sequence[ColumnKey], options: TextOptions) -> Layout:
-    encoding = options.encoding
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-    lines = list(islice(read_lines(file, encoding), _HEADER_SEARCH_LINES))
-    if not any(map(str.strip, lines)):
-        raise DataError(f"{file} is empty. Remove it, or write it again.")
-    names = [column for column in wanted if isinstance(column, str)]
-    headless = bool(wanted) and not names if options.header is None else not options.header
-    separators = ",\t;|" if file.suffix == ".csv" else "\t,;|"
-    candidates = [_candidate(lines, separator, names, headless) for separator in separators]
-    layout = max(candidates, key=lambda candidate: candidate[0])[1]
-    if layout.separator != "\t":
-        return layout
-    if not any('"' in piece for piece in read_pieces(file, encoding)):
-        return layout._replace(quoted=False)
-    table = islice(read_lines(file, encoding), max(0, layout.skip - 1), None)
-    return layout._replace(quoted=quotes_are_syntax(table, layout.width, has_header=layout.names is not None))
-
-
-def _candidate(lines: list[str], separator: str, names: list[str], headless: bool) -> tuple[tuple[float, ...], Layout]:
-    """The layout under one separator, and how well it fits."""
-    rows = [(at, _cells(line, separator)) for at, line in enumerate(lines) if line.strip(f" \t{separator}")]
-    if separator == "\t" and headless:
-        rows = [(at, lines[at].split("\t")) for at, _ in rows]
-    rows = [(at, cells) for at, cells in rows if not re.fullmatch(r'"?sep=.?"?', lines[at])] or [(0, [""])]
-    widths = Counter(len(cells) for _, cells in rows)
-    width = max(widths, key=lambda count: (widths[count], count))
-    evenness = widths[width] / len(rows) if width > 1 else 0.5 * (separator in ",\t")
-    if headless:
-        return (evenness,), Layout(separator, None, rows[0][0], width)
-    named = [row for row in rows if names and all(match_column(name, row[1]) for name in names)]
-    # A title has one cell, or is filled out with empty ones; unnamed index columns leave the first ones empty.
-    filled = max(sum(map(bool, cells)) for _, cells in rows[:20])
-    least = min(filled, max(2, min(width, filled) - 1))
-    full = [row for row in rows if sum(map(bool, row[1])) >= least or _lacks_only_index_names(row[1], width)]
-    at, header = (named or full or rows)[0]
-    if not named and len(header) == 1 == width:
-        evenness /= 2
-    return (bool(named), len(header) > 1, evenness), Layout(separator, header, at + 1, len(header))
-
-
-def _lacks_only_index_names(cells: list[str], width: int) -> bool:
-    is_named = list(map(bool, cells))
-    return len(cells) == width and is_named[-1] and is_named == sorted(is_named)
+def cells_of(lines: Iterable[str], separator: str, quoted: bool, strict: bool = True) -> list[str]:
+    """The cells of the row that begins with the first of `lines`. A quoted cell may take in those that follow."""
+    lines = iter(lines)
+    if separator == " ":
+        lines = (line.replace("\t", " ").strip(" ") for line in lines)
+    first = next(lines)
+    if not quoted or '"' not in first:
+        return list(filter(None, first.split(" "))) or [""] if separator == " " else first.split(separator)
+    delimiter = separator if len(separator) == 1 else _LONG_SEPARATOR
+    record = (line.replace("\r", _CR).replace(separator, delimiter) + "\n" for line in chain([first], lines))
+    cells = next(csv.reader(record, delimiter=delimiter, strict=strict, skipinitialspace=separator != "\t"))
+    return [cell.replace(_CR, "\r").replace(delimiter, separator) for cell in cells]
 
 
 def read_blocks(
@@ -165,7 +152,7 @@ def read_blocks(
         notes["lines above the header were skipped"] += titles
     while block := list(waiting) or next(blocks, []):
         waiting.clear()
-        if (columns := split(block, layout)) is not None:
+        if (columns := _split_quickly(block, layout, split)) is not None:
             yield range(number, number + len(block)), columns
             number += len(block)
             continue
@@ -175,13 +162,21 @@ def read_blocks(
             yield numbers, list(zip(*rows))
 
 
+def _split_quickly(lines: list[str], layout: Layout, split: Split) -> Sequence[Any] | None:
+    if layout.separator != " ":
+        return split(lines, layout)
+    if layout.quoted and any('"' in line for line in lines):
+        return None
+    return split([" ".join(filter(None, line.replace("\t", " ").split(" "))) for line in lines], layout)
+
+
 def regular_columns(lines: list[str], layout: Layout) -> list[list[str]] | None:
     """The cells of lines that need no second look, split without a Python step for each."""
     separator, width = layout.separator, layout.width
-    text = separator.join(lines)
+    text = "\n".join(lines)
     if (layout.quoted and '"' in text) or set(map(str.count, lines, repeat(separator))) != {width - 1}:
         return None
-    cells = text.split(separator)
+    cells = text.replace(separator, "\n").split("\n")
     columns = [cells[index::width] for index in range(width)]
     has_header = layout.names is not None and layout.names[0] in columns[0]
     return None if has_header or not all(map(str.strip, columns[0])) else columns
@@ -195,7 +190,8 @@ def _records(
     first_name, number = names[0] if names and width > 1 else None, 0
     while number + 1 < stop and (found := next(lines, None)) is not None:
         number, line = found
-        cells = _quoted_cells(file, number, line, lines, separator) if quoted and '"' in line else line.split(separator)
+        is_plain = separator != " " and not (quoted and '"' in line)
+        cells = line.split(separator) if is_plain else _row_from(file, number, line, lines, layout)
         if len(cells) != width or not cells[0].strip():
             if not "".join(cells).strip():
                 notes["blank rows were skipped"] += 1
@@ -224,17 +220,11 @@ def _skip_ragged_row(file: File, line: int, fault: str, most: int | None, notes:
         )
 
 
-def _quoted_cells(file: File, number: int, line: str, lines: Iterator[tuple[int, str]], separator: str) -> list[str]:
-    def record() -> Iterator[str]:
-        yield line.replace("\r", _CR) + "\n"
-        for _, following in lines:
-            yield following.replace("\r", _CR) + "\n"
-
+def _row_from(file: File, number: int, line: str, lines: Iterator[tuple[int, str]], layout: Layout) -> list[str]:
     try:
-        cells = next(csv.reader(record(), delimiter=separator, strict=True, skipinitialspace=separator != "\t"))
+        return cells_of(chain([line], (following for _, following in lines)), layout.separator, layout.quoted)
     except csv.Error as error:
         raise DataError(
             f"{file}, line {number}: a quoted cell is not closed properly ({error}). Close it, and double the quotes "
-            "inside it."
+            "inside it. If quotes are only text in this file, set quoting to false."
         ) from None
-    return [cell.replace(_CR, "\r") for cell in cells]

@@ -9,21 +9,21 @@ from typing import Any, NamedTuple
 from loaderspec._errors import DataError
 from loaderspec._formats.delimited import (
     DELIMITED_SUFFIXES,
+    JSON_SUFFIXES,
     PLAIN_UTF8,
     ColumnKey,
     Split,
     TextOptions,
     column_index,
-    find_layout,
     match_column,
     read_blocks,
     regular_columns,
 )
 from loaderspec._formats.doubtful_rows import begins_like_a_header
+from loaderspec._formats.layouts import find_layout
 from loaderspec._formats.parquet import PARQUET_SUFFIXES, decoding, open_parquet
 from loaderspec._storage import File, Progress, parse_json, read_lines, read_pieces, with_compression
 
-JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 TABLE_SUFFIXES = with_compression(*DELIMITED_SUFFIXES, *JSON_SUFFIXES) + PARQUET_SUFFIXES
 BLOCK_ROWS = 8192
 _PARQUET_BLOCK_BYTES = 4 << 20
@@ -110,7 +110,7 @@ class RecordReader:
     def documents(self, files: Sequence[File], column: str) -> Iterator[list[str]]:
         """The lines of text files and one column of tables, less the blank ones."""
         for file in files:
-            is_table = file.name.lower().endswith(TABLE_SUFFIXES)
+            is_table = file.name.lower().endswith(TABLE_SUFFIXES) or self.options.is_delimited(file)
             for block in self.blocks([file], [column]) if is_table else self.lines([file]):
                 texts = [text for text in block.texts(0) if text]
                 self.notes["blank rows were skipped"] += len(block.numbers) - len(texts)

@@ -55,6 +55,8 @@ def spec(
     decimal: str | None = None,
     encoding: str = "utf-8",
     header: bool | None = None,
+    separator: str | None = None,
+    quoting: bool | None = None,
     max_ragged_rows: int = 0,
     labelled: bool = True,
     shuffle: bool = True,
@@ -74,6 +76,8 @@ def spec(
             is the default's order, and also keeps each rank to its own row groups inside a mixture.
         decimal: The decimal mark in a text file, for when the data leaves it in doubt.
         header: Whether a text file's first row names the columns. Without one they are "0", "1" and so on.
+        separator: What stands between a text file's cells, in place of what is found. " " is any run of spaces.
+        quoting: Whether double quotes enclose cells or are text, in place of what is found.
         max_ragged_rows: Rows of a text file with too many or too few cells to skip, with a warning.
         labelled: False, for predicting, leaves the labels' columns unread, whether or not they are there.
     """
@@ -87,7 +91,7 @@ def spec(
         window=window,
         order=order,
         decimal=decimal,
-        reading=TextOptions(encoding, max_ragged_rows, header),
+        reading=TextOptions(encoding, max_ragged_rows, header, separator, quoting),
         labelled=labelled,
     )
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)

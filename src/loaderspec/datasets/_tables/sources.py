@@ -42,6 +42,8 @@ from loaderspec.datasets._tables.merlin_schema import Described, find_schema
 from loaderspec.specs._contract import Fetch, digest, spread
 from loaderspec.specs._order import part_of
 
+# Files of these kinds are tables if they are named outright.
+_PLAIN_SUFFIXES = (".txt", ".data", ".dat")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -75,17 +77,16 @@ class TableSource(Protocol):
 def open_source(
     path: Any, hints: Sequence[str], text: Sequence[str], decimal: str | None, reading: TextOptions, order: str | None
 ) -> TableSource:
-    for_text = {"decimal": decimal, "header": reading.header is not None, "max_ragged_rows": reading.max_ragged_rows}
     if not isinstance(path, (str, os.PathLike, list, tuple)):
-        refuse_idle_options("to a table in memory", **for_text)
+        _refuse_text_options("to a table in memory", decimal, reading)
         return MemoryTable(path)
     files = find_files(path, PARQUET_SUFFIXES, with_compression(*DELIMITED_SUFFIXES), recursive=True, key=natural)
-    is_delimited = [file.suffix in (*DELIMITED_SUFFIXES, ".txt") for file in files]
+    is_delimited = [reading.is_delimited(file) or file.suffix in _PLAIN_SUFFIXES for file in files]
     if len(set(is_delimited)) > 1:
         raise DataError(f"{name_files(files)} mixes Parquet and text files. Read them as a concat of two specs.")
     named, root = Folder(entries_of(path)[0]).absolute(), root_of(path)
     if not is_delimited[0]:
-        refuse_idle_options("to Parquet files", **for_text)
+        _refuse_text_options("to Parquet files", decimal, reading)
         if order == "full":
             mirror(files, name_files(files))
         table = ParquetTable(files, files, _partitions(files, root, hints), is_probed=order == "blocks")
@@ -95,6 +96,11 @@ def open_source(
         table = ParquetTable([as_parquet(files, hints, text, decimal, reading)], files, {})
     table.described = find_schema(named if named.exists() else files[0].parent, root, table.schema.names)
     return table
+
+
+def _refuse_text_options(reason: str, decimal: str | None, reading: TextOptions) -> None:
+    reading.refuse_unless_delimited((), reason)
+    refuse_idle_options(reason, decimal=decimal, encoding=reading.encoding != "utf-8")
 
 
 def _partitions(files: Sequence[File], root: Folder, named: Collection[str]) -> dict[str, pa.Array]:
