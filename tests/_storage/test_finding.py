@@ -1,5 +1,7 @@
 """Which files a path gives, whatever lies around them."""
 
+import bz2
+import gzip
 import json
 import shutil
 
@@ -10,6 +12,7 @@ import pytest
 from cases import write_lines
 from support import no_warnings, whole, write_h5
 
+from loaderspec import DataError
 from loaderspec.datasets import hdf5, huggingface, tabular, tokens, translation
 
 READERS = {
@@ -32,27 +35,88 @@ def write(folder, suffix, *names):
 
 @pytest.mark.parametrize("suffix", READERS)
 @pytest.mark.parametrize("names", [("wmt_train", "wmt_val"), ("part0", "devSet"), ("train/0", "valid/0")])
-def test_held_out_files_beside_others_warn_unless_they_are_listed(tmp_path, suffix, names):
+def test_held_out_files_beside_others_are_refused_unless_they_are_listed(tmp_path, suffix, names):
     paths, make = write(tmp_path, suffix, *names), READERS[suffix][1]
-    with pytest.warns(UserWarning, match=f"several splits: {names[1]}"):
+    with pytest.raises(DataError, match=f"several splits: {names[1]}"):
         make(str(tmp_path / f"**/*{suffix}"))
+    if suffix != ".jsonl":  # Hugging Face's datasets take a folder's training split.
+        with pytest.raises(DataError, match=f"several splits: {names[1]}"):
+            make(tmp_path)
     with no_warnings():
         make(list(map(str, paths)))
 
 
-@pytest.mark.parametrize("names", [("val_0", "val_1"), ("latest", "interval"), ("test_a", "test_b")])
-def test_files_of_one_split_do_not_warn(tmp_path, names):
+@pytest.mark.parametrize(
+    "names", [("val_0", "val_1"), ("latest", "interval"), ("test_a", "test_b"), ("emma", "a_test_of_nerve")]
+)
+def test_files_of_one_split_are_read(tmp_path, names):
     write(tmp_path, ".bin", *names)
     with no_warnings():
         READERS[".bin"][1](tmp_path)
 
 
-@pytest.mark.parametrize("suffix", [".bin", ".h5", ".tsv"])
-def test_data_that_a_folder_does_not_give_is_named(tmp_path, suffix):
-    write(tmp_path, suffix, "a", "more/b")
-    write_lines(tmp_path / "README.txt", ["notes"])
-    with pytest.warns(UserWarning, match=f"passed over more/b{suffix}. To"):
+def rows_at(path, suffix):
+    with no_warnings():
+        return len(READERS[suffix][1](path).dataset)
+
+
+@pytest.mark.parametrize("suffix", READERS)
+def test_a_folder_gives_its_subfolders_each_once(tmp_path, suffix):
+    paths = write(tmp_path / "data", suffix, "a", "more/b", "more/still/c") + write(tmp_path / "far", suffix, "d")
+    write(tmp_path / "data", suffix, "_temporary/e", ".trash/f")
+    for name, target in ("linked", "far"), ("newest", "data/more"), ("more/up", "data"):
+        (tmp_path / "data" / name).symlink_to(tmp_path / target)
+    assert rows_at(tmp_path / "data", suffix) == rows_at(list(map(str, paths)), suffix)
+
+
+@pytest.mark.parametrize("suffix", READERS)
+@pytest.mark.parametrize("pattern", ["", "/*"])
+def test_markers_and_notes_are_no_data(tmp_path, suffix, pattern):
+    paths = write(tmp_path, suffix, "0", "1")
+    markers = "_SUCCESS", "_common_metadata", "README.txt", "LICENSE", f"0{suffix}.crc", "MD5SUMS", "dataset_info.json"
+    for name in markers:
+        write_lines(tmp_path / name, ["not data"])
+    write(tmp_path, suffix, "_temporary/2")
+    assert rows_at(f"{tmp_path}{pattern}", suffix) == rows_at(list(map(str, paths)), suffix)
+
+
+def test_a_glob_gives_files_that_begin_with_an_underscore(tmp_path):
+    write(tmp_path, ".csv", "a", "_b")
+    assert rows_at(f"{tmp_path}/*.csv", ".csv") == 2
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".tsv", ".jsonl"])
+def test_a_folder_gives_every_compression(tmp_path, suffix):
+    text = write(tmp_path, suffix, "0")[0].read_bytes()
+    packed = {"gz": gzip.compress(text), "bz2": bz2.compress(text), "zst": pa.compress(text, "zstd", asbytes=True)}
+    for number, (codec, data) in enumerate(packed.items(), 1):
+        (tmp_path / f"{number}{suffix}.{codec}").write_bytes(data)
+    assert rows_at(tmp_path, suffix) == 4
+
+
+@pytest.mark.parametrize(
+    ("suffix", "other", "cause"),
+    [
+        (".csv", "b.csv.zip", "b.csv.zip beside a.csv"),
+        (".bin", "b.bin.gz", "b.bin.gz beside a.bin"),
+        (".parquet", "more/b.csv", "more/b.csv beside a.parquet"),
+        (".bin", "b.h5", "a.bin beside b.h5"),
+        (".tsv", "a.tsv.gz", "both a.tsv and a.tsv.gz"),
+    ],
+)
+def test_data_that_would_be_lost_or_doubled_is_refused(tmp_path, suffix, other, cause):
+    write(tmp_path, suffix, "a")
+    (tmp_path / other).parent.mkdir(exist_ok=True)
+    (tmp_path / other).write_bytes(b"data")
+    with pytest.raises(DataError, match=cause):
         READERS[suffix][1](tmp_path)
+    assert rows_at(f"{tmp_path}/*{suffix}", suffix)
+
+
+def test_an_archive_that_was_unpacked_beside_itself_is_not_missed(tmp_path):
+    write(tmp_path, ".csv", "a")
+    (tmp_path / "a.csv.zip").write_bytes(b"data")
+    assert rows_at(tmp_path, ".csv") == 1
 
 
 @pytest.mark.parametrize("suffix", READERS)

@@ -14,6 +14,7 @@ from support import commanded, largest_difference, on_ranks
 from training import Hook, stand_in_for_gpus
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from loaderspec import DataError
 from loaderspec.config import load_config
 from loaderspec.config.building import build_trainer
 from loaderspec.config.data import eval_loaders, train_loader
@@ -137,11 +138,12 @@ def test_lora_is_exported_merged_or_apart(folder):
         assert said in commanded(folder, "eval", *run, change, fails=True)
 
 
-def test_a_score_with_other_model_settings_warns(folder, taught, monkeypatch):
+def test_a_score_with_other_model_settings_is_refused_unless_it_is_meant(folder, taught, monkeypatch):
     monkeypatch.chdir(folder)
-    with pytest.warns(UserWarning, match="rms_norm_eps at 1e-06, and it is now 0.5"):
-        config = load_config("sft", [*TAUGHT[1:], "model.config_overrides={rms_norm_eps: 0.5}"])
+    config = load_config("sft", [*TAUGHT[1:], "model.config_overrides={rms_norm_eps: 0.5}"])
+    with pytest.raises(DataError, match="rms_norm_eps at 1e-06, and it is now 0.5.*strict_resume=false"):
         restore(config, chosen_checkpoint(config, None))
+    assert restore({**config, "strict_resume": False}, chosen_checkpoint(config, None)).step
 
 
 def test_evaluation_inherits_the_training_template(folder, monkeypatch):

@@ -117,8 +117,8 @@ def test_nested_evaluation_specs_get_the_other_side_of_a_users_split():
     assert sorted([*training.peek(), *eval_loaders(config, training.spec)["eval"].peek()]) == list(range(40))
 
 
-def test_an_override_of_a_variable_that_nothing_uses_warns():
-    with pytest.warns(UserWarning, match="variables.valpath does nothing.*Did you mean 'variables.val_path'"):
+def test_an_override_of_a_variable_that_nothing_uses_is_refused():
+    with pytest.raises(DataError, match="variables.valpath does nothing.*Did you mean 'variables.val_path'"):
         load_config("sft", ["variables.path=a", "variables.valpath=b"])
     with no_warnings():
         load_config("sft", ["variables.path=a", "variables.name=b", "run_name=${variables.name}"])

@@ -1,13 +1,11 @@
 """Operations in a YAML."""
 
-import warnings
-
 import numpy as np
 import pytest
 import torch
 import yaml
 from cases import pixels, write_lines, write_mnist, write_pictures
-from support import invoke, largest_difference, numbers, on_ranks, spec_of, write_h5
+from support import invoke, largest_difference, no_warnings, numbers, on_ranks, spec_of, write_h5
 from training import Hook, weights_of
 
 from loaderspec import DataError, DataloaderSpec, Trainer
@@ -116,14 +114,20 @@ def test_nested_specs_are_checked_before_any_data_is_read(tmp_path, wrap, inner,
 
 @pytest.mark.parametrize("change", [{"seed": 1}, {"stratify": None}, {"fractions": [0.8, 0.2]}])
 def test_two_different_splits_of_the_same_data_are_refused(tmp_path, change):
-    def part(number, path="a.csv", **changes):
-        options = {"fractions": [0.9, 0.1], "stratify": "y", **changes}
-        return block("split", spec=block("tabular", path=path, shuffle=not number), part=number, **options)
+    for name, first in ("a", 0), ("b", 200):
+        write_lines(tmp_path / f"{name}.csv", ["x,y", *(f"{first + row},{row % 2}" for row in range(200))])
 
-    training = block("weighted", spec=part(0), balance_by="y")
-    with pytest.raises(DataError, match=f"differs in {next(iter(change))}, so it would evaluate on training rows"):
-        load(tmp_path, train_loader=training, eval_loader=part(1, **change))
-    assert load(tmp_path, train_loader=training, eval_loader=part(1, path="b.csv", **change))
+    def part(number, name="a", **changes):
+        table = block("tabular", path=str(tmp_path / f"{name}.csv"), labels="y", shuffle=not number)
+        return block("split", spec=table, part=number, **{"fractions": [0.9, 0.1], "stratify": "y", **changes})
+
+    def loaders(held_out):
+        config = load(tmp_path, train_loader=block("weighted", spec=part(0), balance_by="y"), eval_loader=held_out)
+        return eval_loaders(config, train_loader(config).spec)
+
+    with pytest.raises(DataError, match="rows of the eval data are trained on"):
+        loaders(part(1, **change))
+    assert loaders(part(1)) and loaders(part(1, name="b", **change))
 
 
 @pytest.mark.parametrize("name", ["mnist", "imagefolder", "hdf5_images"])
@@ -143,25 +147,24 @@ def test_a_held_out_part_comes_from_the_training_files_without_augmentation(tmp_
     assert torch.equal(*(torch.cat([images for images, _ in loader]) for _ in range(2)))
 
 
-def test_splits_that_may_share_rows_are_warned_of(tmp_path):
+def test_a_users_dataset_is_known_again_when_it_is_made_twice(tmp_path):
     def part(number, source):
         return block("split", spec=source, fractions=[0.5, 0.5], part=number)
 
-    with pytest.warns(UserWarning, match="different rows of the same data"):
-        load(
-            tmp_path, train_loader=part(0, block("filtered", spec=COUNTING, keep=[1, 2])), eval_loader=part(1, COUNTING)
+    def loaders(**keys):
+        config = load(tmp_path, **keys)
+        return eval_loaders(config, train_loader(config).spec)
+
+    with pytest.raises(DataError, match="are trained on"):
+        loaders(
+            train_loader=part(0, block("filtered", spec=COUNTING, keep=[*range(1, 10)])), eval_loader=part(1, COUNTING)
         )
-    with pytest.warns(UserWarning, match="evaluates on a part that train_loader.dataset trains on"):
-        load(tmp_path, train_loader=part([0, 1], COUNTING), eval_loader=part(1, COUNTING))
     augmented = block("mapped", spec=COUNTING, function="operator:neg")
-    with warnings.catch_warnings(action="error"):
-        load(
-            tmp_path,
-            train_loader=part(0, part(0, augmented)),
-            eval_loaders=[{"label": "test", **part(1, COUNTING)}, {"label": "val", **part(1, part(0, COUNTING))}],
-        )
+    with no_warnings():
+        held_out = [{"label": "test", **part(1, COUNTING)}, {"label": "val", **part(1, part(0, COUNTING))}]
+        assert len(loaders(train_loader=part(0, part(0, augmented)), eval_loaders=held_out)) == 2
 
 
-def test_a_loaders_option_beneath_bucketed_is_passed_over_aloud(tmp_path):
-    with pytest.warns(UserWarning, match="train_loader.dataset.dataset.num_workers does nothing"):
+def test_a_loaders_option_in_a_nested_block_is_refused(tmp_path):
+    with pytest.raises(DataError, match="train_loader.dataset.dataset.num_workers: unknown key"):
         load(tmp_path, train_loader=block("bucketed", dataset={**COUNTING, "num_workers": 2}))

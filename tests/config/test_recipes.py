@@ -17,7 +17,7 @@ from loaderspec.config.building import build_trainer
 def data_overrides(recipe, real_data, folder):
     labelled = write_lines(folder / "a.tsv", ["text\tlabel", *(f"{text}\t{len(text) % 2}" for text in SENTENCES * 4)])
     ntrex, shakespeare = real_data / "ntrex/newstest2019", real_data / "tinyshakespeare/input.txt"
-    small = ["train_loader.dataset.max_seq_len=16", "eval_loader.dataset.max_seq_len=16"]
+    small = ["train_loader.dataset.max_seq_len=16"]
     return {
         "translation": [f"variables.path={ntrex}-src.eng.txt", f"variables.tgt_path={ntrex}-ref.deu.txt", *small],
         "tabular": [f"variables.path={real_data}/goodbooks/books.csv"],
@@ -33,6 +33,7 @@ def test_weights_agree_after_20_steps_of_sgd(recipe, real_data, tmp_path):
         "optimizer.name=sgd",
         "optimizer.lr=0.02",
         "eval_subset_num_batches=2",
+        "variables.val_fraction=0.1",
         "progress_bar=false",
     ]
     overrides += data_overrides(recipe, real_data, tmp_path)
@@ -102,8 +103,9 @@ def test_a_cnn_passes_95_percent_on_held_out_digits(real_data, tmp_path):
 def test_fsdp_without_a_gpu_and_its_unknown_keys_are_named(tmp_path):
     def main():
         overrides = ["bit_exact=false", f"save_folder={tmp_path}", "fsdp_config={sharding_stratgy: FULL_SHARD}"]
-        unknown = pytest.warns(UserWarning, match="sharding_stratgy: unknown key.*Did you mean 'sharding_strategy'")
-        with unknown, pytest.raises(DataError, match="FSDP needs GPUs"):
+        with pytest.raises(DataError, match="sharding_stratgy: unknown key.*Did you mean 'sharding_strategy'"):
             build_trainer(load_config("quickstart", overrides))
+        with pytest.raises(DataError, match="FSDP needs GPUs"):
+            build_trainer(load_config("quickstart", [*overrides[:2], "fsdp_config={}"]))
 
     on_ranks(2, main)

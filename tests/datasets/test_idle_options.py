@@ -6,26 +6,10 @@ import pyarrow.parquet as pq
 import pytest
 from cases import wordpiece_file, write_lines
 from PIL import Image
-from support import no_warnings, write_h5
-from training import classifier, trainer_for
+from support import write_h5
 
 from loaderspec import DataError
 from loaderspec.datasets import bert, imagefolder, tabular, tokens, translation
-
-
-def test_the_trainer_warns_of_evaluation_data_that_is_numbered_otherwise():
-    def table(cities, **options):
-        spec = tabular.spec(pa.table({"city": cities}), transforms=[tabular.Categorify()], drop_last=False, **options)
-        return spec._replace(
-            prefetch_fn=lambda batch: [batch[0]["city"][:, None].expand(-1, 6).float(), batch[0]["city"] % 3]
-        )
-
-    training = table(["Lima", "Oslo"])
-    trainer = trainer_for(classifier(), train_dataloader=training, global_train_batch_size=2)
-    with pytest.warns(UserWarning, match="differs from the training data in categories"):
-        trainer.eval(table(["Oslo"]))
-    with no_warnings():
-        trainer.eval({"same": table(["Oslo"], **training.dataset.learned)})
 
 
 @pytest.mark.parametrize(

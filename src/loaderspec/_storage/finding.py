@@ -6,33 +6,18 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from itertools import islice, starmap
+from itertools import starmap
 from typing import Any
 
-from loaderspec._errors import DataError, MissingFileError, RemoteError, listing, warn
+from loaderspec._errors import DataError, MissingFileError, RemoteError, listing
+from loaderspec._storage.data_files import data_among, data_in, refuse_unpacked_copies
 from loaderspec._storage.file import COMPRESSED_SUFFIXES, File, Folder, Location
-from loaderspec._storage.splits import HELD_OUT_NAMES, TRAINING_NAMES, refuse_mixed_splits
+from loaderspec._storage.splits import refuse_mixed_splits
 from loaderspec._storage.threads import in_parallel
 from loaderspec._storage.urls import before_pattern, is_url
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-# Suffixes of data that some reader takes, which are worth a word when they are passed over.
-_DATA_SUFFIXES = (
-    ".h5",
-    ".hdf5",
-    ".npy",
-    ".bin",
-    ".parquet",
-    ".csv",
-    ".tsv",
-    ".jsonl",
-    ".ndjson",
-    ".arrow",
-    ".tar",
-    ".mds",
-)
-_MOST_FOLDERS_SEARCHED = 1000
 _NOTED_BYTES = 32 << 20
 # For so many files of one remote folder, listing it takes fewer requests than asking for each.
 _LISTED_FROM = 64
@@ -54,30 +39,34 @@ def natural(entry: File | Folder) -> list[int | str]:
 def find_files(
     path: Paths,
     *suffix_groups: tuple[str, ...],
-    recursive: bool = False,
+    recursive: bool = True,
     key: Callable[[File | Folder], Any] = str,
     counts_all_others: bool = False,
 ) -> list[File]:
-    """Expand a file, folder, glob or list of them. A folder gives the files of the first group of suffixes it has.
+    """The data files that a file, a folder, a glob or a list of them gives, each pinned as it is now.
 
-    The files are pinned. It warns of data that a folder holds and does not give; with `counts_all_others`, of any file.
+    Args:
+        suffix_groups: The kinds of file that the caller reads. A folder must hold only one kind.
+        key: Sorts the files of each folder or glob.
+        counts_all_others: Warn of any other file in a folder, since the caller could read it if it were named.
     """
     if not (entries := entries_of(path)):
         raise MissingFileError("The list of paths is empty. Give a file, a folder or a glob.")
     files: list[File] = []
     for entry, matches in zip(entries, _matches_of(entries)):
         found: list[File] = []
+        if len(matches) > 1:
+            matches = data_among(matches, root_of(entry), suffix_groups)
         for match in sorted(matches, key=key):
             if isinstance(match, Folder):
-                chosen = _in_folder(match, suffix_groups, recursive)
-                _warn_of_others(match, chosen, suffix_groups, counts_all_others)
-                found += sorted(chosen, key=key)
+                found += sorted(data_in(match, suffix_groups, counts_all_others), key=key)
             else:
                 found.append(match)
         if len(found) > 1:
             root = root_of(entry)
-            names = ("/".join(file.parts_below(root) or ()) for file in found)
-            refuse_mixed_splits(entry, names, "Name the files of one split, or give a list to confirm")
+            names = ["/".join(file.parts_below(root) or ()) for file in found]
+            refuse_mixed_splits(entry, names, "Name the files of one split, or list the files if all are meant")
+            refuse_unpacked_copies(entry, names)
         files += found
     if repeated := [file for file, count in Counter(files).items() if count > 1]:
         raise DataError(f"{repeated[0]} is named twice, which would count its rows twice. Name each file once.")
@@ -144,59 +133,7 @@ def _fixed_folder(entry: Location) -> Folder:
     return folder
 
 
-def _is_hidden(name: str) -> bool:
-    """Writers keep unfinished files and their own records under such names."""
-    return name.startswith((".", "_"))
-
-
-def _in_folder(folder: Folder, suffix_groups: Sequence[tuple[str, ...]], recursive: bool) -> list[File]:
-    found = [file for file in folder.files(recursive) if not any(map(_is_hidden, file.parts_below(folder) or ()))]
-    groups = [[file for file in found if file.name.lower().endswith(suffixes)] for suffixes in suffix_groups]
-    # A folder that has other data files keeps the rows that it had before zstd and bzip2 were read.
-    plain = ([file for file in group if not file.name.lower().endswith((".zst", ".bz2"))] for group in groups)
-    if chosen := next(filter(None, [*plain, *groups]), []):
-        return chosen
-    wanted = [suffix for suffixes in suffix_groups for suffix in suffixes if not suffix.endswith(COMPRESSED_SUFFIXES)]
-    held = listing(sorted([*(file.name for file in found), *(f"{inner.name}/" for inner in folder.folders())]), 5)
-    raise MissingFileError(
-        f"{folder} has no data files ({', '.join(wanted)}); it holds {held}. "
-        "Check the path, or name the files with a glob."
-    )
-
-
-def _warn_of_others(
-    folder: Folder, chosen: list[File], suffix_groups: Sequence[tuple[str, ...]], counts_all: bool
-) -> None:
-    read, suffixes = set(chosen), tuple(suffix for group in suffix_groups for suffix in group)
-    read_suffixes, others = {file.suffix for file in chosen}, []
-    for inner, names in islice(folder.walk(_is_hidden), _MOST_FOLDERS_SEARCHED):
-        files = (inner.file(name) for name in names if not name.startswith("." if counts_all else (".", "_")))
-        others += [
-            "/".join(file.parts_below(folder) or ())
-            for file in files
-            if file not in read and (counts_all or _is_data(file, suffixes, read_suffixes))
-        ]
-    if others:
-        warn(
-            f"{folder}: passed over {listing(sorted(others), 3)}. To read other files, name them with a glob, such as "
-            f"{folder}/**/*{File(min(others)).suffix}."
-        )
-
-
-def _is_data(file: File, wanted: tuple[str, ...], read_suffixes: set[str]) -> bool:
-    """Text and JSON beside data of another kind are mostly its vocabulary, its settings and its notes."""
-    if file.suffix in (".txt", ".json"):
-        return file.suffix in read_suffixes
-    return file.suffix in _DATA_SUFFIXES or file.name.lower().endswith(wanted)
-
-
 def find_split_files(path: Paths, *suffix_groups: tuple[str, ...]) -> list[File]:
-    """Like `find_files`, but a folder whose files' names begin with those of several splits is refused."""
-    if isinstance(path, (str, os.PathLike)) and (folder := Folder(path)).exists():
-        names = sorted(file.name for file in _in_folder(folder.absolute(), suffix_groups, recursive=False))
-        kinds = {re.split(r"[^a-z]", name.lower())[0] for name in names}
-        if kinds.intersection(TRAINING_NAMES) and kinds.intersection(HELD_OUT_NAMES):
-            raise DataError(f"{path} holds several splits ({listing(names)}). Name the file to read.")
     return find_files(path, *suffix_groups, key=natural)
 
 

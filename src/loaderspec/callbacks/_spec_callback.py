@@ -128,7 +128,10 @@ class SpecCallback(Callback):
     def fit_start(self, state: State, logger: Logger) -> None:
         self._release()
         self._train = self._attach(state)
-        ours = [evaluator.label for evaluator in state.evaluators if isinstance(evaluator.dataloader, LoaderData)]
+        ours = {each.label: each.dataloader for each in state.evaluators if isinstance(each.dataloader, LoaderData)}
+        # Now, so that a run is not refused only once it has trained.
+        for label, data in ours.items():
+            self._scoring.prepare(state, data, "eval", label)
         state.dataset_resumption.setdefault("eval", {}).update(dict.fromkeys(ours, True))
         if self._train is None:
             return

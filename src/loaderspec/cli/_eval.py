@@ -15,11 +15,12 @@ def evaluate(file: str, overrides: tuple[str, ...], checkpoint: str | None, as_j
     """Score a checkpoint on FILE's evaluation data."""
     with on_each_rank(processes, file, overrides, checkpoint=checkpoint, json=as_json) as config:
         from loaderspec._formats import to_strict_json
+        from loaderspec.config import how_to_get_a_score
         from loaderspec.config.restoring import chosen_checkpoint, restore
 
-        if not (config.get("eval_loader") or config.get("eval_loaders")):
-            raise DataError(f"{file} has no eval_loader, so there is nothing to score. Add one.")
         trainer, _, place, step = restore(config, chosen_checkpoint(config, checkpoint))
+        if not trainer.state.evaluators:
+            raise DataError(f"{file} has no held-out data, so there is nothing to score. {how_to_get_a_score(config)}")
         trainer.eval()
         scores = eval_scores(trainer.state)
         trainer.close()

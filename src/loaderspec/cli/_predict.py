@@ -40,9 +40,9 @@ def predict(
         block, place = block_to_predict(config, loader)
         check_is_no_input(File(output), config)
         # Generating changes shapes at every token, and the evaluation loaders would ask for labels.
-        unused = dict.fromkeys(("compile_config", "eval_loader", "eval_loaders"))
-        restored = restore({**config, **unused}, chosen_checkpoint(config, checkpoint))
-        data = predict_loader(config, restored.training.spec, block, place, int(os.environ.get("WORLD_SIZE", 1)))
+        restored = restore({**config, "compile_config": None}, chosen_checkpoint(config, checkpoint), evaluates=False)
+        ranks = int(os.environ.get("WORLD_SIZE", 1))
+        data, place = predict_loader(config, restored.training.spec, block, place, ranks)
         rows = write_predictions(restored, data, File(output), max_new_tokens)
         restored.trainer.close()
         say(f"Wrote {rows} rows of {place} to {output}, from {restored.place or 'the model as it is built'}.")

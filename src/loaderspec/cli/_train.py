@@ -39,6 +39,7 @@ def _run(config: dict[str, Any]) -> None:
 
 
 def _summary(trainer: Any, config: dict[str, Any], steps: int, seconds: float) -> Iterator[str]:
+    from loaderspec.config import how_to_get_a_score
     from loaderspec.config.building import kept_at
     from loaderspec.trainer._exact import weights_hash
 
@@ -50,6 +51,8 @@ def _summary(trainer: Any, config: dict[str, Any], steps: int, seconds: float) -
     )
     yield from (f"  {name}: {loss:.4f}" for name, loss in state.total_loss_dict.items())
     yield from score_lines(eval_scores(state))
+    if config.get("eval_loader") and not state.evaluators:
+        yield f"  no score, as no data is held out. {how_to_get_a_score(config)}"
     yield f"  weights hash: {weights_hash(state)}"
     if saved := trainer.saved_checkpoints:
         latest = os.path.dirname(saved[-1]) if state.fsdp_sharded_state_dict_enabled else saved[-1]

@@ -1,6 +1,7 @@
 """The `config.yaml` beside a run's checkpoints: what is in effect, and on a resume, what has changed."""
 
 import copy
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,22 +10,36 @@ from typing import Any
 
 from composer.core import Callback, State
 from composer.loggers import ConsoleLogger, Logger, ProgressBarLogger
-from composer.utils import dist, format_name_with_dist, parse_uri
+from composer.utils import dist, format_name_with_dist, parse_uri, partial_format
 
 from loaderspec._errors import DataError, RemoteError, warn
 from loaderspec._storage import Folder
 from loaderspec.config._calls import COLLECTIONS, listed
+from loaderspec.config._kept import CONFIG_NAME, run_folder_at
 from loaderspec.config._yaml import read_yaml, resolved, to_yaml
 from loaderspec.specs._contract import to_json, traits_of
-from loaderspec.trainer._checkpoints import Override
+from loaderspec.trainer._checkpoints import LATEST, Override
 
-_NAME = "config.yaml"
 _SECRET = re.compile(r"secret|password|credential|(api|access)_?key|(^|(api|auth|access|session|hf|hub)_)token$", re.I)
 _LOGIN_IN_URL = re.compile(r"://[^/@:\s]*:[^/@\s]*@")
 
 
 def config_writer(config: dict[str, Any]) -> "_ConfigWriter":
     return _ConfigWriter(config)
+
+
+def resumed_folder(config: dict[str, Any]) -> Folder | None:
+    """The folder of the run that this config goes on from, if there is one and it can be read."""
+
+    def filled_in(name: str) -> str:
+        return format_name_with_dist(partial_format(name, rank=0), config.get("run_name") or "")
+
+    latest = filled_in(config.get("save_latest_filename") or LATEST)
+    if config.get("autoresume") and (folder := run_folder_at(filled_in(config.get("save_folder") or ""), latest)):
+        return folder
+    if config.get("load_path") and not config.get("load_weights_only"):
+        return run_folder_at(os.path.dirname(filled_in(config["load_path"])))
+    return None
 
 
 # Its name is in checkpoints.
@@ -44,7 +59,7 @@ class _ConfigWriter(Callback):
                     block[override.name] = override.in_effect
         if int(state.timestamp.batch) and (folder := self._folder(state)):
             with suppress(DataError, ImportError):
-                _warn_of_changes(resolved(read_yaml(Path(folder.file(_NAME).local_path()))), self._config)
+                _warn_of_changes(resolved(read_yaml(Path(folder.file(CONFIG_NAME).local_path()))), self._config)
 
     # Not at the start of `fit`, whose checks may yet refuse this run.
     def batch_start(self, state: State, logger: Logger) -> None:
@@ -58,7 +73,7 @@ class _ConfigWriter(Callback):
             self._write(state, folder)
 
     def _write(self, state: State, folder: Folder) -> None:
-        files = {_NAME: to_yaml(self._config)}
+        files = {CONFIG_NAME: to_yaml(self._config)}
         for name, value in traits_of(state.train_dataloader.dataset).learned.items():
             if value is not None:
                 files[f"{name}.json"] = to_json(value)
@@ -68,7 +83,7 @@ class _ConfigWriter(Callback):
                     temporary.write_text(text)
         except (ImportError, RemoteError) as error:
             # The checkpoints go through Composer's own client, which may well succeed.
-            warn(f"{_NAME} is not kept in {folder}: {error}")
+            warn(f"{CONFIG_NAME} is not kept in {folder}: {error}")
 
     def _folder(self, state: State) -> Folder | None:
         folder = self._config.get("save_folder")

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Callable, Collection, Iterator
-from itertools import chain
 from typing import Any
 
-from loaderspec._errors import DataError, suggest, warn
+from loaderspec._errors import DataError, suggest
 from loaderspec.config._calls import (
     COLLECTIONS,
     Call,
@@ -18,11 +17,13 @@ from loaderspec.config._calls import (
     profiler_calls,
 )
 from loaderspec.config._faults import Faults
+from loaderspec.config._holding_out import check_val_fraction, lacks_data, with_training_data
 from loaderspec.config._signatures import Parameter, Signature, static_signature
-from loaderspec.config._splits import check_splits_agree
 from loaderspec.config._types import fits
 
-LOADER_OPTIONS = ("num_workers", "prefetch_factor", "max_bad_rows", "skip_steps")
+EVAL_LOADER_OPTIONS = ("num_workers", "prefetch_factor", "persistent_workers")
+LOADER_OPTIONS = (*EVAL_LOADER_OPTIONS, "max_bad_rows", "skip_steps")
+_TYPES_IN_A_BLOCK = {"label": "str", "skip_steps": "list[int | str]", "persistent_workers": "bool"}
 # Keys that are not passed to the Trainer as they stand.
 SECTIONS = {
     "variables": Parameter("dict", False),
@@ -31,6 +32,7 @@ SECTIONS = {
     "train_loader": Parameter("dict", True),
     "eval_loader": Parameter("dict | list | None", False),
     "eval_loaders": Parameter("list | None", False),
+    "val_fraction": Parameter("float | None", False),
     "eval_first": Parameter("bool", False),
     "optimizer": Parameter("dict | None", False),
     "scheduler": Parameter("dict | list | None", False),
@@ -73,12 +75,12 @@ def check_config(config: dict[str, Any], with_model: bool, faults: Faults) -> No
         with faults.noted():
             signature = call.target.signature()
             _check_options(call.options, signature, f"{call.place}.", faults, supplied(signature))
-    nested = [list(_with_nested(loader, True, faults)) for loader in loaders]
-    for call in chain(*nested):
+    for call in [call for loader in loaders for call in _with_nested(loader, True, faults)]:
         with faults.noted():
             _check_options(call.options, call.target.signature(), f"{call.place}.", faults)
+    with faults.noted():
+        check_val_fraction(config)
     faults.raise_any()
-    check_splits_agree(nested[0], list(chain(*nested[1:])))
 
 
 def _trainer_calls(config: dict[str, Any], faults: Faults) -> Iterator[tuple[Call, Callable[[Signature], list[str]]]]:
@@ -99,7 +101,9 @@ def _loader_calls(config: dict[str, Any], faults: Faults) -> list[Call]:
         (*entry, LOADER_OPTIONS) for entry in listed(config, "train_loader")
     ]
     with faults.noted():
-        blocks += [(*entry, ("label", *LOADER_OPTIONS[:2])) for entry in eval_blocks(config).values()]
+        for block, place in eval_blocks(config).values():
+            block = with_training_data(block, config) if lacks_data(block) and blocks else block
+            blocks.append((block, place, ("label", *EVAL_LOADER_OPTIONS)))
     calls = []
     for block, place, extra_keys in blocks:
         with faults.noted():
@@ -121,9 +125,7 @@ def _everything(signature: Signature) -> list[str]:
 
 def _loader_call(block: Any, place: str, faults: Faults, extra_keys: Collection[str] = ()) -> Call:
     keys = {"name": Parameter("str", True), "dataset": Parameter("dict | None", False)}
-    keys |= {
-        key: Parameter({"label": "str", "skip_steps": "list[int | str]"}.get(key, "int"), False) for key in extra_keys
-    }
+    keys |= {key: Parameter(_TYPES_IN_A_BLOCK.get(key, "int"), False) for key in extra_keys}
     keys |= {"drop_last": Parameter("bool", False)}
     if not isinstance(block, dict):
         raise DataError(f"{place}: expected a loader block with `name` and `dataset`, not {block!r}.")
@@ -142,18 +144,9 @@ def _with_nested(call: Call, in_users: bool, faults: Faults) -> Iterator[Call]:
     with faults.noted():
         nested = list(nested_blocks(call) if in_users or call.target.is_built_in else ())
     for kind, block, place in nested:
-        if kind == "dataset" and (not call.target.is_built_in or call.target.module.endswith(".bucketed")):
-            block = _without_loader_options(block, place)
         with faults.noted():
             inner = _loader_call(block, place, faults) if kind == "dataset" else named_call(kind, block, place)
             yield from _with_nested(inner, in_users, faults)
-
-
-def _without_loader_options(block: dict[str, Any], place: str) -> dict[str, Any]:
-    """Release 0.1 let these pass in some nested blocks, so there they are no error."""
-    for key in block.keys() & {"label", *LOADER_OPTIONS}:
-        warn(f"{place}.{key} does nothing in a nested spec. Move it to the outermost block.")
-    return {key: value for key, value in block.items() if key not in ("label", *LOADER_OPTIONS)}
 
 
 def check_call(call: Call) -> None:

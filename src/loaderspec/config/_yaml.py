@@ -10,7 +10,7 @@ import yaml
 from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from loaderspec._errors import DataError, MissingFileError, listing, suggest, warn
+from loaderspec._errors import DataError, MissingFileError, listing, suggest
 from loaderspec._storage import File, read_pieces
 from loaderspec.config._faults import Faults
 
@@ -81,19 +81,19 @@ def with_overrides(config: dict[str, Any], overrides: Sequence[str]) -> dict[str
             cause = getattr(error, "problem", None) or str(error).splitlines()[0]
             raise DataError(f"The override {override!r} cannot be applied: {cause}") from None
     result: Any = OmegaConf.to_container(merged)
-    _warn_of_idle_variables(result, [override.partition("=")[0] for override in overrides])
+    _refuse_idle_variables(result, [override.partition("=")[0] for override in overrides])
     return result
 
 
-def _warn_of_idle_variables(config: dict[str, Any], keys: Sequence[str]) -> None:
-    """A misspelt one, or any in a saved config.yaml, whose references are already filled in."""
+def _refuse_idle_variables(config: dict[str, Any], keys: Sequence[str]) -> None:
+    """Refuses a misspelt variable, or any given to a saved config.yaml, whose references are already filled in."""
     used = references_in(config)
     for key in keys:
         path = key.split(".")
         if path[0] == "variables" and not any(all(map(operator.eq, path, reference)) for reference in used):
             known = sorted({".".join(map(str, reference)) for reference in used})
             hint = suggest(key, known) if known else "Override the key that holds the value."
-            warn(f"{key} does nothing, as no ${{{key}}} is in the file. {hint}")
+            raise DataError(f"{key} does nothing, as no ${{{key}}} is in the file. {hint}")
 
 
 def references_in(config: dict[str, Any]) -> set[tuple[Any, ...]]:

@@ -19,9 +19,11 @@ from composer.utils import (
     reproducibility,
 )
 
-from loaderspec._errors import DataError, listing, suggest, warn
+from loaderspec._errors import DataError, listing, suggest
+from loaderspec._storage import Folder
 from loaderspec.config._calls import COLLECTIONS, collection_calls, listed, named_call, profiler_calls
-from loaderspec.config._record import config_writer
+from loaderspec.config._holding_out import check_share_is_scored
+from loaderspec.config._record import config_writer, resumed_folder
 from loaderspec.config._schema import LOADER_OPTIONS, SECTIONS
 from loaderspec.config.data import build, eval_loaders, train_loader
 from loaderspec.specs._contract import traits_of
@@ -31,22 +33,25 @@ from loaderspec.trainer._exact import one_thread
 
 
 def build_trainer(config: dict[str, Any]) -> Trainer:
-    arguments = trainer_arguments_on_devices(config)
+    check_share_is_scored(config)
+    arguments = trainer_arguments_on_devices(config, resumed_folder(config))
     trainer = trainer_from(arguments)
     *_, writer = arguments["callbacks"]
     writer.note_resume(trainer.state, overrides_of(trainer), arguments)
     return trainer
 
 
-def trainer_arguments_on_devices(config: dict[str, Any]) -> dict[str, Any]:
+def trainer_arguments_on_devices(
+    config: dict[str, Any], run_folder: Folder | None, evaluates: bool = True
+) -> dict[str, Any]:
     _check_devices(config)
     # A model's first weights, too, may go by the threads.
     with one_thread() if config.get("bit_exact") else nullcontext():
-        return trainer_arguments(config)
+        return trainer_arguments(config, run_folder, evaluates)
 
 
 def trainer_from(arguments: dict[str, Any]) -> Trainer:
-    _warn_of_unknown_fsdp_keys(_fsdp_block(arguments) or {})
+    _refuse_unknown_fsdp_keys(_fsdp_block(arguments) or {})
     try:
         return Trainer(**arguments)
     except (ValueError, FileNotFoundError) as error:
@@ -89,17 +94,20 @@ def _fsdp_block(arguments: dict[str, Any]) -> dict[str, Any] | None:
     return (arguments.get("parallelism_config") or {}).get("fsdp")
 
 
-def _warn_of_unknown_fsdp_keys(block: dict[str, Any]) -> None:
-    """Composer accepts any."""
+def _refuse_unknown_fsdp_keys(block: dict[str, Any]) -> None:
+    """Composer would accept any key, and ignore it."""
     known = [field.name for kind in (FSDPConfig, FSDP2Config) for field in dataclasses.fields(kind)]
     for key in block:
         if key not in known:
-            warn(f"fsdp_config.{key}: unknown key, which does nothing. {suggest(key, known)}")
+            raise DataError(f"fsdp_config.{key}: unknown key. {suggest(key, known)}")
 
 
-def trainer_arguments(config: dict[str, Any]) -> dict[str, Any]:
-    training = train_loader(config)
-    evaluation = eval_loaders(config, training.spec)
+def trainer_arguments(
+    config: dict[str, Any], run_folder: Folder | None = None, evaluates: bool = True
+) -> dict[str, Any]:
+    """`run_folder` holds the checkpoint that will be loaded, and what its run learned from the data."""
+    training = train_loader(config, run_folder)
+    evaluation = eval_loaders(config, training.spec) if evaluates else {}
     reproducibility.seed_all(config["seed"])
     from_data = (traits_of(training.dataset).model_options or dict)()
     # An empty mapping asks for the defaults.
@@ -118,6 +126,8 @@ def trainer_arguments(config: dict[str, Any]) -> dict[str, Any]:
         arguments["profiler"] = build(calls[1], schedule=build(calls[0]), trace_handlers=[])
     if isinstance(config.get("eval_interval"), list):
         arguments["eval_interval"] = _at_any(config["eval_interval"])
+    if not evaluation:
+        arguments = {key: value for key, value in arguments.items() if not key.startswith("eval_")}
     if parallelism:
         arguments["parallelism_config"] = parallelism
     return {**arguments, "model": model, "train_dataloader": training, "eval_dataloader": evaluation or None}

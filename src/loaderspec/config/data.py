@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from loaderspec._errors import DataError, listing, suggest
+from loaderspec._errors import DataError, NoHeldOutSplitError, causes_of, listing, suggest
+from loaderspec._storage import Folder
 from loaderspec.config._calls import Call, dataset_call, eval_blocks, named_call
-from loaderspec.config._schema import LOADER_OPTIONS, check_call
-from loaderspec.config._splits import is_split
+from loaderspec.config._holding_out import lacks_data, part_of_training, with_training_data
+from loaderspec.config._kept import kept_by_run, values_of
+from loaderspec.config._schema import EVAL_LOADER_OPTIONS, LOADER_OPTIONS, check_call
 from loaderspec.specs import DataloaderSpec, Loader
-from loaderspec.specs._contract import seed_host, traits_of
+from loaderspec.specs._contract import as_evaluated, check_held_out, has_same_source, seed_host, traits_of, with_learned
 from loaderspec.specs._order import make_key
 
 _BLIND_TO_LABELS = tuple(f"loaderspec.datasets.{name}" for name in ("bucketed", "concat", "mixture", "packed"))
@@ -27,34 +29,24 @@ class _Evaluation(NamedTuple):
 
     learned: Mapping[str, Any]
     templating: Mapping[str, Any]
-    is_beneath_split: bool = False
+    reads_training_files: bool = False
     predicts: bool = False
 
     @classmethod
     def after(cls, config: dict[str, Any], training: DataloaderSpec, predicts: bool = False) -> "_Evaluation":
-        templating = {key: value for key in _TEMPLATING for value in _values_of(key, config["train_loader"])[:1]}
+        templating = {key: value for key in _TEMPLATING for value in values_of(key, config["train_loader"])[:1]}
         return cls(traits_of(training.dataset).learned, templating, predicts=predicts)
 
     def beneath(self, call: Call) -> "_Evaluation":
         """A split, a filter or a user's function may need the labels, and must keep the same rows."""
         predicts = self.predicts and call.target.module in _BLIND_TO_LABELS
-        return self._replace(is_beneath_split=self.is_beneath_split or is_split(call), predicts=predicts)
+        is_split = call.target.module == "loaderspec.datasets.split"
+        return self._replace(reads_training_files=self.reads_training_files or is_split, predicts=predicts)
 
     def defaults_for(self, call: Call) -> dict[str, Any]:
         shared = {"shuffle": False, **self.learned, **(self.templating if call.target.is_built_in else {})}
-        if not self.is_beneath_split:
-            return {"train": False, **shared}
-        # A split holds out rows of the training files, so only their augmentation is turned off. A transform has
-        # already replaced that.
-        return {"augment": None if call.options.get("transform") else False, **shared}
-
-
-def _values_of(key: str, node: Any) -> list[Any]:
-    """At any depth."""
-    if isinstance(node, dict) and key in node:
-        return [node[key]]
-    parts = node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-    return [value for part in parts for value in _values_of(key, part)]
+        # A split holds out rows of the training files.
+        return shared if self.reads_training_files else {"train": False, **shared}
 
 
 def build(call: Call, *arguments: Any, evaluation: _Evaluation | None = None, **defaults: Any) -> Any:
@@ -117,36 +109,80 @@ def _seeded_spec(config: dict[str, Any], *arguments: Any) -> DataloaderSpec:
     return build_spec(*arguments)
 
 
-def train_loader(config: dict[str, Any]) -> Loader:
-    block = config["train_loader"]
+def train_loader(config: dict[str, Any], run_folder: Folder | None = None) -> Loader:
+    """A run that goes on from `run_folder` keeps the vocabularies and statistics that lie there."""
+    block = part_of_training(config, is_held_out=False)
     spec = _seeded_spec(config, block, "train_loader")
+    if run_folder is not None:
+        kept = kept_by_run(run_folder, config, traits_of(spec.dataset).learned)
+        spec = spec._replace(dataset=with_learned(spec.dataset, kept))
     return _loader(config, block, spec, config["global_train_batch_size"], LOADER_OPTIONS)
 
 
 def eval_loaders(config: dict[str, Any], training: DataloaderSpec) -> dict[str, Loader]:
+    """Each evaluation loader that has data, by its label."""
     size = config.get("global_eval_batch_size") or config["global_train_batch_size"]
-    evaluation = _Evaluation.after(config, training)
-    return {
-        label: _loader(config, block, _seeded_spec(config, block, place, evaluation), size, LOADER_OPTIONS[:2])
-        for label, (block, place) in eval_blocks(config).items()
-    }
+    loaders = {}
+    for label, (block, place) in _eval_blocks_with_share(config).items():
+        if (block := _with_data(config, training, block, place)) is not None:
+            spec = _seeded_spec(config, block, place, _Evaluation.after(config, training))
+            check_held_out(spec.dataset, training.dataset, label)
+            spec = spec._replace(dataset=as_evaluated(spec.dataset, training.dataset, label))
+            loaders[label] = _loader(config, block, spec, size, EVAL_LOADER_OPTIONS)
+    return loaders
+
+
+def _eval_blocks_with_share(config: dict[str, Any]) -> dict[str, tuple[Any, str]]:
+    """The evaluation blocks, with the share that `val_fraction` holds out in place of those that name no data."""
+    blocks = eval_blocks(config)
+    if config.get("val_fraction") is None:
+        return blocks
+    share = part_of_training(config, is_held_out=True), "the held-out share of train_loader"
+    return {label: share if lacks_data(found[0]) else found for label, found in blocks.items()} or {"eval": share}
+
+
+def _with_data(config: dict[str, Any], training: DataloaderSpec, block: Any, place: str) -> Any | None:
+    """A block that names no data gets the training data's own validation split. It is None if there is none."""
+    if not lacks_data(block):
+        return block
+    if "train" not in dataset_call(block, place).target.signature().parameters:
+        return None
+    block = with_training_data(block, config)
+    try:
+        spec = _seeded_spec(config, block, place, _Evaluation.after(config, training))
+    except DataError as error:
+        if any(isinstance(cause, NoHeldOutSplitError) for cause in causes_of(error)):
+            return None
+        raise
+    return None if has_same_source(spec.dataset, training.dataset) else block
 
 
 def block_to_predict(config: dict[str, Any], label: str | None) -> tuple[Any, str]:
     """The evaluation loader of that label, or the only one, or else the training loader."""
-    blocks = {name.removeprefix("eval/"): found for name, found in eval_blocks(config).items()}
+    blocks = {name.removeprefix("eval/"): found for name, found in _eval_blocks_with_share(config).items()}
     if label is None and len(blocks) > 1:
         raise DataError(f"There are several evaluation loaders. Choose one with --loader: {listing(blocks)}.")
-    blocks.setdefault("train", (config["train_loader"], "train_loader"))
+    blocks.setdefault("train", _training_block(config))
     if label is not None and label not in blocks:
         raise DataError(f"--loader: no loader is labelled {label!r}. {suggest(label, blocks)}")
     return blocks[label or next(iter(blocks))]
 
 
-def predict_loader(config: dict[str, Any], training: DataloaderSpec, block: Any, place: str, ranks: int) -> Loader:
+def _training_block(config: dict[str, Any]) -> tuple[Any, str]:
+    return part_of_training(config, is_held_out=False), "train_loader"
+
+
+def predict_loader(
+    config: dict[str, Any], training: DataloaderSpec, block: Any, place: str, ranks: int
+) -> tuple[Loader, str]:
+    """The Loader of a block, and its place in the config. If the block has no data, they are the training data's."""
     size = config.get("global_eval_batch_size") or config["global_train_batch_size"]
     # Composer runs a rank's share at once.
     if isinstance(most := config.get("device_eval_microbatch_size") or config.get("device_train_microbatch_size"), int):
         size = most * ranks
-    spec = _seeded_spec(config, block, place, _Evaluation.after(config, training, predicts=True))
-    return _loader(config, block, spec._replace(shuffle=False), size, LOADER_OPTIONS[:2])
+    if (block := _with_data(config, training, block, place)) is None:
+        block, place = _training_block(config)
+    evaluation = _Evaluation.after(config, training, predicts=True)
+    spec = _seeded_spec(config, block, place, evaluation._replace(reads_training_files=place == "train_loader"))
+    spec = spec._replace(dataset=as_evaluated(spec.dataset, training.dataset, place), shuffle=False)
+    return _loader(config, block, spec, size, EVAL_LOADER_OPTIONS), place

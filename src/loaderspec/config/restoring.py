@@ -1,6 +1,7 @@
 """A config's model with a checkpoint's weights, in a Trainer that saves and logs nothing."""
 
 import copy
+import os
 import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,8 +9,9 @@ from typing import Any, NamedTuple
 from composer.models import HuggingFaceModel
 from composer.utils import format_name_with_dist, partial_format
 
-from loaderspec._errors import DataError, warn
+from loaderspec._errors import DataError
 from loaderspec.callbacks._plugin import match_model_to_data, unwrapped_model
+from loaderspec.config._kept import run_folder_at
 from loaderspec.config.building import trainer_arguments_on_devices, trainer_from
 from loaderspec.specs import Loader
 from loaderspec.specs._contract import traits_of
@@ -48,9 +50,10 @@ def chosen_checkpoint(config: dict[str, Any], given: str | None) -> str | None:
     return find_checkpoint(*(format_name_with_dist(name, config.get("run_name", "")) for name in (location, latest)))
 
 
-def restore(config: dict[str, Any], place: str | None) -> Restored:
+def restore(config: dict[str, Any], place: str | None, evaluates: bool = True) -> Restored:
     kept = {key: value for key, value in config.items() if not key.startswith(_ONLY_FOR_TRAINING)}
-    arguments = trainer_arguments_on_devices(kept)
+    run_folder = run_folder_at(os.path.dirname(place)) if place else None
+    arguments = trainer_arguments_on_devices(kept, run_folder, evaluates)
     training = arguments.pop("train_dataloader")
     arguments = {key: value for key, value in arguments.items() if key not in _ABOUT_THE_TRAINING_LOADER}
     if (fsdp := (arguments.get("parallelism_config") or {}).get("fsdp")) is not None:
@@ -64,7 +67,7 @@ def restore(config: dict[str, Any], place: str | None) -> Restored:
     checkpoint = read_checkpoint(place)
     if config.get("strict_resume", True):
         _check_ids_mean_the_same(training, checkpoint)
-    _check_settings_agree(unwrapped_model(trainer.state), checkpoint)
+    _check_settings_agree(unwrapped_model(trainer.state), checkpoint, config.get("strict_resume", True))
     try:
         saved = {"model": checkpoint.weights, "algorithms": checkpoint.algorithms}
         trainer.state.load_model_state(saved, trainer.logger, strict=True)
@@ -75,7 +78,7 @@ def restore(config: dict[str, Any], place: str | None) -> Restored:
 
 
 def _check_ids_mean_the_same(training: Loader, checkpoint: Checkpoint) -> None:
-    """Vocabularies, classes and statistics are learned anew from the training data."""
+    """Refuses other training data, since vocabularies, classes and statistics may have been learned from it anew."""
     has_learned = any(value is not None for value in traits_of(training.dataset).learned.values())
     if not has_learned or not checkpoint.loader_state:
         return
@@ -88,7 +91,7 @@ def _check_ids_mean_the_same(training: Loader, checkpoint: Checkpoint) -> None:
         ) from error
 
 
-def _check_settings_agree(model: Any, checkpoint: Checkpoint) -> None:
+def _check_settings_agree(model: Any, checkpoint: Checkpoint, strict: bool) -> None:
     """Weights of the same shapes may compute something else."""
     if checkpoint.hugging_face is None or not isinstance(model, HuggingFaceModel):
         return
@@ -100,8 +103,11 @@ def _check_settings_agree(model: Any, checkpoint: Checkpoint) -> None:
         if key in _CHANGE_AN_ADAPTER:
             raise DataError(f"{checkpoint.place} was trained with peft_config's {change}. {_AS_TRAINED}")
     for key, change in _changes(trained, built, "config"):
-        if not _CHANGE_NO_SCORE.search(key):
-            warn(f"{checkpoint.place} was trained with the model's {change}. {_AS_TRAINED}")
+        if strict and not _CHANGE_NO_SCORE.search(key):
+            raise DataError(
+                f"{checkpoint.place} was trained with the model's {change}. {_AS_TRAINED} If the change is meant, "
+                "pass strict_resume=false."
+            )
 
 
 def _changes(trained: dict[str, Any], built: dict[str, Any], part: str) -> Iterator[tuple[str, str]]:

@@ -206,6 +206,9 @@ class _Packed(View):
     def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
         return super().fetches(self.store["examples"].take(indices).values)
 
+    def rows_beneath(self, indices: np.ndarray | None) -> np.ndarray | None:
+        return None if indices is None else self.store["examples"].take(indices).values
+
     def locate(self, index: int) -> str:
         source = self.sources[0].dataset
         places = (source.locate(example) or f"example {example}" for example in self.store["examples"][index].tolist())

@@ -9,7 +9,7 @@ import numpy as np
 from loaderspec._errors import DataError, check_count
 from loaderspec.datasets._operations import row_classes, source_of, spec_over
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import View, compared_on_resume
+from loaderspec.specs._contract import View, compared_on_resume, learning_from
 from loaderspec.specs._order import deal, make_key, sorted_permutation, uniform
 
 __all__ = ["spec"]
@@ -18,7 +18,7 @@ _MOST_ROWS = 1 << 30
 _ROWS_DEALT_AT_ONCE = 1 << 20
 
 
-@compared_on_resume(but=("fractions", "part", "seed", "stratify", "groups"))
+@compared_on_resume(but=("fractions", "part", "seed", "stratify", "groups", "learn_from"))
 def spec(
     spec: DataloaderSpec,
     *,
@@ -27,6 +27,7 @@ def spec(
     seed: int = 0,
     stratify: str | int | Callable[[Any], Any] | Sequence[Any] | None = None,
     groups: str | int | Callable[[Any], Any] | Sequence[Any] | None = None,
+    learn_from: int | Sequence[int] | None = None,
     shuffle: bool | None = None,
     drop_last: bool | None = None,
 ) -> DataloaderSpec:
@@ -37,9 +38,12 @@ def spec(
         part: The part to keep, from 0, or a list of them.
         stratify: Each part gets its share of every value of this field, function of a sample, or array.
         groups: Rows with the same value of this field, function or array fall into the same part.
+        learn_from: The part or parts that statistics, categories and vocabularies come from. By default it is the
+            largest; of equal folds, the side with more, or else the side with part 0.
     """
     source = source_of(spec)
-    dataset, wanted = source.dataset, _checked_parts(part, len(_checked_fractions(fractions)))
+    dataset, wanted = source.dataset, _checked_parts("part", part, len(_checked_fractions(fractions)))
+    chosen = None if learn_from is None else _checked_parts("learn_from", learn_from, len(fractions))
     if len(dataset) > _MOST_ROWS:
         raise DataError(f"A split holds a number for each row, and {len(dataset)} are over 2^30. Use data_subset.")
     key = make_key("split", check_count("seed", seed, least=0))
@@ -51,7 +55,20 @@ def spec(
     if not len(kept := np.flatnonzero(np.isin(parts, wanted))):
         too_few = f"{len(dataset)} rows are too few" if groups is None else "there are too few groups"
         raise DataError(f"Part {part} of the split has no rows: {too_few} for fractions={fractions}. Raise its share.")
-    return spec_over(View([source], kept), [spec], shuffle, drop_last)
+    if any(dataset.traits.learned.values()):
+        training_rows = np.flatnonzero(np.isin(parts, chosen or _larger_side(fractions, wanted)))
+        source = source_of(spec._replace(dataset=learning_from(spec.dataset, training_rows, is_chosen=bool(chosen))))
+    view = View([source], kept)
+    view.is_split = True
+    return spec_over(view, [spec], shuffle, drop_last)
+
+
+def _larger_side(fractions: Sequence[float], wanted: list[int]) -> list[int]:
+    """The parts that are taken to be trained on. The specs for training and for evaluation come to the same ones."""
+    if not math.isclose(min(fractions), max(fractions), abs_tol=1e-6):
+        return [int(np.argmax(fractions))]
+    others = [part for part in range(len(fractions)) if part not in wanted]
+    return max(wanted, others, key=lambda side: (len(side), 0 in side))
 
 
 def _checked_fractions(fractions: Sequence[float]) -> Sequence[float]:
@@ -61,10 +78,10 @@ def _checked_fractions(fractions: Sequence[float]) -> Sequence[float]:
     return fractions
 
 
-def _checked_parts(part: Any, number: int) -> list[int]:
-    wanted = [check_count("part", item, least=0) for item in ([part] if np.ndim(part) == 0 else part)]
+def _checked_parts(option: str, part: Any, number: int) -> list[int]:
+    wanted = [check_count(option, item, least=0) for item in ([part] if np.ndim(part) == 0 else part)]
     if not wanted or max(wanted) >= number or len(set(wanted)) < len(wanted):
-        raise DataError(f"part must be a number from 0 to {number - 1}, or a list of different ones, not {part!r}.")
+        raise DataError(f"{option} must be a number from 0 to {number - 1}, or a list of different ones, not {part!r}.")
     return wanted
 
 

@@ -28,7 +28,8 @@ class Trainer(ExactTrainer, SurvivingTrainer):
         global_train_batch_size: Rows in a training step, over all ranks.
         global_eval_batch_size: Rows in a step of `eval` or `predict`. Defaults to the training size.
         device_eval_microbatch_size: Defaults to `device_train_microbatch_size`.
-        num_workers, prefetch_factor, max_bad_rows, skip_steps: See `Loader`. Evaluation never replaces a row.
+        num_workers, prefetch_factor, persistent_workers, max_bad_rows, skip_steps: See `Loader`. Evaluation never
+            replaces a row.
         strict_resume: Refuse a checkpoint that was saved on other data.
         accumulate_train_batch_on_tokens: Defaults to whether the training data counts its loss tokens.
         bit_exact: Give the same bits on any number of ranks. It needs a `device_train_microbatch_size`.
@@ -44,6 +45,7 @@ class Trainer(ExactTrainer, SurvivingTrainer):
         device_eval_microbatch_size: int | str | None = None,
         num_workers: int = 0,
         prefetch_factor: int = 2,
+        persistent_workers: bool = False,
         max_bad_rows: int = 0,
         skip_steps: Sequence[int | str] = (),
         strict_resume: bool = True,
@@ -55,7 +57,11 @@ class Trainer(ExactTrainer, SurvivingTrainer):
         if "GROUP_RANK" in os.environ:
             os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])
         self._train_batch_size, self._eval_batch_size = global_train_batch_size, global_eval_batch_size
-        self._loader_options: dict[str, Any] = {"num_workers": num_workers, "prefetch_factor": prefetch_factor}
+        self._loader_options: dict[str, Any] = {
+            "num_workers": num_workers,
+            "prefetch_factor": prefetch_factor,
+            "persistent_workers": persistent_workers,
+        }
         self._train_options: dict[str, Any] = {"max_bad_rows": max_bad_rows, "skip_steps": skip_steps}
         self._by_tokens = accumulate_train_batch_on_tokens
         microbatch_size = composer_kwargs.get("device_train_microbatch_size")

@@ -2,7 +2,8 @@
 # loaderspec train bert variables.path=text.txt
 variables:
   path: ???
-  val_path: ${variables.path} # point this at held-out data
+  val_path: null # held-out data to score
+  val_fraction: null # or the share of the training data to hold out, such as 0.1
   tokenizer: google-bert/bert-base-cased
 
 run_name: bert
@@ -23,6 +24,7 @@ train_loader:
     path: ${variables.path}
     tokenizer: ${variables.tokenizer}
     max_seq_len: 64
+val_fraction: ${variables.val_fraction}
 eval_loader:
   name: bert
   dataset: {<<: *dataset, path: "${variables.val_path}"}

@@ -2,7 +2,8 @@
 # loaderspec train causal_lm variables.path=corpus.h5
 variables:
   path: ???
-  val_path: ${variables.path} # point this at held-out data
+  val_path: null # held-out data to score
+  val_fraction: null # or the share of the training data to hold out, such as 0.1
   model: HuggingFaceTB/SmolLM2-135M
   max_seq_len: 1024
 
@@ -26,6 +27,8 @@ train_loader:
     path: ${variables.path}
     max_seq_len: ${variables.max_seq_len}
     document_mask: true
+  drop_last: false # in one epoch, a short last batch gets no second chance
+val_fraction: ${variables.val_fraction}
 eval_loader:
   name: tokens
   dataset: {<<: *dataset, path: "${variables.val_path}"}

@@ -2,7 +2,8 @@
 # loaderspec train classification variables.path=train.tsv
 variables:
   path: ???
-  val_path: ${variables.path} # point this at held-out data
+  val_path: null # held-out data to score
+  val_fraction: null # or the share of the training data to hold out, such as 0.1
   tokenizer: google-bert/bert-base-cased
 
 run_name: classification
@@ -23,6 +24,7 @@ train_loader:
     path: ${variables.path}
     tokenizer: ${variables.tokenizer}
     max_seq_len: 64
+val_fraction: ${variables.val_fraction}
 eval_loader:
   name: classification
   dataset: {<<: *dataset, path: "${variables.val_path}"}

@@ -2,7 +2,8 @@
 # loaderspec train huggingface variables.path=folder
 variables:
   path: ???
-  val_path: ${variables.path} # point this at held-out data
+  val_path: null # held-out data to score; by default the dataset's own validation split, if it has one
+  val_fraction: null # or the share of the training data to hold out, such as 0.1
   tokenizer: google-bert/bert-base-cased
 
 run_name: huggingface
@@ -24,6 +25,7 @@ train_loader:
     tokenizer: ${variables.tokenizer}
     max_seq_len: 64
     text_cols: text
+val_fraction: ${variables.val_fraction}
 eval_loader:
   name: huggingface
   dataset: {<<: *dataset, dataset: "${variables.val_path}"}

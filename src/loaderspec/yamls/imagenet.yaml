@@ -2,6 +2,8 @@
 # loaderspec train imagenet variables.path=imagenet
 variables:
   path: ???
+  val_path: null # held-out data to score; by default the folder's own val/, if it has one
+  val_fraction: null # or the share of the training data to hold out, such as 0.1
 
 run_name: imagenet
 max_duration: 90ep
@@ -15,9 +17,10 @@ scheduler: {name: cosine_with_warmup, t_warmup: 0.05dur}
 train_loader:
   name: imagefolder
   dataset: {path: "${variables.path}", train: true, quick_resize: true}
+val_fraction: ${variables.val_fraction}
 eval_loader:
   name: imagefolder
-  dataset: {path: "${variables.path}", train: false}
+  dataset: {path: "${variables.val_path}", train: false}
 
 save_folder: runs/{run_name}
 autoresume: true

@@ -2,7 +2,8 @@
 # loaderspec train sft variables.path=chats.jsonl
 variables:
   path: ???
-  val_path: ${variables.path} # point this at held-out data
+  val_path: null # held-out data to score
+  val_fraction: null # or the share of the training data to hold out, such as 0.1
   model: HuggingFaceTB/SmolLM2-135M-Instruct
   max_seq_len: 1024
 
@@ -27,6 +28,8 @@ train_loader:
     tokenizer: ${variables.model}
     max_seq_len: ${variables.max_seq_len}
     pack: true
+  drop_last: false # in one epoch, a short last batch gets no second chance
+val_fraction: ${variables.val_fraction}
 eval_loader:
   name: chat
   dataset: {<<: *dataset, path: "${variables.val_path}"}

@@ -2,7 +2,8 @@
 # loaderspec train t5 variables.path=text.txt
 variables:
   path: ???
-  val_path: ${variables.path} # point this at held-out data
+  val_path: null # held-out data to score
+  val_fraction: null # or the share of the training data to hold out, such as 0.1
   tokenizer: google-t5/t5-small
 
 run_name: t5
@@ -24,6 +25,7 @@ train_loader:
     tokenizer: ${variables.tokenizer}
     max_seq_len: 64
     pack_sequences: true
+val_fraction: ${variables.val_fraction}
 eval_loader:
   name: t5
   dataset: {<<: *dataset, path: "${variables.val_path}"}

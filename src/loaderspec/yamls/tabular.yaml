@@ -2,7 +2,8 @@
 # loaderspec train tabular variables.path=books.csv
 variables:
   path: ???
-  val_path: ${variables.path} # point this at held-out data; it is read with the training categories
+  val_path: null # held-out data to score
+  val_fraction: null # or the share of the training data to hold out, such as 0.1
 
 run_name: tabular
 max_duration: 3ep
@@ -21,6 +22,7 @@ train_loader:
     transforms:
       - {name: categorify, columns: [authors, language_code]}
       - {name: fill_null, value: 2000, columns: original_publication_year}
+val_fraction: ${variables.val_fraction}
 eval_loader:
   name: tabular
   dataset: {<<: *dataset, path: "${variables.val_path}"}

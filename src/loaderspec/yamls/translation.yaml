@@ -3,9 +3,9 @@
 variables:
   path: ???
   tgt_path: null
-  # Point these at held-out data. It is read with the training vocabularies.
-  val_path: ${variables.path}
-  val_tgt_path: ${variables.tgt_path}
+  val_path: null # held-out data to score
+  val_tgt_path: null
+  val_fraction: null # or the share of the training data to hold out, such as 0.1
 
 run_name: translation
 max_duration: 3ep
@@ -18,6 +18,7 @@ optimizer: {name: decoupled_adamw, lr: 3.0e-3}
 train_loader:
   name: translation
   dataset: {path: "${variables.path}", tgt_path: "${variables.tgt_path}", max_seq_len: 128}
+val_fraction: ${variables.val_fraction}
 eval_loader:
   name: translation
   dataset: {path: "${variables.val_path}", tgt_path: "${variables.val_tgt_path}", max_seq_len: 128}

@@ -7,7 +7,7 @@ from composer.algorithms.sam import SAMOptimizer
 from composer.core import State
 from torch.distributed.tensor import DTensor, Replicate
 
-from loaderspec._errors import warn
+from loaderspec._errors import DataError
 from loaderspec.specs._batch import map_tensors
 
 
@@ -19,9 +19,10 @@ def mend_optimizer_load(state: State) -> None:
             elif state.tp_config is not None and state.fsdp_sharded_state_dict_enabled:
                 saved["state"] = map_tensors(lambda tensor: _own_part(tensor, state), saved.get("state", {}))
             elif state.tp_config is not None:
-                warn(
-                    "Under tensor parallelism, torch may give ranks the wrong part of a full checkpoint's optimizer "
-                    "state. Set FSDP's state_dict_type to sharded."
+                raise DataError(
+                    "Under tensor parallelism, ranks may get the wrong part of a full checkpoint's optimizer state. "
+                    "Resume without tensor parallelism, or with load_weights_only. To resume with it, save with "
+                    "FSDP's state_dict_type set to sharded."
                 )
         State.load_optim_state(state, checkpoint, strict)
 

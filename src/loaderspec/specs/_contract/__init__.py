@@ -16,9 +16,11 @@ from loaderspec.specs._contract.fingerprint import (
     spread,
     without_options,
 )
+from loaderspec.specs._contract.held_out import as_evaluated, check_held_out, has_same_source
 from loaderspec.specs._contract.options import compared_on_resume
 from loaderspec.specs._contract.own_dataset import OwnDataset, name_row
 from loaderspec.specs._contract.reading import Reader, Step, StepReader
+from loaderspec.specs._contract.remaking import learning_from, with_learned
 from loaderspec.specs._contract.seeding import (
     borrowed_generators,
     next_draws,
@@ -36,7 +38,6 @@ from loaderspec.specs._contract.traits import (
     check_agree,
     checked_lengths,
     merged,
-    numbered_otherwise,
     plan_of,
     to_json,
     traits_of,
@@ -67,20 +68,23 @@ __all__ = [
     "Traits",
     "UnreadableRowError",
     "View",
+    "as_evaluated",
     "as_saved",
     "borrowed_generators",
     "changes",
     "check_agree",
+    "check_held_out",
     "checked_lengths",
     "compared_on_resume",
     "digest",
     "draw_item_key",
     "fingerprint_of",
     "finish",
+    "has_same_source",
+    "learning_from",
     "merged",
     "name_row",
     "next_draws",
-    "numbered_otherwise",
     "plan_of",
     "reader_of",
     "restore_generators",
@@ -91,5 +95,6 @@ __all__ = [
     "spread",
     "to_json",
     "traits_of",
+    "with_learned",
     "without_options",
 ]

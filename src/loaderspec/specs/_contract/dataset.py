@@ -50,6 +50,19 @@ class Fetch(NamedTuple):
     bring: Callable[[list[Any]], object]
 
 
+class Lesson(NamedTuple):
+    """The rows that a split has had a dataset learn its vocabularies and statistics from.
+
+    Attributes:
+        teacher: The dataset as its spec first made it, which can learn again from other rows.
+        is_chosen: The user has named these rows, so they may include held-out ones.
+    """
+
+    teacher: "BatchDataset"
+    indices: np.ndarray
+    is_chosen: bool
+
+
 def finish(batch: Batch | Deferred) -> Batch:
     return batch() if isinstance(batch, Deferred) else batch
 
@@ -106,6 +119,11 @@ class BatchDataset(BuiltIn, Dataset[Sample]):
     rows_read_together: int | None = None
     # Whether it crops or flips at random by itself. Evaluation then reads what its spec makes with augment=False.
     is_augmented = False
+    # Whether it is a folder of pictures, which train=False reads whole if no held-out folder lies within.
+    is_folder_of_classes = False
+    # Calls its `spec` function again, with some options changed. It is set where evaluation or a split may need that.
+    remake: "partial[DataloaderSpec] | None" = None
+    lesson: Lesson | None = None
 
     def __len__(self) -> int:
         raise NotImplementedError

@@ -11,6 +11,7 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from loaderspec.specs._batch import ARRAYS
+from loaderspec.specs._contract.dataset import BatchDataset
 from loaderspec.specs._contract.fingerprint import digest, spread
 from loaderspec.specs._contract.spec import DataloaderSpec
 
@@ -21,6 +22,8 @@ _MakeSpec = Callable[_Arguments, DataloaderSpec]
 _NEVER_COMPARED = ("path", "spec", "specs", "shuffle", "drop_last", "bucket", "max_tokens", "collate_fn")
 # It decides whether the data is refused, and not which rows it has.
 _BOUNDS = ("max_ragged_rows",)
+# What a split or an evaluation may have to change.
+_SET_FOR_HELD_OUT_DATA = {"augment", "src_vocab", "tgt_vocab", "label_names", "categories", "statistics"}
 
 
 def compared_on_resume(*, but: tuple[str, ...] = ()) -> Callable[[_MakeSpec[_Arguments]], _MakeSpec[_Arguments]]:
@@ -43,6 +46,8 @@ def compared_on_resume(*, but: tuple[str, ...] = ()) -> Callable[[_MakeSpec[_Arg
             if "encoding" in options:
                 options["encoding"] = re.sub(r"[-_]", "", str(options["encoding"]).lower())
             spec.dataset.options = describe({**options, **spec.dataset.options})
+            if isinstance(spec.dataset, BatchDataset) and given.arguments.keys() & _SET_FOR_HELD_OUT_DATA:
+                spec.dataset.remake = partial(make_and_record, **given.arguments)
             return spec
 
         return make_and_record

@@ -169,6 +169,10 @@ def numbered_otherwise(first: Traits, second: Traits) -> list[str]:
     def stated(traits: Traits) -> dict[str, tuple[Any, ...]]:
         found = _first_of_each([traits.meanings() if traits.meanings else {}, traits.learned])
         learned = {name: tuple(item) if isinstance(item, list) else item for name, item in found.items()}
+        for name in traits.learned:
+            # What a table learns is compared column by column, since one may lack the labels.
+            if isinstance(learned[name], Mapping):
+                learned |= {f"{name} of {column!r}": item for column, item in learned.pop(name).items()}
         return _statements(Traits(learned=learned))
 
     ours, theirs = stated(first), stated(second)

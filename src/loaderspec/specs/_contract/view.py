@@ -29,6 +29,9 @@ class View(BatchDataset):
     the `plan`, or transforms what is read. A row's key passes down untouched.
     """
 
+    # Whether it is a part of a `split`, and so promises rows that the other parts lack.
+    is_split = False
+
     def __init__(self, sources: Sequence[Reader], kept: np.ndarray | None = None) -> None:
         self.sources, self.kept = list(sources), kept
         self.depth: int = 1 + max(source.dataset.depth if isinstance(source.dataset, View) else 0 for source in sources)
@@ -110,6 +113,12 @@ class View(BatchDataset):
 
     def _source_rows(self, indices: Any) -> Any:
         return indices if self.kept is None else self.kept[indices]
+
+    def rows_beneath(self, indices: np.ndarray | None) -> np.ndarray | None:
+        """The sources' rows, numbered end to end, that these rows are made of. None stands for all."""
+        if indices is None:
+            return None if self.kept is None else self._source_rows(np.arange(len(self)))
+        return self._source_rows(indices)
 
     @cached_property
     def _collator(self) -> Collator:

@@ -1,0 +1,62 @@
+"""What a config evaluates on when its evaluation loader names no data: a share that is held out, or nothing."""
+
+from typing import Any
+
+from loaderspec._errors import DataError
+from loaderspec.config._calls import eval_blocks
+
+# The options by which a dataset is given its data.
+_DATA_OPTIONS = ("path", "dataset")
+
+
+def lacks_data(block: Any) -> bool:
+    """Whether a loader block's path is null, as a recipe's is until `variables.val_path` is given."""
+    options = block.get("dataset") if isinstance(block, dict) else None
+    return isinstance(options, dict) and any(options.get(name, "") is None for name in _DATA_OPTIONS)
+
+
+def with_training_data(block: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    """An evaluation block that `lacks_data`, with the training block's in its place."""
+    if block["dataset"].get("tgt_path") is not None:
+        raise DataError("The evaluation data has a tgt_path, but no path. Give both, or neither.")
+    training = config["train_loader"].get("dataset") or {}
+    taken = {name: training.get(name) for name in _DATA_OPTIONS if name in block["dataset"]}
+    return {**block, "dataset": {**block["dataset"], **taken}}
+
+
+def check_val_fraction(config: dict[str, Any]) -> None:
+    if (share := config.get("val_fraction")) is not None and not 0 < share <= 0.5:
+        raise DataError(f"val_fraction is the share to hold out, above 0 and up to 0.5, such as 0.1. It is {share!r}.")
+
+
+def part_of_training(config: dict[str, Any], is_held_out: bool) -> dict[str, Any]:
+    """The training block, less the share that `val_fraction` holds out; or that share alone."""
+    block, share = config["train_loader"], config.get("val_fraction")
+    if share is None:
+        return block
+    options = block.get("dataset") or {}
+    source = {"name": block["name"], "dataset": options}
+    split = {"spec": source, "fractions": [1 - share, share], "part": int(is_held_out), "learn_from": 0}
+    part = {"name": "split", "dataset": split}
+    if block["name"] == "chat" and options.get("pack"):
+        # The share is of conversations, and not of the rows that they are packed into.
+        source["dataset"] = {**options, "pack": False}
+        part = {"name": "packed", "dataset": {"spec": part, "max_seq_len": options["max_seq_len"]}}
+    return {**block, **part}
+
+
+def check_share_is_scored(config: dict[str, Any]) -> None:
+    """Refuses to train on fewer rows for nothing."""
+    blocks = eval_blocks(config).values()
+    if config.get("val_fraction") is not None and blocks and not any(lacks_data(block) for block, _ in blocks):
+        raise DataError(
+            "val_fraction holds out a share of the training data, but eval_loader names other data, so that share "
+            "would never be scored. Give either val_fraction or a path to evaluate on."
+        )
+
+
+def how_to_get_a_score(config: dict[str, Any]) -> str:
+    """The sentence that tells a run without held-out data what to add."""
+    if "val_path" in config.get("variables", ()):
+        return "Give variables.val_path, or train with a share held out: variables.val_fraction=0.1."
+    return "Give an eval_loader, or train with a share held out: val_fraction=0.1."
