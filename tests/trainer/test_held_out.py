@@ -228,7 +228,8 @@ def test_classes_and_words_are_matched_by_name(tmp_path):
     assert [side.tolist() for side in scored(training, pairs("b.tsv", "c d\ty"))] == [[[2, 6, 1, 3]], [[2, 5, 3]]]
 
 
-def table(cities, prices, steps=(tabular.Categorify("city"), tabular.Normalize("price"))):
+def table(cities, prices, normalises=True):
+    steps = [tabular.Categorify("city"), *[tabular.Normalize("price")] * normalises]
     return tabular.spec(pa.table({"city": cities, "price": prices}), transforms=steps, shuffle=False)
 
 
@@ -240,7 +241,7 @@ def test_categories_and_statistics_are_the_training_datas_also_in_predict():
     found = [{name: cells.tolist() for name, cells in features.items()} for features, _ in trainer.state.model.scored]
     assert found == [{"city": [4, 2], "price": [2, 4]}] * 2
     with pytest.raises(DataError, match="eval data"):
-        scored(training, table(["Oslo"], [3.0], steps=[tabular.Categorify("city")]))
+        scored(training, table(["Oslo"], [3.0], normalises=False))
 
 
 def test_a_second_fit_on_other_data_is_checked_again():
