@@ -7,7 +7,7 @@ from datasets import Dataset, DatasetDict
 from support import global_batches, states_after_each_step
 from transformers import AutoTokenizer, DataCollatorWithPadding
 
-from loaderspec import DataError, Loader
+from loaderspec import DataError, DataWarning, Loader
 from loaderspec.datasets import bucketed, classification, huggingface, stream
 
 NAME = "google-bert/bert-base-cased"
@@ -47,7 +47,7 @@ def assert_same(batch, expected):
 def test_glue_layouts_match_the_tokenizer(tmp_path, tokenizer, header, row, labels, by_file):
     path = write_lines(tmp_path / "dev.tsv", [header, *map(row.format, FIRST, SECOND, labels)])
     vocabulary = write_lines(tmp_path / "vocab.txt", tokenizer.convert_ids_to_tokens(range(len(tokenizer))))
-    with pytest.warns(UserWarning, match="1 rows were truncated"):
+    with pytest.warns(DataWarning, match="1 rows were truncated"):
         batch = first_batch(classification.spec(path, tokenizer=vocabulary if by_file else tokenizer, max_seq_len=14))
     texts = [FIRST[:3], SECOND[:3]][: 1 + ("{1}" in row)]
     expected = tokenizer(*texts, truncation=True, max_length=14, padding=True, return_tensors="pt")
@@ -121,8 +121,8 @@ def test_an_iterable_dataset_resumes_from_its_own_state(bare):
 
 
 def test_a_null_never_becomes_a_number():
-    with pytest.raises(DataError, match="Row 1 could not be read: its 'label' is null"):
-        first_batch(huggingface.spec(Dataset.from_dict({"label": [1, None]})))
+    with pytest.raises(DataError, match="Row 1 could not be read: its 'count' is null"):
+        first_batch(huggingface.spec(Dataset.from_dict({"count": [1, None]})))
 
 
 def test_trimming_keeps_long_targets_and_unknown_fields_aligned():

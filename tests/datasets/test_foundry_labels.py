@@ -6,7 +6,7 @@ from chatting import tiny_tokenizer, turns, write_chats, write_jsonl
 from support import whole
 from writers import write_mds, write_mds_tokens
 
-from loaderspec import DataError
+from loaderspec import DataError, DataWarning
 from loaderspec.datasets import finetuning, tokens
 
 TOKENIZER = tiny_tokenizer(starts=True)
@@ -40,9 +40,25 @@ def test_each_source_gives_one_start_token_and_an_end(tmp_path):
         assert (texts(path, "input_ids"), texts(path)) == (["<s>2+2=4</s>"], ["4</s>"])
 
 
+def test_stored_labels_for_each_token_are_kept(tmp_path):
+    ids = TOKENIZER.encode("2+2=4</s>")
+    row = {"input_ids": [*ids, 1], "labels": [-100] * 5 + [*ids[5:], -100], "attention_mask": [1] * 7 + [0]}
+    path = write_jsonl(tmp_path / "a.jsonl", [row])
+    assert (texts(path, "input_ids"), texts(path)) == (["<s>2+2=4</s>"], ["4</s>"])
+    assert texts(path, "input_ids", labelled=False) == ["<s>2+2="]
+
+
+def test_evaluation_reads_a_folders_validation_file(tmp_path):
+    for name in "train", "validation":
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": "Which?", "response": name}])
+    assert texts(tmp_path) + texts(tmp_path, train=False) == ["train</s>", "validation</s>"]
+    with pytest.raises(DataError, match="row 0, as preprocessing_fn gives it"):
+        texts(tmp_path, preprocessing_fn=lambda row: {"prompt": 1, "response": "a"})
+
+
 def test_an_encoder_decoders_cut_sides_end_in_eos(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "123456", "completion": "7890123"}])
-    with pytest.warns(UserWarning, match="1 rows were truncated"):
+    with pytest.warns(DataWarning, match="1 rows were truncated"):
         sides = [texts(path, field, max_seq_len=4, encoder_decoder=True) for field in ("input_ids", "labels")]
     assert sides == [["<s>12</s>"], ["789</s>"]]
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from cases import WORDS, wordpiece_file, write_lines
+from chatting import tiny_tokenizer
 from scipy import stats
 
 from loaderspec import DataError, Loader
@@ -95,6 +96,19 @@ def test_dynamic_csv_is_parsed_and_never_run(tmp_path):
         bert.spec(folder, vocab_file=vocabulary)
 
 
+def test_a_long_row_of_tokens_keeps_its_end(tmp_path):
+    folder = cerebras_folder(tmp_path, ["tokens"], [["[CLS]", *WORDS[:7], "[SEP]"]])
+    batch = whole(bert.spec(folder, vocab_file=wordpiece_file(tmp_path), max_seq_len=5, disable_nsp=True))
+    original = torch.where(batch["labels"] != -100, batch["labels"], batch["input_ids"])
+    assert original.tolist() == [[2, 5, 6, 7, 3], [2, 8, 9, 10, 3], [2, 11, 3, 0, 0]]
+
+
+def test_a_stored_mask_says_which_labels_count(tmp_path):
+    header = ["input_ids", "attention_mask", "labels", "masked_lm_mask"]
+    folder = cerebras_folder(tmp_path, header, [[2, 4, 3], [1, 1, 1], [2, 7, 3], [0, 1, 0]])
+    assert whole(bert.spec(folder))["labels"].tolist() == [[-100, 7, -100]]
+
+
 def rebuilt(inputs, targets, first_sentinel):
     spans = {}
     for token in targets:
@@ -126,11 +140,20 @@ def test_t5_rebuilds_its_text_with_spans_of_the_defined_lengths(tmp_path, pieces
     assert stats.chisquare(np.bincount(lengths), np.append(shares, 1 - shares.sum()) * 3500).pvalue > 1e-3
 
 
+def test_t5_inputs_begin_with_the_tokenizers_start_token(tmp_path):
+    tokenizer, text = tiny_tokenizer(starts=True), "0123456789" * 9
+    tokenizer.pad_token = "<|im_end|>"
+    batch = whole(t5.spec(write_lines(tmp_path / "a.txt", [text]), tokenizer=tokenizer, max_seq_len=20))
+    assert (batch["input_ids"].shape[1], set(batch["input_ids"][:, 0].tolist())) == (20, {tokenizer.bos_token_id})
+    rows = zip(batch["input_ids"], batch["attention_mask"], batch["labels"])
+    sides = [(ids[mask == 1][1:-1].tolist(), labels[labels != -100][:-1].tolist()) for ids, mask, labels in rows]
+    assert "".join(tokenizer.decode(rebuilt(*pair, len(tokenizer))[0]) for pair in sides) == text
+
+
 def test_t5_keeps_every_short_document_in_cerebras_features(tmp_path, pieces):
     documents = [WORDS[:count] for count in range(1, 41)]
-    with pytest.warns(UserWarning, match="1 blank rows"):
-        path = write_lines(tmp_path / "a.txt", ["", *map(" ".join, documents)])
-        batch = whole(t5.spec(path, vocab_file=pieces, max_seq_len=512, features="cerebras"))
+    path = write_lines(tmp_path / "a.txt", ["", *map(" ".join, documents)])
+    batch = whole(t5.spec(path, vocab_file=pieces, max_seq_len=512, features="cerebras"))
     assert batch["labels"].shape == (40, 114)
     for row, document in enumerate(documents):
         count = int(batch["decoder_input_length"][row])

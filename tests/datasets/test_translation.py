@@ -1,14 +1,17 @@
 import json
+import pickle
 import random
 from collections import Counter
+from unicodedata import normalize
 
+import numpy as np
 import pytest
 import sentencepiece
 import torch
 from cases import SENTENCES, pairs_file, write_lines
 from support import on_ranks
 
-from loaderspec import DataError, Loader
+from loaderspec import DataError, DataWarning, Loader
 from loaderspec.datasets import translation
 from loaderspec.datasets._store import Store
 from loaderspec.datasets.translation import BucketBatchSampler, Config, NMTDataset, collate_fn, create_dataloaders
@@ -22,7 +25,7 @@ def ntrex(real_data):
 def test_ids_follow_first_appearance_and_every_pair_arrives(ntrex):
     dataset = translation.spec(ntrex[0], tgt_path=ntrex[1]).dataset
     for side, path in enumerate(ntrex):
-        lines = path.read_text(encoding="utf-8").rstrip("\n").split("\n")
+        lines = normalize("NFC", path.read_text(encoding="utf-8")).rstrip("\n").split("\n")
         frequent = [word for word, count in Counter(" ".join(lines).split()).items() if count >= 2]
         ids = {word: 4 + index for index, word in enumerate(frequent)}
         expected = [[2, *(ids.get(word, 1) for word in line.split()), 3] for line in lines]
@@ -56,7 +59,7 @@ def test_a_token_budget_holds_with_the_same_steps_each_epoch(ntrex, shuffle):
 
 def test_parallel_files_stay_aligned_or_fail(tmp_path):
     source = write_lines(tmp_path / "a.en", ["a\tb", "c\rd", "", "e\u2028f <pad>"])
-    with pytest.warns(UserWarning, match="1 pairs with an empty side were skipped"):
+    with pytest.warns(DataWarning, match="1 pairs with an empty side were skipped"):
         dataset = translation.spec(source, tgt_path=write_lines(tmp_path / "a.de", "1234"), min_freq=1).dataset
     assert [dataset.decode(dataset[index]) for index in range(3)] == ["a b → 1", "c d → 2", "e f → 4"]
     assert 0 not in dataset[2][0]
@@ -65,8 +68,47 @@ def test_parallel_files_stay_aligned_or_fail(tmp_path):
 
 
 def test_truncation_keeps_eos_and_is_reported(tmp_path):
-    with pytest.warns(UserWarning, match="23 pairs were truncated"):
+    with pytest.warns(DataWarning, match="23 pairs were truncated"):
         assert translation.spec(pairs_file(tmp_path), max_seq_len=4, min_freq=1).dataset[1][0].tolist() == [2, 5, 6, 3]
+
+
+def test_a_long_pair_is_cut_only_if_that_is_asked_for(tmp_path):
+    path = write_lines(tmp_path / "a.tsv", ["src\ttgt", "a " * 600 + "\tb b"])
+    with pytest.raises(DataError, match="Set max_seq_len to 602 to keep them whole"):
+        translation.spec(path)
+    assert len(translation.spec(path, max_seq_len=602).dataset[0][0]) == 602
+
+
+def test_a_word_is_the_same_in_either_unicode_form(tmp_path):
+    composed, decomposed = "Việt", normalize("NFD", "Việt")
+    forms = [decomposed, composed, "Viê\u0323t"]
+    path = write_lines(tmp_path / "a.tsv", ["src\ttgt", *(f"{word}\t{word}" for word in forms)])
+
+    def ids(dataset):
+        return [int(source[1]) for source, _ in dataset]
+
+    learned = translation.spec(path).dataset
+    assert ids(learned) == ids(NMTDataset(path)) == [4, 4, 4]
+    assert (len(learned.src_vocab), learned.src_vocab.encode(composed)) == (5, [2, 4, 3])
+    built = translation.SimpleVocab()
+    built.build_vocab(forms[1:])
+    assert pickle.loads(pickle.dumps(built)).encode(decomposed) == [2, 4, 3]
+    # A vocabulary that has both forms was trained with both.
+    for words, expected in ([composed], [4, 4, 4]), ([composed, decomposed], [5, 4, 4]):
+        (tmp_path / "old.json").write_text(json.dumps({"version": 1, "specials": {}, "words": words}))
+        assert ids(translation.spec(path, src_vocab=tmp_path / "old.json").dataset) == expected
+
+
+def test_vocabularies_are_learned_from_the_given_rows_alone(ntrex, monkeypatch):
+    monkeypatch.setattr("loaderspec.datasets._text.pairs._ROWS_COUNTED_AT_ONCE", 100)
+    dataset = translation.spec(ntrex[0], tgt_path=ntrex[1]).dataset
+    for name, vocab in dataset.learn(np.arange(1997)).items():
+        assert vocab.to_json() == dataset.learned[name].to_json()
+    given = translation.spec(ntrex[0], tgt_path=ntrex[1], src_vocab=dataset.src_vocab, min_freq=3).dataset
+    [(name, vocab)] = given.learn(np.arange(1, 1997, 2)).items()
+    counts = Counter(normalize("NFC", " ".join(ntrex[1].read_text(encoding="utf-8").split("\n")[1::2])).split())
+    words = [normalize("NFC", word) for word in vocab.to_json()["words"]]
+    assert (name, words) == ("tgt_vocab", [word for word in counts if counts[word] >= 3])
 
 
 def test_vocabularies_are_saved_and_a_version_1_file_loads(tmp_path):
@@ -124,6 +166,8 @@ def test_torchlingos_interface(tmp_path):
         create_dataloaders(path, use_sentencepiece=True)
     with pytest.raises(ValueError, match="unsupported"):
         NMTDataset(tmp_path / "a.txt")
+    with pytest.raises(DataError, match="no column 'pieces'"):
+        NMTDataset(path, src_tok_col="pieces")
 
 
 def test_torchlingos_buckets_are_inclusive_and_follow_pythons_generator(tmp_path):
@@ -163,6 +207,6 @@ def test_a_model_prefix_names_the_model_files():
     "options",
     [{"sp_model_path": "a.model"}, {"bucket_boundaries": [5]}, {"config": translation.Config(use_bucketing=True)}],
 )
-def test_torchlingos_options_that_need_another_say_so(tmp_path, options):
-    with pytest.warns(UserWarning, match="does nothing unless create_dataloaders is given use_"):
+def test_torchlingos_options_that_need_another_are_refused(tmp_path, options):
+    with pytest.raises(DataError, match="does nothing unless create_dataloaders is given use_"):
         translation.create_dataloaders(pairs_file(tmp_path), **options)

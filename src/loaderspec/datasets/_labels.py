@@ -3,6 +3,7 @@
 import os
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -15,25 +16,53 @@ from loaderspec._storage import File, read_json
 NO_LABEL = -1
 
 LabelNames = Sequence[str] | str | os.PathLike[str] | None
+Unlabelled = str | int | Sequence[str | int]
 # What users may call the labels of any dataset.
 LABEL_FIELDS = ("label", "labels")
 _ENTAILMENT = ["entailment", "neutral", "contradiction"]
+# How writers spell a missing value. "None" is left out, since it is mostly a class.
+_NULL_WORDS = {"nan", "na", "n/a", "#n/a", "<na>", "null", "\\n"}
+_WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
+_NONE_OR_CLASS = "If it stands for no label, list it in unlabelled. If it is a class, list all in label_names"
 
 
-def _names_in(given: LabelNames) -> Sequence[str] | None:
-    return read_json(File(given)) if isinstance(given, (str, os.PathLike)) else given
+def _names_in(given: LabelNames) -> list[str] | None:
+    names = read_json(File(given)) if isinstance(given, (str, os.PathLike)) else given
+    return None if names is None else list(map(str, names))
 
 
 def _is_entailment(found: Collection[str]) -> bool:
     return ({"entailment", "neutral"} <= set(found) or set(found) <= set(_ENTAILMENT)) and "not_entailment" not in found
 
 
-def dash_is_no_label(found: Collection[str], given: LabelNames) -> bool:
-    """SNLI writes "-" where its judges did not agree. Beside "+" or other names, it may be a class."""
-    if (names := _names_in(given)) is not None:
-        return "-" not in names
-    others = [label for label in found if label != "-"]
-    return _is_entailment(others) or all(map(NUMBER.fullmatch, others))
+def _identity(label: str) -> str:
+    """What the spellings of one label share. A word has two Unicode forms, and pandas writes 1.0 for 1 beside a gap."""
+    return whole[1] if (whole := _WHOLE_FLOAT.fullmatch(label)) else unicodedata.normalize("NFC", label)
+
+
+def missing_labels(found: Collection[str], given: LabelNames, unlabelled: Unlabelled) -> set[str]:
+    """Those of `found` that stand for no label: empty ones, those in `unlabelled`, and marks that can be no class."""
+    listed = {_identity(str(label)) for label in ([unlabelled] if np.ndim(unlabelled) == 0 else unlabelled)}  # type: ignore[union-attr]
+    missing = {label for label in found if not label.strip() or _identity(label) in listed}
+    names = _names_in(given)
+    marks = {label for label in found if label == "-" or label.lower() in _NULL_WORDS}.difference(names or ())
+    others = set(found) - missing - marks
+    if all(map(NUMBER.fullmatch, others)):
+        return missing | marks
+    # SNLI writes "-" where its judges did not agree. Beside "+" or other names, it may be a class.
+    return missing | (marks & {"-"} if names is not None or _is_entailment(others) else set())
+
+
+def refuse_doubtful_labels(found: Mapping[str, str]) -> None:
+    """Refuses a label such as -1 or "NA", which may be a class or may mark a row that has none."""
+    if all(re.fullmatch(r"[-+]?\d+", _identity(label)) for label in found):
+        negative = [label for label in found if int(_identity(label)) < 0]
+        # Several negative numbers are a scale, such as -2 to 2. Losses pass over -100.
+        doubtful = negative if len({int(_identity(label)) for label in negative} - {-100}) < 2 else []
+    else:
+        doubtful = [label for label in found if label.lower() in _NULL_WORDS]
+    for label in doubtful:
+        raise DataError(f"{found[label]}: the label {label} may or may not be a class. {_NONE_OR_CLASS}.")
 
 
 def number_labels(found: Mapping[str, str], given: LabelNames) -> tuple[np.ndarray, list[str] | None]:
@@ -45,27 +74,26 @@ def number_labels(found: Mapping[str, str], given: LabelNames) -> tuple[np.ndarr
             return values.astype(np.float32 if (values % 1).any() else np.int64), None
         if numeric:
             label = next(label for label in found if label not in numeric)
-            raise DataError(f"{found[label]}: the label {label!r} stands among numbers. Mend it, or give label_names.")
+            raise DataError(f"{found[label]}: the label {label!r} stands among numbers. {_NONE_OR_CLASS}.")
         refuse_like_labels(found)
         names = _ENTAILMENT if _is_entailment(found) else distinct_labels(sorted(found))
-    ids = {str(name): index for index, name in enumerate(names)}
-    composed = {_composed(name): index for name, index in ids.items()}
+    for name in (name for name, count in Counter(names).items() if count > 1):
+        raise DataError(f"label_names has {name!r} twice. Name each class once.")
+    ids = {_identity(name): index for index, name in enumerate(names)} | {n: at for at, n in enumerate(names)}
     for label, place in found.items():
-        if _composed(label) not in composed:
-            remedy = "Or give label_names" if given is None else "label_names must spell every label as the data does"
-            raise DataError(f"{place}: {label!r} is not one of the labels. {suggest(label, ids)} {remedy}.")
-    return np.array([ids.get(label, composed[_composed(label)]) for label in found], np.int64), list(ids)
-
-
-def _composed(label: str) -> str:
-    return unicodedata.normalize("NFC", label)
+        if _identity(label) not in ids:
+            remedy = "Or give label_names"
+            if given is not None:
+                remedy = "Labels are matched by name, so label_names, or the training data, must have every one"
+            raise DataError(f"{place}: {label!r} is not one of the labels. {suggest(label, names)} {remedy}.")
+    return np.array([ids.get(label, ids[_identity(label)]) for label in found], np.int64), list(names)
 
 
 def distinct_labels(labels: Iterable[str]) -> list[str]:
     """The labels in their order, less those that repeat an earlier one in another Unicode form."""
     spellings: dict[str, str] = {}
     for label in labels:
-        spellings.setdefault(_composed(label), label)
+        spellings.setdefault(unicodedata.normalize("NFC", label), label)
     return list(spellings.values())
 
 
@@ -73,7 +101,8 @@ def refuse_like_labels(found: Mapping[str, str]) -> None:
     """Refuses two labels that may be one class spelt in two ways. `found` gives where each label first stands."""
     spellings: dict[str, str] = {}
     for label in distinct_labels(found):
-        plain = re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", label).casefold()).strip()
+        # A byte-order mark or a zero-width space cannot be seen.
+        plain = re.sub(r"[\s_\u200b\ufeff]+", " ", unicodedata.normalize("NFKC", label).casefold()).strip()
         if (first := spellings.setdefault(plain, label)) != label:
             raise DataError(
                 f"{found[label]}: the labels {label!r} and {first!r} differ only in case, spacing or encoding. Spell "

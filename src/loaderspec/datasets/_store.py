@@ -14,7 +14,7 @@ from loaderspec._progress import progress_bar
 from loaderspec._storage import File, Folder, cache_key, cached, fingerprint_files, name_files
 from loaderspec.specs._batch import Ragged
 
-_STORE_VERSION = 1
+_STORE_VERSION = 2
 
 # Yields blocks of rows by column, and may add to the facts that it is given.
 Fill = Callable[[RecordReader, dict[str, Any]], Iterable[Mapping[str, Ragged]]]
@@ -29,9 +29,21 @@ class Store:
         self.files, self.place = list(files), place or name_files(files)
         key = [_STORE_VERSION, cache_key(files), options, reading]
         self._folder = cached("text", key, lambda unfinished: self._build(unfinished, fill, reading))
-        record = json.loads(self._folder.file("store.json").read())
+        record = self._record()
         self.facts, self._dtypes = record["facts"], record["dtypes"]
         self.report(record["notes"])
+
+    def _record(self) -> dict[str, Any]:
+        return json.loads(self._folder.file("store.json").read())
+
+    def read_fact(self, name: str) -> Any:
+        """Reads again a fact that was too large to keep in `facts`."""
+        return self._record()["facts"][name]
+
+    @property
+    def marks(self) -> dict[str, str]:
+        """What `mark` has recorded, for a dataset's fingerprint."""
+        return self.facts.get("marks", {})
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in self.__dict__.items() if name != "columns"}
@@ -81,6 +93,11 @@ class Store:
             raise DataError(f"{self.place} holds no rows of text{notes}. Check the path and the columns.")
         dtypes = {name: writer.dtype for name, writer in writers.items()}
         folder.file("store.json").write_text(json.dumps({"dtypes": dtypes, "facts": facts, "notes": reader.notes}))
+
+
+def mark(facts: dict[str, Any], name: str, value: str) -> None:
+    """Records that these rows needed a treatment which most data does not, so that their fingerprint says so."""
+    facts.setdefault("marks", {})[name] = value
 
 
 def places_of(block: Records, rows: Iterable[int], file_number: int, facts: dict[str, Any]) -> dict[str, Ragged]:

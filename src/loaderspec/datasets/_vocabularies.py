@@ -9,7 +9,9 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any
+from unicodedata import is_normalized, normalize
 
 from loaderspec._errors import DataError, MissingFileError, import_extra
 from loaderspec._storage import File, read_json
@@ -82,7 +84,8 @@ class Vocabulary:
 class SimpleVocab(Vocabulary):
     """Words between spaces, case kept. Those seen `min_freq` times get ids in order of first appearance.
 
-    Ids start from 4, and pass over those of the special tokens. Its length is what an embedding needs.
+    Ids start from 4, and pass over those of the special tokens. Its length is what an embedding needs. A word is the
+    same in any Unicode form, and keeps the spelling that it first had.
     """
 
     def __init__(self, min_freq: int | None = None, *, config: Any = None, **specials: Any) -> None:
@@ -104,7 +107,15 @@ class SimpleVocab(Vocabulary):
         add_counts(self, list(counts), list(counts.values()))
 
     def token_to_idx(self, token: str) -> int:
-        return self.token2idx.get(token, self.unk_idx)
+        if token in self.token2idx:
+            return self.token2idx[token]
+        composed = normalize("NFC", token)
+        return self.token2idx.get(composed, self._ids_of_uncomposed.get(composed, self.unk_idx))
+
+    @cached_property
+    def _ids_of_uncomposed(self) -> dict[str, int]:
+        """The ids of the words that are not spelt in the composed form, by that form."""
+        return {normalize("NFC", word): at for word, at in self.token2idx.items() if not is_normalized("NFC", word)}
 
     def idx_to_token(self, idx: int) -> str:
         return self.idx2token.get(idx, self.specials["unk_token"])
@@ -121,7 +132,9 @@ class SimpleVocab(Vocabulary):
 
 
 def add_counts(vocab: SimpleVocab, words: Sequence[str], counts: Sequence[int]) -> None:
-    for word, count in zip(words, counts):
+    spellings = {normalize("NFC", word): word for word in (*vocab.token_freqs, *vocab.token2idx)}
+    for written, count in zip(words, counts):
+        word = written if written in vocab.token2idx else spellings.setdefault(normalize("NFC", written), written)
         vocab.token_freqs[word] = vocab.token_freqs.get(word, 0) + count
     _add_words(vocab, (word for word, count in vocab.token_freqs.items() if count >= vocab.min_freq))
 
@@ -132,6 +145,7 @@ def _add_words(vocab: SimpleVocab, words: Iterable[str]) -> None:
         if word not in vocab.token2idx:
             vocab.token2idx[word] = index = next(free)
             vocab.idx2token[index] = word
+    vars(vocab).pop("_ids_of_uncomposed", None)
 
 
 class SentencePieceVocab(Vocabulary):

@@ -10,16 +10,20 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, check_choice, check_count, refuse_idle_options
-from loaderspec._formats import TABLE_SUFFIXES, RecordReader, TextOptions
+from loaderspec._formats import RecordReader, TextOptions
 from loaderspec._storage import File, Paths
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text import (
     Encoder,
     Masker,
+    Respeller,
     TextDataset,
+    documents_of,
     dynamic_blocks,
+    is_table,
     listed_files,
     premasked_blocks,
+    refuse_unsuited_tokenizer,
     tensors,
 )
 from loaderspec.specs import DataloaderSpec
@@ -44,11 +48,14 @@ def spec(
     disable_nsp: bool = False,
     features: Literal["huggingface", "cerebras"] = "huggingface",
     gather_mlm_labels: bool = True,
-    text_col: str = "text",
+    text_col: str | int = "text",
     bucket: bool = False,
     max_tokens: int | None = None,
     encoding: str = "utf-8",
     max_ragged_rows: int = 0,
+    header: bool | None = None,
+    separator: str | None = None,
+    quoting: bool | None = None,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -57,16 +64,18 @@ def spec(
     Args:
         tokenizer, vocab_file: A Hugging Face tokenizer or its name, or a WordPiece vocabulary file.
         do_lower: For a vocabulary file. Defaults to whether it is uncased.
-        max_seq_len: Text is packed into rows of this length, 512 by default. CSV rows must fit in it.
+        max_seq_len: Text is packed into rows of this length, 512 by default. A CSV's pairs must fit in it, and its
+            single texts are cut into several rows.
         disable_nsp: Leave out a CSV's `token_type_ids` and `next_sentence_label`.
         features: "huggingface" gives int64, padded to the longest row, with `labels` of -100 where there is no loss.
             "cerebras" gives int32 at full width, with `masked_lm_mask`.
         gather_mlm_labels: With "cerebras", give the labels packed, with `masked_lm_positions`.
+        header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
     """
     check_choice("features", features, ("huggingface", "cerebras"))
     if not 0 < masked_lm_prob <= 1:
         raise DataError(f"masked_lm_prob must be above 0 and at most 1, not {masked_lm_prob}.")
-    files, reading = listed_files(path), TextOptions(encoding, max_ragged_rows)
+    files, reading = listed_files(path), TextOptions(encoding, max_ragged_rows, header, separator, quoting)
     if vocab_file is not None:
         files = {file: rows for file, rows in files.items() if not file.is_same(File(vocab_file))} or files
     reading.refuse_unless_delimited(list(files))
@@ -74,13 +83,13 @@ def spec(
         "unless features is 'cerebras'", gather_mlm_labels=features != "cerebras" and not gather_mlm_labels
     )
     first = next(iter(files))
-    names = RecordReader(reading).column_names(first) if first.name.lower().endswith(TABLE_SUFFIXES) else []
-    names = [name.lower() for name in names]
-    is_masked = "input_ids" in names
+    names = [name.lower() for name in RecordReader(reading).column_names(first)] if is_table(first, reading) else []
+    # A column that is named is read, whatever else the table has.
+    is_masked, is_split = (name in names and text_col == "text" for name in ("input_ids", "tokens"))
     if is_masked and mask_whole_word:
         raise DataError(f"{first} is already masked, so mask_whole_word cannot apply. Leave it out.")
     refuse_idle_options("to rows that are already masked", masked_lm_prob=is_masked and masked_lm_prob != 0.15)
-    refuse_idle_options("to text that is not a table", text_col=not names and text_col != "text")
+    refuse_idle_options("to text that is not a table", text_col=not is_table(first, reading) and text_col != "text")
     needs_none = is_masked and tokenizer is None and vocab_file is None
     encoder = None if needs_none else Encoder.from_either(tokenizer, vocab_file, do_lower)
     if max_seq_len is not None:
@@ -89,14 +98,14 @@ def spec(
     if encoder is None or is_masked:
         fill = premasked_blocks(files, names, disable_nsp, max_seq_len)
         store = Store(list(files), ["premasked", options], fill, reading)
-    elif "tokens" in names:
+    elif is_split:
         store = Store(
             list(files), ["dynamic", options], dynamic_blocks(files, encoder, disable_nsp, max_seq_len), reading
         )
     else:
         store = _packed_text(list(files), encoder, text_col, max_seq_len or 512, reading)
     if encoder is not None:
-        encoder.warn_of_unknown_tokens(store.place, store["input_ids"].values)
+        refuse_unsuited_tokenizer(store.place, store["input_ids"].values, encoder)
     width, most = max_seq_len or store.facts["width"], _most_predictions(store, max_predictions_per_seq)
     masker = None if encoder is None or is_masked else _masker(encoder, masked_lm_prob, mask_whole_word, most, width)
     most = most if masker is None else masker.most
@@ -104,8 +113,9 @@ def spec(
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
 
 
-def _packed_text(files: list[File], encoder: Encoder, column: str, length: int, reading: TextOptions) -> Store:
+def _packed_text(files: list[File], encoder: Encoder, column: str | int, length: int, reading: TextOptions) -> Store:
     ends = encoder.special("cls", "[CLS]"), encoder.special("sep", "[SEP]")
+    respell = Respeller(encoder)
 
     def rows_of(ids: np.ndarray, width: int) -> dict[str, Ragged]:
         rows = np.pad(ids.reshape(-1, width), ((0, 0), (1, 1)), constant_values=((0, 0), ends))
@@ -114,7 +124,8 @@ def _packed_text(files: list[File], encoder: Encoder, column: str, length: int, 
     def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         facts["width"] = length
         left: np.ndarray = np.empty(0, np.int32)
-        for flat in encoder.plain_ids(reader.documents(files, column)):
+        blocks = (list(filter(None, block)) for file in files for block in documents_of(reader, file, column))
+        for flat in encoder.plain_ids(list(respell(texts, facts)) for texts in blocks if texts):
             ids = np.concatenate([left, flat.values])
             whole, left = np.split(ids, [len(ids) - len(ids) % (length - 2)])
             yield rows_of(whole, length - 2)
@@ -248,6 +259,7 @@ class _Bert(TextDataset):
             "content": self.store.content,
             "tokenizer": self.encoder and self.encoder.key,
             "max_seq_len": self.width,
+            **self.store.marks,
         }
 
     def locate(self, index: int) -> str:

@@ -1,7 +1,7 @@
 """Labelled sentences and sentence pairs."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import compress
 from typing import Any
@@ -9,12 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderspec._errors import DataError, listing, warn
+from loaderspec._errors import DataError, listing, refuse_idle_options, warn
 from loaderspec._formats import TABLE_SUFFIXES, RecordReader, TextOptions, match_column
 from loaderspec._storage import File, Paths, find_split_files
-from loaderspec.datasets._labels import LABEL_FIELDS, LabelNames, dash_is_no_label, number_labels
+from loaderspec.datasets._labels import (
+    LABEL_FIELDS,
+    LabelNames,
+    Unlabelled,
+    missing_labels,
+    number_labels,
+    refuse_doubtful_labels,
+)
 from loaderspec.datasets._store import Store, places_of
-from loaderspec.datasets._text import Encoder, Sentences, TextDataset, tensors
+from loaderspec.datasets._text import Encoder, Sentences, TextDataset, refuse_unsuited_tokenizer, tensors
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import Ragged, Sample
 from loaderspec.specs._contract import Traits, compared_on_resume
@@ -43,7 +50,7 @@ def spec(
     tokenizer: Any,
     text_cols: str | int | Sequence[str | int] | None = None,
     label_col: str | int | bool | None = None,
-    unlabelled: str | int | Sequence[str | int] = (),
+    unlabelled: Unlabelled = (),
     max_seq_len: int | None = None,
     label_names: LabelNames = None,
     do_lower: bool | None = None,
@@ -51,6 +58,9 @@ def spec(
     max_tokens: int | None = None,
     encoding: str = "utf-8",
     max_ragged_rows: int = 0,
+    header: bool | None = None,
+    separator: str | None = None,
+    quoting: bool | None = None,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -62,11 +72,14 @@ def spec(
             With `label_col=False`, batches have no labels.
         unlabelled: Labels that stand for none, such as -1. Those rows are skipped, as SNLI's "-" and empty ones are.
         max_seq_len: Defaults to the tokenizer's. A pair is shortened at the end of its longer text.
-        label_names: The classes in order, or a JSON file of them. By default numbers stay numbers, MNLI's names get
-            their usual ids, and other names are sorted; the dataset has them under this name.
+        label_names: The classes in order, or a JSON file of them, which labels are matched to by name. By default
+            numbers stay numbers, MNLI's names get their usual ids, and other names are sorted; the dataset has them
+            under this name.
         do_lower: For a vocabulary file. Defaults to whether it is uncased.
+        header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
     """
-    files, reading = find_split_files(path, TABLE_SUFFIXES), TextOptions(encoding, max_ragged_rows)
+    files = find_split_files(path, TABLE_SUFFIXES)
+    reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
     reading.refuse_unless_delimited(files)
     text_cols = _text_columns(files[0], reading) if text_cols is None else text_cols
     sentences = Sentences(Encoder(tokenizer, do_lower), text_cols, max_seq_len)
@@ -74,6 +87,7 @@ def spec(
         raise DataError("label_col must be a column's name or number, or false for a file without labels.")
     label_col = _label_column(files[0], sentences.columns, reading) if label_col is None else label_col
     label_cols = [] if label_col is False else [label_col]
+    refuse_idle_options("without a column of labels", unlabelled=not label_cols and np.size(unlabelled))
 
     def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         ids: dict[str, int] = {}
@@ -83,7 +97,9 @@ def spec(
             texts = list(map(block.texts, range(len(block.columns))))
             if not label_cols:
                 # Rows without text stay, so that predictions line up with the file.
-                yield sentences.encode(texts, reader.notes) | places_of(block, range(len(texts[0])), number, facts)
+                yield sentences.encode(texts, reader.notes, facts) | places_of(
+                    block, range(len(texts[0])), number, facts
+                )
                 continue
             labels = texts.pop(0)
             kept = [bool(label) and any(row) for label, *row in zip(labels, *texts)]
@@ -92,14 +108,13 @@ def spec(
                 if label not in ids:
                     ids[label], places[label] = len(ids), block.place(row)
             if any(kept):
-                encoded = sentences.encode([list(compress(column, kept)) for column in texts], reader.notes)
+                encoded = sentences.encode([list(compress(column, kept)) for column in texts], reader.notes, facts)
                 encoded["labels"] = Ragged.of([[ids[label]] for label in compress(labels, kept)])
                 yield encoded | places_of(block, compress(range(len(kept)), kept), number, facts)
 
     store = Store(files, ["classification with places", sentences.options, label_col], fill, reading)
-    sentences.encoder.warn_of_unknown_tokens(store.place, store["input_ids"].values)
-    no_labels = set(map(str, [unlabelled] if isinstance(unlabelled, (str, int)) else unlabelled))
-    dataset = _Classification(store, sentences, label_names, no_labels, bucket, max_tokens)
+    refuse_unsuited_tokenizer(store.place, store["input_ids"].values, sentences.encoder)
+    dataset = _Classification(store, sentences, label_names, unlabelled, bucket, max_tokens)
     dataset.options = {"label_col": label_col}
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
 
@@ -133,27 +148,25 @@ class _Classification(TextDataset):
         store: Store,
         sentences: Sentences,
         label_names: LabelNames,
-        unlabelled: Collection[str],
+        unlabelled: Unlabelled,
         bucket: bool,
         max_tokens: int | None,
     ) -> None:
         self.store, self.sentences, self.has_labels = store, sentences, "labels" in store.columns
         found = store.facts["labels"]
-        skipped = {*unlabelled, "-"} if dash_is_no_label(found.keys() - unlabelled, label_names) else unlabelled
-        is_label = np.array([label not in skipped for label in found], bool)
-        values, self.label_names = number_labels({at: found[at] for at in found if at not in skipped}, label_names)
+        skipped = missing_labels(found, label_names, unlabelled)
+        places = {label: place for label, place in found.items() if label not in skipped}
+        if label_names is None:
+            refuse_doubtful_labels(places)
+        values, self.label_names = number_labels(places, label_names)
+        is_label = np.array([label in places for label in found], bool)
         # By each label's number in the store.
         self.label_values = np.zeros(len(found), values.dtype)
         self.label_values[is_label] = values
         self.kept = None if is_label.all() else np.flatnonzero(is_label[store["labels"].values])
         if not len(self):
             raise DataError(f"{store.place} has no row with a label. To read it without, set label_col=False.")
-        store.report({f"rows labelled {listing(sorted(found.keys() & skipped))} were skipped": len(store) - len(self)})
-        if values.dtype.kind == "i" and values.min(initial=0) < 0:
-            warn(
-                f"{store.place} has the label {values.min()}, on which a classifier's loss fails. If it stands for no "
-                "label, list it in unlabelled; if it is a class, give label_names."
-            )
+        store.report({f"rows labelled {listing(sorted(skipped))} were skipped": len(store) - len(self)})
         super().__init__([sentences.group], bucket, max_tokens)
 
     @property
@@ -168,11 +181,11 @@ class _Classification(TextDataset):
             values_of=self._values_of,
         )
 
-    def _stored(self, indices: np.ndarray) -> np.ndarray:
+    def stored_rows(self, indices: np.ndarray) -> np.ndarray:
         return indices if self.kept is None else self.kept[indices]
 
     def _labels(self, indices: np.ndarray) -> np.ndarray:
-        return self.label_values[self.store["labels"].values[self._stored(indices)]]
+        return self.label_values[self.store["labels"].values[self.stored_rows(indices)]]
 
     def _values_of(self, name: str) -> np.ndarray | None:
         is_label = self.has_labels and name in (*LABEL_FIELDS, self.options["label_col"])
@@ -182,11 +195,11 @@ class _Classification(TextDataset):
         return len(self.store if self.kept is None else self.kept)
 
     def row_lengths(self) -> Lengths:
-        return Lengths(self.store["input_ids"].lengths[self._stored(np.arange(len(self)))])
+        return Lengths(self.store["input_ids"].lengths[self.stored_rows(np.arange(len(self)))])
 
     def read(self, rows: Rows) -> dict[str, torch.Tensor]:
         labels = {"labels": self._labels(rows.indices)} if self.has_labels else {}
-        return tensors(self.sentences.read(self.store, self._stored(rows.indices)) | labels)
+        return tensors(self.sentences.read(self.store, self.stored_rows(rows.indices)) | labels)
 
     def decode(self, sample: Sample) -> str:
         text = self.sentences.encoder.decode(sample["input_ids"])
@@ -196,7 +209,8 @@ class _Classification(TextDataset):
         return f"{text} → {self.label_names[label] if self.label_names else label}"
 
     def fingerprint(self) -> dict[str, Any]:
-        return {"content": self.store.content, "tokenizing": self.sentences.options, "label_names": self.label_names}
+        facts = {"content": self.store.content, "tokenizing": self.sentences.options, "label_names": self.label_names}
+        return facts | self.store.marks
 
     def locate(self, index: int) -> str:
         return self.store.locate(index if self.kept is None else self.kept[index])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loaderspec._errors import DataError
-from loaderspec._formats import PLAIN_UTF8, RecordReader, find_indexes
+from loaderspec._formats import RecordReader, TextOptions, find_indexes
 from loaderspec._progress import progress_bar
 from loaderspec._storage import Paths, cache_key
 from loaderspec.datasets import mds
@@ -23,9 +23,10 @@ from loaderspec.datasets._chat import (
     Targets,
     preprocessor,
     prompt_of,
+    stored_example,
     turns_of,
 )
-from loaderspec.datasets._hub import open_hub_dataset
+from loaderspec.datasets._hub import Wanted, open_hub_dataset
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text import load_tokenizer
 from loaderspec.specs import DataloaderSpec
@@ -38,18 +39,24 @@ __all__ = ["spec"]
 _ROWS_AT_ONCE = 1024
 
 
-@compared_on_resume(but=("tokenizer", "preprocessing_fn", "split", "config"))
+@compared_on_resume(but=("tokenizer", "preprocessing_fn", "split", "train", "config"))
 def spec(
     path: Paths,
     *,
     tokenizer: Any,
     max_seq_len: int,
     split: str | None = None,
+    train: bool = True,
     config: str | None = None,
     preprocessing_fn: Callable[[dict[str, Any]], Mapping[str, Any]] | Mapping[str, str] | str | None = None,
     target_prompts: str = "none",
     target_responses: str = "last",
     encoder_decoder: bool = False,
+    encoding: str = "utf-8",
+    max_ragged_rows: int = 0,
+    header: bool | None = None,
+    separator: str | None = None,
+    quoting: bool | None = None,
     labelled: bool = True,
     shuffle: bool = True,
     drop_last: bool = True,
@@ -57,12 +64,13 @@ def spec(
     """Batches of `input_ids`, `attention_mask` and `labels`, from rows of `messages`, or of `prompt` and `response`.
 
     Args:
-        path: A folder of MDS, or with `split` and `config` whatever `huggingface.spec` opens.
+        path: A folder of MDS, or with `split`, `train` and `config` whatever `huggingface.spec` opens.
         preprocessing_fn: Makes such a row of any other: a function, a mapping from those names to columns, or the name
             of a dataset that Foundry knows. Your function runs over all rows at each start, in case it has changed.
         target_prompts: The prompts that carry loss: none, all, or those of `length>=N` tokens.
         target_responses: The last, or all.
         encoder_decoder: The labels are the last response, and the input is all before it.
+        header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
         labelled: False, for predicting, gives each row up to where its last response would begin.
     """
     tokenizer, targets = load_tokenizer(tokenizer), Targets.of(target_prompts, target_responses, encoder_decoder)
@@ -70,7 +78,9 @@ def spec(
     labeller = Labeller(tokenizer, max_seq_len, "last" if labelled else None, template, None)
     if labeller.tokenizer.eos_token_id is None:
         raise DataError("A response must end in an end token, and the tokenizer has none. Set its eos_token.")
-    source, preprocess = _open(path, split, config), preprocessor(preprocessing_fn, str(path))
+    reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
+    source = _open(path, Wanted(split, train, labelled), config, reading)
+    preprocess = preprocessor(preprocessing_fn, str(path))
 
     def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         kept = _labelled(source, preprocess, labeller, targets, reader.notes)
@@ -92,12 +102,13 @@ class _Source(NamedTuple):
     rows: Callable[[], Iterable[dict[str, Any]]]
 
 
-def _open(path: Paths, split: str | None, config: str | None) -> _Source:
-    place = f"{path}, split {split}" if split else str(path)
-    if split is None and (indexes := find_indexes(path)):
+def _open(path: Paths, wanted: Wanted, config: str | None, reading: TextOptions) -> _Source:
+    place = f"{path}, split {wanted.split}" if wanted.split else str(path)
+    if wanted.split is None and (indexes := find_indexes(path)):
+        reading.refuse_unless_delimited(())
         stored = mds.spec(path).dataset
         return _Source(place, digest([cache_key(indexes), stored.fingerprint()]), lambda: _plain_rows(stored))
-    table = open_hub_dataset(path, split, config, False, (), PLAIN_UTF8)
+    table = open_hub_dataset(path, wanted, config, False, (), reading)
     return _Source(place, table._fingerprint, lambda: table)
 
 
@@ -121,16 +132,19 @@ def _labelled(
 ) -> Iterator[tuple[int, Labelled]]:
     for number, row in progress_bar("Tokenising", _preprocessed(source, preprocess), unit=" rows"):
         try:
-            turns = turns_of(row, labeller)
+            example = None if targets.encoder_decoder or labeller.train_on is None else stored_example(row, labeller)
+            turns = turns_of(row, labeller) if example is None else []
         except DataError as error:
-            raise DataError(f"{source.place}, row {number}: {error}.") from error.__cause__
+            made = "" if preprocess is dict else ", as preprocessing_fn gives it"
+            raise DataError(f"{source.place}, row {number}{made}: {error}.") from error.__cause__
         if labeller.train_on is None:
             yield number, prompt_of(turns, labeller.limit)
             continue
-        if not (turns and all(prompt and response for prompt, response in turns)):
-            notes["rows had an empty prompt or response and were skipped"] += 1
-            continue
-        example = targets.joined(turns, labeller.tokenizer.eos_token_id, labeller.limit)
+        if example is None:
+            if not (turns and all(prompt and response for prompt, response in turns)):
+                notes["rows had an empty prompt or response and were skipped"] += 1
+                continue
+            example = targets.joined(turns, labeller.tokenizer.eos_token_id, labeller.limit)
         notes[f"rows were truncated to {labeller.limit} tokens"] += example.is_truncated
         if targets.encoder_decoder or example.has_target:
             yield number, example

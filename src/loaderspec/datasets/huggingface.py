@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset
 
-from loaderspec._errors import DataError, refuse_idle_options, suggest
+from loaderspec._errors import DataError, refuse_idle_options, suggest, warn
 from loaderspec._formats import ArrowColumn, TextOptions, is_list
 from loaderspec.datasets import bucketed
 from loaderspec.datasets._hub import (
@@ -14,21 +15,27 @@ from loaderspec.datasets._hub import (
     Collation,
     FormattedRows,
     FormattedStream,
+    LabelOptions,
     RowCollate,
     TokenFacts,
+    Wanted,
     asked_dtype,
+    has_transform,
     open_hub_dataset,
     subsampled,
 )
-from loaderspec.datasets._labels import LabelNames
+from loaderspec.datasets._labels import LabelNames, Unlabelled
 from loaderspec.datasets._text import Encoder, Sentences, load_tokenizer
+from loaderspec.datasets._unlabelled import without_unlabelled
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Stream, compared_on_resume
 
 __all__ = ["spec"]
 
 
-@compared_on_resume(but=("dataset", "tokenizer", "text_cols", "max_seq_len", "label_names", "split", "streaming"))
+@compared_on_resume(
+    but=("dataset", "tokenizer", "text_cols", "max_seq_len", "label_names", "split", "train", "streaming")
+)
 def spec(
     dataset: Any,
     *,
@@ -36,11 +43,14 @@ def spec(
     text_cols: str | Sequence[str] | None = None,
     columns: Sequence[str] | None = None,
     split: str | None = None,
+    train: bool = True,
     config: str | None = None,
     streaming: bool = False,
     subsample: Mapping[str, float] | None = None,
     max_seq_len: int | None = None,
     label_names: LabelNames = None,
+    unlabelled: Unlabelled = (),
+    labelled: bool = True,
     pad_values: Mapping[str, float] | None = None,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     bucket: bool = False,
@@ -48,6 +58,8 @@ def spec(
     encoding: str = "utf-8",
     max_ragged_rows: int = 0,
     header: bool | None = None,
+    separator: str | None = None,
+    quoting: bool | None = None,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -57,21 +69,29 @@ def spec(
         dataset: A `Dataset`, `DatasetDict` or `IterableDataset`, a saved folder, local files or a Hub name.
         tokenizer: Gives the pad id and side, and tokenises `text_cols` (one, or a pair) up to `max_seq_len`.
         columns: Those to give. Defaults to the ones of `set_format`; with `text_cols`, to the label.
-        split, config, streaming: As for `load_dataset`. The split defaults to "train".
+        split, config, streaming: As for `load_dataset`. A folder's files are told apart by their names.
+        train: Without a `split`, True takes the training split. False takes the validation split, or else a test split
+            that has labels, and refuses a dataset that has neither. A single dataset or file is read as it is.
         subsample: Shuffle once with its `seed`, and keep the first `ratio` of the rows, or `num_tokens` tokens.
-        label_names: For labels that are text: the classes in order, or a JSON file of them.
+        label_names: The classes in order, or a JSON file of them. Labels are matched to them by name, be they text,
+            a `ClassLabel`'s or whole numbers.
+        unlabelled: Labels that stand for none. Those rows are skipped, as are nulls, NaN and a `ClassLabel`'s -1.
+        labelled: False, for predicting, keeps the rows that have no label. Their class is then -1.
         pad_values: What to pad further columns of lists with, such as `{"ner_tags": -100}`.
         collate_fn: Your own collator, such as `DataCollatorWithPadding`, which then gets the rows.
-        max_ragged_rows, header: For CSV and TSV files, as in `tabular.spec`.
+        max_ragged_rows, header, separator, quoting: For CSV and TSV files, as in `tabular.spec`.
     """
     text = [text_cols] if isinstance(text_cols, str) else list(text_cols or ())
-    data = open_hub_dataset(dataset, split, config, streaming, text, TextOptions(encoding, max_ragged_rows, header))
+    reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
+    data = open_hub_dataset(dataset, Wanted(split, train, labelled), config, streaming, text, reading)
     data = data if subsample is None else subsampled(data, subsample)
     if max_seq_len is not None and not text:
         raise DataError("max_seq_len applies to text_cols, and nothing already tokenised is truncated. Leave it out.")
     _check_columns(data, text, columns or ())
     has_no_labels = data.column_names is not None and not set(data.column_names) & set(LABEL_COLUMNS)
-    refuse_idle_options("without a column of labels", label_names=has_no_labels and label_names)
+    if has_no_labels and not has_transform(data):
+        # Not so label_names, which evaluation is given whether or not it has labels.
+        refuse_idle_options("without a column of labels", unlabelled=labelled and np.size(unlabelled))
     tokenizer = load_tokenizer(tokenizer)
     sentences = Sentences(Encoder(tokenizer), text, max_seq_len) if text else None
     tokens, is_stream = TokenFacts.of(tokenizer), isinstance(data, IterableDataset)
@@ -81,29 +101,34 @@ def spec(
         raise DataError("A collate_fn does all the padding, so pad_values would do nothing. Give only one of them.")
     if not is_stream and not len(data):
         raise DataError("The dataset has 0 rows. Check its split and filters.")
-    collation = Collation(collate_fn, pad_values or {})
+    collation, asked = Collation(collate_fn, pad_values or {}), LabelOptions(label_names, unlabelled, labelled)
+    rows: ArrowRows | FormattedRows | FormattedStream
     if not is_stream and _is_plain_arrow(data, chosen := _chosen_columns(data, columns, bool(text))):
-        rows = ArrowRows(data, chosen, sentences, label_names, tokens, collation, bucket, max_tokens)
-        return rows.as_spec(shuffle=shuffle, drop_last=drop_last, collate_fn=collate_fn or rows.collate_fn)
-    kind = FormattedStream if is_stream else FormattedRows
-    formatted = kind(data, columns, sentences, label_names, tokens, collation)
-    if is_stream:
-        # A stream's content is not fingerprinted, so nothing else would tell one split from another.
-        formatted.options = {**formatted.options, "split": split or "train"}
-    result = DataloaderSpec(
-        Stream(formatted) if is_stream else formatted,
-        drop_last=drop_last,
-        shuffle=shuffle,
-        collate_fn=collate_fn or RowCollate(formatted.padding, keeps_dtypes=asked_dtype(data) is not None),
-        split_fn=formatted.padding,
-    )
-    if not (bucket or max_tokens):
+        rows = ArrowRows(data, chosen, sentences, asked, tokens, collation, bucket, max_tokens)
+        result = rows.as_spec(shuffle=shuffle, drop_last=drop_last, collate_fn=collate_fn or rows.collate_fn)
+    else:
+        rows = (FormattedStream if is_stream else FormattedRows)(data, columns, sentences, asked, tokens, collation)
+        if is_stream:
+            # A stream's content is not fingerprinted, so nothing else would tell one split from another.
+            rows.options = {**rows.options, "split": split or ("train" if train else "held out")}
+        result = DataloaderSpec(
+            Stream(rows) if is_stream else rows,
+            drop_last=drop_last,
+            shuffle=shuffle,
+            collate_fn=collate_fn or RowCollate(rows.padding, keeps_dtypes=asked_dtype(data) is not None),
+            split_fn=rows.padding,
+        )
+        if bucket or max_tokens:
+            lengths = _lengths(data)
+            result = bucketed.spec(result, lengths=lengths, max_tokens=max_tokens, shuffle=shuffle, drop_last=drop_last)
+    if (is_missing := rows.labels.is_missing) is None or not labelled:
         return result
-    return bucketed.spec(result, lengths=_lengths(data), max_tokens=max_tokens, shuffle=shuffle, drop_last=drop_last)
+    warn(f"{is_missing.sum()} of the dataset's {len(data)} rows have no label, and were skipped.")
+    return without_unlabelled(result, is_missing)
 
 
 def _check_columns(data: Any, text: Sequence[str], columns: Sequence[str]) -> None:
-    if (available := data.column_names) is None:
+    if (available := data.column_names) is None or has_transform(data):
         return
     for name in {*text, *columns} - set(available):
         raise DataError(f"The dataset has no column {name!r}. {suggest(name, available)}")
@@ -114,7 +139,7 @@ def _check_columns(data: Any, text: Sequence[str], columns: Sequence[str]) -> No
 
 def _is_plain_arrow(data: Any, columns: Sequence[str]) -> bool:
     schema = data.data.schema
-    return data.format["type"] != "custom" and all(ArrowColumn.can_read(schema.field(name).type) for name in columns)
+    return not has_transform(data) and all(ArrowColumn.can_read(schema.field(name).type) for name in columns)
 
 
 def _lengths(data: Any) -> list[int]:

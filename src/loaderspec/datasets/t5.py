@@ -1,18 +1,31 @@
 """T5's span corruption, made on the fly."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
-from loaderspec._errors import DataError, check_choice, check_count
+from loaderspec._errors import DataError, check_choice, check_count, refuse_idle_options
 from loaderspec._formats import RecordReader, TextOptions
-from loaderspec._storage import Paths
+from loaderspec._storage import File, Paths
 from loaderspec.datasets._store import Store
-from loaderspec.datasets._text import Encoder, TextDataset, check_row_count, listed_files, lowest, tensors
+from loaderspec.datasets._text import (
+    Encoder,
+    Respeller,
+    TextDataset,
+    check_row_count,
+    documents_of,
+    is_table,
+    listed_files,
+    lowest,
+    refuse_unsuited_tokenizer,
+    tensors,
+)
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import IGNORED, Batch, Ragged, Sample, group, ragged_places
 from loaderspec.specs._contract import Traits, compared_on_resume
@@ -34,11 +47,14 @@ def spec(
     mean_span_length: float = 3.0,
     pack_sequences: bool = False,
     features: Literal["huggingface", "cerebras"] = "huggingface",
-    text_col: str = "text",
+    text_col: str | int = "text",
     bucket: bool = False,
     max_tokens: int | None = None,
     encoding: str = "utf-8",
     max_ragged_rows: int = 0,
+    header: bool | None = None,
+    separator: str | None = None,
+    quoting: bool | None = None,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -52,33 +68,57 @@ def spec(
         pack_sequences: Join the documents before cutting, so that only the last row is short.
         features: "huggingface" gives int64 `input_ids` that end in EOS, `attention_mask`, and `labels` padded with
             -100. "cerebras" gives int32 at full width, with the decoder's inputs.
+        header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
     """
     check_choice("features", features, ("huggingface", "cerebras"))
     if not 0 < noise_density <= 0.5 or mean_span_length < 1:
         raise DataError("noise_density must be above 0 and at most 0.5, and mean_span_length at least 1.")
-    files = listed_files(path)
+    files, reading = listed_files(path), TextOptions(encoding, max_ragged_rows, header, separator, quoting)
+    if vocab_file is not None:
+        files = {file: rows for file, rows in files.items() if not file.is_same(File(vocab_file))} or files
+    reading.refuse_unless_delimited(list(files))
+    has_tables = any(is_table(file, reading) for file in files)
+    refuse_idle_options("to text that is not a table", text_col=not has_tables and text_col != "text")
     encoder = Encoder.from_either(tokenizer, vocab_file, do_lower=None if vocab_file is None else False)
-
-    def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
-        for file, listed in files.items():
-            documents, count = reader.documents([file], text_col), 0
-            blank, unknown = reader.notes.total(), 0
-            for rows in _pieces(documents, encoder) if encoder.is_file else encoder.plain_ids(documents):
-                count += len(rows)
-                unknown += int((rows.values == encoder.special("unk", "<unk>")).sum()) if encoder.is_file else 0
-                yield {"ids": rows}
-            check_row_count(file, listed, count, count + reader.notes.total() - blank)
-            reader.notes["pieces are not in the vocabulary"] += unknown
-
-    options = ["documents", encoder.key, text_col, list(files.values())]
-    store = Store(list(files), options, fill, TextOptions(encoding, max_ragged_rows))
-    encoder.warn_of_unknown_tokens(store.place, store["ids"].values)
-    noise = _Noise(noise_density, mean_span_length)
-    sizes = _sizes(noise, check_count("max_seq_len", max_seq_len, least=3), max_target_len)
+    store = _tokenised(files, encoder, text_col, reading)
+    refuse_unsuited_tokenizer(store.place, store["ids"].values, encoder)
+    noise = _Noise(noise_density, mean_span_length, _start_of(encoder) if features == "huggingface" else [])
+    sizes = _sizes(noise, check_count("max_seq_len", max_seq_len, least=3 + len(noise.start)), max_target_len)
     bounds = _row_bounds(store["ids"].offsets[[0, -1]] if pack_sequences else store["ids"].offsets, sizes.text)
     sentinels = _sentinels(encoder, extra_ids, sizes.spans)
     dataset = _T5(store, bounds, encoder, sentinels, noise, sizes, features, bucket, max_tokens)
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
+
+
+def _tokenised(files: dict[File, int | None], encoder: Encoder, column: str | int, reading: TextOptions) -> Store:
+    respell = Respeller(encoder, is_split=True)
+
+    def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
+        def documents(file: File, listed: int | None) -> Iterator[list[str]]:
+            counts: Counter[str] = Counter()
+            for block in documents_of(reader, file, column):
+                texts = list(filter(None, block))
+                counts.update(documents=len(texts), lines=len(block))
+                if texts:
+                    yield list(respell(texts, facts))
+            check_row_count(file, listed, counts["documents"], counts["lines"])
+
+        blocks = (texts for file, listed in files.items() for texts in documents(file, listed))
+        for rows in _pieces(blocks, encoder) if encoder.is_file else encoder.plain_ids(blocks):
+            if encoder.is_file:
+                unknown = rows.values == encoder.special("unk", "<unk>")
+                reader.notes["pieces are not in the vocabulary"] += int(unknown.sum())
+            yield {"ids": rows}
+
+    return Store(list(files), ["documents", encoder.key, column, list(files.values())], fill, reading)
+
+
+def _start_of(encoder: Encoder) -> list[int]:
+    """What the tokenizer puts before any text. T5's own has nothing there, and BART's has a start token."""
+    if encoder.is_file:
+        return []
+    encoding = encoder.backend().encode("a")
+    return encoding.ids[: len(list(takewhile(bool, encoding.special_tokens_mask)))]
 
 
 def _pieces(documents: Iterator[list[str]], encoder: Encoder) -> Iterator[Ragged]:
@@ -99,6 +139,8 @@ def _run_lengths(totals: np.ndarray, runs: np.ndarray, keys: np.ndarray) -> np.n
 class _Noise(NamedTuple):
     density: float
     mean_span: float
+    # The ids that every input begins with.
+    start: list[int]
 
     def amounts(self, lengths: Any) -> tuple[np.ndarray, np.ndarray]:
         """The tokens to drop from rows of these lengths, and the spans that they form."""
@@ -108,7 +150,7 @@ class _Noise(NamedTuple):
 
     def input_lengths(self, lengths: np.ndarray) -> np.ndarray:
         dropped, spans = self.amounts(lengths)
-        return lengths - dropped + spans + 1
+        return len(self.start) + lengths - dropped + spans + 1
 
 
 class _Sizes(NamedTuple):
@@ -121,7 +163,7 @@ class _Sizes(NamedTuple):
 
 
 def _sizes(noise: _Noise, width: int, target_width: int | None) -> _Sizes:
-    candidates = np.arange(width - 1, 2 * width + 2)
+    candidates = np.arange(width - 1 - len(noise.start), 2 * width + 2)
     text = int(candidates[np.argmax(noise.input_lengths(candidates) >= width)])
     dropped, spans = map(int, noise.amounts(text))
     needed = dropped + spans + 1
@@ -203,6 +245,12 @@ class _T5(TextDataset):
         targets = np.insert(ids[is_dropped], np.cumsum(dropped_runs) - dropped_runs, sentinels)
         return Ragged.from_lengths(inputs, lengths - dropped + spans), Ragged.from_lengths(targets, dropped + spans)
 
+    def _begun(self, rows: Ragged) -> Ragged:
+        if not (start := self.noise.start):
+            return rows
+        values = np.insert(rows.values, rows.offsets[:-1].repeat(len(start)), np.tile(start, len(rows)))
+        return Ragged.from_lengths(values, rows.lengths + len(start))
+
     def _ended(self, rows: Ragged) -> Ragged:
         return Ragged.from_lengths(np.insert(rows.values, rows.offsets[1:], self.eos_id), rows.lengths + 1)
 
@@ -210,7 +258,7 @@ class _T5(TextDataset):
         inputs, targets = self._corrupt(rows)
         labels = self._ended(targets)
         if self.features == "huggingface":
-            inputs = self._ended(inputs)
+            inputs = self._ended(self._begun(inputs))
             batch = {"input_ids": inputs.padded(self.pad_id), "attention_mask": _mask(inputs, None, np.int64)}
             return tensors(batch | {"labels": labels.padded(IGNORED)})
         shifted = targets.padded(self.pad_id, self.target_width - 1, np.int32)
@@ -233,7 +281,8 @@ class _T5(TextDataset):
         return " → ".join(self.encoder.decode(sample[name]) for name in ("input_ids", "labels"))
 
     def fingerprint(self) -> dict[str, Any]:
-        return {"content": self.store.content, "tokenizer": self.encoder.key, "max_seq_len": self.width}
+        facts = {"content": self.store.content, "tokenizer": self.encoder.key, "max_seq_len": self.width}
+        return facts | self.store.marks | ({"start": self.noise.start} if self.noise.start else {})
 
     def locate(self, index: int) -> str:
         return self.store.place

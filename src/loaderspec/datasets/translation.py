@@ -36,11 +36,14 @@ def spec(
     src_vocab: Any = None,
     tgt_vocab: Any = None,
     min_freq: int = 2,
-    max_seq_len: int = 512,
+    max_seq_len: int | None = None,
     bucket: bool = True,
     max_tokens: int | None = None,
     encoding: str = "utf-8",
     max_ragged_rows: int = 0,
+    header: bool | None = None,
+    separator: str | None = None,
+    quoting: bool | None = None,
     labelled: bool = True,
     shuffle: bool = True,
     drop_last: bool = True,
@@ -52,15 +55,19 @@ def spec(
         src_col, tgt_col: Column names, or numbers from 0 for a table without a header.
         src_vocab, tgt_vocab: A vocabulary, a saved one, or a SentencePiece model's path. By default, words seen
             `min_freq` times in this data; the dataset has them under these names.
+        max_seq_len: A longer row is cut, and keeps its EOS. Without it, a row of over 512 tokens is refused.
         bucket: When shuffling, batch rows of similar length.
         max_tokens: Cap each global batch at this many rows times its longest side.
+        header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
         labelled: False, for predicting, reads the source side alone. Each target is then empty, and no row is skipped.
     """
+    reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
     if tgt_path is not None:
         idle = {"src_col": src_col != "src", "tgt_col": tgt_col != "tgt", "max_ragged_rows": max_ragged_rows}
+        idle |= {"header": header is not None, "separator": separator is not None, "quoting": quoting is not None}
         refuse_idle_options("with tgt_path, where each line is a sentence", **idle)
-    kind = PairSource if labelled else SourcesAlone
-    source = kind(path, tgt_path, [src_col, tgt_col], TextOptions(encoding, max_ragged_rows))
+    source = (PairSource if labelled else SourcesAlone)(path, tgt_path, [src_col, tgt_col], reading)
+    reading.refuse_unless_delimited(source.files)
     given = [None if vocab is None else load_vocab(vocab) for vocab in (src_vocab, tgt_vocab)]
     pairs = Pairs(source, given, max_seq_len, min_freq=min_freq, bucket=bucket, max_tokens=max_tokens)
     return pairs.as_spec(shuffle=shuffle, drop_last=drop_last)

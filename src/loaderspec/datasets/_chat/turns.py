@@ -21,17 +21,45 @@ CHATML = (
 Turn = tuple[list[int], list[int]]
 
 
+def _stored_tokens(row: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, bool]:
+    """A tokenised row's ids and labels, less padding, and whether it has a label for each id.
+
+    If not, they are a prompt and its response, as Foundry stores them.
+    """
+
+    def array(cell: Any) -> np.ndarray:
+        return np.frombuffer(cell, np.int64) if isinstance(cell, bytes) else np.array(cell, np.int64)
+
+    ids, labels = array(row["input_ids"]), array(row["labels"])
+    are_aligned = ids.shape == labels.shape and bool(((labels == ids) | (labels == IGNORED)).all())
+    if row.get("attention_mask") is not None and len(is_real := array(row["attention_mask"]) != 0) == len(ids):
+        ids, labels = ids[is_real], labels[is_real] if are_aligned else labels
+    return ids, labels, are_aligned
+
+
+def stored_example(row: Mapping[str, Any], labeller: Labeller) -> Labelled | None:
+    """The row as it is stored, if it already has a label for each of its ids."""
+    if "turns" in row or not {"input_ids", "labels"} <= row.keys():
+        return None
+    ids, labels, are_aligned = _stored_tokens(row)
+    if not are_aligned:
+        return None
+    limit = labeller.limit
+    return Labelled(ids[:limit].astype(np.int32), labels[:limit].astype(np.int32), len(ids) > limit)
+
+
 def turns_of(row: Mapping[str, Any], labeller: Labeller) -> list[Turn]:
     row = row if labeller.train_on else _with_some_answer(row)
     tokenizer, response = labeller.tokenizer, next((name for name in ("response", "completion") if name in row), None)
     if "turns" in row:
         return [(list(turn["input_ids"]), list(turn["labels"])) for turn in row["turns"]]
     if {"input_ids", "labels"} <= row.keys():
-        ids, labels = (
-            np.frombuffer(cell, np.int64) if isinstance(cell, bytes) else cell
-            for cell in (row["input_ids"], row["labels"])
-        )
-        return [(list(ids), list(labels))]
+        ids, labels, are_aligned = _stored_tokens(row)
+        if are_aligned and labeller.train_on is None:
+            # The prompt ends where the last run of labels begins.
+            starts = np.flatnonzero(np.diff(labels != IGNORED, prepend=True) & (labels != IGNORED))
+            ids = ids[: starts[-1]] if len(starts) else ids
+        return [(list(ids), list(labels[labels != IGNORED]))]
     if "messages" in row:
         texts = _texts_of(messages_of(row["messages"]), labeller)
         return [_tokenised(tokenizer, *turn, with_specials=False) for turn in texts]

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from loaderspec._errors import DataError, check_count, refuse_idle_options, suggest, warn
-from loaderspec._formats import PLAIN_UTF8, TABLE_SUFFIXES, RecordReader
+from loaderspec._errors import DataError, check_count, refuse_idle_options, suggest
+from loaderspec._formats import TABLE_SUFFIXES, RecordReader, TextOptions
 from loaderspec._storage import File, is_url
 from loaderspec.datasets._text import Pairs, PairSource
 from loaderspec.datasets._vocabularies import SentencePieceVocab, load_vocab
@@ -79,6 +79,9 @@ class NMTDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         max_length: int | None = None,
         eos_idx: int | None = None,
         config: Any = None,
+        *,
+        separator: str | None = None,
+        quoting: bool | None = None,
     ) -> None:
         self.data_file = data_file if is_url(data_file) else Path(data_file)
         self._config, self._eos_idx = config, eos_idx
@@ -94,11 +97,18 @@ class NMTDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
             _setting(max_length, config, "max_seq_length"),
             _setting(eos_idx, config, "eos_idx"),
         )
-        self._source = PairSource(data_file, None, [self.src_col, self.tgt_col], PLAIN_UTF8)
-        names = RecordReader().column_names(File(data_file), self._source.columns)
-        self.has_tokenized = self.src_tok_col in names and self.tgt_tok_col in names
-        for name in {src_tok_col, tgt_tok_col} - {None, *names}:
-            warn(f"{data_file} has no column {name!r}, so raw text is read. {suggest(name, names)}")
+        reading = TextOptions(separator=separator, quoting=quoting)
+        self._source = PairSource(data_file, None, [self.src_col, self.tgt_col], reading)
+        reading.refuse_unless_delimited(self._source.files)
+        names = RecordReader(reading).column_names(File(data_file), self._source.columns)
+        lacking = [name for name in (self.src_tok_col, self.tgt_tok_col) if name not in names]
+        self.has_tokenized = not lacking
+        # The usual names are read only where a file has them. Any other name must be there.
+        if lacking and (self.src_tok_col, self.tgt_tok_col) != (_DEFAULTS["src_tok_col"], _DEFAULTS["tgt_tok_col"]):
+            raise DataError(
+                f"{data_file} has no column {lacking[0]!r}. {suggest(lacking[0], names)} To read raw text, leave out "
+                "src_tok_col and tgt_tok_col."
+            )
         self._use(src_vocab, tgt_vocab)
 
     def _use(self, *given: Any) -> None:
@@ -117,7 +127,7 @@ class NMTDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
 
     @cached_property
     def _sentences(self) -> list[list[str]]:
-        blocks = list(self._source.blocks(RecordReader()))
+        blocks = list(self._source.blocks(RecordReader(self._source.reading)))
         return [[text for block in blocks for text in block[side]] for side in range(2)]
 
     def __len__(self) -> int:

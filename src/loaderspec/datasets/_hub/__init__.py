@@ -1,9 +1,11 @@
 """Hugging Face datasets: opening them, naming and padding their columns, and the two ways to read their rows."""
 
-from loaderspec.datasets._hub.fields import LABEL_COLUMNS, Collation, RowCollate, TokenFacts, asked_dtype
-from loaderspec.datasets._hub.formatted import FormattedRows, FormattedStream
+from loaderspec.datasets._hub.fields import Collation, RowCollate, TokenFacts, asked_dtype
+from loaderspec.datasets._hub.formatted import FormattedRows, FormattedStream, has_transform
+from loaderspec.datasets._hub.labels import LABEL_COLUMNS, LabelOptions
 from loaderspec.datasets._hub.opening import open_hub_dataset, subsampled
 from loaderspec.datasets._hub.rows import ArrowRows
+from loaderspec.datasets._hub.splits import Wanted
 
 __all__ = [
     "LABEL_COLUMNS",
@@ -11,9 +13,12 @@ __all__ = [
     "Collation",
     "FormattedRows",
     "FormattedStream",
+    "LabelOptions",
     "RowCollate",
     "TokenFacts",
+    "Wanted",
     "asked_dtype",
+    "has_transform",
     "open_hub_dataset",
     "subsampled",
 ]

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loaderspec._errors import DataError, listing, suggest, warn
-from loaderspec.datasets._labels import LabelNames, number_labels
+from loaderspec._errors import DataError, suggest
 from loaderspec.datasets._text import vocabulary_meanings
 from loaderspec.specs._batch import IGNORED, Batch, Group, PadCollate, PaddedFields, holds_several_documents
 from loaderspec.specs._contract import digest
@@ -16,7 +15,7 @@ from loaderspec.specs._contract import digest
 _ROWS_JUDGED = 64
 # TRL's marks of the tokens that carry loss.
 _TOKEN_MASKS = ("completion_mask", "assistant_masks")
-LABEL_COLUMNS = ("label", "labels", "label_ids")
+_LOSS_MASKS = (*_TOKEN_MASKS, "loss_mask")
 
 
 class TokenFacts(NamedTuple):
@@ -137,17 +136,29 @@ class LabelCounter:
         return int((batch["labels"][:, int(self.is_causal) :] != IGNORED).sum())
 
 
-def meanings_of(data: Any, tokens: TokenFacts, label_names: LabelNames) -> dict[str, Any]:
-    """What the ids of tokens and classes stand for. `label_names` overrule the dataset's own names for its classes."""
-    features = data.features or {}
-    own = next((getattr(features[name], "names", None) for name in LABEL_COLUMNS if name in features), None)
-    names = own if label_names is None else number_labels({}, label_names)[1]
-    if own and names and own != names and sorted(own) == sorted(names):
-        warn(
-            f"The dataset numbers its classes {listing(own)}, and label_names only renames those numbers. To reorder "
-            "them, use the dataset's align_labels_with_mapping."
-        )
-    return {**tokens.meanings, "label_names": names}
+def loss_masks(samples: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The fields that say which of a row's labels carry loss, judged by some samples."""
+
+    def lies_along_labels(name: str, sample: Mapping[str, Any]) -> bool:
+        cells: list[Any] = [sample.get(name), sample.get("labels")]
+        return all(map(_is_sequence, cells)) and np.shape(cells[0]) == np.shape(cells[1]) and _are_ids(cells[1])
+
+    return [name for name in _LOSS_MASKS if all(lies_along_labels(name, sample) for sample in samples)]
+
+
+def mask_marks(samples: Sequence[Mapping[str, Any]], masks: Sequence[str]) -> dict[str, Any]:
+    """For a dataset's fingerprint: the masks that take the loss off labels which the samples have."""
+    cells = ((name, np.asarray(sample[name]), np.asarray(sample["labels"])) for name in masks for sample in samples)
+    changing = sorted({name for name, mask, labels in cells if (labels[mask == 0] != IGNORED).any()})
+    return {"loss mask": changing} if changing else {}
+
+
+def masked(labels: Any, masks: Sequence[Any]) -> torch.Tensor:
+    """The labels, with none where a mask is 0."""
+    labels = torch.as_tensor(labels)
+    for mask in masks:
+        labels = labels.masked_fill(torch.as_tensor(mask) == 0, IGNORED)
+    return labels
 
 
 def judged_places(data: Any) -> list[int]:

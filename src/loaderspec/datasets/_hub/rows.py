@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike
 
-from loaderspec._errors import DataError, warn
+from loaderspec._errors import DataError
 from loaderspec._formats import ArrowColumn, RecordReader
 from loaderspec._progress import progress_bar
 from loaderspec.datasets._hub.fields import (
@@ -25,11 +25,13 @@ from loaderspec.datasets._hub.fields import (
     find_groups,
     is_causal,
     judged_places,
-    meanings_of,
+    loss_masks,
+    mask_marks,
+    masked,
 )
-from loaderspec.datasets._labels import LabelNames, number_labels
+from loaderspec.datasets._hub.labels import LabelOptions, Labels, label_column
 from loaderspec.datasets._store import Store
-from loaderspec.datasets._text import Sentences, TextDataset
+from loaderspec.datasets._text import Sentences, TextDataset, refuse_unsuited_tokenizer
 from loaderspec.specs._batch import Ragged, Sample, check_pad, count_packed_tokens
 from loaderspec.specs._contract import Traits, borrowed_generators
 from loaderspec.specs._order import Lengths, Rows
@@ -41,7 +43,7 @@ class ArrowRows(TextDataset):
         data: Any,
         columns: list[str],
         sentences: Sentences | None,
-        label_names: LabelNames,
+        asked: LabelOptions,
         tokens: TokenFacts,
         collation: Collation,
         bucket: bool,
@@ -50,14 +52,19 @@ class ArrowRows(TextDataset):
         self.data, self.names, self.sentences = data, columns, sentences
         self.dtype = asked_dtype(data)
         self.store = None if sentences is None else self._tokenise(sentences)
-        self.label_ids, self.label_names = self._number_text_labels(label_names)
-        self.meanings = meanings_of(data, tokens, self.label_names or label_names)
-        self.options = {"label_names": self.label_names}
+        self.labels = Labels(data, label_column(columns), asked)
+        self.labels.find_missing(data)
+        self.labels.survey(data)
+        self.meanings = {**tokens.meanings, "label_names": self.labels.names}
+        has_text_labels = "labels" in self.columns and self.columns["labels"].is_text
+        self.options = {"label_names": self.labels.names if has_text_labels else None}
         stored = data.with_format("arrow")[judged_places(data)].select(columns).to_pylist()
         samples = [row for row in stored if all(cell is not None for cell in row.values())] or stored
         groups = [sentences.group] if sentences else []
         groups += find_groups(samples, tokens, collation) if collation.pad_values or not sentences else []
         super().__init__(groups, bucket, max_tokens)
+        self.masks = loss_masks(samples)
+        self.marks = self.labels.marks | mask_marks(samples, self.masks) | (self.store.marks if self.store else {})
         self.is_packed, self.tokenizer = are_packed(samples), tokens.tokenizer
         self.pads = {name: (value, item.left) for item in groups for name, value in item.fields}
         for name in self.columns.keys() & collation.pad_values.keys():
@@ -65,33 +72,11 @@ class ArrowRows(TextDataset):
         self.label_counter = LabelCounter(is_causal(samples)) if "labels" in self.pads and "labels" in columns else None
         if self.label_counter and collation.collate_fn and not self._can_count_labels_after(collation.collate_fn):
             self.label_counter = None
-        self._warn_of_unlabelled_rows()
 
     def _can_count_labels_after(self, collate_fn: Callable[[list[Any]], Any]) -> bool:
         with borrowed_generators(), suppress(Exception):
             return collate_fn(self.samples(Rows.keyed_by_index(np.arange(2) % len(self))))["labels"].ndim > 1
         return False
-
-    def _warn_of_unlabelled_rows(self) -> None:
-        """The library's classes take -1 for a row that has none."""
-        labels = self.columns.get("labels")
-        if labels is None or not hasattr(self.data.features[labels.name], "names"):
-            return
-        if unlabelled := int((np.asarray(self._values_of(labels.name)) == -1).sum()):
-            warn(
-                f"{unlabelled} of {len(self)} rows have no class: their {labels.name!r} is -1, on which a loss fails. "
-                "Filter them out, or to predict, leave that column out of columns."
-            )
-
-    def _number_text_labels(self, label_names: LabelNames) -> tuple[dict[str, Any], list[str] | None]:
-        if "labels" not in self.columns or not self.columns["labels"].is_text:
-            return {}, None
-        name = self.columns["labels"].name
-        found = dict.fromkeys(self.data.unique(name), f"Column {name!r}")
-        if None in found:
-            raise DataError(f"Column {name!r} holds a null. Filter out those rows.")
-        values, names = number_labels(found, label_names)
-        return dict(zip(found, values)), names
 
     @property
     def traits(self) -> Traits:
@@ -103,7 +88,7 @@ class ArrowRows(TextDataset):
             tokenizer=lambda: self.tokenizer,
             count_tokens=count_packed_tokens if has_no_mask else traits.count_tokens,
             count_loss_tokens=self.label_counter,
-            learned={"label_names": self.label_names},
+            learned={"label_names": self.labels.names if "labels" in self.columns else None},
             meanings=lambda: self.meanings,
             model_options=self.model_options,
             decode=self.decode,
@@ -139,11 +124,11 @@ class ArrowRows(TextDataset):
             for batch in progress_bar("Tokenising", table.iter(1000), total=-(-len(table) // 1000), unit="k rows"):
                 reader.notes["null texts were read as empty"] += sum(cells.count(None) for cells in batch.values())
                 yield sentences.encode(
-                    [[cell or "" for cell in batch[name]] for name in sentences.columns], reader.notes
+                    [[cell or "" for cell in batch[name]] for name in sentences.columns], reader.notes, facts
                 )
 
         store = Store([], ["hugging face", self.data._fingerprint, content_of(table), sentences.options], fill)
-        sentences.encoder.warn_of_unknown_tokens(store.place, store["input_ids"].values)
+        refuse_unsuited_tokenizer(store.place, store["input_ids"].values, sentences.encoder)
         return store
 
     def __len__(self) -> int:
@@ -166,15 +151,16 @@ class ArrowRows(TextDataset):
         stored = indices if self.mapping is None else self.mapping[indices]
         fields: dict[str, list[Any]] = {}
         for name, column in self.columns.items():
-            values = column.take(stored)
+            ids = self.labels.ids if name == "labels" else None
+            values = column.take(stored) if ids is None else ids[indices]
             if isinstance(values, Ragged):
+                if name == "labels" and self.labels.renumbers:
+                    values = Ragged(self.labels.of_list(values.values), values.offsets)
                 fields[name] = self._dense(name, values, sizes, column.dtype)
                 if name == "input_ids" and self._adds_mask:
                     ones = Ragged(np.broadcast_to(1, values.values.shape), values.offsets)
                     fields["attention_mask"] = self._dense("attention_mask", ones, sizes, np.int64)
                 continue
-            if name == "labels" and self.label_ids:
-                values = np.array([self.label_ids[label] for label in values])
             fields[name] = [values[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
         read = []
         for at, rows in enumerate(batches):
@@ -182,7 +168,10 @@ class ArrowRows(TextDataset):
                 self.sentences.read(self.store, rows.indices) if self.sentences and self.store else {}
             )
             batch |= {name: parts[at] for name, parts in fields.items()}
-            read.append({name: self._field(name, part) for name, part in batch.items()})
+            batch = {name: self._field(name, part) for name, part in batch.items()}
+            if self.masks:
+                batch["labels"] = masked(batch["labels"], [batch[name] for name in self.masks])
+            read.append(batch)
         return read
 
     @cached_property
@@ -224,6 +213,7 @@ class ArrowRows(TextDataset):
             "content": content_of(self.data),
             "columns": self.names,
             "tokenizing": self.sentences and self.sentences.options,
+            **self.marks,
         }
 
     def model_options(self) -> dict[str, Any]:
@@ -232,9 +222,12 @@ class ArrowRows(TextDataset):
     def _num_classes(self) -> int | None:
         if (labels := self.columns.get("labels")) is None:
             return None
-        if named := len(self.label_names or ()) or getattr(self.data.features[labels.name], "num_classes", None):
-            return named
+        if self.labels.names and (self.labels.own_names or not labels.is_list):
+            return len(self.labels.names)
         if labels.is_list or labels.is_text:
             return None
         is_regression = np.dtype(labels.dtype).kind == "f"
-        return 1 if is_regression else max(1, *(label or 0 for label in self.data.unique(labels.name))) + 1
+        if is_regression:
+            return 1
+        found = np.asarray(self._values_of(labels.name)) if self.labels.ids is None else self.labels.ids
+        return int(np.max(found, initial=1)) + 1

@@ -1,7 +1,7 @@
 """What the text datasets share: tokenizers, sentences and pairs, masking, corpora and Cerebras' layouts."""
 
 from loaderspec.datasets._text.bert_files import dynamic_blocks, premasked_blocks
-from loaderspec.datasets._text.cerebras import check_row_count, listed_files
+from loaderspec.datasets._text.cerebras import check_row_count, documents_of, is_table, listed_files
 from loaderspec.datasets._text.corpus import Marking, pydoc_corpus, write_corpus
 from loaderspec.datasets._text.dataset import TextDataset, tensors
 from loaderspec.datasets._text.documents import TEXT_SUFFIXES, read_documents
@@ -13,6 +13,8 @@ from loaderspec.datasets._text.sentences import Sentences
 from loaderspec.datasets._text.token_files import open_tokens, read_data_params, with_megatron_suffix
 from loaderspec.datasets._text.token_rows import Asked, Corpus, Samples
 from loaderspec.datasets._text.tokenizers import Encoder, load_tokenizer, special_spellings, vocabulary_meanings
+from loaderspec.datasets._text.unicode_forms import Respeller
+from loaderspec.datasets._text.unknown import refuse_unsuited_tokenizer
 
 __all__ = [
     "TEXT_SUFFIXES",
@@ -24,12 +26,15 @@ __all__ = [
     "MdsTokens",
     "PairSource",
     "Pairs",
+    "Respeller",
     "Samples",
     "Sentences",
     "SourcesAlone",
     "TextDataset",
     "check_row_count",
+    "documents_of",
     "dynamic_blocks",
+    "is_table",
     "listed_files",
     "load_tokenizer",
     "lowest",
@@ -38,6 +43,7 @@ __all__ = [
     "pydoc_corpus",
     "read_data_params",
     "read_documents",
+    "refuse_unsuited_tokenizer",
     "special_spellings",
     "tensors",
     "tokenised_mds",

@@ -8,9 +8,10 @@ import numpy as np
 from loaderspec._errors import DataError
 from loaderspec._formats import RecordReader, Records
 from loaderspec._storage import File
-from loaderspec.datasets._store import Fill
+from loaderspec.datasets._store import Fill, mark
 from loaderspec.datasets._text.cerebras import check_row_count, number_lists, string_lists
 from loaderspec.datasets._text.tokenizers import Encoder
+from loaderspec.datasets._text.unicode_forms import Respeller
 from loaderspec.specs._batch import Ragged
 
 
@@ -33,7 +34,7 @@ def _kept(rows: np.ndarray, kept: np.ndarray) -> Ragged:
 
 
 def premasked_blocks(files: dict[File, int | None], names: Sequence[str], disable_nsp: bool, limit: int | None) -> Fill:
-    optional = ["masked_lm_positions", "masked_lm_weights"] + (
+    optional = ["masked_lm_positions", "masked_lm_weights", "masked_lm_mask"] + (
         [] if disable_nsp else ["token_type_ids", "next_sentence_label"]
     )
     columns = ["input_ids", "attention_mask", "labels", *(name for name in optional if name in names)]
@@ -58,6 +59,9 @@ def premasked_blocks(files: dict[File, int | None], names: Sequence[str], disabl
             labels = rows["labels"]
             positions = rows.get("masked_lm_positions", np.broadcast_to(np.arange(labels.shape[1]), labels.shape))
             chosen = rows["masked_lm_weights"] != 0 if "masked_lm_weights" in rows else labels > 0
+            if "masked_lm_mask" in rows and (chosen & (rows["masked_lm_mask"] == 0)).any():
+                chosen &= rows["masked_lm_mask"] != 0
+                mark(facts, "loss mask", "masked_lm_mask")
             inside = (positions >= 0) & (positions < lengths)
             _require(block, (inside | ~chosen).all(axis=1), "a masked position lies outside the row's tokens.")
             facts["width"] = max(facts.get("width", 0), used.shape[1])
@@ -73,14 +77,23 @@ def premasked_blocks(files: dict[File, int | None], names: Sequence[str], disabl
     return blocks
 
 
+def _cut(row: list[int], limit: int, ends: tuple[int, int]) -> Iterator[list[int]]:
+    """A row as one or more that fit, each with its [CLS] and its last [SEP], if it has those."""
+    head, tail = row[: row[0] == ends[0]], row[-1:] * (row[-1] == ends[1])
+    body, room = row[len(head) : len(row) - len(tail)], limit - len(head) - len(tail)
+    return (head + body[start : start + room] + tail for start in range(0, len(body) or 1, room))
+
+
 def dynamic_blocks(files: dict[File, int | None], encoder: Encoder, disable_nsp: bool, limit: int | None) -> Fill:
     columns = ["tokens"] if disable_nsp else ["tokens", "segment_ids", "is_random_next"]
 
     def blocks(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         known, unknown = encoder.vocabulary, encoder.special("unk", "[UNK]")
+        ends, respell = (encoder.special("cls", "[CLS]"), encoder.special("sep", "[SEP]")), Respeller(encoder, True)
 
         def other(token: str) -> int:
-            index = known.get(token.lower()) if encoder.do_lower else None
+            [spelling] = respell([token.lower() if encoder.do_lower else token], facts)
+            index = known.get(spelling)
             reader.notes["tokens are not in the vocabulary"] += index is None
             return unknown if index is None else index
 
@@ -88,14 +101,15 @@ def dynamic_blocks(files: dict[File, int | None], encoder: Encoder, disable_nsp:
             rows = [
                 [known[token] if token in known else other(token) for token in row] for row in string_lists(block, 0)
             ]
-            fitting = np.array([len(row) <= (limit or np.inf) for row in rows])
             _require(block, np.array(list(map(bool, rows))), "the row has no tokens. Remove it.")
-            ids = Ragged.of([row[:limit] for row in rows])
+            if disable_nsp and limit:
+                rows = [part for row in rows for part in _cut(row, limit, ends)]
+            ids = Ragged.of(rows)
             facts["width"] = max(facts.get("width", 0), int(ids.lengths.max()))
             if disable_nsp:
-                reader.notes[f"rows were truncated to {limit} tokens"] += int((~fitting).sum())
                 yield {"input_ids": ids}
                 continue
+            fitting = ids.lengths <= (limit or np.inf)
             _require(block, fitting, f"the pair is longer than max_seq_len={limit}. Raise that, or set disable_nsp.")
             types, labels = number_lists(block, 1, "segment_ids"), number_lists(block, 2, "is_random_next")
             _require(block, types.lengths == ids.lengths, "segment_ids and tokens differ in length.")

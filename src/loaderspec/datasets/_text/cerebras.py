@@ -2,11 +2,12 @@
 
 import ast
 import re
+from collections.abc import Iterator
 
 import numpy as np
 
 from loaderspec._errors import DataError
-from loaderspec._formats import TABLE_SUFFIXES, Records
+from loaderspec._formats import TABLE_SUFFIXES, RecordReader, Records, TextOptions
 from loaderspec._storage import File, Folder, Paths, entries_of, find_split_files, read_lines, with_compression
 from loaderspec.specs._batch import Ragged
 
@@ -39,6 +40,16 @@ def listed_files(path: Paths) -> dict[File, int | None]:
     if not files:
         raise DataError(f"{path} lists no files. Check its meta.dat.")
     return files
+
+
+def is_table(file: File, reading: TextOptions) -> bool:
+    return file.name.lower().endswith(TABLE_SUFFIXES) or reading.is_delimited(file)
+
+
+def documents_of(reader: RecordReader, file: File, column: str | int) -> Iterator[list[str]]:
+    """A text file's lines or a table's column, in blocks. Blank ones are kept, since `meta.dat` may count them."""
+    blocks = reader.blocks([file], [column]) if is_table(file, reader.options) else reader.lines([file])
+    return (block.texts(0) for block in blocks)
 
 
 def check_row_count(file: File, listed: int | None, *found: int) -> None:

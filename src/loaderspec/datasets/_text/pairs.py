@@ -1,6 +1,5 @@
 """Sentence pairs: reading them, tokenising them once, and batching them."""
 
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -14,16 +13,22 @@ import torch
 
 from loaderspec._errors import DataError, check_count, warn
 from loaderspec._formats import BLOCK_ROWS, TABLE_SUFFIXES, ColumnKey, RecordReader, TextOptions
-from loaderspec._storage import File, Paths, find_files, find_split_files, natural, own_words, with_compression
+from loaderspec._storage import File, Paths, find_split_files
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text.dataset import TextDataset
-from loaderspec.datasets._text.unknown import sample_of, warn_of_unknown_tokens
+from loaderspec.datasets._text.parallel import parallel_files, side_files
+from loaderspec.datasets._text.unknown import describe_unknown, refuse_unknown_tokens, sample_of, unknown_share
 from loaderspec.datasets._vocabularies import SentencePieceVocab, SimpleVocab, Vocabulary, add_counts
 from loaderspec.specs._batch import Batch, Group, Ragged, Sample, ragged_places
-from loaderspec.specs._contract import Traits, digest
+from loaderspec.specs._contract import Traits, digest, spread
 from loaderspec.specs._order import Lengths, Rows
 
 _BLOCKS_AT_ONCE = 6
+_ROWS_COUNTED_AT_ONCE = 1 << 16
+_SIDES = ("src", "tgt")
+_LONGEST_BY_DEFAULT = 512
+# Shares of <unk>. A few hundred words of any language come to the first, and only text without spaces to the second.
+_MOSTLY, _NEARLY_ALL = 0.5, 0.8
 
 
 class PairSource:
@@ -34,13 +39,7 @@ class PairSource:
         if tgt_path is None:
             self.files = find_split_files(path, TABLE_SUFFIXES)
             return
-        sources, targets = (find_files(side, with_compression(".txt"), key=natural) for side in (path, tgt_path))
-        if len(sources) != len(targets):
-            raise DataError(f"path names {len(sources)} files and tgt_path {len(targets)}. Give one for each.")
-        if shared := set(sources) & set(targets):
-            warn(f"{min(map(str, shared))} is named as both sides, so its pairs are copies.")
-        if isinstance(path, (str, os.PathLike)) and isinstance(tgt_path, (str, os.PathLike)):
-            _warn_of_unlike_names(sources, targets)
+        sources, targets = parallel_files(path, tgt_path)
         self.files = sources + targets
 
     def blocks(self, reader: RecordReader) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
@@ -76,27 +75,12 @@ class SourcesAlone(PairSource):
 
     def __init__(self, path: Paths, tgt_path: Paths | None, columns: Sequence[ColumnKey], reading: TextOptions) -> None:
         self.columns, self.reading, self.parallel = list(columns[:1]), reading, tgt_path is not None
-        if self.parallel:
-            self.files = find_files(path, with_compression(".txt"), key=natural)
-        else:
-            self.files = find_split_files(path, TABLE_SUFFIXES)
+        self.files = side_files(path) if self.parallel else find_split_files(path, TABLE_SUFFIXES)
 
     def blocks(self, reader: RecordReader) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
         for block in reader.lines(self.files) if self.parallel else reader.blocks(self.files, self.columns):
             sources = [text or "" for text in block.texts(0)]
             yield sources, [""] * len(sources)
-
-
-def _warn_of_unlike_names(sources: list[File], targets: list[File]) -> None:
-    """The files of two folders or globs are paired by the order of their names."""
-    words = (own_words(map(str, side)).values() for side in (sources, targets))
-    for source, target, first, second in zip(sources, targets, *words):
-        if first != second:
-            warn(
-                f"{source} is paired with {target}, whose name does not match. Give path and tgt_path as lists, in the "
-                "same order."
-            )
-            return
 
 
 class _Words:
@@ -132,56 +116,132 @@ def _tokenised(source: PairSource, models: Sequence[Any]) -> Store:
             # Each distinct word of a block costs a Python call, so larger blocks cost less.
             while group := list(islice(found, _BLOCKS_AT_ONCE)):
                 sides = [list(chain.from_iterable(side)) for side in zip(*group)]
-                yield dict(zip(("src", "tgt"), pool.map(encode, range(2), sides)))
+                yield dict(zip(_SIDES, pool.map(encode, range(2), sides)))
         facts["words"] = [[list(side.ids), side.counts[: len(side.ids)].tolist()] for side in words]
 
     protos = [None if model is None else digest(model.serialized_model_proto()) for model in models]
     return Store(source.files, ["pairs", source.parallel, source.columns, protos], fill, source.reading)
 
 
+def _ids_of(words: Sequence[str], vocab: Vocabulary) -> np.ndarray:
+    """A literal "<pad>" in the text is a word like any unknown one, not padding."""
+    ids = np.array(vocab.tokens_to_indices(words), np.int64)
+    return np.where(np.isin(ids, vocab.special_ids), vocab.unk_idx, ids)
+
+
+def _numbers_in(side: Ragged, indices: np.ndarray) -> np.ndarray:
+    return side.values[ragged_places(*side.bounds(indices))[0]]
+
+
+def _counted(side: Ragged, indices: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers of the words in these rows, in order of first appearance, and how often each is there."""
+    counts, in_order = np.zeros(size, np.int64), [np.empty(0, np.int64)]
+    for start in range(0, len(indices), _ROWS_COUNTED_AT_ONCE):
+        numbers = _numbers_in(side, indices[start : start + _ROWS_COUNTED_AT_ONCE])
+        new, firsts = np.unique(numbers[counts[numbers] == 0], return_index=True)
+        in_order.append(new[firsts.argsort()])
+        counts += np.bincount(numbers, minlength=size)
+    found = np.concatenate(in_order)
+    return found, counts[found]
+
+
 class Pairs(TextDataset):
-    """Rows of `(src, tgt)`, each SOS, ids, EOS. A vocabulary that is not `given` is learned from this data."""
+    """Rows of `(src, tgt)`, each SOS, ids, EOS. A vocabulary that is not `given` is learned from this data.
+
+    Rows are cut to `max_seq_len`. Without one, a very long row is refused.
+    """
 
     def __init__(
         self,
         source: PairSource,
         given: Sequence[Vocabulary | None],
-        max_seq_len: int,
+        max_seq_len: int | None,
         *,
         min_freq: int | None = None,
         config: Any = None,
         bucket: bool = False,
         max_tokens: int | None = None,
     ) -> None:
-        self.source, self.max_seq_len = source, check_count("max_seq_len", max_seq_len, least=2)
+        self.source, self.min_freq, self.config = source, min_freq, config
+        self.max_seq_len = _LONGEST_BY_DEFAULT if max_seq_len is None else check_count("max_seq_len", max_seq_len, 2)
         models = [vocab.sp if isinstance(vocab, SentencePieceVocab) else None for vocab in given]
         self.store = _tokenised(source, models)
+        self.learned_sides = [side for side, vocab in enumerate(given) if vocab is None]
         self.vocabularies: list[Vocabulary] = []
         # For each side, the id of each stored number, unless ids are what is stored.
         self.tables: list[np.ndarray | None] = []
+        self.has_other_forms = False
         for vocab, model, (words, counts) in zip(given, models, self.store.facts.pop("words")):
-            if vocab is None:
-                vocab = SimpleVocab(min_freq, config=config)
-                add_counts(vocab, words, counts)
+            vocab = self._vocabulary(words, counts) if vocab is None else vocab
+            table = None if model is not None else _ids_of(words, vocab)
             self.vocabularies.append(vocab)
-            # A literal "<pad>" in the text is a word like any unknown one, not padding.
-            ids = np.array([] if model is not None else vocab.tokens_to_indices(words), np.int64)
-            self.tables.append(
-                None if model is not None else np.where(np.isin(ids, vocab.special_ids), vocab.unk_idx, ids)
-            )
+            self.tables.append(table)
+            if table is not None and isinstance(vocab, SimpleVocab):
+                known = np.flatnonzero(table != vocab.unk_idx).tolist()
+                self.has_other_forms |= any(words[number] not in vocab.token2idx for number in known)
         self.src_vocab, self.tgt_vocab = self.vocabularies
         groups = [Group(((str(side), vocab.pad_idx),)) for side, vocab in enumerate(self.vocabularies)]
         super().__init__(groups, bucket, max_tokens)
-        cut = np.maximum(*(side.lengths for side in self.sides)) + 2 > self.max_seq_len
-        self.store.report({f"pairs were truncated to {self.max_seq_len} tokens": int(cut.sum())})
-        self._warn_of_unknown_tokens()
+        self._check_lengths(may_cut=max_seq_len is not None)
+        self.unknown_shares = [self._check_unknown_tokens(side) for side in range(2)]
 
-    def _warn_of_unknown_tokens(self) -> None:
-        for name, side, table, vocab in zip(("src", "tgt"), self.sides, self.tables, self.vocabularies):
-            sample, remedy = sample_of(side.values), f"Give a SentencePiece model of its language as {name}_vocab"
-            if table is not None:
-                sample, remedy = table[sample], f"Words are split at spaces, and rare ones dropped. {remedy}"
-            warn_of_unknown_tokens(f"{self.store.place}, {name} side", sample, vocab.unk_idx, remedy)
+    def _vocabulary(self, words: Sequence[str], counts: Sequence[int]) -> SimpleVocab:
+        vocab = SimpleVocab(self.min_freq, config=self.config)
+        add_counts(vocab, words, counts)
+        return vocab
+
+    def _check_lengths(self, may_cut: bool) -> None:
+        lengths = np.maximum(*(side.lengths for side in self.sides)) + 2
+        cut = int((lengths > self.max_seq_len).sum())
+        if cut and not may_cut:
+            raise DataError(
+                f"{self.store.place}: {cut} pairs have more than {self.max_seq_len} tokens. Set max_seq_len to "
+                f"{lengths.max()} to keep them whole, or to {self.max_seq_len} to cut them."
+            )
+        self.store.report({f"pairs were truncated to {self.max_seq_len} tokens": cut})
+
+    def _place(self, side: int) -> str:
+        return f"{self.store.place}, {_SIDES[side]} side"
+
+    def _check_unknown_tokens(self, side: int) -> float:
+        """Returns the side's share of <unk>."""
+        sample, table, unknown = sample_of(self.sides[side].values), self.tables[side], self.vocabularies[side].unk_idx
+        share = unknown_share(sample if table is None else table[sample], unknown)
+        if table is None:
+            remedy = f"Give a SentencePiece model of its language as {_SIDES[side]}_vocab"
+            refuse_unknown_tokens(self._place(side), sample, unknown, remedy)
+        elif side in self.learned_sides:
+            self._refuse_rare_words(side, share, _NEARLY_ALL)
+        elif share > _MOSTLY:
+            warn(
+                f"{describe_unknown(self._place(side), share)} Unless this is held-out data, check that "
+                f"{_SIDES[side]}_vocab is of its language."
+            )
+        return share
+
+    def _refuse_rare_words(self, side: int, share: float, most: float) -> None:
+        if share > most:
+            raise DataError(
+                f"{describe_unknown(self._place(side), share)} Words end at spaces, and rare ones are left out. For a "
+                f"small corpus, set min_freq=1. For text without spaces, give a SentencePiece model as "
+                f"{_SIDES[side]}_vocab, and for held-out data the training vocabulary."
+            )
+
+    def begin_pass(self) -> None:
+        # Not judged sooner, because a small held-out set gets the training vocabularies only after it is made.
+        for side in self.learned_sides:
+            self._refuse_rare_words(side, self.unknown_shares[side], _MOSTLY)
+
+    def learn(self, indices: np.ndarray) -> dict[str, Any]:
+        learned = {}
+        for side in self.learned_sides:
+            stored, (words, _) = self.sides[side], self.store.read_fact("words")[side]
+            numbers, counts = _counted(stored, indices, len(words))
+            vocab = self._vocabulary([words[number] for number in numbers.tolist()], counts.tolist())
+            sample = _ids_of(words, vocab)[sample_of(_numbers_in(stored, spread(indices)))]
+            self._refuse_rare_words(side, unknown_share(sample, vocab.unk_idx), _MOSTLY)
+            learned[f"{_SIDES[side]}_vocab"] = vocab
+        return learned
 
     @property
     def sides(self) -> tuple[Ragged, Ragged]:
@@ -235,7 +295,8 @@ class Pairs(TextDataset):
     def fingerprint(self) -> dict[str, Any]:
         vocabularies = digest([str(vocab.to_json()) for vocab in self.vocabularies])
         options = {"columns": self.source.columns, "max_seq_len": self.max_seq_len}
-        return {"content": self.store.content, "vocabularies": vocabularies, **options}
+        forms = {"unicode": "either form"} if self.has_other_forms else {}
+        return {"content": self.store.content, "vocabularies": vocabularies, **options, **forms}
 
     def locate(self, index: int) -> str:
         return self.store.place

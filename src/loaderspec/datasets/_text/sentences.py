@@ -9,6 +9,7 @@ import numpy as np
 from loaderspec._errors import DataError, check_count
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text.tokenizers import Encoder
+from loaderspec.datasets._text.unicode_forms import Respeller
 from loaderspec.specs._batch import Group, Ragged, group
 
 
@@ -26,8 +27,10 @@ class Sentences:
         self.pad_id = encoder.special("pad", "[PAD]", getattr(source, "eos_token", None) or "<pad>")
         self.options = [encoder.key, self.columns, self.limit, self.has_types]
         self._backend: Any = None
+        self._respell = Respeller(encoder)
 
-    def encode(self, texts: Sequence[Sequence[str]], notes: Counter[str]) -> dict[str, Ragged]:
+    def encode(self, texts: Sequence[Sequence[str]], notes: Counter[str], facts: dict[str, Any]) -> dict[str, Ragged]:
+        texts = [self._respell(column, facts) for column in texts]
         self._backend = self._backend or self.encoder.backend(self.limit)
         rows = self._backend.encode_batch_fast(list(texts[0]) if len(texts) == 1 else list(zip(*texts)))
         notes[f"rows were truncated to {self.limit} tokens"] += sum(bool(row.overflowing) for row in rows)

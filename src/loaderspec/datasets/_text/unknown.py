@@ -1,12 +1,19 @@
 """Noticing text that its vocabulary cannot spell."""
 
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from loaderspec._errors import warn
+from loaderspec._errors import DataError, warn
+
+if TYPE_CHECKING:
+    from loaderspec.datasets._text.tokenizers import Encoder
 
 _STRETCHES, _STRETCH = 64, 1024
 _FEWEST_JUDGED = 100
-_DOUBTFUL_SHARE = 0.4
+# A tokenizer gives one <unk> for a whole run of letters, so text in another script comes to less than half.
+_TOO_MANY = 0.4
 
 
 def sample_of(ids: np.ndarray) -> np.ndarray:
@@ -15,6 +22,32 @@ def sample_of(ids: np.ndarray) -> np.ndarray:
     return np.concatenate([ids[:0], *(ids[start : start + _STRETCH] for start in starts)])
 
 
+def unknown_share(sample: np.ndarray, unknown_id: int | None) -> float:
+    """The share of these ids that are <unk>, or 0 if they are too few to judge."""
+    return float(np.mean(sample == unknown_id)) if len(sample) >= _FEWEST_JUDGED else 0.0
+
+
+def describe_unknown(place: str, share: float) -> str:
+    return f"{place}: about {share:.0%} of the tokens are <unk>, from which a model learns nothing."
+
+
+def refuse_unknown_tokens(place: str, sample: np.ndarray, unknown_id: int | None, remedy: str) -> None:
+    """Refuses a tokenizer's ids if so many are <unk> that it cannot have been made for this text."""
+    if (share := unknown_share(sample, unknown_id)) > _TOO_MANY:
+        raise DataError(f"{describe_unknown(place, share)} {remedy}.")
+
+
+def refuse_unsuited_tokenizer(place: str, ids: np.ndarray, encoder: "Encoder") -> None:
+    """Refuses the `encoder` that made these ids, if it cannot spell their text."""
+    unknown_id = None
+    with suppress(DataError):
+        unknown_id = encoder.special("unk", "[UNK]", "<unk>")
+    # GPT-2 gives one token both roles, and spells everything.
+    if unknown_id != getattr(encoder.source, "eos_token_id", None):
+        remedy = f"Use a tokenizer for this text's language, in place of {encoder.name}"
+        refuse_unknown_tokens(place, sample_of(ids), unknown_id, remedy)
+
+
 def warn_of_unknown_tokens(place: str, sample: np.ndarray, unknown_id: int | None, remedy: str) -> None:
-    if len(sample) >= _FEWEST_JUDGED and (share := np.mean(sample == unknown_id)) > _DOUBTFUL_SHARE:
-        warn(f"{place}: about {share:.0%} of the tokens are <unk>, from which a model learns nothing. {remedy}.")
+    if (share := unknown_share(sample, unknown_id)) > _TOO_MANY:
+        warn(f"{describe_unknown(place, share)} {remedy}.")

@@ -14,6 +14,7 @@ from loaderspec.specs._contract.fingerprint import (
     fingerprint_of,
     source_fingerprints,
     spread,
+    stated_facts,
     without_options,
 )
 from loaderspec.specs._contract.held_out import as_evaluated, check_held_out, has_same_source
@@ -94,6 +95,7 @@ __all__ = [
     "source_fingerprints",
     "spread",
     "to_json",
+    "stated_facts",
     "traits_of",
     "with_learned",
     "without_options",

@@ -1,0 +1,30 @@
+"""Leaving out the rows that have no label."""
+
+from typing import Any
+
+import numpy as np
+
+from loaderspec.datasets._operations import source_of, spec_over
+from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._contract import View, stated_facts
+
+
+class LabelledRows(View):
+    """The rows of one source that have a label.
+
+    A `split` deals out all of the source's rows, so that a row's part does not depend on which others have a label.
+    """
+
+    kept: np.ndarray
+
+    def stored_rows(self, indices: np.ndarray) -> np.ndarray:
+        return self.kept[indices]
+
+    def fingerprint(self) -> dict[str, Any]:
+        source = self.sources[0].dataset
+        facts = stated_facts(getattr(source, "dataset", source))
+        return {**facts, "rows without a label": len(source) - len(self)}
+
+
+def without_unlabelled(spec: DataloaderSpec, is_missing: np.ndarray) -> DataloaderSpec:
+    return spec_over(LabelledRows([source_of(spec)], np.flatnonzero(~is_missing)), [spec], None, None)
