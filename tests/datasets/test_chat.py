@@ -10,7 +10,7 @@ from chatting import CHATML, TAGGED, conversations, pairs, tiny_tokenizer, turns
 from hypothesis import given, settings, strategies
 from support import no_warnings, whole
 
-from loaderspec import DataError, Loader
+from loaderspec import DataError, DataWarning, Loader
 from loaderspec.datasets import chat, preference
 
 TOKENIZER = tiny_tokenizer()
@@ -78,11 +78,16 @@ def test_tool_calls_are_taught_and_their_results_are_not(tmp_path):
     ]
 
 
-def test_what_a_template_does_wrong_with_tools_is_said(tmp_path):
+def test_a_rows_system_prompt_tools_and_arguments_are_not_lost(tmp_path):
     call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": '{"é": 1}'}}]}
     path = write_jsonl(tmp_path / "a.jsonl", [{"messages": [*turns("When?"), call], "tools": [{"name": "f"}]}])
-    with pytest.warns(UserWarning, match="1 rows list tools, which .* leaves out; 1 rows hold .* quotes again"):
+    with pytest.raises(DataError, match="line 1: the chat template leaves out this row's tools"):
         spec_of(path, chat_template="{# no tools #}" + CHATML)
+    plain = write_jsonl(tmp_path / "b.jsonl", [{"system": "Be brief.", "prompt": "a", "response": "b"}])
+    with pytest.raises(DataError, match="line 1: .* system prompt .* as_chat=True"):
+        spec_of(plain)
+    path = write_chats(tmp_path / "c.jsonl", [[*turns("When?"), call]])
+    assert taught(spec_of(path)) == ['[{"function": {"name": "f", "arguments": {"é": 1}}}]<|im_end|>']
     with pytest.raises(DataError, match="leaves out message 2's tool_calls"):
         spec_of(path, chat_template="{% for message in messages %}{{ message.role + message.content }}{% endfor %}")
 
@@ -125,7 +130,7 @@ def test_a_prompt_and_its_response(tmp_path, suffix):
 def test_cut_and_skipped_rows_are_reported_from_the_cache_too(tmp_path):
     path = write_chats(tmp_path / "a.jsonl", [turns("q", "a"), turns("q", "b" * 99), turns("q" * 99, "a"), turns("q")])
     for _ in range(2):
-        with pytest.warns(UserWarning) as caught:
+        with pytest.warns(DataWarning) as caught:
             spec = spec_of(path, max_seq_len=24)
         said = " ".join(str(warning.message) for warning in caught)
         assert "2 rows were truncated to 24 tokens" in said

@@ -35,6 +35,9 @@ def spec(
     max_tokens: int | None = None,
     encoding: str = "utf-8",
     max_ragged_rows: int = 0,
+    header: bool | None = None,
+    separator: str | None = None,
+    quoting: bool | None = None,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -53,6 +56,7 @@ def spec(
         chat_template: Jinja text or its file, in place of the tokenizer's.
         template_options: Variables for the template, such as `enable_thinking`.
         prompts_only: For generating: every row up to where its last answer would begin, and no labels.
+        header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
     """
     check_choice("train_on", train_on, ("assistant", "last", "all"))
     if pack and prompts_only:
@@ -61,7 +65,8 @@ def spec(
         raise DataError("A prompt needs its response. Give both prompt_col and response_col, or neither.")
     refuse_idle_options("with pack=True", bucket=pack and bucket, max_tokens=pack and max_tokens is not None)
     refuse_idle_options("with prompt_col", messages_col=messages_col != "messages" and prompt_col is not None)
-    files, reading = find_split_files(path, TABLE_SUFFIXES), TextOptions(encoding, max_ragged_rows)
+    files = find_split_files(path, TABLE_SUFFIXES)
+    reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
     reading.refuse_unless_delimited(files)
     if prompt_col is None and messages_col == "messages":
         messages_col, prompt_col, response_col = _known_columns(files[0], reading, prompts_only)

@@ -32,6 +32,9 @@ def spec(
     max_tokens: int | None = None,
     encoding: str = "utf-8",
     max_ragged_rows: int = 0,
+    header: bool | None = None,
+    separator: str | None = None,
+    quoting: bool | None = None,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
@@ -42,8 +45,10 @@ def spec(
     Args:
         prompt_col: With None, the prompt is the words that both texts begin with. Whole conversations need none.
         as_chat: Texts become a user's and an assistant's turn, and go through the chat template.
+        header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
     """
-    files, reading = find_split_files(path, TABLE_SUFFIXES), TextOptions(encoding, max_ragged_rows)
+    files = find_split_files(path, TABLE_SUFFIXES)
+    reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
     reading.refuse_unless_delimited(files)
     labeller = Labeller(tokenizer, max_seq_len, "assistant", chat_template, template_options)
     columns = Columns([chosen_col, rejected_col], [] if prompt_col is None else [prompt_col])

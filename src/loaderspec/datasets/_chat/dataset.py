@@ -15,14 +15,15 @@ from loaderspec._formats import JSON_SUFFIXES, PARQUET_SUFFIXES, RecordReader, R
 from loaderspec._storage import File
 from loaderspec.datasets._chat.examples import Columns, Completion, Example, Row
 from loaderspec.datasets._chat.labelling import Labelled, Labeller, Written
-from loaderspec.datasets._chat.messages import arguments_as_text, without_nulls
-from loaderspec.datasets._store import Store, places_of
+from loaderspec.datasets._chat.messages import arguments_as_text, with_parsed_arguments, without_nulls
+from loaderspec.datasets._store import Store, mark, places_of
 from loaderspec.datasets._text import TextDataset, tensors
 from loaderspec.specs._batch import IGNORED, Documents, Ragged, Sample, count_shifted_labels, group
 from loaderspec.specs._contract import Traits
 from loaderspec.specs._order import Lengths, Rows
 
 _ROWS_TOKENISED_TOGETHER = 256
+_SPELT = "rows spell a special token, which is read as that token"
 
 Read = Callable[[Row], list[Example]]
 
@@ -43,22 +44,22 @@ def store_examples(
             for block in reader.blocks([file], columns.required, [*columns.optional, "system", "tools"]):
                 for start in range(0, len(block.numbers), _ROWS_TOKENISED_TOGETHER):
                     rows = range(len(block.numbers))[start : start + _ROWS_TOKENISED_TOGETHER]
-                    if kept := dict(_labelled(block, rows, read, labeller, reader.notes)):
+                    if kept := dict(_labelled(block, rows, read, labeller, reader.notes, facts)):
                         yield _by_column(list(kept.values()), sides) | places_of(block, kept, number, facts)
 
     return Store(files, ["chat", labeller.key, columns, sides, options], fill, reading)
 
 
 def _labelled(
-    block: Records, rows: range, read: Read, labeller: Labeller, notes: Counter[str]
+    block: Records, rows: range, read: Read, labeller: Labeller, notes: Counter[str], facts: dict[str, Any]
 ) -> Iterator[tuple[int, list[Labelled]]]:
     """The rows that have a target."""
     written: list[list[Written]] = []
     for row in rows:
         with _naming(block, row):
             cells = _row_of(block, row)
-            written.append(list(map(labeller.write, read(cells))))
-            notes.update(_remarks(cells, written[-1], labeller))
+            written.append([_written(cells, example, labeller, facts) for example in read(cells)])
+            notes[_SPELT] += any(labeller.spells_special_token(side.example) for side in written[-1])
     encodings = iter(labeller.tokenise([side for sides in written for side in sides]))
     for row, sides in zip(rows, written):
         with _naming(block, row):
@@ -79,17 +80,20 @@ def _row_of(block: Records, row: int) -> Row:
     return Row(cells, system, tools, is_delimited=not is_parquet and block.file.suffix not in JSON_SUFFIXES)
 
 
-def _remarks(row: Row, sides: list[Written], labeller: Labeller) -> Iterator[str]:
-    if any(labeller.spells_special_token(side.example) for side in sides):
-        yield "rows spell a special token, which is read as that token"
-    if isinstance(example := sides[0].example, Completion):
+def _written(row: Row, example: Example, labeller: Labeller, facts: dict[str, Any]) -> Written:
+    """The example as text. It is refused if that lacks the row's system prompt or its tools."""
+    written = labeller.write(example)
+    if isinstance(shown := written.example, Completion):
         if row.system or row.tools:
-            yield "rows have a system or tools cell, which is left out without as_chat=True"
-        return
-    if example.tools and example.messages and not labeller.template.shows_tools(example):
-        yield "rows list tools, which the chat template leaves out"
-    if any(json.dumps(text, ensure_ascii=False) in sides[0].texts[0] for text in arguments_as_text(example.messages)):
-        yield "rows hold a tool call's arguments as JSON text, which the template quotes again (store them as objects)"
+            raise DataError("plain text has no place for this row's system prompt or tools. Set as_chat=True")
+        return written
+    if shown.tools and shown.messages and not labeller.template.shows_tools(shown):
+        raise DataError("the chat template leaves out this row's tools. Give a chat_template that writes them")
+    if any(json.dumps(text, ensure_ascii=False) in written.texts[0] for text in arguments_as_text(shown.messages)):
+        # The template has written the arguments' JSON as a JSON string, so it expects objects.
+        mark(facts, "tool arguments", "parsed")
+        return labeller.write(shown._replace(messages=list(map(with_parsed_arguments, shown.messages))))
+    return written
 
 
 @contextmanager
@@ -164,7 +168,7 @@ class Examples(TextDataset):
         return " ≻ ".join(map(self.encoder.decode, fields))
 
     def fingerprint(self) -> dict[str, Any]:
-        return {"content": self.store.content, "tokenizing": self.key}
+        return {"content": self.store.content, "tokenizing": self.key, **self.store.marks}
 
     def locate(self, index: int) -> str:
         return self.store.locate(index)

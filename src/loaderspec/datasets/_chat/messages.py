@@ -85,6 +85,20 @@ def _joined(parts: Any, number: int) -> str:
     return "".join(map(str, texts))
 
 
+def with_parsed_arguments(message: Message) -> Message:
+    """The message, with its tool calls' arguments as objects where they were JSON text."""
+
+    def parsed(call: Any) -> Any:
+        if isinstance(call, dict) and isinstance(call.get("function"), dict):
+            return call | {"function": parsed(call["function"])}
+        if isinstance(call, dict) and isinstance(call.get("arguments"), str):
+            return call | {"arguments": _parsed(call["arguments"] or "{}", "a tool call's arguments")}
+        return call
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(parsed, calls))} if isinstance(calls, list) else message
+
+
 def arguments_as_text(messages: list[Message]) -> list[str]:
     """OpenAI stores a tool call's arguments as JSON text, where most templates expect an object."""
     lists = (message["tool_calls"] for message in messages if isinstance(message.get("tool_calls"), list))
