@@ -95,15 +95,21 @@ def test_numbered_and_nested_columns(tmp_path):
         "review,sentiment\na good film,pos\na bad film,neg\n",
         ",text_en,text_de\n0,Go.,Geh.\n1,Who?,Wer?\n",
         "Satz,Übersetzung\nes regnet,it rains\n",
+        "en,de\ndog,Hund\ncat,Katze\n",
+        "Our word,Its kind\n" + "dog,noun\nrun,verb\n" * 3,
     ],
 )
-def test_a_header_that_numbered_columns_make_a_row_is_told(tmp_path, content):
-    (path := tmp_path / "a.csv").write_text(content)
-    last = content.splitlines()[0].count(",")
-    for _ in "made", "cached":
-        with pytest.warns(UserWarning, match="1 first rows look like a header, but were read as data"):
-            spec = translation.spec(path, src_col=last - 1, tgt_col=last)
-    assert len(spec.dataset) == content.count("\n")
+def test_what_may_be_a_header_above_numbered_columns_is_refused(tmp_path, content):
+    with pytest.raises(DataError, match="line 1 .* may be a header.* Set header"):
+        read(tmp_path / "a.csv", content, [0, 1])
+    rows = [line.split(",")[:2] for line in content.splitlines()]
+    assert read(tmp_path / "a.csv", columns=[0, 1], header=False) == rows
+    assert read(tmp_path / "a.csv", columns=[0, 1], header=True) == rows[1:]
+
+
+@pytest.mark.parametrize("title", ["", "Reviews\n\n"])
+def test_a_word_above_numbers_is_a_header_even_to_numbered_columns(tmp_path, title):
+    assert read(tmp_path / "a.csv", f"{title}said,stars\ngood,5\nbad,1\n", [1, 0]) == [["5", "good"], ["1", "bad"]]
 
 
 @pytest.mark.parametrize(

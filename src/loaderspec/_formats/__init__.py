@@ -31,6 +31,7 @@ from loaderspec._formats.records import BLOCK_ROWS, TABLE_SUFFIXES, RecordReader
 from loaderspec._formats.schemas import common_schema, common_type, essence
 from loaderspec._formats.shards import Shards
 from loaderspec._formats.tar import KEY, TAR_SUFFIXES, TarRows
+from loaderspec._formats.times import TIME_UNITS, ticks_of, times_in, unit_of
 from loaderspec._formats.writing import Write, check_writable, table_writer, to_strict_json
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "PLAIN_UTF8",
     "TABLE_SUFFIXES",
     "TAR_SUFFIXES",
+    "TIME_UNITS",
     "ArrayRows",
     "ArrowColumn",
     "ColumnKey",
@@ -85,5 +87,8 @@ __all__ = [
     "room_ahead_unheld",
     "rows_read_together",
     "table_writer",
+    "ticks_of",
+    "times_in",
     "to_strict_json",
+    "unit_of",
 ]

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,16 +12,15 @@ import pyarrow.parquet as pq
 from loaderspec._errors import DataError, check_choice, warn
 from loaderspec._formats.arrow_cells import plain_numbers, split_by_arrow
 from loaderspec._formats.delimited import Layout, TextOptions, column_index, match_column
-from loaderspec._formats.doubtful_rows import doubt_of_header, doubt_of_last_row, doubt_of_nameless_columns
-from loaderspec._formats.layouts import find_layout
+from loaderspec._formats.doubtful_rows import NULL_MARKS, NULLS
+from loaderspec._formats.layouts import find_layout, refuse_uncertain_header
 from loaderspec._formats.records import RecordReader, Records
+from loaderspec._formats.times import ISO_TIMES, parsed_times
 from loaderspec._progress import progress_bar
 from loaderspec._storage import File, Folder, cache_key, cached, name_files, read_json
 
-_VERSION = 2
+_VERSION = 3
 _ROW_GROUP = 1 << 16
-# Nulls in a column of numbers. In a column of text they are words.
-_NULLS = ["", "na", "n/a", "#n/a", "null", "none", "nan"]
 # A leading zero marks a code, such as a postcode, which a number would change.
 _WHOLE = r"[-+]?(0|[1-9]\d*)"
 _PATTERNS = {
@@ -30,19 +29,23 @@ _PATTERNS = {
     ".": rf"(?i)({_WHOLE}(\.\d*)?|[-+]?\.\d+)(e[-+]?\d+)?|[-+]?inf(inity)?",
     ",": rf"(?i)({_WHOLE}(,\d*)?|[-+]?,\d+)(e[-+]?\d+)?|[-+]?inf(inity)?",
 }
+# A number as a person or a spreadsheet may write it, which is a wider net than those that are read.
+_LIKE_A_NUMBER = r"^[-+−(]?\p{Sc}?\s?-?(\d+([.,'’\pZ]\d{2,3})*([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?\)?\pZ?[-%\p{Sc}]?$"
 
 
 class _Guess:
     """The types that a column could still have."""
 
-    def __init__(self, name: str, is_text: bool, marks: str) -> None:
+    def __init__(self, name: str, is_text: bool, marks: str, reads_times: bool) -> None:
         self.name = name
-        self.kinds = [] if is_text else ["whole", "bool", *marks]
+        self.kinds = [] if is_text else ["whole", "bool", *marks, *(ISO_TIMES if reads_times else ())]
         self.integers = [pa.int64(), pa.uint64()]
         # Whether every cell with a mark could also be a whole number in groups of thousands, and the first such.
         self.grouped, self.example = True, ""
-        # The first cell that was no number, and whether most others looked like one.
-        self.odd, self.looks_numeric = "", False
+        # Whether any cell so far had a value, and whether any stood for none by a mark such as "?".
+        self.has_values = self.has_null_marks = False
+        # For text that is mostly numbers or times, a sentence that names the cell that is neither.
+        self.odd = ""
 
     def typed(self, cells: pa.Array, place: Callable[[int], str]) -> pa.Array:
         """As the type that these cells and all earlier ones leave."""
@@ -55,7 +58,8 @@ class _Guess:
     @property
     def field(self) -> pa.Field:
         kind = self._convert(pa.array([], pa.string())).type
-        return pa.field(self.name, kind, metadata={"odd": self.odd * self.looks_numeric})
+        is_respelled = pa.types.is_timestamp(kind) or (self.has_null_marks and kind != pa.string())
+        return pa.field(self.name, kind, metadata={"odd": self.odd, "respelled": "yes" * is_respelled})
 
     def _as_before(self, cells: pa.Array) -> pa.Array | None:
         """The quick way, for numbers that have nothing to add to what is known."""
@@ -66,33 +70,39 @@ class _Guess:
         else:
             return None
         numbers = plain_numbers(cells, kind)
-        numbers = plain_numbers(_present(pc.utf8_trim_whitespace(cells)), kind) if numbers is None else numbers
+        if numbers is None:
+            numbers = plain_numbers(self._noting_marks(pc.utf8_trim_whitespace(cells)), kind)
         if kind == pa.int64() and numbers is not None and len(self.integers) > 1:
             self.integers = (
                 [kind] if pc.any(pc.starts_with(pc.utf8_ltrim_whitespace(cells), "-")).as_py() else self.integers
             )
         return numbers
 
+    def _noting_marks(self, cells: pa.Array) -> pa.Array:
+        """The cells with nulls for those that stand for no value."""
+        present = _present(cells)
+        absent = pc.utf8_lower(cells.filter(present.is_null()))
+        self.has_null_marks |= bool(pc.any(pc.is_in(absent, pa.array(NULL_MARKS))).as_py())
+        return present
+
     def _see(self, cells: pa.Array, place: Callable[[int], str]) -> None:
         if not self.kinds:
             return
-        cells = _present(cells)
-        for kind in list(self.kinds):
-            fits = pc.match_substring_regex(cells, f"^(?:{_PATTERNS[kind]})$")
-            if kind in ".,":
-                # A float would round an id of 16 digits or more.
-                fits = pc.and_(fits, pc.invert(pc.match_substring_regex(cells, r"^[-+]?\d{16,}$")))
-            if not pc.all(fits, min_count=0).as_py():
-                self.kinds.remove(kind)
-                row = pc.index(fits, False).as_py()
-                self.looks_numeric = pc.mean(pc.match_substring_regex(cells, r"^\PL*\pN\PL*$")).as_py() > 0.5
-                self.odd = f"{place(row)} holds {cells[row].as_py()!r:.40}" if kind == "." or not self.odd else self.odd
-            elif kind == "whole":
-                self.integers = [integer for integer in self.integers if _casts(cells, integer)]
-                # Whole numbers fit either mark, so there is no more to learn from these cells but their size.
-                if self.integers and not pc.any(pc.greater(pc.utf8_length(cells), 15)).as_py():
-                    self.kinds = [kind for kind in self.kinds if kind != "bool" or cells.null_count == len(cells)]
-                    return
+        cells, before = self._noting_marks(cells), self.kinds
+        if cells.null_count == len(cells):
+            return
+        had_values, self.has_values = self.has_values, True
+        if "whole" in before and pc.all(_fits(cells, "whole")).as_py():
+            self.integers = [integer for integer in self.integers if _casts(cells, integer)]
+            # Whole numbers fit either mark, so there is no more to learn from these cells but their size.
+            if self.integers and not pc.any(pc.greater(pc.utf8_length(cells), 15)).as_py():
+                self.kinds = [kind for kind in before if kind in ("whole", ".", ",")]
+                return
+        # The first value rules out most kinds at no cost.
+        first = cells.drop_null()[:1]
+        self.kinds = [kind for kind in before if all(pc.all(_fits(part, kind)).as_py() for part in (first, cells))]
+        if not self.kinds:
+            self.odd = _odd_cell(cells, before, had_values, place)
         marked = cells.filter(pc.match_substring_regex(cells, "[.,]"))
         if len(marked):
             self.grouped &= pc.all(pc.match_substring_regex(marked, r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$")).as_py()
@@ -103,6 +113,8 @@ class _Guess:
         if not kinds:
             return pc.if_else(pc.equal(cells, ""), None, cells)
         cells = _present(cells)
+        if kinds[0] in ISO_TIMES:
+            return cells.cast(ISO_TIMES[kinds[0]].type)
         if kinds[0] == "bool":
             return pc.equal(pc.utf8_lower(cells), "true")
         cells = pc.replace_substring(pc.utf8_ltrim(cells, "+"), ",", ".")
@@ -110,7 +122,30 @@ class _Guess:
 
 
 def _present(cells: pa.Array) -> pa.Array:
-    return pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(_NULLS)), None, cells)
+    return pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array([*NULLS, *NULL_MARKS])), None, cells)
+
+
+def _fits(cells: pa.Array, kind: str) -> pa.Array:
+    """Whether each cell can be of that kind. It is null for a null."""
+    if kind in ISO_TIMES:
+        return pc.if_else(cells.is_null(), None, parsed_times(cells, kind).is_valid())
+    fits = pc.match_substring_regex(cells, f"^(?:{_PATTERNS[kind]})$")
+    # A float would round an id of 16 digits or more.
+    return pc.and_(fits, pc.invert(pc.match_substring_regex(cells, r"^[-+]?\d{16,}$"))) if kind in ".," else fits
+
+
+def _odd_cell(cells: pa.Array, kinds: list[str], had_values: bool, place: Callable[[int], str]) -> str:
+    """Names the cell that makes text of numbers or times. It is empty for plain text, and for codes of one length."""
+    fits = {kind: _fits(cells, kind) for kind in kinds}
+    # The kind that fits most cells, or for the longest.
+    kind = max(kinds, key=lambda kind: (pc.sum(fits[kind]).as_py(), pc.index(fits[kind], False).as_py()))
+    is_like = pc.or_(fits[kind], pc.match_substring_regex(cells, _LIKE_A_NUMBER))
+    are_codes = pc.all(pc.utf8_is_decimal(cells)).as_py() and len(pc.utf8_length(cells.drop_null()).unique()) == 1
+    if kind == "bool" or are_codes or not (had_values or pc.mean(is_like).as_py() > 0.5):
+        return ""
+    row = pc.index(fits[kind], False).as_py()
+    others = "times" if kind in ISO_TIMES else "numbers"
+    return f"It looks like {others}, but {place(row)} holds {cells[row].as_py()!r:.40}."
 
 
 def _casts(cells: pa.Array, integer: pa.DataType) -> bool:
@@ -122,67 +157,92 @@ def _casts(cells: pa.Array, integer: pa.DataType) -> bool:
 
 
 def as_parquet(
-    files: Sequence[File], hints: Sequence[str], text: Collection[str], decimal: str | None, options: TextOptions
+    files: Sequence[File],
+    hints: Sequence[str],
+    text: Collection[str],
+    decimal: str | None,
+    options: TextOptions,
+    *,
+    are_chosen: bool = False,
+    reads_times: bool = False,
 ) -> File:
-    """`hints` are columns that must be there, and `text` those to keep as text. A column of text that might have been
-    numbers has the first cell that prevented it in its field's metadata."""
+    """Converts delimited files into one Parquet file in the cache.
+
+    A field's metadata has "odd", which names the cell that made text of a column of numbers or times, and "respelled",
+    which is set if the column holds times, or marks such as "?" that became nulls.
+
+    Args:
+        hints: Columns that must be there.
+        text: Columns to keep as text.
+        are_chosen: Only named columns will be read, so that nothing is lost with a column that has no name.
+        reads_times: ISO 8601 dates and times become timestamps, and do not stay text.
+    """
     check_choice("decimal", decimal, (None, ".", ","))
 
     def build(folder: Folder) -> None:
-        layout = _shared_layout(files, hints, options)
-        header = layout.names_or_numbers
-        names = [name for name in header if name]
-        # Naming one of its columns confirms a header.
-        doubts = [doubt_of_header(files[0], names)] if options.header is None and not hints else []
-        doubts.append(doubt_of_nameless_columns(files[0], layout, options))
+        layouts = _checked_layouts(files, hints, options)
+        header = layouts[0].names_or_numbers
         # A column takes the spelling that the user asked for.
         spelled = {header[column_index(files[0], hint, header)]: hint for hint in hints}
-        guesses = [_Guess(spelled.get(name, name), spelled.get(name, name) in text, decimal or ".,") for name in names]
+        names = [spelled.get(name, name) for name in header if name]
+        guesses = [_Guess(name, name in text, decimal or ".,", reads_times) for name in names]
         table = folder.file("table.parquet")
-        notes, is_final = _write(table, files, names, guesses, options)
+        facts, is_final = _write(table, dict(zip(files, layouts)), guesses, options)
         if decimal is None:
-            _check_decimal_mark_is_clear(files[0], layout, guesses)
+            _check_decimal_mark_is_clear(files[0], layouts[0], guesses)
         if not is_final:
-            _write(table, files, names, guesses, options)
-        folder.file("notes.json").write_text(json.dumps([*filter(None, doubts), *notes]))
+            _write(table, dict(zip(files, layouts)), guesses, options)
+        folder.file("facts.json").write_text(json.dumps(facts))
 
-    folder = cached("table", [_VERSION, cache_key(files), sorted(hints), sorted(text), decimal, options], build)
-    if notes := read_json(folder.file("notes.json")):
-        warn(f"{name_files(files)}: {'; '.join(notes)}.")
+    key = [_VERSION, cache_key(files), sorted(hints), sorted(text), decimal, options, reads_times]
+    folder = cached("table", key, build)
+    facts = read_json(folder.file("facts.json"))
+    if facts["nameless"] and not are_chosen:
+        raise DataError(f"{facts['nameless']}. Name it in the header, or list the columns to read.")
+    if facts["notes"]:
+        warn(f"{name_files(files)}: {'; '.join(facts['notes'])}.")
     return folder.file("table.parquet").pinned()
 
 
-def _shared_layout(files: Sequence[File], hints: Sequence[str], options: TextOptions) -> Layout:
-    layout = find_layout(files[0], hints, options)
-    for file in files[1:]:
-        theirs = find_layout(file, hints, options).names_or_numbers
-        if extra := [name for name in theirs if name and not match_column(name, layout.names_or_numbers)]:
+def _checked_layouts(files: Sequence[File], hints: Sequence[str], options: TextOptions) -> list[Layout]:
+    layouts = [find_layout(file, hints, options) for file in files]
+    # Naming one of its columns confirms a header, unless that name could be the column's number.
+    if options.header is None and all(hint.isdecimal() and int(hint) < layouts[0].width for hint in hints):
+        refuse_uncertain_header(files[0], layouts[0], options)
+    for file, layout in zip(files[1:], layouts[1:]):
+        if extra := [n for n in layout.names_or_numbers if n and not match_column(n, layouts[0].names_or_numbers)]:
             raise DataError(f"Schemas disagree: {file} has a column {extra[0]!r} that {files[0]} lacks. Mend either.")
-    return layout
+    return layouts
 
 
 def _write(
-    table: File, files: Sequence[File], names: list[str], guesses: list[_Guess], options: TextOptions
-) -> tuple[list[str], bool]:
+    table: File, layouts: dict[File, Layout], guesses: list[_Guess], options: TextOptions
+) -> tuple[dict[str, Any], bool]:
     """Returns what the user should know of the rows, and whether the first rows' types held for all."""
-    doubts: dict[File, str | None] = {}
+    names, nameless = [guess.name for guess in guesses], []
     schemas: list[pa.Schema] = []
 
     def blocks(reader: RecordReader) -> Iterator[pa.Table]:
-        for block in _read_ahead(reader.blocks(files, names)):
-            texts = [cells if isinstance(cells, pa.Array) else pa.array(cells, pa.string()) for cells in block.columns]
-            doubts[block.file] = doubt_of_last_row([cells[-1].as_py() for cells in texts], block.place(-1))
-            columns = [guess.typed(cells, block.place) for guess, cells in zip(guesses, texts)]
-            if not schemas or [column.type for column in columns] != schemas[-1].types:
-                schemas.append(_schema(guesses))
-            if len(schemas) == 1:
-                yield pa.table(columns, schemas[0])
+        for file, layout in layouts.items():
+            # Columns without a name at the front are an index, such as pandas writes.
+            header = layout.names_or_numbers
+            others = [at for at, name in enumerate(header) if not name and any(header[:at])]
+            for block in _read_ahead(reader.blocks([file], [*names, *others])):
+                texts = [part if isinstance(part, pa.Array) else pa.array(part, pa.string()) for part in block.columns]
+                for at, cells in zip(others, texts[len(names) :]):
+                    if (row := pc.index(pc.match_substring_regex(cells, r"\S"), True).as_py()) >= 0:
+                        nameless.append(f"{block.place(row)}: column {at + 1} holds data but has no name")
+                columns = [guess.typed(cells, block.place) for guess, cells in zip(guesses, texts)]
+                if not schemas or [column.type for column in columns] != schemas[-1].types:
+                    schemas.append(_schema(guesses))
+                if len(schemas) == 1:
+                    yield pa.table(columns, schemas[0])
 
-    with progress_bar("Converting", total=sum(file.size for file in files)) as bar:
+    with progress_bar("Converting", total=sum(file.size for file in layouts)) as bar:
         reader = RecordReader(options, bar.update, split_by_arrow)
         _write_row_groups(table, blocks(reader), _schema(guesses))
-    notes = [*(f"{count} {what}" for what, count in reader.notes.items()), *islice(filter(None, doubts.values()), 1)]
-    return notes, all(schema.equals(_schema(guesses), check_metadata=True) for schema in schemas)
+    facts = {"notes": [f"{count} {what}" for what, count in reader.notes.items()], "nameless": next(iter(nameless), "")}
+    return facts, all(schema.equals(_schema(guesses), check_metadata=True) for schema in schemas)
 
 
 def _read_ahead(blocks: Iterator[Records]) -> Iterator[Records]:

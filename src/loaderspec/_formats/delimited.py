@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
-from loaderspec._errors import DataError, check_count, listing, refuse_idle_options, suggest
+from loaderspec._errors import DataError, check_choice, check_count, listing, refuse_idle_options, suggest
 from loaderspec._formats.parquet import PARQUET_SUFFIXES
 from loaderspec._storage import File, Progress, read_line_blocks
 
@@ -30,6 +30,8 @@ class TextOptions:
         header: Whether the first row names the columns. None leaves that to the columns that are asked for.
         separator: What stands between cells. A space means any run of spaces and tabs. None finds it from the file.
         quoting: Whether a double quote encloses a cell, or else is text. None finds that from the file.
+        totals: "auto" skips rows of totals and refuses those in doubt, "skip" skips both, and "keep" neither. None is
+            "auto" where users have no such option.
     """
 
     encoding: str = "utf-8"
@@ -37,9 +39,11 @@ class TextOptions:
     header: bool | None = None
     separator: str | None = None
     quoting: bool | None = None
+    totals: str | None = None
 
     def __post_init__(self) -> None:
         check_count("max_ragged_rows", self.max_ragged_rows or 0, least=0)
+        check_choice("totals", "auto" if self.totals is None else self.totals, ("auto", "skip", "keep"))
         if not isinstance(self.header, bool | None):
             raise DataError(
                 f"header says whether the first row names the columns. Give true or false, not {self.header!r}."
@@ -70,6 +74,7 @@ class TextOptions:
                 quoting=self.quoting is not None,
                 header=self.header is not None,
                 max_ragged_rows=self.max_ragged_rows,
+                totals=self.totals not in (None, "auto"),
             )
 
 
@@ -94,6 +99,8 @@ class Layout(NamedTuple):
         return self.names or [str(index) for index in range(self.width)]
 
 
+# Some rows' line numbers, and their cells by column.
+Block = tuple[Sequence[int], Sequence[Any]]
 # Lines as their cells by column, or None if some need a second look.
 Split = Callable[[list[str], Layout], Sequence[Any] | None]
 
@@ -133,8 +140,8 @@ def cells_of(lines: Iterable[str], separator: str, quoted: bool, strict: bool = 
 
 def read_blocks(
     file: File, layout: Layout, options: TextOptions, progress: Progress | None, notes: Counter[str], split: Split
-) -> Iterator[tuple[Sequence[int], Sequence[Sequence[str]]]]:
-    """Many rows at a time: their line numbers, and their cells by column."""
+) -> Iterator[Block]:
+    """Yields many rows at a time. Blank rows and repeated headers hold nothing, and are passed over."""
     blocks, number = read_line_blocks(file, options.encoding, progress), 1
     waiting: deque[str] = deque()
 
@@ -194,7 +201,6 @@ def _records(
         cells = line.split(separator) if is_plain else _row_from(file, number, line, lines, layout)
         if len(cells) != width or not cells[0].strip():
             if not "".join(cells).strip():
-                notes["blank rows were skipped"] += 1
                 continue
             # Separators at the end of a row, or of the header, hold nothing.
             missing = "".join((names or ["?"] * width)[len(cells) :])
@@ -204,7 +210,6 @@ def _records(
                 continue
             cells = (cells + [""] * width)[:width]
         if cells[0] == first_name and [cell.strip() for cell in cells] == names:
-            notes["repeated headers were skipped"] += 1
             continue
         yield number, cells
 

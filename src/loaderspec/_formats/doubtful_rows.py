@@ -1,60 +1,109 @@
-"""A table's first and last rows, which may not be what their place suggests."""
+"""Whether a table's first row is a header or data, judged by the rows below it."""
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from itertools import islice
-
-from loaderspec._errors import DataError, listing
-from loaderspec._formats.delimited import Layout, TextOptions, read_blocks, regular_columns
-from loaderspec._storage import File
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
-_WHOLE = re.compile(r"[-+]?\d{1,18}")
-_NAME = re.compile(r"([^\W\d]\w*)?")
-_ROWS_COMPARED = 100
-_TOTALS = re.compile(r"((grand|sub) ?)?(totals?|sum):?", re.IGNORECASE)
+# In a column of numbers or times these stand for no value, in any letter case. In a column of text they are words.
+NULLS = ("", "na", "n/a", "#n/a", "null", "none", "nan")
+NULL_MARKS = ("?", "\\n", "<na>", "nat", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!")
+
+# A number, an amount or a time, however it is written: digits, and no letter but an exponent's or ISO 8601's.
+_VALUE = re.compile(r"\W*\d[\d\W]*([eET][\d\W]+)?Z?")
+_WORD = re.compile(r"([^\W\d]\w*)?")
+_SHORT_NAME = re.compile(r"([\w#][\w#/().-]*( [\w#/().-]+){0,2}(?<!\.))?")
+_USUAL_NAME = re.compile(
+    r"(?<![a-z])(text|label|class|category|src|tgt|source|target|sentence|input|output|prompt|response|question|answer"
+    r"|review|sentiment|english|german|french|spanish|chinese)s?(?![a-z])|^(id|en|de|fr|es|zh|ja|ru)$",
+    re.IGNORECASE,
+)
+_YEARS = range(1800, 2200)
+
+Row = Sequence[str]
 
 
-def doubt_of_header(file: File, names: Sequence[str]) -> str | None:
-    """A warning if the names could be a row of data. If they very likely are, an error."""
-    numbers = [name for name in names if NUMBER.fullmatch(name)]
-    if not numbers:
-        return None
-    doubt = (
-        f"the first row ({listing(names, 5)}) has numbers, so it may be data and no header. Set header to true if it "
-        "names the columns, or to false to read it as a row"
+def _columns(first: Row, below: Sequence[Row]) -> list[tuple[str, list[str]]]:
+    """Each cell of the first row, with the cells below it that hold something. Rows that repeat it are left out."""
+    others = [row for row in below if len(row) == len(first) and row != first]
+    return [(name, [row[at] for row in others if not _is_null(row[at])]) for at, name in enumerate(first)]
+
+
+def _is_null(cell: str) -> bool:
+    return cell.lower() in NULLS or cell.lower() in NULL_MARKS
+
+
+def _mostly(test: Callable[[str], object], cells: Sequence[str]) -> bool:
+    return 2 * sum(map(bool, map(test, cells))) > len(cells)
+
+
+def _is_sentence(cell: str) -> bool:
+    return len(cell.split()) > 3 or cell.endswith((".", "!", "?", "。"))
+
+
+def are_names(row: Row) -> bool:
+    """Whether each cell is empty, or a few words such as name a column."""
+    return all(map(_SHORT_NAME.fullmatch, row))
+
+
+def has_word_above_values(first: Row, below: Sequence[Row]) -> bool:
+    """Whether the first row has a word in a column that otherwise holds numbers or times, as a header does."""
+    return any(
+        any(map(str.isalpha, name))
+        and not (_is_null(name) or _VALUE.fullmatch(name) or name in cells)
+        and _mostly(_VALUE.fullmatch, cells)
+        for name, cells in _columns(first, below)
     )
-    whole = [int(name) for name in numbers if _WHOLE.fullmatch(name)]
-    # Such as pandas' 0, 1, 2, or years.
-    is_a_series = len(whole) == len(numbers) and whole == list(range(whole[0], whole[0] + len(whole)))
-    if not is_a_series and (len(numbers) == len(names) or len(set(numbers)) < len(numbers)):
-        raise DataError(f"{file}: {doubt}.")
-    return doubt
 
 
-def begins_like_a_header(columns: Sequence[Sequence[str]]) -> bool:
-    """Whether the first row is all single words, as most others are not, and none comes again in its column."""
-    first, *others = ([cell.strip() for cell in row] for row in islice(zip(*columns), _ROWS_COMPARED))
-    alike = [row for row in others if all(map(_NAME.fullmatch, row))]
-    comes_again = any(name and name == cell for row in others for name, cell in zip(first, row))
-    return all(map(_NAME.fullmatch, first)) and 2 * len(alike) < len(others) and not comes_again
-
-
-def doubt_of_nameless_columns(file: File, layout: Layout, options: TextOptions) -> str | None:
-    """Those at the front are an index, and empty ones are spacing. Judged by the first rows."""
-    header = layout.names_or_numbers
-    if not (nameless := [at for at, name in enumerate(header) if not name and any(header[:at])]):
+def sign_of_data(first: Row, below: Sequence[Row]) -> str | None:
+    """Says what makes the first row look like the rows below it, if anything does."""
+    columns = _columns(first, below)
+    values = [(name, cells) for name, cells in columns if _VALUE.fullmatch(name)]
+    if values and not _counts_columns(values, len(first)):
+        return f"{values[0][0]!r} is a value"
+    if values or has_word_above_values(first, below):
         return None
-    for _, columns in islice(read_blocks(file, layout, options, None, Counter(), regular_columns), 1):
-        for at in nameless:
-            if any(cell.strip() for cell in columns[at]):
-                return f"column {at + 1} holds data but has no name, and is passed over. To read it, give it one"
+    if first in below and not all(map(_USUAL_NAME.search, first)):
+        return "it comes again"
+    for name, cells in columns:
+        if name in cells and not _USUAL_NAME.fullmatch(name):
+            return f"{name!r:.40} comes again in its column"
+        if _is_sentence(name) and _mostly(_is_sentence, cells):
+            return f"{name!r:.40} is a sentence like those below it"
     return None
 
 
-def doubt_of_last_row(cells: Sequence[str], place: str) -> str | None:
-    first = next(filter(None, map(str.strip, cells)), "")
-    if _TOTALS.fullmatch(first):
-        return f"{place} begins with {first!r}, and is read as data. If it holds totals, remove it"
-    return None
+def _counts_columns(values: list[tuple[str, list[str]]], width: int) -> bool:
+    """Whether these names are pandas' 0, 1, 2 or a run of years, above cells that are plainly something else."""
+    if not all(name.isdecimal() and len(name) < 9 for name, _ in values):
+        return False
+    numbers, below = [int(name) for name, _ in values], [cell for _, cells in values for cell in cells]
+    if any(second != first + 1 for first, second in pairwise(numbers)):
+        return False
+    if numbers[0] == 0:
+        whole_rows_below = all(cell.lstrip("-").isdecimal() for cell in below)
+        goes_on = [cells[:1] for _, cells in values] == [[str(len(numbers) + number)] for number in numbers]
+        return len(numbers) >= max(2, width - 1) and (not whole_rows_below or (len(numbers) > 4 and not goes_on))
+    years_below = _mostly(lambda cell: cell.isdecimal() and len(cell) == 4 and int(cell) in _YEARS, below)
+    return 1 < len(numbers) < width and numbers[0] in _YEARS and bool(below) and not years_below
+
+
+def may_be_header(first: Row, below: Sequence[Row]) -> bool:
+    """Whether the first row is made of names, and is unlike the rows below it."""
+    if not are_names(first):
+        return False
+    if all(map(_USUAL_NAME.search, filter(None, first))):
+        return not any(name in cells for name, cells in _columns(first, below))
+    if sign_of_data(first, below):
+        return False
+    are_words = [all(map(_WORD.fullmatch, row)) for row in below]
+    if all(map(_WORD.fullmatch, first)) and 2 * sum(are_words) < len(are_words):
+        return True
+    return any(name and _holds_classes(cells) for name, cells in _columns(first, below))
+
+
+def _holds_classes(cells: Sequence[str]) -> bool:
+    """Whether nearly every cell comes again, so that one that does not is out of place."""
+    return 20 * list(Counter(cells).values()).count(1) < len(cells)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
@@ -19,16 +20,15 @@ from loaderspec._formats.delimited import (
     read_blocks,
     regular_columns,
 )
-from loaderspec._formats.doubtful_rows import begins_like_a_header
 from loaderspec._formats.layouts import find_layout
 from loaderspec._formats.parquet import PARQUET_SUFFIXES, decoding, open_parquet
+from loaderspec._formats.totals import without_totals
 from loaderspec._storage import File, Progress, parse_json, read_lines, read_pieces, with_compression
 
 TABLE_SUFFIXES = with_compression(*DELIMITED_SUFFIXES, *JSON_SUFFIXES) + PARQUET_SUFFIXES
 BLOCK_ROWS = 8192
 _PARQUET_BLOCK_BYTES = 4 << 20
 _LARGEST_JSON = 1 << 30
-_HEADER_AS_DATA = "first rows look like a header, but were read as data (if they are, give the columns by name)"
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -68,7 +68,7 @@ class Records(NamedTuple):
 
 
 class RecordReader:
-    """Counts in `notes` whatever it passes over."""
+    """Counts in `notes` whatever it passes over that could have been data."""
 
     def __init__(
         self, options: TextOptions = PLAIN_UTF8, progress: Progress | None = None, split: Split = regular_columns
@@ -112,20 +112,15 @@ class RecordReader:
         for file in files:
             is_table = file.name.lower().endswith(TABLE_SUFFIXES) or self.options.is_delimited(file)
             for block in self.blocks([file], [column]) if is_table else self.lines([file]):
-                texts = [text for text in block.texts(0) if text]
-                self.notes["blank rows were skipped"] += len(block.numbers) - len(texts)
-                if texts:
+                if texts := [text for text in block.texts(0) if text]:
                     yield texts
 
     def _delimited(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:
         layout = find_layout(file, columns, self.options)
         indices = [column_index(file, column, layout.names_or_numbers) for column in columns] or range(layout.width)
-        # Numbered columns stand for a file without a header, but people also number those of a file that has one.
-        is_in_doubt = layout.names is None and self.options.header is None
-        for numbers, by_column in read_blocks(file, layout, self.options, self.progress, self.notes, self.split):
-            if is_in_doubt and begins_like_a_header(by_column):
-                self.notes[_HEADER_AS_DATA] += 1
-            is_in_doubt = False
+        read = partial(read_blocks, file, layout, self.options, split=self.split)
+        blocks = read(self.progress, self.notes)
+        for numbers, by_column in without_totals(file, layout, self.options, blocks, lambda: read(None, Counter())):
             yield Records(file, "line", numbers, [by_column[index] for index in indices])
 
     def _parquet(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:

@@ -17,6 +17,9 @@ def essence(kind: pa.DataType) -> pa.DataType:
         return pa.list_(essence(kind.value_type), kind.list_size)
     if is_list(kind):
         return pa.large_list(essence(kind.value_type))
+    if pa.types.is_timestamp(kind) and kind.tz:
+        # Its ticks are the same in every zone.
+        return pa.timestamp(kind.unit, "UTC")
     return pa.large_string() if is_text(kind) else kind
 
 
@@ -26,7 +29,10 @@ def common_type(shards: Sequence[ParquetShard], name: str) -> pa.DataType:
         raise _disagreement(name, next(shard for shard in shards if name in shard.types), lacking[0])
     widest, kind = shards[0], shards[0].types[name]
     for shard in shards[1:]:
-        pair = [pa.schema([(name, essence(each))]) for each in (kind, shard.types[name])]
+        kinds = [essence(kind), essence(shard.types[name])]
+        if any(map(pa.types.is_timestamp, kinds)):
+            kinds = [pa.timestamp("ms") if pa.types.is_date(each) else each for each in kinds]
+        pair = [pa.schema([(name, each)]) for each in kinds]
         try:
             [wider] = pa.unify_schemas(pair, promote_options="permissive").types
         except pa.ArrowException:
