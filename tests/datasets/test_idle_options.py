@@ -18,10 +18,6 @@ from loaderspec.datasets import bert, imagefolder, tabular, tokens, translation
         (lambda folder: tabular.spec(pa.table({"x": [1]}), decimal=","), "decimal"),
         (lambda folder: tabular.spec(folder / "a.parquet", header=False), "header"),
         (lambda folder: tabular.spec(folder / "a.parquet", categories={"x": ["1"]}), "categories"),
-        (
-            lambda folder: tabular.spec(folder / "a.parquet", transforms=[tabular.Categorify()]),
-            "Categorify suits no .* it",
-        ),
         (lambda folder: tabular.Loader(folder / "a.parquet", 1, seed_fn=int), "seed_fn"),
         (lambda folder: tokens.spec(folder / "a.h5", max_seq_len=2, dtype="uint32"), "dtype"),
         (lambda folder: translation.spec(folder / "a.txt", tgt_path=folder / "vocab.txt", src_col="en"), "src_col"),

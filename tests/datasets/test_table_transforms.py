@@ -2,6 +2,9 @@
 
 import json
 import os
+import unicodedata
+from functools import partial
+from itertools import permutations
 
 import numpy as np
 import pandas
@@ -12,11 +15,11 @@ import yaml
 from cases import write_lines
 from support import no_warnings, on_ranks, whole
 
-from loaderspec import DataError, Loader
+from loaderspec import DataError, DataWarning, Loader
 from loaderspec.config._load import load_config
 from loaderspec.config.building import build_trainer
-from loaderspec.datasets import concat, tabular
-from loaderspec.datasets._tables import fitted
+from loaderspec.datasets import concat, split, tabular
+from loaderspec.datasets._tables import categories, fitted
 from loaderspec.datasets.tabular import Bucketize, Categorify, EmbeddingOperator, FillNull, Log1p, Normalize
 
 
@@ -88,7 +91,7 @@ def test_the_logarithm_keeps_the_sign():
 
 
 def test_rare_categories_count_as_unseen(tmp_path, monkeypatch):
-    monkeypatch.setattr(fitted, "_COUNTS_MERGED_FROM", 5)
+    monkeypatch.setattr(categories, "_COUNTS_MERGED_FROM", 5)
     cells = pandas.Series(np.random.default_rng(0).zipf(1.5, 500).astype(str))
     pq.write_table(pa.table({"x": cells}), tmp_path / "a.parquet", row_group_size=9)
     for least in 0, 3:
@@ -182,29 +185,91 @@ def test_a_value_that_fills_a_share_gets_a_bucket_to_itself():
     assert column(of([-1, *[0] * 17, 5, 9], Bucketize(4, "x"))).tolist() == [3, *[4] * 17, 5, 5]
 
 
-def test_validation_data_with_other_transforms_is_noticed():
+def test_validation_data_with_other_transforms_is_refused():
     learned = of([1, 10, 100], Log1p("x"), Normalize("x")).dataset.learned
     with no_warnings():
         of([5, None], FillNull(0), Log1p("x"), Normalize("x"), **learned)
-    with pytest.warns(UserWarning, match="went through Log1p, Normalize, and this goes through Normalize"):
+    with pytest.raises(DataError, match="went through Log1p, Normalize, and this goes through Normalize"):
         of([5], Normalize("x"), **learned)
+    table = pa.table({"x": [1], "z": [2]})
+    for steps in [Normalize("x"), Normalize("z")], [Categorify("x"), Categorify("z")]:
+        with pytest.raises(DataError, match="'z' went through .*, and this goes through .none"):
+            tabular.spec(table, transforms=steps[:1], **tabular.spec(table, transforms=steps).dataset.learned)
+    with pytest.raises(DataError, match="differ in transforms of 'x'"):
+        concat.spec([of([1], Log1p("x")), of([1])])
     with pytest.raises(DataError, match=r"boundaries \[7.0\] here, but \[3.0\]"):
         of([5], Bucketize([7], "x"), **of([1], Bucketize([3], "x")).dataset.learned)
 
 
-def test_ids_match_whether_a_file_stores_them_as_integers_or_as_floats():
-    integers, floats = [7, 12345678901], [7.0, 12345678901.0]
-    for training, validation in (integers, floats), (floats, integers):
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        [[7, 12345678901], [7.0, 12345678901.0], ["7", "12345678901"], ["7.0", "12345678901.0"]],
+        [["café", "한"], [unicodedata.normalize("NFD", word) for word in ("café", "한")]],
+        [[True, False], ["True", "False"]],
+        [pa.array([0, 86400], pa.timestamp("s")), pa.array([0, 1], pa.date32()), ["1970-01-01T00:00", "1970-01-02"]],
+    ],
+)
+def test_categories_match_however_a_file_spells_or_stores_them(spellings):
+    for training, validation in permutations(spellings, 2):
         train = of(training, Categorify("x"))
         assert column(of(validation, Categorify("x"), **train.dataset.learned)).tolist() == column(train).tolist()
-    with pytest.warns(UserWarning, match="none of the first 20 values of 'x', such as '7.0', is among .* such as '7'"):
-        of(["7.0"] * 20, Categorify("x"), categories={"x": ["7"]})
 
 
-def test_a_transform_that_would_take_the_labels_unasked_says_so():
-    for transform, cells in (FillNull(0), [1, None]), (Categorify(), ["yes", "no"]):
-        with pytest.warns(UserWarning, match="also .* labels in 'x'"):
-            of(cells, transform, labels="x")
+def test_one_category_in_two_spellings_is_one_but_codes_stay_apart():
+    assert column(of(["é", "e\u0301", "z"], Categorify(freq_threshold=2))).tolist() == [3, 3, 2]
+    assert column(of(["1", "1.0", "2"], Categorify())).tolist() == [3, 3, 4]
+    assert column(of(["250", "250.0", "250.1", "007", "7"], Categorify())).tolist() == [4, 5, 6, 3, 7]
+    with pytest.warns(DataWarning, match="none of the first 20 values of 'x', such as '07', is among .* such as '7'"):
+        of(["07"] * 20, Categorify("x"), categories={"x": ["7"]})
+
+
+def test_columns_in_another_order_match_by_name():
+    cells, steps = {"a": ["p", "q"], "b": ["r", "s"], "x": [1, 3]}, [Categorify(), Normalize("x")]
+    train = tabular.spec(pa.table(cells), transforms=steps)
+    other = tabular.spec(pa.table(dict(reversed(cells.items()))), transforms=steps, **train.dataset.learned)
+    assert column(concat.spec([train, other]), "b").tolist() == [3, 4, 3, 4]
+
+
+@pytest.fixture
+def shop(tmp_path):
+    random = np.random.default_rng(0)
+    cells = {"user": random.integers(0, 40, 300).astype(str), "x": random.normal(size=300), "z": random.random(300)}
+    table = pa.table({**cells, "row": np.arange(300), "y": ["no", "yes"] * 149 + ["no", "rare"]})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=32)
+    steps = [Categorify(freq_threshold=2), Normalize("x"), Bucketize(4, "z")]
+    return table, partial(tabular.spec, labels="y", transforms=steps)
+
+
+def test_what_some_rows_teach_is_what_a_table_of_them_learns(shop, tmp_path):
+    (table, make), rows = shop, np.r_[3:40:2, 170:260]
+    dataset, alone = make(tmp_path).dataset, make(table.take(rows)).dataset.learned
+    learned = dataset.learn(rows)
+    assert learned["categories"] == {"user": alone["categories"]["user"], "y": ["no", "rare", "yes"]}
+    assert learned["statistics"]["z"] == alone["statistics"]["z"]
+    assert learned["statistics"]["x"]["Normalize"] == pytest.approx(alone["statistics"]["x"]["Normalize"])
+    assert dataset.learn(np.arange(300)) == dataset.learned
+    assert list(make(tmp_path, statistics=learned["statistics"]).dataset.learn(rows)) == ["categories"]
+    assert make(tmp_path, **learned).dataset.learn(rows) == {}
+
+
+@pytest.mark.parametrize("by", [{"groups": "user"}, {"stratify": "z"}])
+def test_a_partition_does_not_depend_on_what_was_learned(shop, tmp_path, by):
+    train = split.spec(shop[1](tmp_path), fractions=[0.7, 0.3], part=0, **by)
+    held_out = split.spec(shop[1](tmp_path, **train.dataset.learned), fractions=[0.7, 0.3], part=1, **by)
+    assert sorted([*column(train, "row"), *column(held_out, "row")]) == list(range(300))
+
+
+@pytest.mark.parametrize("cells", [["9", "10", "?", "11", "8"], ["é", "e\u0301", "f", "a", "z"]])
+def test_a_partition_goes_by_cells_as_they_are_written(tmp_path, cells):
+    path = write_lines(tmp_path / "a.csv", ["row,x", *(f"{row},{cell}" for row, cell in enumerate(cells * 9))])
+    table = tabular.spec(path, transforms=[Categorify(), FillNull(0)])
+    for seed in range(3):
+        parts = [split.spec(table, fractions=[0.6, 0.4], part=0, seed=seed, groups=by) for by in ("x", cells * 9)]
+        assert column(parts[0], "row").tolist() == column(parts[1], "row").tolist()
+
+
+def test_a_transform_that_would_spoil_labels_needs_its_columns():
     for make in lambda: Normalize([]), lambda: Log1p(None):
         with pytest.raises(DataError, match="has no columns"):
             make()

@@ -80,8 +80,8 @@ def test_a_column_without_a_name_is_passed_over_in_silence_only_as_an_index_or_a
     (tmp_path / "spaced.csv").write_text(",a,,b,\n0,1,,2,\n1,3,,4,\n")
     assert features(tmp_path / "spaced.csv") == {"a": [1, 3], "b": [2, 4]}
     (tmp_path / "full.csv").write_text("a,b,\n1,2,\n3,4,7\n")
-    with pytest.warns(UserWarning, match="column 3 holds data but has no name"):
-        assert features(tmp_path / "full.csv") == {"a": [1, 3], "b": [2, 4]}
+    with pytest.raises(DataError, match="line 3: column 3 holds data but has no name"):
+        features(tmp_path / "full.csv")
 
 
 def test_real_csv_reads_like_pandas(real_data):
@@ -114,7 +114,7 @@ def test_doubtful_csv_numbers_are_refused(tmp_path):
     with pytest.raises(DataError, match="'1,234' in column 'a' could be"):
         tabular.spec(tmp_path)
     assert features(tmp_path, columns=["a"], decimal=",") == {"a": [1.234, 7, 8]}
-    with pytest.warns(UserWarning, match="takes 'b' as text.*line 3 holds 'oops'"):
+    with pytest.raises(DataError, match="'b' would become categories.*line 3 holds 'oops'"):
         tabular.spec(tmp_path, columns=["b"], decimal=",", transforms=[Categorify()])
     for column, message in ("b", "line 3 holds 'oops'"), ("c", "holds string"):
         with pytest.raises(DataError, match=message):
@@ -234,14 +234,44 @@ def test_merlin_loader_members(hundred):
     with pytest.raises(ValueError, match="Expected a schema"):
         loader.input_schema = ["a"]
     loader.input_schema = loader.input_schema.select_by_name("a")
-    with pytest.warns(DeprecationWarning):
-        assert list(loader.schema) == list(loader.output_schema) == ["a"]
+    assert list(loader.schema) == list(loader.output_schema) == ["a"]
     assert next(loader.map(lambda found, labels: (found, labels, 3)))[1:] == (None, 3)
     assert loader.array_lib() is np
     with pytest.raises(ValueError, match="0 rows"):
         tabular.Loader(pandas.DataFrame({"a": []}), 2)
     with pytest.raises(TypeError):
         tabular.Loader(hundred, 2, transforms=["pad"])
+
+
+def test_merlin_settings_take_effect_or_are_refused(hundred):
+    loader = tabular.Loader(hundred, 8)
+    loader.batch_size, loader.drop_last = 30, True
+    assert [len(found["a"]) for found, _ in loader] == [30, 30, 30]
+    loader.shuffle = True
+    first = ids(loader)
+    loader.batch_size = 30
+    assert sorted(first) != first != ids(loader)
+    loader.shuffle, loader.global_size, loader.global_rank = False, 2, 1
+    assert ids(loader) == list(range(30, 60))
+    with pytest.raises(DataError, match="batch_size must be"):
+        loader.batch_size = 0
+    with pytest.raises(AttributeError, match="transforms cannot change"):
+        loader.transforms = []
+    loader.peek()
+    with pytest.raises(RuntimeError, match="Call stop"):
+        loader.batch_size = 4
+    assert loader.batch_size == 30
+
+
+def test_a_mark_among_numbers_is_a_null_and_any_other_stray_cell_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("loaderspec._storage.text._PIECE", 16)
+    (tmp_path / "a.csv").write_text("x,zip\n" + "5,02134\n" * 9 + "?,10001\n#DIV/0!,10001\n")
+    found = features(tmp_path, transforms=[Categorify(), FillNull(-1)])
+    assert found == {"x": [5] * 9 + [-1, -1], "zip": [3] * 9 + [4, 4]}
+    (tmp_path / "a.csv").write_text("x,y\n" + "5,1\n" * 9 + "more than one can count,1\n")
+    with pytest.raises(DataError, match="'x' would become categories. .* line 11 holds 'more"):
+        features(tmp_path, transforms=[Categorify()])
+    assert features(tmp_path, transforms=[Categorify(), Categorify("x")])["x"] == [3] * 9 + [4]
 
 
 def test_merlin_ranks_share_one_shuffle(hundred):
@@ -300,7 +330,7 @@ def test_keras_fits_and_every_spec_converts():
 
 
 def test_codes_stay_codes_in_validation_and_partitions(tmp_path):
-    (tmp_path / "val.csv").write_text("zip,x\n10001,1\n")
+    (tmp_path / "a.csv").write_text("zip,x\n10001,1\n")
     assert features(tmp_path, transforms=[Categorify()], categories={"zip": ["02134", "10001"]})["zip"] == [4]
     (tmp_path / "wider.csv").write_text("zip,x,z\n1,1,1\n")
     with pytest.raises(DataError, match="wider.csv has a column 'z'"):

@@ -41,7 +41,9 @@ __all__ = [
 Loader = MerlinLoader
 
 
-@compared_on_resume(but=("labelled", "columns", "categories", "statistics", "window", "order"))
+@compared_on_resume(
+    but=("labelled", "columns", "categories", "statistics", "window", "order", "totals", "missing_labels")
+)
 def spec(
     path: Any,
     *,
@@ -58,6 +60,8 @@ def spec(
     separator: str | None = None,
     quoting: bool | None = None,
     max_ragged_rows: int = 0,
+    totals: Literal["auto", "skip", "keep"] = "auto",
+    missing_labels: Literal["refuse", "skip", "keep"] = "refuse",
     labelled: bool = True,
     shuffle: bool = True,
     drop_last: bool = True,
@@ -67,7 +71,7 @@ def spec(
     Args:
         path: A file, folder (with Hive partitions or not), glob or list; or an Arrow table or a DataFrame.
         columns: The features to read. Defaults to those of a Merlin schema file beside the data, or else to all.
-        labels: Defaults to the schema's columns that are tagged `target`.
+        labels: Defaults to the schema's columns that are tagged `target`. Text is numbered from 0.
         transforms: This module's, or functions from the dict of features to another.
         categories: What `Categorify` learned from the training data (that dataset's `categories`), or its JSON file.
         statistics: The same for `Normalize` and `Bucketize`.
@@ -79,6 +83,10 @@ def spec(
         separator: What stands between a text file's cells, in place of what is found. " " is any run of spaces.
         quoting: Whether double quotes enclose cells or are text, in place of what is found.
         max_ragged_rows: Rows of a text file with too many or too few cells to skip, with a warning.
+        totals: A text file's rows of totals are skipped, and those in doubt are refused. "skip" skips those too, and
+            "keep" reads every row as data.
+        missing_labels: What becomes of a row whose label is null, NaN or infinite. "skip" leaves it out, and "keep" is
+            for a loss that masks NaN.
         labelled: False, for predicting, leaves the labels' columns unread, whether or not they are there.
     """
     dataset = open_table(
@@ -91,7 +99,8 @@ def spec(
         window=window,
         order=order,
         decimal=decimal,
-        reading=TextOptions(encoding, max_ragged_rows, header, separator, quoting),
+        reading=TextOptions(encoding, max_ragged_rows, header, separator, quoting, totals),
         labelled=labelled,
+        missing_labels=missing_labels,
     )
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torchmetrics import MeanSquaredError
 from torchmetrics.classification import BinaryAUROC
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, check_choice
 from loaderspec.models._predicting import Columns
 
 __all__ = ["tabular_mlp"]
@@ -25,8 +25,18 @@ def tabular_mlp(
     embedding_dim: int = 16,
     hidden: Sequence[int] = (64, 32),
     dropout: float = 0.1,
+    num_classes: int | None = None,
 ) -> ComposerModel:
-    """Predicts one label. In a YAML, each categorical column's ids and each other's width come from the data."""
+    """Predicts one label. In a YAML, each categorical column's ids and each other's width come from the data.
+
+    So does `num_classes`, if the labels are text. A feature that is NaN counts as 0.
+    """
+    check_choice("task", task, ("regression", "binary"))
+    if num_classes is not None and num_classes > 2:
+        raise DataError(
+            f"tabular_mlp predicts a number or one of two classes, but the labels are {num_classes} classes. Name "
+            "another column in labels, or use a model of your own."
+        )
     return _TabularMlp(cardinalities, continuous, task, embedding_dim, hidden, dropout)
 
 
@@ -76,12 +86,21 @@ class _TabularMlp(ComposerModel):
             parts.append(values.sign() * values.abs().log1p() / 4)
         return self.mlp(torch.cat(parts, dim=1)).squeeze(1)
 
+    def _labels(self, batch: Any) -> torch.Tensor:
+        if not torch.is_tensor(batch[1]) or batch[1].numel() != len(batch[1]):
+            raise DataError("tabular_mlp predicts one number for each row. Name exactly one in the dataset's labels.")
+        labels: torch.Tensor = batch[1].float().reshape(-1)
+        is_usable = (labels >= 0) & (labels <= 1) if self.is_binary else labels.isfinite()
+        if not is_usable.all():
+            remedy = "Set the dataset's missing_labels to 'skip'"
+            if labels.isfinite().all():
+                remedy = "Binary labels are 0 and 1, which text becomes if no Categorify names its column"
+            raise DataError(f"tabular_mlp cannot use the label {labels[~is_usable][0].item():g}. {remedy}.")
+        return labels
+
     def loss(self, outputs: torch.Tensor, batch: Any) -> torch.Tensor:
-        if not torch.is_tensor(batch[1]):
-            raise DataError("tabular_mlp predicts one column. Name exactly one in the dataset's labels.")
-        return (functional.binary_cross_entropy_with_logits if self.is_binary else functional.mse_loss)(
-            outputs, batch[1].float()
-        )
+        loss = functional.binary_cross_entropy_with_logits if self.is_binary else functional.mse_loss
+        return loss(outputs, self._labels(batch))
 
     def eval_forward(self, batch: Any, outputs: Any = None) -> torch.Tensor:
         return self(batch) if outputs is None else outputs
@@ -95,4 +114,5 @@ class _TabularMlp(ComposerModel):
         return {} if is_train else {type(metric).__name__: metric}
 
     def update_metric(self, batch: Any, outputs: torch.Tensor, metric: Any) -> None:
-        metric.update(*((outputs.sigmoid(), batch[1].long()) if self.is_binary else (outputs, batch[1].float())))
+        labels = self._labels(batch)
+        metric.update(*((outputs.sigmoid(), labels.long()) if self.is_binary else (outputs, labels)))

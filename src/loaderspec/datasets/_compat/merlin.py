@@ -1,7 +1,6 @@
 """Merlin's loader interface, as a thin layer on our Loader."""
 
 import copy
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,9 +14,15 @@ from loaderspec.specs import DataloaderSpec, Loader
 from loaderspec.specs._batch import ragged_pairs
 from loaderspec.specs._runtime import cursor_of
 
+# The attributes that can be set between passes, and those that the table has been built from.
+_SETTINGS = ("dataset", "batch_size", "shuffle", "seed_fn", "drop_last", "global_size", "global_rank", "device")
+_FIXED = ("transforms", "parts_per_chunk", "labels")
+
 
 class MerlinLoader(IterableDataset[Any]):
     """Batches of `(features, labels)` with Merlin's arguments. It is its own iterator.
+
+    Between passes, `batch_size`, `shuffle`, `seed_fn`, `drop_last`, the ranks and `device` can be set as attributes.
 
     Args:
         dataset: Whatever `tabular.spec` takes as its path, or such a spec.
@@ -48,9 +53,7 @@ class MerlinLoader(IterableDataset[Any]):
         self.global_size, self.global_rank, self.drop_last = global_size or 1, global_rank or 0, drop_last
         self.parts_per_chunk, self.transforms = check_count("parts_per_chunk", parts_per_chunk), transforms
         refuse_idle_options("without shuffle=True", seed_fn=seed_fn and not shuffle)
-        if device not in (None, "cpu", torch.device("cpu")) and not torch.cuda.is_available():
-            warn(f"device={device!r} asks for a GPU and there is none, so batches stay on the CPU.")
-        self.device = (0 if device is None else device) if torch.cuda.is_available() else "cpu"
+        self.device = _device_for(device)
         if isinstance(dataset, DataloaderSpec):
             base = dataset.dataset
             if not isinstance(base, Table) or labels is not None:
@@ -62,6 +65,21 @@ class MerlinLoader(IterableDataset[Any]):
         self._maps: list[Callable[[Any, Any], Any]] = []
         self._rebuild()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_loader" not in vars(self) or name not in (*_SETTINGS, *_FIXED):
+            return super().__setattr__(name, value)
+        if name in _FIXED or (name == "dataset" and not isinstance(value, Table)):
+            raise AttributeError(f"{name} cannot change once the Loader is made. Make another Loader.")
+        if self._batches is not None:
+            raise RuntimeError(f"{name} cannot change once reading has started. Call stop() first.")
+        refuse_idle_options("without shuffle=True", seed_fn=name == "seed_fn" and value and not self.shuffle)
+        # On a copy, so that a value that is refused changes nothing.
+        other = copy.copy(self)
+        vars(other)[name] = _device_for(value) if name == "device" else value
+        other._rebuild()
+        other._loader.seek(self._loader.epoch)
+        vars(self).update(vars(other))
+
     def _rebuild(self) -> None:
         self._loader = self._loader_of(self.dataset, self.shuffle, self.global_rank, self.global_size)
         self._batches: Iterator[Any] | None = None
@@ -69,7 +87,9 @@ class MerlinLoader(IterableDataset[Any]):
 
     def _loader_of(self, dataset: Table, shuffle: bool, rank: int, size: int) -> Loader:
         spec = dataset.as_spec(shuffle=shuffle, drop_last=self.drop_last)
-        return Loader(spec, self.batch_size * size, rank=rank, world_size=size, device=self.device)
+        return Loader(
+            spec, check_count("batch_size", self.batch_size) * size, rank=rank, world_size=size, device=self.device
+        )
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -121,7 +141,7 @@ class MerlinLoader(IterableDataset[Any]):
         if check_count("epochs", epochs) == self.dataset.passes:
             return self
         other = copy.copy(self)
-        other.dataset, other._maps = self.dataset.like(passes=epochs), list(self._maps)
+        vars(other).update(dataset=self.dataset.like(passes=epochs), _maps=list(self._maps))
         other._rebuild()
         return other
 
@@ -158,21 +178,13 @@ class MerlinLoader(IterableDataset[Any]):
             )
         names = list(getattr(schema, "column_names", schema))
         self.dataset = self.dataset.like(columns=names)
-        self._rebuild()
 
     @property
     def output_schema(self) -> Mapping[str, Any]:
         return self._loader.output_schema
 
-    @property
-    def schema(self) -> Schema:
-        warnings.warn("`schema` is deprecated; use `input_schema`.", DeprecationWarning, stacklevel=2)
-        return self.input_schema
-
-    @schema.setter
-    def schema(self, schema: Any) -> None:
-        warnings.warn("`schema` is deprecated; use `input_schema`.", DeprecationWarning, stacklevel=2)
-        self.input_schema = schema
+    # Merlin's earlier name.
+    schema = input_schema
 
     def _tagged(self, tag: str) -> list[str]:
         described = self.dataset.source.described
@@ -181,3 +193,11 @@ class MerlinLoader(IterableDataset[Any]):
     cat_names = property(lambda self: self._tagged("categorical"))
     cont_names = property(lambda self: self._tagged("continuous"))
     label_names = property(lambda self: self.dataset.label_columns)
+
+
+def _device_for(device: Any) -> Any:
+    if torch.cuda.is_available():
+        return 0 if device is None else device
+    if device not in (None, "cpu", torch.device("cpu")):
+        warn(f"device={device!r} asks for a GPU and there is none, so batches stay on the CPU.")
+    return "cpu"

@@ -69,7 +69,7 @@ def _type_error(name: str, kind: pa.DataType) -> DataError:
     elif pa.types.is_nested(kind):
         fix = "Write its parts as columns of their own"
     else:
-        fix = "Add a Cast transform for it"
+        fix = "Add a Cast transform for it, or a Categorify that names it"
     return DataError(f"Column {name!r} holds {kind}, which a tensor cannot. {fix}, or leave it out of columns.")
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,21 +18,24 @@ from loaderspec._errors import (
     suggest,
     warn,
 )
-from loaderspec._formats import PLAIN_UTF8, TextOptions
+from loaderspec._formats import PLAIN_UTF8, TextOptions, unit_of
 from loaderspec._storage import File, read_json
 from loaderspec.datasets._labels import LABEL_FIELDS
 from loaderspec.datasets._tables.batches import Schema, schema_of_columns, to_columns, to_tensors
+from loaderspec.datasets._tables.categories import Categorify
 from loaderspec.datasets._tables.columns import Columns
-from loaderspec.datasets._tables.decoding import Decoder, Learned
+from loaderspec.datasets._tables.decoding import Decoder
 from loaderspec.datasets._tables.embeddings import EmbeddingOperator
-from loaderspec.datasets._tables.fitted import Categorify
-from loaderspec.datasets._tables.sources import TableSource, open_source
+from loaderspec.datasets._tables.labels import Labels
+from loaderspec.datasets._tables.sources import SomeRows, TableSource, open_source
+from loaderspec.datasets._tables.steps import Learned
 from loaderspec.datasets._tables.transforms import (
     BatchTransform,
     ColumnTransform,
     FillNull,
     Transform,
     column_names,
+    leaf_type,
     settings_of,
 )
 from loaderspec.datasets._tables.window import Window
@@ -58,7 +61,9 @@ def open_table(
     decimal: str | None = None,
     reading: TextOptions = PLAIN_UTF8,
     labelled: bool = True,
+    missing_labels: str = "refuse",
 ) -> "Table":
+    check_choice("missing_labels", missing_labels, ("refuse", "skip", "keep"))
     check_choice("order", order, (None, "blocks", "full"))
     refuse_idle_options('with order="full"', window=order == "full" and window != WINDOW)
     columns, labels = (None if names is None else column_names(names) for names in (columns, labels))
@@ -69,7 +74,9 @@ def open_table(
     text += [item.key for item in transforms or () if isinstance(item, EmbeddingOperator) and item.numbering]
     hints = list(dict.fromkeys([*(columns or ()), *(labels or ()), *text]))
     hints = hints if labelled else [name for name in hints if name not in (labels or ())]
-    source = open_source(path, hints, [*text, *given.categories], decimal, reading, order)
+    source = open_source(
+        path, hints, [*text, *given.categories], decimal, reading, order, are_chosen=columns is not None
+    )
     window = check_count("window", window)
     return Table(
         source,
@@ -80,14 +87,16 @@ def open_table(
         None if order == "full" else window,
         keeps_lanes=order == "blocks",
         labelled=labelled,
+        missing_labels=missing_labels,
     )
 
 
 def _by_column(name: str, given: Categories | Statistics) -> Mapping[str, Any]:
     found = read_json(File(given)) if isinstance(given, (str, os.PathLike)) else given or {}
-    if not isinstance(found, Mapping):
+    inner = Mapping if name == "statistics" else Collection
+    if not isinstance(found, Mapping) or not all(isinstance(item, inner) for item in found.values()):
         raise DataError(f"{name} must be a mapping by column, not {found!r:.60}. Give the training dataset's {name}.")
-    return found
+    return {str(column): item for column, item in found.items()}
 
 
 class Table(BatchDataset):
@@ -106,9 +115,10 @@ class Table(BatchDataset):
         passes: int = 1,
         keeps_lanes: bool = False,
         labelled: bool = True,
+        missing_labels: str = "refuse",
     ) -> None:
-        self.keeps_lanes = keeps_lanes
-        self.source, self.transforms, self.passes, self.lanes = source, list(transforms), passes, window
+        self.keeps_lanes, self.labelled, self.missing_labels = keeps_lanes, labelled, missing_labels
+        self.transforms, self.passes, self.lanes = list(transforms), passes, window
         unread = [] if labelled else list(_targets(source) if labels is None else labels)
         self.label_columns = [] if not labelled else _tagged_labels(source) if labels is None else list(labels)
         self.names = _checked_names(source, columns, self.label_columns, unread)
@@ -116,28 +126,45 @@ class Table(BatchDataset):
             if not (isinstance(item, (ColumnTransform, BatchTransform)) or callable(item)):
                 raise TypeError(f"A transform is one of tabular's or a function of the features, not {item!r}.")
         self.batch_steps = [item for item in transforms if not isinstance(item, ColumnTransform)]
-        self.decoder = Decoder(source, self.names, _column_steps(self.transforms), given, unread)
+        filled = [name for item in transforms if isinstance(item, FillNull) for name in item.columns or ()]
+        targets = Labels(self.label_columns, unread, [] if missing_labels == "keep" else self.label_columns, filled)
+        if missing_labels == "skip":
+            source = targets.rows_with_labels(source)
+        else:
+            targets.check_at_once(source)
+        self.source = source
+        self.decoder = Decoder(source, self.names, _column_steps(self.transforms), given, targets)
         self.categories = self.decoder.categories
-        self._warn_of_changed_labels()
         self.window = Window(source.bounds, self.decoder, window or len(source.bounds))
         self.options = {"labels": self.label_columns, "transforms": list(map(settings_of, transforms))}
-
-    def _warn_of_changed_labels(self) -> None:
-        """By a transform that names no columns, and may have been meant for the features."""
-        for name in self.label_columns:
-            unnamed = {type(item) for item in self.decoder.transforms_of(name) if not item.columns}
-            if FillNull in unnamed and self.source.has_nulls(name):
-                warn(f"FillNull also fills the missing labels in {name!r}. Name its columns to confirm.")
-            if Categorify in unnamed:
-                warn(f"Categorify also numbers the labels in {name!r}, from 3. Name its columns to confirm.")
 
     def like(self, source: TableSource | None = None, columns: Sequence[str] | None = None, **changes: Any) -> "Table":
         """This table with other arguments, but its own schema file, labels and what it has learned."""
         source, columns = copy.copy(source or self.source), self.names if columns is None else columns
         source.described = self.source.described
-        labels = [name for name in self.label_columns if name in columns]
+        labels = [name for name in self.label_columns if name in columns] or self.decoder.labels.unread
+        categories, statistics = (
+            {name: item for name, item in learned.items() if name in columns}
+            for learned in (self.categories, self.decoder.statistics)
+        )
         kept: dict[str, Any] = {"transforms": self.transforms, "window": self.lanes, "passes": self.passes}
-        return Table(source, columns, labels, given=Learned(self.categories, self.decoder.statistics), **kept | changes)
+        kept |= {"labelled": self.labelled, "missing_labels": self.missing_labels}
+        return Table(source, columns, labels, given=Learned(categories, statistics), **kept | changes)
+
+    def learn(self, indices: np.ndarray) -> dict[str, Any]:
+        decoder, given = self.decoder, self.decoder.given
+        is_lacking = {
+            "categories": decoder.categories.keys() - given.categories.keys(),
+            "statistics": decoder.statistics and not given.statistics,
+        }
+        if not len(indices) or not any(is_lacking.values()):
+            return {}
+        return {
+            option: found for option, found in _by_option(decoder.learned_from(indices)).items() if is_lacking[option]
+        }
+
+    def stored_rows(self, indices: np.ndarray) -> np.ndarray:
+        return self.source.kept[indices] if isinstance(self.source, SomeRows) else indices
 
     def __len__(self) -> int:
         return int(self.source.bounds[-1])
@@ -163,9 +190,9 @@ class Table(BatchDataset):
     @property
     def traits(self) -> Traits:
         blocks = None if self.lanes is None else Blocks(self.source.bounds, self.lanes, self.keeps_lanes)
-        statistics = {"statistics": self.decoder.statistics} if self.decoder.statistics else {}
         return Traits(
-            learned={"categories": self.categories or None, **statistics},
+            learned=_by_option(Learned(self.categories, self.decoder.statistics)),
+            meanings=self.decoder.steps.meanings,
             model_options=self.model_options,
             stored_schema=self.stored_schema,
             batch_schema=self._batch_schema,
@@ -198,28 +225,44 @@ class Table(BatchDataset):
         if stored.names.count(name) != 1 or pa.types.is_nested(stored.field(name).type):
             return None
         self.source.check([name], chosen=True)
-        return np.concatenate([array.to_numpy(zero_copy_only=False) for array in self.decoder.scan(name)])
+        return self.decoder.values_of(name)
 
     def model_options(self) -> dict[str, Any]:
         sizes = {name: found.cardinality for name, found in self.source.described.items() if found.cardinality}
-        sizes |= self.decoder.id_counts
+        sizes |= self.decoder.steps.id_counts
         features = to_columns(self.read(Rows.keyed_by_index(np.zeros(1, np.int64)))[0])
         dense = {name: column for name, column in features.items() if not isinstance(column, Ragged)}
+        classes = [len(self.categories[name]) for name in self.decoder.classes]
         return {
+            **({"num_classes": classes[0]} if len(classes) == len(self.label_columns) == 1 else {}),
             "cardinalities": {name: sizes[name] for name in features if name in sizes},
             "continuous": {name: int(column.size) for name, column in dense.items() if name not in sizes},
         }
 
     def fingerprint(self) -> dict[str, Any]:
+        decoder, schema, units = self.decoder, self.source.schema, self.decoder.steps.time_units
+        statistics = {name: {key: own[key] for key in own if key != "unit"} for name, own in decoder.statistics.items()}
+        stored_units = {name: unit_of(leaf_type(schema.field(name).type)) for name in units}
+        if_any = {
+            "statistics": statistics and digest(statistics),
+            "times counted in": {name: unit for name, unit in units.items() if unit != stored_units[name]},
+            "classes from 0": decoder.classes,
+        }
         return {
             "content": self.source.fingerprint(),
             "columns": listing(self.names, 1000),
             "categories": digest(str(self.categories)),
-            **({"statistics": digest(self.decoder.statistics)} if self.decoder.statistics else {}),
+            **{key: value for key, value in if_any.items() if value},
         }
 
     def locate(self, index: int) -> str:
         return self.source.locate(index)
+
+
+def _by_option(learned: Learned) -> dict[str, Any]:
+    """Columns are sorted by name, so that two tables agree whatever order they store them in."""
+    categories, statistics = (dict(sorted(by_column.items())) for by_column in learned)
+    return {"categories": categories or None, **({"statistics": statistics} if statistics else {})}
 
 
 def _column_steps(transforms: list[Any]) -> list[ColumnTransform]:
@@ -238,9 +281,9 @@ def _column_steps(transforms: list[Any]) -> list[ColumnTransform]:
                 )
             numberings.append(lookup.numbering)
         elif any(isinstance(item, Categorify) and lookup.key in (item.columns or ()) for item in transforms[at:]):
-            warn(
-                f"Categorify runs first wherever it is listed, so EmbeddingOperator looks up its ids for "
-                f"{lookup.key!r}, not the stored ones. To confirm, list it first."
+            raise DataError(
+                f"Categorify runs first wherever it is listed, so EmbeddingOperator would look up its ids for "
+                f"{lookup.key!r}, not the stored ones. If that is meant, list it first."
             )
     return [*numberings, *steps]
 

@@ -1,38 +1,31 @@
 """From a table's stored blocks to arrays, through the column transforms."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from loaderspec._errors import DataError, NotTheRowsFaultError, listing, refuse_idle_options, suggest, warn
-from loaderspec._storage import cached
-from loaderspec.datasets._tables.columns import Column, Columns, nulls_error, plain_array, to_column
-from loaderspec.datasets._tables.fitted import UNKNOWN_ID, Categorify, Fitted, Numbering
-from loaderspec.datasets._tables.sources import TableSource
-from loaderspec.datasets._tables.transforms import ColumnTransform, leaf_values, settings_of
+from loaderspec._errors import DataError, listing, refuse_idle_options, suggest, warn
+from loaderspec._formats import is_text, unit_of
+from loaderspec.datasets._tables.categories import Categorify
+from loaderspec.datasets._tables.columns import Column, Columns, nulls_error, to_column
+from loaderspec.datasets._tables.fitted import UNKNOWN_ID
+from loaderspec.datasets._tables.labels import Classes, Labels, refuse_like_classes
+from loaderspec.datasets._tables.sources import SomeRows, TableSource
+from loaderspec.datasets._tables.steps import Learned, Steps
+from loaderspec.datasets._tables.transforms import (
+    Cast,
+    ColumnTransform,
+    FillNull,
+    leaf_type,
+    leaf_values,
+)
 
 _FEWEST_JUDGED, _VALUES_JUDGED = 16, 1024
 
 
-class Learned(NamedTuple):
-    """By column: its categories, and what each other fitted transform has learned, by that transform's name."""
-
-    categories: Mapping[str, Sequence[Any]]
-    statistics: Mapping[str, Mapping[str, Any]]
-
-
-class _Step(NamedTuple):
-    transform: ColumnTransform
-    # For a fitted transform, what it has made of the column's data.
-    applied: ColumnTransform
-    learned: Any = None
-
-
 class Decoder:
-    """Decodes the columns `names`. Fitted transforms learn whatever is not `given`, and pass over `unread`."""
+    """Decodes the columns `names`. Fitted transforms learn whatever is not `given`."""
 
     def __init__(
         self,
@@ -40,167 +33,156 @@ class Decoder:
         names: Sequence[str],
         transforms: Sequence[ColumnTransform],
         given: Learned,
-        unread: Sequence[str] = (),
+        labels: Labels,
     ) -> None:
-        self.source, self.names, self._unread = source, list(names), unread
-        self._steps: dict[str, list[_Step]] = {name: [] for name in names}
-        self.categories: dict[str, list[str]] = {}
-        self.statistics: dict[str, dict[str, Any]] = {}
+        self.source, self.names, self.given, self.labels = source, list(names), given, labels
+        self.steps = Steps(source, dict.fromkeys(names, ()), given)
+        self.categories, self.statistics = self.steps.categories, self.steps.statistics
         for transform in transforms:
-            for name in self._columns_of(transform, given):
-                is_fitted = isinstance(transform, Fitted)
-                self._steps[name].append(
-                    self._fit(transform, name, given) if is_fitted else _Step(transform, transform)
-                )
-        refuse_idle_options("without a Categorify transform", categories=given.categories and not self.categories)
-        refuse_idle_options("without Normalize or Bucketize", statistics=given.statistics and not self.statistics)
-        self._warn_of_other_transforms(given)
+            for name in self._columns_of(transform, transforms):
+                self._add_checked(transform, name)
+        for name in labels.read:
+            self._number_classes(name)
+        self._refuse_other_transforms()
         # The columns with no rows, which show at once whether they can be read.
         self.empty = {name: self._checked(name) for name in names}
 
     def __call__(self, block: int) -> Columns:
         arrays = self.source.read(block, self.names)
+        self.labels.check(self.source, block, arrays)
         try:
-            return {name: to_column(name, self._transformed(name, arrays[name]), self._shape(name)) for name in arrays}
+            return {
+                name: to_column(name, self.steps.transformed(name, arrays[name]), self._shape(name)) for name in arrays
+            }
         except DataError as error:
-            raise DataError(f"{self.source.locate(int(self.source.bounds[block]))} onward: {error}") from error
+            raise type(error)(f"{self.source.locate(int(self.source.bounds[block]))} onward: {error}") from error
 
-    def scan(self, name: str) -> Iterator[pa.Array]:
-        """Any one column, block by block, after its transforms."""
-        for block in range(len(self.source.bounds) - 1):
-            yield self._transformed(name, self.source.read(block, [name])[name])
+    def learned_from(self, rows: np.ndarray) -> Learned:
+        """What these rows alone teach, with what was given. Classes stay: held-out rows need their numbers too."""
+        classes = {name: self.categories[name] for name in self.classes}
+        given = self.given._replace(categories={**self.given.categories, **classes})
+        other = Steps(SomeRows(self.source, rows), {name: self.steps.transforms_of(name) for name in self.names}, given)
+        return Learned(other.categories, other.statistics)
 
-    def transforms_of(self, name: str) -> list[ColumnTransform]:
-        return [step.transform for step in self._steps[name]]
+    def values_of(self, name: str) -> np.ndarray:
+        """Any one column after its transforms, to split or weigh the rows by.
+
+        A partition must not depend on which rows have taught the transforms, so here they learn from all. Nor may it
+        depend on how cells are interpreted, so each spelling is a value of its own.
+        """
+        chain = self.steps.transforms_of(name)
+        is_as_stored = all(isinstance(item, FillNull) for item in chain)
+        if is_as_stored and (written := self.source.as_written(name)) is not self.source:
+            other = Steps(written, {name: [FillNull("")] * (name in self.names)}, self.given)
+        else:
+            chain = [item.as_spelled() if isinstance(item, Categorify) else item for item in chain]
+            # What is learned is sorted, so any other list is the user's own.
+            listed = list(map(str, self.given.categories.get(name, ())))
+            own = {name: listed} if listed != sorted(listed) else {}
+            other = Steps(self.source, {name: chain}, Learned(own, {}))
+        return np.concatenate([array.to_numpy(zero_copy_only=False) for array in other.scan(name)])
 
     @property
-    def id_counts(self) -> dict[str, int]:
-        """For each column that a transform numbers."""
-        steps = ((name, step.applied) for name, own in self._steps.items() for step in own)
-        return {name: step.size for name, step in steps if isinstance(step, Numbering)}
+    def classes(self) -> list[str]:
+        """The columns of labels that are numbered from 0."""
+        return [
+            name for name in self.names if any(isinstance(item, Classes) for item in self.steps.transforms_of(name))
+        ]
 
-    def _columns_of(self, transform: ColumnTransform, given: Learned) -> list[str]:
-        kind = type(transform).__name__
-        for name in set(transform.columns or ()) - {*self.names, *self._unread}:
+    def _columns_of(self, transform: ColumnTransform, transforms: Sequence[ColumnTransform]) -> list[str]:
+        kind, labels = type(transform).__name__, {*self.labels.read, *self.labels.unread}
+        for name in set(transform.columns or ()) - {*self.names, *labels}:
             raise DataError(f"{kind} names {name!r}, which is not read. {suggest(name, self.names)}")
         if transform.columns:
-            return [name for name in transform.columns if name not in self._unread]
-        if isinstance(transform, Categorify) and given.categories:
-            # The training data's columns: here one of them may look like numbers.
-            return [name for name in self.names if name in given.categories and name not in self.categories]
-        if not (names := [name for name in self.names if transform.suits(self._no_rows(name).type)]):
+            return [name for name in transform.columns if name not in self.labels.unread]
+        # Unasked, these two would invent labels.
+        passed_over = labels if isinstance(transform, (FillNull, Categorify)) else set()
+        if isinstance(transform, Categorify):
+            named = (name for item in transforms if isinstance(item, Categorify) for name in item.columns or ())
+            passed_over = {*labels, *named, *self.categories}
+            if self.given.categories.keys() - passed_over:
+                # The training data's columns: here one of them may look like numbers.
+                return [name for name in self.names if name in self.given.categories and name not in passed_over]
+        suited = [name for name in self.names if transform.suits(self.steps.no_rows(name).type)]
+        if not suited and not self.labels.unread:
             warn(f"{kind} suits no column of {self.source.place}, so it does nothing. Name some.")
-        for name in filter(self._numbers_hint, names if isinstance(transform, Categorify) else ()):
-            hint = self._numbers_hint(name)
-            warn(f"Categorify takes {name!r} as text.{hint} Name it to confirm.")
-        return names
+        return [name for name in suited if name not in passed_over]
 
-    def _fit(self, transform: Any, name: str, given: Learned) -> _Step:
-        fit = self._fit_categories if isinstance(transform, Categorify) else self._fit_statistics
-        return fit(transform, name, given)
+    def _number_classes(self, name: str) -> None:
+        is_given = name in self.given.categories and name not in self.categories
+        if is_given or Classes().suits(self.steps.no_rows(name).type):
+            self._add_checked(Classes(), name)
+            if not is_given:
+                refuse_like_classes(self.categories[name], f"{self.source.place}, column {name!r}")
 
-    def _fit_categories(self, transform: Categorify, name: str, given: Learned) -> _Step:
-        is_given = name in given.categories
-        learned = list(map(str, given.categories[name])) if is_given else self._learn(transform, name)
-        self.categories[name], step = learned, _Step(transform, transform.step(learned), learned)
-        if is_given:
-            self._warn_if_all_are_unseen(name, step)
-        elif transform.freq_threshold and not learned:
-            warn(f"No category of {name!r} occurs {transform.freq_threshold} times. Lower freq_threshold.")
-        return step
-
-    def _warn_if_all_are_unseen(self, name: str, step: _Step) -> None:
-        values = leaf_values(next(self.scan(name)))[:_VALUES_JUDGED].drop_null()
-        if (
-            len(values) >= _FEWEST_JUDGED
-            and step.learned
-            and step.applied.apply(name, values).unique().to_pylist() == [UNKNOWN_ID]
-        ):
-            warn(
-                f"{self.source.place}: none of the first {len(values)} values of {name!r}, such as "
-                f"{values[0].as_py()!r}, is among its categories, such as {step.learned[0]!r}. Check that the training "
-                "data spells them alike."
-            )
-
-    def _fit_statistics(self, transform: Fitted, name: str, given: Learned) -> _Step:
-        kind, own = type(transform).__name__, self.statistics.setdefault(name, {})
-        if kind in own:
-            raise DataError(f"Two {kind} transforms name {name!r}. Leave one out.")
-        own[kind] = None if given.statistics else self._learn(transform, name)
-        if earlier := [type(step.transform).__name__ for step in self._steps[name] if step.transform.changes_scale]:
-            own[f"{kind} after"] = earlier
-        try:
-            own[kind] = given.statistics[name][kind] if given.statistics else own[kind]
-            step = _Step(transform, transform.step(own[kind]), own[kind])
-        except (KeyError, TypeError, ValueError) as error:
-            raise DataError(
-                f"statistics has nothing that {kind} could use for {name!r}. Give those of training data that had the "
-                "same transforms."
-            ) from error
-        if isinstance(stated := getattr(transform, "buckets", None), list) and stated != list(own[kind]):
-            raise DataError(f"{name!r} has the boundaries {stated} here, but {own[kind]} in statistics. Give the same.")
-        return step
-
-    def _warn_of_other_transforms(self, given: Learned) -> None:
-        for name in self.names:
-            theirs, own = given.statistics.get(name), self.statistics.get(name, {})
-            if self.statistics and theirs and _chain(theirs) != _chain(own):
-                warn(
-                    f"The training data's {name!r} went through {_chain(theirs)}, and this goes through "
-                    f"{_chain(own)}. Give both the same transforms."
+    def _add_checked(self, transform: ColumnTransform, name: str) -> None:
+        """Adds a step, and refuses at once what it would spoil or fail on."""
+        stored, is_given = leaf_type(self.steps.no_rows(name).type), name in self.given.categories
+        if isinstance(transform, Categorify) and not (transform.columns or is_given) and (odd := self.steps.odd(name)):
+            raise DataError(f"Column {name!r} would become categories.{odd} Mend that, or name it in a Categorify.")
+        if isinstance(transform, Cast) and transform.unit and not (unit_of(stored) or is_text(stored)):
+            raise DataError(f"Cast's unit does nothing to {name!r}, which holds {stored} and no times. Leave it out.")
+        self.steps.add(transform, name)
+        if isinstance(transform, Cast) and (is_text(stored) or unit_of(stored)) and not self.source.is_fetched:
+            try:
+                next(self.steps.scan(name))
+            except DataError as error:
+                raise DataError(f"{self.source.place}: {str(error).rstrip('.')}.{self.steps.odd(name)}") from None
+        if isinstance(transform, Categorify) and not isinstance(transform, Classes):
+            if is_given:
+                self._warn_if_all_are_unseen(name)
+            elif transform.freq_threshold and not self.categories[name]:
+                raise DataError(
+                    f"No category of {name!r} occurs {transform.freq_threshold} times. Lower freq_threshold."
                 )
 
-    def _learn(self, transform: Fitted, name: str) -> Any:
-        def learn() -> Any:
-            try:
-                return transform.learn(name, map(leaf_values, self.scan(name)), int(self.source.bounds[-1]))
-            except (NotTheRowsFaultError, MemoryError):
-                raise
-            except (DataError, pa.ArrowException) as error:
-                cause = f"{type(transform).__name__} cannot learn from column {name!r}: {error}"
-                raise DataError(f"{self.source.place}: {cause}{self._numbers_hint(name)}") from error
+    def _warn_if_all_are_unseen(self, name: str) -> None:
+        if self.source.is_fetched or not self.categories[name]:
+            return
+        stored = self.source.read(0, [name])[name][:_VALUES_JUDGED]
+        values, ids = leaf_values(stored).drop_null(), np.asarray(leaf_values(self.steps.transformed(name, stored)))
+        if len(values) >= _FEWEST_JUDGED and (ids <= UNKNOWN_ID).all():
+            warn(
+                f"{self.source.place}: none of the first {len(values)} values of {name!r}, such as "
+                f"{values[0].as_py()!r}, is among its categories, such as {self.categories[name][0]!r}. Check that the "
+                "training data spells them alike."
+            )
 
-        steps = [*self._steps[name], _Step(transform, transform)]
-        if (column := self.source.cache_key(name)) is None:
-            return learn()
-        key = [column, [(settings_of(step.transform), step.learned) for step in steps]]
-        folder = cached("fitted", key, lambda new: new.file("learned.json").write_text(json.dumps(learn())))
-        return json.loads(folder.file("learned.json").read())
-
-    def _transformed(self, name: str, array: pa.Array | pa.ChunkedArray) -> pa.Array:
-        array = plain_array(array)
-        for step in self._steps.get(name, ()):
-            try:
-                array = step.applied.apply(name, array)
-            except pa.ArrowException as error:
-                kind = type(step.transform).__name__
-                raise DataError(f"{kind} cannot take column {name!r} of {array.type}: {error}") from error
-        return array
-
-    def _no_rows(self, name: str) -> pa.Array:
-        return self._transformed(name, pa.array([], self.source.schema.field(name).type))
+    def _refuse_other_transforms(self) -> None:
+        """What the training data has learned must be applied, and after the same transforms."""
+        given, unread = self.given, set(self.labels.unread)
+        refuse_idle_options(
+            "without a Categorify transform", categories=given.categories.keys() - unread and not self.categories
+        )
+        refuse_idle_options(
+            "without Normalize or Bucketize", statistics=given.statistics.keys() - unread and not self.statistics
+        )
+        for name in self.names:
+            theirs, own = (_chain(statistics.get(name) or {}) for statistics in (given.statistics, self.statistics))
+            if name in given.categories and name not in self.categories:
+                theirs, own = ["Categorify"], self.steps.scale_changes(name)
+            if theirs and theirs != own:
+                raise DataError(
+                    f"The training data's {name!r} went through {listing(theirs)}, and this goes through "
+                    f"{listing(own)}. Give both the same transforms."
+                )
 
     def _shape(self, name: str) -> tuple[int, ...] | None:
         return self.source.described[name].shape if name in self.source.described else None
 
     def _checked(self, name: str) -> Column:
         try:
-            column = to_column(name, self._no_rows(name), self._shape(name))
-            is_filled = any(step.applied.fills_nulls for step in self._steps[name])
+            column = to_column(name, self.steps.no_rows(name), self._shape(name))
+            is_filled = self.steps.fills_nulls(name)
             takes_no_nulls = isinstance(column, np.ndarray) and column.dtype.kind != "f" and not is_filled
             if takes_no_nulls and self.source.has_nulls(name):
                 raise nulls_error(name)
         except DataError as error:
-            raise DataError(f"{self.source.place}: {error}{self._numbers_hint(name)}") from None
+            raise DataError(f"{self.source.place}: {error}{self.steps.odd(name)}") from None
         return column
 
-    def _numbers_hint(self, name: str) -> str:
-        odd = (self.source.schema.field(name).metadata or {}).get(b"odd", b"").decode()
-        return odd and f" It looks like numbers, but {odd}."
 
-
-def _chain(statistics: Mapping[str, Any]) -> str:
-    """The transforms that one column's statistics tell of."""
-    kinds = [kind for kind in statistics if not kind.endswith(" after")]
-    longest = max(([*statistics.get(f"{kind} after", ()), kind] for kind in kinds), key=len, default=[])
-    return listing(dict.fromkeys([*longest, *kinds]))
+def _chain(statistics: Mapping[str, Any]) -> list[str]:
+    """The transforms that one column's statistics tell of, in their order."""
+    kinds = [kind for kind in statistics if kind != "unit" and not kind.endswith(" after")]
+    return max(([*statistics.get(f"{kind} after", ()), kind] for kind in kinds), key=len, default=[])

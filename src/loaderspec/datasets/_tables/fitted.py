@@ -2,24 +2,18 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, check_count
-from loaderspec._formats import is_text
-from loaderspec.datasets._tables.text_index import TextIndex
-from loaderspec.datasets._tables.transforms import ColumnTransform, as_floats, leaf_type, on_leaves, required
+from loaderspec.datasets._tables.transforms import ColumnTransform, as_floats, on_leaves, required
 from loaderspec.specs._order import make_key, uniform
 
 NULL_ID, UNKNOWN_ID, FIRST_ID = 1, 2, 3
 _ROWS_FOR_QUANTILES = 1 << 20
 _MOST_BUCKETS = 1 << 16
-_COUNTS_MERGED_FROM = 1 << 20
-_CATEGORIES_A_VALUE = 4
 
 
 class Fitted(ColumnTransform):
@@ -39,78 +33,6 @@ class Numbering(ColumnTransform):
 
     fills_nulls = True
     size: int
-
-
-class Categorify(Fitted):
-    """Numbers categories in sorted order from 3. 0 is for padding, 1 null and 2 unseen. By default, all text.
-
-    Args:
-        freq_threshold: A category that the training data has fewer times than this counts as unseen.
-    """
-
-    def __init__(self, columns: str | Sequence[str] | None = None, freq_threshold: int = 0) -> None:
-        super().__init__(columns)
-        self.freq_threshold = check_count("freq_threshold", freq_threshold, least=0)
-
-    def suits(self, kind: pa.DataType) -> bool:
-        return is_text(leaf_type(kind)) or pa.types.is_binary(leaf_type(kind))
-
-    def learn(self, name: str, blocks: Iterator[pa.Array], rows: int) -> list[str]:
-        tallies: list[pa.Table] = []
-        for values in blocks:
-            distinct, counts = pc.value_counts(values.filter(pc.invert(values.is_null(nan_is_null=True)))).flatten()
-            tallies.append(pa.table({"value": self.comparable(distinct), "count": counts}))
-            # Only once the new ones outgrow the merged, so that no value is merged many times.
-            if sum(map(len, tallies[1:])) > max(_COUNTS_MERGED_FROM, len(tallies[0])):
-                tallies = [_merged(tallies)]
-        tally = _merged(tallies)
-        return sorted(tally["value"].filter(pc.greater_equal(tally["count"], self.freq_threshold)).to_pylist())
-
-    def step(self, learned: Sequence[str]) -> ColumnTransform:
-        return _Categories(learned)
-
-    @staticmethod
-    def comparable(values: pa.Array) -> pa.Array:
-        """As text, so that a saved map is JSON and fits a file in which the column has another width."""
-        return values.cast(pa.large_string())
-
-
-def _merged(tallies: list[pa.Table]) -> pa.Table:
-    summed = pa.concat_tables(tallies).group_by("value", use_threads=False).aggregate([("count", "sum")])
-    return pa.table({"value": summed["value"], "count": summed["count_sum"]})
-
-
-def _as_the_other_kind(values: pa.Array) -> pa.Array | None:
-    """Integers as floats, or the reverse, where that is exact. pandas makes floats of ids in a file that has a null."""
-    if not (pa.types.is_integer(values.type) or pa.types.is_float64(values.type)):
-        return None
-    floats = values.cast(pa.float64(), safe=False)
-    exact = pc.if_else(pc.and_(pc.less(pc.abs(floats), 2.0**53), pc.equal(pc.floor(floats), floats)), floats, None)
-    return exact if pa.types.is_integer(values.type) else exact.cast(pa.int64())
-
-
-class _Categories(Numbering):
-    def __init__(self, categories: Sequence[str]) -> None:
-        self.categories, self.size = pa.array(categories, pa.large_string()), FIRST_ID + len(categories)
-
-    def apply(self, name: str, array: pa.Array) -> pa.Array:
-        def number(values: pa.Array) -> pa.Array:
-            places = self._places(values)
-            if places.null_count > values.null_count and (others := _as_the_other_kind(values)) is not None:
-                places = pc.coalesce(places, self._places(others))
-            ids = pc.add(places.cast(pa.int64()), FIRST_ID)
-            return pc.if_else(values.is_null(nan_is_null=True), NULL_ID, ids.fill_null(UNKNOWN_ID))
-
-        return on_leaves(array, number)
-
-    def _places(self, values: pa.Array) -> pa.Array:
-        texts = Categorify.comparable(values)
-        is_few = 0 < _CATEGORIES_A_VALUE * len(texts) < len(self.categories)
-        return self._index.places_of(texts) if is_few else pc.index_in(texts, self.categories if len(texts) else texts)
-
-    @cached_property
-    def _index(self) -> TextIndex:
-        return TextIndex(self.categories)
 
 
 class Normalize(Fitted):

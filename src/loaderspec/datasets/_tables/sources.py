@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 from urllib.parse import unquote
 
@@ -20,6 +21,7 @@ from loaderspec._formats import (
     as_parquet,
     common_type,
     essence,
+    is_text,
     room_ahead_unheld,
 )
 from loaderspec._storage import (
@@ -73,10 +75,20 @@ class TableSource(Protocol):
     def cache_key(self, name: str) -> object | None:
         """Names what is derived from a column, if that is worth keeping."""
 
+    def as_written(self, name: str) -> "TableSource":
+        """For a column of a text file whose times or marks were converted, a table that has its text. Else this one."""
+
 
 def open_source(
-    path: Any, hints: Sequence[str], text: Sequence[str], decimal: str | None, reading: TextOptions, order: str | None
+    path: Any,
+    hints: Sequence[str],
+    text: Sequence[str],
+    decimal: str | None,
+    reading: TextOptions,
+    order: str | None,
+    are_chosen: bool,
 ) -> TableSource:
+    """Opens a path or a table in memory. `as_parquet` describes the arguments for text files."""
     if not isinstance(path, (str, os.PathLike, list, tuple)):
         _refuse_text_options("to a table in memory", decimal, reading)
         return MemoryTable(path)
@@ -93,7 +105,8 @@ def open_source(
     elif partitions := _partitions(files, root, ()):
         raise DataError(f"{root} is partitioned by {listing(partitions)}, which needs Parquet files. Convert it.")
     else:
-        table = ParquetTable([as_parquet(files, hints, text, decimal, reading)], files, {})
+        convert = partial(as_parquet, files, hints, decimal=decimal, options=reading, reads_times=True)
+        table = _TextTable(files, convert, text, are_chosen)
     table.described = find_schema(named if named.exists() else files[0].parent, root, table.schema.names)
     return table
 
@@ -185,7 +198,7 @@ class ParquetTable:
             ) from error
 
     def locate(self, row: int) -> str:
-        return self.shards.locate(row) if self.shards.files == self.originals else f"{self.place}, data row {row}"
+        return self.shards.locate(row)
 
     def fingerprint(self) -> str:
         partitions = {key: values.to_pylist() for key, values in self.partitions.items()}
@@ -193,6 +206,25 @@ class ParquetTable:
 
     def cache_key(self, name: str) -> object | None:
         return None if name in self.partitions else [cache_key(self.shards.files), name]
+
+    def as_written(self, name: str) -> TableSource:
+        return self
+
+
+class _TextTable(ParquetTable):
+    """Delimited files, by way of the Parquet file that `convert` makes of them, with the columns `text` as text."""
+
+    def __init__(self, files: list[File], convert: Callable[..., File], text: Sequence[str], are_chosen: bool) -> None:
+        super().__init__([convert(text, are_chosen=are_chosen)], files, {})
+        self._convert, self._text = convert, text
+
+    def locate(self, row: int) -> str:
+        return f"{self.place}, data row {row}"
+
+    def as_written(self, name: str) -> TableSource:
+        if not (self.schema.field(name).metadata or {}).get(b"respelled"):
+            return self
+        return _TextTable(self.originals, self._convert, [*self._text, name], are_chosen=True)
 
 
 class MemoryTable:
@@ -233,3 +265,50 @@ class MemoryTable:
 
     def cache_key(self, name: str) -> object | None:
         return None
+
+    def as_written(self, name: str) -> TableSource:
+        return self
+
+
+class SomeRows:
+    """The rows `kept` of another table, which ascend. A block that keeps none is never read."""
+
+    def __init__(self, whole: TableSource, kept: np.ndarray) -> None:
+        self.whole, self.kept = whole, kept
+        self.place, self.schema, self.described = whole.place, whole.schema, whole.described
+        self.is_fetched = whole.is_fetched
+        bounds = kept.searchsorted(whole.bounds)
+        self._blocks, self.bounds = np.flatnonzero(np.diff(bounds)), np.unique(bounds)
+
+    def check(self, columns: Sequence[str], chosen: bool) -> None:
+        self.whole.check(columns, chosen)
+
+    def has_nulls(self, name: str) -> bool:
+        """The whole table's statistics cannot tell, since its nulls may all be in other rows."""
+        return False
+
+    def read(self, block: int, columns: Sequence[str]) -> dict[str, pa.Array | pa.ChunkedArray]:
+        stored = int(self._blocks[block])
+        rows = self.kept[self.bounds[block] : self.bounds[block + 1]] - self.whole.bounds[stored]
+        arrays = self.whole.read(stored, columns).items()
+        # Arrow cannot take rows of string views.
+        return {
+            name: (item.cast(essence(item.type)) if is_text(item.type) else item).take(rows) for name, item in arrays
+        }
+
+    def fetches(self, blocks: Iterable[int], columns: Sequence[str]) -> Iterator[Fetch]:
+        return self.whole.fetches(self._blocks[list(blocks)].tolist(), columns)
+
+    def locate(self, row: int) -> str:
+        return self.whole.locate(int(self.kept[row]))
+
+    def fingerprint(self) -> str:
+        return self.whole.fingerprint()
+
+    def cache_key(self, name: str) -> object | None:
+        key = self.whole.cache_key(name)
+        return key and [key, digest(self.kept)]
+
+    def as_written(self, name: str) -> TableSource:
+        written = self.whole.as_written(name)
+        return self if written is self.whole else SomeRows(written, self.kept)

@@ -1,5 +1,6 @@
 """Transforms for tables. Column transforms run on Arrow as a row group is decoded; the others on each batch."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,10 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from loaderspec._errors import DataError, check_count, suggest
-from loaderspec._formats import is_list, is_number, is_text, list_offsets
+from loaderspec._errors import DataError, check_choice, check_count, suggest
+from loaderspec._formats import TIME_UNITS, is_list, is_number, is_text, list_offsets, ticks_of, times_in, unit_of
 from loaderspec.datasets._tables.columns import Column, plain_array
 from loaderspec.specs._batch import Ragged
+
+USUAL_UNIT = "us"
 
 
 def leaf_type(kind: pa.DataType) -> pa.DataType:
@@ -76,7 +79,7 @@ class ColumnTransform(Transform):
 
 
 class FillNull(ColumnTransform):
-    """Replaces nulls and NaN by `value`, and a null list by an empty one. By default, wherever `value` fits."""
+    """Replaces nulls and NaN by `value`, and a null list by an empty one. By default, in features that it fits."""
 
     fills_nulls = True
 
@@ -135,18 +138,44 @@ class Log1p(ColumnTransform):
 
 
 class Cast(ColumnTransform):
-    """Converts to a NumPy `dtype`. Times become their ticks. A whole number that would change is an error."""
+    """Converts to a NumPy `dtype`. A whole number that would change is an error.
 
-    def __init__(self, dtype: str, columns: str | Sequence[str]) -> None:
+    Args:
+        unit: For dates, times and durations, which by default become microseconds (since 1970 in UTC, for instants)
+            however they are stored: "D", "s", "ms", "us" or "ns". Times are rounded down to it.
+    """
+
+    unit: str | None = None
+
+    def __init__(self, dtype: str, columns: str | Sequence[str], unit: str | None = None) -> None:
         super().__init__(columns)
         self.dtype = pa.from_numpy_dtype(np.dtype(dtype))
+        # A resume compares an instance's attributes, so one that is not given stays out of them.
+        if unit is not None:
+            check_choice("unit", unit, list(TIME_UNITS))
+            self.unit = unit
+
+    def in_unit(self, unit: str) -> "Cast":
+        """This transform, counting in a unit that the training data has settled."""
+        if unit == (self.unit or USUAL_UNIT):
+            return self
+        other = copy.copy(self)
+        other.unit = unit
+        return other
 
     def apply(self, name: str, array: pa.Array) -> pa.Array:
         def cast(values: pa.Array) -> pa.Array:
-            is_time = pa.types.is_temporal(values.type)
-            return (values.view(pa.int32() if values.type.bit_width == 32 else pa.int64()) if is_time else values).cast(
-                self.dtype
-            )
+            times = times_in(values.cast(pa.large_string())) if is_text(values.type) else values
+            if times is None or unit_of(times.type) is None:
+                return values.cast(self.dtype)
+            rounds_down = self.unit is not None or pa.types.is_floating(self.dtype)
+            try:
+                return ticks_of(times, self.unit or USUAL_UNIT, rounds_down).cast(self.dtype)
+            except pa.ArrowInvalid:
+                raise DataError(
+                    f"The times in {name!r}, counted in {self.unit or USUAL_UNIT!r}, are too large for {self.dtype}. "
+                    "Cast them to int64, or give a longer unit, such as 'D' for days or 's' for seconds."
+                ) from None
 
         return on_leaves(array, cast)
 

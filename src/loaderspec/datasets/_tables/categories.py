@@ -1,0 +1,139 @@
+"""Numbering a column's categories, and finding them again in data that spells or stores them otherwise."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from loaderspec._errors import check_count
+from loaderspec._formats import is_text, ticks_of, times_in
+from loaderspec.datasets._tables.fitted import FIRST_ID, NULL_ID, UNKNOWN_ID, Fitted, Numbering
+from loaderspec.datasets._tables.text_index import TextIndex
+from loaderspec.datasets._tables.transforms import ColumnTransform, leaf_type, on_leaves
+
+_COUNTS_MERGED_FROM = 1 << 20
+_CATEGORIES_A_VALUE = 4
+# Every text that `_plainly_spelled` may change.
+_HAS_OTHER_SPELLINGS = r"[^\x00-\x7f]|^-?\d+(\.|e\+|-\d\d-)|^(True|TRUE|False|FALSE)$"
+
+
+class Categorify(Fitted):
+    """Numbers categories in sorted order from 3. 0 is for padding, 1 null and 2 unseen. By default, all text features.
+
+    Args:
+        freq_threshold: A category that the training data has fewer times than this counts as unseen.
+    """
+
+    merges_spellings = True
+
+    def __init__(self, columns: str | Sequence[str] | None = None, freq_threshold: int = 0) -> None:
+        super().__init__(columns)
+        self.freq_threshold = check_count("freq_threshold", freq_threshold, least=0)
+
+    def suits(self, kind: pa.DataType) -> bool:
+        return is_text(leaf_type(kind)) or pa.types.is_binary(leaf_type(kind))
+
+    def as_spelled(self) -> "Categorify":
+        """This transform, but with a category for each spelling."""
+        other = copy.copy(self)
+        other.merges_spellings = False
+        return other
+
+    def learn(self, name: str, blocks: Iterator[pa.Array], rows: int) -> list[str]:
+        tallies: list[pa.Table] = []
+        for values in blocks:
+            distinct, counts = pc.value_counts(values.filter(pc.invert(values.is_null(nan_is_null=True)))).flatten()
+            tallies.append(pa.table({"value": _as_text(distinct), "count": counts}))
+            # Only once the new ones outgrow the merged, so that no value is merged many times.
+            if sum(map(len, tallies[1:])) > max(_COUNTS_MERGED_FROM, len(tallies[0])):
+                tallies = [_merged(tallies)]
+        tally = _with_one_spelling(_merged(tallies)) if self.merges_spellings else _merged(tallies)
+        return sorted(tally["value"].filter(pc.greater_equal(tally["count"], self.freq_threshold)).to_pylist())
+
+    def step(self, learned: Sequence[str]) -> ColumnTransform:
+        return CategoryIds(learned)
+
+
+def _as_text(values: pa.Array) -> pa.Array:
+    """Categories are text, so that a saved map is JSON and fits a file in which the column has another type."""
+    return values.cast(pa.large_string())
+
+
+def _merged(tallies: list[pa.Table]) -> pa.Table:
+    summed = pa.concat_tables(tallies).group_by("value", use_threads=False).aggregate([("count", "sum")])
+    return pa.table({"value": summed["value"], "count": summed["count_sum"]})
+
+
+def _with_one_spelling(tally: pa.Table) -> pa.Table:
+    """Joins a word's Unicode forms. It joins 7 and 7.0 only among whole numbers: as codes, they may differ."""
+    values = tally["value"].combine_chunks()
+    if not pc.any(pc.match_substring_regex(values, r"[^\x00-\x7f]|\.0$")).as_py():
+        return tally
+    are_whole = pc.all(pc.match_substring_regex(values, r"^-?\d+(\.0)?$")).as_py()
+    keyed = tally.append_column("key", _plainly_spelled(values) if are_whole else pc.utf8_normalize(values, "NFD"))
+    joined = keyed.group_by("key", use_threads=False).aggregate([("value", "min"), ("count", "sum")])
+    return pa.table({"value": joined["value_min"], "count": joined["count_sum"]})
+
+
+def _plainly_spelled(texts: pa.Array) -> pa.Array:
+    """One spelling for a word in any Unicode form, a whole number of any type, a boolean, and a time in any unit."""
+    if (times := times_in(texts)) is not None:
+        return _as_text(ticks_of(times, "us", rounds_down=True))
+    floats = pc.if_else(pc.match_substring_regex(texts, r"^-?\d(\.\d+)?e\+\d\d?$"), texts, None).cast(pa.float64())
+    exact = pc.if_else(pc.and_(pc.less(pc.abs(floats), 2.0**53), pc.equal(pc.floor(floats), floats)), floats, None)
+    texts = pc.coalesce(_as_text(exact.cast(pa.int64())), pc.replace_substring_regex(texts, r"^(-?\d+)\.0*$", r"\1"))
+    is_boolean = pc.match_substring_regex(texts, "^(True|TRUE|False|FALSE)$")
+    return pc.if_else(is_boolean, pc.utf8_lower(texts), pc.utf8_normalize(texts, "NFD"))
+
+
+class CategoryIds(Numbering):
+    """Gives each value the id of the category that is spelled as it is, or else of the one that means the same."""
+
+    def __init__(self, categories: Sequence[str]) -> None:
+        self._exact, self.size = _Texts(pa.array(categories, pa.large_string())), FIRST_ID + len(categories)
+
+    def apply(self, name: str, array: pa.Array) -> pa.Array:
+        def number(values: pa.Array) -> pa.Array:
+            ids = pc.add(self.places_of(values), FIRST_ID)
+            return pc.if_else(values.is_null(nan_is_null=True), NULL_ID, ids.fill_null(UNKNOWN_ID))
+
+        return on_leaves(array, number)
+
+    def places_of(self, values: pa.Array) -> pa.Array:
+        """Each value's place among the categories, or a null."""
+        texts = _as_text(values)
+        places = self._exact.places_of(texts)
+        if places.null_count == texts.null_count:
+            return places
+        is_unmatched = pc.and_(places.is_null(), texts.is_valid())
+        others = texts.filter(is_unmatched)
+        if self._plain is self._exact and not _may_be_respelled(others):
+            return places
+        return pc.replace_with_mask(places, is_unmatched, self._plain.places_of(_plainly_spelled(others)))
+
+    @cached_property
+    def _plain(self) -> "_Texts":
+        known = self._exact.known
+        return _Texts(_plainly_spelled(known)) if _may_be_respelled(known) else self._exact
+
+
+def _may_be_respelled(texts: pa.Array) -> bool:
+    return bool(pc.any(pc.match_substring_regex(texts, _HAS_OTHER_SPELLINGS)).as_py())
+
+
+class _Texts:
+    """Finds texts among the `known` ones, in whichever way is quicker for their numbers."""
+
+    def __init__(self, known: pa.Array) -> None:
+        self.known = known
+
+    def places_of(self, texts: pa.Array) -> pa.Array:
+        if 0 < _CATEGORIES_A_VALUE * len(texts) < len(self.known):
+            return self._index.places_of(texts)
+        return pc.index_in(texts, self.known if len(texts) else texts).cast(pa.int64())
+
+    @cached_property
+    def _index(self) -> TextIndex:
+        return TextIndex(self.known)

@@ -1,0 +1,178 @@
+"""Each column's transforms, fitted to a table's rows or to what the training data has learned."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from loaderspec._errors import DataError, NotTheRowsFaultError
+from loaderspec._formats import is_text, unit_of
+from loaderspec._storage import cached
+from loaderspec.datasets._tables.categories import Categorify
+from loaderspec.datasets._tables.columns import plain_array
+from loaderspec.datasets._tables.fitted import Fitted, Numbering
+from loaderspec.datasets._tables.sources import TableSource
+from loaderspec.datasets._tables.time_units import unit_for
+from loaderspec.datasets._tables.transforms import (
+    USUAL_UNIT,
+    Cast,
+    ColumnTransform,
+    FillNull,
+    leaf_type,
+    leaf_values,
+    settings_of,
+)
+
+_FITTED_VERSION = 2
+
+
+class Learned(NamedTuple):
+    """By column: its categories, and what each other fitted transform has learned, by that transform's name."""
+
+    categories: Mapping[str, Sequence[Any]]
+    statistics: Mapping[str, Mapping[str, Any]]
+
+
+class _Step(NamedTuple):
+    transform: ColumnTransform
+    # What it has made of the column's data, if it is fitted or counts times.
+    applied: ColumnTransform
+    learned: Any = None
+
+
+class Steps:
+    """The steps of the columns in `chains`, which more can be added to. They learn whatever is not `given`."""
+
+    def __init__(self, source: TableSource, chains: Mapping[str, Sequence[ColumnTransform]], given: Learned) -> None:
+        self.source, self.given = source, given
+        self._steps: dict[str, list[_Step]] = {name: [] for name in chains}
+        self.categories: dict[str, list[str]] = {}
+        self.statistics: dict[str, dict[str, Any]] = {}
+        for name, chain in chains.items():
+            for transform in chain:
+                self.add(transform, name)
+
+    def add(self, transform: ColumnTransform, name: str) -> None:
+        """Puts a transform at the end of a column's steps, and fits it."""
+        step = _Step(transform, transform)
+        if isinstance(transform, Categorify):
+            is_given = name in self.given.categories
+            learned = list(map(str, self.given.categories[name])) if is_given else self._learn(transform, name)
+            self.categories[name], step = learned, _Step(transform, transform.step(learned), learned)
+        elif isinstance(transform, Fitted):
+            step = self._fit_statistics(transform, name)
+        elif isinstance(transform, Cast) and unit_of(leaf_type(self.no_rows(name).type)):
+            statistics = self.given.statistics.get(name) or {}
+            unit = unit_for(transform, name, statistics, lambda: leaf_values(next(self.scan(name))))
+            step = _Step(transform, transform.in_unit(unit), unit)
+        self._steps[name].append(step)
+
+    def scan(self, name: str) -> Iterator[pa.Array]:
+        """One column, block by block, after the transforms that it has so far."""
+        for block in range(len(self.source.bounds) - 1):
+            yield self.transformed(name, self.source.read(block, [name])[name])
+
+    def transformed(self, name: str, array: pa.Array | pa.ChunkedArray) -> pa.Array:
+        array = plain_array(array)
+        for step in self._steps.get(name, ()):
+            try:
+                array = step.applied.apply(name, array)
+            except pa.ArrowException as error:
+                kind = type(step.transform).__name__
+                hint = ". It reads numbers, and times as 2024-12-31 or 2024-12-31T23:59:59" * (
+                    isinstance(step.transform, Cast) and is_text(leaf_type(array.type))
+                )
+                # Every row of the block would fail alike, and the transform may be what is wrong.
+                raise NotTheRowsFaultError(
+                    f"{kind} cannot take column {name!r} of {array.type}: {error}{hint}"
+                ) from error
+        return array
+
+    def no_rows(self, name: str) -> pa.Array:
+        return self.transformed(name, pa.array([], self.source.schema.field(name).type))
+
+    def odd(self, name: str) -> str:
+        """If one cell of a text file has made text of this column, a sentence that names it, after a space."""
+        odd = (self.source.schema.field(name).metadata or {}).get(b"odd", b"").decode()
+        return odd and f" {odd}"
+
+    @property
+    def id_counts(self) -> dict[str, int]:
+        """For each column that a transform numbers."""
+        steps = ((name, step.applied) for name, own in self._steps.items() for step in own)
+        return {name: step.size for name, step in steps if isinstance(step, Numbering)}
+
+    @property
+    def time_units(self) -> dict[str, str]:
+        """The unit of each column whose times are counted."""
+        steps = ((name, step) for name, own in self._steps.items() for step in own)
+        return {name: step.learned for name, step in steps if isinstance(step.transform, Cast) and step.learned}
+
+    def meanings(self) -> dict[str, Any]:
+        """What two tables must agree on, beyond what they learn, for a number to mean the same in both."""
+        found: dict[str, Any] = {f"unit of {name!r}": unit for name, unit in self.time_units.items()}
+        for name, steps in self._steps.items():
+            found[f"transforms of {name!r}"] = self.scale_changes(name)
+            if fills := [step.transform.value for step in steps if isinstance(step.transform, FillNull)]:
+                found[f"filling of {name!r}"] = str(fills[0] if isinstance(fills[0], str) else float(fills[0]))
+        return found
+
+    def _fit_statistics(self, transform: Fitted, name: str) -> _Step:
+        kind, own, given = type(transform).__name__, self.statistics.setdefault(name, {}), self.given.statistics
+        if kind in own:
+            raise DataError(f"Two {kind} transforms name {name!r}. Leave one out.")
+        own[kind] = None if given else self._learn(transform, name)
+        if earlier := self.scale_changes(name):
+            own[f"{kind} after"] = earlier
+        try:
+            own[kind] = given[name][kind] if given else own[kind]
+            step = _Step(transform, transform.step(own[kind]), own[kind])
+        except (KeyError, TypeError, ValueError) as error:
+            raise DataError(
+                f"statistics has nothing that {kind} could use for {name!r}. Give those of training data that had the "
+                "same transforms."
+            ) from error
+        if unit := given[name].get("unit") if given else self.time_units.get(name):
+            own["unit"] = unit
+        if isinstance(stated := getattr(transform, "buckets", None), list):
+            self._check_boundaries(name, stated, own[kind])
+        return step
+
+    def _check_boundaries(self, name: str, stated: list[float], learned: Sequence[float]) -> None:
+        if stated != list(learned):
+            raise DataError(f"{name!r} has the boundaries {stated} here, but {learned} in statistics. Give the same.")
+        stored = unit_of(leaf_type(self.source.schema.field(name).type))
+        has_unit = any(isinstance(step.transform, Cast) and step.transform.unit for step in self._steps[name])
+        if stored not in (None, USUAL_UNIT) and not has_unit and not self.given.statistics:
+            raise DataError(
+                f"The boundaries of {name!r} could be in {stored!r}, as it is stored, or in {USUAL_UNIT!r}, as Cast "
+                "counts times. Give Cast their unit."
+            )
+
+    def _learn(self, transform: Fitted, name: str) -> Any:
+        def learn() -> Any:
+            try:
+                return transform.learn(name, map(leaf_values, self.scan(name)), int(self.source.bounds[-1]))
+            except (NotTheRowsFaultError, MemoryError):
+                raise
+            except (DataError, pa.ArrowException) as error:
+                cause = f"{type(transform).__name__} cannot learn from column {name!r}: {error}"
+                raise DataError(f"{self.source.place}: {cause}{self.odd(name)}") from error
+
+        steps = [*self._steps[name], _Step(transform, transform)]
+        if (column := self.source.cache_key(name)) is None:
+            return learn()
+        key = [_FITTED_VERSION, column, [(settings_of(step.transform), step.learned) for step in steps]]
+        folder = cached("fitted", key, lambda new: new.file("learned.json").write_text(json.dumps(learn())))
+        return json.loads(folder.file("learned.json").read())
+
+    def transforms_of(self, name: str) -> list[ColumnTransform]:
+        return [step.transform for step in self._steps.get(name, ())]
+
+    def fills_nulls(self, name: str) -> bool:
+        return any(step.applied.fills_nulls for step in self._steps[name])
+
+    def scale_changes(self, name: str) -> list[str]:
+        """The names of a column's transforms that change what its numbers mean."""
+        return [type(item).__name__ for item in self.transforms_of(name) if item.changes_scale]
