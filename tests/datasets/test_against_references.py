@@ -190,9 +190,9 @@ def test_32_bits_of_grey_need_their_range(tmp_path, dtype, black, white):
     assert np.array_equal(loaded(tmp_path, pixel_range=(black, white))[..., 0], RAMP)
 
 
-def test_16_bits_that_would_be_black_warn(tmp_path):
+def test_16_bits_that_would_be_black_are_refused(tmp_path):
     save_alone(tmp_path, Image.fromarray(RAMP.astype("u2")), "png")
-    with pytest.warns(UserWarning, match=f"in {tmp_path}.* loads as black"):
+    with pytest.raises(DataError, match=f"{tmp_path}.* uses only 8 of its 16 bits"):
         loaded(tmp_path)
     assert np.array_equal(loaded(tmp_path, pixel_range=(0, 255))[..., 0], RAMP)
 

@@ -23,7 +23,7 @@ from torchvision.transforms.v2 import functional
 from training import train
 from writers import write_mds, write_tars
 
-from loaderspec import DataError, Loader
+from loaderspec import DataError, DataWarning, Loader
 from loaderspec.datasets import cifar10, hdf5_images, imagefolder, mds, mnist, webdataset
 from loaderspec.datasets._vision import augment as _augment
 from loaderspec.specs._runtime import cursor_of
@@ -78,7 +78,7 @@ def test_real_pictures_equal_torchvisions(real_data, tmp_path):
     pictures = [
         ImageOps.exif_transpose(Image.open(file)).convert("RGB") for file in sorted((tmp_path / "a").glob("[A-Z]*G"))
     ]
-    with pytest.warns(UserWarning, match="3 files .* passed over"):
+    with pytest.warns(DataWarning, match="passed over"):
         centred, (cropped, _, keys) = (
             whole(imagefolder.spec(tmp_path, train=False))[0],
             whole(imagefolder.spec(tmp_path)),
@@ -245,7 +245,7 @@ def makers(tmp_path):
         functools.partial(hdf5_images.spec, stored, crop_padding=1, flip=True),
         functools.partial(hdf5_images.spec, stored, crop_size=4),
         functools.partial(mds.spec, tmp_path / "mds", crop_size=4, label_col="cls"),
-        functools.partial(webdataset.spec, write_tars(tmp_path, rows, a_tar=4), crop_size=4, label_col="cls"),
+        functools.partial(webdataset.spec, write_tars(tmp_path / "tars", rows, a_tar=4), crop_size=4, label_col="cls"),
     ]
 
 

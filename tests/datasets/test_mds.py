@@ -14,7 +14,7 @@ from PIL import Image
 from support import global_batches, invoke, no_warnings, on_ranks, whole
 from writers import numbered_ids, plain, write_mds, write_mds_tokens
 
-from loaderspec import DataError, Loader
+from loaderspec import DataError, DataWarning, Loader
 from loaderspec.datasets import imagefolder, mds, mixture, split, tokens
 
 NUMBERS = [
@@ -226,23 +226,61 @@ def test_a_classifier_trains_from_a_yaml_with_randaugment(tmp_path, monkeypatch)
     assert on_ranks(1, train) != on_ranks(1, train, "algorithms.randaugment={}")
 
 
-def test_masks_stay_as_they_are_and_unlike_pictures_ask_for_a_crop(tmp_path):
-    photos = [Image.fromarray(pixels(4, width, 3)) for width in (5, 6)]
-    mask = photos[0].quantize(3)
-    write_mds(tmp_path, {"photo": "png", "mask": "png"}, [{"photo": photo, "mask": mask} for photo in photos])
-    with pytest.warns(UserWarning, match="palette comes as its indices"):
-        batch = whole(mds.spec(tmp_path, image_cols="photo", crop_size=2))
-    assert (batch["photo"].dtype, batch["mask"][0, 0].tolist()) == (torch.float32, np.array(mask).tolist())
+def test_unlike_pictures_ask_for_a_crop(tmp_path):
+    write_mds(tmp_path, {"photo": "png"}, [{"photo": Image.fromarray(pixels(4, width, 3))} for width in (5, 6)])
     with pytest.raises(DataError, match="shape of 'photo'.*set crop_size"):
-        whole(mds.spec(tmp_path, columns="photo"))
-    with pytest.warns(UserWarning, match="augment"):
+        whole(mds.spec(tmp_path))
+    with pytest.raises(DataError, match="augment does nothing"):
         mds.spec(tmp_path, augment=True)
+
+
+def test_a_negative_label_is_never_trained_on(tmp_path):
+    write_mds(tmp_path, {"x": "png", "y": "int"}, [{"x": pictures(1)[0], "y": label} for label in (0, -1)])
+    with pytest.raises(DataError, match="Row 1 .*its label is -1"):
+        whole(mds.spec(tmp_path, crop_size=4, label_col="y"))
+
+
+@pytest.mark.parametrize("order", ["full", "blocks"])
+def test_folders_may_differ_in_their_other_columns(tmp_path, order):
+    ids, extras = numbered_ids(3, 4), [{"a": ("str", "one")}, {"z": ("int", 7), "a": ("int", 1)}, {"a": ("str", "")}]
+    for number, extra in enumerate(extras):
+        row = {"tokens": ("ndarray:int32", ids[number]), "n": ("int", number), **extra}
+        write_mds(tmp_path / str(number), {name: row[name][0] for name in row}, [{name: row[name][1] for name in row}])
+    with no_warnings():
+        batch = whole(mds.spec(tmp_path / "*", columns=["n", "tokens"], order=order))
+        assert whole(tokens.spec(tmp_path / "*", order=order))["input_ids"].tolist() == ids.tolist()
+    assert (batch["n"].tolist(), batch["tokens"].tolist()) == ([0, 1, 2], ids.tolist())
+    for columns, message in (["z"], "the column 'z', which .* lacks"), (None, "the column 'a' as (int|str), and"):
+        with pytest.raises(DataError, match=message):
+            mds.spec(tmp_path / "*", columns=columns)
+
+
+def test_an_extra_column_is_left_out_and_columns_may_come_in_any_order(tmp_path):
+    write_mds(tmp_path / "0", {"a": "int", "b": "int", "c": "str"}, [{"a": 1, "b": 2, "c": "more"}])
+    write_mds(tmp_path / "1", {"a": "int", "b": "int"}, [{"a": 4, "b": 3}])
+    edit_index(tmp_path / "1", lambda index: index["shards"][0].update(column_names=["b", "a"]))
+    with pytest.warns(DataWarning, match="the column 'c'.*left out"):
+        batch = whole(mds.spec(tmp_path / "*"))
+    assert {name: values.tolist() for name, values in batch.items()} == {"a": [1, 3], "b": [2, 4]}
+
+
+def test_markers_under_a_glob_are_passed_over_and_shards_in_a_subfolder_are_not(tmp_path):
+    for name in "0", "1", "0/later", "1/val":
+        write_mds_tokens(tmp_path / name, numbered_ids(3, 3))
+    (tmp_path / "_temporary").mkdir()
+    for name in "_SUCCESS", ".DS_Store", "0_stats.json":
+        (tmp_path / name).write_text("{}")
+    with pytest.raises(DataError, match="later holds shards that .*index.json does not list"):
+        mds.spec(tmp_path / "*")
+    with no_warnings():
+        assert len(mds.spec([tmp_path / "*", tmp_path / "0/later"]).dataset) == 9
+        assert len(mds.spec(tmp_path / "0/index.json").dataset) == 3
 
 
 def test_a_glob_that_would_misread_says_so(tmp_path):
     for name in "train", "val":
         write_mds_tokens(tmp_path / name, numbered_ids(3, 3))
-    with pytest.warns(UserWarning, match="several splits: val/index.json beside train"):
+    with pytest.raises(DataError, match="several splits: val/index.json beside train"):
         mds.spec(tmp_path / "*")
     (tmp_path / "val/index.json").unlink()
     with pytest.raises(DataError, match="val has no index.json of MDS shards, as .*train has"):

@@ -83,10 +83,8 @@ def test_every_way_to_name_the_classes_gives_the_same_rows():
             assert [int(number(row)) for row in split.spec(source, stratify=selector, **options).dataset] == expected
 
 
-def test_an_image_folder_is_stratified_without_decoding_and_data_subset_warns(tmp_path):
+def test_an_image_folder_is_stratified_without_decoding(tmp_path):
     write_pictures(tmp_path, count=20)
-    with pytest.warns(UserWarning, match="sorted by class.*split.spec"):
-        imagefolder.spec(tmp_path, data_subset="0-0.5")
     source = imagefolder.spec(tmp_path, crop_size=4)
     source.dataset.pictures = None
     val = split.spec(source, fractions=[0.8, 0.2], part=1, stratify="labels").dataset

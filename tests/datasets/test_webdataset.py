@@ -13,7 +13,7 @@ from PIL import Image
 from support import global_batches, no_warnings, whole
 from writers import plain, write_tars
 
-from loaderspec import DataError, Loader
+from loaderspec import DataError, DataWarning, Loader
 from loaderspec.datasets import webdataset
 from loaderspec.models.classifiers import mnist_classifier
 
@@ -111,7 +111,7 @@ def test_a_sample_that_lacks_a_field_is_a_bad_row(tmp_path):
     spec = webdataset.spec(tmp_path, columns=["cls"])
     with pytest.raises(DataError, match="01.tar, sample 1.*'00005' has the fields __key__, txt, and no 'cls'"):
         whole(spec)
-    with pytest.warns(UserWarning):
+    with pytest.warns(DataWarning):
         assert len(next(iter(Loader(spec, 6, max_bad_rows=1)))["cls"]) == 6
 
 
@@ -132,7 +132,7 @@ def test_an_index_is_held_against_the_tars(tmp_path):
 
 def test_remote_tars_are_counted_once_and_the_index_can_be_uploaded(tmp_path, bucket, new_cache):
     url = bucket.upload(write_tars(tmp_path, labelled(40), a_tar=4))
-    with pytest.warns(UserWarning, match="every tar was downloaded") as caught:
+    with pytest.warns(DataWarning, match="every tar was downloaded") as caught:
         expected = global_batches(webdataset.spec(url, order="blocks"), 4)
     assert expected == global_batches(webdataset.spec(tmp_path, order="blocks"), 4)
     with open(str(caught[0].message).partition("upload ")[2].split()[0], "rb") as index:
@@ -145,15 +145,42 @@ def test_remote_tars_are_counted_once_and_the_index_can_be_uploaded(tmp_path, bu
     assert global_batches(spec, 4) == expected
 
 
-def test_pictures_of_several_kinds_need_label_col(tmp_path):
-    rows = [{kind: Image.fromarray(pixels(5, 5, 3)), "cls": label} for label, kind in enumerate(("jpg", "png"))]
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({}, "jpg"),
+        ({"transform": dict}, "jpg"),
+        ({"columns": "png;jpg"}, "png;jpg"),
+        ({"image_cols": "png;jpg"}, "png;jpg"),
+    ],
+)
+def test_pictures_of_several_kinds_are_one_column_in_every_batch(tmp_path, options, name):
+    rows = [{kind: Image.new("L", (5, 5), 100 * row), "cls": row} for row, kind in enumerate(("jpg", "png", "png"))]
     write_tars(tmp_path, rows, a_tar=2)
-    with pytest.raises(DataError, match="'00000' has __key__, cls, jpg, but '00001' has __key__, cls, png.*label_col"):
-        whole(webdataset.spec(tmp_path, crop_size=4))
+    plain = {"crop_size": 4, "mean": [0], "std": [1 / 255], "shuffle": False, "drop_last": False}
+    batches = Loader(webdataset.spec(tmp_path, **plain, **options), 2)
+    assert [batch[name][:, 0, 0, 0].round().tolist() for batch in batches] == [[0, 100], [200]]
     images, labels = whole(webdataset.spec(tmp_path, crop_size=4, label_col="cls"))
-    assert (images.shape, labels.tolist()) == ((2, 3, 4, 4), [0, 1])
+    assert (images.shape, labels.tolist()) == ((3, 3, 4, 4), [0, 1, 2])
     with pytest.raises(DataError, match="no picture to crop among cls"):
         whole(webdataset.spec(tmp_path, crop_size=4, columns="cls"))
+
+
+def test_every_batch_has_the_first_samples_fields(tmp_path):
+    write_tars(tmp_path, [*labelled(2), {"cls": 2, "txt": "", "json": {}}, {"cls": 3}], a_tar=1)
+    with pytest.warns(DataWarning, match="only some samples have json"):
+        batches = list(Loader(webdataset.spec(f"{tmp_path}/0{{0..2}}.tar", shuffle=False), 1))
+    assert [sorted(batch) for batch in batches] == [["__key__", "cls", "txt"]] * 3
+    with pytest.raises(DataError, match="'00000' has no 'txt', as the first sample has"):
+        list(Loader(webdataset.spec([tmp_path / "00.tar", write_tars(tmp_path / "more", [{"cls": 3}], 1)]), 1))
+
+
+def test_notes_that_a_glob_matches_beside_tars_are_passed_over(tmp_path):
+    write_tars(tmp_path, labelled(4), a_tar=2)
+    for name in "_SUCCESS", ".00.tar.crc", "00_stats.json", "00.parquet":
+        (tmp_path / name).write_text("{}")
+    with no_warnings():
+        assert whole(webdataset.spec(tmp_path / "*"))["cls"].tolist() == [0, 1, 2, 3]
 
 
 def test_a_label_may_be_a_key_of_a_json_field(tmp_path):

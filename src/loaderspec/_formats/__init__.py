@@ -22,11 +22,11 @@ from loaderspec._formats.mds_values import (
     RowLayout,
     array_of,
     decoder_of,
-    open_picture,
     refusal_of_pickles,
 )
 from loaderspec._formats.megatron import megatron_index_of, open_megatron
 from loaderspec._formats.parquet import PARQUET_SUFFIXES, ParquetShard
+from loaderspec._formats.pictures import Picture, open_picture, read_picture, turn_of, upright
 from loaderspec._formats.records import BLOCK_ROWS, TABLE_SUFFIXES, RecordReader, Records
 from loaderspec._formats.schemas import common_schema, common_type, essence
 from loaderspec._formats.shards import Shards
@@ -56,6 +56,7 @@ __all__ = [
     "MdsRows",
     "Ordering",
     "ParquetShard",
+    "Picture",
     "RecordReader",
     "Records",
     "RowLayout",
@@ -82,6 +83,7 @@ __all__ = [
     "open_hdf5",
     "open_megatron",
     "open_picture",
+    "read_picture",
     "refusal_of_pickles",
     "refuse_as_not_mds",
     "room_ahead_unheld",
@@ -90,5 +92,7 @@ __all__ = [
     "ticks_of",
     "times_in",
     "to_strict_json",
+    "turn_of",
     "unit_of",
+    "upright",
 ]

@@ -4,7 +4,7 @@ A shard is its number of rows, an offset for each and for the end, its settings,
 """
 
 import bz2
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
@@ -15,7 +15,8 @@ import pyarrow
 from loaderspec._errors import DataError, MissingFileError, MissingShardError, NotTheRowsFaultError
 from loaderspec._formats.blocks import HeldBlocks, Ordering, rows_per_block
 from loaderspec._formats.hashes import check_once, checked
-from loaderspec._formats.mds_index import CODECS, ShardEntry, Stored, read_indexes
+from loaderspec._formats.mds_index import CODECS, ShardEntry, Stored, read_indexes, shared_columns
+from loaderspec._formats.mds_values import RowLayout
 from loaderspec._storage import (
     ColdReads,
     File,
@@ -69,9 +70,14 @@ class _Wanted(NamedTuple):
 
 
 class MdsRows:
+    """Rows with the `columns` that all shards share. `unshared` has the others, and says how shards differ in each."""
+
     def __init__(self, indexes: Sequence[File], ordering: Ordering, check_hashes: bool) -> None:
         self.place, self._checks_hashes = name_files(indexes), check_hashes
-        self.columns, self._shards = read_indexes(indexes)
+        self._shards = read_indexes(indexes)
+        self.columns, self.unshared = shared_columns(self._shards)
+        others = {shard.columns for shard in self._shards} - {tuple(self.columns)}
+        self._other_layouts = {columns: RowLayout(columns) for columns in others}
         rows, sizes = np.array([(shard.rows, shard.raw.size) for shard in self._shards]).T
         self._shard_bounds, self.ordering = offsets_of(rows), ordering.decided(int(sizes.sum()))
         self.mean_row_bytes = int(sizes.sum() // rows.sum())
@@ -102,6 +108,17 @@ class MdsRows:
 
     def __len__(self) -> int:
         return int(self._shard_bounds[-1])
+
+    @property
+    def common_names(self) -> set[str]:
+        """Of the columns that every shard has, in whichever encoding."""
+        layouts = {shard.columns for shard in self._shards}
+        return set.intersection(*({column.name for column in own} for own in layouts))
+
+    def refuse_unshared(self, names: Iterable[str]) -> None:
+        """Refuses any of these columns that the shards do not have alike."""
+        for name in filter(self.unshared.get, names):
+            raise DataError(f"{self.unshared[name]}. Read them with separate specs, or leave that column out.")
 
     def _name(self, number: int) -> str:
         shard = self._shards[number]
@@ -189,7 +206,14 @@ class MdsRows:
             region.file.check_unchanged()
             wanted.append(_Wanted(region, slots, region.offsets[places], region.offsets[1:][places]))
         spans = ((part.region.path, part.starts, part.stops) for part in wanted if part.region.path)
-        return self._cold(lambda: spans, lambda: _gathered(wanted, len(rows)))
+        taken = self._cold(lambda: spans, lambda: _gathered(wanted, len(rows)))
+        if not self._other_layouts:
+            return taken
+        shards = (self._shards[number] for number in part_of(self._shard_bounds, rows).tolist())
+        layouts = (self._other_layouts.get(shard.columns) for shard in shards)
+        return [
+            row if own is None else own.rewritten(row, self.columns) for row, own in zip(map(bytes, taken), layouts)
+        ]
 
     def fetches(self, rows: np.ndarray) -> Iterator[Fetch]:
         return self._regions.fetches(part_of(self._bounds, rows)) if self.is_fetched else iter(())

@@ -1,13 +1,18 @@
 """The `index.json` of Mosaic Streaming's MDS datasets."""
 
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from itertools import permutations
 from typing import Any, NamedTuple, NoReturn
 
 from loaderspec._errors import DataError, MissingFileError, listing
 from loaderspec._formats.hashes import Hash
 from loaderspec._storage import (
+    HELD_OUT_NAMES,
     File,
     Folder,
     Location,
@@ -50,19 +55,22 @@ class ShardEntry(NamedTuple):
     raw: Stored
     codec: str | None
     compressed: Stored | None
+    columns: tuple[Column, ...]
 
 
 def find_indexes(path: Paths) -> list[File]:
     """Of the folders that `path` names, or named themselves. If any folder has one, all must."""
-    indexes, lacking = [], []
+    indexes, lacking, folders = [], [], []
     for entry in entries_of(path):
-        found = []
-        for match in _matches(entry):
+        found, matches = [], _matches(entry)
+        for match in matches:
             index = match.file(_NAME) if isinstance(match, Folder) else match
-            if index.name == _NAME and index.exists() and _MARK.search(index.read(_HEAD_BYTES)):
+            if _is_index(index):
                 found.append(index.pinned())
+                # Listing each of a glob's many folders in a bucket would take too long.
+                folders += [match] if isinstance(match, Folder) and (len(matches) == 1 or not match.is_remote) else []
             elif isinstance(match, Folder) or match.suffix in (".h5", ".hdf5", ".npy", ".bin"):
-                lacking.append(match)
+                lacking += [] if len(matches) > 1 and _is_writers_own(match.name) else [match]
         if len(found) > 1:
             names = ["/".join(index.parts_below(root) or ()) for root in [root_of(entry)] for index in found]
             refuse_mixed_splits(entry, names, "Name the folders of one split, or give a list to confirm")
@@ -72,7 +80,37 @@ def find_indexes(path: Paths) -> list[File]:
             f"{listing(lacking, 3)} has no {_NAME} of MDS shards, as {indexes[0].parent} has. If its writer did not "
             "finish, write it again; or else leave it out."
         )
+    named = set(indexes)
+    for folder in folders:
+        _refuse_unlisted_parts(folder, named)
     return indexes
+
+
+def _is_index(file: File) -> bool:
+    return file.name == _NAME and file.exists() and bool(_MARK.search(file.read(_HEAD_BYTES)))
+
+
+def _is_writers_own(name: str) -> bool:
+    return name.startswith((".", "_"))
+
+
+def _refuse_unlisted_parts(folder: Folder, indexes: set[File]) -> None:
+    """Refuses a folder whose index leaves out the shards of a folder within it, unless that is another split's."""
+    parts: list[Folder] = []
+    # A web server, and some buckets, cannot be listed.
+    with suppress(DataError):
+        walk = folder.walk(lambda name: _is_writers_own(name) or name.lower() in HELD_OUT_NAMES)
+        parts = [inner for inner, names in walk if _NAME in names and inner.file(_NAME) not in indexes]
+    if not (parts := [part for part in parts if part != folder]):
+        return
+    paths = {posixpath.normpath(shard.raw.name) for shard in read_indexes([folder.file(_NAME)])}
+    listed = {tuple(path.split("/")[:depth]) for path in paths for depth in range(1, path.count("/") + 1)}
+    for part in (part for part in parts if part.parts_below(folder) not in listed and _is_index(part.file(_NAME))):
+        if read_json(part.file(_NAME))["shards"]:
+            raise DataError(
+                f"{part} holds shards that {folder.file(_NAME)} does not list. To read them too, give a list of both "
+                "folders, or merge the indexes again; to leave them out, give that index.json as the path."
+            )
 
 
 def _matches(entry: Location) -> list[File | Folder]:
@@ -92,9 +130,9 @@ def refuse_as_not_mds(path: Paths) -> NoReturn:
     )
 
 
-def read_indexes(indexes: Sequence[File]) -> tuple[list[Column], list[ShardEntry]]:
+def read_indexes(indexes: Sequence[File]) -> list[ShardEntry]:
     """The shards that have rows, in the order in which they are listed."""
-    columns, first, shards = None, "", []
+    shards: list[ShardEntry] = []
     for index in indexes:
         if index.size > _LARGEST_INDEX:
             raise DataError(f"{index} is larger than 1 GiB. List its folders' own indexes instead.")
@@ -102,18 +140,12 @@ def read_indexes(indexes: Sequence[File]) -> tuple[list[Column], list[ShardEntry
         try:
             if listed["version"] != 2:
                 raise DataError(f"{index} has version {listed['version']}, and only 2 is known. Upgrade loaderspec.")
-            for shard in listed["shards"]:
-                shards.append(_entry(shard, folder, index))
-                own = shard["column_names"], shard["column_encodings"], shard["column_sizes"]
-                columns, first = columns or own, first or f"{shards[-1].raw.name} of {index}"
-                if own != columns:
-                    raise DataError(
-                        f"{first} has the columns {_described(columns)}, but {shards[-1].raw.name} of {index} has "
-                        f"{_described(own)}. Read them with separate specs."
-                    )
-        except (KeyError, TypeError, AttributeError) as error:
+            shards += [_entry(shard, folder, index) for shard in listed["shards"]]
+        except DataError:
+            raise
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise DataError(f"{index} is not an index of MDS shards ({error!r}). Write the dataset again.") from error
-    if columns is None or not any(shard.rows for shard in shards):
+    if not any(shard.rows for shard in shards):
         raise DataError(f"{listing(indexes, 3)} lists no rows. Check the path.")
     names = Counter(f"{shard.folder}/{shard.raw.name}" for shard in shards)
     for name in (name for name, count in names.items() if count > 1):
@@ -121,11 +153,34 @@ def read_indexes(indexes: Sequence[File]) -> tuple[list[Column], list[ShardEntry
             f"{name} is listed twice by {listing(indexes, 3)}, which would count its rows twice. Give a merged index "
             "without its parts, or mend the index."
         )
-    return list(map(Column._make, zip(*columns, strict=True))), [shard for shard in shards if shard.rows]
+    return [shard for shard in shards if shard.rows]
 
 
-def _described(columns: Sequence[Sequence[Any]]) -> str:
-    return listing(f"{name} ({encoding})" for name, encoding, _ in zip(*columns))
+def shared_columns(shards: Sequence[ShardEntry]) -> tuple[list[Column], dict[str, str]]:
+    """The columns that every shard has; and for each of the others, a sentence that says how they differ in it."""
+    places = {shard.columns: f"{shard.folder}/{shard.raw.name}" for shard in reversed(shards)}
+    unshared = {}
+    for (own, here), (others, there) in permutations(places.items(), 2):
+        theirs = {column.name: column for column in others}
+        for column in own:
+            if column.name not in theirs:
+                unshared[column.name] = f"{here} has the column {column.name!r}, which {there} lacks"
+            elif theirs[column.name] != column and {theirs[column.name].encoding, column.encoding} != {"jpeg", "png"}:
+                kinds = column.encoding, theirs[column.name].encoding
+                unshared[column.name] = (
+                    f"{here} has the column {column.name!r} as {kinds[0]}, and {there} as {kinds[1]}"
+                )
+    if not (shared := [column for column in shards[0].columns if column.name not in unshared]):
+        raise DataError(
+            f"No columns are in all shards: {listing(unshared.values(), 2)}. Read them with separate specs."
+        )
+    return shared, unshared
+
+
+@lru_cache(maxsize=64)
+def _columns(*columns: tuple[str, str, int | None]) -> tuple[Column, ...]:
+    """One object for the many shards that have the same."""
+    return tuple(map(Column._make, columns))
 
 
 def _entry(shard: dict[str, Any], folder: Folder, index: File) -> ShardEntry:
@@ -136,7 +191,9 @@ def _entry(shard: dict[str, Any], folder: Folder, index: File) -> ShardEntry:
         raise DataError(f"{index}: the compression {codec!r} is not one of {listing(CODECS)}. Write the dataset again.")
     if not isinstance(shard["samples"], int) or not 0 <= 4 * shard["samples"] < raw.size:
         raise DataError(f"{index}: {raw.name} cannot hold {shard['samples']} rows in {raw.size} bytes. Mend the index.")
-    return ShardEntry(folder, shard["samples"], raw, codec, _stored(shard["zip_data"], index) if codec else None)
+    columns = _columns(*zip(shard["column_names"], shard["column_encodings"], shard["column_sizes"], strict=True))
+    compressed = _stored(shard["zip_data"], index) if codec else None
+    return ShardEntry(folder, shard["samples"], raw, codec, compressed, columns)
 
 
 def _stored(entry: dict[str, Any], index: File) -> Stored:

@@ -1,6 +1,5 @@
 """The values in an MDS row: a length for each column whose size varies, then the columns in order."""
 
-import io
 import json
 import pickle
 import struct
@@ -15,6 +14,7 @@ from PIL import Image
 
 from loaderspec._errors import DataError, NotTheRowsFaultError, listing
 from loaderspec._formats.mds_index import Column
+from loaderspec._formats.pictures import open_picture
 
 Decode = Callable[[bytes], Any]
 
@@ -41,11 +41,12 @@ class RowLayout:
             raise DataError(f"its columns come to {ends[-1]} bytes, but it has {len(row)}")
         return dict(zip(self.names, pairwise(ends)))
 
-
-def open_picture(data: bytes) -> Image.Image:
-    picture = Image.open(io.BytesIO(data))
-    picture.load()
-    return picture
+    def rewritten(self, row: bytes, columns: Sequence[Column]) -> bytes:
+        """A row of this layout, as it would be stored with only these of its columns, in their order."""
+        bounds = self.bounds(row)
+        values = [row[slice(*bounds[column.name])] for column in columns]
+        lengths = [len(value) for value, column in zip(values, columns) if column.size is None]
+        return b"".join([struct.pack(f"<{len(lengths)}I", *lengths), *values])
 
 
 def _raw_picture(data: bytes) -> Image.Image:

@@ -10,7 +10,7 @@ import numpy as np
 from loaderspec._errors import DataError, MissingFileError, MissingShardError, NotTheRowsFaultError, warn
 from loaderspec._formats.blocks import HeldBlocks, Ordering
 from loaderspec._formats.hashes import Hash, check_once, checked
-from loaderspec._formats.tar_index import Member, TarEntry, read_wids_index, scan_tar, write_wids_index
+from loaderspec._formats.tar_index import Member, TarEntry, first_fields, read_wids_index, scan_tar, write_wids_index
 from loaderspec._progress import progress_bar
 from loaderspec._storage import (
     ColdReads,
@@ -117,6 +117,11 @@ class TarRows:
                 yield tar.path, np.array([place[2] for place in places]), np.array([place[3] for place in places])
 
         return self._cold(spans, read)
+
+    @cached_property
+    def first_fields(self) -> list[str]:
+        """Those of the first sample, found without fetching its whole tar."""
+        return first_fields(self._file(0))
 
     def fetches(self, rows: np.ndarray) -> Iterator[Fetch]:
         return self._tars.fetches(part_of(self._bounds, rows)) if self.is_fetched else iter(())

@@ -4,6 +4,7 @@ import json
 import re
 import tarfile
 from collections.abc import Iterator
+from contextlib import ExitStack
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from loaderspec._storage import File, Folder, is_url, read_json
 _MEMBER = re.compile(r"((?:.*/)?[^/.]+)\.([^/]*)", re.DOTALL)
 _WRITERS_OWN = re.compile(r"__[^/]*__(/|$)")
 _DEEPEST_NESTING = 8
+_PAGE_BYTES = 4 << 10
 
 # A sample's key, and by field the start and the size of its bytes.
 Member = tuple[str, dict[str, tuple[int, int]]]
@@ -39,17 +41,42 @@ def scan_tar(data: np.ndarray, file: File) -> list[Member]:
     return samples
 
 
+def first_fields(file: File) -> list[str]:
+    """The fields of a tar's first sample, for which only its start is read."""
+    fields: list[str] = []
+    keys = set()
+    with ExitStack() as stack:
+        is_paged = file.is_remote and file.name.lower().endswith(".tar")
+        stream: Any = file.random_access(_PAGE_BYTES) if is_paged else stack.enter_context(file.stream())[0]
+        try:
+            for key, field, _ in _named(
+                stack.enter_context(tarfile.open(fileobj=stream, mode="r:" if is_paged else "r|"))
+            ):
+                keys.add(key)
+                if len(keys) > 1:
+                    break
+                fields.append(field)
+        except tarfile.TarError as error:
+            raise _unusable(file, f"it is truncated or is not a tar ({error})", "Copy or write it again") from error
+    return fields
+
+
+def _named(archive: tarfile.TarFile) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
+    """The files that belong to samples, each with its key and its field."""
+    for member in archive:
+        if (match := _MEMBER.fullmatch(member.name)) and not _WRITERS_OWN.match(member.name) and not member.isdir():
+            yield match[1], match[2].lower(), member
+
+
 def _members(data: np.ndarray, file: File) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
     try:
         with tarfile.open(fileobj=pyarrow.BufferReader(pyarrow.py_buffer(data)), mode="r:") as archive:
-            for member in archive:
-                if not (match := _MEMBER.fullmatch(member.name)) or _WRITERS_OWN.match(member.name) or member.isdir():
-                    continue
+            for key, field, member in _named(archive):
                 if not member.isreg() or member.issparse():
                     raise _unusable(
                         file, f"{member.name} is a link or sparse", "Write it with tar -h --hard-dereference"
                     )
-                yield match[1], match[2].lower(), member
+                yield key, field, member
             rest = data[archive.offset :]
     except (tarfile.TarError, OSError) as error:
         remedy = (

@@ -51,7 +51,7 @@ def spec(
         batches.append(_read_batch(file))
     images, labels = map(np.concatenate, zip(*batches))
     augments = (train and transform is None) if augment is None else augment
-    treatment = Treatment(data_subset, CropAndFlip(4, True) if augments else None, transform)
+    treatment = Treatment(data_subset, CropAndFlip(4, True) if augments else None, transform, _NORMALIZE)
     dataset = MemoryImages(str(path), images, labels, treatment)
     drop_last = train if drop_last is None else drop_last
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=_NORMALIZE)

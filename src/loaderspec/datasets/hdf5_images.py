@@ -1,24 +1,28 @@
 """Images of one size held in HDF5, with the same augmentations as the other image datasets."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
 from loaderspec._errors import DataError, check_count
-from loaderspec._formats import HDF5_SUFFIXES, ArrayRows, Hdf5Reader, Ordering, bring_to_hand
-from loaderspec._storage import Paths, find_files, name_files
+from loaderspec._formats import HDF5_SUFFIXES, ArrayRows, Hdf5Reader, JoinedArray, Ordering, bring_to_hand
+from loaderspec._storage import File, Paths, find_files, name_files
 from loaderspec.datasets._labels import NO_LABEL
-from loaderspec.datasets._vision import ArrayImages, CropAndFlip, Normalize, ResizeAndCrop, Treatment
+from loaderspec.datasets._vision import ArrayImages, CropAndFlip, Normalize, ResizeAndCrop, Treatment, classes_to_cut
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Fetch, Traits, compared_on_resume
 from loaderspec.specs._order import Plan
 
 __all__ = ["spec"]
 
+_NO_MEAN, _NO_STD = (0.0,), (1.0,)
 
-@compared_on_resume(but=("labelled", "data_subset", "window"))
+
+@compared_on_resume(but=("labelled", "data_subset", "resize_size", "window"))
 def spec(
     path: Paths,
     *,
@@ -30,8 +34,8 @@ def spec(
     flip: bool = False,
     crop_size: int | None = None,
     resize_size: int | None = None,
-    mean: Sequence[float] = (0.0,),
-    std: Sequence[float] = (1.0,),
+    mean: Sequence[float] = _NO_MEAN,
+    std: Sequence[float] = _NO_STD,
     data_subset: str | None = None,
     transform: Callable[[Any], Any] | None = None,
     order: Literal["full", "blocks"] | None = None,
@@ -47,53 +51,87 @@ def spec(
         train, augment: False turns off all that is random. `augment` defaults to `train`.
         crop_padding, flip: As for CIFAR: pad and crop back at a random place, and mirror half the images.
         crop_size, resize_size: Instead, as for `imagefolder`: a random resized crop and flip, or a centre crop.
+        mean, std: For pixels that go from 0 to 1, or from 0 to 255.
+        data_subset: Fractions of the rows to keep, such as "0.0-0.8"; of each class, if they are stored by class.
         transform: Then takes each Pillow image. Floats that it returns are not normalised again.
         order: "blocks" shuffles `window` blocks together, so that each machine reads only its share.
-        labelled: False, for predicting, reads no labels, and gives each image -1.
+        labelled: False, for predicting, needs no labels, and gives each image -1.
         drop_last: Defaults to `train`, so that held-out data keeps its last batch.
     """
+    files, ordering = find_files(path, HDF5_SUFFIXES), Ordering(order, window).decided()
+    bring_to_hand(files, ordering)
+    stored = _Stored(files, images, labels, labelled, needs_classes=data_subset is not None)
     is_random = train if augment is None else augment
     crop: CropAndFlip | ResizeAndCrop | None = None
     if crop_size is not None:
         if crop_padding or flip:
             raise DataError("crop_size has its own crop and flip. Leave out crop_padding and flip.")
-        crop = ResizeAndCrop(resize_size, check_count("crop_size", crop_size), is_random)
+        crop = ResizeAndCrop.of(crop_size, resize_size, is_random)
+        # Pictures that were stored at about the crop's size are ready for it.
+        if resize_size is None and crop.size <= stored.shorter_side <= (crop.resize or 0):
+            crop = replace(crop, resize=None)
     elif resize_size is not None:
         raise DataError("resize_size comes before a crop. Give crop_size too.")
     elif is_random and (crop_padding or flip):
         crop = CropAndFlip(check_count("crop_padding", crop_padding, least=0), flip)
-    dataset = _Hdf5Images(
-        path,
-        images,
-        labels if labelled else None,
-        Treatment(data_subset, crop, transform),
-        Ordering(order, window).decided(),
-    )
+    normalize = Normalize.of(mean, std, is_chosen=mean is not _NO_MEAN or std is not _NO_STD)
+    dataset = _Hdf5Images(stored, labelled, Treatment(data_subset, crop, transform, normalize), ordering)
     drop_last = train if drop_last is None else drop_last
-    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=Normalize(tuple(mean), tuple(std)))
+    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=normalize)
+
+
+class _Stored:
+    """The arrays in the files, checked. With `needs_classes`, any labels are read even if they are not `labelled`."""
+
+    def __init__(self, files: list[File], images: str, labels: str, labelled: bool, needs_classes: bool) -> None:
+        self.files, self.place = files, name_files(files)
+        arrays = Hdf5Reader().open(files, [images, labels] if labelled else [images])
+        self.images, shape = arrays[images], arrays[images].shape
+        self.channels_last = len(shape) == 4 and shape[3] in (1, 3, 4)
+        is_shaped = len(shape) == 3 or self.channels_last or shape[1:-2] in ((1,), (3,), (4,))
+        if self.images.dtype != np.uint8 or not is_shaped:
+            raise DataError(
+                f"{self.place}: {images!r} is {self.images.dtype} {shape}, not uint8 images of 1, 3 or 4 bands. The "
+                "hdf5 dataset gives any array as it is."
+            )
+        self.bands = 1 if len(shape) == 3 else shape[3 if self.channels_last else 1]
+        self.shorter_side = min(shape[1:3] if self.channels_last else shape[-2:])
+        self.classes = np.full(shape[0], NO_LABEL)
+        if labelled:
+            self.classes = self._classes_in(arrays[labels], labels)
+        elif needs_classes:
+            with suppress(DataError):
+                self.classes = self._classes_in(Hdf5Reader().open(files, [images, labels])[labels], labels)
+
+    def _classes_in(self, array: JoinedArray, key: str) -> np.ndarray:
+        if array.dtype.kind not in "iub" or array.shape[1:] not in ((), (1,)) or not len(array):
+            raise DataError(
+                f"{self.place}: {key!r} is {array.dtype} {array.shape}, and must hold one integer for each of one or "
+                "more images. The hdf5 dataset gives masks and other targets as they are."
+            )
+        return array.span(0, len(array)).astype(np.int64).ravel()
 
 
 class _Hdf5Images(ArrayImages):
-    def __init__(self, path: Paths, images: str, labels: str | None, treatment: Treatment, ordering: Ordering) -> None:
-        files = find_files(path, HDF5_SUFFIXES)
-        bring_to_hand(files, ordering)
-        arrays, place = Hdf5Reader().open(files, [images] if labels is None else [images, labels]), name_files(files)
-        self.array, shape = arrays[images], arrays[images].shape
-        self.channels_last = len(shape) == 4 and shape[3] in (1, 3, 4)
-        if self.array.dtype != np.uint8 or not (
-            len(shape) == 3 or self.channels_last or shape[1:-2] in ((1,), (3,), (4,))
-        ):
-            raise DataError(
-                f"{place}: {images!r} is {self.array.dtype} {shape}, not uint8 images. Use the hdf5 dataset."
-            )
-        values = np.full(shape[0], NO_LABEL)
-        if labels is not None:
-            if arrays[labels].dtype.kind not in "iub" or arrays[labels].shape[1:] not in ((), (1,)) or not shape[0]:
-                raise DataError(f"{place}: {labels!r} must hold one integer for each of one or more images.")
-            values = arrays[labels].span(0, shape[0]).astype(np.int64).ravel()
-        super().__init__(place, values, int(values.max(initial=NO_LABEL)) + 1, treatment)
-        self.rows = ArrayRows(files, {"": self.array}, ordering)
+    def __init__(self, stored: _Stored, labelled: bool, treatment: Treatment, ordering: Ordering) -> None:
+        labels = stored.classes if labelled else np.full(len(stored.classes), NO_LABEL)
+        classes = int(labels.max(initial=NO_LABEL)) + 1
+        super().__init__(stored.place, labels, classes, treatment, classes_to_cut(stored.classes, treatment))
+        self.array, self.channels_last, self.bands = stored.images, stored.channels_last, stored.bands
+        self.rows, self.labelled = ArrayRows(stored.files, {"": self.array}, ordering), labelled
         self.options = {**self.options, "order": ordering.order}
+
+    def labels_of(self, stored: np.ndarray) -> torch.Tensor:
+        if self.labelled and (least := self.labels[stored].min(initial=0)) < 0:
+            raise DataError(
+                f"its label is {least}, which is no class. Leave such rows out with filtered.spec(spec, "
+                "keep=labels >= 0), or read all without labels with labelled=False"
+            )
+        return super().labels_of(stored)
+
+    def fingerprint(self) -> dict[str, Any]:
+        is_resampled = self.bands == 4 and (self.runs_user_code or isinstance(self.augment, ResizeAndCrop))
+        return super().fingerprint() | ({"fourth_band": "not alpha"} if is_resampled else {})
 
     def take(self, stored: np.ndarray) -> np.ndarray:
         pixels = self.rows.take("", stored)

@@ -4,44 +4,38 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
 
-from loaderspec._errors import DataError, MissingFileError, listing, refuse_idle_options, warn
+from loaderspec._errors import MissingFileError, refuse_idle_options
 from loaderspec._formats import room_ahead_unheld
-from loaderspec._storage import (
-    HELD_OUT_NAMES,
-    TRAINING_NAMES,
-    File,
-    Folder,
-    fetch_for_reading,
-    fingerprint_files,
-    refuse_mixed_splits,
-)
-from loaderspec.datasets._labels import NO_LABEL, LabelNames, distinct_labels, number_labels, refuse_like_labels
+from loaderspec._storage import File, Folder, fetch_for_reading, fingerprint_files, refuse_mixed_splits
+from loaderspec.datasets._labels import NO_LABEL, LabelNames, distinct_labels, number_labels
 from loaderspec.datasets._vision import (
     IMAGENET_MEAN,
     IMAGENET_STD,
+    Decoding,
     Images,
+    Listing,
     Normalize,
     ResizeAndCrop,
     Treatment,
-    check_pixel_range,
-    class_names,
-    decode,
-    decode_rgbx,
+    folder_to_read,
     index_images,
     quickly_resized_crops,
+    refuse_doubtful_classes,
+    refuse_pictures_without_class,
+    training_classes,
 )
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import Fetch, Traits, compared_on_resume, digest, spread
+from loaderspec.specs._contract import Fetch, Traits, compared_on_resume, digest
 
 __all__ = ["spec"]
 
 
-@compared_on_resume(but=("labelled", "resize_size", "label_names", "data_subset"))
+@compared_on_resume(but=("labelled", "resize_size", "label_names", "data_subset", "exclude"))
 def spec(
     path: str | os.PathLike[str],
     *,
@@ -53,6 +47,9 @@ def spec(
     mean: Sequence[float] = IMAGENET_MEAN,
     std: Sequence[float] = IMAGENET_STD,
     pixel_range: Sequence[float] | None = None,
+    alpha: Literal["white", "black", "drop"] | None = None,
+    frame: int | None = None,
+    exclude: str | Sequence[str] = (),
     label_names: LabelNames = None,
     data_subset: str | None = None,
     transform: Callable[[Any], Any] | None = None,
@@ -69,127 +66,77 @@ def spec(
         augment: A random resized crop and flip, or else a centre crop. Defaults to `train`; with a `transform`,
             to neither.
         quick_resize: Decode and resize random crops with quicker tools than Pillow. A pixel may differ by a grey level.
-        pixel_range: The values of black and white in pictures of 16 or 32 bits. Those of 32 need it.
+        mean, std: For pixels that go from 0 to 1, or from 0 to 255.
+        pixel_range: The values of black and white in pictures of 16 or 32 bits. Those that use all 16 need none.
+        alpha: The colour that transparent pictures are laid on, or "drop" to leave a fourth band out. By default they
+            are laid on white, and refused where that would hide them.
+        frame: The page or frame to read of each file, from 0. Without it, a file that has several is refused.
+        exclude: Patterns of the files and folders to leave out, such as "*_mask.png", by their paths from the folder
+            that holds the classes.
         label_names: The class folders in order, or a JSON file of them. Defaults to those of `train/`, sorted.
-        transform: Takes each Pillow image. Floats that it returns are not normalised again.
+        data_subset: Fractions of each class's rows to keep, such as "0.0-0.8".
+        transform: Takes each Pillow image, and returns a picture or a list of views. Floats are not normalised again.
         labelled: False, for predicting, takes the images in any layout, and gives each the label -1.
         drop_last: Defaults to `train`, so that held-out data keeps its last batch.
     """
-    root = Folder(path).absolute()
     crops = transform is None or augment is not None
     if not crops:
-        refuse_idle_options(
-            "with a transform, unless augment is set", crop_size=crop_size != 224, resize_size=resize_size
-        )
-    check_pixel_range(pixel_range)
+        given = {"crop_size": crop_size != 224, "resize_size": resize_size, "quick_resize": quick_resize}
+        refuse_idle_options("with a transform, unless augment is set", **given)
     crop = ResizeAndCrop.of(crop_size, resize_size, is_random=train if augment is None else augment)
-    treatment = Treatment(data_subset, crop if crops else None, transform)
-    folder = _split_folder(root, train, labelled)
-    label_names = _classes_of(folder, root) if label_names is None and labelled else label_names
-    dataset = _ImageFolder(folder, label_names, labelled, treatment, pixel_range)
-    dataset.resizes_quickly = quick_resize and crops and crop.is_random and crop.resize is None
     refuse_idle_options("with resize_size", quick_resize=quick_resize and crop.is_random and crop.resize)
-    if labelled and len(dataset) < len(dataset.labels) and len(dataset.label_names) > 1:
-        warn(
-            f"{root}: data_subset={data_subset!r} cuts a list of images that is sorted by class, so it keeps some "
-            "classes and loses others. For a part of every class, use split.spec with stratify='labels'."
-        )
+    is_chosen = mean is not IMAGENET_MEAN or std is not IMAGENET_STD
+    normalize = Normalize.of(mean, std, is_chosen, is_deep=pixel_range is not None)
+    treatment = Treatment(data_subset, crop if crops else None, transform, normalize)
+    exclude = [exclude] if isinstance(exclude, str) else exclude
+    names = None if label_names is None else number_labels({}, label_names)[1]
+    folder = folder_to_read(Folder(path).absolute(), train, labelled, exclude, names or ())
+    if names is None and labelled and not train:
+        names = training_classes(folder, exclude)
+    dataset = _ImageFolder(Listing(folder, exclude), names, labelled, treatment, Decoding(pixel_range, alpha, frame))
+    dataset.resizes_quickly = quick_resize and crop.is_random
     drop_last = train if drop_last is None else drop_last
-    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=Normalize(tuple(mean), tuple(std)))
-
-
-def _splits(root: Folder, train: bool) -> list[Folder]:
-    folders = {folder.name.lower(): folder for folder in (root.folders() if root.exists() else ())}
-    return [folders[name] for name in (TRAINING_NAMES if train else HELD_OUT_NAMES) if name in folders]
-
-
-def _has_classes(folder: Folder) -> bool:
-    """That tells a split from a class that is called "train"."""
-    return any(not inner.name.startswith(".") for inner in folder.folders())
-
-
-def _split_folder(root: Folder, train: bool, labelled: bool) -> Folder:
-    named = _splits(root, train)
-    if chosen := next(filter(_has_classes, named), None):
-        if chosen != named[0]:
-            warn(f"{named[0]} has no class folders, so {chosen} is read in its place.")
-        return chosen
-    if not any(map(_has_classes, _splits(root, not train))):
-        return root
-    if named and not labelled:
-        return named[0]
-    if named:
-        raise DataError(f"{named[0]} has no class folders. Lay its images out as {named[0]}/<class>/<image>.jpg.")
-    raise DataError(f"{root} has no {'train' if train else 'val'} folder. Check the path and the train option.")
-
-
-def _classes_of(folder: Folder, root: Folder) -> list[str] | None:
-    """For a held-out split, the training set's classes. None leaves a folder its own."""
-    training = next(filter(_has_classes, _splits(root, train=True)), folder)
-    if training == folder or (own := class_names(folder)) == (theirs := class_names(training)):
-        return None
-    if strange := sorted(set(own) - set(theirs)):
-        warn(
-            f"{folder} has classes that {training} lacks ({listing(strange, 3)}), so the same label means different "
-            "classes in the two. Lay both out as <class>/<image>.jpg, or give label_names to confirm."
-        )
-        return None
-    lacking = listing(sorted(set(theirs) - set(own)), 3)
-    warn(f"{folder} has no images of {lacking}. Its classes are numbered as in {training}.")
-    return theirs
+    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=normalize)
 
 
 class _ImageFolder(Images):
     most_threads = 32
+    is_folder_of_classes = True
     resizes_quickly = False
 
     def __init__(
-        self,
-        folder: Folder,
-        label_names: LabelNames,
-        labelled: bool,
-        treatment: Treatment,
-        pixel_range: Sequence[float] | None,
+        self, listing: Listing, label_names: list[str] | None, labelled: bool, treatment: Treatment, decoding: Decoding
     ) -> None:
-        self.folder, self.index, self.pixel_range = folder, index_images(folder, labelled), pixel_range
-        if not labelled:
-            self.label_names = number_labels({}, label_names or [])[1] or []
-            super().__init__(str(folder), np.full(len(self.index), NO_LABEL), len(self.label_names), treatment)
-            return
-        found = self.index.facts["classes"]
-        places = {name: str(folder.folder(name)) for name in found}
-        if label_names is None:
-            refuse_like_labels(places)
-            remedy = "Each is taken for a class. Name one split's folder, or give label_names to confirm"
-            refuse_mixed_splits(folder, found, remedy, needs_training_name=True)
-            self._warn_of_inner_folders(len(found))
-        ids, names = number_labels(places, distinct_labels(found) if label_names is None else label_names)
-        self.label_names = names or []
-        super().__init__(str(folder), ids[self.index["folder"].values], len(self.label_names), treatment)
+        self.folder, self.index, self.decoding = listing.root, index_images(listing), decoding
+        tops, facts = self.index["folder"].values, self.index.facts
+        labels = np.full(len(tops), NO_LABEL)
+        if labelled:
+            refuse_pictures_without_class(self.folder, facts, self._file(0).name)
+            if label_names is None:
+                refuse_doubtful_classes(self.folder, facts)
+                label_names = distinct_labels(facts["tops"])
+            places = {name: str(self.folder.folder(name)) for name in facts["tops"]}
+            labels = number_labels(places, label_names)[0][tops]
+        else:
+            remedy = "Name one split's folder, or leave the others out with exclude"
+            others = [name for name in facts["tops"] if name not in (label_names or ())]
+            refuse_mixed_splits(self.folder, others, remedy, needs_training_name=True)
+        self.label_names = label_names or []
+        super().__init__(str(self.folder), labels, len(self.label_names), treatment, groups=tops)
 
     @property
     def traits(self) -> Traits:
         return replace(super().traits, learned={"label_names": self.label_names})
 
-    def _warn_of_inner_folders(self, classes: int) -> None:
-        paths = map(self._file, spread(range(len(self.index))))
-        inner = {parts[1] for path in paths if len(parts := path.parts_below(self.folder) or ()) > 2}
-        refuse_mixed_splits(self.folder, inner, "Lay them out as <split>/<class>/", needs_training_name=True)
-        if classes == 1 and len(inner) > 1:
-            warn(
-                f"{self.folder} has one class, which holds the folders {listing(sorted(inner), 3)}. If those are the "
-                "classes, name their folder. To confirm, give label_names."
-            )
-
     def _file(self, stored: int) -> File:
         return self.folder.file(os.fsdecode(self.index["path"][stored].tobytes()))
 
     def pictures(self, stored: np.ndarray) -> Iterator[Image.Image]:
-        return (decode(self._file(row), self.pixel_range) for row in stored.tolist())
+        return (self.decoding.read(self._file(row)) for row in stored.tolist())
 
     def pixels(self, stored: np.ndarray, keys: np.ndarray) -> np.ndarray:
         if self.resizes_quickly and isinstance(self.augment, ResizeAndCrop):
-            images = (decode_rgbx(self._file(row), self.pixel_range) for row in stored.tolist())
+            images = (self.decoding.read_rgbx(self._file(row)) for row in stored.tolist())
             return quickly_resized_crops(images, keys, self.augment.size)
         return super().pixels(stored, keys)
 
@@ -207,6 +154,10 @@ class _ImageFolder(Images):
     def content(self) -> str:
         sampled = [self._file(row) for row in range(0, len(self.labels), max(1, len(self.labels) // 64))]
         return digest([self.index["path"].values, fingerprint_files(sampled)])
+
+    def fingerprint(self) -> dict[str, Any]:
+        suffixes = sorted(self.index.facts["odd_suffixes"])
+        return super().fingerprint() | ({"other_suffixes": suffixes} if suffixes else {})
 
     def locate(self, index: int) -> str:
         return str(self._file(int(self.kept.stored(np.array([index]))[0])))

@@ -1,11 +1,12 @@
 """Mosaic Streaming's MDS shards, as they are."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
-from loaderspec._errors import DataError, listing, suggest
+from loaderspec._errors import DataError, listing, suggest, warn
 from loaderspec._formats import (
     IMAGE_ENCODINGS,
     MdsRows,
@@ -17,7 +18,8 @@ from loaderspec._formats import (
     refuse_as_not_mds,
 )
 from loaderspec._storage import Paths
-from loaderspec.datasets._shards import OneOf, PictureOptions, spec_of_columns
+from loaderspec.datasets._shards import OneOf, PictureOptions, as_names, spec_of_columns
+from loaderspec.datasets._vision import Decoding
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import compared_on_resume
 
@@ -35,6 +37,7 @@ def spec(
     columns: Sequence[str] | None = None,
     transform: Callable[[Any], Any] | None = None,
     image_cols: str | Sequence[str] | None = None,
+    mask_cols: str | Sequence[str] | None = None,
     label_col: str | None = None,
     train: bool = True,
     augment: bool | None = None,
@@ -43,6 +46,8 @@ def spec(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     pixel_range: Sequence[float] | None = None,
+    alpha: Literal["white", "black", "drop"] | None = None,
+    frame: int | None = None,
     allow_pickle: bool = False,
     check_hashes: bool = True,
     order: Literal["full", "blocks"] | None = None,
@@ -55,12 +60,14 @@ def spec(
 
     Args:
         path: A folder with an `index.json`, or a glob or list of them.
-        columns: Defaults to all.
+        columns: Defaults to all that every shard has.
         transform: Takes each row as a dict, with Pillow images, and returns any sample.
         image_cols: The pictures, which may also be columns of bytes. Defaults to those of `jpeg`, `png` and `pil`.
+        mask_cols: Pictures or arrays that get the crop and flip, but keep their values. Defaults to those with a word
+            such as "mask", "seg" or "label" in their names.
         label_col: With it, batches are `imagefolder`'s `(images, labels)`, and `transform` takes the image alone.
         crop_size: With it, the pictures are cropped and normalised as in `imagefolder`, whose options these are too:
-            `train`, `augment`, `resize_size`, `mean`, `std` and `pixel_range`.
+            `train`, `augment`, `resize_size`, `mean`, `std`, `pixel_range`, `alpha` and `frame`.
         allow_pickle: Load columns of `pkl`, which can run any code.
         check_hashes: If the index has hashes, hold each shard against its own. Shards are then fetched whole.
         order: "blocks" shuffles `window` blocks together, so that each machine reads only its share. By default it is
@@ -71,10 +78,14 @@ def spec(
     if not (indexes := find_indexes(path)):
         refuse_as_not_mds(path)
     rows = MdsRows(indexes, Ordering(order, window), check_hashes)
-    pictures = PictureOptions(crop_size, train, augment, resize_size, mean, std, pixel_range)
-    columns, image_cols = ([names] if isinstance(names, str) else names for names in (columns, image_cols))
+    columns, image_cols, mask_cols = map(as_names, (columns, image_cols, mask_cols))
+    decoding = Decoding(pixel_range, alpha, frame)
+    pictures = PictureOptions(crop_size, train, augment, resize_size, mean, std, decoding, mask_cols)
     columns = columns if labelled or columns is None else [name for name in columns if name != label_col]
-    decoded = _Mds(rows, columns, image_cols, allow_pickle)
+    decoded = _Mds(rows, columns, image_cols, pictures, allow_pickle)
+    rows.refuse_unshared([*(mask_cols or ()), *([label_col] if labelled and label_col else ())])
+    if columns is None and label_col is None and rows.unshared:
+        warn(f"{listing(rows.unshared.values(), 3)}. Such columns are left out; name the others in columns to confirm.")
     if crop_size is not None and not any(map(decoded.is_picture, decoded.decoders)):
         raise DataError(f"{rows.place} has no pictures among {listing(decoded.decoders)}. Name them in image_cols.")
     if labelled and label_col is not None and label_col not in decoded.decoders:
@@ -85,9 +96,15 @@ def spec(
 
 class _Mds:
     def __init__(
-        self, rows: MdsRows, columns: Sequence[str] | None, image_cols: Sequence[str] | None, allow_pickle: bool
+        self,
+        rows: MdsRows,
+        columns: Sequence[str] | None,
+        image_cols: Sequence[str] | None,
+        options: PictureOptions,
+        allow_pickle: bool,
     ) -> None:
         self.rows = rows
+        rows.refuse_unshared([*(columns or sorted(rows.common_names)), *(image_cols or ())])
         self.layout, self.stored = RowLayout(rows.columns), {column.name: column for column in rows.columns}
         names = list(self.stored if columns is None else columns)
         for name in [name for name in names if name not in self.stored] or ([] if names else [""]):
@@ -101,13 +118,20 @@ class _Mds:
                 raise DataError(
                     f"image_cols names {name!r}, which is not among the columns of pictures or bytes that are read."
                 )
-            self.decoders[name] = open_picture if encodings[name] == "bytes" else self.decoders[name]
+        masks = [name for name in options.mask_cols or () if encodings.get(name) in ("bytes", *IMAGE_ENCODINGS)]
+        for name in (name for name in (*image_cols, *masks) if encodings[name] != "pil"):
+            self.decoders[name] = partial(open_picture, frame=options.decoding.frame)
+        self.pictures = [name for name in names if name in (*image_cols, *masks) or encodings[name] in IMAGE_ENCODINGS]
         self.is_picture: Callable[[str], bool] = OneOf(frozenset(image_cols))
         listed = frozenset(name for name in names if encodings[name].startswith(_LISTED))
         self.is_listed: Callable[[str], bool] = OneOf(listed)
 
     def decoded(self, indices: np.ndarray) -> Iterator[dict[str, Any]]:
         return self._decoded(indices, self.decoders)
+
+    def conformed(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Does nothing: every row has the columns that all shards share."""
+        return row
 
     def _decoded(self, indices: np.ndarray, decoders: dict[str, Callable[[bytes], Any]]) -> Iterator[dict[str, Any]]:
         for row in map(bytes, self.rows.take(indices)):

@@ -50,9 +50,10 @@ def spec(
         if (file := find_published(root, folders, names)) is None:
             raise missing(root, f"MNIST/raw/{name}")
         arrays.append(_read_idx(file, axes))
-    dataset = MemoryImages(str(path), arrays[0][:, None], arrays[1], Treatment(data_subset, None, transform))
+    treatment = Treatment(data_subset, None, transform, Normalize())
+    dataset = MemoryImages(str(path), arrays[0][:, None], arrays[1], treatment)
     drop_last = train if drop_last is None else drop_last
-    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=Normalize())
+    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=treatment.normalize)
 
 
 def _read_idx(file: File, axes: int) -> np.ndarray:

@@ -3,7 +3,8 @@
 import io
 import json
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, Literal
 
@@ -12,10 +13,11 @@ import pyarrow
 import torch
 from braceexpand import braceexpand
 
-from loaderspec._errors import DataError, listing
+from loaderspec._errors import DataError, listing, warn
 from loaderspec._formats import KEY, TAR_SUFFIXES, Ordering, TarRows, open_picture, refusal_of_pickles
-from loaderspec._storage import Location, Paths, entries_of, find_files, natural
-from loaderspec.datasets._shards import OneOf, PictureOptions, spec_of_columns
+from loaderspec._storage import File, Location, Paths, entries_of, find_files, natural
+from loaderspec.datasets._shards import OneOf, PictureOptions, as_names, spec_of_columns
+from loaderspec.datasets._vision import Decoding
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import compared_on_resume
 
@@ -23,7 +25,13 @@ __all__ = ["spec"]
 
 _MOST_TARS = 1_000_000
 _LARGEST_UNPACKED = 1 << 30
-_PICTURES = ("jpg", "jpeg", "png", "webp", "ppm", "pgm", "pbm", "bmp", "tif", "tiff", "gif", "img", "image")
+# As fields, the shorter of Pillow's suffixes, such as "im" or "cur", are as likely to name something else.
+_PICTURES = (
+    *("jpg", "jpeg", "jpe", "jfif", "png", "apng", "webp", "avif", "jp2", "j2k", "gif", "bmp", "tif", "tiff", "tga"),
+    *("ppm", "pgm", "pbm", "pnm", "qoi", "pcx", "img", "image"),
+)
+# What the writers of tars leave beside them.
+_NOTES = (".json", ".jsonl", ".parquet", ".csv", ".tsv", ".txt", ".md", ".idx", ".log", ".crc", ".md5", ".yaml", "")
 _PICKLES = ("pyd", "pkl", "pickle")
 
 
@@ -34,6 +42,7 @@ def spec(
     columns: Sequence[str] | None = None,
     transform: Callable[[Any], Any] | None = None,
     image_cols: str | Sequence[str] | None = None,
+    mask_cols: str | Sequence[str] | None = None,
     label_col: str | None = None,
     train: bool = True,
     augment: bool | None = None,
@@ -42,6 +51,8 @@ def spec(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     pixel_range: Sequence[float] | None = None,
+    alpha: Literal["white", "black", "drop"] | None = None,
+    frame: int | None = None,
     allow_pickle: bool = False,
     order: Literal["full", "blocks"] | None = None,
     window: int | None = None,
@@ -53,26 +64,37 @@ def spec(
 
     Args:
         path: Tars, with brace lists such as `train-{000..146}.tar`; or a wids index, which spares counting them.
-        columns: The fields to give, such as `["jpg", "cls"]`. Defaults to all.
+        columns: The fields to give, such as `["jpg", "cls"]`; "jpg;png" is whichever a sample has. Defaults to
+            those of the first sample.
         transform: Takes each row as a dict, with Pillow images, and returns any sample.
         image_cols: The pictures to crop. Defaults to all fields with a picture's suffix.
+        mask_cols: Pictures or arrays that get the crop and flip, but keep their values. Defaults to those with a word
+            such as "mask", "seg" or "label" in their names.
         label_col: With it, batches are `imagefolder`'s `(images, labels)`, and `transform` takes the image alone.
             `json.label` names a key of a JSON field.
         crop_size: With it, the pictures are cropped and normalised as in `imagefolder`, whose options these are too:
-            `train`, `augment`, `resize_size`, `mean`, `std` and `pixel_range`.
+            `train`, `augment`, `resize_size`, `mean`, `std`, `pixel_range`, `alpha` and `frame`.
         allow_pickle: Load fields of `pyd`, `pkl` and `pickle`, which can run any code.
         order: "blocks" shuffles `window` tars together, so that each machine reads only its share. By default it is
             "full" up to 256 MiB.
         labelled: False, for predicting, leaves `label_col` unread, and gives each image -1.
         drop_last: Defaults to `train`, so that held-out data keeps its last batch.
     """
-    files = find_files([name for entry in entries_of(path) for name in _expanded(entry)], TAR_SUFFIXES, key=natural)
-    pictures = PictureOptions(crop_size, train, augment, resize_size, mean, std, pixel_range)
-    columns, image_cols = ([names] if isinstance(names, str) else names for names in (columns, image_cols))
+    columns, image_cols, mask_cols = map(as_names, (columns, image_cols, mask_cols))
+    decoding = Decoding(pixel_range, alpha, frame)
+    pictures = PictureOptions(crop_size, train, augment, resize_size, mean, std, decoding, mask_cols)
     columns = columns if labelled or columns is None else [name for name in columns if name != label_col]
-    decoded = _Tars(TarRows(files, Ordering(order, window)), columns, image_cols, allow_pickle)
+    decoded = _Tars(TarRows(_tars_of(path), Ordering(order, window)), columns, image_cols, pictures, allow_pickle)
     drop_last = train if drop_last is None else drop_last
     return spec_of_columns(decoded, pictures, label_col, labelled, transform, shuffle=shuffle, drop_last=drop_last)
+
+
+def _tars_of(path: Paths) -> list[File]:
+    """The tars or indexes that `path` names, less the notes that a glob has matched beside tars."""
+    entries = [name for entry in entries_of(path) for name in _expanded(entry)]
+    files, named = find_files(entries, TAR_SUFFIXES, key=natural), {File(entry).absolute() for entry in entries}
+    has_tars = any(file.name.lower().endswith(TAR_SUFFIXES) for file in files)
+    return [file for file in files if not has_tars or file in named or file.suffix not in _NOTES]
 
 
 def _expanded(entry: Location) -> list[Location]:
@@ -90,7 +112,12 @@ def _expanded(entry: Location) -> list[Location]:
 
 
 def _suffix(field: str) -> str:
-    return field.removesuffix(".gz").rpartition(".")[2]
+    """Of several choices, such as "jpg;png", the first's."""
+    return field.partition(";")[0].removesuffix(".gz").rpartition(".")[2]
+
+
+def _stem(field: str) -> str:
+    return field.removesuffix(".gz").rpartition(".")[0]
 
 
 def _is_picture(field: str) -> bool:
@@ -111,7 +138,6 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), int),
     **dict.fromkeys(("json", "jsn"), json.loads),
     **dict.fromkeys(("npy", "npz"), _array),
-    **dict.fromkeys(_PICTURES, open_picture),
     **dict.fromkeys(_PICKLES, pickle.loads),
     "pth": lambda data: torch.load(io.BytesIO(data), map_location="cpu", weights_only=True),
 }
@@ -127,27 +153,73 @@ def _unpacked(data: bytes) -> bytes:
 
 class _Tars:
     def __init__(
-        self, rows: TarRows, columns: Sequence[str] | None, image_cols: Sequence[str] | None, allow_pickle: bool
+        self,
+        rows: TarRows,
+        columns: Sequence[str] | None,
+        image_cols: Sequence[str] | None,
+        options: PictureOptions,
+        allow_pickle: bool,
     ) -> None:
         self.rows, self.columns, self.image_cols, self.allow_pickle = rows, columns, image_cols or (), allow_pickle
         self.is_picture: Callable[[str], bool] = _is_picture if image_cols is None else OneOf(frozenset(image_cols))
         self.is_listed: Callable[[str], bool] = _is_listed
+        self._open_picture = partial(open_picture, frame=options.decoding.frame)
+        self._wanted = None if columns is None else [field for name in columns for field in name.split(";")]
+        self._named = [*(columns or ()), *self.image_cols, *(options.mask_cols or ())]
+
+    @cached_property
+    def _names(self) -> list[str]:
+        """The columns of every batch."""
+        return list(self.columns or [KEY, *self._by_column(self.rows.first_fields)])
+
+    @property
+    def pictures(self) -> list[str]:
+        return [name for name in self._names if _is_picture(name) or name in self.image_cols]
 
     def values_of(self, name: str) -> None:
         """Any sample may lack a field."""
 
+    def _by_column(self, fields: Iterable[str]) -> dict[str, str]:
+        """A sample's fields by the names of their columns, which differ where the user has given choices."""
+        found = {field: field for field in fields}
+        for name in (name for name in self._named if ";" in name and name not in found):
+            if field := next(filter(found.get, name.split(";")), None):
+                found[name] = found.pop(field)
+        return found
+
+    def _as_in_first_sample(self, found: dict[str, str]) -> dict[str, str]:
+        """Names a picture as the first sample names its own, so that a jpg and a png are of one column."""
+        for name in (name for name in found.copy() if _is_picture(name) and name not in (*self._named, *self._names)):
+            vacant = (own for own in self._names if own not in found and _is_picture(own) and _stem(own) == _stem(name))
+            if own := next(vacant, None):
+                found[own] = found.pop(name)
+        return found
+
     def decoded(self, indices: np.ndarray) -> Iterator[dict[str, Any]]:
-        for index, fields in zip(indices.tolist(), self.rows.take(indices, self.columns)):
-            if lacking := [name for name in (*(self.columns or ()), *self.image_cols) if name not in fields]:
+        for index, fields in zip(indices.tolist(), self.rows.take(indices, self._wanted)):
+            found = self._by_column(fields) if self.columns else self._as_in_first_sample(self._by_column(fields))
+            if lacking := [name for name in self._named if name not in found]:
                 [every] = self.rows.take(np.array([index]), None)
                 raise DataError(
                     f"{fields[KEY].decode()!r} has the fields {listing(every)}, and no {lacking[0]!r} is read. Check "
-                    "its spelling in columns and image_cols"
+                    "its spelling in columns, image_cols and mask_cols, where 'jpg;png' names either field"
                 )
-            yield {name: self._value(name, fields[name]) for name in self.columns or fields}
+            yield {name: self._value(name, found[name], fields[found[name]]) for name in self.columns or found}
 
-    def _value(self, field: str, data: bytes) -> Any:
+    def conformed(self, row: dict[str, Any]) -> dict[str, Any]:
+        if lacking := [name for name in self._names if name not in row]:
+            raise DataError(
+                f"{row[KEY]!r} has no {lacking[0]!r}, as the first sample has. Name the fields that all samples have "
+                "in columns, or fill in the others with a transform"
+            )
+        if len(row) > len(self._names):
+            extra = listing(name for name in row if name not in self._names)
+            warn(f"{self.rows.place}: only some samples have {extra}, which is left out. Give columns to confirm.")
+        return {name: row[name] for name in self._names}
+
+    def _value(self, name: str, field: str, data: bytes) -> Any:
         if _suffix(field) in _PICKLES and not self.allow_pickle:
             raise refusal_of_pickles(f"{self.rows.place}: the field {field!r}")
-        decode = open_picture if field in self.image_cols else _DECODERS.get(_suffix(field), bytes)
+        is_picture = _is_picture(field) or name in self.image_cols
+        decode = self._open_picture if is_picture else _DECODERS.get(_suffix(field), bytes)
         return decode(_unpacked(data) if field.endswith(".gz") else data)

@@ -25,8 +25,8 @@ class Collation:
             return stack(samples)
         for other in (sample for sample in samples if sample.keys() != first.keys()):
             raise StackingError(
-                f"{_described(first)}, but {_described(other)}. Choose shared fields with columns, or make the rows "
-                "alike with label_col or a transform."
+                f"{_described(first)}, but {_described(other)}. Choose shared fields with columns, or make the "
+                "transform return the same ones for each row."
             )
         return {name: self._field(name, [sample[name] for sample in samples]) for name in first}
 

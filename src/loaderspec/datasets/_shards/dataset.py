@@ -1,25 +1,26 @@
 """Datasets whose rows are decoded one by one into a dict by column."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+from PIL import Image
 from torchvision.datasets import VisionDataset
 
-from loaderspec._errors import DataError, FunctionError, NotTheRowsFaultError, calling, listing, suggest
+from loaderspec._errors import DataError, NotTheRowsFaultError, listing, refuse_idle_options, suggest
 from loaderspec._formats import MdsRows, TarRows
 from loaderspec.datasets._labels import LABEL_FIELDS, NO_LABEL
 from loaderspec.datasets._shards.collating import Collation, with_tensors
+from loaderspec.datasets._shards.masks import is_marked, is_mask_column, mark, masks_in
 from loaderspec.datasets._shards.pictures import Cropping, PictureOptions, as_stored
+from loaderspec.datasets._vision import Transform, as_pixels, channels_first, stacked, transformed
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import Batch, Sample, stack
-from loaderspec.specs._contract import BatchDataset, Fetch, Traits, seed_host
+from loaderspec.specs._contract import BatchDataset, Fetch, Traits
 from loaderspec.specs._order import Plan, Rows, draw
-
-Transform = Callable[[Any], Any]
 
 
 class Columns(Protocol):
@@ -31,10 +32,21 @@ class Columns(Protocol):
     is_picture: Callable[[str], bool]
     is_listed: Callable[[str], bool]
 
+    @property
+    def pictures(self) -> Sequence[str]:
+        """The columns that are decoded as pictures, whether or not `is_picture` has them cropped."""
+
     def decoded(self, indices: np.ndarray) -> Iterable[dict[str, Any]]: ...
+
+    def conformed(self, row: dict[str, Any]) -> dict[str, Any]:
+        """A row with the very columns that every batch has."""
 
     def values_of(self, name: str) -> np.ndarray | None:
         """A whole column, if it can be had without decoding the others."""
+
+
+def as_names(given: str | Sequence[str] | None) -> Sequence[str] | None:
+    return [given] if isinstance(given, str) else given
 
 
 def spec_of_columns(
@@ -47,9 +59,10 @@ def spec_of_columns(
 ) -> DataloaderSpec:
     cropping = pictures.cropping()
     if label_col is None:
-        return _ColumnRows(columns, cropping, transform).as_spec(**fields)
+        return _ColumnRows(columns, cropping, transform, pictures.mask_cols).as_spec(**fields)
     if cropping is None:
         raise DataError("label_col gives (images, labels), whose pictures need one size. Set crop_size.")
+    refuse_idle_options("with label_col, whose batches hold no masks", mask_cols=pictures.mask_cols)
     dataset = _LabelledPictures(columns, cropping, transform, label_col if labelled else None)
     return dataset.as_spec(**fields, prefetch_fn=cropping.normalize)
 
@@ -65,29 +78,10 @@ class _ShardRows(BatchDataset):
     def __len__(self) -> int:
         return len(self.columns.rows)
 
-    def _cropped(self, rows: Rows) -> Iterator[tuple[dict[str, Any], list[str], int]]:
-        """Each row, the names of its cropped pictures, and the seed for a transform."""
+    def _decoded(self, rows: Rows) -> Iterator[tuple[dict[str, Any], int, int, int]]:
+        """Each row with its index, its key, and the seed for a transform."""
         seeds = draw(rows.keys, 1 << 32).tolist()
-        for row, key, seed in zip(self.columns.decoded(rows.indices), rows.keys.tolist(), seeds):
-            names: list[str] = []
-            if self.cropping is not None:
-                if not (names := list(filter(self.columns.is_picture, row))):
-                    raise DataError(f"it has no picture to crop among {listing(row)}, and image_cols names none")
-                row |= {name: self.cropping.cropped(row[name], key, name) for name in names}
-            yield row, names, seed
-
-    def _transformed(self, value: Any, seed: int) -> Any:
-        if self.transform is None:
-            return value
-        seed_host(seed)
-        with calling("The transform"):
-            result = self.transform(value)
-        if result is None:
-            raise FunctionError("The transform returned None. To drop rows, use filtered.spec")
-        return result
-
-    def read(self, rows: Rows) -> Batch:
-        return (self.collate_fn or stack)(list(self.samples(rows)))
+        return zip(self.columns.decoded(rows.indices), rows.indices.tolist(), rows.keys.tolist(), seeds)
 
     @property
     def runs_user_code(self) -> bool:
@@ -109,7 +103,8 @@ class _ShardRows(BatchDataset):
         return Traits(plan=lambda: Plan(len(self), blocks=self.columns.rows.blocks))
 
     def fingerprint(self) -> dict[str, Any]:
-        return {"content": self.columns.rows.fingerprint}
+        units = {} if self.cropping is None else self.cropping.normalize.fingerprint()
+        return {"content": self.columns.rows.fingerprint, **units}
 
     def locate(self, index: int) -> str:
         return self.columns.rows.locate(index)
@@ -118,18 +113,65 @@ class _ShardRows(BatchDataset):
 class _ColumnRows(_ShardRows):
     """Its pictures are normalised row by row, since a transform or a wrapper may put them anywhere."""
 
-    def __init__(self, columns: Columns, cropping: Cropping | None, transform: Transform | None) -> None:
+    def __init__(
+        self, columns: Columns, cropping: Cropping | None, transform: Transform | None, mask_cols: Sequence[str] | None
+    ) -> None:
         super().__init__(columns, cropping, transform)
-        self.collate_fn = Collation(columns.is_listed)
+        self.mask_cols, self._collation = mask_cols, Collation(columns.is_listed)
+        self.collate_fn = self._collation
+
+    def read(self, rows: Rows) -> Batch:
+        samples = self.samples(rows)
+        return self._collation(samples if self.runs_user_code else list(map(self.columns.conformed, samples)))
 
     def samples(self, rows: Rows) -> list[Sample]:
-        finish = as_stored if self.cropping is None else self.cropping.normalized
-        if self.transform is not None:
-            return [with_tensors(self._transformed(row, seed), finish) for row, _, seed in self._cropped(rows)]
-        return [
-            {name: with_tensors(value, finish if name in pictures else as_stored) for name, value in row.items()}
-            for row, pictures, _ in self._cropped(rows)
+        samples = []
+        for row, index, key, seed in self._decoded(rows):
+            photographs: list[str] = []
+            if self.cropping is None:
+                masks = masks_in(row, self.mask_cols, None)
+            else:
+                photographs, masks = self.cropping.cropped(row, key, self.columns.is_picture)
+            for name in masks:
+                mark(row[name])
+            if self.transform is None:
+                samples.append({name: self._stored(name, value, name in photographs) for name, value in row.items()})
+            else:
+                samples.append(self._returned(transformed(self.transform, row, seed, self, index), masks))
+        return samples
+
+    def _as_stored(self, picture: Image.Image) -> torch.Tensor:
+        return channels_first(picture) if is_marked(picture) else as_stored(picture, self.mask_cols)
+
+    def _stored(self, name: str, value: Any, is_cropped: bool) -> Any:
+        if is_cropped and self.cropping is not None:
+            return self.cropping.normalized(value)
+        is_deep_colour = isinstance(value, np.ndarray) and self.columns.is_picture(name)
+        return channels_first(value) if is_deep_colour else with_tensors(value, self._as_stored)
+
+    def _returned(self, result: Any, masks: list[str]) -> Sample:
+        """What a transform gave, in tensors. After a crop, each RGB picture in it that is no mask is normalised."""
+        normalized = []
+
+        def finish(picture: Image.Image) -> torch.Tensor:
+            if self.cropping is None or picture.mode != "RGB" or is_marked(picture):
+                return self._as_stored(picture)
+            normalized.append(picture)
+            return self.cropping.normalized(picture)
+
+        # A mask that the transform has made anew is known by its name.
+        for name in masks if isinstance(result, dict) else ():
+            mark(result.get(name))
+        sample = with_tensors(result, finish)
+        if self.cropping is not None and not normalized:
+            self.cropping.normalize.refuse_if_chosen("gave only arrays, tensors or pictures that are not RGB")
+        return sample
+
+    def fingerprint(self) -> dict[str, Any]:
+        masks = [
+            name for name in (self.columns.pictures if self.cropping else ()) if is_mask_column(name, self.mask_cols)
         ]
+        return super().fingerprint() | ({"masks": masks} if masks else {})
 
     @property
     def traits(self) -> Traits:
@@ -147,12 +189,15 @@ class _LabelledPictures(_ShardRows, VisionDataset):
         self.label_col = label_col
 
     def samples(self, rows: Rows) -> list[Sample]:
+        assert self.cropping is not None
         samples = []
-        for row, pictures, seed in self._cropped(rows):
-            if len(pictures) > 1:
-                raise NotTheRowsFaultError(f"{self.root} has the pictures {listing(pictures)}. Name one in image_cols.")
-            label = self._label_of(row)
-            samples.append((with_tensors(self._transformed(row[pictures[0]], seed), as_stored), torch.tensor(label)))
+        for row, index, key, seed in self._decoded(rows):
+            pictures, photographs = self.cropping.pictures_in(row, self.columns.is_picture)
+            if len(names := photographs or pictures) > 1:
+                raise NotTheRowsFaultError(f"{self.root} has the pictures {listing(names)}. Name one in image_cols.")
+            label, picture = self._label_of(row), self.cropping.crop(self.cropping.upright(row, names[0]), key)
+            result = picture if self.transform is None else transformed(self.transform, picture, seed, self, index)
+            samples.append((as_pixels(result, picture), torch.tensor(label)))
         return samples
 
     def _label_of(self, row: dict[str, Any]) -> int:
@@ -165,10 +210,16 @@ class _LabelledPictures(_ShardRows, VisionDataset):
             raise DataError(f"it has no {self.label_col!r}, which label_col names. {suggest(self.label_col, row)}")
         if not isinstance(label := row[self.label_col], Integral):
             raise DataError(f"its label is {label!r:.40}, not an integer. Without label_col, a transform can map it")
+        if int(label) < 0:
+            raise DataError(
+                f"its label is {label}, which is no class. Leave such rows out with filtered.spec, or read all without "
+                "labels with labelled=False"
+            )
         return int(label)
 
     def read(self, rows: Rows) -> Batch:
-        return tuple(super().read(rows))
+        images, labels = zip(*self.samples(rows))
+        return stacked(images), stack(labels)
 
     @property
     def traits(self) -> Traits:

@@ -1,21 +1,20 @@
 """Cropping and normalising the pictures among a row's columns, as `imagefolder` does."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
 
-from loaderspec._errors import refuse_idle_options, warn
-from loaderspec.datasets._vision import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-    Normalize,
-    ResizeAndCrop,
-    channels_first,
-    check_pixel_range,
-    upright_rgb,
+from loaderspec._errors import DataError, NotTheRowsFaultError, listing, refuse_idle_options
+from loaderspec.datasets._shards.masks import (
+    cropped_mask,
+    is_mask_column,
+    masks_in,
+    refuse_possible_masks,
+    upright_size,
 )
+from loaderspec.datasets._vision import IMAGENET_MEAN, IMAGENET_STD, Decoding, Normalize, ResizeAndCrop, channels_first
 
 
 class PictureOptions(NamedTuple):
@@ -25,38 +24,65 @@ class PictureOptions(NamedTuple):
     resize_size: int | None
     mean: Sequence[float] | None
     std: Sequence[float] | None
-    pixel_range: Sequence[float] | None
+    decoding: Decoding
+    mask_cols: Sequence[str] | None
 
     def cropping(self) -> "Cropping | None":
         if self.crop_size is None:
-            given = {name: getattr(self, name) is not None for name in ("resize_size", "mean", "std", "pixel_range")}
-            refuse_idle_options("without crop_size", augment=self.augment, **given)
+            options = {"resize_size": self.resize_size, "mean": self.mean, "std": self.std}
+            options |= {"pixel_range": self.decoding.pixel_range}
+            given = {name: value is not None for name, value in options.items()}
+            refuse_idle_options("without crop_size", augment=self.augment, alpha=self.decoding.alpha, **given)
             return None
-        check_pixel_range(self.pixel_range)
         crop = ResizeAndCrop.of(self.crop_size, self.resize_size, self.train if self.augment is None else self.augment)
-        normalize = Normalize(tuple(self.mean or IMAGENET_MEAN), tuple(self.std or IMAGENET_STD))
-        return Cropping(crop, normalize, self.pixel_range)
+        normalize = Normalize.of(
+            IMAGENET_MEAN if self.mean is None else self.mean,
+            IMAGENET_STD if self.std is None else self.std,
+            is_chosen=self.mean is not None or self.std is not None,
+            is_deep=self.decoding.pixel_range is not None,
+        )
+        return Cropping(crop, normalize, self.decoding, self.mask_cols)
 
 
 class Cropping(NamedTuple):
     crop: ResizeAndCrop
     normalize: Normalize
-    pixel_range: Sequence[float] | None
+    decoding: Decoding
+    mask_cols: Sequence[str] | None
 
-    def cropped(self, picture: Image.Image, key: int, column: str) -> Image.Image:
-        return self.crop(upright_rgb(picture, f"A picture in {column!r}", self.pixel_range), key)
+    def pictures_in(self, row: dict[str, Any], is_picture: Callable[[str], bool]) -> tuple[list[str], list[str]]:
+        """The names of all the pictures to crop, and of those among them that are no masks."""
+        if not (names := list(filter(is_picture, row))):
+            raise DataError(f"it has no picture to crop among {listing(row)}, and image_cols names none")
+        return names, [name for name in names if not is_mask_column(name, self.mask_cols)]
+
+    def upright(self, row: dict[str, Any], name: str) -> Image.Image:
+        return self.decoding.upright_rgb(row[name], f"A picture in {name!r}")
+
+    def cropped(self, row: dict[str, Any], key: int, is_picture: Callable[[str], bool]) -> tuple[list[str], list[str]]:
+        """Crops a row's photographs and masks in place, and returns the names of each."""
+        _, names = self.pictures_in(row, is_picture)
+        size = upright_size(row[names[0]]) if names else None
+        masks = masks_in(row, self.mask_cols, size)
+        if size is not None and self.mask_cols is None:
+            # The only photograph may well be grey.
+            known = [*masks, *(names if len(names) == 1 else ())]
+            refuse_possible_masks({name: row[name] for name in row if name not in known}, size)
+        row |= {name: self.crop(self.upright(row, name), key) for name in names}
+        row |= {name: cropped_mask(row[name], name, self.crop, key, size) for name in masks}
+        return names, masks
 
     def normalized(self, picture: Image.Image) -> torch.Tensor:
-        """Only a colour picture is: another may be a mask."""
-        pixels = as_stored(picture)
-        return self.normalize((pixels[None], None))[0][0] if picture.mode == "RGB" else pixels
+        return self.normalize.scaled(channels_first(picture)[None])[0]
 
 
-def as_stored(picture: Image.Image) -> torch.Tensor:
-    """[channels, height, width]."""
-    if picture.mode == "P":
-        warn(
-            "A picture with a palette comes as its indices, which suits a mask. For its colours, set crop_size; to "
-            "confirm the indices, return np.array(picture) from a transform."
+def as_stored(picture: Image.Image, mask_cols: Sequence[str] | None) -> torch.Tensor:
+    """A picture that is not known as a mask, as [channels, height, width]."""
+    if picture.mode != "P":
+        return channels_first(picture)
+    if mask_cols is None or not picture.getpalette():
+        raise NotTheRowsFaultError(
+            "A picture with a palette may stand for its indices or for its colours. For the indices, name its column "
+            "in mask_cols; for the colours, if they were stored, set mask_cols=[] or crop_size."
         )
-    return channels_first(picture)
+    return channels_first(picture.convert("RGBA" if picture.has_transparency_data else "RGB"))

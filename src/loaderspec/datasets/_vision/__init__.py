@@ -1,35 +1,53 @@
-"""What the image datasets share: their base, augmentation, and the index of a folder."""
+"""What the image datasets share: their base, decoding, augmentation, and the index and layout of a folder."""
 
-from loaderspec.datasets._vision.augment import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-    CropAndFlip,
-    Normalize,
-    ResizeAndCrop,
-    quickly_resized_crops,
+from loaderspec.datasets._vision.augment import CropAndFlip, ResizeAndCrop, quickly_resized_crops
+from loaderspec.datasets._vision.dataset import ArrayImages, Images, MemoryImages, Treatment, classes_to_cut
+from loaderspec.datasets._vision.decoding import Alpha, Decoding
+from loaderspec.datasets._vision.index import Listing, index_images
+from loaderspec.datasets._vision.layout import (
+    folder_to_read,
+    is_named_as_mask,
+    refuse_doubtful_classes,
+    refuse_pictures_without_class,
+    training_classes,
 )
-from loaderspec.datasets._vision.dataset import ArrayImages, Images, MemoryImages, Treatment, channels_first
-from loaderspec.datasets._vision.decoding import check_pixel_range, decode, decode_rgbx, upright_rgb
-from loaderspec.datasets._vision.index import class_names, index_images
+from loaderspec.datasets._vision.normalizing import IMAGENET_MEAN, IMAGENET_STD, Normalize
+from loaderspec.datasets._vision.transforming import (
+    Transform,
+    TransformError,
+    as_pixels,
+    channels_first,
+    stacked,
+    transformed,
+)
 from loaderspec.datasets._vision.views import editable
 
 __all__ = [
     "IMAGENET_MEAN",
     "IMAGENET_STD",
+    "Alpha",
     "ArrayImages",
     "CropAndFlip",
+    "Decoding",
     "Images",
+    "Listing",
     "MemoryImages",
     "Normalize",
     "ResizeAndCrop",
+    "Transform",
+    "TransformError",
     "Treatment",
+    "as_pixels",
     "channels_first",
-    "check_pixel_range",
-    "class_names",
-    "decode",
-    "decode_rgbx",
+    "classes_to_cut",
     "editable",
+    "folder_to_read",
     "index_images",
+    "is_named_as_mask",
     "quickly_resized_crops",
-    "upright_rgb",
+    "refuse_doubtful_classes",
+    "refuse_pictures_without_class",
+    "stacked",
+    "training_classes",
+    "transformed",
 ]

@@ -1,27 +1,19 @@
-"""Crops, flips and normalising, for a whole batch at once and keyed by row."""
+"""Crops and flips, for a whole batch at once and keyed by row."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 
-from loaderspec._errors import DataError, check_count, warn
+from loaderspec._errors import check_count
 from loaderspec.specs._batch import empty
 from loaderspec.specs._order import below, uniform
 
-IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-
 _TRIES = 10
-_PIXELS_SCALED_AT_ONCE = 1 << 17
-_NOT_IMAGES = (
-    "An image spec's prefetch_fn normalises batches of (images, labels), and this batch has another form. Scale the "
-    "pixels yourself, and use spec._replace(prefetch_fn=None)."
-)
 
 
 def flips(keys: np.ndarray) -> np.ndarray:
@@ -83,18 +75,20 @@ class ResizeAndCrop:
             resize_size = round(check_count("crop_size", crop_size) * 8 / 7)
         return cls(resize_size if (resize_size or 0) > 0 else None, check_count("crop_size", crop_size), is_random)
 
-    def __call__(self, picture: Image.Image, key: int) -> Image.Image:
+    def __call__(self, picture: Image.Image, key: int, is_mask: bool = False) -> Image.Image:
+        """A mask's values are never blended."""
+        resampling = Image.Resampling.NEAREST if is_mask else Image.Resampling.BILINEAR
         if self.resize is not None:
             short = min(picture.size)
             width, height = (self.resize if side == short else int(self.resize * side / short) for side in picture.size)
-            picture = picture.resize((width, height), Image.Resampling.BILINEAR)
+            picture = picture.resize((width, height), resampling)
         if not self.is_random:
             left, top = (
                 round((side - self.size) / 2) if side >= self.size else -((self.size - side) // 2)
                 for side in picture.size
             )
             return picture.crop((left, top, left + self.size, top + self.size))
-        picture = picture.crop(random_box(key, *picture.size)).resize((self.size, self.size), Image.Resampling.BILINEAR)
+        picture = picture.crop(random_box(key, *picture.size)).resize((self.size, self.size), resampling)
         return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flips(np.array([key], np.uint64))[0] else picture
 
 
@@ -110,44 +104,3 @@ def quickly_resized_crops(images: Iterable[np.ndarray], keys: np.ndarray, size: 
         resized = torch.nn.functional.interpolate(pixels, (size, size), mode="bilinear", antialias=True).numpy()[0, :3]
         out[...] = resized[..., ::-1] if is_flipped else resized
     return crops
-
-
-@dataclass(frozen=True)
-class Normalize:
-    """A `prefetch_fn` that turns bytes into normalised floats. Floats, from a user's transform, pass as they are."""
-
-    mean: tuple[float, ...] = (0.0,)
-    std: tuple[float, ...] = (1.0,)
-
-    def __post_init__(self) -> None:
-        if not all(self.std):
-            raise DataError(f"std is {list(self.std)}, and nothing can be divided by 0. To scale by nothing, give 1.")
-        if max(self.mean, default=0) > 1:
-            warn(f"mean is {list(self.mean)}, but pixels go from 0 to 1. Divide mean and std by 255.")
-
-    def __call__(self, batch: Any) -> Any:
-        if not isinstance(batch, (tuple, list)) or len(batch) != 2 or not torch.is_tensor(batch[0]):
-            raise DataError(_NOT_IMAGES)
-        images, labels = batch
-        if images.dtype != torch.uint8:
-            return images, labels
-        if images.ndim < 3:
-            raise DataError(_NOT_IMAGES)
-        if {len(self.mean), len(self.std)} - {1, images.shape[1]}:
-            raise DataError(f"mean and std need one value, or one for each of the {images.shape[1]} channels.")
-        mean, std = (255 * torch.tensor(values, device="cpu").view(-1, 1, 1) for values in (self.mean, self.std))
-        if images.is_cpu:
-            return torch.from_numpy(_scaled(images.numpy(), mean.numpy(), std.numpy())), labels
-        mean, std = (values.to(images.device, non_blocking=True) for values in (mean, std))
-        return images.float().sub_(mean).div_(std), labels
-
-
-def _scaled(images: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
-    """A few images at a time, which then stay in the processor's cache."""
-    scaled, step = empty(images.shape, np.float32), max(1, _PIXELS_SCALED_AT_ONCE // max(1, images[:1].size))
-    for start in range(0, len(images), step):
-        part = scaled[start : start + step]
-        part[...] = images[start : start + step]
-        part -= mean
-        part /= std
-    return scaled

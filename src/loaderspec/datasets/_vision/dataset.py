@@ -8,12 +8,14 @@ import torch
 from PIL import Image
 from torchvision.datasets import VisionDataset
 
-from loaderspec._errors import DataError, calling
-from loaderspec.datasets._data_subset import DataSubset
+from loaderspec._errors import DataError
+from loaderspec.datasets._data_subset import DataSubset, is_stored_by_class
 from loaderspec.datasets._labels import LABEL_FIELDS
 from loaderspec.datasets._vision.augment import CropAndFlip, ResizeAndCrop
+from loaderspec.datasets._vision.normalizing import Normalize
+from loaderspec.datasets._vision.transforming import Pixels, as_pixels, stacked, transformed
 from loaderspec.specs._batch import Sample, empty
-from loaderspec.specs._contract import BatchDataset, Traits, digest, seed_host, spread
+from loaderspec.specs._contract import BatchDataset, Traits, digest, spread
 from loaderspec.specs._order import Rows, draw
 
 
@@ -23,15 +25,19 @@ class Treatment(NamedTuple):
     data_subset: str | None
     augment: CropAndFlip | ResizeAndCrop | None
     transform: Callable[[Image.Image], Any] | None
+    normalize: Normalize
 
 
 class Images(BatchDataset, VisionDataset):
     """A VisionDataset, because Composer's RandAugment, AugMix and ColOut work by editing one's `transform`."""
 
-    def __init__(self, root: str, labels: np.ndarray, classes: int, treatment: Treatment) -> None:
+    def __init__(
+        self, root: str, labels: np.ndarray, classes: int, treatment: Treatment, groups: np.ndarray | None
+    ) -> None:
+        """`groups` are the rows' classes, if they are stored by class. `data_subset` then cuts each by itself."""
         VisionDataset.__init__(self, root, transform=treatment.transform)
         self.labels, self.num_classes, self.augment = labels, classes, treatment.augment
-        self.kept = DataSubset(treatment.data_subset, len(labels), root)
+        self.kept, self.normalize = DataSubset(treatment.data_subset, len(labels), root, groups), treatment.normalize
         self.options = {"augment": self.augment and vars(self.augment)}
         self.is_augmented = isinstance(self.augment, CropAndFlip) or bool(self.augment and self.augment.is_random)
 
@@ -71,48 +77,47 @@ class Images(BatchDataset, VisionDataset):
         assert out is not None
         return out
 
-    def _transformed(self, stored: np.ndarray, keys: np.ndarray) -> list[torch.Tensor]:
-        pictures = self.pictures(stored) if self.augment is None else map(to_picture, self.pixels(stored, keys))
-        images: list[Any] = []
-        for picture, key in zip(pictures, draw(keys, 1 << 32).tolist()):
-            seed_host(key)
-            with calling("The transform"):
-                image = picture if self.transform is None else self.transform(picture)
-            images.append(image if isinstance(image, torch.Tensor) else channels_first(image))
-        return images
+    def _transformed(self, rows: Rows) -> list[Pixels]:
+        assert self.transform is not None
+        stored = self.kept.stored(rows.indices)
+        pictures = self.pictures(stored) if self.augment is None else map(to_picture, self.pixels(stored, rows.keys))
+        return [
+            as_pixels(transformed(self.transform, picture, seed, self, index), picture)
+            for picture, seed, index in zip(pictures, draw(rows.keys, 1 << 32).tolist(), rows.indices.tolist())
+        ]
 
-    def read(self, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
+    def labels_of(self, stored: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(self.labels[stored])
+
+    def read(self, rows: Rows) -> tuple[Pixels, torch.Tensor]:
         stored = self.kept.stored(rows.indices)
         if self.transform is None:
-            images = torch.from_numpy(self.pixels(stored, rows.keys))
-        else:
-            each = self._transformed(stored, rows.keys)
-            if len(shapes := {tuple(image.shape) for image in each}) > 1:
-                raise DataError(
-                    f"The transform gave images of different shapes, {sorted(shapes)[:2]}. Make it resize them."
-                )
-            images = torch.stack(each).as_subclass(torch.Tensor)
-        return images, torch.from_numpy(self.labels[stored])
+            return torch.from_numpy(self.pixels(stored, rows.keys)), self.labels_of(stored)
+        return stacked(self._transformed(rows)), self.labels_of(stored)
 
     def samples(self, rows: Rows) -> Iterable[Sample]:
         if self.transform is None:
             return super().samples(rows)
-        stored = self.kept.stored(rows.indices)
-        return list(zip(self._transformed(stored, rows.keys), torch.from_numpy(self.labels[stored])))
+        return list(zip(self._transformed(rows), self.labels_of(self.kept.stored(rows.indices))))
 
     def content(self) -> str:
         raise NotImplementedError
 
     def fingerprint(self) -> dict[str, Any]:
-        return {"content": self.content(), "labels": digest(self.labels), "data_subset": self.kept.to_json()}
-
-
-def channels_first(picture: Image.Image | np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(np.atleast_3d(np.array(picture)).transpose(2, 0, 1))
+        facts = {"content": self.content(), "labels": digest(self.labels), "data_subset": self.kept.to_json()}
+        return facts | self.normalize.fingerprint() | ({"subset_by_class": True} if self.kept.is_by_class else {})
 
 
 def to_picture(pixels: np.ndarray) -> Image.Image:
+    """A fourth band is not called alpha, by which Pillow would weigh the others as it resizes."""
+    if len(pixels) == 4:
+        return Image.frombytes("RGBX", pixels.shape[:0:-1], pixels.transpose(1, 2, 0).tobytes())
     return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
+
+
+def classes_to_cut(labels: np.ndarray, treatment: Treatment) -> np.ndarray | None:
+    """The labels, if `data_subset` must cut each class by itself so as to lose none."""
+    return labels if treatment.data_subset is not None and is_stored_by_class(labels) else None
 
 
 class ArrayImages(Images):
@@ -137,7 +142,10 @@ class MemoryImages(ArrayImages):
     def __init__(self, root: str, images: np.ndarray, labels: np.ndarray, treatment: Treatment) -> None:
         if len(images) != len(labels):
             raise DataError(f"{root} has {len(images)} images but {len(labels)} labels. Fetch the files again.")
-        super().__init__(root, labels.astype(np.int64), max(10, int(labels.max(initial=0)) + 1), treatment)
+        if (labels < 0).any():
+            raise DataError(f"{root}: row {labels.argmin()} has the label {labels.min()}. Fetch the files again.")
+        labels, classes = labels.astype(np.int64), max(10, int(labels.max(initial=0)) + 1)
+        super().__init__(root, labels, classes, treatment, classes_to_cut(labels, treatment))
         self.images = images
 
     def take(self, stored: np.ndarray) -> np.ndarray:

@@ -1,84 +1,117 @@
-"""From an image file to an upright picture in RGB."""
+"""From an image file to an upright picture in RGB, with a byte for each colour."""
 
 import io
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image
+from PIL import Image
 
-from loaderspec._errors import DataError, NotTheRowsFaultError, warn
+from loaderspec._errors import DataError, NotTheRowsFaultError, check_choice, check_count
+from loaderspec._formats import Picture, open_picture, read_picture, turn_of
 from loaderspec._storage import File
 
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+Alpha = Literal["white", "black", "drop"]
+
+# Cameras and scanners store up to 14 bits in 16, and do not say so.
+_MOST_BITS_OF_A_SENSOR = 14
+_NEARLY_WHOLE = 240
 
 
-def decode(file: File, pixel_range: Sequence[float] | None) -> Image.Image:
-    with file.open() as stream:
-        picture = Image.open(stream)
-        picture.load()
-        return upright_rgb(picture, str(file), pixel_range)
+@dataclass(frozen=True)
+class Decoding:
+    """The options that say what a picture means where its file does not. Without them, such a picture is refused."""
+
+    pixel_range: Sequence[float] | None = None
+    alpha: Alpha | None = None
+    frame: int | None = None
+
+    def __post_init__(self) -> None:
+        ends = self.pixel_range
+        if ends is not None and (len(ends) != 2 or not 0 < abs(ends[1] - ends[0]) < np.inf):
+            raise DataError(f"pixel_range must be two different numbers, for black and white, not {ends}.")
+        if self.alpha is not None:
+            check_choice("alpha", self.alpha, ("white", "black", "drop"))
+        if self.frame is not None:
+            check_count("frame", self.frame, least=0)
+
+    def read(self, file: File) -> Image.Image:
+        with file.open() as stream:
+            return self.upright_rgb(read_picture(stream, self.frame), str(file))
+
+    def read_rgbx(self, file: File) -> np.ndarray:
+        """What `read` gives, as [height, width, 4] with an unused fourth byte."""
+        data = file.read()
+        header = Image.open(io.BytesIO(data))
+        if header.format == "JPEG" and header.mode == "RGB" and turn_of(header) is None and not self.frame:
+            # It writes straight into an array, but refuses flaws that Pillow forgives. Pillow has the last word.
+            with suppress(ValueError):
+                return simplejpeg.decode_jpeg(data, "RGBX")
+        picture = self.upright_rgb(open_picture(data, self.frame), str(file))
+        return np.frombuffer(picture.tobytes("raw", "RGBX"), np.uint8).reshape(picture.height, picture.width, 4)
+
+    def upright_rgb(self, picture: Picture, place: str) -> Image.Image:
+        """`place` names the picture in an error."""
+        if isinstance(picture, np.ndarray):
+            colours, opacity = self._as_bytes(picture[..., :3], place), (picture[..., 3:] >> 8).astype(np.uint8)
+            return self._opaque(Image.fromarray(np.dstack([colours, opacity])))
+        turn = turn_of(picture)
+        if picture.mode.startswith(("I", "F")):
+            # Pillow would clip them. It opens 16-bit PGM files, and in some releases PNG files, as 32-bit.
+            is_widened = picture.mode == "I" and picture.format in ("PNG", "PPM")
+            picture = Image.fromarray(self._as_bytes(np.asarray(picture, np.uint16 if is_widened else None), place))
+        elif picture.mode == "P" and not picture.getpalette():
+            raise NotTheRowsFaultError(
+                f"{place} has the indices of a palette, but was stored without its colours. If it is a mask, name it "
+                "in mask_cols; or else write it again as PNG."
+            )
+        picture = self._opaque(picture)
+        return picture if turn is None else picture.transpose(turn)
+
+    def _as_bytes(self, values: np.ndarray, place: str) -> np.ndarray:
+        if self.pixel_range is not None:
+            black, white = self.pixel_range
+            shares = np.nan_to_num((values.astype(np.float64) - black) / (white - black))
+            return (255 * shares.clip(0, 1)).round().astype(np.uint8)
+        if values.dtype.name != "uint16":
+            raise NotTheRowsFaultError(
+                f"{place} holds {values.dtype} pixels, here from {np.nanmin(values):g} to {np.nanmax(values):g}, and "
+                "does not say which are black and white. Give those two as pixel_range."
+            )
+        if 0 < (bits := int(values.max()).bit_length()) <= _MOST_BITS_OF_A_SENSOR:
+            raise NotTheRowsFaultError(
+                f"{place} uses only {bits} of its 16 bits, so it is either dark or of a lesser depth. Give the values "
+                f"of black and white, such as pixel_range=(0, {2**bits - 1}), or (0, 65535) if it is dark."
+            )
+        return (values >> 8).astype(np.uint8)
+
+    def _opaque(self, picture: Image.Image) -> Image.Image:
+        if self.alpha == "drop" or not picture.has_transparency_data:
+            return picture if picture.mode == "RGB" else picture.convert("RGB")
+        picture = picture.convert("RGBA")
+        colours, opacity = picture.convert("RGB"), picture.getchannel("A")
+        if (counts := opacity.histogram())[255] == sum(counts):
+            return colours
+        shown = Image.composite(colours, Image.new("RGB", picture.size, self.alpha or "white"), opacity)
+        if self.alpha is None:
+            _refuse_doubtful_alpha(np.asarray(colours), counts, np.asarray(shown))
+        return shown
 
 
-def decode_rgbx(file: File, pixel_range: Sequence[float] | None) -> np.ndarray:
-    """What `decode` gives, as [height, width, 4] with an unused fourth byte."""
-    data = file.read()
-    picture = Image.open(io.BytesIO(data))
-    if picture.format == "JPEG" and picture.mode == "RGB" and _turn_of(picture) is None:
-        # It writes straight into an array, but refuses flaws that Pillow forgives. Pillow has the last word.
-        with suppress(ValueError):
-            return simplejpeg.decode_jpeg(data, "RGBX")
-    upright = upright_rgb(picture, str(file), pixel_range)
-    return np.frombuffer(upright.tobytes("raw", "RGBX"), np.uint8).reshape(upright.height, upright.width, 4)
-
-
-def upright_rgb(picture: Image.Image, place: str, pixel_range: Sequence[float] | None) -> Image.Image:
-    """`pixel_range` gives black and white, for a picture with more than 8 bits of grey."""
-    turn = _turn_of(picture)
-    if picture.mode.startswith(("I", "F")):
-        # Pillow would clip them.
-        picture = Image.fromarray(_as_bytes(picture, place, pixel_range))
-    picture = picture if picture.mode == "RGB" else picture.convert("RGB")
-    return picture if turn is None else picture.transpose(turn)
-
-
-def _turn_of(picture: Image.Image) -> Image.Transpose | None:
-    """Pillow's `exif_transpose` also writes the tags back, and fails on any that is malformed."""
-    try:
-        return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:
-        return None
-
-
-def _as_bytes(picture: Image.Image, place: str, pixel_range: Sequence[float] | None) -> np.ndarray:
-    values = np.asarray(picture)
-    if pixel_range is not None:
-        black, white = pixel_range
-        shares = np.nan_to_num((values.astype(np.float64) - black) / (white - black))
-        return (255 * shares.clip(0, 1)).round().astype(np.uint8)
-    # Pillow opens 16-bit PGM files, and in some releases PNG files, as 32-bit.
-    if not (picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format in ("PNG", "PPM"))):
-        raise NotTheRowsFaultError(
-            f"{place} holds {values.dtype} pixels, here from {np.nanmin(values):g} to {np.nanmax(values):g}, and does "
-            "not say which are black and white. Give those two as pixel_range."
+def _refuse_doubtful_alpha(colours: np.ndarray, counts: list[int], shown: np.ndarray) -> None:
+    """`counts` has the number of pixels of each opacity, and `shown` is the picture as it looks on white."""
+    is_drawn_in_alpha = max(counts) < sum(counts) and (colours == colours[0, 0]).all()
+    is_veiled = 2 * sum(counts[1:_NEARLY_WHOLE]) > sum(counts) or (colours.any() and counts[0] == sum(counts))
+    if is_veiled and not is_drawn_in_alpha:
+        raise DataError(
+            "its fourth band would hide much of the picture, and may be a measurement rather than alpha. Set "
+            "alpha='drop' to leave that band out, or alpha='white' or 'black' to lay the picture on that colour"
         )
-    if 0 < values.max() < 256:
-        # Without the picture's own name, or there would be a warning for each.
-        folder = place.rpartition("/")[0]
-        picture_name = f"A picture in {folder}" if folder else place
-        warn(f"{picture_name} uses only the lower 8 of its 16 bits, and so loads as black. Set pixel_range.")
-    return (values >> 8).astype(np.uint8)
-
-
-def check_pixel_range(pixel_range: Sequence[float] | None) -> None:
-    if pixel_range is not None and (len(pixel_range) != 2 or not 0 < abs(pixel_range[1] - pixel_range[0]) < np.inf):
-        raise DataError(f"pixel_range must be two different numbers, for black and white, not {pixel_range}.")
+    if shown.min() >= _NEARLY_WHOLE and max(counts) < sum(counts):
+        raise DataError(
+            "it is white on a transparent ground, and would vanish on white. Set alpha='black' to lay pictures on "
+            "black, or alpha='white' to confirm"
+        )

@@ -1,7 +1,9 @@
 """The list of a folder's images, kept in the cache as flat arrays."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -10,61 +12,84 @@ from loaderspec._errors import DataError, MissingFileError
 from loaderspec._formats import RecordReader
 from loaderspec._storage import Folder
 from loaderspec.datasets._store import Store
+from loaderspec.datasets._vision.file_formats import COMMON_SUFFIXES, NOTE_SUFFIXES, check_opened, format_of, suffix_of
 from loaderspec.specs._batch import Ragged
 
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".pgm", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".jfif")
+_MASK_ENDING = re.compile(r"[-_.](mask|seg|segmentation)(_?\d+)?$", re.IGNORECASE)
 
 
-def _is_stray(name: str) -> bool:
+def is_stray(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "__pycache__")
 
 
-def _is_image(name: str) -> bool:
-    return name.lower().endswith(_SUFFIXES) and not _is_stray(name)
+class Listing:
+    """The files beneath `root`, less those whose paths from there match a pattern of `exclude`."""
+
+    def __init__(self, root: Folder, exclude: Sequence[str]) -> None:
+        self.root, self.exclude = root, [pattern.lower().rstrip("/") for pattern in exclude]
+
+    def is_excluded(self, path: str) -> bool:
+        path = path.lower()
+        return any(fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}/*") for pattern in self.exclude)
+
+    def tops(self) -> list[str]:
+        """The names of the folders directly in the root."""
+        names = (folder.name for folder in self.root.folders())
+        return sorted(name for name in names if not is_stray(name) and not self.is_excluded(name))
+
+    def walk(self, top: str) -> Iterator[tuple[Folder, str, list[str]]]:
+        """Each folder from `top` down, its path from the root, and its files' names. "" is the root, by itself."""
+        found = (
+            self.root.folder(top).walk(is_stray) if top else [(self.root, [file.name for file in self.root.files()])]
+        )
+        for folder, names in found:
+            path = "/".join(folder.parts_below(self.root) or ())
+            kept = sorted(name for name in names if not is_stray(name))
+            yield folder, path, [name for name in kept if not self.exclude or not self.is_excluded(_joined(path, name))]
+
+    def class_names(self) -> list[str]:
+        """The folders that hold pictures, found without listing them all."""
+
+        def has_pictures(top: str) -> bool:
+            return any(format_of(folder, name) for folder, _, names in self.walk(top) for name in names)
+
+        return list(filter(has_pictures, self.tops()))
 
 
-def _class_folders(root: Folder) -> list[str]:
-    return sorted(folder.name for folder in root.folders() if not _is_stray(folder.name))
+def _joined(path: str, name: str) -> str:
+    return f"{path}/{name}" if path else name
 
 
-def class_names(root: Folder) -> list[str]:
-    """Those that an index would have, without listing every image."""
+def index_images(listing: Listing) -> Store:
+    """Columns `path` (bytes, from the root) and `folder` (a number in `facts["tops"]`), in torchvision's order.
 
-    def has_images(name: str) -> bool:
-        return any(any(map(_is_image, names)) for _, names in root.folder(name).walk(_is_stray))
-
-    return list(filter(has_images, _class_folders(root)))
-
-
-def index_images(root: Folder, by_class: bool = True) -> Store:
-    """Columns `path` (bytes, from `root`) and `folder` (a number in `facts["classes"]`), in torchvision's order."""
+    Its other facts are `filled`, the folders with pictures of their own; `formats`, a picture of each; `odd_suffixes`,
+    those of pictures that are not among the common ones; and `masks`, a picture that is named as another's mask.
+    """
+    root = listing.root
     if not root.exists():
         raise MissingFileError(f"{root}: no such folder. Give the one that holds a folder for each class.")
-    tops = _class_folders(root) if by_class else [""]
+    tops = ["", *listing.tops()]
 
     def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
-        facts["classes"], facts["folders"] = [], []
+        facts |= {"tops": [], "folders": [], "filled": [], "formats": {}, "odd_suffixes": [], "masks": []}
         for top in tops:
             paths = []
-            for folder, names in root.folder(top).walk(_is_stray):
-                facts["folders"].append(relative := "/".join(folder.parts_below(root) or ()))
-                images = sorted(filter(_is_image, names))
-                reader.notes[f"files under {root} that are not images were passed over"] += len(names) - len(images)
-                paths += [os.fsencode(f"{relative}/{name}".lstrip("/")) for name in images]
+            for folder, path, names in listing.walk(top):
+                pictures = _pictures_among(folder, path, names, reader, facts)
+                facts["folders"].append(path)
+                facts["filled"] += [path] if pictures else []
+                paths += [os.fsencode(_joined(path, name)) for name in pictures]
             if paths:
+                lengths, numbers = np.array(list(map(len, paths))), np.full(len(paths), len(facts["tops"]), np.int32)
                 yield {
-                    "path": Ragged.from_lengths(
-                        np.frombuffer(b"".join(paths), np.uint8), np.array(list(map(len, paths)))
-                    ),
-                    "folder": Ragged.from_lengths(
-                        np.full(len(paths), len(facts["classes"]), np.int32), np.ones(len(paths), np.int64)
-                    ),
+                    "path": Ragged.from_lengths(np.frombuffer(b"".join(paths), np.uint8), lengths),
+                    "folder": Ragged.from_lengths(numbers, np.ones(len(paths), np.int64)),
                 }
-                facts["classes"].append(top)
-        if not (facts["classes"] or by_class):
-            raise DataError(f"{root} has no images. Check the path.")
-        if not facts["classes"]:
-            raise DataError(f"{root} has no images in class folders. Lay them out as {root}/<class>/<image>.jpg.")
+                facts["tops"].append(top)
+        if not facts["tops"]:
+            raise DataError(f"{root} has no images. Lay them out as {root}/<class>/<image>.jpg.")
+        _refuse_folders_met_twice(root, facts["filled"])
 
     def dates(folders: list[str]) -> list[Any]:
         """A folder's date changes when a file in it is added, removed or renamed."""
@@ -73,9 +98,43 @@ def index_images(root: Folder, by_class: bool = True) -> Store:
     # An index names the nested folders, whose dates then key the index that is current.
     folders = tops
     while True:
-        store = Store([], ["images", str(root), dates(folders)], fill)
+        store = Store([], ["pictures", str(root), listing.exclude, dates(folders)], fill, place=str(root))
         if set(store.facts["folders"]) <= set(folders):
-            loose = sum(_is_image(file.name) for file in root.files()) if by_class else 0
-            store.report({f"images in {root} itself, which is no class's folder, were passed over": loose})
+            # Not a part of the index, since it depends on the plugins that this process has registered.
+            for kind, path in store.facts["formats"].items():
+                check_opened(kind, root.file(path))
             return store
         folders = sorted({*folders, *store.facts["folders"]})
+
+
+def _pictures_among(
+    folder: Folder, path: str, names: list[str], reader: RecordReader, facts: dict[str, Any]
+) -> list[str]:
+    """The names that are pictures'. What else they tell is added to the facts and the reader's notes."""
+    pictures = []
+    for name in names:
+        suffix = suffix_of(name)
+        if (kind := format_of(folder, name)) is not None:
+            pictures.append(name)
+            facts["formats"].setdefault(kind, _joined(path, name))
+            if suffix not in COMMON_SUFFIXES and suffix not in facts["odd_suffixes"]:
+                facts["odd_suffixes"].append(suffix)
+        elif path and suffix and suffix not in NOTE_SUFFIXES:
+            reader.notes[f"files were passed over that are no known pictures; exclude=['*.{suffix}'] confirms it"] += 1
+    if not facts["masks"]:
+        stems = {name.rpartition(".")[0]: name for name in pictures}
+        masks = (
+            name for stem, name in stems.items() if (end := _MASK_ENDING.search(stem)) and stem[: end.start()] in stems
+        )
+        facts["masks"] = [_joined(path, name) for name in masks][:1]
+    return pictures
+
+
+def _refuse_folders_met_twice(root: Folder, paths: list[str]) -> None:
+    seen: dict[str, str] = {}
+    for path in () if root.is_remote else paths:
+        if (first := seen.setdefault(os.path.realpath(root.folder(path).local_path()), path)) != path:
+            raise DataError(
+                f"{root.folder(first)} and {root.folder(path)} are one folder, through a link, which would count its "
+                "pictures twice. Remove the link, or name it in exclude."
+            )

@@ -1,0 +1,157 @@
+"""Opening a picture so that none of it is lost. Pillow alone drops pages, bands and bits in silence."""
+
+import io
+import re
+from itertools import count
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile, TiffImagePlugin
+
+from loaderspec._errors import DataError
+
+# Pillow has no mode for colour of 16 bits, which therefore comes as an array of [height, width, bands].
+Picture = Image.Image | np.ndarray
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# The bits of a TIFF's NewSubfileType that mark a page as a thumbnail or a transparency mask.
+_NO_PAGE_OF_ITS_OWN = 0b101
+# Each level of a pyramid is about half as wide as the one before, or less.
+_WIDEST_OVERVIEW = 0.6
+_DEEP_COLOUR = re.compile(r"(RGB|RGBA|RGBX);16([BLN])")
+_OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if np.little_endian else "L"}
+
+
+class _Tile(NamedTuple):
+    """How Pillow is to decode a part of a picture."""
+
+    codec_name: str
+    extents: Any
+    offset: int
+    args: tuple[Any, ...]
+
+
+def open_picture(data: bytes, frame: int | None = None) -> Picture:
+    return read_picture(io.BytesIO(data), frame)
+
+
+def read_picture(stream: IO[bytes], frame: int | None = None) -> Picture:
+    """Decodes the only picture in a file, or else the page or frame of that number."""
+    picture = _opened(stream, frame)
+    if picture.format == "JPEG" or not _is_deep_colour(picture):
+        picture.load()
+        _refuse_extra_bands(picture)
+        return picture
+    # Pillow keeps each value's upper byte. Told of the opposite byte order, it keeps the lower one.
+    upper = np.asarray(upright(_loaded(picture, is_swapped=False)))
+    _refuse_extra_bands(picture)
+    return upper.astype(np.uint16) << 8 | np.asarray(upright(_loaded(_opened(stream, frame), is_swapped=True)))
+
+
+def turn_of(picture: Image.Image) -> Image.Transpose | None:
+    """What EXIF asks for. Pillow's `exif_transpose` also writes the tags back, and fails on any that is malformed."""
+    try:
+        return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:
+        return None
+
+
+def upright(picture: Image.Image) -> Image.Image:
+    return picture if (turn := turn_of(picture)) is None else picture.transpose(turn)
+
+
+def _opened(stream: IO[bytes], frame: int | None) -> ImageFile.ImageFile:
+    picture = Image.open(stream)
+    if frame is None and _has_several_frames(picture):
+        raise DataError(
+            f"it is a {picture.format} file of several pages or frames, and a row is one picture. To read only the "
+            "first of each file, set frame=0"
+        )
+    if frame:
+        try:
+            picture.seek(frame)
+        except EOFError as error:
+            raise DataError(f"it has no page or frame {frame}, counted from 0") from error
+    return picture
+
+
+def _has_several_frames(picture: Image.Image) -> bool:
+    # A camera's JPEG opens as MPO if it has a preview, and the frames of a PSD are the layers of its one picture.
+    if picture.format in ("MPO", "PSD") or not getattr(picture, "is_animated", False):
+        return False
+    return not isinstance(picture, TiffImagePlugin.TiffImageFile) or _has_another_page(picture)
+
+
+def _has_another_page(tiff: TiffImagePlugin.TiffImageFile) -> bool:
+    widest = _WIDEST_OVERVIEW * tiff.tag_v2[ExifTags.Base.ImageWidth]
+    for page in count(1):
+        try:
+            tiff.seek(page)
+        except EOFError:
+            break
+        except SyntaxError:
+            # Pillow could not decode this page, but it has read its tags.
+            pass
+        tags = tiff.tag_v2
+        is_marked = tags.get(ExifTags.Base.NewSubfileType, 0) & _NO_PAGE_OF_ITS_OWN
+        if not is_marked and tags[ExifTags.Base.ImageWidth] > widest:
+            return True
+    tiff.seek(0)
+    return False
+
+
+def _refuse_extra_bands(picture: Image.Image) -> None:
+    """Pillow drops the bands of a TIFF beyond the colours, or takes one for alpha that the file does not call so."""
+    if not isinstance(picture, TiffImagePlugin.TiffImageFile):
+        return
+    bands, tags = picture.getbands(), picture.tag_v2
+    known = len(set(bands) - {"X"})
+    is_assumed = picture.mode == "RGBA" and not tags.get(ExifTags.Base.ExtraSamples)
+    if is_assumed and np.asarray(picture.getchannel("A")).min() < 255:
+        known = 3
+    if (stored := tags.get(ExifTags.Base.SamplesPerPixel, 1)) > known:
+        raise DataError(
+            f"it has {stored} bands, of which only {known} are marked as colours or alpha. To keep every band, store "
+            "such pictures as arrays, for the hdf5 dataset"
+        )
+
+
+def _tiles(picture: ImageFile.ImageFile) -> list[_Tile]:
+    """Each with a tuple of arguments. For the formats that may be deep, the first of those is the raw mode."""
+    tiles = [_Tile(*tile[:3], tile[3] if isinstance(tile[3], tuple) else (tile[3],)) for tile in picture.tile]
+    # Pillow's own decoder would round these to bytes.
+    return [
+        tile._replace(codec_name="raw", args=("RGB;16B",))
+        if (tile.codec_name, tile.args) == ("ppm", ("RGB", 65535))
+        else tile
+        for tile in tiles
+    ]
+
+
+def _is_deep_colour(picture: ImageFile.ImageFile) -> bool:
+    if len(picture.getbands()) == 1:
+        return False
+    if isinstance(picture, TiffImagePlugin.TiffImageFile):
+        return np.max(picture.tag_v2.get(ExifTags.Base.BitsPerSample, 8)) > 8
+    return picture.format in ("PNG", "PPM") and any(";16" in tile.args[0] for tile in _tiles(picture))
+
+
+def _loaded(picture: ImageFile.ImageFile, is_swapped: bool) -> Image.Image:
+    tiles: list[Any] = []
+    is_planar = getattr(picture, "tag_v2", {}).get(ExifTags.Base.PlanarConfiguration) == 2
+    for tile in _tiles(picture):
+        if is_planar or not (match := _DEEP_COLOUR.fullmatch(tile.args[0])):
+            raise DataError("its bands of 16 bits cannot be read whole. Save it as plain grey, RGB or RGBA")
+        order = _OTHER_BYTE_ORDER[match[2]] if is_swapped else match[2]
+        tiles.append(tile._replace(args=(f"{match[1]};16{order}", *tile.args[1:])))
+    picture.tile = tiles
+    picture.load()
+    return picture
