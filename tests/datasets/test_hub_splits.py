@@ -5,6 +5,7 @@ import json
 import pytest
 from cases import write_lines
 from datasets import Dataset, DatasetDict
+from PIL import Image
 from support import whole
 
 from loaderspec import DataError
@@ -92,6 +93,15 @@ def test_a_named_file_has_no_splits(tmp_path):
         numbers(tmp_path / "test.jsonl", split="test")
     with pytest.raises(DataError, match="several splits"):
         numbers([tmp_path / "train.jsonl", tmp_path / "test.jsonl"], split="train")
+
+
+def test_a_folder_of_pictures_is_not_read_for_its_notes(tmp_path):
+    for name in "train/cat/1.png", "train/dog/1.png", "train/dog/2.png", "val/cat/1.png", "val/dog/1.png":
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("RGB", (2, 2)).save(tmp_path / name)
+    write_lines(tmp_path / "notes.txt", ["Taken in May."])
+    specs = (huggingface.spec(tmp_path, train=train, columns=["label"]) for train in (True, False))
+    assert [whole(spec)["labels"].tolist() for spec in specs] == [[0, 1, 1], [0, 1]]
 
 
 def test_the_hubs_layouts_and_slices_are_read(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import sentencepiece
 import torch
 from cases import SENTENCES, pairs_file, write_lines
-from support import on_ranks
+from support import no_warnings, on_ranks, whole
 
 from loaderspec import DataError, DataWarning, Loader
 from loaderspec.datasets import translation
@@ -70,6 +70,14 @@ def test_parallel_files_stay_aligned_or_fail(tmp_path):
 def test_truncation_keeps_eos_and_is_reported(tmp_path):
     with pytest.warns(DataWarning, match="23 pairs were truncated"):
         assert translation.spec(pairs_file(tmp_path), max_seq_len=4, min_freq=1).dataset[1][0].tolist() == [2, 5, 6, 3]
+
+
+def test_sources_alone_keep_their_blank_lines_and_have_empty_targets(tmp_path):
+    vocabularies = translation.spec(pairs_file(tmp_path), min_freq=1).dataset.learned
+    path = write_lines(tmp_path / "a.en", ["w0 w1", ""] * 60)
+    with no_warnings():
+        sources, targets = whole(translation.spec(path, tgt_path="none", labelled=False, **vocabularies))
+    assert (sources.tolist(), targets.tolist()) == ([[2, 4, 5, 3], [2, 3, 0, 0]] * 60, [[2, 3]] * 120)
 
 
 def test_a_long_pair_is_cut_only_if_that_is_asked_for(tmp_path):

@@ -1,5 +1,6 @@
 """Opening a Hugging Face dataset from an object, a saved folder, local files or a Hub name."""
 
+import mimetypes
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -127,12 +128,13 @@ def _load_folder(datasets: Any, folder: Folder, asked: _Asked) -> Any | None:
 
 def _files_to_choose_from(folder: Folder, asked: _Asked) -> list[File]:
     """Gives none for a folder that only the library understands: of pictures or sound, or with a dataset card."""
+    media = sum(map(_is_media, folder.files(recursive=True)))
     try:
         files = data_in(folder, _KINDS_OF_FILE)
     except MissingFileError:
-        if len(folder.files(recursive=True)) < 2:
-            raise
-        return []
+        if media or asked.wanted.split:
+            return []
+        raise
     if all(file.name.startswith("metadata.") for file in files):
         return []
     # The library's own reader would misread CSV and TSV files.
@@ -140,7 +142,12 @@ def _files_to_choose_from(folder: Folder, asked: _Asked) -> list[File]:
         return files
     card = folder.file("README.md")
     has_card = card.exists() and re.search(rb"^(configs|dataset_info):", card.read(), re.MULTILINE)
-    return [] if asked.config or has_card else files
+    are_notes = media > len(files) and all(file.suffix in (".txt", ".json") for file in files)
+    return [] if asked.config or has_card or are_notes else files
+
+
+def _is_media(file: File) -> bool:
+    return (mimetypes.guess_type(file.name)[0] or "").startswith(("image/", "audio/", "video/"))
 
 
 def _load_files(datasets: Any, files: list[File], split: str, asked: _Asked) -> Any:

@@ -91,7 +91,9 @@ class _Words:
         self.counts: np.ndarray = np.zeros(1024, np.int64)
 
     def __call__(self, texts: Sequence[str]) -> Ragged:
-        rows = pyarrow.compute.utf8_split_whitespace(pyarrow.array(texts, pyarrow.large_string()))
+        # Arrow would find one empty word in an empty text.
+        cells = texts if all(texts) else [text or None for text in texts]
+        rows = pyarrow.compute.utf8_split_whitespace(pyarrow.array(cells, pyarrow.large_string()))
         encoded, ids = rows.values.dictionary_encode(), self.ids
         known = np.array([ids.setdefault(word, len(ids)) for word in encoded.dictionary.to_pylist()], np.int32)
         if len(ids) > len(self.counts):
@@ -274,8 +276,11 @@ class Pairs(TextDataset):
         starts, lengths = stored.bounds(indices)
         # With a neighbour's token at each end, which SOS and EOS then replace.
         places, offsets = ragged_places(starts - 1, np.minimum(lengths + 2, self.max_seq_len))
-        ids = stored.values.take(places, mode="clip")
-        ids = ids if table is None else table.take(ids)
+        if len(stored.values):
+            ids = stored.values.take(places, mode="clip")
+            ids = ids if table is None else table.take(ids)
+        else:
+            ids = np.empty(len(places), np.int64)
         ids[offsets[:-1]], ids[offsets[1:] - 1] = vocab.sos_idx, vocab.eos_idx
         return map(torch.from_numpy, Ragged(ids, offsets).padded_batches(sizes, vocab.pad_idx))
 
