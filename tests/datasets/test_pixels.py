@@ -86,14 +86,30 @@ def test_16_bits_are_read_by_their_range_or_refused(spec_of):
             assert (seen(spec_of(data, pixel_range=(0, 2**bits - 1))) == np.atleast_3d(truth)).all()
 
 
+def test_16_bits_of_colour_that_cannot_be_read_whole_are_refused(spec_of):
+    shallow = bytearray(encoded(COLOURS.astype(np.uint8), "jpeg2000", no_jp2=True))
+    assert (seen(spec_of(bytes(shallow))) == COLOURS).all()
+    # The header alone now says that each of the three bands has 16 bits.
+    shallow[42:49:3] = [15] * 3
+    for data in bytes(shallow), deep_png(COLOURS[..., :2]):
+        with pytest.raises(DataError, match="cannot be read whole"):
+            seen(spec_of(data))
+
+
 def test_bands_beyond_the_colours_are_refused(spec_of):
     four = np.dstack([COLOURS, RAMP]).astype(np.uint8)
-    for data in raw_tiff(four), raw_tiff(four, (0,)), raw_tiff(np.dstack([four, four[..., :1]]), (0, 0)):
-        with pytest.raises(DataError, match="bands, of which only 3"):
+    sparse = np.dstack([COLOURS, 255 * (RAMP > 9)]).astype(np.uint8)
+    for data, message in [
+        (raw_tiff(four, (0,)), "4 bands, of which only 3"),
+        (raw_tiff(np.dstack([four, four[..., :1]]), (0, 0)), "5 bands, of which only 3"),
+        (raw_tiff(sparse), "may be a measurement"),
+        (encoded(four), "may be a measurement"),
+    ]:
+        with pytest.raises(DataError, match=f"{message}.*alpha='drop'"):
             seen(spec_of(data))
-    with pytest.raises(DataError, match="may be a measurement.*alpha='drop'"):
-        seen(spec_of(encoded(four)))
-    assert (seen(spec_of(encoded(four), alpha="drop")) == COLOURS).all()
+        assert (seen(spec_of(data, alpha="drop")) == COLOURS).all()
+    with pytest.raises(DataError, match="whose bands or depth Pillow cannot read"):
+        seen(spec_of(raw_tiff(COLOURS.astype("<f4"))))
 
 
 def test_a_drawing_in_alpha_is_kept(spec_of):
@@ -101,7 +117,7 @@ def test_a_drawing_in_alpha_is_kept(spec_of):
     black, white = (np.dstack([np.full((16, 16, 3), ink, np.uint8), strokes]) for ink in (0, 255))
     indexed = Image.fromarray(strokes // 255).convert("P")
     indexed.putpalette(bytes(6))
-    for data in encoded(black), encoded(black[..., 2:]), encoded(indexed, transparency=0):
+    for data in encoded(black), encoded(black[..., 2:], "tiff"), encoded(indexed, transparency=0):
         assert (seen(spec_of(data)) == 255 - strokes[..., None]).all()
     soft = np.dstack([0 * COLOURS, RAMP]).astype(np.uint8)
     assert (seen(spec_of(encoded(soft))) == 255 - RAMP[..., None]).all()

@@ -26,7 +26,7 @@ from loaderspec._formats.mds_values import (
 )
 from loaderspec._formats.megatron import megatron_index_of, open_megatron
 from loaderspec._formats.parquet import PARQUET_SUFFIXES, ParquetShard
-from loaderspec._formats.pictures import Picture, open_picture, read_picture, turn_of, upright
+from loaderspec._formats.pictures import Picture, has_unnamed_band, read_picture, turn_of, upright
 from loaderspec._formats.records import BLOCK_ROWS, TABLE_SUFFIXES, RecordReader, Records
 from loaderspec._formats.schemas import common_schema, common_type, essence
 from loaderspec._formats.shards import Shards
@@ -74,6 +74,7 @@ __all__ = [
     "decoder_of",
     "essence",
     "find_indexes",
+    "has_unnamed_band",
     "is_list",
     "is_number",
     "is_text",
@@ -82,7 +83,6 @@ __all__ = [
     "megatron_index_of",
     "open_hdf5",
     "open_megatron",
-    "open_picture",
     "read_picture",
     "refusal_of_pickles",
     "refuse_as_not_mds",

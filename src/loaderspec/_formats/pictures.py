@@ -6,7 +6,7 @@ from itertools import count
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, TiffImagePlugin
+from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
 
 from loaderspec._errors import DataError
 
@@ -26,6 +26,9 @@ _TURNS = {
 _NO_PAGE_OF_ITS_OWN = 0b101
 # Each level of a pyramid is about half as wide as the one before, or less.
 _WIDEST_OVERVIEW = 0.6
+_AS_ARRAYS = "To keep every band as it is, store such pictures as arrays, for the hdf5 dataset"
+# The start of a JPEG 2000 codestream, up to the byte that holds the first band's depth less one.
+_JPEG2000_DEPTH, _JPEG2000_HEAD_BYTES = re.compile(rb"\xff\x4f\xff\x51.{38}(.)", re.DOTALL), 1 << 20
 _DEEP_COLOUR = re.compile(r"(RGB|RGBA|RGBX);16([BLN])")
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if np.little_endian else "L"}
 
@@ -39,21 +42,32 @@ class _Tile(NamedTuple):
     args: tuple[Any, ...]
 
 
-def open_picture(data: bytes, frame: int | None = None) -> Picture:
-    return read_picture(io.BytesIO(data), frame)
+def open_picture(data: bytes) -> Picture:
+    return read_picture(io.BytesIO(data))
 
 
-def read_picture(stream: IO[bytes], frame: int | None = None) -> Picture:
-    """Decodes the only picture in a file, or else the page or frame of that number."""
+def read_picture(stream: IO[bytes], frame: int | None = None, drops_bands: bool = False) -> Picture:
+    """Decodes the only picture in a file, or else the page or frame of that number.
+
+    Args:
+        drops_bands: Allows Pillow to drop the bands of a TIFF that are neither colours nor alpha.
+    """
     picture = _opened(stream, frame)
-    if picture.format == "JPEG" or not _is_deep_colour(picture):
-        picture.load()
+    if not drops_bands:
         _refuse_extra_bands(picture)
+    if picture.format == "JPEG" or not _is_deep_colour(picture, stream):
+        picture.load()
         return picture
     # Pillow keeps each value's upper byte. Told of the opposite byte order, it keeps the lower one.
     upper = np.asarray(upright(_loaded(picture, is_swapped=False)))
-    _refuse_extra_bands(picture)
     return upper.astype(np.uint16) << 8 | np.asarray(upright(_loaded(_opened(stream, frame), is_swapped=True)))
+
+
+def has_unnamed_band(picture: Image.Image) -> bool:
+    """Whether Pillow has taken a TIFF's fourth band for alpha, although the file does not call it so."""
+    if not isinstance(picture, TiffImagePlugin.TiffImageFile):
+        return False
+    return picture.mode == "RGBA" and ExifTags.Base.ExtraSamples not in picture.tag_v2
 
 
 def turn_of(picture: Image.Image) -> Image.Transpose | None:
@@ -69,7 +83,15 @@ def upright(picture: Image.Image) -> Image.Image:
 
 
 def _opened(stream: IO[bytes], frame: int | None) -> ImageFile.ImageFile:
-    picture = Image.open(stream)
+    try:
+        picture = Image.open(stream)
+    except UnidentifiedImageError as error:
+        stream.seek(0)
+        if stream.read(4) not in TiffImagePlugin.PREFIXES:
+            raise
+        raise DataError(
+            f"it is a TIFF that is damaged, or whose bands or depth Pillow cannot read. {_AS_ARRAYS}"
+        ) from error
     if frame is None and _has_several_frames(picture):
         raise DataError(
             f"it is a {picture.format} file of several pages or frames, and a row is one picture. To read only the "
@@ -109,18 +131,13 @@ def _has_another_page(tiff: TiffImagePlugin.TiffImageFile) -> bool:
 
 
 def _refuse_extra_bands(picture: Image.Image) -> None:
-    """Pillow drops the bands of a TIFF beyond the colours, or takes one for alpha that the file does not call so."""
     if not isinstance(picture, TiffImagePlugin.TiffImageFile):
         return
-    bands, tags = picture.getbands(), picture.tag_v2
-    known = len(set(bands) - {"X"})
-    is_assumed = picture.mode == "RGBA" and not tags.get(ExifTags.Base.ExtraSamples)
-    if is_assumed and np.asarray(picture.getchannel("A")).min() < 255:
-        known = 3
-    if (stored := tags.get(ExifTags.Base.SamplesPerPixel, 1)) > known:
+    known = len(set(picture.getbands()) - {"X"})
+    if (stored := picture.tag_v2.get(ExifTags.Base.SamplesPerPixel, 1)) > known:
         raise DataError(
-            f"it has {stored} bands, of which only {known} are marked as colours or alpha. To keep every band, store "
-            "such pictures as arrays, for the hdf5 dataset"
+            f"it has {stored} bands, of which only {known} are marked as colours or alpha. To leave the others out, "
+            f"set alpha='drop'. {_AS_ARRAYS}"
         )
 
 
@@ -136,11 +153,16 @@ def _tiles(picture: ImageFile.ImageFile) -> list[_Tile]:
     ]
 
 
-def _is_deep_colour(picture: ImageFile.ImageFile) -> bool:
+def _is_deep_colour(picture: ImageFile.ImageFile, stream: IO[bytes]) -> bool:
     if len(picture.getbands()) == 1:
         return False
     if isinstance(picture, TiffImagePlugin.TiffImageFile):
         return np.max(picture.tag_v2.get(ExifTags.Base.BitsPerSample, 8)) > 8
+    if picture.format == "JPEG2000":
+        # Pillow scales any lesser depth rightly, but 16 bits may be only partly used.
+        stream.seek(0)
+        depth = _JPEG2000_DEPTH.search(stream.read(_JPEG2000_HEAD_BYTES))
+        return depth is not None and ord(depth[1]) & 0x7F >= 15
     return picture.format in ("PNG", "PPM") and any(";16" in tile.args[0] for tile in _tiles(picture))
 
 
@@ -149,7 +171,7 @@ def _loaded(picture: ImageFile.ImageFile, is_swapped: bool) -> Image.Image:
     is_planar = getattr(picture, "tag_v2", {}).get(ExifTags.Base.PlanarConfiguration) == 2
     for tile in _tiles(picture):
         if is_planar or not (match := _DEEP_COLOUR.fullmatch(tile.args[0])):
-            raise DataError("its bands of 16 bits cannot be read whole. Save it as plain grey, RGB or RGBA")
+            raise DataError("its bands of 16 bits cannot be read whole. Save it as a PNG of grey, RGB or RGBA")
         order = _OTHER_BYTE_ORDER[match[2]] if is_swapped else match[2]
         tiles.append(tile._replace(args=(f"{match[1]};16{order}", *tile.args[1:])))
     picture.tile = tiles

@@ -1,7 +1,6 @@
 """Mosaic Streaming's MDS shards, as they are."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -14,7 +13,6 @@ from loaderspec._formats import (
     RowLayout,
     decoder_of,
     find_indexes,
-    open_picture,
     refuse_as_not_mds,
 )
 from loaderspec._storage import Paths
@@ -120,7 +118,7 @@ class _Mds:
                 )
         masks = [name for name in options.mask_cols or () if encodings.get(name) in ("bytes", *IMAGE_ENCODINGS)]
         for name in (name for name in (*image_cols, *masks) if encodings[name] != "pil"):
-            self.decoders[name] = partial(open_picture, frame=options.decoding.frame)
+            self.decoders[name] = options.decoding.open
         self.pictures = [name for name in names if name in (*image_cols, *masks) or encodings[name] in IMAGE_ENCODINGS]
         self.is_picture: Callable[[str], bool] = OneOf(frozenset(image_cols))
         listed = frozenset(name for name in names if encodings[name].startswith(_LISTED))

@@ -4,7 +4,7 @@ import io
 import json
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
 from typing import Any, Literal
 
@@ -14,7 +14,7 @@ import torch
 from braceexpand import braceexpand
 
 from loaderspec._errors import DataError, listing, warn
-from loaderspec._formats import KEY, TAR_SUFFIXES, Ordering, TarRows, open_picture, refusal_of_pickles
+from loaderspec._formats import KEY, TAR_SUFFIXES, Ordering, TarRows, refusal_of_pickles
 from loaderspec._storage import File, Location, Paths, entries_of, find_files, natural
 from loaderspec.datasets._shards import OneOf, PictureOptions, as_names, spec_of_columns
 from loaderspec.datasets._vision import Decoding
@@ -163,7 +163,7 @@ class _Tars:
         self.rows, self.columns, self.image_cols, self.allow_pickle = rows, columns, image_cols or (), allow_pickle
         self.is_picture: Callable[[str], bool] = _is_picture if image_cols is None else OneOf(frozenset(image_cols))
         self.is_listed: Callable[[str], bool] = _is_listed
-        self._open_picture = partial(open_picture, frame=options.decoding.frame)
+        self._open_picture = options.decoding.open
         self._wanted = None if columns is None else [field for name in columns for field in name.split(";")]
         self._named = [*(columns or ()), *self.image_cols, *(options.mask_cols or ())]
 

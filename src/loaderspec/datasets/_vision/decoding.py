@@ -11,7 +11,7 @@ import simplejpeg
 from PIL import Image
 
 from loaderspec._errors import DataError, NotTheRowsFaultError, check_choice, check_count
-from loaderspec._formats import Picture, open_picture, read_picture, turn_of
+from loaderspec._formats import Picture, has_unnamed_band, read_picture, turn_of
 from loaderspec._storage import File
 
 Alpha = Literal["white", "black", "drop"]
@@ -38,9 +38,13 @@ class Decoding:
         if self.frame is not None:
             check_count("frame", self.frame, least=0)
 
+    def open(self, data: bytes) -> Picture:
+        """A picture with the values and bands that it is stored with."""
+        return read_picture(io.BytesIO(data), self.frame, drops_bands=self.alpha == "drop")
+
     def read(self, file: File) -> Image.Image:
         with file.open() as stream:
-            return self.upright_rgb(read_picture(stream, self.frame), str(file))
+            return self.upright_rgb(read_picture(stream, self.frame, drops_bands=self.alpha == "drop"), str(file))
 
     def read_rgbx(self, file: File) -> np.ndarray:
         """What `read` gives, as [height, width, 4] with an unused fourth byte."""
@@ -50,14 +54,14 @@ class Decoding:
             # It writes straight into an array, but refuses flaws that Pillow forgives. Pillow has the last word.
             with suppress(ValueError):
                 return simplejpeg.decode_jpeg(data, "RGBX")
-        picture = self.upright_rgb(open_picture(data, self.frame), str(file))
+        picture = self.upright_rgb(self.open(data), str(file))
         return np.frombuffer(picture.tobytes("raw", "RGBX"), np.uint8).reshape(picture.height, picture.width, 4)
 
     def upright_rgb(self, picture: Picture, place: str) -> Image.Image:
         """`place` names the picture in an error."""
         if isinstance(picture, np.ndarray):
             colours, opacity = self._as_bytes(picture[..., :3], place), (picture[..., 3:] >> 8).astype(np.uint8)
-            return self._opaque(Image.fromarray(np.dstack([colours, opacity])))
+            return self._opaque(Image.fromarray(np.dstack([colours, opacity])), is_in_doubt=True)
         turn = turn_of(picture)
         if picture.mode.startswith(("I", "F")):
             # Pillow would clip them. It opens 16-bit PGM files, and in some releases PNG files, as 32-bit.
@@ -68,7 +72,7 @@ class Decoding:
                 f"{place} has the indices of a palette, but was stored without its colours. If it is a mask, name it "
                 "in mask_cols; or else write it again as PNG."
             )
-        picture = self._opaque(picture)
+        picture = self._opaque(picture, has_unnamed_band(picture))
         return picture if turn is None else picture.transpose(turn)
 
     def _as_bytes(self, values: np.ndarray, place: str) -> np.ndarray:
@@ -88,7 +92,8 @@ class Decoding:
             )
         return (values >> 8).astype(np.uint8)
 
-    def _opaque(self, picture: Image.Image) -> Image.Image:
+    def _opaque(self, picture: Image.Image, is_in_doubt: bool) -> Image.Image:
+        """`is_in_doubt` says that a fourth band may well be no alpha, whatever it holds."""
         if self.alpha == "drop" or not picture.has_transparency_data:
             return picture if picture.mode == "RGB" else picture.convert("RGB")
         picture = picture.convert("RGBA")
@@ -97,17 +102,17 @@ class Decoding:
             return colours
         shown = Image.composite(colours, Image.new("RGB", picture.size, self.alpha or "white"), opacity)
         if self.alpha is None:
-            _refuse_doubtful_alpha(np.asarray(colours), counts, np.asarray(shown))
+            _refuse_doubtful_alpha(np.asarray(colours), counts, np.asarray(shown), is_in_doubt)
         return shown
 
 
-def _refuse_doubtful_alpha(colours: np.ndarray, counts: list[int], shown: np.ndarray) -> None:
+def _refuse_doubtful_alpha(colours: np.ndarray, counts: list[int], shown: np.ndarray, is_in_doubt: bool) -> None:
     """`counts` has the number of pixels of each opacity, and `shown` is the picture as it looks on white."""
     is_drawn_in_alpha = max(counts) < sum(counts) and (colours == colours[0, 0]).all()
     is_veiled = 2 * sum(counts[1:_NEARLY_WHOLE]) > sum(counts) or (colours.any() and counts[0] == sum(counts))
-    if is_veiled and not is_drawn_in_alpha:
+    if (is_veiled or is_in_doubt) and not is_drawn_in_alpha:
         raise DataError(
-            "its fourth band would hide much of the picture, and may be a measurement rather than alpha. Set "
+            "its fourth band may be a measurement, such as infrared, rather than alpha. Set "
             "alpha='drop' to leave that band out, or alpha='white' or 'black' to lay the picture on that colour"
         )
     if shown.min() >= _NEARLY_WHOLE and max(counts) < sum(counts):
