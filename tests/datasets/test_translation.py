@@ -76,8 +76,10 @@ def test_sources_alone_keep_their_blank_lines_and_have_empty_targets(tmp_path):
     vocabularies = translation.spec(pairs_file(tmp_path), min_freq=1).dataset.learned
     path = write_lines(tmp_path / "a.en", ["w0 w1", ""] * 60)
     with no_warnings():
-        sources, targets = whole(translation.spec(path, tgt_path="none", labelled=False, **vocabularies))
+        sources, targets = whole(translation.spec(path, labelled=False, **vocabularies))
     assert (sources.tolist(), targets.tolist()) == ([[2, 4, 5, 3], [2, 3, 0, 0]] * 60, [[2, 3]] * 120)
+    with pytest.raises(DataError, match="give the other as tgt_path"):
+        translation.spec(path)
 
 
 def test_a_long_pair_is_cut_only_if_that_is_asked_for(tmp_path):

@@ -1,5 +1,6 @@
 """Sentence pairs: reading them, tokenising them once, and batching them."""
 
+import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,8 +14,9 @@ import torch
 
 from loaderspec._errors import DataError, check_count, warn
 from loaderspec._formats import BLOCK_ROWS, TABLE_SUFFIXES, ColumnKey, RecordReader, TextOptions
-from loaderspec._storage import File, Paths, find_split_files
+from loaderspec._storage import File, Paths, find_split_files, read_lines
 from loaderspec.datasets._store import Store
+from loaderspec.datasets._text.cerebras import is_table
 from loaderspec.datasets._text.dataset import TextDataset
 from loaderspec.datasets._text.parallel import parallel_files, side_files
 from loaderspec.datasets._text.unknown import describe_unknown, refuse_unknown_tokens, sample_of, unknown_share
@@ -26,6 +28,7 @@ from loaderspec.specs._order import Lengths, Rows
 _BLOCKS_AT_ONCE = 6
 _ROWS_COUNTED_AT_ONCE = 1 << 16
 _SIDES = ("src", "tgt")
+_LINES_SEARCHED_FOR_A_HEADER = 100
 _LONGEST_BY_DEFAULT = 512
 # Shares of <unk>. A few hundred words of any language come to the first, and only text without spaces to the second.
 _MOSTLY, _NEARLY_ALL = 0.5, 0.8
@@ -38,6 +41,11 @@ class PairSource:
         self.columns, self.reading, self.parallel = list(columns), reading, tgt_path is not None
         if tgt_path is None:
             self.files = find_split_files(path, TABLE_SUFFIXES)
+            if _is_one_side(self.files[0], columns[0], reading):
+                raise DataError(
+                    f"{self.files[0]} has no column 'src'. If it is one side of a parallel corpus, give the other as "
+                    "tgt_path. If it is a table, set src_col and tgt_col."
+                )
             return
         sources, targets = parallel_files(path, tgt_path)
         self.files = sources + targets
@@ -76,11 +84,20 @@ class SourcesAlone(PairSource):
     def __init__(self, path: Paths, tgt_path: Paths | None, columns: Sequence[ColumnKey], reading: TextOptions) -> None:
         self.columns, self.reading, self.parallel = list(columns[:1]), reading, tgt_path is not None
         self.files = side_files(path) if self.parallel else find_split_files(path, TABLE_SUFFIXES)
+        self.parallel = self.parallel or _is_one_side(self.files[0], columns[0], reading)
 
     def blocks(self, reader: RecordReader) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
         for block in reader.lines(self.files) if self.parallel else reader.blocks(self.files, self.columns):
             sources = [text or "" for text in block.texts(0)]
             yield sources, [""] * len(sources)
+
+
+def _is_one_side(file: File, column: ColumnKey, reading: TextOptions) -> bool:
+    """Whether a file is plain sentences: neither its suffix, nor an option, nor a header says that it is a table."""
+    if is_table(file, reading) or column != "src":
+        return False
+    opening = islice(read_lines(file, reading.encoding), _LINES_SEARCHED_FOR_A_HEADER)
+    return not any(re.search(r"\bsrc\b", line, re.IGNORECASE) for line in opening)
 
 
 class _Words:
