@@ -3,6 +3,8 @@
 import os
 import pickle
 import resource
+import shutil
+import time
 
 import h5py
 import numpy as np
@@ -11,10 +13,12 @@ import pyarrow.parquet as pq
 import pytest
 from cases import pairs_file, write_lines, write_pictures
 from support import Noisy, global_batches, invoke, no_warnings, on_ranks, spec_of, whole, write_h5
+from writers import write_tars
 
-from loaderspec import DataError, Loader
+from loaderspec import DataError, DataWarning, Loader
 from loaderspec._formats import arrays
-from loaderspec.datasets import hdf5, imagefolder, mapped, tabular, tokens, translation
+from loaderspec._storage import File, fingerprint
+from loaderspec.datasets import hdf5, imagefolder, mapped, tabular, tokens, translation, webdataset
 
 
 def write_chunks(path, values):
@@ -59,6 +63,59 @@ def test_the_same_bytes_written_again_are_no_change(tmp_path, name):
     path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     with pytest.raises(DataError, match="was replaced or changed"):
         global_batches(spec, 8)
+
+
+def rewrite_unnoticed(path, data):
+    """In place, with the size and the date kept. It waits out a coarse clock's tick."""
+    before = path.stat()
+    assert len(data) == before.st_size
+    time.sleep(0.02)
+    path.write_bytes(data)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_a_tars_index_does_not_outlive_it(tmp_path):
+    texts = {"old": ["cat", "a long one"], "new": ["a longer one", "dog"]}
+    old, new = (write_tars(tmp_path / name, [{"txt": text} for text in texts[name]], 2) / "00.tar" for name in texts)
+    assert whole(webdataset.spec(old))["txt"] == texts["old"]
+    rewrite_unnoticed(old, new.read_bytes())
+    assert whole(webdataset.spec(old))["txt"] == texts["new"]
+
+
+def test_what_is_prepared_of_a_large_file_does_not_outlive_an_edit_between_its_probes(tmp_path, monkeypatch):
+    monkeypatch.setattr(fingerprint, "_HASHED_WHOLE_BYTES", 100)
+    path = write_lines(tmp_path / "a.csv", ["x", *["1"] * 9000, "2", *["1"] * 9000])
+    assert whole(tabular.spec(path))[0]["x"].max() == 2
+    rewrite_unnoticed(path, path.read_bytes().replace(b"2", b"3"))
+    assert whole(tabular.spec(path))[0]["x"].max() == 3
+
+
+def test_a_folders_list_does_not_outlive_it(tmp_path):
+    before = len(imagefolder.spec(write_pictures(tmp_path, 4)).dataset)
+    picture = next(path for path in tmp_path.rglob("*") if path.is_file())
+    status = picture.parent.stat()
+    time.sleep(0.02)
+    picture.with_stem("another").write_bytes(picture.read_bytes())
+    os.utime(picture.parent, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert len(imagefolder.spec(tmp_path).dataset) == before + 1
+
+
+def test_a_file_in_use_whose_date_is_kept_is_still_watched(tmp_path):
+    (path := tmp_path / "a.bin").write_bytes(b"old")
+    small, large = File(path).pinned(), File(path).pinned()
+    small.note_bytes()
+    path.chmod(0o700)
+    with no_warnings():
+        assert small.read() == large.read() == b"old"
+    rewrite_unnoticed(path, b"new")
+    with pytest.raises(DataError, match="was replaced or changed"):
+        small.read()
+    with pytest.warns(DataWarning, match="was touched while it was in use"):
+        large.read()
+    time.sleep(0.02)
+    shutil.copy2(path, tmp_path / "copy").replace(path)
+    with pytest.raises(DataError, match="was replaced or changed"):
+        large.read()
 
 
 def cached_specs(folder):

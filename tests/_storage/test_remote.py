@@ -1,9 +1,11 @@
 """Every dataset gives from a bucket what it gives from a disk."""
 
+import http.server
 import json
 import os
 import pickle
 import sys
+import threading
 from types import SimpleNamespace
 
 import cases
@@ -16,6 +18,7 @@ from support import global_batches, invoke, no_warnings, on_ranks, states_after_
 from writers import numbered_ids, write_mds_tokens
 
 from loaderspec import DataError, Loader
+from loaderspec._storage import File
 from loaderspec.datasets import hdf5, huggingface, tabular, tokens
 
 WITH_FILES = [
@@ -112,9 +115,8 @@ def test_globs_lists_odd_names_and_folder_markers(bucket):
         batch = whole(tokens.spec(path, max_seq_len=1))
         return (batch["input_ids"].flatten()[::2] - 1000).tolist()
 
-    with pytest.warns(UserWarning, match="passed over deeper/3.bin"):
-        assert files_read(f"{bucket.url}/a b/") == [1, 0]
     with no_warnings():
+        assert files_read(f"{bucket.url}/a b/") == [1, 2, 0]
         assert files_read(f"{bucket.url}/a b/**/*.bin") == [1, 2, 0]
         assert files_read(f"{bucket.url}/a*/?.bin") == [1, 3]
         assert files_read([f"{bucket.url}/{name}" for name in names[::3]]) == [0, 3]
@@ -149,6 +151,29 @@ def test_a_web_server_that_knows_no_ranges_gives_whole_files_or_says_so(tmp_path
     finally:
         server.kill()
         server.wait()
+
+
+def test_nothing_is_reused_from_a_server_that_gives_no_version(new_cache):
+    class Bare(http.server.BaseHTTPRequestHandler):
+        body = b"old"
+
+        def do_HEAD(self):
+            self.send_response(200)
+            self.send_header("Content-Length", "3")
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(self.body)
+
+    new_cache()
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Bare) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            for Bare.body in b"old", b"new":
+                assert File(f"http://127.0.0.1:{server.server_port}/a.txt").read() == Bare.body
+        finally:
+            server.shutdown()
 
 
 def test_other_schemes_go_through_fsspec(tmp_path, new_cache):

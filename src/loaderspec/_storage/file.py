@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow
@@ -23,6 +23,7 @@ from loaderspec._errors import (
     ShortageError,
     replaced_in_use,
     shortage,
+    warn,
     writing,
 )
 from loaderspec._storage.cache_folder import is_derived
@@ -38,6 +39,22 @@ _CODECS = {"gzip": rb"\x1f\x8b", "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d
 
 class _UnreadableFileError(DataError, OSError):
     """The system would not read a file."""
+
+
+class _Stamp(NamedTuple):
+    """What the system says of a file. Any program can set its date, but none can set `changed`, the inode's ctime."""
+
+    size: int
+    date: int
+    inode: int
+    changed: int
+    # Its permissions, owner, group and number of links. A change to these moves `changed` too.
+    access: tuple[int, int, int, int]
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "_Stamp":
+        access = status.st_mode, status.st_uid, status.st_gid, status.st_nlink
+        return cls(status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns, access)
 
 
 class _Entry:
@@ -79,9 +96,13 @@ class _Entry:
         return Folder(self._path.parent)
 
     @property
-    def version(self) -> int | str:
-        """Changes with a file's bytes, or with a folder's names. For caches: a copy of the same data has another."""
-        return self._path.stat().st_mtime_ns
+    def version(self) -> str:
+        """Changes with a file's bytes, or with a folder's names, even if its date is kept.
+
+        It is for caches: a copy of the same data has another.
+        """
+        stamp = _Stamp.of(self._path.stat())
+        return f"{stamp.date} {stamp.inode} {stamp.changed}"
 
     def parts_below(self, folder: "Folder | None") -> tuple[str, ...] | None:
         """The names that lead here from `folder`, or else from the top. None if it lies elsewhere."""
@@ -91,8 +112,8 @@ class _Entry:
 
 
 class File(_Entry):
-    # Its size and date when it was pinned.
-    _stamp: tuple[int, int] | None = None
+    # Set when it is pinned.
+    _stamp: _Stamp | None = None
     # And if it is known, the checksum of its bytes then.
     _checksum: int | None = None
 
@@ -102,7 +123,7 @@ class File(_Entry):
         return True
 
     @property
-    def identity(self) -> tuple[str, int, int | str]:
+    def identity(self) -> tuple[str, int, str]:
         """Names what is made of these very bytes."""
         return str(self.absolute()), self.size, self.version
 
@@ -110,8 +131,7 @@ class File(_Entry):
         """This file as it is now. Any use of it after a change is an error."""
         pinned = File(self._path)
         with self.reading():
-            status = self._path.stat()
-        pinned._stamp = status.st_size, status.st_mtime_ns
+            pinned._stamp = _Stamp.of(self._path.stat())
         return pinned
 
     def note_bytes(self) -> None:
@@ -121,11 +141,11 @@ class File(_Entry):
 
     def _has_noted_bytes(self) -> bool:
         with suppress(OSError):
-            return self._checksum is not None and xxhash.xxh3_64_intdigest(self._path.read_bytes()) == self._checksum
+            return xxhash.xxh3_64_intdigest(self._path.read_bytes()) == self._checksum
         return False
 
     def check_unchanged(self) -> None:
-        if self._stamp is None:
+        if (pinned := self._stamp) is None:
             return
         try:
             status = os.stat(self._path)
@@ -134,12 +154,23 @@ class File(_Entry):
             raise ChangedFileError(
                 f"{self} was deleted or moved while it was in use ({error.strerror}). Put it back, and run again."
             ) from None
-        if (stamp := (status.st_size, status.st_mtime_ns)) == self._stamp:
-            return
-        if stamp[0] == self._stamp[0] and self._has_noted_bytes():
-            self._stamp = stamp
-        else:
+        if (status.st_ctime_ns, status.st_mtime_ns, status.st_size) != (pinned.changed, pinned.date, pinned.size):
+            self._check_same_bytes(pinned, now := _Stamp.of(status))
+            self._stamp = now
+
+    def _check_same_bytes(self, pinned: _Stamp, now: _Stamp) -> None:
+        """For a file that something has been done to since it was pinned."""
+        if self._checksum is not None:
+            if now.size != pinned.size or not self._has_noted_bytes():
+                raise replaced_in_use(self)
+        elif (now.size, now.date, now.inode) != (pinned.size, pinned.date, pinned.inode):
             raise replaced_in_use(self)
+        elif now.access == pinned.access:
+            # Clusters set the same owner or labels again whenever they mount a volume, which must not stop a run.
+            warn(
+                f"A file in {self.parent} was touched while it was in use, though its size and date are as they were. "
+                "If more than its permissions were written, run again."
+            )
 
     def _check_not_cleared(self) -> None:
         """For a file that is gone."""

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import tempfile
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
@@ -26,6 +27,8 @@ from loaderspec._storage.urls import without_secrets
 
 _REQUEST_BYTES = 4 << 20
 _REQUESTS_AT_ONCE = 8
+# What stands for the version of an object whose server gives neither a tag nor a date.
+_NO_VERSIONS = ("", "1970-01-01 00:00:00+00:00")
 _Piece = TypeVar("_Piece")
 
 
@@ -61,6 +64,7 @@ class RemoteFile(_Remote, File):
     _claim: object = None
     # Not a cached_property, whose lock all files would share, and a fork could inherit.
     _known_status: tuple[int, str] | None = None
+    _made_up_version: str | None = None
 
     @property
     def _status(self) -> tuple[int, str]:
@@ -83,7 +87,11 @@ class RemoteFile(_Remote, File):
 
     @property
     def version(self) -> str:
-        return self._status[1]
+        """If the server gives none, nothing that was cached for an earlier dataset is known to be of these bytes."""
+        if self._status[1] not in _NO_VERSIONS:
+            return self._status[1]
+        self._made_up_version = self._made_up_version or uuid.uuid4().hex
+        return self._made_up_version
 
     @property
     def is_at_hand(self) -> bool:
@@ -94,7 +102,7 @@ class RemoteFile(_Remote, File):
         return self
 
     def check_unchanged(self) -> None:
-        """Each request does."""
+        """Does nothing: every request already checks the object's version."""
 
     def exists(self) -> bool:
         try:
