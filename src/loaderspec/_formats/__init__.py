@@ -5,6 +5,7 @@ from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray
 from loaderspec._formats.arrow import ArrowColumn, is_list, is_number, is_text, list_offsets
 from loaderspec._formats.blocks import Ordering, room_ahead_unheld, rows_read_together
 from loaderspec._formats.cell_types import as_parquet
+from loaderspec._formats.conventions import Coding, decoded
 from loaderspec._formats.delimited import (
     DELIMITED_SUFFIXES,
     JSON_SUFFIXES,
@@ -49,6 +50,7 @@ __all__ = [
     "TIME_UNITS",
     "ArrayRows",
     "ArrowColumn",
+    "Coding",
     "ColumnKey",
     "Hdf5Reader",
     "JoinedArray",
@@ -71,6 +73,7 @@ __all__ = [
     "check_writable",
     "common_schema",
     "common_type",
+    "decoded",
     "decoder_of",
     "essence",
     "find_indexes",

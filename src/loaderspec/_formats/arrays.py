@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -39,6 +39,8 @@ class StoredArray(Shard):
 
     # Rows that can only be decoded together.
     block_rows = 1
+    # What the file says of how to read its numbers.
+    attributes: Mapping[str, Any] = {}
 
     def __init__(self, file: File, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         super().__init__(file, shape[0])

@@ -10,6 +10,7 @@ import numpy as np
 
 from loaderspec._errors import DataError, listing, suggest
 from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray, may_keep_mapping
+from loaderspec._formats.conventions import CF_ATTRIBUTES
 from loaderspec._formats.hdf5_links import check_link, linked_files
 from loaderspec._storage import File, Memo, for_each_file
 from loaderspec.specs._batch import empty
@@ -53,6 +54,8 @@ def open_hdf5(file: File, page: int = _HEADER_PAGE_BYTES) -> h5py.File:
     except OSError as error:
         if "truncated" in str(error):
             raise DataError(f"{file} is truncated. Copy or write it again. HDF5 says: {error}") from error
+        if "signature not found" in str(error) and file.read(3) == b"CDF":
+            raise DataError(f"{file} is NetCDF-3, not an HDF5 file. Convert it with `nccopy -k netCDF-4`.") from error
         if "signature not found" in str(error):
             raise DataError(
                 f"{file} is not an HDF5 file. Check the path; to make one from text, use `loaderspec pack`."
@@ -69,7 +72,11 @@ class Hdf5Reader:
         self._largest: dict[str, int] = {}
 
     def open(self, files: Sequence[File], keys: Sequence[str]) -> dict[str, JoinedArray]:
-        """Arrays of equal length, each joined across the files."""
+        """Arrays of equal length, each joined across the files, with their numbers as they are stored."""
+        return {key: JoinedArray(found, repr(key), widens=True) for key, found in self.parts(files, keys).items()}
+
+    def parts(self, files: Sequence[File], keys: Sequence[str]) -> dict[str, list[StoredArray]]:
+        """Each key's array in each file."""
         parts: dict[str, list[StoredArray]] = {key: [] for key in keys}
         for file in files:
             with open_hdf5(file) as opened:
@@ -78,10 +85,16 @@ class Hdf5Reader:
             lengths = {key: found[-1].shape[0] for key, found in parts.items()}
             if len(set(lengths.values())) > 1:
                 raise DataError(f"{file}: the arrays differ in their rows: {lengths}. Name ones of equal length.")
-        return {key: JoinedArray(found, repr(key), widens=True) for key, found in parts.items()}
+        return parts
 
     def array(self, opened: h5py.File, file: File, key: str) -> StoredArray:
         dataset = _find(opened, file, key)
+        array = self._by_layout(opened, file, key, dataset)
+        attributes = {name: dataset.attrs[name] for name in CF_ATTRIBUTES if name in dataset.attrs}
+        array.attributes = {name: value for name, value in attributes.items() if not isinstance(value, h5py.Empty)}
+        return array
+
+    def _by_layout(self, opened: h5py.File, file: File, key: str, dataset: h5py.Dataset) -> StoredArray:
         if dataset.file != opened:
             # An external link: its addresses are in the other file.
             opened, file, key = dataset.file, File(dataset.file.filename).absolute().pinned(), dataset.name

@@ -1,13 +1,13 @@
 """Named arrays in one HDF5 file or many."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from loaderspec._errors import DataError
-from loaderspec._formats import HDF5_SUFFIXES, ArrayRows, Hdf5Reader, Ordering, bring_to_hand
+from loaderspec._errors import DataError, refuse_idle_options
+from loaderspec._formats import HDF5_SUFFIXES, ArrayRows, Hdf5Reader, JoinedArray, Ordering, bring_to_hand, decoded
 from loaderspec._storage import Paths, find_files
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import BatchDataset, Fetch, Traits, compared_on_resume
@@ -15,37 +15,59 @@ from loaderspec.specs._order import Plan, Rows
 
 __all__ = ["spec"]
 
+_NETCDF_SUFFIXES = (".nc", ".nc4")
 
-@compared_on_resume(but=("keys", "window"))
+
+@compared_on_resume(but=("keys", "window", "decode", "units"))
 def spec(
     path: Paths,
     *,
     keys: str | Sequence[str],
+    decode: bool = True,
+    units: Mapping[str, str | None] | None = None,
     order: Literal["full", "blocks"] | None = None,
     window: int | None = None,
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
-    """Batches that map each of `keys` to its rows, with the values and dtype that h5py gives.
+    """Batches that map each of `keys` to its rows, in HDF5 or NetCDF-4.
 
     Args:
         path: A file, folder, glob or list of them. Files are joined along the first axis.
         keys: Arrays with equal first axes. Strings come as lists of bytes, and compound types as a dict by field.
+        decode: Apply each file's `scale_factor`, `add_offset`, `_Unsigned` and `units`, and give NaN for its
+            `_FillValue` and `missing_value`. False gives the numbers as they are stored.
+        units: By key, the units to give times in, such as "hours since 2000-01-01". By default the first file's. None
+            for a key confirms that its files' units are the same, however they are spelled.
         order: "blocks" shuffles `window` blocks together, so that each machine reads only its share.
     """
-    dataset = _Hdf5(path, [keys] if isinstance(keys, str) else list(keys), Ordering(order, window).decided())
+    refuse_idle_options("with decode=False", units=units and not decode)
+    names = [keys] if isinstance(keys, str) else list(keys)
+    dataset = _Hdf5(path, names, Ordering(order, window).decided(), decode, units or {})
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
 
 
 class _Hdf5(BatchDataset):
-    def __init__(self, path: Paths, keys: list[str], ordering: Ordering) -> None:
+    def __init__(
+        self, path: Paths, keys: list[str], ordering: Ordering, decodes: bool, units: Mapping[str, str | None]
+    ) -> None:
         if not keys:
             raise DataError("keys is empty. Name the arrays to read.")
-        files = find_files(path, HDF5_SUFFIXES)
+        files = find_files(path, HDF5_SUFFIXES, _NETCDF_SUFFIXES)
         bring_to_hand(files, ordering)
-        self.arrays = Hdf5Reader().open(files, keys)
+        self.arrays: dict[str, JoinedArray] = {}
+        self.units: dict[str, str] = {}
+        # What decoding does to each array whose values it changes.
+        self.decoding: dict[str, list[str]] = {}
+        for key, stored in Hdf5Reader().parts(files, keys).items():
+            parts, unit, steps = decoded(stored, key, units) if decodes else (stored, None, [])
+            self.arrays[key] = JoinedArray(parts, repr(key), widens=True)
+            if unit:
+                self.units[key] = unit
+            if steps:
+                self.decoding[key] = [f"units: {unit}" if step == "units" else step for step in steps]
         self.rows, self._first = ArrayRows(files, self.arrays, ordering), self.arrays[keys[0]]
-        self.options = {"order": ordering.order}
+        self.options, self._given_units = {"order": ordering.order}, dict(units)
 
     def __len__(self) -> int:
         return len(self._first)
@@ -63,7 +85,13 @@ class _Hdf5(BatchDataset):
 
     @property
     def traits(self) -> Traits:
-        return Traits(plan=self._plan, values_of=self._values_of)
+        units = self._given_units or self.units
+        return Traits(
+            plan=self._plan,
+            values_of=self._values_of,
+            learned={"units": units} if units else {},
+            meanings=lambda: {f"units of {key!r}": unit for key, unit in self.units.items()},
+        )
 
     def _plan(self) -> Plan:
         return Plan(len(self), blocks=self.rows.blocks([range(len(self))]))
@@ -72,7 +100,8 @@ class _Hdf5(BatchDataset):
         return self.arrays[name].span(0, len(self)).copy() if name in self.arrays else None
 
     def fingerprint(self) -> dict[str, Any]:
-        return {"keys": sorted(self.arrays), "content": self.rows.fingerprint()}
+        facts = {"keys": sorted(self.arrays), "content": self.rows.fingerprint()}
+        return {**facts, "decoded": self.decoding} if self.decoding else facts
 
     def locate(self, index: int) -> str:
         return self._first.locate(index)
