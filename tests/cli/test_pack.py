@@ -11,7 +11,9 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 from chatting import tiny_tokenizer, write_jsonl
-from support import invoke, no_warnings
+from support import invoke, no_warnings, whole
+
+from loaderspec.datasets import tokens
 
 TEXTS = [f"Text {index} é" + " w" * (index % 9) for index in range(3000)]
 
@@ -41,12 +43,43 @@ def test_every_format_gives_the_tokenizers_own_ids_in_order(tmp_path, starting):
         assert packed(tmp_path / name, *starting, "--bos") == expected
 
 
-def test_going_without_the_start_token_warns_unless_it_is_meant(tmp_path, starting):
-    path = write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}])
-    with pytest.warns(UserWarning, match="--bos"):
-        silent = packed(path, *starting)
+def test_a_document_starts_as_the_tokenizer_starts_a_text(tmp_path, starting):
+    path, [a] = write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}] * 2), tiny_tokenizer()("a")["input_ids"]
+    tiny_tokenizer().save_pretrained(tmp_path / "plain")
+    plain = "--tokenizer", tmp_path / "plain"
     with no_warnings():
-        assert packed(path, *starting, "--no-bos") == silent == packed(path, *starting, "--bos")[1:]
+        assert packed(path, *starting) == packed(path, *plain, "--bos") == [0, a, 1] * 2
+        assert packed(path, *starting, "--no-bos") == packed(path, *plain) == [a, 1] * 2
+    assert packed(path, "--tokenizer", "google-bert/bert-base-cased") == [101, 170, 102] * 2
+
+
+def test_a_start_token_that_is_the_end_token_stays_with_its_document(tmp_path, starting):
+    packed(write_jsonl(tmp_path / "a.jsonl", [{"text": "ab"}] * 3), *starting, "--eos-id", 0)
+    batch = whole(tokens.spec(tmp_path / "out.h5", max_seq_len=8, document_mask=True))
+    assert batch["position_ids"].tolist() == [[0, 1, 2, 3, 0, 1, 2, 3]]
+
+
+def test_separator_and_quoting_overrule_what_is_found(tmp_path):
+    (path := tmp_path / "a.csv").write_text('id|text\n1|"a, b"\n2|c\n')
+    assert bytes(packed(path, "--separator", "|")) == b"a, b\0c\0"
+    assert bytes(packed(path, "--separator", "|", "--no-quoting")) == b'"a, b"\0c\0'
+    refused = invoke("pack", write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}]), tmp_path / "b.h5", "--separator", "|")
+    assert "separator does nothing" in refused.output
+
+
+def test_a_null_is_no_document_but_a_file_of_nulls_is_refused(tmp_path):
+    with no_warnings():
+        assert bytes(packed(write_jsonl(tmp_path / "a.jsonl", [{"text": None}, {"text": "a"}]))) == b"a\0"
+    write_jsonl(tmp_path / "b.jsonl", [{"text": None, "content": "b"}])
+    assert "b.jsonl: 'text' is null in all 1 rows" in invoke("pack", tmp_path / "*.jsonl", tmp_path / "b.h5").output
+
+
+def test_text_that_is_full_of_special_tokens_must_say_what_they_are(tmp_path, starting):
+    (path := tmp_path / "a.txt").write_text("a story</s>" * 20)
+    assert "--parse-specials; if as text" in invoke("pack", path, tmp_path / "out.h5", *starting).output
+    with no_warnings():
+        assert packed(path, *starting, "--parse-specials").count(1) == 21
+        assert packed(path, *starting, "--no-parse-specials").count(1) == 1
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "google-t5/t5-small", "google-bert/bert-base-cased"])

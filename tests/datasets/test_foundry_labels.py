@@ -79,11 +79,11 @@ def test_a_function_that_has_changed_for_one_late_row_is_run_again(tmp_path):
 
 def test_mds_text_is_cut_and_padded_and_the_pad_token_carries_no_loss(tmp_path):
     tokenizer, rows = tiny_tokenizer(starts=True), ["é", "one two three four"]
-    tokenizer.pad_token = "</s>"
+    tokenizer.pad_token = "<|im_start|>"
     write_mds(tmp_path / "text", {"text": "str"}, [{"text": text} for text in rows])
     expected = tokenizer(rows, truncation=True, padding="max_length", max_length=6, return_tensors="np")
     write_mds_tokens(tmp_path / "ids", expected["input_ids"].astype(np.int32))
     for name in "text", "ids":
-        batch = whole(tokens.spec(tmp_path / name, tokenizer=tokenizer, max_seq_len=6))
+        batch = whole(tokens.spec(tmp_path / name, tokenizer=tokenizer, max_seq_len=6, truncate=True))
         assert batch["input_ids"].tolist() == expected["input_ids"].tolist()
         assert batch["labels"].tolist() == np.where(expected["attention_mask"], expected["input_ids"], -100).tolist()

@@ -7,7 +7,7 @@ import pytest
 import torch
 from chatting import conversations, save_tiny_model, tiny_tokenizer, write_chats
 from hypothesis import given, strategies
-from support import largest_difference, on_ranks, spec_of, whole, write_h5
+from support import largest_difference, no_warnings, on_ranks, spec_of, whole, write_h5
 from training import train, trainer_for
 
 from loaderspec import DataError, Loader
@@ -95,6 +95,38 @@ def test_labels_that_only_a_collate_fn_sets_are_not_lost_silently(rows_axis):
 
     with pytest.raises(DataError, match="collate_fn sets the labels"):
         packed.spec(own([[5, 6, 7, 8]])._replace(collate_fn=mask_the_prompt), max_seq_len=6)
+
+
+@pytest.mark.parametrize("name", ["loss_mask", "completion_mask", "assistant_masks"])
+@pytest.mark.parametrize("source", ["own", "huggingface"])
+def test_a_loss_mask_decides_which_tokens_carry_loss(source, name):
+    from datasets import Dataset
+
+    rows = [{"input_ids": [5, 6, 7, 8], name: [0, 0, 1, 1]}, {"input_ids": [2, 3, 4], name: [0, 1, 0]}]
+    for row in rows:
+        row.update(token_type_ids=[0] * len(row[name]), attention_mask=[1] * len(row[name]), id=7)
+    spec = bucketed.spec(rows, lengths=[4, 3]) if source == "own" else huggingface.spec(Dataset.from_list(rows))
+    with no_warnings():
+        spec = packed.spec(spec, max_seq_len=7)
+    assert whole(spec)["labels"].tolist() == [[-100, -100, 7, 8, -100, 3, -100]]
+    assert spec.dataset.fingerprint()["fields"] == {name: "loss_mask"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"weights": [0.0, 0.5, 1.0]}, "'weights' holds a number for each token"),
+        ({"token_type_ids": [0, 1, 1]}, "'token_type_ids' holds a number for each token"),
+        ({"loss_mask": [0.0, 0.5, 1.0]}, "holds 0.5, where a mask holds 0 or 1"),
+        ({"loss_mask": [0, 1]}, "3 tokens have 2"),
+        ({"position_ids": [0, 1, 0]}, "already packed"),
+        ({"labels": [6, 7, -100]}, "already shifted"),
+    ],
+)
+def test_what_a_later_source_says_of_its_tokens_is_not_dropped(fields, message):
+    sources = [own([[1, 2]] * 9), bucketed.spec([{"input_ids": [5, 6, 7], **fields}], lengths=[3])]
+    with pytest.raises(DataError, match=message):
+        packed.spec(concat.spec(sources), max_seq_len=8)
 
 
 def test_what_cannot_be_packed_is_refused():

@@ -75,14 +75,52 @@ def test_vsl_and_data_params(tmp_path):
     assert everything(path, use_vsl=True)["position_ids"].tolist() == [SAMPLE[4]]
     params = {"features": ["labels", "attention_mask", "input_ids", "a", "b"], "processing": {"inverted_mask": True}}
     (tmp_path / "data_params.json").write_text(json.dumps(params), encoding="utf-8-sig")
-    batch = everything(path, features="cerebras")
+    with pytest.raises(DataError, match="has the feature 'a'.*fields={'a': None}"):
+        everything(path)
+    batch = everything(path, features="cerebras", fields={"a": None, "b": None})
     assert (batch["labels"].tolist(), batch["attention_mask"].tolist()) == ([SAMPLE[0]], [[1, 0, 0, 0, 1, 1]])
+
+
+def test_of_samples_with_two_masks_the_loss_mask_decides(tmp_path):
+    path = write_h5(tmp_path / "a.h5", data=np.array([[SAMPLE[0], [1, 1, 1, 1, 0, 0], *SAMPLE[1:3]]], np.int32))
+    features = ["input_ids", "attention_mask", "loss_mask", "labels"]
+    (tmp_path / "data_params.json").write_text(json.dumps({"features": features}))
+    assert everything(path)["labels"].tolist() == [[-100, -100, 7, 8, 9, -100]]
+
+
+@pytest.mark.parametrize("order", ["full", "blocks"])
+@pytest.mark.parametrize("name", ["loss_mask", "labels"])
+def test_a_corpus_takes_its_loss_from_the_array_beside_it(tmp_path, name, order):
+    ids = np.arange(10, 19)
+    stored = ids % 3 > 0 if name == "loss_mask" else np.where(ids % 3 > 0, ids, -100)
+    for file, part in ("a.h5", slice(3)), ("b.h5", slice(3, None)):
+        write_h5(tmp_path / file, data=ids[part], **{name: stored[part]})
+    options = {"max_seq_len": 4, "order": order}
+    assert everything(tmp_path, **options)["labels"].tolist() == [[10, 11, -100, 13], [14, -100, 16, 17]]
+    shifted = everything(tmp_path, features="cerebras", **options)
+    assert shifted["labels"].tolist() == [[11, 12, 13, 14], [15, 16, 17, 18]]
+    assert shifted["attention_mask"].tolist() == [[1, 0, 1, 1], [0, 1, 1, 0]]
+    assert everything(tmp_path, fields={name: None}, **options)["labels"].min() == 10
+    write_h5(tmp_path / "c.h5", data=ids)
+    with pytest.raises(DataError, match="c.h5 has the fields {}, but other files have"):
+        everything(tmp_path, **options)
+
+
+@pytest.mark.parametrize("attribute", ["_FillValue", "pad_token_id"])
+def test_what_a_corpus_declares_as_padding_is_not_trained_on(tmp_path, attribute):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["data"] = np.array([5, 6, 65535, 65535, 7], np.uint16)
+        file["data"].attrs[attribute] = np.uint16(65535)
+    batch = {name: values.tolist() for name, values in everything(tmp_path, max_seq_len=4).items()}
+    assert batch == {"input_ids": [[5, 6, 0, 0]], "attention_mask": [[1, 1, 0, 0]], "labels": [[5, 6, -100, -100]]}
 
 
 def test_subsets_and_epoch_lengths(tmp_path):
     path = write_h5(tmp_path / "a.h5", data=np.arange(11))
     assert everything(path, max_seq_len=1, data_subset="0.0-0.2,0.5-0.7")["labels"].ravel().tolist() == [0, 1, 5, 6]
     assert everything(path, max_seq_len=1, num_samples=13)["labels"].ravel().tolist() == [*range(10), 0, 1, 2]
+    part = tokens.spec(path, max_seq_len=1, data_subset="0.0-0.2,0.5-0.7").dataset
+    assert part.stored_rows(np.arange(4)).tolist() == [0, 1, 5, 6]
     [batch] = Loader(tokens.spec(path, max_seq_len=1, num_samples=25), 25)
     assert sorted(np.bincount(batch["labels"].ravel())) == [2] * 5 + [3] * 5
 

@@ -9,18 +9,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderspec._errors import DataError, check_count, listing, warn
+from loaderspec._errors import DataError, check_count
 from loaderspec.datasets._operations import source_of, spec_over
 from loaderspec.datasets._store import Store
 from loaderspec.specs import DataloaderSpec, split_batch
 from loaderspec.specs._batch import (
     IGNORED,
+    TOKEN_FIELD_ROLES,
+    Documents,
     PackedRows,
     PaddedFields,
+    Sample,
     count_packed_tokens,
     count_shifted_labels,
     document_of,
     documents_of,
+    is_tokenizers_extra,
     ragged_places,
 )
 from loaderspec.specs._contract import (
@@ -53,7 +57,8 @@ __all__ = ["spec"]
 _MOST_WEIGHTS = 256
 _WIDEST = 1 << 24
 _TOKENS_READ_TOGETHER = 1 << 20
-_KEPT_FIELDS = {"input_ids", "labels", "attention_mask", "position_ids"}
+_EXAMPLES_JUDGED = 4
+_PLAIN_FIELDS = {"input_ids", "labels", "attention_mask", "position_ids"}
 
 
 @compared_on_resume()
@@ -67,6 +72,7 @@ def spec(
 
     Args:
         spec: Examples with `input_ids` and known lengths: from `chat`, `huggingface`, or `bucketed` around your own.
+            Their `labels`, `attention_mask` and loss masks, such as `loss_mask` or `completion_mask`, are honoured.
         max_seq_len: The length of every row. A longer example is refused.
     """
     source, width = source_of(spec), check_count("max_seq_len", max_seq_len)
@@ -76,23 +82,45 @@ def spec(
         raise DataError("The source's rows are already packed. Pack only once, around all the other operations.")
     view = _Packed(source, width)
     with borrowed_generators():
-        _check_first_example(source)
+        samples = _checked_examples(source)
+    names = {name for sample in samples if isinstance(sample, Mapping) for name in sample}
+    view.roles = {name: role for name, role in TOKEN_FIELD_ROLES.items() if name in names - _PLAIN_FIELDS}
     return spec_over(view, [spec], shuffle, drop_last)._replace(split_fn=split_batch)
 
 
-def _check_first_example(source: Reader) -> None:
-    row = Rows.keyed_by_index(np.zeros(1, np.int64))
-    sample = next(iter(source.dataset.samples(row)))
-    ids, labels = document_of(sample)
-    if ((labels != ids) & (labels != IGNORED)).any():
+def _checked_examples(source: Reader) -> list[Sample]:
+    """The first, and a few from all along. Those others are left to `max_bad_rows` if they cannot be read."""
+    first, *others = np.unique(np.linspace(0, len(source.dataset) - 1, _EXAMPLES_JUDGED).astype(np.int64))[:, None]
+    samples = list(source.dataset.samples(row := Rows.keyed_by_index(first)))
+    for index in others:
+        with suppress(Exception):
+            samples += source.dataset.samples(Rows.keyed_by_index(index))
+    documents = list(map(document_of, samples))
+    if any(((labels != ids) & (labels != IGNORED)).any() for ids, labels in documents):
         raise DataError(
-            "Packing is for causal models, whose labels are the input_ids themselves or -100, and the first example "
-            "has others. If they are already shifted, leave that to the model."
+            "Packing is for causal models, whose labels are the input_ids themselves or -100, and an example has "
+            "others. If they are already shifted, leave that to the model."
         )
-    if isinstance(sample, Mapping) and (dropped := sorted(sample.keys() - _KEPT_FIELDS)):
-        warn(f"Packed rows leave out {listing(dropped)}. To mask the loss, set labels to -100.")
+    _refuse_unknown_token_fields([sample for sample in samples if isinstance(sample, Mapping)])
+    labels = documents[0][1]
     if not source.batched and not np.array_equal(_collated_labels(source, row, labels)[1:-1], labels[1:-1]):
         raise DataError("The source's collate_fn sets the labels, but packing replaces it. Set them in mapped.spec.")
+    return samples
+
+
+def _refuse_unknown_token_fields(samples: list[Mapping[str, Any]]) -> None:
+    """Fields of a whole example, such as its id or its text, have no place in a packed row, and are left out."""
+    for name in {name for sample in samples for name in sample} - {"input_ids", *TOKEN_FIELD_ROLES}:
+        try:
+            found = [(np.asarray(sample[name]), len(sample["input_ids"])) for sample in samples if name in sample]
+        except (ValueError, TypeError):
+            continue
+        is_per_token = all(values.shape == (count,) and values.dtype.kind in "biuf" for values, count in found)
+        if is_per_token and not all(is_tokenizers_extra(name, values) for values, _ in found):
+            raise DataError(
+                f"The examples' {name!r} holds a number for each token, which packed rows would lose. If it says which "
+                "tokens carry loss, rename it to loss_mask; or else remove it. mapped.spec can do either."
+            )
 
 
 def _collated_labels(source: Reader, row: Rows, default: np.ndarray) -> np.ndarray:
@@ -140,6 +168,9 @@ def _groups(plan: Plan) -> np.ndarray:
 
 
 class _Packed(View):
+    # What the examples' fields are, for those beyond the plain ones.
+    roles: Mapping[str, str] = {}
+
     def __init__(self, source: Reader, width: int) -> None:
         super().__init__([source])
         self.width, self.pad_id = width, self.padding.pad_values.get("input_ids", 0)
@@ -188,7 +219,9 @@ class _Packed(View):
         examples = self.store["examples"].take(np.concatenate([rows.indices for rows in batches]))
         counts, row_keys = examples.lengths, np.concatenate([rows.keys for rows in batches])
         keys = draw(np.repeat(row_keys, counts), ragged_places(np.zeros_like(counts), counts)[0])
-        documents = self.sources[0].dataset.documents(Rows(examples.values, keys))
+        source, chosen = self.sources[0].dataset, Rows(examples.values, keys)
+        # A source's own batches may not know how to pad those fields.
+        documents = Documents.of(map(document_of, source.samples(chosen))) if self.roles else source.documents(chosen)
         self._check_lengths(examples.values, documents.ids.lengths)
         packed = PackedRows(documents, counts, self.width, self.pad_id)
         return [Deferred(packed.batch, *bounds) for bounds in pairwise(accumulate(map(len, batches), initial=0))]
@@ -215,4 +248,4 @@ class _Packed(View):
         return "; ".join(dict.fromkeys(places))
 
     def fingerprint(self) -> dict[str, Any]:
-        return {**super().fingerprint(), "packing": self.key}
+        return {**super().fingerprint(), "packing": self.key, **({"fields": self.roles} if self.roles else {})}

@@ -13,7 +13,7 @@ from composer.metrics import LanguageCrossEntropy, LanguagePerplexity, MaskedAcc
 from composer.models import HuggingFaceModel
 from composer.models.huggingface import maybe_get_underlying_model
 
-from loaderspec._errors import warn
+from loaderspec._errors import DataError, warn
 from loaderspec.models._predicting import Columns, classes_of, continuations, end_tokens, tokens_of
 from loaderspec.models._sharding import materialise, shard_by_block
 from loaderspec.specs._batch import holds_several_documents
@@ -80,10 +80,20 @@ class Wrapped(HuggingFaceModel):
 
     def inputs_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """transformers tells documents apart by `position_ids` only when it has neither a cache nor a padding mask."""
+        self._check_ids(batch.get("input_ids"))
         inputs = {"use_cache": False, **batch}
         if getattr(batch.get("attention_mask"), "ndim", 0) == 2 and holds_several_documents(batch):
             del inputs["attention_mask"]
         return inputs
+
+    def _check_ids(self, ids: torch.Tensor | None) -> None:
+        """On a GPU, an id that has no embedding ends the run with no word of the cause."""
+        size = getattr(self.bare.get_input_embeddings(), "num_embeddings", None)
+        if ids is not None and size is not None and ids.numel() and (most := int(ids.max())) >= size:
+            raise DataError(
+                f"The batch has the id {most}, but the model has embeddings for only {size} tokens. Tokenise the data "
+                "with the model's tokenizer, or give the model a larger vocabulary."
+            )
 
     def eval_forward(self, batch: Any, outputs: Any = None) -> Any:
         if not self.use_logits or "labels" not in batch or "mode" in batch:

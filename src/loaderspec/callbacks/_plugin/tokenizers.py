@@ -1,5 +1,6 @@
 """Holding a Hugging Face model's tokenizer against the one that made its data."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,8 @@ from composer.models import ComposerModel, HuggingFaceModel
 from loaderspec._errors import DataError, warn
 from loaderspec.specs._contract import Traits
 
-# People give spare tokens, such as BERT's [unused0], names of their own.
-_MOST_RENAMED = 0.05
+# People give spare and special tokens, such as BERT's [unused0], names of their own.
+_RENAMEABLE = re.compile(r"<[^<>]{2,}>|<s>|\[[^][]{2,}]|madeupword\d+")
 
 
 def unwrapped_model(state: State) -> Any:
@@ -27,11 +28,12 @@ def match_model_to_data(state: State, traits: Traits) -> None:
     if (model := hugging_face_model(state)) is None:
         return
     meanings = traits.meanings() if traits.meanings else {}
-    try:
-        tokenizer = traits.tokenizer() if traits.tokenizer else None
-    except DataError as error:
-        tokenizer = None
-        warn(f"The data's tokenizer cannot be held against the model's. {error}")
+    tokenizer = traits.tokenizer() if traits.tokenizer else None
+    if "tokenizer" in meanings:
+        warn(
+            f"The data was packed with {meanings['tokenizer']}, which is no longer there, and so cannot be held "
+            "against the model's tokenizer. Pack it again to record its vocabulary."
+        )
     if hasattr(model.tokenizer, "get_vocab") and (difference := _difference(model.tokenizer, tokenizer, meanings)):
         raise DataError(
             f"The {state.dataloader_label} data was made with another tokenizer than the model's, "
@@ -53,8 +55,7 @@ def _difference(of_model: Any, of_data: Any, meanings: Mapping[str, Any]) -> str
         theirs = {index: token for token, index in (of_data.get_vocab() if of_data else {}).items()}
     shared = sorted(index for index, token in theirs.items() if token is not None and index in tokens)
     differing = [index for index in shared if ids.get(theirs[index]) != index]
-    moved = [index for index in differing if theirs[index] in ids]
-    if not moved and len(differing) <= _MOST_RENAMED * len(shared):
-        return None
-    index = (moved or differing)[0]
-    return f"id {index} is {theirs[index]!r} in the data and {tokens[index]!r} to the model"
+    for index in differing:
+        if theirs[index] in ids or not any(map(_RENAMEABLE.fullmatch, (theirs[index], tokens[index]))):
+            return f"id {index} is {theirs[index]!r} in the data and {tokens[index]!r} to the model"
+    return None

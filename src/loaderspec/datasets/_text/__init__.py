@@ -4,26 +4,24 @@ from loaderspec.datasets._text.bert_files import dynamic_blocks, premasked_block
 from loaderspec.datasets._text.cerebras import check_row_count, documents_of, is_table, listed_files
 from loaderspec.datasets._text.corpus import Marking, pydoc_corpus, write_corpus
 from loaderspec.datasets._text.dataset import TextDataset, tensors
-from loaderspec.datasets._text.documents import TEXT_SUFFIXES, read_documents
+from loaderspec.datasets._text.documents import TEXT_KINDS, read_documents
 from loaderspec.datasets._text.masking import Masker, lowest
-from loaderspec.datasets._text.mds_tokenised import tokenised_mds
-from loaderspec.datasets._text.mds_tokens import MdsTokens
+from loaderspec.datasets._text.mds_tokenised import open_mds_tokens
 from loaderspec.datasets._text.pairs import Pairs, PairSource, SourcesAlone
 from loaderspec.datasets._text.sentences import Sentences
-from loaderspec.datasets._text.token_files import open_tokens, read_data_params, with_megatron_suffix
+from loaderspec.datasets._text.token_files import open_token_files, with_megatron_suffix
 from loaderspec.datasets._text.token_rows import Asked, Corpus, Samples
 from loaderspec.datasets._text.tokenizers import Encoder, load_tokenizer, special_spellings, vocabulary_meanings
 from loaderspec.datasets._text.unicode_forms import Respeller
 from loaderspec.datasets._text.unknown import refuse_unsuited_tokenizer
 
 __all__ = [
-    "TEXT_SUFFIXES",
+    "TEXT_KINDS",
     "Asked",
     "Corpus",
     "Encoder",
     "Marking",
     "Masker",
-    "MdsTokens",
     "PairSource",
     "Pairs",
     "Respeller",
@@ -38,15 +36,14 @@ __all__ = [
     "listed_files",
     "load_tokenizer",
     "lowest",
-    "open_tokens",
+    "open_mds_tokens",
+    "open_token_files",
     "premasked_blocks",
     "pydoc_corpus",
-    "read_data_params",
     "read_documents",
     "refuse_unsuited_tokenizer",
     "special_spellings",
     "tensors",
-    "tokenised_mds",
     "vocabulary_meanings",
     "with_megatron_suffix",
     "write_corpus",

@@ -9,14 +9,17 @@ import numpy as np
 
 from loaderspec._errors import DataError, warn
 from loaderspec._storage import File, Folder, cached, in_parallel
+from loaderspec.datasets._text.corpus_tokenizer import record_vocabulary
 from loaderspec.datasets._text.documents import Text
 from loaderspec.datasets._text.tokenizers import Encoder, load_tokenizer, special_spellings
-from loaderspec.datasets._text.unknown import sample_of, warn_of_unknown_tokens
+from loaderspec.datasets._text.unknown import refuse_unknown_tokens, sample_of
 from loaderspec.specs._runtime import usable_cores
 
 CORPUS_VERSION = 1
 _BATCH_CHARACTERS = 1 << 20
 _COPIED_TOKENS = 1 << 22
+# Fewer spellings of special tokens than this may well be text about them.
+_FEW_SPELLINGS = 10
 
 
 class CorpusSize(NamedTuple):
@@ -26,15 +29,15 @@ class CorpusSize(NamedTuple):
 
 
 class Marking(NamedTuple):
-    """How special tokens come into a corpus. With `bos` None there is no start token, and perhaps a warning."""
+    """How special tokens come into a corpus. None leaves each to the tokenizer, or to the text."""
 
     eos_id: int | None = None
     bos: bool | None = None
-    parses_specials: bool = False
+    parses_specials: bool | None = None
 
 
 class _Bytes:
-    name, vocab_size, unknown_id, bos_id = "bytes", 256, None, None
+    name, vocab_size, unknown_id, start_ids = "bytes", 256, None, ()
 
     def __init__(self, marking: Marking) -> None:
         # NUL does not occur in text, so it can end documents while the ids still fit in one byte.
@@ -51,30 +54,31 @@ class _Bytes:
 class _Pretrained:
     def __init__(self, name: str, marking: Marking) -> None:
         self.name, self.tokenizer = name, load_tokenizer(name)
-        self.vocab_size, self._parses_specials = len(self.tokenizer), marking.parses_specials
+        self.vocabulary, self._parses_specials = self.tokenizer.get_vocab(), marking.parses_specials
+        # Some vocabularies leave ids out.
+        self.vocab_size = max(len(self.tokenizer), max(self.vocabulary.values()) + 1)
         ends = [marking.eos_id, self.tokenizer.eos_token_id, self.tokenizer.sep_token_id]
         self.eos_id = next((end for end in ends if end is not None), -1)
         if not 0 <= self.eos_id < self.vocab_size:
             raise DataError(f"Documents need an end token of {name}. Give --eos-id, below {self.vocab_size}.")
         # GPT-2 gives both roles to one token.
         self.unknown_id = None if self.tokenizer.unk_token_id == self.eos_id else self.tokenizer.unk_token_id
-        self.bos_id = self._start_token(marking.bos)
+        self.start_ids = () if marking.bos is False else self._start_ids(is_asked_for=bool(marking.bos))
         self.spellings = special_spellings(self.tokenizer)
         self._backend = None
         if self.tokenizer.is_fast:
             encoder = Encoder(self.tokenizer)
             self._backend = encoder.backend() if marking.parses_specials else encoder.backend_without_specials()
 
-    def _start_token(self, is_wanted: bool | None) -> int | None:
-        start = self.tokenizer.bos_token_id
-        if is_wanted and start is None:
+    def _start_ids(self, is_asked_for: bool) -> tuple[int, ...]:
+        """What the tokenizer itself puts before a text, which its models expect."""
+        encoded = self.tokenizer("a", return_special_tokens_mask=True)
+        own = tuple(encoded["input_ids"][: [*encoded["special_tokens_mask"], 0].index(0)])
+        if own or not is_asked_for:
+            return own
+        if self.tokenizer.bos_token_id is None:
             raise DataError(f"{self.name} has no start token. Leave out --bos.")
-        if is_wanted is None and self.tokenizer("a")["input_ids"][:1] == [start]:
-            warn(
-                f"{self.name} starts every text with {self.tokenizer.bos_token}, which its models expect, and these "
-                "documents go without. Pass --bos to add it, or --no-bos to confirm."
-            )
-        return start if is_wanted else None
+        return (self.tokenizer.bos_token_id,)
 
     def encode(self, texts: list[str]) -> list[Any]:
         if self._backend is not None:
@@ -98,7 +102,7 @@ def _batched(texts: Iterable[Text]) -> Iterator[list[Text]]:
 
 def _encoded(encoder: _Bytes | _Pretrained, dtype: np.dtype, batch: list[Text]) -> tuple[np.ndarray, int, int]:
     """The ids, the documents that end among them, and the spellings of special tokens that stayed text."""
-    start, parts = [] if encoder.bos_id is None else [encoder.bos_id], []
+    start, parts = list(encoder.start_ids), []
     for text, ids in zip(batch, encoder.encode([text.text for text in batch])):
         parts += [start * text.starts_document, ids, [encoder.eos_id] * text.ends_document]
     spelled = 0 if isinstance(encoder, _Bytes) else sum(len(encoder.spellings.findall(text.text)) for text in batch)
@@ -120,7 +124,12 @@ def write_corpus(
         for ids, ended, found in in_parallel(partial(_encoded, encoder, dtype), _batched(texts), usable_cores() + 1):
             spool.write(ids.data)
             tokens, documents, spelled = tokens + len(ids), documents + ended, spelled + found
-        if spelled and not marking.parses_specials:
+            if marking.parses_specials is None and spelled >= max(_FEW_SPELLINGS, documents):
+                raise DataError(
+                    f"The text spells a special token {spelled} times in its first {max(1, documents)} documents. If "
+                    "those are meant as the tokens themselves, pass --parse-specials; if as text, --no-parse-specials."
+                )
+        if spelled and marking.parses_specials is None:
             warn(
                 f"The text spells a special token {spelled} times, and those stay text. If they are meant as the "
                 "tokens themselves, pass --parse-specials."
@@ -133,15 +142,17 @@ def write_corpus(
             for start in range(0, tokens, _COPIED_TOKENS):
                 data[start : start + _COPIED_TOKENS] = np.frombuffer(spool.read(_COPIED_TOKENS * dtype.itemsize), dtype)
             remedy = "Use a --tokenizer for this text's language"
-            warn_of_unknown_tokens(str(output), sample_of(data), encoder.unknown_id, remedy)
+            refuse_unknown_tokens(str(output), sample_of(data), encoder.unknown_id, remedy)
             file.attrs.update(
                 loaderspec_corpus_version=CORPUS_VERSION,
                 tokenizer=encoder.name,
                 vocab_size=encoder.vocab_size,
                 eos_id=encoder.eos_id,
             )
-            if encoder.bos_id is not None:
-                file.attrs["bos_id"] = encoder.bos_id
+            if encoder.start_ids:
+                file.attrs["bos_id"] = encoder.start_ids[0]
+            if isinstance(encoder, _Pretrained):
+                record_vocabulary(file, encoder.vocabulary)
     return CorpusSize(documents, tokens, encoder.vocab_size)
 
 

@@ -6,15 +6,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from loaderspec._errors import DataError, suggest, warn
+from loaderspec._errors import DataError, suggest
 from loaderspec._formats import DELIMITED_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES, RecordReader, TextOptions
 from loaderspec._progress import progress_bar
 from loaderspec._storage import File, Progress, read_pieces, with_compression
 from loaderspec.datasets._text.stretches import STRETCH_CHARACTERS
 
 _PLAIN_SUFFIXES = (".txt", ".md")
-TEXT_SUFFIXES = with_compression(*_PLAIN_SUFFIXES, *JSON_SUFFIXES) + PARQUET_SUFFIXES
-_TABLE_SUFFIXES = DELIMITED_SUFFIXES + JSON_SUFFIXES + PARQUET_SUFFIXES
+# A folder gives its files of the first kind. The second kind may be documents too, or else lists and notes about them,
+# so a folder that has both is refused.
+TEXT_KINDS = (
+    with_compression(*_PLAIN_SUFFIXES, *JSON_SUFFIXES) + PARQUET_SUFFIXES,
+    with_compression(*DELIMITED_SUFFIXES, ".text", ".markdown", ".rst", ".tex", ".html", ".xml", ".pdf", ".arrow"),
+)
 _UNPACK = "Unpack it: only gzip, zstd and bzip2 are read as they are"
 _EXTRACT = "Save its text as JSON Lines or Parquet"
 # How each opens, what it is, and what to do.
@@ -40,16 +44,17 @@ class Text(NamedTuple):
     ends_document: bool = True
 
 
-def read_documents(files: Sequence[File], text_key: str, encoding: str) -> Iterator[Text]:
+def read_documents(files: Sequence[File], text_key: str, options: TextOptions) -> Iterator[Text]:
+    options.refuse_unless_delimited(files)
     for file in files:
         if file.suffix not in PARQUET_SUFFIXES:
             _check_opening(file)
     with progress_bar("Packing", total=sum(file.size for file in files)) as bar:
         for file in files:
-            if file.suffix in _TABLE_SUFFIXES:
-                yield from _column(file, text_key, RecordReader(TextOptions(encoding), bar.update))
+            if file.suffix in JSON_SUFFIXES + PARQUET_SUFFIXES or options.is_delimited(file):
+                yield from _column(file, text_key, RecordReader(options, bar.update))
             else:
-                yield from _stretches(_plain_text(file, text_key, encoding, bar.update))
+                yield from _stretches(_plain_text(file, text_key, options.encoding, bar.update))
 
 
 def _check_opening(file: File) -> None:
@@ -67,8 +72,9 @@ def _column(file: File, key: str, reader: RecordReader) -> Iterator[Text]:
             f"{file} has no key {key!r}. {suggest(key, names)} Set it with --text-key, or end its name in .txt to "
             "pack it whole."
         )
-    nulls = 0
+    nulls = rows = 0
     for block in reader.blocks([file], [key]):
+        rows += len(block.numbers)
         for row, cell in enumerate(block.columns[0]):
             if cell is None:
                 nulls += 1
@@ -78,8 +84,9 @@ def _column(file: File, key: str, reader: RecordReader) -> Iterator[Text]:
                 raise DataError(f"{block.place(row)}: {key!r} holds half of a surrogate pair. Correct or remove it.")
             else:
                 yield Text(cell)
-    if nulls:
-        warn(f"{file}: {nulls} rows whose {key!r} is null were skipped.")
+    # A null holds no more than an empty text does. But in a file of nothing else, the text lies elsewhere.
+    if nulls and nulls == rows:
+        raise DataError(f"{file}: {key!r} is null in all {rows} rows. Set --text-key, or leave the file out.")
 
 
 def _is_encodable(text: str) -> bool:

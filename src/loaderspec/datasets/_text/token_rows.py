@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loaderspec._errors import DataError, check_count
+from loaderspec._errors import DataError, check_count, listing
 from loaderspec._formats import ArrayRows, JoinedArray, MdsRows, Ordering, rows_read_together
 from loaderspec._storage import name_files
 from loaderspec.datasets._data_subset import DataSubset
-from loaderspec.datasets._text.tokenizers import load_tokenizer
+from loaderspec.datasets._text.token_marks import CELL, Fields, batch_of_cells, cells_of
 from loaderspec.specs._batch import (
     IGNORED,
+    TOKEN_FIELD_ROLES,
     Batch,
     Sample,
     converted,
@@ -28,10 +29,11 @@ from loaderspec.specs._order import Blocks, Plan, Rows
 
 _FEATURES = ["input_ids", "attention_mask", "labels"]
 _VSL_FEATURES = [*_FEATURES, "attention_span", "position_ids"]
-_tokenizer_named = lru_cache(maxsize=1)(load_tokenizer)
 
 
 class Asked(NamedTuple):
+    """The options of `tokens.spec` that shape its rows."""
+
     max_seq_len: int | None
     features: str
     data_subset: str | None
@@ -40,10 +42,17 @@ class Asked(NamedTuple):
     ordering: Ordering
     document_mask: bool
     eos_id: int | None
+    dtype: str | None
+    fields: Fields
+    truncate: bool
 
 
 class Tokens(BatchDataset):
-    """The files at `place` hold `rows` rows of `length` tokens."""
+    """The files at `place` hold `rows` rows of `length` tokens.
+
+    `facts` is what the files say of themselves. Among them, `roles` says what the fields beside the tokens are, and
+    `id_limit` is a number that every id must be below.
+    """
 
     rows: ArrayRows | MdsRows
 
@@ -51,8 +60,15 @@ class Tokens(BatchDataset):
         self.facts, self.features, self.length = facts, asked.features, length
         self.kept = DataSubset(asked.data_subset, rows, place)
         self.num_samples = None if asked.num_samples is None else check_count("num_samples", asked.num_samples)
-        # Set if rows are cut into documents.
-        self.eos_id = _end_of_documents(place, facts, asked) if asked.document_mask else None
+        self.has_positions = "position_ids" in facts.get("roles", {}).values()
+        self.is_packed = asked.document_mask or self.has_positions
+        if self.is_packed and (asked.features != "huggingface" or asked.use_vsl):
+            cause = "document_mask gives" if asked.document_mask else f"The position_ids in {place} give"
+            raise DataError(f"{cause} Hugging Face's features, with positions. Leave out features and use_vsl.")
+        # Set if rows are cut into documents at that token.
+        needs_end = asked.document_mask and not (self.has_positions and asked.eos_id is None)
+        self.eos_id = _end_of_documents(place, facts, asked) if needs_end else None
+        self.starts_with_end = facts.get("starts_with_end") and self.eos_id == facts["eos_id"]
 
     @property
     def traits(self) -> Traits:
@@ -60,7 +76,7 @@ class Tokens(BatchDataset):
             count_tokens=self.count_tokens,
             count_loss_tokens=self.count_loss_tokens,
             masks_loss=self.features == "cerebras",
-            is_packed=self.eos_id is not None,
+            is_packed=self.is_packed,
             tokenizer=self._tokenizer,
             meanings=self._meanings,
             model_options=self.model_options,
@@ -83,15 +99,41 @@ class Tokens(BatchDataset):
     def _content(self) -> str:
         raise NotImplementedError
 
+    def stored_rows(self, indices: np.ndarray) -> np.ndarray:
+        return self.kept.stored(indices)
+
     def read(self, rows: Rows) -> dict[str, torch.Tensor]:
-        return self._finished(self._gather(self.kept.stored(rows.indices)))
+        return self._finished(self._checked(self._gather(self.stored_rows(rows.indices))))
+
+    def _ids_of(self, gathered: np.ndarray) -> np.ndarray:
+        return gathered["id"][gathered["is_real"]] if gathered.dtype == CELL else gathered
+
+    def _checked(self, gathered: np.ndarray) -> np.ndarray:
+        """On a GPU, an id that the model lacks ends the run with no word of the cause."""
+        ids, limit = self._ids_of(gathered), self.facts.get("id_limit")
+        if ids.dtype.kind == "i" and (least := ids.min(initial=0)) < 0:
+            raise DataError(f"it has the id {least}, which is no token. Its type may have been too narrow")
+        if limit is not None and (most := ids.max(initial=0)) >= limit:
+            raise DataError(
+                f"it has the id {most}, past the vocabulary of {limit}. The tokenizer, or the vocab_size in "
+                "data_params.json, is not the one that it was made with"
+            )
+        return gathered
 
     def _finished(self, gathered: np.ndarray) -> dict[str, torch.Tensor]:
         batch = self._batch(gathered)
-        return batch if self.eos_id is None else cut_into_documents(batch, self.eos_id)
+        if not self.is_packed:
+            return batch
+        ids = batch["input_ids"].numpy()
+        starts = gathered["starts"].copy() if self.has_positions else np.zeros(ids.shape, bool)
+        if self.eos_id is not None:
+            is_end = ids == self.eos_id
+            # Where the same token also starts each document, the first of two ends one, and the second starts the next.
+            starts[:, 1:] |= is_end[:, :-1] & is_end[:, 1:] if self.starts_with_end else is_end[:, :-1]
+        return cut_into_documents(batch, starts)
 
     def read_many(self, batches: Sequence[Rows]) -> list[Deferred]:
-        gathered = self._gather(self.kept.stored(np.concatenate([rows.indices for rows in batches])))
+        gathered = self._checked(self._gather(self.stored_rows(np.concatenate([rows.indices for rows in batches]))))
         # Widened, a batch is a dozen times the size: made ahead, it would only push the others out of the cache.
         return [Deferred(self._finished, gathered[a:b]) for a, b in pairwise(accumulate(map(len, batches), initial=0))]
 
@@ -108,34 +150,34 @@ class Tokens(BatchDataset):
         return count_shifted_labels(batch)
 
     def count_tokens(self, batch: Batch) -> int:
-        if self.eos_id is not None:
+        if self.is_packed:
             return count_packed_tokens(batch)
         return batch["input_ids"].numel() if self.features == "cerebras" else int(batch["attention_mask"].sum())
 
     def _tokenizer(self) -> Any:
-        name = self.facts.get("tokenizer")
-        return None if name in (None, "bytes") else _tokenizer_named(name)
+        return self.facts["tokenizer"].loaded if "tokenizer" in self.facts else None
 
     def decode(self, sample: Sample) -> str | None:
-        name, ids = self.facts.get("tokenizer"), sample["input_ids"].tolist()
-        if name == "bytes":
-            return bytes(ids).decode(errors="replace")
-        return name and self._tokenizer().decode(ids)
+        return self.facts["tokenizer"].decode(sample["input_ids"].tolist()) if "tokenizer" in self.facts else None
 
     def _meanings(self) -> dict[str, Any]:
-        name = self.facts.get("tokenizer")
-        kind = name and ("bytes" if name == "bytes" else "pieces")
-        return {"features": self.features, "tokenizer": name, "kind of token": kind}
+        return {"features": self.features, **(self.facts["tokenizer"].meanings() if "tokenizer" in self.facts else {})}
 
     def _plan(self) -> Plan:
         return Plan(len(self), blocks=self._blocks(), epoch_rows=self.num_samples)
 
     def fingerprint(self) -> dict[str, Any]:
+        said = {
+            "fields": self.facts.get("roles"),
+            "fill_ids": self.facts.get("fill_ids"),
+            "start token": self.starts_with_end and "is the end token",
+        }
         return {
             "content": self._content(),
             "max_seq_len": self.length,
             "data_subset": self.kept.to_json(),
             "num_samples": self.num_samples,
+            **{name: value for name, value in said.items() if value},
         }
 
     def model_options(self) -> dict[str, Any]:
@@ -143,8 +185,6 @@ class Tokens(BatchDataset):
 
 
 def _end_of_documents(place: str, facts: dict[str, Any], asked: Asked) -> int:
-    if asked.features != "huggingface" or asked.use_vsl:
-        raise DataError("document_mask gives Hugging Face's features, with positions. Leave out features and use_vsl.")
     eos_id = facts.get("eos_id") if asked.eos_id is None else asked.eos_id
     if eos_id is None:
         raise DataError(f"{place} does not say which token ends a document, which document_mask needs. Set eos_id.")
@@ -152,15 +192,18 @@ def _end_of_documents(place: str, facts: dict[str, Any], asked: Asked) -> int:
 
 
 class _ArrayTokens(Tokens):
-    """Rows start `stride` apart in `data`."""
+    """Rows start `stride` apart in `arrays`, of which "" is the tokens."""
 
     rows: ArrayRows
 
-    def __init__(self, data: JoinedArray, facts: dict[str, Any], asked: Asked, rows: int, length: int) -> None:
+    def __init__(
+        self, arrays: dict[str, JoinedArray], facts: dict[str, Any], asked: Asked, rows: int, length: int
+    ) -> None:
+        data = arrays[""]
         facts = {**facts, "vocab_size": facts.get("vocab_size") or (256 if data.dtype == np.uint8 else None)}
         super().__init__(name_files(data.files), facts, asked, rows, length)
         self.data, self.stride = data, length if len(data.shape) == 1 else 0
-        self.rows = ArrayRows(data.files, {"": data}, asked.ordering, self.stride, self._read_length)
+        self.rows = ArrayRows(data.files, arrays, asked.ordering, self.stride, self._read_length)
         self.options = {"dtype": data.dtype.name, "order": asked.ordering.order}
         # A mapped gather is too quick to share out: more threads would only queue for the GIL.
         if self.rows.is_mapped:
@@ -188,8 +231,9 @@ class _ArrayTokens(Tokens):
 class Corpus(_ArrayTokens):
     """Row i is the L + 1 tokens from i * L, across documents and files."""
 
-    def __init__(self, data: JoinedArray, facts: dict[str, Any], asked: Asked) -> None:
-        place = name_files(data.files)
+    def __init__(self, arrays: dict[str, JoinedArray], facts: dict[str, Any], asked: Asked) -> None:
+        data, place = arrays[""], name_files(arrays[""].files)
+        self._is_marked = bool(facts["roles"] or facts["fill_ids"])
         if asked.max_seq_len is None:
             raise DataError(f"{place} is a flat corpus, which is read in windows. Set max_seq_len.")
         if asked.use_vsl:
@@ -200,16 +244,28 @@ class Corpus(_ArrayTokens):
                 f"{place}: the corpus has {len(data)} tokens, and one window of max_seq_len={length} needs "
                 f"{length + 1}. Lower max_seq_len or add text."
             )
-        super().__init__(data, facts, asked, rows=(len(data) - 1) // length, length=length)
+        super().__init__(arrays, facts, asked, rows=(len(data) - 1) // length, length=length)
 
     def count_tokens(self, batch: Batch) -> int:
-        return batch["input_ids"].numel() if self.eos_id is not None else super().count_tokens(batch)
+        return batch["input_ids"].numel() if self.is_packed and not self._is_marked else super().count_tokens(batch)
+
+    def _gather(self, stored: np.ndarray) -> np.ndarray:
+        ids = super()._gather(stored)
+        if not self._is_marked:
+            return ids
+        is_real = ~np.isin(ids, self.facts["fill_ids"])
+        marks = [(name, role, self.rows.take(name, stored)) for name, role in self.facts["roles"].items()]
+        return cells_of(ids * is_real, [*marks, ("padding", "attention_mask", is_real)])[:, :-1]
 
     def _batch(self, gathered: np.ndarray) -> dict[str, torch.Tensor]:
         if self.features == "huggingface":
-            return unpadded_batch(gathered)
-        inputs, labels = _tensor(gathered[:, :-1], torch.int32), _tensor(gathered[:, 1:], torch.int32)
-        return {"input_ids": inputs, "attention_mask": _ones_like(inputs), "labels": labels}
+            return batch_of_cells(gathered) if self._is_marked else unpadded_batch(gathered)
+        ids = gathered["id"] if self._is_marked else gathered
+        inputs, labels = _tensor(ids[:, :-1], torch.int32), _tensor(ids[:, 1:], torch.int32)
+        if not self._is_marked:
+            return {"input_ids": inputs, "attention_mask": _ones_like(inputs), "labels": labels}
+        has_loss = (gathered["label"][:, 1:] != IGNORED) & gathered["is_real"][:, 1:]
+        return {"input_ids": inputs, "attention_mask": _tensor(has_loss, torch.int32), "labels": labels}
 
 
 def unpadded_batch(ids: np.ndarray) -> dict[str, torch.Tensor]:
@@ -237,22 +293,26 @@ def _ones(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
 class Samples(_ArrayTokens):
     """Rows of [features, L], with shifted labels and a loss mask."""
 
-    def __init__(self, data: JoinedArray, facts: dict[str, Any], asked: Asked) -> None:
-        (rows, count, length), place, use_vsl = data.shape, name_files(data.files), asked.use_vsl
+    def __init__(self, arrays: dict[str, JoinedArray], facts: dict[str, Any], asked: Asked) -> None:
+        (rows, count, length), place, use_vsl = arrays[""].shape, name_files(arrays[""].files), asked.use_vsl
         if asked.max_seq_len not in (None, length):
             raise DataError(f"{place} holds samples of length {length}, not {asked.max_seq_len}. Unset max_seq_len.")
         wanted = _VSL_FEATURES if use_vsl else _FEATURES
         names = facts.get("features") or {3: _FEATURES, 5: _VSL_FEATURES}.get(count, [])
         if use_vsl and count == 5 and not set(wanted) <= set(names):
             names = _VSL_FEATURES
-        names = ["attention_mask" if name == "loss_mask" else name for name in names]
+        names = _by_role(place, names, asked.fields, facts)
         if len(names) != count or not set(wanted) <= set(names):
+            found = listing(filter(None, names)) if names else "unnamed"
             raise DataError(
-                f"{place} holds {count} features ({', '.join(map(str, names)) or 'unnamed'}), but this needs "
-                f"{', '.join(wanted)}. Check use_vsl, or name them under 'features' in data_params.json."
+                f"{place} holds {count} features ({found}), but this needs {listing(wanted)}. Check use_vsl, or name "
+                "them under 'features' in data_params.json."
             )
         self.columns = {name: names.index(name) for name in wanted}
-        super().__init__(data, facts, asked, rows=rows, length=length)
+        super().__init__(arrays, facts, asked, rows=rows, length=length)
+
+    def _ids_of(self, gathered: np.ndarray) -> np.ndarray:
+        return gathered[:, self.columns["input_ids"]]
 
     def _batch(self, gathered: np.ndarray) -> dict[str, torch.Tensor]:
         dtype = np.int32 if self.features == "cerebras" else np.int64
@@ -268,3 +328,18 @@ class Samples(_ArrayTokens):
             arrays["attention_mask"][...] = np.arange(self.length) < self.length - padding[:, None]
             arrays["labels"] = labels
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def _by_role(place: str, names: list[str], fields: Fields, facts: dict[str, Any]) -> list[str | None]:
+    """The features of samples by the names that batches give them, and None for those that are left out."""
+    roles = [fields.get(name, TOKEN_FIELD_ROLES.get(name, name)) for name in names]
+    for name in (name for name, role in zip(names, roles) if role not in (*_VSL_FEATURES, "loss_mask", None)):
+        raise DataError(
+            f"{place} has the feature {name!r}, and its name does not say what for. Say so, as in "
+            f"fields={{{name!r}: 'loss_mask'}}, or to go without it, set fields={{{name!r}: None}}."
+        )
+    if "loss_mask" in roles and "attention_mask" in roles:
+        # The other then marks padding, which the loss mask tells too.
+        facts["roles"] = {names[roles.index("loss_mask")]: "loss_mask"}
+        roles[roles.index("attention_mask")] = None
+    return ["attention_mask" if role == "loss_mask" else role for role in roles]

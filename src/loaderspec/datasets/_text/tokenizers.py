@@ -5,7 +5,6 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from functools import cached_property
 from itertools import groupby
 from typing import Any
@@ -15,7 +14,6 @@ import numpy as np
 from loaderspec._errors import DataError, import_extra
 from loaderspec._storage import File, Location, find_files, read_lines
 from loaderspec.datasets._text.stretches import STRETCH_CHARACTERS, stretches_of
-from loaderspec.datasets._text.unknown import sample_of, warn_of_unknown_tokens
 from loaderspec.specs._batch import Ragged
 from loaderspec.specs._contract import digest
 
@@ -56,10 +54,15 @@ def _tokens_by_id(ids: Mapping[str, int]) -> dict[int, str]:
     return {index: token for token, index in reversed(list(ids.items()))}
 
 
+def tokens_in_order(ids: Mapping[str, int]) -> tuple[str | None, ...]:
+    """Each id's token, or None for an id that has none."""
+    tokens = _tokens_by_id(ids)
+    return tuple(map(tokens.get, range(max(tokens, default=-1) + 1)))
+
+
 def vocabulary_meanings(ids: Mapping[str, int]) -> dict[str, Any]:
     """What each id stands for, as `Traits.meanings` gives it."""
-    tokens = _tokens_by_id(ids)
-    return {"kind of token": "pieces", "vocabulary": tuple(map(tokens.get, range(max(tokens, default=-1) + 1)))}
+    return {"kind of token": "pieces", "vocabulary": tokens_in_order(ids)}
 
 
 class Encoder:
@@ -94,11 +97,6 @@ class Encoder:
         if found is None:
             raise DataError(f"{self.name} has no {role} token ({spellings[0]}). Add one, or use another vocabulary.")
         return found
-
-    def warn_of_unknown_tokens(self, place: str, ids: np.ndarray) -> None:
-        with suppress(DataError):
-            remedy = f"Use a tokenizer for this text's language, in place of {self.name}"
-            warn_of_unknown_tokens(place, sample_of(ids), self.special("unk", "[UNK]", "<unk>"), remedy)
 
     def backend(self, max_length: int | None = None) -> Any:
         """A `tokenizers.Tokenizer` of our own, which pads nothing."""

@@ -2,14 +2,17 @@
 
 from loaderspec.specs._batch.buffers import converted, copy_on_write, empty
 from loaderspec.specs._batch.documents import (
+    TOKEN_FIELD_ROLES,
     Documents,
     PackedRows,
+    as_mask,
     count_packed_tokens,
     count_shifted_labels,
     cut_into_documents,
     document_of,
     documents_of,
     holds_several_documents,
+    is_tokenizers_extra,
 )
 from loaderspec.specs._batch.joining import collate_ragged, join_batches
 from loaderspec.specs._batch.padding import (
@@ -89,6 +92,9 @@ __all__ = [
     "count_shifted_labels",
     "cut_into_documents",
     "document_of",
+    "TOKEN_FIELD_ROLES",
+    "as_mask",
+    "is_tokenizers_extra",
     "documents_of",
     "empty",
     "even_bounds",

@@ -15,6 +15,34 @@ from loaderspec.specs._batch.trees import Batch, Sample
 # One example's tokens without padding, and a label for each, which the model shifts.
 Document = tuple[np.ndarray, np.ndarray]
 
+_LABELS = ("labels", "label_ids", "target_ids")
+_LOSS_MASKS = (
+    *("loss_mask", "loss_masks", "label_mask", "labels_mask", "target_mask", "response_mask", "completion_mask"),
+    *("assistant_mask", "assistant_masks", "assistant_tokens_mask"),
+)
+# What a field with a number for each token is, by the names that it usually goes by.
+TOKEN_FIELD_ROLES = {
+    **dict.fromkeys(_LABELS, "labels"),
+    **dict.fromkeys(_LOSS_MASKS, "loss_mask"),
+    **dict.fromkeys(("attention_mask", "attention_masks", "attn_mask", "input_mask"), "attention_mask"),
+    "position_ids": "position_ids",
+}
+
+
+def is_tokenizers_extra(name: str, values: np.ndarray) -> bool:
+    """Whether a field is one that tokenizers add unasked, and that tells a causal model nothing."""
+    return name == "special_tokens_mask" or (name == "token_type_ids" and not values.any())
+
+
+def as_mask(values: Any, name: str) -> np.ndarray:
+    numbers = np.asarray(values)
+    if (numbers != (mask := numbers != 0)).any():
+        raise DataError(
+            f"{name!r} holds {numbers[numbers != mask][0]}, where a mask holds 0 or 1. Weights are not applied to the "
+            "loss, and documents are told apart only by position_ids. Store a mask"
+        )
+    return mask
+
 
 class Documents(NamedTuple):
     """Several examples: each is one row of both fields."""
@@ -37,18 +65,29 @@ class Documents(NamedTuple):
 
 
 def document_of(sample: Sample) -> Document:
-    """Of bare ids, or of a mapping with `input_ids`. Without `labels`, every token carries loss."""
+    """Of bare ids, or of a mapping with `input_ids`. Without labels or a loss mask, every token carries loss."""
     fields = sample if isinstance(sample, Mapping) else {"input_ids": sample}
     if "input_ids" not in fields:
         raise DataError(f"Packing needs input_ids, but the samples have {listing(fields)}. Rename with mapped.spec.")
     ids = _as_ids(fields["input_ids"], "input_ids")
-    labels = _as_ids(fields["labels"], "labels") if "labels" in fields else ids
-    if len(labels) != len(ids):
-        raise DataError(f"Packing needs a label for each token, but {len(ids)} tokens have {len(labels)}. Align them.")
-    if "attention_mask" not in fields:
-        return ids, labels
-    is_real = np.asarray(fields["attention_mask"]) != 0
-    return ids[is_real], labels[is_real]
+    by_role: dict[str, np.ndarray] = {}
+    for name in filter(fields.__contains__, TOKEN_FIELD_ROLES):
+        role = TOKEN_FIELD_ROLES[name]
+        values = _as_ids(fields[name], name) if role == "labels" else np.asarray(fields[name])
+        if values.shape != ids.shape:
+            raise DataError(
+                f"Packing needs {name} for each token, but {len(ids)} tokens have {values.size}. Align them."
+            )
+        if role.endswith("_mask"):
+            by_role[role] = as_mask(values, name) & by_role.get(role, True)
+        else:
+            by_role.setdefault(role, values)
+    labels, real = by_role.get("labels", ids), by_role.get("attention_mask", slice(None))
+    if "loss_mask" in by_role:
+        labels = np.where(by_role["loss_mask"], labels.astype(np.int64), IGNORED)
+    if "position_ids" in by_role and (by_role["position_ids"][real][1:] == 0).any():
+        raise DataError("An example's position_ids restart, so it is already packed. Read it without packed.spec.")
+    return ids[real], labels[real]
 
 
 def _as_ids(value: Any, name: str) -> np.ndarray:
@@ -63,7 +102,7 @@ def _as_ids(value: Any, name: str) -> np.ndarray:
 
 def documents_of(batch: Batch) -> Documents:
     """Of a padded batch."""
-    arrays = {name: np.asarray(batch[name]) for name in ("input_ids", "labels", "attention_mask") if name in batch}
+    arrays = {name: np.asarray(batch[name]) for name in ("input_ids", *TOKEN_FIELD_ROLES) if name in batch}
     return Documents.of(document_of(dict(zip(arrays, row))) for row in zip(*arrays.values()))
 
 
@@ -104,11 +143,12 @@ class PackedRows:
                 first, at = last, end
 
 
-def cut_into_documents(batch: Batch, eos_id: int) -> dict[str, torch.Tensor]:
-    """The packed form of windows of running text, in which a document ends with `eos_id`."""
+def cut_into_documents(batch: Batch, starts: np.ndarray) -> dict[str, torch.Tensor]:
+    """The packed form of a padded batch, in which a new document begins wherever `starts` is set."""
     ids, places = batch["input_ids"].numpy(), np.arange(batch["input_ids"].shape[1])
-    starts = batch["attention_mask"].numpy() == 0
-    starts[:, 1:] |= ids[:, :-1] == eos_id
+    is_padding = batch["attention_mask"].numpy() == 0
+    starts = starts | is_padding
+    starts[:, 1:] |= is_padding[:, :-1]
     labels, positions = batch["labels"].numpy(), places - np.maximum.accumulate(starts * places, axis=1)
     # A document's first token would be predicted from the one before it. Each cell of padding is such a first token.
     labels[positions == 0] = IGNORED

@@ -1,0 +1,106 @@
+"""What a packed corpus records of its tokenizer, which is known by its vocabulary and not by its name."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import zip_longest
+from typing import Any
+
+import h5py
+import numpy as np
+
+from loaderspec._errors import DataError, warn
+from loaderspec._formats import open_hdf5
+from loaderspec._storage import File
+from loaderspec.datasets._text.tokenizers import load_tokenizer, tokens_in_order
+
+# The array that holds each id's token, as a JSON list.
+VOCABULARY = "vocabulary"
+
+
+def record_vocabulary(corpus: h5py.File, ids: Mapping[str, int]) -> None:
+    text = json.dumps(tokens_in_order(ids)).encode()
+    corpus.create_dataset(VOCABULARY, data=np.frombuffer(text, np.uint8), compression="gzip", track_times=False)
+    corpus.attrs["vocabulary_sha256"] = hashlib.sha256(text).hexdigest()
+
+
+@dataclass
+class CorpusTokenizer:
+    """The tokenizer of one file. `hash` is None for bytes, and for a file that records only a name and a size."""
+
+    file: File
+    name: str
+    size: int
+    hash: str | None
+    # Whether one token both starts and ends each document.
+    starts_with_end: bool
+
+    @classmethod
+    def of(cls, file: File, attributes: Mapping[str, Any]) -> "CorpusTokenizer":
+        name, size, known = attributes["tokenizer"], attributes["vocab_size"], attributes.get("vocabulary_sha256")
+        return cls(file, str(name), int(size), known, bool(attributes.get("bos_id") == attributes["eos_id"]))
+
+    @property
+    def is_bytes(self) -> bool:
+        return self.name == "bytes"
+
+    @cached_property
+    def _named(self) -> Any:
+        """Whichever tokenizer goes by that name here and now."""
+        with suppress(DataError, ImportError):
+            return None if self.is_bytes else load_tokenizer(self.name)
+        return None
+
+    @cached_property
+    def vocabulary(self) -> tuple[str | None, ...] | None:
+        """Each id's token, if that can be known."""
+        if self.hash is not None:
+            with open_hdf5(self.file) as opened:
+                return tuple(json.loads(opened[VOCABULARY][:].tobytes()))
+        is_likely = self._named is not None and len(self._named) == self.size
+        return tokens_in_order(self._named.get_vocab()) if is_likely else None
+
+    @cached_property
+    def loaded(self) -> Any:
+        """None if its name no longer leads to it."""
+        is_same = self._named is not None and tokens_in_order(self._named.get_vocab()) == self.vocabulary
+        return self._named if is_same else None
+
+    def meanings(self) -> dict[str, Any]:
+        if self.is_bytes:
+            return {"kind of token": "bytes"}
+        known = {"tokenizer": self.name} if self.vocabulary is None else {"vocabulary": self.vocabulary}
+        return {"kind of token": "pieces", **known}
+
+    def decode(self, ids: list[int]) -> str | None:
+        if self.is_bytes:
+            return bytes(ids).decode(errors="replace")
+        return None if self.loaded is None else self.loaded.decode(ids)
+
+
+def common_tokenizer(of_files: Sequence[CorpusTokenizer]) -> CorpusTokenizer:
+    """The one that packed all of a corpus's files."""
+    distinct = {item.hash or item.name: item for item in of_files}.values()
+    # One that records its vocabulary is the best to go by.
+    first, *others = sorted(distinct, key=lambda item: item.hash is None)
+    for other in others:
+        if first.is_bytes or other.is_bytes:
+            difference = "only one of them is of bytes"
+        elif first.vocabulary is None or other.vocabulary is None:
+            warn(
+                f"{first.file} was packed with {first.name} and {other.file} with {other.name}. Whether those are one "
+                "tokenizer cannot be told, since one is no longer there. Pack again to record its vocabulary."
+            )
+            continue
+        else:
+            pairs = enumerate(zip_longest(first.vocabulary, other.vocabulary))
+            difference = next((f"id {at} is {one!r} and {two!r}" for at, (one, two) in pairs if one != two), "")
+        if difference:
+            raise DataError(
+                f"{first.file} and {other.file} were packed with different tokenizers, {first.name} and {other.name}: "
+                f"{difference}. Pack both with one, or read them with separate specs."
+            )
+    return first
