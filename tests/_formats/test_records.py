@@ -143,6 +143,11 @@ def test_bad_tables_are_named(tmp_path, name, content, message):
         read(tmp_path / name, content)
 
 
+def test_a_key_that_the_first_record_lacks_is_still_a_column(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"text": "b", "label": 1}\n')
+    assert RecordReader().column_names(File(tmp_path / "a.jsonl")) == ["text", "label"]
+
+
 def test_a_quotation_over_two_rows_does_not_merge_them(tmp_path):
     assert read(tmp_path / "a.tsv", 'src\ttgt\n"Hi.\ta\nBye."\tb\n') == [['"Hi.', "a"], ['Bye."', "b"]]
 

@@ -61,8 +61,11 @@ def test_a_folder_of_compressed_tables_is_read(tmp_path, suffix):
     assert tabular.spec(tmp_path).dataset[0][0] == {"x": 1, "y": 2}
 
 
-def test_an_archive_beside_plain_files_is_passed_over_aloud(tmp_path):
-    for name in "a.csv", "a.csv.bz2", "b.csv.gz":
+def test_compressed_files_are_read_beside_plain_ones_but_not_as_copies(tmp_path):
+    names = ["a.csv", "b.csv.bz2", "c.csv.gz"]
+    for name in names:
         (tmp_path / name).touch()
-    with pytest.warns(UserWarning, match="passed over a.csv.bz2"):
-        assert [file.name for file in find_files(tmp_path, with_compression(".csv"))] == ["a.csv", "b.csv.gz"]
+    assert [file.name for file in find_files(tmp_path, with_compression(".csv"))] == names
+    (tmp_path / "a.csv.bz2").touch()
+    with pytest.raises(DataError, match="both a.csv and a.csv.bz2"):
+        find_files(tmp_path, with_compression(".csv"))

@@ -61,6 +61,13 @@ def test_a_cell_that_is_no_such_time_is_named_at_once(tmp_path, odd):
         tabular.spec(path, transforms=[Cast("int64", "t")])
 
 
+@pytest.mark.parametrize("date", ["05/01/2024", "2024/01/05", "5.1.2024", "5 January 2024", "Jan 5, 2024 9:30 PM"])
+def test_other_dates_do_not_become_categories_unasked(tmp_path, date):
+    path = write_lines(tmp_path / "a.csv", ["T,x", f'"{date}",1'])
+    with pytest.raises(DataError, match="'t' would become categories. It looks like times, but .* line 2"):
+        numbers(path, Categorify(), Cast("int64", "t"))
+
+
 @pytest.mark.parametrize("steps", [[Normalize("t")], [Log1p("t"), Normalize("t")], [Bucketize(3, "t")]])
 @pytest.mark.parametrize("columns", [INSTANTS, DURATIONS], ids=["instants", "durations"])
 def test_statistics_fit_any_unit_even_if_they_state_none(steps, columns):

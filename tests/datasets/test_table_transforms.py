@@ -222,6 +222,8 @@ def test_one_category_in_two_spellings_is_one_but_codes_stay_apart():
     assert column(of(["250", "250.0", "250.1", "007", "7"], Categorify())).tolist() == [4, 5, 6, 3, 7]
     with pytest.warns(DataWarning, match="none of the first 20 values of 'x', such as '07', is among .* such as '7'"):
         of(["07"] * 20, Categorify("x"), categories={"x": ["7"]})
+    with pytest.warns(DataWarning, match="'OSLO' and 'Oslo' are two categories"):
+        of(["Oslo", "OSLO"], Categorify())
 
 
 def test_columns_in_another_order_match_by_name():

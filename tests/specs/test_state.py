@@ -85,7 +85,7 @@ CHANGES = [
     ("classification", "label_col", "label", "other"),
     ("tokens", "features", "huggingface", "cerebras"),
     ("tokens", "dtype", "uint16", "int16"),
-    ("tabular", "labels", "x", "y"),
+    ("tabular", "labels", "z", "y"),
     ("tabular", "transforms", [tabular.FillNull(0)], [tabular.FillNull(-1)]),
     ("tabular", "transforms", [tabular.Cast("int8", "y")], [tabular.Cast("int16", "y")]),
     ("tabular", "transforms", [tabular.Padding(2)], [tabular.Padding(3)]),

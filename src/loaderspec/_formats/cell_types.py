@@ -31,6 +31,10 @@ _PATTERNS = {
 }
 # A number as a person or a spreadsheet may write it, which is a wider net than those that are read.
 _LIKE_A_NUMBER = r"^[-+−(]?\p{Sc}?\s?-?(\d+([.,'’\pZ]\d{2,3})*([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?\)?\pZ?[-%\p{Sc}]?$"
+_LIKE_A_DATE = (
+    r"(?i)^(\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|\d{4}[-/.]\d\d?[-/.]\d\d?"
+    r"|(\d\d?[-. ]+\pL{3,9}|\pL{3,9}\.? \d\d?)[-., ]+\d{4}|\d\d?-\pL{3}-\d\d)([T, ]+\d\d?:\d\d.*)?$"
+)
 
 
 class _Guess:
@@ -139,13 +143,16 @@ def _odd_cell(cells: pa.Array, kinds: list[str], had_values: bool, place: Callab
     fits = {kind: _fits(cells, kind) for kind in kinds}
     # The kind that fits most cells, or for the longest.
     kind = max(kinds, key=lambda kind: (pc.sum(fits[kind]).as_py(), pc.index(fits[kind], False).as_py()))
-    is_like = pc.or_(fits[kind], pc.match_substring_regex(cells, _LIKE_A_NUMBER))
+    numbers, dates = (pc.mean(pc.match_substring_regex(cells, like)).as_py() for like in (_LIKE_A_NUMBER, _LIKE_A_DATE))
     are_codes = pc.all(pc.utf8_is_decimal(cells)).as_py() and len(pc.utf8_length(cells.drop_null()).unique()) == 1
-    if kind == "bool" or are_codes or not (had_values or pc.mean(is_like).as_py() > 0.5):
+    fits_most = kind != "bool" and (had_values or pc.mean(fits[kind]).as_py() > 0.5)
+    if are_codes or not (fits_most or max(numbers, dates) > 0.5):
         return ""
     row = pc.index(fits[kind], False).as_py()
-    others = "times" if kind in ISO_TIMES else "numbers"
-    return f"It looks like {others}, but {place(row)} holds {cells[row].as_py()!r:.40}."
+    cell = f"{place(row)} holds {cells[row].as_py()!r:.40}"
+    if kind in ISO_TIMES or dates > 0.5:
+        return f"It looks like times, but {cell}, which is no ISO time like 2024-12-31 23:59, or unlike the rest."
+    return f"It looks like numbers, but {cell}."
 
 
 def _casts(cells: pa.Array, integer: pa.DataType) -> bool:
@@ -194,7 +201,7 @@ def as_parquet(
             _write(table, dict(zip(files, layouts)), guesses, options)
         folder.file("facts.json").write_text(json.dumps(facts))
 
-    key = [_VERSION, cache_key(files), sorted(hints), sorted(text), decimal, options, reads_times]
+    key = [_VERSION, cache_key(files), sorted(hints), sorted(set(text)), decimal, options, reads_times]
     folder = cached("table", key, build)
     facts = read_json(folder.file("facts.json"))
     if facts["nameless"] and not are_chosen:

@@ -205,7 +205,7 @@ def _records(
             # Separators at the end of a row, or of the header, hold nothing.
             missing = "".join((names or ["?"] * width)[len(cells) :])
             if missing or "".join(cells[width:]).strip():
-                fault = f"expected {width} cells separated by {separator!r}, found {len(cells)}"
+                fault = f"expected {width} cells separated by {separator!r}, found {len(cells)} in {line!r:.60}"
                 _skip_ragged_row(file, number, fault, options.max_ragged_rows, notes)
                 continue
             cells = (cells + [""] * width)[:width]

@@ -29,6 +29,7 @@ TABLE_SUFFIXES = with_compression(*DELIMITED_SUFFIXES, *JSON_SUFFIXES) + PARQUET
 BLOCK_ROWS = 8192
 _PARQUET_BLOCK_BYTES = 4 << 20
 _LARGEST_JSON = 1 << 30
+_RECORDS_FOR_NAMES = 16
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -81,7 +82,9 @@ class RecordReader:
         if file.suffix in PARQUET_SUFFIXES:
             return open_parquet(file).schema_arrow.names
         if file.suffix in JSON_SUFFIXES:
-            return next((list(record) for _, _, record in self._json_records(file, progress=None)), [])
+            # The first record may be the one that lacks a key.
+            records = islice(self._json_records(file, progress=None), _RECORDS_FOR_NAMES)
+            return list(dict.fromkeys(name for _, _, record in records for name in record))
         return find_layout(file, hints, self.options).names or []
 
     def blocks(

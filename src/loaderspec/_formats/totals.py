@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, listing
+from loaderspec._formats.arrow_cells import plain_numbers
 from loaderspec._formats.delimited import Block, Layout, TextOptions
 from loaderspec._formats.doubtful_rows import NUMBER
 from loaderspec._storage import File
@@ -67,7 +68,12 @@ def _matches(cells: Any, pattern: str) -> np.ndarray:
 def _amounts(cells: Any, layout: Layout) -> np.ndarray:
     """The cells as numbers, whatever their currency sign, thousands separator and decimal mark. The rest are NaN."""
     cells = _as_array(cells)
-    cells = pc.if_else(pc.match_substring_regex(cells, _AMOUNT), cells, "")
+    # Plain numbers are many times quicker. Beside semicolons, a point may stand between thousands.
+    if layout.separator != ";" and (plain := plain_numbers(cells, pa.float64())) is not None:
+        return plain.to_numpy(zero_copy_only=False)
+    if not pc.any(is_amount := pc.match_substring_regex(cells, _AMOUNT)).as_py():
+        return np.full(len(cells), np.nan)
+    cells = pc.if_else(is_amount, cells, "")
     commas, points = (_matches(cells, rf"[{mark}](\d\d?|\d{{4,}})([^\d.,]|$)").any() for mark in ",.")
     mark = "," if commas or (layout.separator == ";" and not points) else "."
     digits = pc.replace_substring_regex(pc.replace_substring(cells, "(", "-"), rf"[^-\deE{mark}]", "")
@@ -145,8 +151,9 @@ class _Ordinary:
         self.tally = self.tally + _tally(values).sum(axis=0)
         self.largest = np.maximum(self.largest, np.abs(np.nan_to_num(values)).max(axis=0, initial=0))
         self.numbers += np.isfinite(values).sum(axis=0)
-        self.blanks += [_matches(cells, r"^\s*$").sum() for cells in columns]
-        self.words += [_matches(cells, r"^\s*\pL|\pL\pL").sum() for cells in columns]
+        others = [cells.filter(np.isnan(numbers)) for cells, numbers in zip(columns, values.T)]
+        self.blanks += [_matches(cells, r"^\s*$").sum() for cells in others]
+        self.words += [_matches(cells, r"^\s*\pL|\pL\pL").sum() for cells in others]
 
 
 def _survey(blocks: Iterator[Block], layout: Layout) -> tuple[list[_Suspect], _Ordinary]:
@@ -228,7 +235,7 @@ def _judge_labelled(rows: list[_Suspect], ordinary: _Ordinary) -> list[bool | No
     # Subtotals vouch for each other: most of them add up in the same column, which chance does not do.
     hits, sure_hits = (addends > 0).sum(axis=0), (addends > 1).sum(axis=0)
     is_summed = (2 * hits > len(rows)) & (hits > 1) & (sure_hits >= np.where(hits == len(rows), 1, 2))
-    are_subtotals = (addends[:, is_summed] > 0).any(axis=1)
+    are_subtotals = [own[is_summed].any() for own in addends]
     names_of_subtotals = {row.name for row in compress(rows, are_subtotals)}
     verdicts: list[bool | None] = []
     largest = ordinary.largest
@@ -247,8 +254,9 @@ def _is_plainly_totals(row: _Suspect, addends: np.ndarray, ordinary: _Ordinary) 
     amounts, at = row.amounts, row.label or 0
     is_at_end, is_bare = row.rows_above == ordinary.rows, bool(_BARE_LABEL.fullmatch(row.name))
     is_number, others = np.isfinite(amounts), np.arange(len(amounts)) != at
-    # A word cannot be data in a column of numbers or dates.
-    if (is_bare or is_at_end) and not ordinary.words[at] and 2 * ordinary.blanks[at] < ordinary.rows:
+    # In a column of numbers or dates, no such word is data but "all", which may be a setting.
+    is_misplaced = not ordinary.words[at] and 2 * ordinary.blanks[at] < ordinary.rows
+    if is_misplaced and (is_bare or is_at_end) and row.name != "all":
         return True
     if is_at_end and _matches([row.name], _MEAN)[0]:
         is_mean = np.isclose(amounts, ordinary.tally[0] / ordinary.numbers.clip(1), rtol=0.01, atol=0.05)

@@ -92,7 +92,9 @@ def parse_json(text: str, place: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        cause = "nested too deeply" if isinstance(error, RecursionError) else error
+        cause = "nested too deeply" if isinstance(error, RecursionError) else str(error)
+        if isinstance(error, json.JSONDecodeError):
+            cause += f", near {text[max(0, error.pos - 15) : error.pos + 25]!r}"
         raise DataError(f"{place}: this is not valid JSON ({cause}). Correct or remove it.") from None
 
 

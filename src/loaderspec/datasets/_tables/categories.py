@@ -1,13 +1,14 @@
 """Numbering a column's categories, and finding them again in data that spells or stores them otherwise."""
 
 import copy
+import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from loaderspec._errors import check_count
+from loaderspec._errors import check_count, warn
 from loaderspec._formats import is_text, ticks_of, times_in
 from loaderspec.datasets._tables.fitted import FIRST_ID, NULL_ID, UNKNOWN_ID, Fitted, Numbering
 from loaderspec.datasets._tables.text_index import TextIndex
@@ -15,6 +16,8 @@ from loaderspec.datasets._tables.transforms import ColumnTransform, leaf_type, o
 
 _COUNTS_MERGED_FROM = 1 << 20
 _CATEGORIES_A_VALUE = 4
+# More than these are ids or names, among which some always look alike.
+_MOST_COMPARED = 256
 # Every text that `_plainly_spelled` may change.
 _HAS_OTHER_SPELLINGS = r"[^\x00-\x7f]|^-?\d+(\.|e\+|-\d\d-)|^(True|TRUE|False|FALSE)$"
 
@@ -54,6 +57,16 @@ class Categorify(Fitted):
 
     def step(self, learned: Sequence[str]) -> ColumnTransform:
         return CategoryIds(learned)
+
+
+def warn_of_like_categories(categories: Sequence[str], place: str) -> None:
+    """They may be one category, or two codes. Either way no row is lost."""
+    spellings: dict[str, str] = {}
+    for category in categories if len(categories) <= _MOST_COMPARED else ():
+        plain = " ".join(unicodedata.normalize("NFKC", category).casefold().rstrip(".").split())
+        if len(plain) > 1 and (first := spellings.setdefault(plain, category)) != category:
+            warn(f"{place}: {first!r} and {category!r} are two categories. If they are one, spell them alike.")
+            return
 
 
 def _as_text(values: pa.Array) -> pa.Array:

@@ -72,7 +72,8 @@ def open_table(
     # Categories and ids in a text file stay as they are written: 7 and 007 differ.
     text = [name for item in transforms or () if isinstance(item, Categorify) for name in item.columns or ()]
     text += [item.key for item in transforms or () if isinstance(item, EmbeddingOperator) and item.numbering]
-    hints = list(dict.fromkeys([*(columns or ()), *(labels or ()), *text]))
+    named = [name for item in transforms or () if isinstance(item, ColumnTransform) for name in item.columns or ()]
+    hints = list(dict.fromkeys([*(columns or ()), *(labels or ()), *text, *named]))
     hints = hints if labelled else [name for name in hints if name not in (labels or ())]
     source = open_source(
         path, hints, [*text, *given.categories], decimal, reading, order, are_chosen=columns is not None
@@ -143,10 +144,8 @@ class Table(BatchDataset):
         source, columns = copy.copy(source or self.source), self.names if columns is None else columns
         source.described = self.source.described
         labels = [name for name in self.label_columns if name in columns] or self.decoder.labels.unread
-        categories, statistics = (
-            {name: item for name, item in learned.items() if name in columns}
-            for learned in (self.categories, self.decoder.statistics)
-        )
+        categories = {name: item for name, item in self.categories.items() if name in columns}
+        statistics = {name: item for name, item in self.decoder.statistics.items() if name in columns}
         kept: dict[str, Any] = {"transforms": self.transforms, "window": self.lanes, "passes": self.passes}
         kept |= {"labelled": self.labelled, "missing_labels": self.missing_labels}
         return Table(source, columns, labels, given=Learned(categories, statistics), **kept | changes)

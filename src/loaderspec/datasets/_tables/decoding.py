@@ -7,7 +7,7 @@ import numpy as np
 
 from loaderspec._errors import DataError, listing, refuse_idle_options, suggest, warn
 from loaderspec._formats import is_text, unit_of
-from loaderspec.datasets._tables.categories import Categorify
+from loaderspec.datasets._tables.categories import Categorify, warn_of_like_categories
 from loaderspec.datasets._tables.columns import Column, Columns, nulls_error, to_column
 from loaderspec.datasets._tables.fitted import UNKNOWN_ID
 from loaderspec.datasets._tables.labels import Classes, Labels, refuse_like_classes
@@ -135,6 +135,8 @@ class Decoder:
                 raise DataError(
                     f"No category of {name!r} occurs {transform.freq_threshold} times. Lower freq_threshold."
                 )
+            else:
+                warn_of_like_categories(self.categories[name], f"{self.source.place}, column {name!r}")
 
     def _warn_if_all_are_unseen(self, name: str) -> None:
         if self.source.is_fetched or not self.categories[name]:

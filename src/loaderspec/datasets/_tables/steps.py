@@ -115,7 +115,7 @@ class Steps:
         for name, steps in self._steps.items():
             found[f"transforms of {name!r}"] = self.scale_changes(name)
             if fills := [step.transform.value for step in steps if isinstance(step.transform, FillNull)]:
-                found[f"filling of {name!r}"] = str(fills[0] if isinstance(fills[0], str) else float(fills[0]))
+                found[f"filling of {name!r}"] = str(float(fills[0]) if isinstance(fills[0], int) else fills[0])
         return found
 
     def _fit_statistics(self, transform: Fitted, name: str) -> _Step:
