@@ -22,13 +22,9 @@ from loaderspec.config.building import build_trainer
 from loaderspec.datasets import stream
 
 
-class OwnsGenerator(Noisy):
-    def __init__(self):
-        super().__init__(20)
-        self.rng = np.random.default_rng(0)
-
+class MakesGenerator(Noisy):
     def __getitem__(self, index):
-        return {"index": index, "noise": self.rng.random()}
+        return {"index": index, "noise": np.random.default_rng().random()}
 
 
 class CountingCollate:
@@ -39,8 +35,8 @@ class CountingCollate:
         return default_collate(samples) + self.calls
 
 
-def private_generator():
-    return spec_of(OwnsGenerator())
+def unseeded_generator():
+    return spec_of(MakesGenerator(20))
 
 
 def stateful_collate():
@@ -66,7 +62,7 @@ def centring_collate():
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("private_generator", ["step 0, row 0", "field 'noise'", "owns a random generator (RNG), .rng"]),
+        ("unseeded_generator", ["step 0, row 0", "field 'noise'", "the dataset is stateful"]),
         ("stateful_collate", ["collate_fn is stateful"]),
         ("lossy_split", ["step 0, row 5", "split_fn turns 6 rows into pieces of [3, 2]"]),
         ("repeating_split", ["step 0, row 1", "split_fn"]),

@@ -80,10 +80,24 @@ def test_a_dataset_that_draws_nothing_is_not_seeded_for_each_row(monkeypatch):
     assert len(seeds) < 5
 
 
-def test_one_that_only_says_so_is_seeded_all_the_same():
-    honest = type("Honest", (Mistaken,), {"is_random": True})
-    with pytest.warns(UserWarning, match="Mistaken draws random numbers"):
-        assert global_batches(spec_of(Mistaken()), 100, world=2) == global_batches(spec_of(honest()), 100)
+class Rarely(Plain):
+    def __getitem__(self, index):
+        return np.random.rand() if index == 250 else 0.0
+
+
+class ByItsOwn(Plain):
+    rng = np.random.default_rng()
+
+    def __getitem__(self, index):
+        return self.rng.random()
+
+
+@pytest.mark.parametrize("kind", [Mistaken, Rarely, ByItsOwn])
+def test_one_that_only_says_so_is_seeded_all_the_same(kind):
+    honest = type(kind.__name__, (), {name: getattr(kind, name, None) for name in ("__len__", "__getitem__", "rng")})
+    with no_warnings():
+        found = global_batches(spec_of(kind(), shuffle=False), 100, world=2)
+    assert found == global_batches(spec_of(honest(), shuffle=False), 100)
 
 
 class Large:

@@ -184,6 +184,12 @@ def test_rows_that_cannot_be_stacked_name_the_field_and_the_remedy(rows, message
         Loader(spec_of(ConcatDataset([rows]), shuffle=False), 2).peek()
 
 
+def test_a_collate_fn_beneath_an_operation_is_blamed_for_its_own_error():
+    source = spec_of([1, 2], shuffle=False, collate_fn=lambda rows: rows["x"])
+    with pytest.raises(DataError, match="The collate_fn raised TypeError.*Mend that function"):
+        Loader(mapped.spec(source, function=abs, batched=True), 2).peek()
+
+
 def kept_under_a_limit(width):
     def main():
         resource.setrlimit(resource.RLIMIT_NOFILE, (200, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))

@@ -147,7 +147,7 @@ class _MappedSamples(_Mapped):
     def samples(self, rows: Rows) -> Iterable[Sample]:
         mapped = []
         for sample, key in zip(list(super().samples(rows)), self.keys_of(rows)):
-            seed_host(key)
+            seed_host(key, self.function)
             mapped.append(self.call(_in_new_containers(sample)))
         return mapped
 
@@ -164,7 +164,7 @@ class _MappedBatches(_Mapped):
     def read(self, rows: Rows) -> Batch:
         if not self._draws:
             batch = self._read_with(rows, key=0)
-            if next_draws() == next_draws(after_seed=0):
+            if next_draws(owner=self.function) == next_draws(after_seed=0, owner=self.function):
                 return batch
             self._draws = True
             warn(
@@ -176,7 +176,7 @@ class _MappedBatches(_Mapped):
 
     def _read_with(self, rows: Rows, key: int) -> Batch:
         given = self.sources[0].read(rows)
-        seed_host(key)
+        seed_host(key, self.function)
         batch = self._batch_function(given, len(rows))
         found = count_rows(batch, len(rows)) if self._count_rows is None else self._count_rows(unmarked(batch))
         if found != len(rows):

@@ -69,6 +69,11 @@ class MixedStream(Stream):
                 live["drawn"] += 1
                 yield next(sources[source])
 
+    @property
+    def owners(self) -> tuple[Any, Any]:
+        each = [part.stream.owners if isinstance(part, _Streamed) else (part.dataset, None) for part in self.parts]
+        return [by_row for by_row, _ in each], [by_pass for _, by_pass in each]
+
     def announce_epoch(self, epoch: int) -> None:
         self._epoch = epoch
 

@@ -12,7 +12,7 @@ from loaderspec._errors import DataError, suggest
 from loaderspec._progress import progress_bar
 from loaderspec.datasets._labels import LABEL_FIELDS
 from loaderspec.specs._batch import Sample, children
-from loaderspec.specs._contract import BatchDataset, RowFault, borrowed_generators, name_row, seed_host
+from loaderspec.specs._contract import BatchDataset, OwnGenerators, RowFault, borrowed_generators, name_row, seed_host
 from loaderspec.specs._order import Rows, make_key
 
 # A field's name or place, a function of a sample, or the values themselves.
@@ -90,10 +90,14 @@ def _paths(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
 def _scan(dataset: BatchDataset, function: Callable[[Sample], Any], option: str) -> np.ndarray:
     """Seeded alike on every rank and in every run, so that all of them find the same."""
     values = []
-    with borrowed_generators(), progress_bar(f"Reading for {option}", total=len(dataset), unit=" rows") as bar:
+    with (
+        borrowed_generators(),
+        OwnGenerators().lent(),
+        progress_bar(f"Reading for {option}", total=len(dataset), unit=" rows") as bar,
+    ):
         for start in range(0, len(dataset), _ROWS_READ_AT_ONCE):
             samples = _samples(dataset, np.arange(start, min(start + _ROWS_READ_AT_ONCE, len(dataset))), option)
-            seed_host(make_key("scan", start))
+            seed_host(make_key("scan", start), function)
             for index, sample in enumerate(samples, start):
                 try:
                     value = function(sample)

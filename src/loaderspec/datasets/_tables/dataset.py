@@ -321,7 +321,7 @@ def _checked_names(
 
 
 def _call(function: Callable[[Any], Any], features: Columns, rows: Rows) -> Columns:
-    seed_host(int(rows.keys[0]))
+    seed_host(int(rows.keys[0]), function)
     tensors = to_tensors(features)
     with calling(f"The transform {getattr(function, '__name__', type(function).__name__)}"):
         result = function(tensors)

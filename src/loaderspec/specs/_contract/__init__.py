@@ -20,6 +20,7 @@ from loaderspec.specs._contract.fingerprint import (
 from loaderspec.specs._contract.held_out import as_evaluated, check_held_out, has_same_source
 from loaderspec.specs._contract.options import compared_on_resume
 from loaderspec.specs._contract.own_dataset import OwnDataset, name_row
+from loaderspec.specs._contract.own_generators import Owned, OwnGenerators, owns_generators, restore_states
 from loaderspec.specs._contract.reading import Reader, Step, StepReader
 from loaderspec.specs._contract.remaking import learning_from, with_learned
 from loaderspec.specs._contract.seeding import (
@@ -60,6 +61,8 @@ __all__ = [
     "Fingerprint",
     "ItemView",
     "OwnDataset",
+    "OwnGenerators",
+    "Owned",
     "Reader",
     "RowFault",
     "Schedule",
@@ -86,9 +89,11 @@ __all__ = [
     "merged",
     "name_row",
     "next_draws",
+    "owns_generators",
     "plan_of",
     "reader_of",
     "restore_generators",
+    "restore_states",
     "save_generators",
     "seed_all",
     "seed_host",

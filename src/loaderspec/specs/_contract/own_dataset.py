@@ -1,26 +1,26 @@
 """A user's dataset, in the form that built-in ones have."""
 
 import inspect
-import itertools
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import cached_property
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset, TensorDataset
 
-from loaderspec._errors import DataError, warn
+from loaderspec._errors import DataError
 from loaderspec.specs._batch import Sample
 from loaderspec.specs._contract.dataset import BatchDataset, Collate
 from loaderspec.specs._contract.faults import RowFault
-from loaderspec.specs._contract.seeding import borrowed_generators, next_draws, seed_host
+from loaderspec.specs._contract.own_generators import owned_by
+from loaderspec.specs._contract.seeding import borrowed_generators, mark_of_host, next_draws, seed_host
 from loaderspec.specs._contract.traits import Traits, traits_of
 from loaderspec.specs._order import Rows
 
 _CONTAINERS = (list, tuple, range, torch.Tensor, np.ndarray, np.memmap)
-_READS_BETWEEN_CHECKS = 64
 
 
 def name_row(dataset: BatchDataset, index: int) -> str:
@@ -29,10 +29,10 @@ def name_row(dataset: BatchDataset, index: int) -> str:
 
 
 class OwnDataset(BatchDataset):
-    """Reads `dataset[index]`, with the global generators seeded by the row's key.
+    """Reads `dataset[index]`, with the global generators and its own seeded by the row's key.
 
     A `__getitems__` reads a batch instead, until it is seen to draw: a row's draws must not depend on its neighbours.
-    One that is known to draw nothing is not seeded, which would cost more than a light row does.
+    One that says it draws nothing is not seeded until it is seen to, since seeding costs more than a light row does.
     """
 
     reads_batches = False
@@ -41,7 +41,9 @@ class OwnDataset(BatchDataset):
         self.dataset = dataset
         self._has_getitem = _definer(dataset, "__getitem__") not in (None, Dataset)
         self._reads_at_once = _has_own_getitems(dataset)
-        self._draws, self._reads = not _draws_nothing(dataset), itertools.count()
+        self._draws = not _draws_nothing(dataset, takes_its_word=True)
+        self._cannot_draw = _draws_nothing(dataset, takes_its_word=False)
+        self._has_been_watched = False
 
     def __repr__(self) -> str:
         return f"<{type(self.dataset).__name__}: {len(self):,} rows>"
@@ -79,18 +81,16 @@ class OwnDataset(BatchDataset):
         found = self._at_once(rows) if self._reads_at_once and self._getitems_gives_samples else None
         if found is not None and len(found) == len(rows):
             return list(found)
-        if self._draws or not self.runs_user_code or next(self._reads) % _READS_BETWEEN_CHECKS:
+        if self._draws or self._cannot_draw:
             return self._one_by_one(rows)
-        with borrowed_generators():
-            seed_host(0)
+        # A dataset that is wrong about itself nearly always draws at once, which then leaves the program's draws alone.
+        with nullcontext() if self._has_been_watched else borrowed_generators():
+            self._has_been_watched, marks = True, (mark_of_host(), self._own_marks(rows))
             samples = self._one_by_one(rows)
-            if next_draws() == next_draws(after_seed=0):
+            if marks == (mark_of_host(), self._own_marks(rows)):
                 return samples
-            warn(
-                f"{type(self.dataset).__name__} draws random numbers, but has is_random = False. It is seeded from "
-                "here on. Remove that attribute, or runs may differ."
-            )
-            self._draws = True
+        self._draws = True
+        with borrowed_generators():
             return self._one_by_one(rows)
 
     def _one_by_one(self, rows: Rows) -> list[Sample]:
@@ -98,8 +98,8 @@ class OwnDataset(BatchDataset):
         samples: list[Sample] = []
         try:
             if self._draws:
-                for index, key in zip(indices, rows.keys.tolist()):
-                    seed_host(key)
+                for index, key, owner in zip(indices, rows.keys.tolist(), _owners(self.dataset, indices)):
+                    seed_host(key, owner)
                     samples.append(read(index))
             else:
                 for index in indices:
@@ -112,11 +112,20 @@ class OwnDataset(BatchDataset):
         """None if it draws, or if it fails: row by row, the error comes again with its row."""
         if self._reads_at_once:
             seed_host(0)
+            marks = self._own_marks(rows)
             with suppress(Exception):
                 found = self.dataset.__getitems__(rows.indices.tolist())
-                self._reads_at_once = next_draws() == next_draws(after_seed=0)
+                self._reads_at_once = next_draws() == next_draws(after_seed=0) and marks == self._own_marks(rows)
                 return found if self._reads_at_once else None
         return None
+
+    def _own_marks(self, rows: Rows) -> list[str]:
+        """What changes when the dataset draws from a generator of its own to read these rows."""
+        with suppress(IndexError):
+            each = list(_owners(self.dataset, rows.indices.tolist()))
+            owners = dict(zip(map(id, each), each))
+            return [owned.mark() for owned in map(owned_by, owners.values()) if owned is not None]
+        return []
 
     @cached_property
     def _getitems_gives_samples(self) -> bool:
@@ -136,16 +145,37 @@ class OwnDataset(BatchDataset):
         return _locate(self.dataset, index)
 
 
-def _draws_nothing(dataset: Any) -> bool:
-    """By its own word, or by its type. Watching cannot tell: code may draw, and then put the generators back."""
+def _draws_nothing(dataset: Any, takes_its_word: bool) -> bool:
+    """By its type, or by its `is_random`. Watching cannot tell: code may draw, and then put the generators back."""
     kind = type(dataset)
     if kind is Subset:
-        return _draws_nothing(dataset.dataset)
+        return _draws_nothing(dataset.dataset, takes_its_word)
     if kind in (ConcatDataset, StackDataset, TensorDataset):
         parts = dataset.tensors if kind is TensorDataset else dataset.datasets
-        return all(map(_draws_nothing, parts.values() if isinstance(parts, dict) else parts))
+        return all(
+            _draws_nothing(part, takes_its_word) for part in (parts.values() if isinstance(parts, dict) else parts)
+        )
     # Looked for without `__getattr__`, through which a wrapper that draws might pass on its source's word.
-    return kind in _CONTAINERS or inspect.getattr_static(dataset, "is_random", None) is False
+    return kind in _CONTAINERS or (takes_its_word and inspect.getattr_static(dataset, "is_random", None) is False)
+
+
+def _owners(dataset: Any, indices: list[int]) -> Iterable[Any]:
+    """For each row, the dataset within torch's wrappers that reads it. The other parts need no seeding for that row."""
+    inner = dataset
+    while type(inner) is Subset:
+        inner = inner.dataset
+    return map(partial(_owner, dataset), indices) if type(inner) is ConcatDataset else [inner] * len(indices)
+
+
+def _owner(dataset: Any, index: int) -> Any:
+    while type(dataset) in (Subset, ConcatDataset):
+        if type(dataset) is Subset:
+            dataset, index = dataset.dataset, int(dataset.indices[index])
+        else:
+            ends, index = dataset.cumulative_sizes, index + len(dataset) if index < 0 else index
+            part = bisect_right(ends, index)
+            dataset, index = dataset.datasets[part], index - (ends[part - 1] if part else 0)
+    return dataset
 
 
 def _is_one_sample(found: Any) -> bool:

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from loaderspec._errors import NotTheRowsFaultError, RemoteError
+from loaderspec._errors import DataError, FunctionError, NotTheRowsFaultError, RemoteError
 from loaderspec.specs._batch import Batch, Sample
 from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BatchDataset, Collate
 from loaderspec.specs._contract.faults import RowFault, UnreadableRowError
 from loaderspec.specs._contract.own_dataset import OwnDataset, name_row
+from loaderspec.specs._contract.own_generators import OwnGenerators
 from loaderspec.specs._contract.seeding import borrowed_generators, seed_host
 from loaderspec.specs._contract.traits import plan_of
 from loaderspec.specs._order import Rows, make_key, uniform
@@ -75,8 +76,14 @@ class Reader:
         fetched = self.fetch(rows)
         if self.batched:
             return fetched
-        seed_host(int(rows.keys[0]))
-        return self.collate(fetched, rows)
+        seed_host(int(rows.keys[0]), self.collate_fn)
+        try:
+            return self.collate(fetched, rows)
+        except (DataError, MemoryError):
+            raise
+        except Exception as error:
+            # Above a view, any other error would be taken for a row's.
+            raise FunctionError(f"The collate_fn raised {type(error).__name__}: {error}") from error
 
     def collate(self, fetched: Any, rows: Rows) -> Batch:
         is_finished = isinstance(self.dataset, OwnDataset) and self.dataset.makes_batches
@@ -90,16 +97,27 @@ class StepReader:
 
     def __init__(self, reader: Reader, replace_bad_rows: bool = False) -> None:
         self.reader, self.replace_bad_rows = reader, replace_bad_rows
+        self._own_generators = OwnGenerators()
+
+    def begin_pass(self) -> None:
+        """The dataset may have changed since the last pass."""
+        self.reader.dataset.begin_pass()
+        self._own_generators = OwnGenerators()
 
     def __call__(self, step: Step) -> tuple[Step, Batch]:
+        if self.reader.thread_safe:
+            return step, self._fetch(step)
         with borrowed_generators() if self.reader.seeds_generators else nullcontext():
-            fetched = self._fetch(step)
-            return step, fetched if self.reader.batched else self._collate(step, fetched)
+            return step, self._own_generators.run(self._batch, step)
+
+    def _batch(self, step: Step) -> Batch:
+        fetched = self._fetch(step)
+        return fetched if self.reader.batched else self._collate(step, fetched)
 
     def _collate(self, step: Step, samples: list[Sample]) -> Batch:
         assert step.rows is not None
         if self.reader.collate_fn is not None:
-            seed_host(step.key("collate"))
+            seed_host(step.key("collate"), self.reader.collate_fn)
         batch = self.reader.collate(samples, step.rows)
         step.is_reshaped = self.reader.collator.has_reshaped(samples, batch, len(step.rows))
         return batch

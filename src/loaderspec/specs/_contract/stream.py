@@ -47,6 +47,14 @@ class Stream(BuiltIn, IterableDataset[Sample]):
         except (TypeError, NotImplementedError):
             return None
 
+    @property
+    def owners(self) -> tuple[Any, Any]:
+        """What holds the generators that are seeded for each row, and those that are seeded once a pass.
+
+        In a Hugging Face stream, only the functions that it maps over its rows can hold any.
+        """
+        return (None, self.source) if self._last_step is None else (self.source, None)
+
     def claim(self) -> None:
         """Called before each pass: an iterator that was read from would go on where it was left."""
         if isinstance(self.source, Iterator) and not self.has_state and not isinstance(self.source, IterableDataset):

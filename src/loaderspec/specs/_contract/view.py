@@ -126,7 +126,7 @@ class View(BatchDataset):
 
     def read(self, rows: Rows) -> Batch:
         if self._collates_samples:
-            seed_host(int(rows.keys[0]))
+            seed_host(int(rows.keys[0]), self.collate_fn)
             return self._collator(list(self.samples(rows)), len(rows))
         parts = self._by_source(rows)
         batches = [source.read(own) for source, _, own in parts]

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 
 from loaderspec.specs._batch import Batch, BatchFunction, children, leaves, rebuild
-from loaderspec.specs._contract import Step, borrowed_generators, seed_all
+from loaderspec.specs._contract import OwnGenerators, Step, borrowed_generators, seed_all
 from loaderspec.specs._runtime.microbatches import Microbatches
 
 _Item = TypeVar("_Item")
@@ -39,7 +39,7 @@ class Preparer:
     """Moves batches to the device, and runs `prefetch_fn` there."""
 
     def __init__(self, device: torch.device | None, prefetch_fn: Callable[[Batch], Batch] | None) -> None:
-        self.device = device
+        self.device, self._prefetch_fn, self._own_generators = device, prefetch_fn, OwnGenerators()
         self._prefetch = None if prefetch_fn is None else BatchFunction(prefetch_fn, "The prefetch_fn")
 
     def __call__(self, step: Step, batch: Batch) -> Batch:
@@ -49,8 +49,8 @@ class Preparer:
             batch = to_device(batch, self.device)
         if self._prefetch is None:
             return batch
-        with borrowed_generators(device=True):
-            seed_all(step.key("prefetch"))
+        with borrowed_generators(device=True), self._own_generators.lent():
+            seed_all(step.key("prefetch"), self._prefetch_fn)
             return self._prefetch(batch, step.count)
 
 

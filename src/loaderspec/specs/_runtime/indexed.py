@@ -89,7 +89,7 @@ class IndexedSource:
 
     def batches(self, position: Position) -> Batches:
         dataset, settings = self.reader.dataset, self.settings
-        dataset.begin_pass()
+        self._read_rows.begin_pass()
         steps = self.steps_from(position.epoch, position.rows)
         if settings.microbatch_size:
             steps = bundled(steps)

@@ -11,7 +11,16 @@ import torch.distributed as dist
 
 from loaderspec._errors import DataError, warn
 from loaderspec.specs._batch import Batch, Sample, count_rows, slice_rows
-from loaderspec.specs._contract import Collator, DataloaderSpec, Step, Stream, Traits, borrowed_generators, seed_host
+from loaderspec.specs._contract import (
+    Collator,
+    DataloaderSpec,
+    OwnGenerators,
+    Step,
+    Stream,
+    Traits,
+    borrowed_generators,
+    seed_host,
+)
 from loaderspec.specs._order import OrderName, count_steps, make_key
 from loaderspec.specs._runtime.microbatches import Microbatches, with_microbatches
 from loaderspec.specs._runtime.ranks import has_process_group, share_of
@@ -100,17 +109,20 @@ class StreamSource:
         rank, seed = settings.rank, settings.seed
         first, last = share_of(self.batch_size, rank, settings.world_size)
         with closing(StreamRows(self.stream, seed, epoch, self.buffer, rank if sharded else 0)) as stream:
-            with borrowed_generators():
+            with borrowed_generators(), stream.own_generators():
                 stream.go_to(start, bookmark)
+            collates = OwnGenerators()
             while True:
                 with borrowed_generators():
-                    rows = stream.take(last - first if sharded else self.batch_size)
-                    take = _Take(len(rows), stream.taken, stream.bookmark(), tuple(stream.opening))
-                    if size is not None:
-                        take = take._replace(is_last=self._ends_at(stream, size, len(rows)))
+                    with stream.own_generators():
+                        rows = stream.take(last - first if sharded else self.batch_size)
+                        take = _Take(len(rows), stream.taken, stream.bookmark(), tuple(stream.opening))
+                        if size is not None:
+                            take = take._replace(is_last=self._ends_at(stream, size, len(rows)))
                     if not rows:
                         return
-                    batch, is_reshaped = self._collate(rows, epoch, take.taken)
+                    with collates.lent():
+                        batch, is_reshaped = self._collate(rows, epoch, take.taken)
                 yield take._replace(is_reshaped=is_reshaped), batch
                 if take.is_last:
                     return
@@ -120,7 +132,7 @@ class StreamSource:
         settings, batches, is_reshaped = self.settings, Microbatches(), False
         for first, last in [(0, len(rows))] if self.stream.sharded else settings.slots(len(rows)):
             place = first if settings.microbatch_size else settings.rank
-            seed_host(make_key("collate", settings.seed, epoch, taken, place))
+            seed_host(make_key("collate", settings.seed, epoch, taken, place), self.spec.collate_fn)
             own = rows[first:last] or rows[:1] * max(1, settings.filler_rows)
             batches.append(self._collator(own, len(own)))
             is_reshaped |= self._collator.has_reshaped(own, batches[-1], len(own))

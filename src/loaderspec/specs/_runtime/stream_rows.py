@@ -1,11 +1,13 @@
 """A stream's rows in their seeded order, from any position."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from loaderspec._errors import DataError
-from loaderspec.specs._contract import SHUFFLE_BUFFER, RowFault, Stream, digest, seed_host
+from loaderspec._errors import DataError, warn
+from loaderspec.specs._contract import SHUFFLE_BUFFER, OwnGenerators, RowFault, Stream, digest, seed_host
 from loaderspec.specs._order import make_key, permuted_range
+from loaderspec.specs._runtime.stream_generators import StreamGenerators
 
 # Ranks compare this many rows to find out whether they read the same stream.
 _OPENING_ROWS = 8
@@ -24,16 +26,49 @@ class StreamRows:
         self._iterator: Iterator[Any] | None = None
         self._starting_state = stream.starting_state()
         self._buffer_start: dict[str, Any] = {}
+        self._row_owner, pass_owner = stream.owners
+        self._by_row, self._by_pass = OwnGenerators(), StreamGenerators(pass_owner)
 
-    def _own_state(self) -> Any:
-        return self.stream.state() if self.has_state else None
+    @contextmanager
+    def own_generators(self) -> Iterator[None]:
+        """`go_to`, `take` and `bookmark` belong within this block."""
+        with self._by_pass.swapped_in(), self._by_row.lent():
+            yield
+
+    def _place(self) -> dict[str, Any]:
+        if not (self.has_state and self.read):
+            return {"read": self.read, "state": None}
+        place = {"read": self.read, "state": self.stream.state()}
+        # After one row it is not yet known whether the stream draws for each.
+        if (mark := self._by_pass.mark()) and (self.read == 1 or self._by_pass.draws_as_it_goes):
+            place["generators"] = mark
+        return place
+
+    def _open(self, state: Any = None) -> None:
+        self._by_pass.seed(make_key("stream", self.seed, self.epoch))
+        self.stream.announce_epoch(self.epoch)
+        if state is not None:
+            self.stream.restore(state)
+        self._by_pass.note_opened()
+
+    def _jump_to(self, bookmark: dict[str, Any]) -> None:
+        self._open(bookmark["state"])
+        if bookmark.get("generators") in (None, self._by_pass.mark()):
+            self.taken = self.read = bookmark["read"]
+            return
+        warn(
+            f"Replaying {bookmark['read']} rows of the stream, whose state leaves out a random generator that it draws "
+            "from. To resume at once, keep that in its state, or draw from random, numpy.random or torch."
+        )
+        self.stream.restore(self._starting_state)
+        self._open()
 
     def go_to(self, rows: int, bookmark: dict[str, Any] | None) -> None:
-        self.stream.announce_epoch(self.epoch)
         # The state from before the first row is older than `set_epoch`, and would undo it.
         if bookmark is not None and bookmark["read"] and self.has_state:
-            self.stream.restore(bookmark["state"])
-            self.taken = self.read = bookmark["read"]
+            self._jump_to(bookmark)
+        else:
+            self._open()
         while self.taken < rows:
             if not self.take(min(rows - self.taken, SHUFFLE_BUFFER)):
                 raise DataError(
@@ -44,7 +79,7 @@ class StreamRows:
     def bookmark(self) -> dict[str, Any] | None:
         if not self.has_state:
             return None
-        return self._buffer_start if self._waiting else {"read": self.read, "state": self._own_state()}
+        return self._buffer_start if self._waiting else self._place()
 
     def take(self, count: int) -> list[Any]:
         """The next `count` rows, or fewer at the end."""
@@ -56,7 +91,7 @@ class StreamRows:
 
     def _refill(self, wanted: int) -> bool:
         start = self.read
-        self._buffer_start = {"read": start, "state": self._own_state() if start else None}
+        self._buffer_start = self._place()
         rows: list[Any] = []
         while len(rows) < (self.buffer if self.buffer > 1 else wanted) and (row := self._next()) is not _END:
             rows.append(row)
@@ -68,16 +103,22 @@ class StreamRows:
 
     def _next(self) -> Any:
         # Every shard opens on the same keys: a stream may shuffle its files before it takes its own.
-        opening = self.read < _OPENING_ROWS
+        opening, is_first = self.read < _OPENING_ROWS, self._iterator is None
+        if self.read == _OPENING_ROWS and self.shard:
+            self._by_pass.part_from_other_shards(make_key("stream", self.seed, self.epoch, self.shard))
         try:
             if self._iterator is None:
                 seed_host(make_key("stream", self.seed, self.epoch))
                 self._iterator = iter(self.stream)
-            seed_host(make_key("stream row", self.seed, self.epoch, self.read, 0 if opening else self.shard))
+            seed_host(
+                make_key("stream row", self.seed, self.epoch, self.read, 0 if opening else self.shard), self._row_owner
+            )
             row = next(self._iterator, _END)
         except Exception as error:
             fault = RowFault(f"Row {self.read} of the stream", error, is_users_code=True)
             raise fault.error("or skip such rows inside the stream") from error
+        if is_first:
+            self._by_pass.note_first_row()
         if row is _END:
             self._iterator = iter(())
             return row

@@ -1,0 +1,168 @@
+"""Seeding the generators that users' datasets and functions own, and leaving them afterwards as they were."""
+
+import hashlib
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from loaderspec._errors import NotTheRowsFaultError
+from loaderspec.specs._contract.holdings import Holdings
+from loaderspec.specs._contract.spec import DataloaderSpec
+from loaderspec.specs._order import make_key
+
+_Result = TypeVar("_Result")
+
+_MOST_GENERATORS = 500
+
+# Each generator with a state of it.
+States = list[tuple[Any, Any]]
+
+
+class Owned:
+    """The generators of one object, each with a stream of draws of its own."""
+
+    def __init__(self, owner: Any) -> None:
+        self.owner, self._has_run = owner, False
+        self._find()
+
+    def _find(self) -> None:
+        self._holdings = Holdings(self.owner)
+        self.generators = self._holdings.generators
+        if len(self.generators) > _MOST_GENERATORS:
+            raise NotTheRowsFaultError(
+                f"{type(self.owner).__name__} holds over {_MOST_GENERATORS} random generators, such as "
+                f"{[*self.generators][-1]}, and each would have to be seeded for every row. Let its parts share one."
+            )
+
+    def seed(self, key: int) -> None:
+        for path, generator in self.generators.items():
+            _seed(generator, make_key(path, key))
+
+    def states(self) -> States:
+        return [(generator, _state_of(generator)) for generator in self.generators.values()]
+
+    def mark(self) -> str:
+        """A short hash of the generators' states, which any draw changes. It is empty if there is no generator."""
+        states = [_plain(state) for _, state in self.states()]
+        return hashlib.sha256(repr(states).encode()).hexdigest()[:16] if states else ""
+
+    def has_gained(self) -> bool:
+        """Asked after the owner has run: whether it has made a generator, as many do on first use."""
+        if self._has_run and not self._holdings.may_have_grown:
+            return False
+        known, self._has_run = self.generators, True
+        self._find()
+        return any(known.get(path) is not generator for path, generator in self.generators.items())
+
+
+class OwnGenerators:
+    """Remembers who owns which generators. Datasets may change between passes, so each pass has a new one.
+
+    Within `run` or `lent`, `seed_host(key, owner)` seeds that owner's generators along with the global ones.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[int, Owned] = {}
+        self._in_use: dict[int, Owned] = {}
+        self._saved: States = []
+        self._has_gained = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Another process has other objects.
+        return OwnGenerators, ()
+
+    def of(self, owner: Any) -> Owned:
+        if (owned := self._in_use.get(id(owner))) is None:
+            if (owned := self._known.get(id(owner))) is None:
+                owned = self._known[id(owner)] = Owned(owner)
+            self._in_use[id(owner)] = owned
+            self._saved += owned.states() if owned.generators else ()
+        return owned
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """What the program draws from a generator outside this block does not depend on what was read within it."""
+        token = _current.set(self)
+        try:
+            yield
+            self._has_gained = bool([owned for owned in self._in_use.values() if owned.has_gained()])
+        finally:
+            _current.reset(token)
+            restore_states(self._saved[::-1])
+            self._in_use, self._saved = {}, []
+
+    def run(self, read: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Reads a second time if the first made a generator, which it then drew from unseeded."""
+        with self.lent():
+            result = read(*arguments)
+        if not self._has_gained:
+            return result
+        with self.lent():
+            return read(*arguments)
+
+
+_current: ContextVar[OwnGenerators | None] = ContextVar("own generators", default=None)
+
+
+def owned_by(owner: Any) -> Owned | None:
+    """None outside a Loader's reads, where a generator is left to run on by itself."""
+    current = _current.get()
+    return None if current is None or owner is None else current.of(owner)
+
+
+def owns_generators(spec: DataloaderSpec) -> bool:
+    """Whether its data or its functions hold a generator now. One that is made on first use is not known yet."""
+    return bool(Holdings((spec.dataset, spec.collate_fn, spec.prefetch_fn)).generators)
+
+
+def restore_states(states: States) -> None:
+    for generator, state in states:
+        if isinstance(generator, random.Random):
+            generator.setstate(state)
+        elif isinstance(generator, (torch.Generator, np.random.RandomState)):
+            generator.set_state(state)
+        else:
+            _bits_of(generator).state = state
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    return (
+        generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else _bits_of(generator).state
+    )
+
+
+def _seed(generator: Any, key: int) -> None:
+    """In place, since others may hold it too. How a key becomes a state is a stored format."""
+    if isinstance(generator, random.Random):
+        generator.seed(key)
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(key)
+    elif not isinstance(generator, np.random.RandomState):
+        bits = _bits_of(generator)
+        bits.state = type(bits)(key).state
+    elif (kind := type(generator._bit_generator)) is np.random.MT19937:  # noqa: SLF001
+        generator.seed(key >> 32)
+    else:
+        generator.set_state(np.random.RandomState(kind(key)).get_state(legacy=False))
+
+
+def _bits_of(generator: Any) -> Any:
+    return getattr(generator, "bit_generator", generator)
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return [_plain(part) for part in state.values()]
+    if isinstance(state, tuple):
+        # Python's: a version, the numbers, and a normal draw that is kept for the next call.
+        return hash(state[1]), state[2]
+    return hashlib.sha256(np.asarray(state).tobytes()).digest() if hasattr(state, "shape") else state
