@@ -5,13 +5,15 @@ import os
 import accelerate
 import lightning
 import pytest
+import pytorch_lightning
 import torch
 import torchmetrics
 import transformers
-from support import global_batches, largest_difference, on_ranks, spec_of
+from support import Counter, global_batches, largest_difference, on_ranks, spec_of
 from training import Images, classifier, weights_of
 
 import loaderspec
+from loaderspec.datasets import stream
 from loaderspec.integrations.accelerate import Loader
 from loaderspec.integrations.lightning import EachRowOnce
 from loaderspec.integrations.transformers import Trainer
@@ -101,13 +103,19 @@ def test_hugging_faces_trainer_trains_resumes_and_scores_each_row_once(tmp_path,
         on_ranks(1, run, "checkpoint-2", rows=ROWS - 1)
 
 
-def test_hugging_faces_own_trainer_is_told(tmp_path):
+def test_hugging_faces_own_trainer_is_refused_and_so_is_an_option_that_a_spec_overrules(tmp_path):
     def run():
         model, ids, labels = model_and_rows("classes")
-        trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, use_cpu=True))
-        loader = loaderspec.Loader(spec_of(torch.utils.data.StackDataset(input_ids=ids, labels=labels)), 4)
-        with pytest.warns(UserWarning, match="integrations.transformers.Trainer"):
-            trainer.evaluation_loop(loader, "Evaluation")
+        spec = spec_of(torch.utils.data.StackDataset(input_ids=ids, labels=labels))
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True)
+        trainer = transformers.Trainer(model, arguments, train_dataset=spec)
+        for loader in loaderspec.Loader(spec, 4), Loader(trainer.accelerator, spec, 4):
+            with pytest.raises(loaderspec.DataError, match="integrations.transformers.Trainer"):
+                trainer.evaluation_loop(loader, "Evaluation")
+        with pytest.raises(loaderspec.DataError, match="integrations.transformers.Trainer"):
+            trainer.train()
+        with pytest.raises(loaderspec.DataError, match="data_collator does nothing with a spec"):
+            Trainer(model, arguments, train_dataset=spec, data_collator=transformers.default_data_collator)
 
     on_ranks(1, run)
 
@@ -169,18 +177,54 @@ def test_lightning_resumes_an_epoch_that_max_steps_cut_short(tmp_path, saved, st
     assert [first + rest] == on_ranks(1, fit)
 
 
-def test_lightnings_seed_is_not_passed_over_in_silence():
+@pytest.mark.parametrize("package", [lightning, pytorch_lightning])
+def test_lightning_takes_its_seed_and_validates_the_rows_that_training_drops(package):
+    spec = spec_of(torch.arange(float(ROWS)), drop_last=True)
+
+    class Recorder(package.LightningModule):
+        configure_optimizers, training_step = Mean.configure_optimizers, Mean.training_step
+
+        def validation_step(self, rows):
+            self.scored += rows.tolist()
+
     def fit():
-        lightning.seed_everything(3)
-        with pytest.warns(UserWarning, match="Give the Loader seed=3"):
-            lightning_trainer(EachRowOnce()).fit(Mean(), loaderspec.Loader(spec_of(torch.arange(4.0)), 4))
+        package.seed_everything(3)
+        model, loader = Recorder(), loaderspec.Loader(spec, 4)
+        model.guess, model.seen, model.scored = torch.nn.Parameter(torch.zeros(())), [], []
+        options = {"logger": False, "enable_checkpointing": False, "num_sanity_val_steps": 0, "accelerator": "cpu"}
+        package.Trainer(max_epochs=2, callbacks=[EachRowOnce()], **options).fit(model, loader, loader)
+        for run in package.Trainer(max_epochs=1, **options).fit, package.Trainer(**options).validate:
+            with pytest.raises(loaderspec.DataError, match="EachRowOnce"):
+                run(model, loader)
+        return model.seen, model.scored
 
-    on_ranks(1, fit)
+    [(seen, scored)] = on_ranks(1, fit)
+    assert seen == global_batches(spec, 4, epochs=2, seed=3)
+    assert sorted(scored) == sorted([*range(ROWS)] * 2)
 
 
-def test_lightning_without_the_callback_is_told():
-    def validate():
-        with pytest.warns(UserWarning, match="EachRowOnce"):
-            lightning_trainer().validate(Mean(), loaderspec.Loader(spec_of(torch.arange(float(ROWS))), 4))
+def test_lightnings_fetching_ahead_in_a_stream_loses_and_miscounts_no_row(tmp_path):
+    def fit(folder, checkpoint=None):
+        spec = stream.spec(Counter(ROWS, float), shuffle=False, drop_last=False)
+        saver = lightning.pytorch.callbacks.ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=-1)
+        trainer, model = lightning_trainer(EachRowOnce(), saver), Mean()
+        validation = loaderspec.Loader(stream.spec(lambda: map(float, range(ROWS))), 4)
+        trainer.fit(model, loaderspec.Loader(spec, 4), validation, ckpt_path=checkpoint)
+        assert float(trainer.callback_metrics["mean"]) == 8
+        return sum(model.seen, [])
 
-    on_ranks(2, validate)
+    assert on_ranks(1, fit, tmp_path) == [[*range(ROWS)] * 3]
+    assert on_ranks(1, fit, tmp_path / "more", tmp_path / "step=2.ckpt") == [([*range(ROWS)] * 3)[8:]]
+
+
+def test_lightning_refuses_uneven_ranks_under_a_loss_over_two_loaders():
+    class Both(Mean):
+        def training_step(self, pair):
+            return (torch.cat(pair) - self.guess).square().mean()
+
+    def fit():
+        loaders = [loaderspec.Loader(spec_of(torch.arange(6.0)), size) for size in (2, 3)]
+        with pytest.raises(loaderspec.DataError, match="several dataloaders"):
+            lightning_trainer(EachRowOnce()).fit(Both(), loaders)
+
+    on_ranks(2, fit)

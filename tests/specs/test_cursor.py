@@ -29,7 +29,7 @@ class SizedCounter(Counter):
 
 
 class CursorMachine(RuleBasedStateMachine):
-    """The model: `handed` is the epoch and step reached, and `sought` where the next pass starts instead."""
+    """The model: `handed` is the epoch and step reached, `began` where that pass did, and `sought` a chosen start."""
 
     @initialize(name=strategies.sampled_from(list(SPECS)))
     def make(self, name):
@@ -37,10 +37,11 @@ class CursorMachine(RuleBasedStateMachine):
         self.truth = [[batch.tolist() for batch in reference] for _ in range(EPOCHS + 2)]
         self.steps, self.cursor = len(reference), cursor_of(Loader(SPECS[name](), BATCH))
         self.handed, self.sought, self.stays = (0, 0), None, False
-        self.batches, self.saved = None, []
+        self.batches, self.saved, self.began = None, [], (0, 0)
 
     def next_start(self):
-        epoch, step = self.sought or (self.handed[0] + (self.handed[1] == self.steps), 0)
+        was_a_look = self.handed[1] < min(self.steps, self.began[1] + 2)
+        epoch, step = self.sought or (self.began if was_a_look else (self.handed[0] + 1, 0))
         return (epoch + 1, 0) if step == self.steps and not self.stays else (epoch, step)
 
     def is_running(self):
@@ -54,6 +55,7 @@ class CursorMachine(RuleBasedStateMachine):
     def begin_a_pass(self):
         self.leave()
         self.batches, self.handed, self.sought = self.cursor.batches(), self.next_start(), None
+        self.began = self.handed
         self.take()
 
     @precondition(lambda self: self.batches is not None)
@@ -90,7 +92,8 @@ class CursorMachine(RuleBasedStateMachine):
     @rule(epoch=strategies.integers(0, 3))
     def set_epoch(self, epoch):
         self.cursor.set_epoch(epoch)
-        self.sought, self.stays = self.sought if self.sought and self.sought[0] == epoch else (epoch, 0), True
+        place = self.sought or self.next_start()
+        self.sought, self.stays = place if place[0] == epoch else (epoch, 0), True
 
     @rule(epoch=strategies.integers(0, 3), data=strategies.data())
     def resume_at(self, epoch, data):
@@ -114,7 +117,7 @@ class CursorMachine(RuleBasedStateMachine):
         epoch = self.epoch()
         self.cursor.stop()
         self.leave()
-        self.handed, self.sought = (epoch, 0), None
+        self.handed, self.began, self.sought = (epoch, 0), (epoch, 0), None
 
     @rule(duplicate=strategies.sampled_from([copy.copy, lambda cursor: pickle.loads(pickle.dumps(cursor))]))
     def go_on_with_a_copy(self, duplicate):

@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
+from itertools import islice
 
 import numpy as np
 import psutil
@@ -15,7 +17,7 @@ import torch
 from support import ROOT, Noisy, global_batches, on_ranks, rows_of, spec_of, states_after_each_step, write_h5
 
 from loaderspec import DataError, DataloaderSpec, Loader
-from loaderspec.datasets import hdf5, synthetic
+from loaderspec.datasets import hdf5, mapped, stream, synthetic
 
 
 def plain(size=10, batch=4, **fields):
@@ -105,12 +107,66 @@ def test_an_empty_rank_can_ask_for_filler():
     assert [(batch.tolist(), loader.real_rows) for batch in loader] == [([2, 3], 2), ([4], 0)]
 
 
-def test_only_a_finished_pass_advances_the_epoch():
-    first, second = lists(plain().epochs(2))[:3], lists(plain().epochs(2))[3:]
-    loader = plain()
-    for _ in loader:
-        break
-    assert (lists(loader), lists(loader)) == (first, second)
+def by_break(loader):
+    return lists(islice(loader, 2))
+
+
+def by_break_then_stop(loader):
+    batches = by_break(loader)
+    loader.stop()
+    return batches
+
+
+def by_leaving_a_with_block(loader):
+    with loader:
+        held = iter(loader)
+        return lists([next(held), next(held)])
+
+
+def by_an_exception(loader):
+    batches = []
+    with suppress(KeyError):
+        for batch in loader.epochs(5):
+            batches.append(batch.tolist())
+            if len(batches) == 2:
+                raise KeyError
+    return batches
+
+
+@pytest.mark.parametrize("leave", [by_break, by_break_then_stop, by_leaving_a_with_block, by_an_exception])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        spec_of(range(20)),
+        mapped.spec(spec_of(range(20), shuffle=False), function=lambda _: random.random()),
+        stream.spec(range(20)),
+    ],
+    ids=["shuffled", "augmented", "stream"],
+)
+def test_a_pass_that_is_left_early_leads_on_to_the_next_epoch(spec, leave):
+    whole, capped = Loader(spec, 4), Loader(spec, 4)
+    expected = [lists(whole)[:2] for _ in range(3)]
+    assert expected[0] != expected[1]
+    assert [leave(capped) for _ in range(3)] == expected
+
+
+@pytest.mark.parametrize("step", [0, 1])
+def test_a_look_at_one_batch_does_not_count(step):
+    expected, loader = lists(plain().epochs(2)), plain()
+    loader.seek(0, step)
+    assert lists([next(iter(loader)), loader.peek(), next(iter(loader))]) == [expected[step]] * 3
+    assert lists(loader.epochs(2)) == expected[step:]
+
+
+def test_a_state_after_a_break_goes_on_with_the_next_batch_and_after_stop_with_the_next_epoch():
+    expected, resumed = lists(plain().epochs(2)), plain()
+    with plain() as loader:
+        by_break(loader)
+    resumed.load_state_dict(loader.state_dict())
+    assert lists(resumed) == expected[2:3]
+    loader.stop()
+    resumed.load_state_dict(loader.state_dict())
+    assert lists(resumed) == lists(loader) == expected[3:]
 
 
 def test_a_position_binds_at_the_first_next_and_for_one_pass():

@@ -1,5 +1,6 @@
 """A Loader for Accelerate, in place of a prepared DataLoader."""
 
+import sys
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from accelerate.utils import concatenate, gather_object, recursively_apply, send
 
 from loaderspec import specs
 from loaderspec._errors import DataError
-from loaderspec.specs._runtime import cursor_of
+from loaderspec.specs._runtime import check_can_be_run_by, cursor_of
 
 __all__ = ["Loader"]
 
@@ -61,6 +62,7 @@ class Loader(specs.Loader):
         return step is not None and step.is_last
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        check_can_be_run_by(sys._getframe(1).f_globals.get("__name__", ""), cursor_of(self))
         self._gradient_state._add_dataloader(self)  # noqa: SLF001
         try:
             yield from super().__iter__()

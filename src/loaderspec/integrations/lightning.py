@@ -2,24 +2,29 @@
 
 import copy
 import os
+from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import pytorch_lightning
 import torch
 from lightning import Callback, LightningModule, Trainer
 from torch.utils._pytree import tree_leaves
 from torchmetrics import Metric
 
-from loaderspec._errors import DataError, warn
+from loaderspec._errors import DataError
 from loaderspec.specs import Loader
-from loaderspec.specs._runtime import cursor_of
+from loaderspec.specs._runtime import Skips, cursor_of
 
 __all__ = ["EachRowOnce"]
 
 
-class EachRowOnce(Callback):
-    """For steps in which the ranks have different numbers of rows, or some have none.
+class EachRowOnce(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """Lightning needs this to run a Loader, whether it is imported as `lightning` or as `pytorch_lightning`.
+
+    Validation and testing see every row once, whatever the spec's `drop_last` and weights. A Loader without a seed
+    takes that of `seed_everything`.
 
     It weighs the gradient, and all that `self.log` averages in validation and testing, by each rank's real rows. A rank
     with none runs a filler row, which reaches no gradient, logged value or torchmetrics `Metric` of the module's.
@@ -29,32 +34,42 @@ class EachRowOnce(Callback):
         self._evaluated: list[Any] = []
         self._metric_states: list[tuple[Metric, dict[str, Any]]] = []
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        # No hook of a callback's sees a dataloader before Lightning has taken its length and begun to read it.
+        vars(trainer.strategy)["process_dataloader"] = partial(_take_over, trainer)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        vars(trainer.strategy).pop("process_dataloader", None)
+        for loader in _loaders_in(trainer.train_dataloader):
+            cursor_of(loader).fetched = None
+
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and (loop := checkpoint.get("loops", {}).get("fit_loop")):
             _reopen_a_cut_epoch(loop)
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if _take_over(loader := trainer.train_dataloader):
-            _warn_of_unused_seed(loader)
-
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _take_over(trainer.train_dataloader)
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        for loader in _loaders_in(trainer.train_dataloader):
+            cursor_of(loader).begin_step()
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
-        if isinstance(loader := trainer.train_dataloader, Loader):
-            weight = loader.real_rows * loader.world_size / loader.global_rows
+        loaders = _loaders_in(trainer.train_dataloader)
+        if len(tree_leaves(trainer.train_dataloader)) == len(loaders) == 1:
+            weight = loaders[0].real_rows * loaders[0].world_size / loaders[0].global_rows
             loss.register_hook(lambda gradient: gradient * weight)
+        elif any(loader.global_rows % loader.world_size for loader in loaders):
+            raise DataError(
+                "The ranks have different numbers of rows in this step, and a loss over several dataloaders cannot be "
+                "weighed by them. Set drop_last=True with batch sizes that the ranks divide, or use mixture.spec."
+            )
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._evaluated = tree_leaves(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders)
-        for loader in filter(_take_over, self._evaluated):
-            if loader.drop_last:
-                raise DataError("Evaluation would leave out the last rows. Give its spec drop_last=False.")
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if isinstance(loader := self._evaluated[dataloader_idx], Loader):
+            cursor_of(loader).begin_step()
             vars(pl_module)["log"] = partial(_log_by_rows, pl_module, loader.real_rows)
             self._metric_states = [] if loader.real_rows else list(_states_of_metrics(pl_module))
 
@@ -78,17 +93,22 @@ def _reopen_a_cut_epoch(loop: dict[str, Any]) -> None:
         counts["processed"] = counts["completed"] = counts["started"] - 1
 
 
-def _warn_of_unused_seed(loader: Any) -> None:
-    seed = os.environ.get("PL_GLOBAL_SEED", "0")
-    if seed != "0" and loader.spec.shuffle and cursor_of(loader).given_seed is None:
-        warn(f"seed_everything does not reach a Loader's order. Give the Loader seed={seed}.")
+def _loaders_in(dataloaders: Any) -> list[Loader]:
+    return [leaf for leaf in tree_leaves(dataloaders) if isinstance(leaf, Loader)]
 
 
-def _take_over(loader: Any) -> bool:
-    """Whether it is a Loader."""
-    if isinstance(loader, Loader):
-        loader.filler = cursor_of(loader).is_weighed = True
-    return isinstance(loader, Loader)
+def _take_over(trainer: Trainer, dataloader: Any) -> Any:
+    """What Lightning is to read in that dataloader's place. Evaluation gets a copy, since training may share it."""
+    if isinstance(dataloader, Loader):
+        if not trainer.training:
+            dataloader = copy.copy(dataloader)
+            dataloader.spec = dataloader.spec._replace(drop_last=False)
+            vars(dataloader)["drop_last"], cursor_of(dataloader).each_once = False, True
+            cursor_of(dataloader).max_bad_rows, cursor_of(dataloader).skips = 0, Skips()
+        cursor = cursor_of(dataloader)
+        cursor.filler, cursor.fetched = True, deque(maxlen=2)
+        cursor.inherit_seed(int(os.environ.get("PL_GLOBAL_SEED", 0)))
+    return type(trainer.strategy).process_dataloader(trainer.strategy, dataloader)
 
 
 def _states_of_metrics(module: LightningModule) -> Iterator[tuple[Metric, dict[str, Any]]]:

@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers.trainer_callback import ExportableState, TrainerCallback
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, refuse_idle_options
 from loaderspec.integrations.accelerate import Loader
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import IGNORED
@@ -64,13 +64,31 @@ class Trainer(transformers.Trainer):
     The specs' own collation is used. The seed is `data_seed`, or else `seed`.
     """
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+    def __init__(
+        self, model: Any = None, args: Any = None, data_collator: Any = None, *others: Any, **options: Any
+    ) -> None:
+        super().__init__(model, args, data_collator, *others, **options)
         self.add_callback(_DataPosition())
+        if isinstance(spec := self.train_dataset, DataloaderSpec):
+            self._refuse_what_the_spec_decides(spec, data_collator)
+
+    def _refuse_what_the_spec_decides(self, spec: DataloaderSpec, collator: Any) -> None:
+        evaluated = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        are_all_specs = all(data is None or isinstance(data, DataloaderSpec) for data in evaluated)
+        orders = ("random",) if spec.shuffle else ("random", "sequential")
+        refuse_idle_options(
+            "with a spec, which has its own collate_fn, drop_last and order",
+            data_collator=are_all_specs and collator not in (None, spec.collate_fn),
+            dataloader_drop_last=are_all_specs and self.args.dataloader_drop_last and not spec.drop_last,
+            train_sampling_strategy=getattr(self.args, "train_sampling_strategy", "random") not in orders,
+        )
 
     def _loader(self, spec: DataloaderSpec, size: int, evaluates: bool) -> Loader:
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         options = {"evaluates": evaluates, "seed": seed, "num_workers": self.args.dataloader_num_workers}
+        options["prefetch_factor"] = self.args.dataloader_prefetch_factor or 2
+        # Each evaluation has a Loader of its own, so only training has workers to keep.
+        options["persistent_workers"] = self.args.dataloader_persistent_workers and not evaluates
         loader = _SharingLoader(self.accelerator, spec, size * self.args.world_size, **options)
         self.gather_function = self.accelerator.gather_for_metrics
         return loader

@@ -95,7 +95,7 @@ class MerlinLoader(IterableDataset[Any]):
         return len(self._loader)
 
     def __iter__(self) -> "MerlinLoader":
-        self.stop()
+        self._batches, self._peeked = None, []
         self._start()
         return self
 

@@ -2,10 +2,11 @@
 
 import reprlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from loaderspec._errors import DataError
 from loaderspec.specs._batch import split_batch
 
 
@@ -33,6 +34,13 @@ class DataloaderSpec(NamedTuple):
     generator: torch.Generator | None = None
     prefetch_fn: Callable[[Any], Any] | None = None
     split_fn: Callable[[Any, int], Sequence[Any]] = split_batch
+
+    def __getitems__(self, indices: Any) -> NoReturn:
+        """A DataLoader asks this of its dataset, and would otherwise take the nine fields for rows."""
+        raise DataError(
+            "A spec cannot stand in for a dataset. Give it to a loaderspec.Loader, or in place of Hugging Face's own "
+            "Trainer to loaderspec.integrations.transformers.Trainer."
+        )
 
     def __repr__(self) -> str:
         """Without the functions that are left at their defaults, or every row of a list."""

@@ -5,7 +5,9 @@ from loaderspec.specs._runtime.device import to_device
 from loaderspec.specs._runtime.indexed import IndexedSource
 from loaderspec.specs._runtime.loader import Loader, cursor_of
 from loaderspec.specs._runtime.microbatches import Microbatches, microbatches_of
+from loaderspec.specs._runtime.other_trainers import check_can_be_run_by
 from loaderspec.specs._runtime.ranks import find_rank, ranks_on_this_machine
+from loaderspec.specs._runtime.skipping import Skips
 from loaderspec.specs._runtime.source import Position
 from loaderspec.specs._runtime.threads import run_in_background, usable_cores
 
@@ -16,6 +18,8 @@ __all__ = [
     "Loader",
     "Microbatches",
     "Position",
+    "Skips",
+    "check_can_be_run_by",
     "cursor_of",
     "find_rank",
     "microbatches_of",

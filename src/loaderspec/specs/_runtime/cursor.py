@@ -3,6 +3,7 @@
 import sys
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -60,13 +61,13 @@ class Cursor:
     each_once: bool = False
     # Whether lists of one item a row are handed out with their marks, as they are to a driver.
     keeps_marks: bool = False
-    # Whether a Lightning callback weighs each rank by its real rows.
-    is_weighed: bool = False
 
     def __post_init__(self) -> None:
         self._inherited_seed = 0
         self._position = Position(0, 0)
         self._sought: Position | None = None
+        # Where the next pass starts if the latest is left before its end.
+        self._after_a_break = Position(0, 0)
         # Whether the next pass stays in the sought epoch even if no batch is left in it.
         self._stays_in_epoch = False
         # Why each replaced row of this epoch could not be read, and the seconds that the last batch was waited for.
@@ -75,6 +76,8 @@ class Cursor:
         # The step last handed out.
         self.step: Step | None = None
         self.driver: Driver | None = None
+        # Set by a trainer that may fetch a batch ahead of its use: the steps that it has yet to `begin_step`.
+        self.fetched: deque[tuple[Step, Position]] | None = None
         # Whatever the plugin keeps with this Loader.
         self.attachment: object = None
         self._source: Source | None = None
@@ -82,7 +85,7 @@ class Cursor:
         self._live: weakref.ref[Pass] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        running = ("step", "driver", "attachment", "_source", "_primed", "_live")
+        running = ("step", "driver", "fetched", "attachment", "_source", "_primed", "_live")
         return {**self.__dict__, **dict.fromkeys(running)}
 
     # What it runs on.
@@ -154,8 +157,8 @@ class Cursor:
 
     @property
     def next_start(self) -> Position:
-        """Only a finished pass leads on to the next epoch. After any other, the same epoch starts again."""
-        return self._sought or Position(self._position.epoch + self._position.done, 0)
+        """A pass uses up its epoch even if it is left early, unless it was only a look at one batch."""
+        return self._sought or (Position(self._position.epoch + 1, 0) if self._position.done else self._after_a_break)
 
     @property
     def epoch(self) -> int:
@@ -190,7 +193,7 @@ class Cursor:
         self.go_to(Position(epoch, self.source.start_of(epoch, step), done=step == steps))
 
     def set_epoch(self, epoch: int) -> None:
-        self.go_to(self._sought if self._sought and self._sought.epoch == epoch else Position(epoch, 0))
+        self.go_to(self.next_start if self.next_start.epoch == epoch else Position(epoch, 0))
 
     def resume_at(self, epoch: int, step: int) -> None:
         """Go where a trainer's clock says. A known position in that epoch wins: the batch size may have changed."""
@@ -221,8 +224,10 @@ class Cursor:
         self._primed, self._sought, self._live = None, None, weakref.ref(current)
         if current.start.rows == 0 or current.start.epoch != self._position.epoch:
             self.bad_rows = {}
-        self._position = current.start
-        hand_out = self._handing_out()
+        self._position = self._after_a_break = current.start
+        hand_out, handed = self._handing_out(), 0
+        if self.fetched is not None:
+            self.fetched.clear()
         with closing(current):
             asked = time.perf_counter()
             while (item := current.take()) is not None:
@@ -231,12 +236,22 @@ class Cursor:
                     # A trainer applies the limit itself, on all ranks at once.
                     report_bad_rows(step, self.bad_rows, sys.maxsize if self.driver else self.max_bad_rows)
                 self.step, self._position = step, Position(step.epoch, step.stop, step.stream_state, step.is_last)
+                if (handed := handed + 1) == 2:
+                    self._after_a_break = Position(step.epoch + 1, 0)
+                if self.fetched is not None:
+                    self.fetched.append((step, self._position))
                 yield hand_out(batch)
                 asked = time.perf_counter()
             if current.ended_by == "another pass":
                 raise DataError("Another pass over this Loader has begun. Use a Loader for each concurrent pass.")
             if current.ended_by is None:
                 self._position = self._position._replace(done=True)
+
+    def begin_step(self) -> None:
+        """Makes the oldest of the `fetched` steps the one that is counted and saved, as if no later one were out."""
+        if self.fetched:
+            self.step, position = self.fetched.popleft()
+            self._position, self._sought = position._replace(done=self._position.done and not self.fetched), None
 
     def peek(self) -> Batch:
         running = self._running()
@@ -296,4 +311,5 @@ class Cursor:
     def stop(self) -> None:
         epoch = self.epoch
         self.release()
-        self._position, self._sought = Position(epoch, 0), None
+        self._position = self._after_a_break = Position(epoch, 0)
+        self._sought = None

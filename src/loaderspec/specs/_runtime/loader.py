@@ -198,7 +198,10 @@ class Loader(DataLoader[Any]):
         self._cursor.set_epoch(check_count("epoch", epoch, least=0))
 
     def state_dict(self) -> dict[str, Any]:
-        """The seed, the position and the data's fingerprint: small, JSON-safe, and the same on every rank."""
+        """The seed, the position and the data's fingerprint: small, JSON-safe, and the same on every rank.
+
+        A resume goes on with the batch after the last that was handed out, also if the loop was left by a `break`.
+        """
         return self._cursor.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
@@ -210,14 +213,15 @@ class Loader(DataLoader[Any]):
         return self._cursor.peek()
 
     def stop(self) -> None:
-        """End the pass, free threads and workers, and go back to the start of the epoch."""
+        """End the pass, free threads and workers, and go to the start of `epoch`: a pass under way will run again."""
         self._cursor.stop()
 
     def __enter__(self) -> "Loader":
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.stop()
+        """Frees threads and workers. A pass that is under way ends as it would at a `break`."""
+        self._cursor.release()
 
     def epochs(self, n: int) -> Iterable[Any]:
         """The batches of the next `n` passes."""
