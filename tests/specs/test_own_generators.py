@@ -169,7 +169,7 @@ def test_a_generator_made_by_worker_init_fn_is_seeded_too():
 def test_a_pictures_transform_is_seeded_by_row(tmp_path):
     draw = in_a_closure()
     spec = imagefolder.spec(
-        write_pictures(tmp_path), transform=lambda _: torch.full((1, 1, 1), draw()), drop_last=False
+        write_pictures(tmp_path), transform=lambda _: torch.full((3, 1, 1), draw()), drop_last=False
     )
     assert global_batches(spec, 4, 2, epochs=2) == global_batches(spec, 4, epochs=2)
 

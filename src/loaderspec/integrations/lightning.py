@@ -19,8 +19,11 @@ from loaderspec.specs._runtime import Skips, cursor_of
 
 __all__ = ["EachRowOnce"]
 
+# Each of Lightning's two packages takes only its own callbacks. A type checker would find their methods at odds.
+_TwinCallback: Any = pytorch_lightning.Callback
 
-class EachRowOnce(Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+
+class EachRowOnce(Callback, _TwinCallback):
     """Lightning needs this to run a Loader, whether it is imported as `lightning` or as `pytorch_lightning`.
 
     Validation and testing see every row once, whatever the spec's `drop_last` and weights. A Loader without a seed

@@ -24,7 +24,7 @@ class TransformError(FunctionError, NotTheRowsFaultError):
 
 def transformed(transform: Transform, value: Any, seed: int, dataset: BatchDataset, index: int) -> Any:
     """What `transform` makes of a row. It may raise a `DataError` to say that the row is bad."""
-    seed_host(seed)
+    seed_host(seed, transform)
     try:
         result = transform(value)
     except Exception as error:

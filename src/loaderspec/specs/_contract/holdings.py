@@ -121,7 +121,8 @@ class Holdings:
 
 def _global_generators() -> list[Any]:
     python, numpy = random.random.__self__, np.random.mtrand._rand  # type: ignore[attr-defined]  # noqa: SLF001
-    return [python, numpy, np.random.get_bit_generator(), torch.default_generator, *torch.cuda.default_generators]
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    return [python, numpy, bits, torch.default_generator, *torch.cuda.default_generators]
 
 
 def _slots_of(value: Any) -> Iterator[tuple[str, Any]]:

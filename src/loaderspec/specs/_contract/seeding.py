@@ -51,7 +51,7 @@ def restore_generators(saved: tuple[Any, ...]) -> None:
 
 def mark_of_host() -> tuple[Any, ...]:
     """What a draw from any of the host's generators changes. It is far quicker to take than `save_generators`."""
-    bits: Any = np.random.get_bit_generator()
+    bits: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
     is_usual = type(bits) is np.random.MT19937
     numpy = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if is_usual else repr(bits.state)
     return random.getstate(), numpy, torch.get_rng_state().numpy().tobytes()

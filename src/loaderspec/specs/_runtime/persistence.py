@@ -30,6 +30,7 @@ def _with_set_epoch(dataset: Any) -> Any:
     """The dataset, or one within it, that has a `set_epoch`. None if there is none."""
     if hasattr(type(dataset), "set_epoch"):
         return dataset
+    parts: list[Any]
     if isinstance(dataset, View):
         parts = [source.dataset for source in dataset.sources]
     elif isinstance(dataset, ConcatDataset):
