@@ -211,3 +211,14 @@ def test_a_collator_that_drops_rows_is_weighed_by_those_that_it_keeps():
 def test_a_collator_that_leaves_no_rows_is_told_of_max_bad_rows():
     with pytest.raises(DataError, match="left none of a rank's rows.*max_bad_rows"):
         counted(list(range(8)), lambda rows: None, 2)
+
+
+def test_a_list_of_rows_is_known_even_if_the_collate_fn_refuses_repeated_rows():
+    def listed(rows):
+        assert len({int(row[0]) for row in rows}) == len(rows)
+        return {"rows": rows}
+
+    rows = [torch.full((3,), row) for row in range(3)]
+    with no_warnings():
+        pieces = split_batch(Loader(spec_of(rows, shuffle=False, collate_fn=listed), 3).peek(), 3)
+    assert [[row.tolist() for row in piece["rows"]] for piece in pieces] == [[[row] * 3] for row in range(3)]

@@ -30,7 +30,7 @@ from loaderspec.datasets._hub import Wanted, open_hub_dataset
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text import load_tokenizer
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._batch import IGNORED, Batch, PadCollate, PaddedFields, Ragged, group
+from loaderspec.specs._batch import IGNORED, Batch, PadCollate, PaddedFields, Ragged, RowSizes, group, with_sizes
 from loaderspec.specs._contract import Traits, compared_on_resume, digest, spread
 from loaderspec.specs._order import Rows
 
@@ -174,6 +174,11 @@ class _EncoderDecoderExamples(_Examples):
     @property
     def traits(self) -> Traits:
         return replace(super().traits, count_loss_tokens=_count_labels)
+
+    def read(self, rows: Rows) -> Batch:
+        batch, lengths = super().read(rows), self.store["labels"].bounds(rows.indices)[1]
+        with_sizes(batch["labels"], RowSizes((lengths.tolist(),), IGNORED))
+        return batch
 
 
 def _count_labels(batch: Batch) -> int:

@@ -260,7 +260,7 @@ class _T5(TextDataset):
         if self.features == "huggingface":
             inputs = self._ended(self._begun(inputs))
             batch = {"input_ids": inputs.padded(self.pad_id), "attention_mask": _mask(inputs, None, np.int64)}
-            return tensors(batch | {"labels": labels.padded(IGNORED)})
+            return tensors(batch) | {"labels": labels.padded_batches([len(rows)], IGNORED)[0]}
         shifted = targets.padded(self.pad_id, self.target_width - 1, np.int32)
         return tensors(
             {

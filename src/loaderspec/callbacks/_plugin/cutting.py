@@ -66,12 +66,14 @@ class Cutter:
                 raise
             return [unmarked(batch)], [expected]
         split_fn = self._split_fn
-        trim = getattr(split_fn, "trim_padding", None)
-        if split_fn is not split_batch and trim is None:
+        padding = split_fn if isinstance(split_fn, PaddedFields) else None
+        if split_fn is not split_batch and padding is None:
             return self._cut_by_split_fn(batch, rows, expected, size)
         bounds = [*range(0, max(rows, 1), size), rows]
+        batch = padding.with_stated_sizes(batch) if padding else batch
         pieces = list(map(unmarked, split_at(batch, bounds) if rows > size else [batch]))
-        return list(map(trim, pieces)) if trim else pieces, [stop - start for start, stop in pairwise(bounds)]
+        counts = [stop - start for start, stop in pairwise(bounds)]
+        return list(map(padding.trim_padding, pieces)) if padding else pieces, counts
 
     def _cut_by_split_fn(self, batch: Batch, rows: int, expected: int, size: int) -> tuple[list[Batch], list[int]]:
         if not rows:

@@ -78,6 +78,7 @@ class _Formatted(BuiltIn):
     @property
     def traits(self) -> Traits:
         return Traits(
+            count_tokens=self.padding.count_tokens if "input_ids" in self.padding.pad_values else None,
             count_loss_tokens=self.label_counter,
             padding=self.padding,
             is_packed=self.is_packed,

@@ -32,7 +32,7 @@ from loaderspec.datasets._hub.fields import (
 from loaderspec.datasets._hub.labels import LabelOptions, Labels, label_column
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text import Sentences, TextDataset, refuse_unsuited_tokenizer
-from loaderspec.specs._batch import Ragged, Sample, check_pad, count_packed_tokens
+from loaderspec.specs._batch import Ragged, RowSizes, Sample, check_pad, count_packed_tokens, sizes_of, with_sizes
 from loaderspec.specs._contract import Traits, borrowed_generators
 from loaderspec.specs._order import Lengths, Rows
 
@@ -178,11 +178,12 @@ class ArrowRows(TextDataset):
     def _adds_mask(self) -> bool:
         return bool(self.pads) and "attention_mask" not in self.columns and not self.is_packed
 
-    def _field(self, name: str, part: np.ndarray | list[str]) -> Any:
-        if not isinstance(part, np.ndarray):
-            return part
-        has_asked_dtype = self.dtype is not None and name in self._formatted
-        return torch.from_numpy(part).to(self.dtype) if has_asked_dtype else torch.from_numpy(part)
+    def _field(self, name: str, part: torch.Tensor | np.ndarray | list[str]) -> Any:
+        if isinstance(part, np.ndarray):
+            part = with_sizes(torch.from_numpy(part), RowSizes() if part.ndim > 1 and name not in self.pads else None)
+        if isinstance(part, torch.Tensor) and self.dtype is not None and name in self._formatted:
+            return with_sizes(part.to(self.dtype), sizes_of(part))
+        return part
 
     @cached_property
     def _formatted(self) -> list[str]:
@@ -190,7 +191,7 @@ class ArrowRows(TextDataset):
         chosen = self.data.format["columns"]
         return [name for name, column in self.columns.items() if column.name in chosen and not column.is_text]
 
-    def _dense(self, name: str, lists: Ragged, sizes: list[int], dtype: DTypeLike) -> list[np.ndarray]:
+    def _dense(self, name: str, lists: Ragged, sizes: list[int], dtype: DTypeLike) -> list[torch.Tensor]:
         if name not in self.pads and np.ptp(lists.lengths):
             raise DataError(
                 f"The lists in {name!r} differ in length, and there is no rule to pad them. Name it in pad_values, "

@@ -299,7 +299,7 @@ class Pairs(TextDataset):
         else:
             ids = np.empty(len(places), np.int64)
         ids[offsets[:-1]], ids[offsets[1:] - 1] = vocab.sos_idx, vocab.eos_idx
-        return map(torch.from_numpy, Ragged(ids, offsets).padded_batches(sizes, vocab.pad_idx))
+        return iter(Ragged(ids, offsets).padded_batches(sizes, vocab.pad_idx))
 
     def read(self, rows: Rows) -> tuple[torch.Tensor, torch.Tensor]:
         return self.read_many([rows])[0]

@@ -15,16 +15,8 @@ from loaderspec.specs._batch.documents import (
     is_tokenizers_extra,
 )
 from loaderspec.specs._batch.joining import collate_ragged, join_batches
-from loaderspec.specs._batch.padding import (
-    IGNORED,
-    Group,
-    PadCollate,
-    PaddedFields,
-    check_pad,
-    group,
-    named_fields,
-    pad_alike,
-)
+from loaderspec.specs._batch.pad_collate import PadCollate, check_pad, note_sizes, pad_alike
+from loaderspec.specs._batch.padding import IGNORED, Group, LengthsField, PaddedFields, group, named_fields
 from loaderspec.specs._batch.ragged import Ragged, offsets_of, ragged_places
 from loaderspec.specs._batch.row_lists import (
     BatchFunction,
@@ -35,6 +27,7 @@ from loaderspec.specs._batch.row_lists import (
     unmarked,
     unmarked_unless_misread,
 )
+from loaderspec.specs._batch.row_sizes import RowSizes, is_dense, reduce_with_sizes, sizes_of, with_sizes
 from loaderspec.specs._batch.schema import Field, schema_of
 from loaderspec.specs._batch.slabs import LARGEST_COPIED_BYTES, reduce_if_on_slab
 from loaderspec.specs._batch.stacking import StackingError, in_our_worker, stack
@@ -57,6 +50,7 @@ from loaderspec.specs._batch.trees import (
     rebuild,
     row_of,
     rows_if_clear,
+    shape_of,
     slice_rows,
     split_at,
     split_batch,
@@ -72,6 +66,7 @@ __all__ = [
     "Documents",
     "Field",
     "Group",
+    "LengthsField",
     "PackedRows",
     "PadCollate",
     "PaddedFields",
@@ -79,6 +74,7 @@ __all__ = [
     "RowList",
     "RowListFinder",
     "RowLists",
+    "RowSizes",
     "Sample",
     "StackingError",
     "check_pad",
@@ -102,6 +98,7 @@ __all__ = [
     "group",
     "holds_several_documents",
     "in_our_worker",
+    "is_dense",
     "is_plain_list",
     "join_batches",
     "leaves",
@@ -109,20 +106,25 @@ __all__ = [
     "map_tensors",
     "marked",
     "named_fields",
+    "note_sizes",
     "offsets_of",
     "pad_alike",
     "ragged_pairs",
     "ragged_places",
     "rebuild",
     "reduce_if_on_slab",
+    "reduce_with_sizes",
     "row_lists_of",
     "row_of",
     "rows_if_clear",
     "schema_of",
+    "shape_of",
+    "sizes_of",
     "slice_rows",
     "split_at",
     "split_batch",
     "stack",
     "unmarked",
     "unmarked_unless_misread",
+    "with_sizes",
 ]

@@ -8,8 +8,10 @@ import torch
 from torch.utils.data import default_collate
 
 from loaderspec._errors import DataError
-from loaderspec.specs._batch.padding import PaddedFields, pad_alike
+from loaderspec.specs._batch.pad_collate import pad_alike
+from loaderspec.specs._batch.padding import PaddedFields
 from loaderspec.specs._batch.ragged import ragged_places
+from loaderspec.specs._batch.row_sizes import RowSizes, is_dense, sizes_of, with_sizes
 from loaderspec.specs._batch.trees import (
     ARRAYS,
     ROW_LISTS,
@@ -48,7 +50,9 @@ def join_batches(batches: Sequence[Batch], order: np.ndarray, padding: PaddedFie
     """Row i of the result is row `order[i]` of the batches end to end. Padded fields may differ in width."""
     first = batches[0]
     if all(isinstance(batch, ARRAYS) for batch in batches):
-        return _joined(batches, padding, path)[order] if first.ndim else first
+        if not first.ndim:
+            return first
+        return with_sizes(_joined(batches, padding, path)[order], _joined_sizes(batches, order, padding, path))
     if all(is_plain_list(batch) or isinstance(batch, ROW_LISTS) for batch in batches):
         rows = [row for batch in batches for row in batch]
         return type(first)(rows[index] for index in order.tolist())
@@ -77,6 +81,24 @@ def _joined(arrays: Sequence[Any], padding: PaddedFields, path: str) -> Any:
     if len({(str(array.dtype), tuple(array.shape[1:])) for array in arrays}) > 1:
         raise _mismatch(path, " and ".join(f"{array.dtype} {tuple(array.shape[1:])}" for array in arrays))
     return torch.cat(list(arrays)) if torch.is_tensor(arrays[0]) else np.concatenate(arrays)
+
+
+def _joined_sizes(arrays: Sequence[Any], order: np.ndarray, padding: PaddedFields, path: str) -> RowSizes | None:
+    """None unless every row's are known. A batch of one row has no padding."""
+    each = [sizes_of(array) or (RowSizes() if is_dense(array) and len(array) == 1 else None) for array in arrays]
+    known = [sizes for sizes in each if sizes is not None]
+    if len(known) < len(each):
+        return None
+    if path not in padding.pad_values:
+        return None if any(sizes.by_axis for sizes in known) else RowSizes()
+    by_axis = []
+    for at in range(arrays[0].ndim - 1):
+        parts = [
+            sizes.by_axis[at] if at < len(sizes.by_axis) else [array.shape[1 + at]] * len(array)
+            for array, sizes in zip(arrays, known)
+        ]
+        by_axis.append(np.concatenate(parts)[order].tolist())
+    return RowSizes(tuple(by_axis), padding.pad_values[path], padding.is_left(path))
 
 
 def _mismatch(path: str, found: str) -> DataError:

@@ -1,16 +1,26 @@
-"""Padding samples into a batch, and trimming a microbatch to its own longest row."""
+"""Which fields of a batch are padded, and trimming a microbatch to its own longest row.
 
-from collections.abc import Mapping, Sequence
+A row's end is known from the sizes that its tensor was padded with, from an attention mask, or from a field of lengths.
+It is never told by a cell's value, since a real cell may equal the pad value.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from loaderspec._errors import DataError
-from loaderspec.specs._batch.stacking import stack
-from loaderspec.specs._batch.trees import Batch, children, rebuild, split_batch
+from loaderspec.specs._batch.row_sizes import RowSizes, is_dense, is_pad, sizes_of, with_sizes
+from loaderspec.specs._batch.trees import (
+    Batch,
+    children,
+    leaves,
+    rebuild,
+    shape_of,
+    split_batch,
+)
 
 # The label that losses and metrics pass over.
 IGNORED = -100
@@ -18,21 +28,36 @@ IGNORED = -100
 
 @dataclass(frozen=True)
 class Group:
-    """Fields that share a width, with their pad values. The first one's padding shows where each row ends.
-
-    Attributes:
-        axes: Those of the batch along which rows differ.
-        lengths: The field that holds each row's own size along them, and then shows where it ends instead.
-    """
+    """Fields that are padded on one side, with their pad values. The first is the one whose tokens are counted."""
 
     fields: tuple[tuple[str, Any], ...]
     left: bool = False
-    axes: tuple[int, ...] = (1,)
-    lengths: str | None = None
+
+    def __post_init__(self) -> None:
+        # Tuples compare their items by identity first, so groups that pad with the same NaN object are equal.
+        object.__setattr__(self, "fields", tuple((name, math.nan if pad != pad else pad) for name, pad in self.fields))
+
+    @cached_property
+    def mask(self) -> str | None:
+        """The attention mask of the group's `input_ids`, which also shows padding that was stored with the rows."""
+        names = dict(self.fields)
+        sides = [name.removesuffix("input_ids") for name in names if name.endswith("input_ids")]
+        return next((mask for side in sides if (mask := f"{side}attention_mask") in names), None)
 
 
 def group(left: bool = False, **pad_values: Any) -> Group:
     return Group(tuple(pad_values.items()), left)
+
+
+class LengthsField(NamedTuple):
+    """A field that is added to each batch. It holds each row's size in the fields `of`, along the batch's `axes`.
+
+    None stands for all the axes after the first.
+    """
+
+    name: str
+    of: tuple[str, ...]
+    axes: tuple[int, ...] | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +68,12 @@ class PaddedFields:
     """
 
     groups: tuple[Group, ...] = ()
+    lengths: tuple[LengthsField, ...] = ()
+
+    @classmethod
+    def of_all(cls, each: Sequence["PaddedFields"]) -> "PaddedFields":
+        groups = dict.fromkeys(item for padding in each for item in padding.groups)
+        return cls(tuple(groups), tuple(dict.fromkeys(item for padding in each for item in padding.lengths)))
 
     @property
     def pad_values(self) -> dict[str, Any]:
@@ -51,110 +82,122 @@ class PaddedFields:
     def is_left(self, name: str) -> bool:
         return any(item.left for item in self.groups if name in dict(item.fields))
 
-    def axes_of(self, name: str) -> tuple[int, ...]:
-        return next((item.axes for item in self.groups if name in dict(item.fields)), ())
+    def axes_of(self, name: str, ndim: int) -> Iterable[int]:
+        """The axes of a batch's field along which rows may differ."""
+        stated = next((item.axes for item in self.lengths if name in item.of), None)
+        return stated or (range(1, ndim) if name in self.pad_values else ())
 
     def __call__(self, batch: Batch, n_microbatches: int) -> list[Any]:
-        return [self.trim_padding(piece) for piece in split_batch(batch, n_microbatches)]
+        return [self.trim_padding(piece) for piece in split_batch(self.with_stated_sizes(batch), n_microbatches)]
+
+    def with_stated_sizes(self, batch: Batch) -> Batch:
+        """A whole batch, whose tensors know the sizes that its fields of lengths give, if those still fit them."""
+        if not self.lengths:
+            return batch
+        parts = named_fields(batch)
+        for item in self.lengths:
+            for name in item.of:
+                if not (is_dense(part := parts.get(name)) and is_dense(lengths := parts.get(item.name)) and len(part)):
+                    continue
+                stated = dict(zip(self.axes_of(name, part.ndim), lengths.reshape(len(lengths), -1).T.tolist()))
+                if not lengths.is_floating_point() and all(part.shape[at:][:1] == (max(stated[at]),) for at in stated):
+                    by_axis = tuple(stated.get(at, [part.shape[at]] * len(part)) for at in range(1, part.ndim))
+                    parts[name] = with_sizes(part.view_as(part), RowSizes(by_axis, None, self.is_left(name)))
+        return with_fields(batch, parts)
 
     def trim_padding(self, batch: Batch) -> Any:
+        """Cuts off the padding that all of its rows have, unless a field that it cannot cut may be aligned with it."""
         parts = named_fields(batch)
+        parts |= self._cut_to_sizes(parts)
         for item in self.groups:
-            ruler = parts.get(item.fields[0][0])
-            if isinstance(ruler, torch.Tensor) and len(ruler):
-                for axis in item.axes:
-                    parts |= self._trimmed(parts, item, axis)
-        return _like(batch, parts)
+            parts |= self._cut_to_mask(parts, item)
+        return with_fields(batch, parts)
 
-    def _trimmed(self, parts: dict[str, Any], item: Group, axis: int) -> dict[str, Any]:
-        ruler = item.fields[0][0]
-        width = parts[ruler].shape[axis]
-        alike = [name for name, part in parts.items() if tuple(getattr(part, "shape", ()))[axis:][:1] == (width,)]
-        if item.lengths in parts:
-            start, stop = 0, max(1, int(parts[item.lengths].view(-1, len(item.axes))[:, item.axes.index(axis)].max()))
-        elif ruler == "attention_mask" and set(alike) - set(self.pad_values):
-            # A field that we do not know, such as one from a user's collator, must stay aligned.
+    def _cut_to_sizes(self, parts: dict[str, Any]) -> dict[str, Any]:
+        """Fields whose rows are equally long get the same width, and so stay aligned."""
+        cut = {name: found for name, part in parts.items() if (found := _without_common_padding(part)) is not None}
+        trimmed = {name: found for name, found in cut.items() if found is not parts[name]}
+        for name in list(trimmed):
+            widths = {before for before, after in zip(parts[name].shape, cut[name].shape) if before != after}
+            if _has_width(parts, widths, but={*cut, *self._under_other_masks(name, parts)}):
+                del trimmed[name]
+        return trimmed
+
+    def _under_other_masks(self, name: str, parts: dict[str, Any]) -> list[str]:
+        """The fields that are known not to be aligned with this one, as a decoder's labels are not with the inputs."""
+        others = [item for item in self.groups if item.mask in parts and name not in dict(item.fields)]
+        return [field for item in others for field, _ in item.fields] if name in self.pad_values else []
+
+    def _cut_to_mask(self, parts: dict[str, Any], item: Group) -> dict[str, Any]:
+        if item.mask is None or not is_dense(mask := parts.get(item.mask)) or mask.ndim != 2:
             return {}
-        else:
-            # Labels may reach beyond the inputs. A mask speaks for the ids, whose pad value may be a guess.
-            pads = {name: pad for name, pad in item.fields if name in alike and (name == ruler or name != "input_ids")}
-            marks = [(parts[name] != pad).transpose(0, axis).flatten(1).any(dim=1) for name, pad in pads.items()]
-            used = torch.stack(marks).any(dim=0).nonzero()
-            start, stop = (int(used[0]), int(used[-1]) + 1) if len(used) else (0, 1)
-        kept = (slice(None),) * axis + (slice(start, None) if item.left else slice(stop),)
-        return {name: parts[name][kept].contiguous() for name, _ in item.fields if name in alike}
+        width = mask.shape[1]
+        pads = {name: pad for name, pad in item.fields if _is_aligned(parts.get(name), mask)}
+        used = (mask != 0).any(dim=0)
+        if not used.any() or used[0 if item.left else -1] or _has_width(parts, {width}, but=self.pad_values.keys()):
+            return {}
+        # Labels may reach beyond the inputs. A mask speaks for its ids, whose pad value may be a guess.
+        for name in pads.keys() - {item.mask, item.mask.replace("attention_mask", "input_ids")}:
+            used |= ~is_pad(parts[name], pads[name]).transpose(0, 1).flatten(1).all(dim=1).to(used.device)
+        places = used.nonzero()
+        kept = slice(int(places[0]), None) if item.left else slice(int(places[-1]) + 1)
+        return {name: parts[name][:, kept].contiguous() for name in pads}
 
     def count_tokens(self, batch: Batch) -> int:
-        parts = named_fields(batch)
-        return sum(int((parts[name] != pad).sum()) for name, pad in (g.fields[0] for g in self.groups) if name in parts)
-
-
-@dataclass(frozen=True)
-class PadCollate:
-    """A `collate_fn` that pads those fields, and stacks the others."""
-
-    padding: PaddedFields
-
-    def __call__(self, samples: Sequence[Any]) -> Any:
-        rows = [named_fields(sample) for sample in samples]
-        sides = {name: (value, item.left) for item in self.padding.groups for name, value in item.fields}
-        parts = {}
-        for name in rows[0]:
-            values = [row[name] for row in rows]
-            if name in sides:
-                pad, left = sides[name]
-                parts[name] = _stack_padded(_of_one_dtype(name, values, pad), pad, left)
+        """The tokens that are not padding, in the first field of each group."""
+        parts, tokens = named_fields(self.with_stated_sizes(batch)), 0
+        for item in self.groups:
+            name, pad = (item.mask, 0) if item.mask in parts else item.fields[0]
+            if name not in parts:
+                continue
+            if name != item.mask and (sizes := sizes_of(parts[name])) is not None:
+                tokens += sizes.count_real_cells(parts[name].shape)
             else:
-                parts[name] = stack(values, name)
-        lengths = {item.lengths: _lengths(rows, item) for item in self.padding.groups if item.lengths is not None}
-        return _with_more(_like(samples[0], parts), lengths)
+                # Where a user's function has lost the sizes, this is still nearer than to count the padding too.
+                tokens += int((~is_pad(torch.as_tensor(parts[name]), pad)).sum())
+        return tokens
+
+    def count_padding(self, batch: Batch) -> tuple[int, int]:
+        """The cells of padding, and all the cells, of each group's mask or else of its fields whose sizes are known."""
+        parts, real, cells = named_fields(self.with_stated_sizes(batch)), 0, 0
+        for item in self.groups:
+            if item.mask is not None and is_dense(mask := parts.get(item.mask)):
+                real, cells = real + int(mask.count_nonzero()), cells + mask.numel()
+                continue
+            for part in (parts.get(name) for name, _ in item.fields):
+                if part is not None and (sizes := sizes_of(part)) is not None:
+                    real, cells = real + sizes.count_real_cells(part.shape), cells + part.numel()
+        return cells - real, cells
 
 
-def _lengths(rows: list[dict[str, Any]], item: Group) -> torch.Tensor:
-    shapes = torch.tensor([np.shape(row[item.fields[0][0]]) for row in rows])
-    return shapes[:, [axis - 1 for axis in item.axes]].squeeze(1)
+def _without_common_padding(part: Any) -> torch.Tensor | None:
+    """None if its sizes are not known, or if something has since been written into the padding."""
+    if (sizes := sizes_of(part)) is None:
+        return None
+    kept = part
+    for axis, own in enumerate(sizes.by_axis, 1):
+        # Models fail on a width of 0.
+        width, full = max(1, max(own, default=0)), part.shape[axis]
+        if own and width < full:
+            rest = kept.narrow(axis, 0 if sizes.left else width, full - width)
+            if sizes.pad is not None and not is_pad(rest, sizes.pad).all():
+                return None
+            kept = kept.narrow(axis, full - width if sizes.left else 0, width)
+    return part if kept is part else with_sizes(kept.contiguous(), sizes)
 
 
-def _of_one_dtype(name: str, values: list[Any], pad: float) -> list[torch.Tensor]:
-    """The widest of the rows'. An empty list has none of its own."""
-    rows = [torch.as_tensor(value) for value in values]
-    dtypes = {row.dtype for row, value in zip(rows, values) if row.numel() or hasattr(value, "dtype")}
-    dtype = reduce(torch.promote_types, dtypes or [torch.as_tensor(pad).dtype])
-    check_pad(name, pad, dtype)
-    return [row if row.dtype == dtype else row.to(dtype) for row in rows]
+def _has_width(parts: dict[str, Any], widths: set[int], but: Iterable[str]) -> bool:
+    """Whether any other field, such as one that a user's function has added, has an axis of such a size."""
+    others = {name: parts[name] for name in parts.keys() - but}
+    return any(widths.intersection(shape_of(leaf)[1:]) for _, leaf in leaves(others))
 
 
-@cache
-def check_pad(name: str, pad: float, dtype: torch.dtype) -> None:
-    if not (dtype.is_floating_point or dtype.is_complex) and torch.as_tensor(pad).to(dtype).item() != pad:
-        raise DataError(
-            f"{f'Field {name!r}' if name else 'A sample'} holds {dtype}, so it cannot be padded with {pad}. Give "
-            "another value in pad_values, or a wider type."
-        )
-
-
-def _stack_padded(rows: list[torch.Tensor], pad: float, left: bool) -> torch.Tensor:
-    if len({row.shape[1:] for row in rows}) > 1:
-        return torch.stack(pad_alike(rows, pad, left, from_axis=0))
-    return torch.nn.utils.rnn.pad_sequence(rows, True, pad, "left" if left else "right")
-
-
-def pad_alike(tensors: Sequence[torch.Tensor], pad: float, left: bool, from_axis: int) -> list[torch.Tensor]:
-    """Each padded to the largest size of any, along `from_axis` and all later axes."""
-    sizes = np.array([tensor.shape[from_axis:] for tensor in tensors])
-    # torch takes the last axis first.
-    lacking = (sizes.max(axis=0) - sizes)[:, ::-1].tolist()
-    sides = [[count for gap in gaps for count in ((gap, 0) if left else (0, gap))] for gaps in lacking]
-    return [torch.nn.functional.pad(tensor, own, value=pad) for tensor, own in zip(tensors, sides)]
-
-
-def _with_more(batch: Batch, fields: dict[str, Any]) -> Batch:
-    """A mapping gets them by name, and any other batch at its end."""
-    if not fields:
-        return batch
-    if isinstance(batch, Mapping):
-        return {**batch, **fields}
-    return (*named_fields(batch).values(), *fields.values())
+def _is_aligned(part: Any, mask: torch.Tensor) -> bool:
+    """Whether it is as wide as the mask, and not known to be so only by chance."""
+    if not is_dense(part) or part.shape[:2] != mask.shape:
+        return False
+    own, masks = sizes_of(part), sizes_of(mask)
+    return own is None or masks is None or own.by_axis[:1] == masks.by_axis[:1]
 
 
 def named_fields(node: Any) -> dict[str, Any]:
@@ -163,6 +206,7 @@ def named_fields(node: Any) -> dict[str, Any]:
     return {"": node} if parts is None else {str(key): part for key, part in parts.items()}
 
 
-def _like(node: Any, named: dict[str, Any]) -> Any:
+def with_fields(node: Any, named: dict[str, Any]) -> Any:
+    """Undoes `named_fields`: a batch of the same type as `node` that holds these fields."""
     parts = children(node)
     return named[""] if parts is None else rebuild(node, {key: named[str(key)] for key in parts})

@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike
+
+from loaderspec.specs._batch.row_sizes import RowSizes, with_sizes
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -112,8 +115,8 @@ class Ragged:
 
     def padded_batches(
         self, sizes: Sequence[int], pad: float, dtype: DTypeLike = np.int64, left: bool = False
-    ) -> list[np.ndarray]:
-        """Batches of `sizes` rows, each padded to its own longest, for the NumPy calls of one."""
+    ) -> list[torch.Tensor]:
+        """Batches of `sizes` rows, each padded to its own longest and knowing its rows' lengths, made all at once."""
         lengths, firsts = self.lengths, np.cumsum(sizes) - sizes
         widths = np.maximum.reduceat(lengths, firsts)
         row_widths = np.repeat(widths, sizes)
@@ -122,5 +125,8 @@ class Ragged:
         out = np.full(ends[-1], pad, dtype)
         shifts = (ends - lengths if left else starts) - self.offsets[:-1]
         out[np.repeat(shifts, lengths) + np.arange(self.offsets[-1])] = self.values
-        shapes = zip(starts[firsts].tolist(), sizes, widths.tolist())
-        return [out[start : start + rows * width].reshape(rows, width) for start, rows, width in shapes]
+        batches, each = [], lengths.tolist()
+        for first, start, rows, width in zip(firsts.tolist(), starts[firsts].tolist(), sizes, widths.tolist()):
+            cells = torch.from_numpy(out[start : start + rows * width].reshape(rows, width))
+            batches.append(with_sizes(cells, RowSizes((each[first : first + rows],), pad, left)))
+        return batches

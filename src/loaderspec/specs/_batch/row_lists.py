@@ -13,6 +13,7 @@ import numpy as np
 from loaderspec._errors import warn
 from loaderspec.specs._batch.joining import join_batches
 from loaderspec.specs._batch.padding import PaddedFields
+from loaderspec.specs._batch.row_sizes import keep_sizes, sizes_of
 from loaderspec.specs._batch.trees import (
     ROW_LISTS,
     Batch,
@@ -114,7 +115,7 @@ class RowListFinder:
     def _by_shapes(self, items: Sequence[Any], rows: int) -> bool:
         if len(items) == rows and could_be_fields(items, rows):
             warn(
-                f"{self._name} makes a list of {rows} items for {rows} rows, and fails on those rows twice over, so "
+                f"{self._name} makes a list of {rows} items for {rows} rows, and fails on more rows and on fewer, so "
                 "the items are taken for fields. If each is a row, give the spec a split_fn and its dataset a "
                 "count_rows(batch) method."
             )
@@ -136,13 +137,14 @@ def _follows_rows(path: Path, length: int, rows: int, rerun: Rerun) -> bool | No
         return None
 
     if (doubled := length_for(*range(rows), *range(rows))) is None:
-        return None
+        fewer = length_for(*range(rows - 1)) if length == rows > 1 else None
+        return None if fewer is None else fewer < length
     # A function may drop repeated rows.
     return doubled > length or (1 < length <= rows and length_for(0) == 1)
 
 
 class BatchFunction:
-    """A user's function from a batch to a batch. It sees no marks, and its result has them."""
+    """A user's function from a batch to a batch. It sees no marks, and its result has them, and its rows' sizes."""
 
     def __init__(self, function: Callable[[Batch], Batch], name: str) -> None:
         self._function, self._finder = function, RowListFinder(name)
@@ -153,7 +155,11 @@ class BatchFunction:
             return self._function(copied(unmarked(join_batches(parts, np.arange(len(slots)), PaddedFields()))))
 
         lists, outline = row_lists_of(batch), _outline(batch)
+        sized = {name: leaf for name, leaf in leaves(batch) if sizes_of(leaf) is not None}
         result = self._function(unmarked(batch) if lists else batch)
+        for name, leaf in leaves(result) if sized else ():
+            if name in sized:
+                keep_sizes(sized[name], leaf)
         if _outline(result) == outline:
             return marked(result, lists)
         rows = rows_if_clear(batch, expected_rows) or expected_rows

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from loaderspec.specs._batch.padding import PaddedFields
-from loaderspec.specs._batch.trees import ARRAYS, ROW_LISTS, children, is_plain_list, leaves
+from loaderspec.specs._batch.trees import ARRAYS, ROW_LISTS, children, is_plain_list, leaves, shape_of
 
 
 class Field(NamedTuple):
@@ -15,8 +15,8 @@ class Field(NamedTuple):
 
 def schema_of(batch: Any, padding: PaddedFields, name: str = "") -> dict[str, Field]:
     if isinstance(batch, ARRAYS):
-        varying = (0, *padding.axes_of(name))
-        return {name: Field(batch.dtype, tuple(None if at in varying else size for at, size in enumerate(batch.shape)))}
+        varying, shape = (0, *padding.axes_of(name, batch.ndim)), shape_of(batch)
+        return {name: Field(batch.dtype, tuple(None if at in varying else size for at, size in enumerate(shape)))}
     if isinstance(batch, ROW_LISTS):
         return {inner: _field_of_each_row(leaf) for row in batch[:1] for inner, leaf in leaves(row, name)}
     if is_plain_list(batch) and batch:

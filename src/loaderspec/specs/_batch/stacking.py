@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
-from loaderspec._errors import DataError
+from loaderspec._errors import FunctionError
 from loaderspec.specs._batch.slabs import LARGEST_COPIED_BYTES, empty_on_slab
-from loaderspec.specs._batch.trees import Batch, Sample, is_plain_list, leaves
+from loaderspec.specs._batch.trees import Batch, Sample, is_plain_list, leaves, shape_of
 
 
-class StackingError(DataError, RuntimeError, TypeError, KeyError):
-    """Also each of the errors that torch raises here."""
+class StackingError(FunctionError, RuntimeError, TypeError, KeyError):
+    """Rows were read, but cannot be made into a batch. It is also each of the errors that torch raises then."""
 
-    __str__ = DataError.__str__
+    __str__ = FunctionError.__str__
 
 
 # Set in a Loader's worker process, whose batches travel in slabs. torch's own workers could not send those.
@@ -65,5 +65,5 @@ def _fault(samples: Sequence[Sample], name: str, error: Exception) -> str | None
     return f"torch's default collation cannot batch these rows: {error}. Return tensors, or set a collate_fn."
 
 
-def _shape(leaf: object) -> tuple[int, ...]:
-    return (len(leaf),) if is_plain_list(leaf) else tuple(getattr(leaf, "shape", ()))  # type: ignore[arg-type]
+def _shape(leaf: object) -> tuple[int | None, ...]:
+    return (len(leaf),) if is_plain_list(leaf) else shape_of(leaf)  # type: ignore[arg-type]

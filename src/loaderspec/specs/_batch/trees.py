@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, check_count
+from loaderspec.specs._batch.row_sizes import sizes_of, with_sizes
 
 # Whatever a collate_fn returns, and whatever a dataset's `__getitem__` does.
 Batch: TypeAlias = Any
@@ -18,6 +20,7 @@ Sample: TypeAlias = Any
 
 ARRAYS = (torch.Tensor, np.ndarray)
 _PLAIN = (str, bytes, int, float, np.generic)
+_COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _FIX = "Give the spec a split_fn, and its dataset a count_rows(batch) method."
 
 
@@ -82,7 +85,7 @@ def copied(node: Any) -> Any:
 
     def copy_of(leaf: Any, with_attributes: bool = True) -> Any:
         if isinstance(leaf, ARRAYS):
-            return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf.copy()
+            return with_sizes(leaf.clone(), sizes_of(leaf)) if isinstance(leaf, torch.Tensor) else leaf.copy("K")
         if with_attributes and hasattr(leaf, "__dict__"):
             with suppress(Exception):
                 clone = copy.copy(leaf)
@@ -99,13 +102,25 @@ def first_axis(array: torch.Tensor | np.ndarray) -> int:
     return array.size(0) if isinstance(array, torch.Tensor) else len(array)
 
 
+def shape_of(leaf: Any) -> tuple[int | None, ...]:
+    """Of an array, with None for the axes in which a nested tensor's rows may differ. Anything else has no axes."""
+    if isinstance(leaf, torch.Tensor) and leaf.is_nested:
+        return leaf.size(0), *[None] * (leaf.ndim - 1)
+    return tuple(leaf.shape) if isinstance(leaf, ARRAYS) else ()
+
+
 def _sliced(array: Any, start: int, stop: int) -> Any:
     if isinstance(array, torch.Tensor) and array.is_nested:
         return torch.nested.as_nested_tensor(array.unbind()[start:stop], layout=array.layout)
     if isinstance(array, torch.Tensor) and array.layout != torch.strided:
         rows = torch.arange(len(array), device=array.device)[start:stop]
-        return array.to_sparse_coo().index_select(0, rows).coalesce().to_sparse(layout=array.layout)
-    return array[start:stop]
+        piece = array.to_sparse_coo().index_select(0, rows).coalesce()
+        if array.layout not in (torch.sparse_bsr, torch.sparse_bsc):
+            return piece.to_sparse(layout=array.layout)
+        height, width = array.values().shape[1:3]
+        return piece.to_sparse(layout=array.layout, blocksize=(math.gcd(height, len(rows)), width))
+    sizes = sizes_of(array)
+    return with_sizes(array[start:stop], sizes and sizes.of_rows(start, stop))
 
 
 def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -172,7 +187,7 @@ def count_rows(batch: Any, expected: int | None = None) -> int:
     """`expected` settles a batch that could be read in two ways."""
     if (rows := rows_if_clear(batch, expected)) is None:
         found = ", ".join(
-            f"{name or 'the batch'}: {tuple(leaf.shape) if isinstance(leaf, ARRAYS) else type(leaf).__name__}"
+            f"{name or 'the batch'}: {shape_of(leaf) if isinstance(leaf, ARRAYS) else type(leaf).__name__}"
             for name, leaf in list(leaves(batch))[:12]
         )
         raise DataError(f"Cannot tell this batch's rows: its fields do not share a first axis ({found}). {_FIX}")
@@ -242,6 +257,8 @@ def split_batch(batch: Any, n_microbatches: int) -> list[Any]:
 def row_of(batch: Batch, row: int) -> Sample:
     """One sample of a batch. Of a ragged column, a sample has the values alone."""
     if isinstance(batch, ARRAYS):
+        if isinstance(batch, torch.Tensor) and batch.layout in _COMPRESSED:
+            return batch.to_sparse_coo()[row]
         return batch[row] if batch.ndim else batch
     if is_plain_list(batch) or isinstance(batch, ROW_LISTS):
         return batch[row]

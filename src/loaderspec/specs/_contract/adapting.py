@@ -60,6 +60,11 @@ class ItemView(View):
         self._has_torchs_collate = collate_fn is None
         self._has_other_collate = any(reader.dataset.reads_batches and not reader.keeps_collate for reader in readers)
 
+    @property
+    def given_datasets(self) -> list[Any]:
+        """The sources as a user's code knows them, without the adapters that read them."""
+        return [_unwrapped(source.dataset) for source in self.sources]
+
     def _by_source(self, rows: Rows) -> list[tuple[Reader, np.ndarray | slice, Rows]]:
         return [(source, slots, _item_rows(source.dataset, own)) for source, slots, own in super()._by_source(rows)]
 
@@ -71,6 +76,12 @@ class ItemView(View):
 
     def _as_collated(self, batch: Batch) -> Batch:
         return list(batch) if self._has_torchs_collate and type(batch) is tuple else batch
+
+
+def _unwrapped(dataset: BatchDataset) -> Any:
+    if isinstance(dataset, _TorchWrapper):
+        return dataset.wrapper
+    return dataset.dataset if isinstance(dataset, OwnDataset) else dataset
 
 
 def _item_rows(dataset: BatchDataset, rows: Rows) -> Rows:
@@ -120,7 +131,7 @@ class _TorchWrapper(ItemView):
             if len(self.sources) == 1:
                 raise
             # Batches of different dtypes are not joined, but torch's collate widens their samples.
-            return Collator(self.collate_fn)(list(self.samples(rows)), len(rows))
+            return Collator(self.collate_fn, self.padding)(list(self.samples(rows)), len(rows))
 
     def fingerprint(self) -> dict[str, Any]:
         return fingerprint_of(self.wrapper)

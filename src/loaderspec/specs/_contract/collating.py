@@ -7,14 +7,17 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
+from loaderspec._errors import DataError, FunctionError, shortage
 from loaderspec.specs._batch import (
     ARRAYS,
     Batch,
+    PaddedFields,
     RowListFinder,
     Sample,
     copied,
     first_axis,
     leaves,
+    note_sizes,
     rows_if_clear,
     stack,
 )
@@ -25,9 +28,13 @@ Pick = Callable[[Sequence[int]], Any]
 
 
 class Collator:
-    """Its batches have their lists of one item a row marked. None stands for torch's default."""
+    """Its batches have their lists of one item a row marked. None stands for torch's default.
 
-    def __init__(self, collate_fn: Collate | None) -> None:
+    Fields that the function pads just as `padding` says get their rows' sizes, so that microbatches can be trimmed.
+    """
+
+    def __init__(self, collate_fn: Collate | None, padding: PaddedFields | None = None) -> None:
+        self._padding = padding or PaddedFields()
         self._collate_fn = None if collate_fn is default_collate else collate_fn
         self._finder = RowListFinder("The collate_fn")
         self._drops_rows: bool | None = None
@@ -40,8 +47,16 @@ class Collator:
         # A collate_fn may use up its samples, and nearly all questions are asked of the first batch.
         spare, self._has_run = samples if self._has_run else copied(samples), True
         chosen = pick or (lambda slots: [spare[slot] for slot in slots])
+        try:
+            batch = collate(samples)
+        except Exception as error:
+            if isinstance(error, DataError) or shortage(error):
+                raise
+            # Beneath an operation it runs within a read, whose errors are otherwise laid to the data.
+            raise FunctionError(f"The collate_fn raised {type(error).__name__}: {error}") from error
+        note_sizes(batch, samples, self._padding)
         return self._finder.marked(
-            collate(samples), rows, lambda slots: collate(copied(chosen(slots))), partial(_could_be_kept_rows, spare)
+            batch, rows, lambda slots: collate(copied(chosen(slots))), partial(_could_be_kept_rows, spare)
         )
 
     def has_reshaped(self, samples: list[Sample], batch: Batch, rows: int) -> bool:

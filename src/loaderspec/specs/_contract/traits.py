@@ -8,11 +8,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from loaderspec._errors import DataError
-from loaderspec.specs._batch import Batch, Field, Group, PaddedFields, Sample, named_fields
+from loaderspec.specs._batch import Batch, Field, Group, PaddedFields, Sample, is_dense, named_fields
 from loaderspec.specs._order import Lengths, Plan
 
 Counter = Callable[[Batch], int]
@@ -21,6 +20,10 @@ Counter = Callable[[Batch], int]
 _USERS_TRAITS = ("count_rows", "count_tokens", "count_loss_tokens", "model_options")
 # The traits that look into a batch or a sample, and so fail if its fields are changed.
 FIELD_READERS = ("count_rows", "count_tokens", "count_loss_tokens", "batch_schema", "decode")
+
+
+class UncountedError(DataError):
+    """Raised by `count_loss_tokens` where rows differ in what the loss averages over, and nothing says by how much."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,15 +69,12 @@ class Traits:
 
     def count_padding(self, batch: Batch) -> tuple[int, int]:
         """A batch's cells of padding, and all its cells. Both are 0 if the dataset is not known to pad."""
-        parts, pads = named_fields(batch), self.padding.pad_values
-        if "attention_mask" in parts and not self.masks_loss:
-            pads = {"attention_mask": 0}
-        elif self.is_packed and self.count_tokens is not None:
+        parts = named_fields(batch)
+        if is_dense(mask := parts.get("attention_mask")) and not self.masks_loss:
+            return int((mask == 0).sum()), mask.numel()
+        if self.is_packed and self.count_tokens is not None and "input_ids" in parts:
             return parts["input_ids"].numel() - self.count_tokens(batch), parts["input_ids"].numel()
-        elif masks := [name for name in pads if name.endswith("_attention_mask") and name in parts]:
-            pads = dict.fromkeys(masks, 0)
-        padded = [(parts[name], pad) for name, pad in pads.items() if torch.is_tensor(parts.get(name))]
-        return sum(int((cells == pad).sum()) for cells, pad in padded), sum(cells.numel() for cells, _ in padded)
+        return self.padding.count_padding(batch)
 
 
 def traits_of(dataset: Any) -> Traits:
@@ -120,7 +120,7 @@ def merged(sources: Sequence[Traits]) -> Traits:
     }
     return replace(
         Traits(**{name: value for name, value in first_found.items() if value is not None}),
-        padding=PaddedFields(tuple(dict.fromkeys(group for traits in sources for group in traits.padding.groups))),
+        padding=PaddedFields.of_all([traits.padding for traits in sources]),
         learned=_first_of_each([traits.learned for traits in sources]),
         meanings=lambda: _first_of_each([traits.meanings() for traits in sources if traits.meanings]),
         model_options=partial(_largest_options, sources),
@@ -182,7 +182,7 @@ def numbered_otherwise(first: Traits, second: Traits) -> list[str]:
 def _statements(traits: Traits) -> dict[str, tuple[Any, ...]]:
     stated = _first_of_each([traits.meanings() if traits.meanings else {}, traits.learned])
     for name, value in traits.padding.pad_values.items():
-        stated[f"padding of {name!r}"] = value, traits.padding.is_left(name)
+        stated[f"padding of {name!r}"] = repr(float(value)), traits.padding.is_left(name)
     return {
         name: value if isinstance(value, tuple) else (to_json(value),)
         for name, value in stated.items()

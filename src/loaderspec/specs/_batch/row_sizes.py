@@ -1,0 +1,75 @@
+"""Keeping each row's own size with the tensor that it was padded into.
+
+The sizes are an attribute of the tensor, so a batch's type, keys and values stay as they are. A tensor that is computed
+from it has none, and is therefore never trimmed by sizes that may have become untrue.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeGuard
+
+import torch
+
+_ATTRIBUTE = "_loaderspec_row_sizes"
+
+
+class RowSizes(NamedTuple):
+    """Where a tensor's rows end. The default says that the tensor has no padding.
+
+    Attributes:
+        by_axis: For the second axis, the third and so on, a list of every row's size. Later axes are not padded.
+        pad: What the padding holds, by which a later edit in place shows. None if it may hold anything.
+        left: Whether the padding comes before the values.
+    """
+
+    by_axis: tuple[list[int], ...] = ()
+    pad: float | None = None
+    left: bool = False
+
+    def of_rows(self, start: int, stop: int) -> "RowSizes":
+        return RowSizes(tuple(sizes[start:stop] for sizes in self.by_axis), self.pad, self.left)
+
+    def count_real_cells(self, shape: Sequence[int]) -> int:
+        rows = sum(map(math.prod, zip(*self.by_axis))) if self.by_axis else shape[0]
+        return rows * math.prod(shape[1 + len(self.by_axis) :])
+
+
+def with_sizes(tensor: torch.Tensor, sizes: RowSizes | None) -> torch.Tensor:
+    """Returns the same tensor, which from now on knows these sizes."""
+    if sizes is not None:
+        # As a plain tuple, a batch that a user saves loads without this package.
+        setattr(tensor, _ATTRIBUTE, tuple(sizes))
+    return tensor
+
+
+def sizes_of(leaf: Any) -> RowSizes | None:
+    """None if they are not known, or if the tensor has since been reshaped in place."""
+    if not isinstance(leaf, torch.Tensor) or (noted := getattr(leaf, _ATTRIBUTE, None)) is None:
+        return None
+    sizes = RowSizes(*noted)
+    fits = len(sizes.by_axis) < leaf.ndim and all(len(each) == leaf.shape[0] for each in sizes.by_axis)
+    return sizes if fits else None
+
+
+def is_pad(cells: torch.Tensor, pad: float) -> torch.Tensor:
+    return cells.isnan() if math.isnan(pad) else cells == pad
+
+
+def keep_sizes(before: torch.Tensor, after: Any) -> None:
+    """Passes sizes on to what a user's function made of a tensor, if that has the pad value in the very same cells."""
+    sizes = sizes_of(before)
+    if sizes is None or not is_dense(after) or after.shape != before.shape or sizes_of(after) is not None:
+        return
+    if sizes.pad is None or torch.equal(is_pad(before, sizes.pad).to(after.device), is_pad(after, sizes.pad)):
+        with_sizes(after, sizes)
+
+
+def is_dense(leaf: Any) -> TypeGuard[torch.Tensor]:
+    """Whether it is an ordinary tensor, and neither sparse nor nested."""
+    return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested
+
+
+def reduce_with_sizes(value: Any) -> Any:
+    """For a pickler between processes, since torch's own leaves a tensor's attributes behind."""
+    sizes = sizes_of(value)
+    return NotImplemented if sizes is None else (with_sizes, (value.detach(), sizes))
