@@ -1,6 +1,5 @@
 """Finding out why a pipeline is not repeatable, by running each of its stages twice."""
 
-import copy
 import random
 from contextlib import suppress
 from typing import Any
@@ -11,7 +10,7 @@ from torch.utils.data import default_collate
 
 from loaderspec.diagnostics._comparing import differing_field
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._batch import is_plain_list, leaves, row_lists_of
+from loaderspec.specs._batch import copied, is_plain_list, leaves, row_lists_of
 from loaderspec.specs._contract import Reader, borrowed_generators, reader_of, seed_host
 from loaderspec.specs._order import Rows
 
@@ -25,11 +24,11 @@ def likely_cause(spec: DataloaderSpec, rows: Rows | None, otherwise: str) -> str
 
     def run(function: Any, given: Any, key: int) -> Any:
         seed_host(key)
-        return copy.deepcopy(function(copy.deepcopy(given)))
+        return copied(function(copied(given)))
 
     with borrowed_generators():
         given = reader.fetch(rows)
-        if differing_field(copy.deepcopy(given), reader.fetch(rows)):
+        if differing_field(copied(given), reader.fetch(rows)):
             fix = "Draw from random, numpy.random or torch, which are seeded for each row"
             return f"{_state_of('the dataset', spec.dataset)}. {fix}"
         for name, function in (

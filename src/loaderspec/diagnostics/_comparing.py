@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
+from loaderspec.diagnostics._values import as_array, hash_of
 from loaderspec.specs._batch import (
     ARRAYS,
     ROW_LISTS,
@@ -18,7 +18,6 @@ from loaderspec.specs._batch import (
     row_lists_of,
     slice_rows,
 )
-from loaderspec.specs._contract import digest
 
 
 class Difference(NamedTuple):
@@ -26,20 +25,14 @@ class Difference(NamedTuple):
     field: str
 
 
-def _array(value: Any) -> np.ndarray:
-    if not torch.is_tensor(value):
-        return np.asarray(value)
-    return (value.float() if value.dtype == torch.bfloat16 else value).detach().cpu().numpy()
-
-
 def _same(first: Any, second: Any) -> bool:
     if not (isinstance(first, ARRAYS) and isinstance(second, ARRAYS)):
-        return digest(first) == digest(second)
-    first, second = _array(first), _array(second)
+        return hash_of(first) == hash_of(second)
+    first, second = as_array(first), as_array(second)
     if first.dtype != second.dtype or first.ndim != second.ndim or first.shape[:1] != second.shape[:1]:
         return False
     if first.shape == second.shape:
-        return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
+        return np.array_equal(first, second, equal_nan=first.dtype.kind in "fcmM")
     common = list(map(min, first.shape, second.shape))
     for place in tuple(slice(size) for size in common), tuple(slice(-size, None) for size in common):
         if _same(first[place], second[place]) and _is_padding(first, place) and _is_padding(second, place):
@@ -83,10 +76,10 @@ def _without_row_lists(node: Any) -> Any:
 def missing_row(batch: Any, pieces: Sequence[Any]) -> Difference | None:
     """A row of the batch that the pieces, in whatever order, do not hold as often."""
     for path, items in row_lists_of(batch).items():
-        left = Counter(digest(item) for piece in pieces for item in row_lists_of(piece).get(path, ()))
+        left = Counter(hash_of(item) for piece in pieces for item in row_lists_of(piece).get(path, ()))
         for slot, item in enumerate(items):
-            left[digest(item)] -= 1
-            if left[digest(item)] < 0:
+            left[hash_of(item)] -= 1
+            if left[hash_of(item)] < 0:
                 return Difference(slot, ".".join(map(str, path)) or "(the batch)")
     by_field = [dict(leaves(_without_row_lists(part))) for part in (batch, *pieces)]
     for name, whole in by_field[0].items():
@@ -95,12 +88,12 @@ def missing_row(batch: Any, pieces: Sequence[Any]) -> Difference | None:
             is_plain_list(whole) or (isinstance(whole, ARRAYS) and whole.ndim)
         ):
             continue
-        if len(whole) != count_rows(batch):
+        if len(as_array(whole)) != count_rows(batch):
             continue
         if any(part is None for part in parts):
             return Difference(0, name)
         # Pieces may be trimmed, on either side, so rows are told by the part that all have.
-        arrays = [_array(part) for part in (whole, *parts)]
+        arrays = [as_array(part) for part in (whole, *parts)]
         common = np.min([array.shape[1:] for array in arrays], axis=0).tolist()
         slots = []
         for place in tuple(slice(size) for size in common), tuple(slice(-size, None) for size in common):

@@ -11,7 +11,18 @@ import torch
 from loaderspec._errors import DataError
 from loaderspec.diagnostics._marking import marked_text, spans_of
 from loaderspec.specs import Loader
-from loaderspec.specs._batch import ROW_LISTS, Batch, children, leaves, pad_alike, row_of, rows_if_clear, slice_rows
+from loaderspec.specs._batch import (
+    ROW_LISTS,
+    Batch,
+    children,
+    is_dense,
+    leaves,
+    pad_alike,
+    row_of,
+    rows_if_clear,
+    shape_of,
+    slice_rows,
+)
 from loaderspec.specs._contract import plan_of
 from loaderspec.specs._order import Mixed, part_of
 from loaderspec.specs._runtime import IndexedSource, Position, cursor_of
@@ -73,6 +84,7 @@ def batch_at(loader: Loader, number: int, subset: int) -> tuple[dict[str, Any], 
 def previews(loader: Loader, batch: Batch, rows: int, most: int) -> Iterator[str]:
     """Each row as decoded text, or else as the start of each field."""
     traits = cursor_of(loader).source.traits
+    batch = traits.padding.with_stated_sizes(batch)
     for slot in range(min(rows, most)):
         sample = row_of(traits.padding.trim_padding(slice_rows(batch, slot, slot + 1, rows)), 0)
         text = traits.decode and traits.decode(sample)
@@ -92,8 +104,12 @@ def brief(sample: Any) -> str:
 
 
 def _brief_field(name: str, value: Any) -> str:
-    if getattr(value, "ndim", 0) > 1:
+    if torch.is_tensor(value) and not is_dense(value):
+        kind = "nested" if value.is_nested else "sparse"
+        return f"{name}: {kind} {list(shape_of(value))} of {value.dtype}"
+    if len(shape_of(value)) > 1:
         return f"{name}: {list(value.shape)} of {value.dtype}"
+    value = value.dequantize() if torch.is_tensor(value) and value.is_quantized else value
     text = repr(value.tolist() if hasattr(value, "tolist") else value)
     return f"{name}: {text[:_LONGEST_PREVIEW]}{'…' * (len(text) > _LONGEST_PREVIEW)}"
 
@@ -105,7 +121,9 @@ def image_grid(batch: Any, most: int) -> Any:
     from torchvision.transforms.functional import to_pil_image
     from torchvision.utils import make_grid
 
-    return to_pil_image(make_grid(pictures, normalize=pictures.is_floating_point()))
+    are_bytes = pictures.dtype == torch.uint8
+    cells = pictures if are_bytes else pictures.detach().float().nan_to_num(0, 0, 0)
+    return to_pil_image(make_grid(cells, normalize=not are_bytes))
 
 
 def _pictures_in(node: Any, most: int) -> Iterator[torch.Tensor]:
@@ -123,4 +141,4 @@ def _pictures_in(node: Any, most: int) -> Iterator[torch.Tensor]:
 
 
 def _is_picture(value: Any, axes: int) -> bool:
-    return torch.is_tensor(value) and value.ndim == axes and value.shape[-3] in (1, 3)
+    return is_dense(value) and value.ndim == axes and value.shape[-3] in (1, 3) and not value.is_complex()

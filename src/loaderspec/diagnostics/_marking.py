@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loaderspec.specs._batch import IGNORED, Sample, count_packed_tokens
+from loaderspec.diagnostics._values import as_array
+from loaderspec.specs._batch import IGNORED, Sample, count_packed_tokens, is_dense
 from loaderspec.specs._contract import Traits
 
 Span = tuple[int, int]
@@ -31,7 +32,7 @@ def _sequences(sample: Sample, traits: Traits) -> Iterator[_Sequence]:
     fields = sample if isinstance(sample, Mapping) and not traits.masks_loss else {}
     for side in (str(name).removesuffix("input_ids") for name in fields if str(name).endswith("input_ids")):
         ids, labels = fields[f"{side}input_ids"], fields.get(f"{side}labels")
-        if not (torch.is_tensor(ids) and torch.is_tensor(labels) and ids.ndim == 1 and labels.shape == ids.shape):
+        if not (is_dense(ids) and is_dense(labels) and ids.ndim == 1 and labels.shape == ids.shape):
             continue
         # Other models' labels are not the ids themselves.
         if ((labels != ids) & (labels != IGNORED)).any():
@@ -40,7 +41,7 @@ def _sequences(sample: Sample, traits: Traits) -> Iterator[_Sequence]:
             stop = count_packed_tokens({"position_ids": positions[None]})
             bounds = [*np.flatnonzero(positions[:stop] == 0).tolist(), stop]
         else:
-            real = np.flatnonzero(fields.get(f"{side}attention_mask", torch.ones_like(ids)))
+            real = np.flatnonzero(as_array(fields.get(f"{side}attention_mask", torch.ones_like(ids))))
             bounds = [int(real[0]), int(real[-1]) + 1] if len(real) else []
         yield _Sequence(side, ids, (labels != IGNORED).numpy(), list(pairwise(bounds)))
 

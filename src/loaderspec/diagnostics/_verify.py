@@ -1,6 +1,5 @@
 """Replaying a pipeline across topologies, to prove that it keeps the promises."""
 
-import copy
 import json
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +10,7 @@ from loaderspec._errors import DataError, check_count, warn
 from loaderspec.diagnostics._causes import likely_cause
 from loaderspec.diagnostics._comparing import Difference, differing_field, first_difference, missing_row
 from loaderspec.specs import DataloaderSpec, Loader
-from loaderspec.specs._batch import count_rows, marked, row_lists_of, rows_if_clear, slice_rows, unmarked
+from loaderspec.specs._batch import copied, count_rows, marked, row_lists_of, rows_if_clear, slice_rows, unmarked
 from loaderspec.specs._contract import Step, Stream, traits_of
 from loaderspec.specs._runtime import cursor_of
 
@@ -67,11 +66,11 @@ class _Replay:
                 start = resume_after + 1
             count = min(self.steps, self.steps if last is None else last)
             for number, batch in enumerate(islice(loader, max(0, count - start)), start):
-                batches[number] = cursor.step, copy.deepcopy(batch)
+                batches[number] = cursor.step, copied(batch)
                 self.states.setdefault(number, loader.state_dict())
             for epoch, step in [(0, last), (1, 0)] if last is not None else ():
                 loader.seek(epoch, step)
-                batch = copy.deepcopy(next(iter(loader)))
+                batch = copied(next(iter(loader)))
                 batches[(last or 0) + epoch] = cursor.step, batch
         return batches  # type: ignore[return-value]
 
@@ -135,7 +134,7 @@ class _Replay:
             return count_rows(part) if own_counter is None else own_counter(unmarked(part))
 
         for pieces in sorted({1, min(2, step.count), min(3, step.count)}):
-            given = copy.deepcopy(batch)
+            given = copied(batch)
             parts = [marked(part, lists, any_length=True) for part in self.spec.split_fn(given, pieces)]
             if field := differing_field(batch, given):
                 raise self.error(
