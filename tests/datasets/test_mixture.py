@@ -102,9 +102,11 @@ def test_weights_and_stages_hold_beneath_any_wrapper(wrap):
     assert np.bincount(inner[600:1000]).tolist() == [100, 300]
 
 
-def test_a_source_that_a_filter_empties_is_named():
-    with pytest.warns(UserWarning, match="No row is left to draw of source 0"):
-        assert set(drawn(filtered.spec(staged(), keep=range(500, 600))) // 1000) == {1}
+def test_a_source_that_a_filter_empties_is_refused():
+    with pytest.raises(DataError, match="No row is left to draw of source 0.*weight of 0"):
+        drawn(filtered.spec(staged(), keep=range(500, 600)))
+    unweighed = mixture.spec(numbered(500, 100), weights=[0, 1])
+    assert set(drawn(filtered.spec(unweighed, keep=range(500, 600))) // 1000) == {1}
 
 
 @pytest.mark.parametrize("name", ["nested mixture", "bucketed mixture"])
@@ -324,7 +326,16 @@ def test_a_stream_that_starts_again_by_itself_is_left_to_and_still_resumes(sourc
     assert numbers(islice(loader, 2)) == expected[4:]
 
 
-def test_a_mixture_says_that_it_drops_a_token_budget(tmp_path):
-    with pytest.warns(UserWarning, match="max_tokens"):
-        both = mixture.spec([translation.spec(pairs_file(tmp_path), max_tokens=40)] * 2, weights=[1, 1])
+def test_a_mixture_keeps_the_smallest_token_budget_or_says_why_not(tmp_path):
+    tight, loose = (translation.spec(pairs_file(tmp_path), max_tokens=budget) for budget in (40, 400))
+    both = mixture.spec([loose, tight], weights=[1, 1])
+    assert 30 < max(side.numel() for batch in Loader(both, 16) for side in batch) <= 40
+    unmeasured = tight._replace(dataset=list(tight.dataset))
+    with pytest.raises(DataError, match="lengths of others are not known"):
+        len(Loader(mixture.spec([tight, unmeasured], weights=[1, 1]), 16))
+    with pytest.raises(DataError, match="a mixture with a stream cannot keep"):
+        mixture.spec([tight, tight._replace(dataset=stream.spec([]).dataset)], weights=[1, 1])
+    both = mixture.spec([loose, tight], weights=[1, 1], stages=[{"start": 7, "weights": [0, 1]}])
+    with pytest.raises(DataError, match="Start stages at multiples of num_samples"):
+        len(Loader(both, 16))
     assert max(side.numel() for batch in Loader(bucketed.spec(both, max_tokens=40), 16) for side in batch) <= 40

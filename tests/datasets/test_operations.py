@@ -14,11 +14,11 @@ from cases import WORDS, write_cifar, write_lines
 from composer.algorithms import RandAugment
 from composer.models import ComposerClassifier
 from operations import OPERATIONS
-from support import Noisy, evaluation_loader, global_batches, numbers, rounded_digest, spec_of
+from support import Noisy, evaluation_loader, global_batches, no_warnings, numbers, rounded_digest, spec_of
 from torch.utils.data import Subset
 from training import trainer_for
 
-from loaderspec import DataError, Loader, to_dataspec
+from loaderspec import DataError, DataWarning, Loader, to_dataspec
 from loaderspec._formats import ParquetShard
 from loaderspec._formats import hdf5 as hdf5_format
 from loaderspec.datasets import (
@@ -102,7 +102,7 @@ def test_a_mapped_source_is_still_read_a_batch_at_a_time():
 
 def test_a_batched_function_that_draws_goes_row_by_row():
     spec = mapped.spec(counting(0, 20), function=lambda batch: batch + torch.rand(len(batch)), batched=True)
-    with pytest.warns(UserWarning, match="one row at a time"):
+    with pytest.warns(DataWarning, match="one row at a time"):
         batches = global_batches(spec, 6)
     assert batches == global_batches(spec, 6, 4)
     assert len({row % 1 for batch in batches for row in batch}) == 20
@@ -117,14 +117,52 @@ def test_a_function_may_edit_its_sample_without_changing_the_data():
     assert numbers(loader.epochs(3)) == [1, 1, 1]
 
 
-def test_a_function_that_renames_the_labels_loses_the_token_count_aloud(tmp_path):
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize("make", [torch.zeros, np.zeros])
+def test_a_function_may_edit_its_arrays_in_place(make, batched):
+    def increment(row):
+        row[0] += 1
+        return row
+
+    rows = [[make(2)]]
+    spec = mapped.spec(spec_of(rows, collate_fn=lambda rows: [rows[0][0][None]]), function=increment, batched=batched)
+    assert [batch[0].tolist() for batch in Loader(spec, 1).epochs(3)] == [[[1, 1]]] * 3
+    assert not rows[0][0].any()
+
+
+def test_rows_of_equally_many_tokens_need_no_counter(tmp_path):
     np.save(tmp_path / "a.npy", np.arange(99))
     source = tokens.spec(tmp_path, max_seq_len=4)
     kept = mapped.spec(source, function=lambda row: {name: row[name] for name in ("input_ids", "labels")})
     assert kept.dataset.count_loss_tokens(Loader(kept, 2).peek()) == 6
-    with pytest.warns(UserWarning, match="weighed by rows"):
+    with no_warnings():
         pairs = mapped.spec(source, function=lambda row: (row["input_ids"], row["labels"]))
         assert to_dataspec(Loader(pairs, 2)).token_counter is None
+
+
+def test_a_function_that_renames_unequal_labels_must_say_how_to_count_them(pairs):
+    def counter(**options):
+        spec = mapped.spec(translation.spec(pairs), function=lambda both: {"tgt": both[1]}, batched=True, **options)
+        return partial(found, Loader(spec, 4).peek()) if (found := to_dataspec(Loader(spec, 4)).token_counter) else None
+
+    with pytest.raises(DataError, match="Give mapped.spec a count_loss_tokens"):
+        counter()()
+    assert counter(count_loss_tokens=lambda batch: len(batch["tgt"]) * 10)() == 40
+    assert counter(count_loss_tokens="rows") is None
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: counting(0, 5, collate_fn=lambda rows: rows["x"]),
+        lambda: mapped.spec(counting(0, 5), function=lambda row: object()),
+        lambda: mapped.spec(counting(0, 5), function=lambda batch: object(), batched=True),
+        lambda: mapped.spec(by_length(0, 5), function=lambda row: "text"),
+    ],
+)
+def test_the_data_is_not_blamed_for_a_functions_fault(make):
+    with pytest.raises(DataError, match="Mend that function"):
+        Loader(mixture.spec([make()], weights=[1]), 2).peek()
 
 
 @pytest.mark.parametrize(
@@ -219,8 +257,18 @@ def test_a_token_budget_has_room_for_every_stage_of_a_mixture():
     hidden = bucketed.spec(
         concat.spec([staged, spec_of(rows[0][:1])]), lengths=[2] * 200 + [20] * 200 + [2], max_tokens=40, collate_fn=len
     )
-    with pytest.warns(UserWarning, match="left out"):
-        list(Loader(hidden, 16).epochs(2))
+    loader = Loader(hidden, 16)
+    assert [sum(loader) for _ in range(3)] == [401] * 3
+
+
+def test_bucketed_keeps_its_sources_token_budget():
+    assert max(batch.numel() for batch in Loader(bucketed.spec(by_length(0, 99, max_tokens=50)), 16)) <= 50
+
+
+def test_classes_are_not_balanced_over_stages():
+    staged = mixture.spec([counting(0, 4)] * 2, weights=[1, 0], stages=[{"start": 8, "weights": [0, 1]}])
+    with pytest.raises(DataError, match="Balance each source"):
+        len(Loader(weighted.spec(staged, balance_by=[0, 0, 0, 1, 0, 1, 1, 1]), 4))
 
 
 @pytest.mark.parametrize(
@@ -279,12 +327,12 @@ def test_bucketing_and_token_budgets_are_kept(pairs, operation):
 
 def test_torchs_subset_says_what_its_order_loses(pairs):
     source = translation.spec(pairs)
-    with pytest.warns(UserWarning, match="without its source's bucketing.*split.spec"):
+    with pytest.warns(DataWarning, match="without its source's bucketing.*split.spec"):
         loader = Loader(spec_of(Subset(source.dataset, range(100))), 8)
     # With neither a collate_fn nor a split_fn, it is padded, trimmed and weighed as its source is.
     assert to_dataspec(loader).token_counter == source.dataset.count_loss_tokens
     assert loader.peek()[0].shape[0] == 8
-    with pytest.warns(UserWarning):
+    with pytest.warns(DataWarning):
         assert to_dataspec(Loader(spec_of(loader.dataset, collate_fn=len), 8)).token_counter is None
 
 
@@ -389,7 +437,7 @@ def test_a_function_may_give_pairs_another_form(pairs, batched):
         if batched
         else {"collate_fn": lambda rows: {"src": torch.stack([row["src"][:2] for row in rows])}}
     )
-    with pytest.warns(UserWarning, match="weighed by rows"):
+    with no_warnings():
         spec = mapped.spec(translation.spec(pairs), function=lambda row: {"src": row[0]}, **options)
         assert list(Loader(spec, 4).peek()) == ["src"]
 
@@ -423,8 +471,10 @@ def test_concat_joins_users_rows_to_built_in_ones():
 
 def test_a_function_that_defeats_the_normalising_of_images_is_named(tmp_path):
     images = cifar10.spec(write_cifar(tmp_path))
-    with pytest.warns(UserWarning, match="floats of up to 255"):
+    with pytest.raises(DataError, match="floats of up to 255"):
         mapped.spec(images, function=lambda sample: (sample[0] + 0.1, sample[1]))
+    scales_floats_too = images._replace(prefetch_fn=lambda batch: (batch[0] / 255, batch[1]))
+    assert Loader(mapped.spec(scales_floats_too, function=lambda row: (row[0] + 0.0, row[1])), 4).peek()[0].max() <= 1
     for function in (lambda sample: sample[0]), (lambda sample: (sample[0].flatten(), sample[1])):
         with pytest.raises(DataError, match="prefetch_fn=None"):
             Loader(mapped.spec(images, function=function), 4).peek()

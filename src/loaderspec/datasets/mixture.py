@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from loaderspec._errors import DataError, check_count, warn
+from loaderspec._errors import DataError, check_count
 from loaderspec.datasets._operations import (
     MixedStream,
     check_specs,
@@ -72,10 +72,7 @@ class _Mixture(View):
     def __init__(self, specs: Sequence[DataloaderSpec], stages: Schedule, num_samples: int | None) -> None:
         super().__init__(sources_of(specs))
         self.stages, self.num_samples, self.shuffles = stages, num_samples, [item.shuffle for item in specs]
-        plans = [plan_of(source.dataset) for source in self.sources]
-        self._has_drawn_source = any(plan.draws is not None for plan in plans)
-        if any(plan.max_tokens for plan in plans):
-            warn("A mixture's batches do not keep to its sources' max_tokens. Give that to a bucketed.spec around it.")
+        self._has_drawn_source = any(plan_of(source.dataset).draws is not None for source in self.sources)
         # Even with users' sources it collates within `read`: what a random collate_fn then draws is a stored format.
         self.reads_batches = True
 

@@ -142,6 +142,11 @@ class _Indexed:
     def __init__(self, spec: DataloaderSpec, index: int, shuffle: bool) -> None:
         self.dataset, self.reader = spec.dataset, source_of(spec, f"Source {index}")
         self.shuffle = shuffle and spec.shuffle
+        if plan_of(self.reader.dataset).max_tokens:
+            raise DataError(
+                f"Source {index} has max_tokens, which a mixture with a stream cannot keep: a stream's lengths are not "
+                "known ahead. Leave out max_tokens, and lower the batch size instead."
+            )
 
     @property
     def traits(self) -> Traits:

@@ -1,29 +1,36 @@
 """Orders over several sources, whose rows are numbered end to end."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from loaderspec._errors import DataError, listing, warn
+from loaderspec._errors import DataError, listing
 from loaderspec.specs._batch import even_bounds, offsets_of
 from loaderspec.specs._order.base import Order, OrderName, OrderRequest
 from loaderspec.specs._order.blocks import Blocks
 from loaderspec.specs._order.hashing import make_key
 from loaderspec.specs._order.lengths import Lengths
 from loaderspec.specs._order.plan import Draws, Plan, RowWeights
-from loaderspec.specs._order.quotas import Stage, assign
+from loaderspec.specs._order.quotas import Stage, assign, draws_by_source
 from loaderspec.specs._order.rows import group_by, part_of
 from loaderspec.specs._order.weights import with_weights
 
 _NUDGE = 2.0**-32
+# More draws than any run makes.
+_NEVER = 1 << 48
 
 
 def mixed(parts: Sequence[Plan], shuffles: Sequence[bool], stages: Sequence[Stage], epoch_rows: int | None) -> Plan:
-    """Sources drawn from by weight. A source that `shuffles` marks False is always read in its stored order."""
+    """Sources drawn from by weight, within the smallest of their token budgets.
+
+    A source that `shuffles` marks False is always read in its stored order.
+    """
     draws = Mixed(tuple(parts), tuple(shuffles), tuple(stages))
-    return replace(_side_by_side(parts), draws=draws, epoch_rows=epoch_rows)
+    max_tokens = min((part.max_tokens for part in parts if part.max_tokens), default=None)
+    return replace(_side_by_side(parts), draws=draws, epoch_rows=epoch_rows, max_tokens=max_tokens)
 
 
 def concatenated(parts: Sequence[Plan]) -> Plan:
@@ -91,6 +98,14 @@ class Mixed:
         return any(part.has_rows_to_draw for part in self.parts)
 
     def order(self, plan: Plan, request: OrderRequest) -> Order:
+        # Only `bucketed` sets `bucket` on a mixture, and so asks for the sorting.
+        is_sorted_unasked = plan.max_tokens and not plan.bucket and request.shuffle and request.batch_size
+        if is_sorted_unasked and any(start % plan.epoch_size for start, _ in self.schedule):
+            raise DataError(
+                "The sources' max_tokens sorts each epoch by length, which would spread a stage over all of the epoch "
+                f"that it starts in. Start stages at multiples of num_samples ({plan.epoch_size}), or put the mixture "
+                "in bucketed.spec to accept that."
+            )
         return _MixedOrder(self, plan.epoch_size, request)
 
     def among(self, rows: np.ndarray) -> Draws:
@@ -106,7 +121,10 @@ class Mixed:
         factors = weights.weights
         if weights.classes is not None:
             if len(self.schedule) > 1:
-                warn("Classes are balanced over a mixture's stages together, not in each.")
+                raise DataError(
+                    "balance_by cannot balance the classes in every stage of a mixture. Balance each source and mix "
+                    "those, or give weights, which multiply those of every stage."
+                )
             factors = weights.balanced(self.chances())
         each = list(zip(self.parts, np.split(factors, self.bounds[1:-1])))
         means = [math.fsum(part.chances() * own) for part, own in each]
@@ -136,16 +154,19 @@ class _MixedOrder(Order):
             for source, (part, shuffles) in enumerate(zip(mix.parts, mix.shuffles))
             if part.has_rows_to_draw
         }
-        self.stages = list(map(self._without_empty_sources, mix.schedule))
+        self.stages = [self._without_empty_sources(stage, mix.stages is not None) for stage in mix.schedule]
         self.has_lanes = any(order.has_lanes for order in self.sources.values())
 
-    def _without_empty_sources(self, stage: Stage) -> Stage:
+    def _without_empty_sources(self, stage: Stage, has_given_shares: bool) -> Stage:
         empty = [source for source, weight in enumerate(stage.weights) if weight and source not in self.sources]
         weights = tuple(0 if source in empty else weight for source, weight in enumerate(stage.weights))
         if not any(weights):
             raise DataError(f"No row is left to draw from row {stage.start} on. Keep some, or change the weights.")
-        if empty:
-            warn(f"No row is left to draw of source {listing(empty)}; the others fill in.")
+        if empty and has_given_shares:
+            raise DataError(
+                f"No row is left to draw of source {listing(empty)}, so it cannot have its share of the mixture. Keep "
+                "some of its rows, or give it a weight of 0."
+            )
         return Stage(stage.start, weights)
 
     @property
@@ -155,7 +176,15 @@ class _MixedOrder(Order):
 
     @property
     def telling_epochs(self) -> list[int]:
-        return sorted({epoch for start, _ in self.stages for epoch in (start // self.size, -(-start // self.size))})
+        starts = [start for start, _ in self.stages]
+        for source, order in self.sources.items():
+            starts += [self._draws_until(source, epoch * order.size) for epoch in order.telling_epochs if epoch]
+        return sorted({epoch for start in starts for epoch in (start // self.size, -(-start // self.size))})
+
+    def _draws_until(self, source: int, own_draws: int) -> int:
+        """How many draws it takes until a source has had so many. 0 if it never does."""
+        draws = bisect_left(range(_NEVER), own_draws, key=lambda total: draws_by_source(total, self.stages)[source])
+        return draws % _NEVER
 
     def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         draws = epoch * self.size + positions

@@ -97,6 +97,11 @@ class Plan:
     def order(self, request: OrderRequest) -> Order:
         if request.each_once and not self.sees_each_once:
             return replace(self, draws=None, epoch_rows=None).order(request)
+        if request.batch_size is not None and self.lengths is None and self.max_tokens is not None:
+            raise DataError(
+                "A source of the mixture has max_tokens, but the lengths of others are not known. Wrap those in "
+                "bucketed.spec with their lengths, or leave out max_tokens."
+            )
         if request.batch_size is None or self.lengths is None:
             return self._drawn(request)
         if self.max_tokens is not None:
