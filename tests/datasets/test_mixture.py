@@ -21,7 +21,7 @@ from support import (
     write_h5,
 )
 
-from loaderspec import DataError, Loader
+from loaderspec import DataError, DataWarning, Loader
 from loaderspec._formats import ParquetShard
 from loaderspec.datasets import (
     bert,
@@ -102,11 +102,9 @@ def test_weights_and_stages_hold_beneath_any_wrapper(wrap):
     assert np.bincount(inner[600:1000]).tolist() == [100, 300]
 
 
-def test_a_source_that_a_filter_empties_is_refused():
-    with pytest.raises(DataError, match="No row is left to draw of source 0.*weight of 0"):
-        drawn(filtered.spec(staged(), keep=range(500, 600)))
-    unweighed = mixture.spec(numbered(500, 100), weights=[0, 1])
-    assert set(drawn(filtered.spec(unweighed, keep=range(500, 600))) // 1000) == {1}
+def test_a_source_that_a_filter_empties_is_named():
+    with pytest.warns(DataWarning, match="No row is left to draw of source 0"):
+        assert set(drawn(filtered.spec(staged(), keep=range(500, 600))) // 1000) == {1}
 
 
 @pytest.mark.parametrize("name", ["nested mixture", "bucketed mixture"])
@@ -335,7 +333,18 @@ def test_a_mixture_keeps_the_smallest_token_budget_or_says_why_not(tmp_path):
         len(Loader(mixture.spec([tight, unmeasured], weights=[1, 1]), 16))
     with pytest.raises(DataError, match="a mixture with a stream cannot keep"):
         mixture.spec([tight, tight._replace(dataset=stream.spec([]).dataset)], weights=[1, 1])
-    both = mixture.spec([loose, tight], weights=[1, 1], stages=[{"start": 7, "weights": [0, 1]}])
-    with pytest.raises(DataError, match="Start stages at multiples of num_samples"):
-        len(Loader(both, 16))
     assert max(side.numel() for batch in Loader(bucketed.spec(both, max_tokens=40), 16) for side in batch) <= 40
+
+
+@pytest.mark.parametrize("wrap", [lambda spec: spec, bucketed.spec, lambda spec: mixture.spec([spec], weights=[1])])
+def test_a_token_budget_keeps_stages_in_their_order(wrap):
+    lengths = [1 + row % 9 for row in range(200)]
+    sources = [
+        bucketed.spec([torch.full((length,), mark) for length in lengths], lengths=lengths, max_tokens=40, pad_values=0)
+        for mark in (1, 2)
+    ]
+    spec = wrap(mixture.spec(sources, weights=[1, 0], stages=[{"start": 288, "weights": [0, 1]}]))
+    batches = list(Loader(spec, 16))
+    marks = [int(mark) for batch in batches for mark in batch[:, 0].sort().values]
+    assert marks == [1] * 288 + [2] * 112
+    assert max(batch.numel() for batch in batches) <= 40

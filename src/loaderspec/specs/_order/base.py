@@ -90,8 +90,8 @@ class Order:
         return epoch * self.size + position
 
     @property
-    def telling_epochs(self) -> list[int]:
-        """Epochs that between them show every way in which this order draws."""
+    def stage_starts(self) -> list[int]:
+        """The draws, counted across epochs, from which this order draws by other weights. The first is 0."""
         return [0]
 
     def key(self, purpose: str, *numbers: int) -> int:

@@ -137,9 +137,13 @@ class BudgetOrder(Order):
         rows = self._drawn(epoch)
         if not self.request.shuffle:
             return rows, self._cuts_for(rows)[: self.steps + 1]
-        rows = rows[np.lexsort((draw(self.key("ties", epoch), np.arange(self.size)), self.sort_keys[rows]))]
+        # Neither the sorting nor the shuffle may move a row out of its stage.
+        stages = np.searchsorted(self.inner.stage_starts, epoch * self.size + np.arange(self.size), "right")
+        keys = draw(self.key("ties", epoch), np.arange(self.size)), self.sort_keys[rows]
+        rows = rows[np.lexsort((*keys, stages) if stages[0] < stages[-1] else keys)]
         cuts = self._cuts_for(rows)
         visits = permuted_range(len(cuts) - 1, self.key("batches", epoch))[: self.steps]
+        visits = visits[stages[cuts[visits]].argsort(kind="stable")]
         sizes = np.diff(cuts)[visits]
         places = [start + _interleave(size) for start, size in zip(cuts[visits].tolist(), sizes.tolist())]
         return rows[np.concatenate(places)], offsets_of(sizes)
@@ -167,13 +171,17 @@ class DrawnBudgetOrder(BudgetOrder):
 
     def __init__(self, inner: Order, rows: Lengths, max_tokens: int) -> None:
         super().__init__(inner, rows, max_tokens)
-        needed = max(len(self._cut_epoch(epoch)) - 1 for epoch in inner.telling_epochs)
+        starts = inner.stage_starts
+        epochs = {epoch for start in starts for epoch in (start // self.size, -(-start // self.size))}
+        # Each stage that starts within an epoch may leave a batch short.
+        self._splits = sum(start % self.size > 0 for start in starts) if self.request.shuffle else 0
+        needed = max(len(self._cut_epoch(epoch)) - 1 for epoch in epochs) + self._splits
         self._steps = min(self.size, needed + math.isqrt(needed))
 
     @property
     def name(self) -> OrderName:
         kind, detail = super().name
-        return OrderName(kind, f"{detail}, in {self.steps} steps")
+        return OrderName(kind, f"{detail}, in {self.steps} steps{', stage by stage' if self._splits else ''}")
 
     @property
     def steps(self) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from loaderspec._errors import DataError, listing
+from loaderspec._errors import DataError, listing, warn
 from loaderspec.specs._batch import even_bounds, offsets_of
 from loaderspec.specs._order.base import Order, OrderName, OrderRequest
 from loaderspec.specs._order.blocks import Blocks
@@ -86,6 +86,13 @@ class Mixed:
         return self.stages or (Stage(0, tuple(part.epoch_size for part in self.parts)),)
 
     @property
+    def has_stages(self) -> bool:
+        """Whether its weights, or those of a mixture within, change during a run."""
+        return len(self.schedule) > 1 or any(
+            isinstance(part.draws, Mixed) and part.draws.has_stages for part in self.parts
+        )
+
+    @property
     def bounds(self) -> np.ndarray:
         return offsets_of(np.array([part.size for part in self.parts]))
 
@@ -98,14 +105,6 @@ class Mixed:
         return any(part.has_rows_to_draw for part in self.parts)
 
     def order(self, plan: Plan, request: OrderRequest) -> Order:
-        # Only `bucketed` sets `bucket` on a mixture, and so asks for the sorting.
-        is_sorted_unasked = plan.max_tokens and not plan.bucket and request.shuffle and request.batch_size
-        if is_sorted_unasked and any(start % plan.epoch_size for start, _ in self.schedule):
-            raise DataError(
-                "The sources' max_tokens sorts each epoch by length, which would spread a stage over all of the epoch "
-                f"that it starts in. Start stages at multiples of num_samples ({plan.epoch_size}), or put the mixture "
-                "in bucketed.spec to accept that."
-            )
         return _MixedOrder(self, plan.epoch_size, request)
 
     def among(self, rows: np.ndarray) -> Draws:
@@ -120,7 +119,7 @@ class Mixed:
     def weighed(self, weights: RowWeights) -> Draws:
         factors = weights.weights
         if weights.classes is not None:
-            if len(self.schedule) > 1:
+            if self.has_stages:
                 raise DataError(
                     "balance_by cannot balance the classes in every stage of a mixture. Balance each source and mix "
                     "those, or give weights, which multiply those of every stage."
@@ -154,19 +153,16 @@ class _MixedOrder(Order):
             for source, (part, shuffles) in enumerate(zip(mix.parts, mix.shuffles))
             if part.has_rows_to_draw
         }
-        self.stages = [self._without_empty_sources(stage, mix.stages is not None) for stage in mix.schedule]
+        self.stages = list(map(self._without_empty_sources, mix.schedule))
         self.has_lanes = any(order.has_lanes for order in self.sources.values())
 
-    def _without_empty_sources(self, stage: Stage, has_given_shares: bool) -> Stage:
+    def _without_empty_sources(self, stage: Stage) -> Stage:
         empty = [source for source, weight in enumerate(stage.weights) if weight and source not in self.sources]
         weights = tuple(0 if source in empty else weight for source, weight in enumerate(stage.weights))
         if not any(weights):
             raise DataError(f"No row is left to draw from row {stage.start} on. Keep some, or change the weights.")
-        if empty and has_given_shares:
-            raise DataError(
-                f"No row is left to draw of source {listing(empty)}, so it cannot have its share of the mixture. Keep "
-                "some of its rows, or give it a weight of 0."
-            )
+        if empty:
+            warn(f"No row is left to draw of source {listing(empty)}, so the others share its weight.")
         return Stage(stage.start, weights)
 
     @property
@@ -175,11 +171,14 @@ class _MixedOrder(Order):
         return OrderName(f"mixture of {self.size} rows an epoch ({sources})")
 
     @property
-    def telling_epochs(self) -> list[int]:
-        starts = [start for start, _ in self.stages]
-        for source, order in self.sources.items():
-            starts += [self._draws_until(source, epoch * order.size) for epoch in order.telling_epochs if epoch]
-        return sorted({epoch for start in starts for epoch in (start // self.size, -(-start // self.size))})
+    def stage_starts(self) -> list[int]:
+        nested = (
+            self._draws_until(source, start)
+            for source, order in self.sources.items()
+            for start in order.stage_starts
+            if start
+        )
+        return sorted({*(start for start, _ in self.stages), *nested})
 
     def _draws_until(self, source: int, own_draws: int) -> int:
         """How many draws it takes until a source has had so many. 0 if it never does."""
