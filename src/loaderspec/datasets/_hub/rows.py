@@ -170,7 +170,8 @@ class ArrowRows(TextDataset):
             batch |= {name: parts[at] for name, parts in fields.items()}
             batch = {name: self._field(name, part) for name, part in batch.items()}
             if self.masks:
-                batch["labels"] = masked(batch["labels"], [batch[name] for name in self.masks])
+                labels = masked(batch["labels"], [batch[name] for name in self.masks])
+                batch["labels"] = with_sizes(labels, sizes_of(batch["labels"]))
             read.append(batch)
         return read
 
