@@ -116,7 +116,7 @@ class BudgetOrder(Order):
     def _drawn(self, epoch: int) -> np.ndarray:
         return np.arange(self.size)
 
-    def _cuts_for(self, rows: np.ndarray) -> np.ndarray:
+    def _cuts_for(self, rows: np.ndarray, stage_bounds: list[int]) -> np.ndarray:
         return self.cuts
 
     def _cut_epoch(self, epoch: int) -> np.ndarray:
@@ -136,12 +136,12 @@ class BudgetOrder(Order):
         """The epoch's rows, and the position of each step."""
         rows = self._drawn(epoch)
         if not self.request.shuffle:
-            return rows, self._cuts_for(rows)[: self.steps + 1]
+            return rows, self._cuts_for(rows, [0, self.size])[: self.steps + 1]
         # Neither the sorting nor the shuffle may move a row out of its stage.
         stages = np.searchsorted(self.inner.stage_starts, epoch * self.size + np.arange(self.size), "right")
         keys = draw(self.key("ties", epoch), np.arange(self.size)), self.sort_keys[rows]
         rows = rows[np.lexsort((*keys, stages) if stages[0] < stages[-1] else keys)]
-        cuts = self._cuts_for(rows)
+        cuts = self._cuts_for(rows, [0, *(1 + np.flatnonzero(np.diff(stages))).tolist(), self.size])
         visits = permuted_range(len(cuts) - 1, self.key("batches", epoch))[: self.steps]
         visits = visits[stages[cuts[visits]].argsort(kind="stable")]
         sizes = np.diff(cuts)[visits]
@@ -190,9 +190,9 @@ class DrawnBudgetOrder(BudgetOrder):
     def _drawn(self, epoch: int) -> np.ndarray:
         return self.inner.rows_at(epoch, np.arange(self.size))
 
-    def _cuts_for(self, rows: np.ndarray) -> np.ndarray:
-        batches = pairwise(self._cut(self.lengths[rows]).tolist())
-        largest_first = [(start - stop, start, stop) for start, stop in batches]
+    def _cuts_for(self, rows: np.ndarray, stage_bounds: list[int]) -> np.ndarray:
+        cuts = (first + self._cut(self.lengths[rows[first:last]]) for first, last in pairwise(stage_bounds))
+        largest_first = [(start - stop, start, stop) for each in cuts for start, stop in pairwise(each.tolist())]
         if len(largest_first) > self.steps:
             warn(
                 f"Under max_tokens this epoch's draws need {len(largest_first)} steps, but every epoch has "
