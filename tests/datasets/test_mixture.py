@@ -244,7 +244,10 @@ def test_classes_in_another_order_are_refused():
 
     with pytest.raises(DataError, match="differ in label_names"):
         concat.spec([labelled(["bad", "good"]), labelled(["good", "bad"])])
-    assert concat.spec([labelled(["bad", "good"]), labelled(["neg", "pos"], label_names=["bad", "good"])])
+    both = concat.spec(
+        [labelled(["bad", "good"]), labelled(["good", "bad"], label_names=["bad", "good"])], shuffle=False
+    )
+    assert Loader(both, 2).peek()["labels"].tolist() == [0, 1]
 
 
 def test_sources_that_pad_on_the_left_are_joined_on_the_left():
