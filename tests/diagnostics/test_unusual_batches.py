@@ -84,3 +84,8 @@ def test_inspect_describes_them(form, tmp_path, monkeypatch):
     assert json.loads(invoke("inspect", "a.yaml", "--json").stdout)["steps_per_epoch"] == 2
     assert len(json.loads(invoke("inspect", "a.yaml", "--json", "--step", 1).stdout)["rows"]) == 6
     assert invoke("inspect", "a.yaml", "--step", 1).stdout.count("\nrow ") == (6 if form in FORMS else 0)
+
+
+@pytest.mark.parametrize("rows", [torch.eye(12).to_sparse(), [row.to_sparse() for row in torch.eye(12)]])
+def test_a_dataset_may_itself_be_sparse(rows):
+    assert "a resume" in verify(spec_of(rows, collate_fn=torch.stack), 6, worker_counts=[])

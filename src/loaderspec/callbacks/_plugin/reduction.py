@@ -19,8 +19,8 @@ from loaderspec.callbacks._plugin.filler import MetricGuard
 from loaderspec.callbacks._plugin.positioning import ranks_per_batch
 from loaderspec.callbacks._plugin.whole_batch import WholeBatch
 from loaderspec.specs import Loader
-from loaderspec.specs._batch import Batch, RowLists, map_tensors, marked, row_lists_of, unmarked
-from loaderspec.specs._contract import Counter, seed_all
+from loaderspec.specs._batch import Batch, RowLists, copied, map_tensors, marked, row_lists_of, unmarked
+from loaderspec.specs._contract import Counter, UncountedError, seed_all
 from loaderspec.specs._order import make_key
 from loaderspec.specs._runtime import Microbatches, cursor_of, to_device
 
@@ -174,7 +174,9 @@ class LoaderData(DataSpec):
         with suppress(AttributeError, IndexError, TypeError):
             if total := self._default_get_num_tokens_in_batch(batch):
                 return total
-        return int(self.token_counter(batch)) if self.token_counter else 0
+        with suppress(UncountedError):
+            return int(self.token_counter(batch)) if self.token_counter else 0
+        return 0
 
     def _piece(self, data: Batch, offset: int, rows: int) -> Microbatch:
         if not self.loader.real_rows:
@@ -228,4 +230,4 @@ class LoaderData(DataSpec):
 
 def _aligned(tensor: Tensor) -> Tensor:
     """Fresh memory is always aligned alike, and a kernel's rounding may go by alignment."""
-    return tensor.clone() if tensor.layout != strided or tensor.data_ptr() % _ALIGNMENT else tensor
+    return copied(tensor) if tensor.layout != strided or tensor.data_ptr() % _ALIGNMENT else tensor

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from loaderspec.specs._batch import ARRAYS, children
+from loaderspec.specs._batch import ARRAYS, children, is_dense
 from loaderspec.specs._contract.dataset import BuiltIn
 from loaderspec.specs._order import Stage, draws_by_source, shares_of
 
@@ -107,6 +107,8 @@ def changes(saved: Mapping[str, Any], current: Fingerprint, drawn: int, keeps_sh
 
 def spread(rows: Any) -> Any:
     """Rows from all along a sequence or array."""
+    if isinstance(rows, torch.Tensor) and not is_dense(rows):
+        return rows
     return rows[:: max(1, len(rows) // _ROWS_SAMPLED)]
 
 
@@ -118,7 +120,12 @@ def digest(value: Any) -> str:
 
 
 def _feed(hasher: Any, value: Any) -> None:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and value.is_nested:
+        _feed(hasher, spread(value.unbind()))
+    elif isinstance(value, torch.Tensor) and not is_dense(value):
+        cells = value.to_sparse_coo().coalesce()
+        _feed(hasher, [tuple(value.shape), spread(cells.indices().T), spread(cells.values())])
+    elif isinstance(value, torch.Tensor):
         hasher.update(f"{value.dtype}{tuple(value.shape)}".encode())
         hasher.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
     elif isinstance(value, np.ndarray) and value.dtype.hasobject:

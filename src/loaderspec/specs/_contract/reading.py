@@ -55,7 +55,8 @@ class Reader:
         self.dataset, self.collate_fn = dataset, collate_fn or dataset.collate_fn
         self.keeps_collate = self.collate_fn == dataset.collate_fn
         self.batched = dataset.reads_batches and self.keeps_collate
-        self.collator = Collator(self.collate_fn)
+        padding = dataset.traits.padding if isinstance(dataset, OwnDataset) else dataset.padding
+        self.collator = Collator(self.collate_fn, padding)
 
     @property
     def thread_safe(self) -> bool:

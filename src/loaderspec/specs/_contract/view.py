@@ -122,7 +122,7 @@ class View(BatchDataset):
 
     @cached_property
     def _collator(self) -> Collator:
-        return Collator(self.collate_fn)
+        return Collator(self.collate_fn, self.padding)
 
     def read(self, rows: Rows) -> Batch:
         if self._collates_samples:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from loaderspec.specs._batch import Batch, BatchFunction, children, leaves, rebuild
+from loaderspec.specs._batch import Batch, BatchFunction, children, leaves, rebuild, sizes_of, with_sizes
 from loaderspec.specs._contract import OwnGenerators, Step, borrowed_generators, seed_all
 from loaderspec.specs._runtime.microbatches import Microbatches
 
@@ -17,14 +17,14 @@ _Item = TypeVar("_Item")
 def pin(batch: Batch) -> Batch:
     """As in torch's DataLoader, an object of a user's is pinned by its own `pin_memory` method."""
     if isinstance(batch, torch.Tensor):
-        return batch.pin_memory() if batch.is_cpu else batch
+        return with_sizes(batch.pin_memory(), sizes_of(batch)) if batch.is_cpu else batch
     return batch.pin_memory() if hasattr(type(batch), "pin_memory") else _over_parts(pin, batch)
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
     """An object with a `to` method moves itself. A PackedSequence, for one, must keep its sizes on the host."""
     if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=device.type == "cuda")
+        return with_sizes(batch.to(device, non_blocking=device.type == "cuda"), sizes_of(batch))
     if hasattr(type(batch), "to") and not isinstance(batch, Mapping):
         return batch.to(device)
     return _over_parts(partial(to_device, device=device), batch)

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from loaderspec.specs._batch import LARGEST_COPIED_BYTES, reduce_if_on_slab
+from loaderspec.specs._batch import LARGEST_COPIED_BYTES, reduce_if_on_slab, reduce_with_sizes
 
 
 class _Pickler(ForkingPickler):
     def reducer_override(self, value: Any) -> Any:
         is_on_host = type(value) is torch.UntypedStorage and value.device.type == "cpu"
         if not is_on_host:
-            return NotImplemented
+            return reduce_with_sizes(value)
         if value.nbytes() > LARGEST_COPIED_BYTES:
             return reduce_if_on_slab(value)
         return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(value).numpy().tobytes(),)

@@ -47,7 +47,7 @@ class StreamSource:
         self.spec, self.settings = spec, settings
         self.stream = Stream.of(spec.dataset)
         self.buffer = self.stream.shuffle_buffer if spec.shuffle else 1
-        self.batch_size, self._collator = settings.batch_size, Collator(spec.collate_fn)
+        self.batch_size, self._collator = settings.batch_size, Collator(spec.collate_fn, self.stream.traits.padding)
         # For `probe`: reading a stream that has a state would move it under a pass.
         self._first_batch: Batch | None = None
         if settings.replace_bad_rows:
