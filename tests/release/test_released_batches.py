@@ -27,7 +27,8 @@ def test_every_case_is_recorded_and_every_dataset_module_has_a_state():
     assert not [module for module in DATASETS if not any(name.startswith(f"{module}_") for name in STATES)]
 
 
-@pytest.mark.parametrize("name", CASES)
+# A new run of this case keeps to max_tokens. One that the release began goes on in its order, as tested below.
+@pytest.mark.parametrize("name", [name for name in CASES if name != "mixture_of_bucketed_sources"])
 def test_batches_are_the_released_ones(name, spec_for):
     assert golden(CASES[name], spec_for(name)) == BATCHES[name]
 

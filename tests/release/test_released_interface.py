@@ -7,12 +7,19 @@ from released_digests import stored
 from released_interface import breaks, commands, look_up, parameters_of
 
 SIGNATURES, COMMANDS = stored("signatures"), stored("commands")
+# The changelog has an upgrade step for each of these.
+CHANGED = {
+    **dict.fromkeys(["cifar10", "hdf5_images", "imagefolder", "mnist"], "drop_last from True to None"),
+    "translation": "max_seq_len from 512 to None",
+}
 
 
 @pytest.mark.parametrize("name", SIGNATURES)
 def test_a_module_keeps_its_signatures(name):
     module, released = import_module(name), SIGNATURES[name]
-    assert not [f"{path} {fault}" for path in released for fault in breaks(released[path], look_up(module, path))]
+    faults = [f"{path} {fault}" for path in released for fault in breaks(released[path], look_up(module, path))]
+    change = CHANGED.get(name.removeprefix("loaderspec.datasets."))
+    assert faults == ([f"spec changed the default of {change}"] if change else [])
 
 
 @pytest.mark.parametrize("name", COMMANDS)

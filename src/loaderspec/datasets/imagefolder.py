@@ -123,6 +123,7 @@ class _ImageFolder(Images):
             refuse_mixed_splits(self.folder, others, remedy, needs_training_name=True)
         self.label_names = label_names or []
         super().__init__(str(self.folder), labels, len(self.label_names), treatment, groups=tops)
+        self.options = {**self.options, "formats": sorted(facts["formats"])}
 
     @property
     def traits(self) -> Traits:

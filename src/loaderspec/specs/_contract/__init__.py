@@ -5,7 +5,9 @@ from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BatchDataset, BuiltIn, Collate, Deferred, Fetch, draw_item_key, finish
 from loaderspec.specs._contract.faults import RowFault, UnreadableRowError
 from loaderspec.specs._contract.fingerprint import (
+    OPTIONS,
     ROW_WEIGHTS,
+    Change,
     Fingerprint,
     Schedule,
     as_saved,
@@ -19,6 +21,7 @@ from loaderspec.specs._contract.fingerprint import (
 )
 from loaderspec.specs._contract.held_out import as_evaluated, check_held_out, has_same_source
 from loaderspec.specs._contract.options import compared_on_resume
+from loaderspec.specs._contract.origins import origins_of
 from loaderspec.specs._contract.own_dataset import OwnDataset, name_row
 from loaderspec.specs._contract.own_generators import Owned, OwnGenerators, owns_generators, restore_states
 from loaderspec.specs._contract.reading import Reader, Step, StepReader
@@ -49,10 +52,12 @@ from loaderspec.specs._contract.view import View
 
 __all__ = [
     "FIELD_READERS",
+    "OPTIONS",
     "ROW_WEIGHTS",
     "SHUFFLE_BUFFER",
     "BatchDataset",
     "BuiltIn",
+    "Change",
     "Collate",
     "Collator",
     "Counter",
@@ -91,6 +96,7 @@ __all__ = [
     "merged",
     "name_row",
     "next_draws",
+    "origins_of",
     "owns_generators",
     "plan_of",
     "reader_of",
@@ -101,8 +107,8 @@ __all__ = [
     "seed_host",
     "source_fingerprints",
     "spread",
-    "to_json",
     "stated_facts",
+    "to_json",
     "traits_of",
     "with_learned",
     "without_options",

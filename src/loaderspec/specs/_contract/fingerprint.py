@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,6 +32,19 @@ class Schedule(list[Stage]):
             return [(start, shares_of(weights)) for start, weights in stages if start < max(1, drawn)]
 
         return isinstance(saved, list) and begun(saved) == begun(self)
+
+
+class Change(NamedTuple):
+    """A fact or an option that is no longer what a state has saved. `within` names the sources that lead to it."""
+
+    name: str
+    before: Any
+    now: Any
+    within: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        place = "".join(f"in {source}, " for source in self.within)
+        return f"{place}{self.name} was {self.before!r} and is now {self.now!r}"
 
 
 def fingerprint_of(dataset: Any) -> Fingerprint:
@@ -86,8 +99,8 @@ def _all_options(facts: Fingerprint, prefix: str = "") -> dict[str, Any]:
     return options
 
 
-def changes(saved: Mapping[str, Any], current: Fingerprint, drawn: int, keeps_shares: bool = True) -> Iterator[str]:
-    """In words, what differs from a state that was saved when at most `drawn` rows of this dataset had been drawn.
+def changes(saved: Mapping[str, Any], current: Fingerprint, drawn: int, keeps_shares: bool = True) -> Iterator[Change]:
+    """What differs from a state that was saved when at most `drawn` rows of this dataset had been drawn.
 
     `keeps_shares` says that no view above has changed how a mixture's draws fall among its sources.
     """
@@ -100,9 +113,9 @@ def changes(saved: Mapping[str, Any], current: Fingerprint, drawn: int, keeps_sh
     for key, before, now in compared:
         if isinstance(now, Fingerprint) and isinstance(before, Mapping):
             within = changes(before, now, drawn_from.get(key, drawn), keeps_shares)
-            yield from (f"in {key}, {change}" for change in within)
+            yield from (change._replace(within=(key, *change.within)) for change in within)
         elif not (now.agrees(before, drawn) if isinstance(now, Schedule) else before == as_saved(now)):
-            yield f"{key} was {before!r} and is now {as_saved(now)!r}"
+            yield Change(key, before, as_saved(now))
 
 
 def spread(rows: Any) -> Any:

@@ -17,11 +17,12 @@ from loaderspec._errors import DataError
 from loaderspec.specs._batch import Batch, unmarked_unless_misread
 from loaderspec.specs._contract import DataloaderSpec, Fingerprint, Reader, Step, fingerprint_of
 from loaderspec.specs._runtime.indexed import IndexedSource
+from loaderspec.specs._runtime.migration import earlier_plan_of
 from loaderspec.specs._runtime.passes import Pass, report_bad_rows
 from loaderspec.specs._runtime.ranks import find_rank
 from loaderspec.specs._runtime.skipping import Skips
 from loaderspec.specs._runtime.source import Position, Settings, Source
-from loaderspec.specs._runtime.state import read_state, write_state
+from loaderspec.specs._runtime.state import check_state, saved_position, write_state
 from loaderspec.specs._runtime.stream import StreamSource
 
 
@@ -66,6 +67,8 @@ class Cursor:
         self._inherited_seed = 0
         self._position = Position(0, 0)
         self._sought: Position | None = None
+        # Set by a loaded state whose run began in an order that new runs no longer get.
+        self._earlier_plan: str | None = None
         # Where the next pass starts if the latest is left before its end.
         self._after_a_break = Position(0, 0)
         # Whether the next pass stays in the sought epoch even if no batch is left in it.
@@ -150,6 +153,7 @@ class Cursor:
             replace_bad_rows=self.max_bad_rows > 0,
             pin_memory=(self.pin_memory or on_cuda) and torch.cuda.is_available(),
             skips=self.skips,
+            earlier_plan=self._earlier_plan,
             ranks_are_live=is_driven or (rank, world_size) == find_rank(None, None),
         )
 
@@ -182,7 +186,14 @@ class Cursor:
     # Moving it.
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool) -> None:
-        position = read_state(state, self.source, self._fingerprint, strict)
+        position, before = saved_position(state), self._earlier_plan
+        try:
+            self._earlier_plan = None
+            self._earlier_plan = earlier_plan_of(state, self.source.name)
+            position = check_state(state, position, self.source, self._fingerprint, strict)
+        except DataError:
+            self._earlier_plan = before
+            raise
         self.given_seed = state["seed"]
         self.go_to(position, stay_in_epoch=False)
 

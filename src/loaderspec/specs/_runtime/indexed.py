@@ -13,6 +13,7 @@ from loaderspec.specs._order import OrderName, Share
 from loaderspec.specs._runtime.device import pin
 from loaderspec.specs._runtime.fetching import FetchAhead, warn_if_machines_share_blocks
 from loaderspec.specs._runtime.microbatches import MicrobatchReader, bundled
+from loaderspec.specs._runtime.migration import as_planned
 from loaderspec.specs._runtime.source import Batches, Position, Settings
 from loaderspec.specs._runtime.threads import end_background_work, map_ahead, usable_cores
 from loaderspec.specs._runtime.workers import Workers
@@ -26,7 +27,8 @@ class IndexedSource:
 
     def __init__(self, spec: DataloaderSpec, settings: Settings) -> None:
         self.spec, self.reader, self.settings = spec, reader_of(spec.dataset, spec.collate_fn), settings
-        self.order = plan_of(self.reader.dataset).order(settings.order_request(spec))
+        plan = as_planned(plan_of(self.reader.dataset), settings.earlier_plan)
+        self.order = plan.order(settings.order_request(spec))
         self._read_rows = StepReader(self.reader, settings.replace_bad_rows)
         self._read = MicrobatchReader(self._read_rows) if settings.microbatch_size else self._read_rows
         self._size = len(spec.dataset)

@@ -37,6 +37,7 @@ class Settings(NamedTuple):
     replace_bad_rows: bool
     pin_memory: bool
     skips: Skips
+    earlier_plan: str | None
     # False when the caller chose another rank than its own, as one process that plays several does.
     ranks_are_live: bool
 

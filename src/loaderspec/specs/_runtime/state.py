@@ -4,11 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from loaderspec._errors import DataError, check_count, warn
-from loaderspec.specs._contract import Fingerprint, as_saved, changes
+from loaderspec.specs._contract import Change, Fingerprint, as_saved, changes
 from loaderspec.specs._order import ORDER_VERSION, OrderName
+from loaderspec.specs._runtime.migration import ORDER, corrections_for, is_earlier, order_kind_of
 from loaderspec.specs._runtime.source import Position, Source
 
 STATE_VERSION = 1
+# Goes up when a correction makes the same files give other rows or values.
+READING_VERSION = 2
 _REQUIRED = ("version", "order_version", "seed", "epoch", "rows", "done", "order", "fingerprint")
 
 
@@ -16,6 +19,7 @@ def write_state(position: Position, source: Source, fingerprint: Fingerprint) ->
     state = {
         "version": STATE_VERSION,
         "order_version": ORDER_VERSION,
+        "reading_version": READING_VERSION,
         "seed": source.settings.seed,
         "epoch": position.epoch,
         "rows": position.rows,
@@ -24,42 +28,46 @@ def write_state(position: Position, source: Source, fingerprint: Fingerprint) ->
         "order_kind": source.name.kind,
         "fingerprint": as_saved(fingerprint),
     }
-    return state if position.stream_state is None else {**state, "stream": position.stream_state}
+    if_any = {"stream": position.stream_state, "earlier_plan": source.settings.earlier_plan}
+    return state | {key: value for key, value in if_any.items() if value is not None}
 
 
-def read_state(state: Mapping[str, Any], source: Source, fingerprint: Fingerprint, strict: bool) -> Position:
-    """The position to go on from."""
-    position = _saved_position(state)
+def check_state(
+    state: Mapping[str, Any], position: Position, source: Source, fingerprint: Fingerprint, strict: bool
+) -> Position:
+    """Holds a state that was saved at `position` against the data, and returns the position to go on from."""
     found = list(changes(state["fingerprint"], fingerprint, source.drawn_by(position)))
-    is_reordered = "order_kind" not in state and source.traits.was_reordered
-    if not is_reordered and not _has_order(state, source.name, position):
-        found.append(f"the order was {state['order']!r} and is now {str(source.name)!r}")
+    if not _has_order(state, source.name, position):
+        found.append(Change(ORDER, state["order"], str(source.name)))
+    corrections = corrections_for(state, source, found) if is_earlier(state) else []
+    settled = {name for correction in corrections for name in correction.changes}
+    found = [change for change in found if change.name not in settled]
+    news = f"It was saved by release 0.1, and now {'; '.join(map(str, corrections))}. " if corrections else ""
     going_on = f"Going on from row {position.rows} of epoch {position.epoch}"
-    if found:
-        problem = f"The data has changed since this state was saved: {'; '.join(found)}."
-        if strict:
-            raise DataError(
-                f"{problem} Resuming would lose or repeat rows. Restore what changed, or go on regardless with "
-                "strict=False (for a Trainer or a YAML, strict_resume=False)."
-            )
-        warn(f"{problem} {going_on}: it may lose or repeat rows.")
-        return position._replace(stream_state=None)
-    if is_reordered:
-        warn(
-            "This state was saved by release 0.1, which ignored a nested spec's weights, num_samples or set_epoch. "
-            f"They now apply, so the order has changed. {going_on}: rows of this epoch may be lost or repeated."
+    if not found:
+        if corrections:
+            warn(f"This state's data is read otherwise. {news}{going_on}.")
+        return position
+    problem = f"The data has changed since this state was saved: {'; '.join(map(str, found))}. {news}"
+    if strict:
+        raise DataError(
+            f"{problem}Resuming would lose or repeat rows. Restore what changed, or go on regardless with "
+            "strict=False (for a Trainer or a YAML, strict_resume=False)."
         )
-    return position
+    warn(f"{problem}{going_on}: it may lose or repeat rows.")
+    return position._replace(stream_state=None)
 
 
-def _saved_position(state: Mapping[str, Any]) -> Position:
+def saved_position(state: Mapping[str, Any]) -> Position:
     if not isinstance(state, Mapping) or "version" not in state:
         raise DataError("This is not a Loader's state: it has no 'version'. Pass what state_dict() returned.")
-    if state["version"] != STATE_VERSION or state.get("order_version", ORDER_VERSION) != ORDER_VERSION:
-        raise DataError(
-            f"This state has version {state['version']} and order version {state.get('order_version')}; this "
-            f"release reads {STATE_VERSION} and {ORDER_VERSION}. Upgrade loaderspec."
-        )
+    known = {"version": STATE_VERSION, "order_version": ORDER_VERSION, "reading_version": READING_VERSION}
+    for name, version in known.items():
+        if state.get(name, version) != version:
+            raise DataError(
+                f"This state has {name.replace('_', ' ')} {state[name]}, and this release reads {version}. "
+                "Upgrade loaderspec."
+            )
     if missing := [key for key in _REQUIRED if key not in state]:
         raise DataError(f"This Loader state lacks {', '.join(missing)}. Pass all that state_dict() returned.")
     epoch, rows = (check_count(f"The state's {key}", state[key], least=0) for key in ("epoch", "rows"))
@@ -70,6 +78,4 @@ def _has_order(state: Mapping[str, Any], name: OrderName, position: Position) ->
     """Within an epoch the order must be the same. Between two, it need only be of the same kind."""
     if state["order"] == str(name):
         return True
-    # Release 0.1 saved no kind, but an order's name starts with it.
-    same_kind = state["order_kind"] == name.kind if "order_kind" in state else state["order"].startswith(name.kind)
-    return same_kind and bool(name.detail) and (position.rows == 0 or position.done)
+    return order_kind_of(state, name) == name.kind and bool(name.detail) and (position.rows == 0 or position.done)
