@@ -362,4 +362,29 @@ def mds_text(folder):
     write_mds(folder / "text", {"text": "str"}, [{"text": f"{index}" + " w" * (index % 9)} for index in range(23)])
     tokenizer = tiny_tokenizer()
     tokenizer.pad_token = "<s>"
-    return tokens.spec(folder / "text", tokenizer=tokenizer, max_seq_len=8, drop_last=False)
+    return tokens.spec(folder / "text", tokenizer=tokenizer, max_seq_len=8, truncate=True, drop_last=False)
+
+
+@case
+def mds_windows(folder):
+    ids = [np.arange(100 * row, 100 * row + 2 + 3 * row, dtype=np.int32) for row in range(10)]
+    rows = [{"tokens": row, "loss_mask": (row % 3 > 0).astype(np.int32)} for row in ids]
+    write_mds(folder / "long", dict.fromkeys(rows[0], "ndarray:int32"), rows)
+    return tokens.spec(folder / "long", max_seq_len=8, drop_last=False)
+
+
+@case
+def huggingface_partly_labelled(folder):
+    from datasets import Dataset
+
+    labels = [None if row % 4 == 1 else row % 3 for row in range(31)]
+    return huggingface.spec(Dataset.from_dict({"x": range(31), "label": labels}), drop_last=False)
+
+
+@case
+def split_that_has_learned(folder):
+    from loaderspec.datasets import split
+
+    columns = {"id": range(29), "x": np.arange(29.0) ** 2, "city": [f"c{row % 20}" for row in range(29)]}
+    table = tabular.spec(pyarrow.table(columns), transforms=[tabular.Categorify(), tabular.Normalize("x")])
+    return split.spec(table, fractions=[0.8, 0.2], part=0, drop_last=False)

@@ -19,7 +19,9 @@ def operation(function):
 
 @operation
 def split_it(spec):
-    return split.spec(spec, fractions=[0.3, 0.1, 0.6], part=[0, 2], stratify=np.arange(len(spec.dataset)) % 2)
+    # Learning from all parts keeps the source's values, which the rows are compared with.
+    strata = np.arange(len(spec.dataset)) % 2
+    return split.spec(spec, fractions=[0.3, 0.1, 0.6], part=[0, 2], stratify=strata, learn_from=[0, 1, 2])
 
 
 @operation

@@ -35,7 +35,7 @@ def folder(tmp_path_factory):
 
 
 def sft(run_name, *more):
-    data = ["variables.path=chats.jsonl", "variables.model=base", "eval_interval=0"]
+    data = ["variables.path=chats.jsonl", "variables.val_path=chats.jsonl", "variables.model=base", "eval_interval=0"]
     return ["sft", *data, *QUIET, "optimizer.lr=0.02", f"run_name={run_name}", *more]
 
 
@@ -188,6 +188,7 @@ def test_dpo_starts_at_log_2_and_comes_to_prefer_the_chosen(folder, more):
     run = [
         "dpo",
         "variables.path=pairs.jsonl",
+        "variables.val_path=pairs.jsonl",
         "variables.model=base",
         *QUIET,
         "optimizer.lr=0.01",
@@ -213,6 +214,7 @@ def test_a_corpus_trains_only_with_the_models_tokenizer(folder):
     write_jsonl(folder / "texts.jsonl", [{"text": chat[1]["content"]} for chat in conversations(99)])
     tiny_tokenizer(backwards=True).save_pretrained(folder / "backwards")
     run = ["causal_lm", "variables.model=base", *QUIET, "max_duration=2ba", "save_folder=null", "autoresume=false"]
+    run += ["variables.val_fraction=0.1"]
     for tokenizer in "base", "backwards", "bytes":
         commanded(
             folder,
@@ -230,7 +232,8 @@ def test_loggers_get_the_config_metrics_and_generations(folder):
     def main():
         os.chdir(folder)
         generate = "callbacks.generate={prompts: [Peru], interval: 1ba, max_new_tokens: 3}"
-        more = ["max_duration=2ba", "loggers.in_memory_logger={}", "variables.api_key=sesame", generate]
+        more = ["max_duration=2ba", "loggers.in_memory_logger={}", generate]
+        more += ["variables.api_key=sesame", "train_loader.dataset.template_options={api_key: '${variables.api_key}'}"]
         trainer = build_trainer(load_config("sft", sft("logged", *more)[1:]))
         trainer.fit()
         logger = next(item for item in trainer.logger.destinations if isinstance(item, InMemoryLogger))

@@ -93,9 +93,9 @@ def test_the_quickstart_learns_on_two_ranks_through_a_sigterm(tmp_path):
         time.sleep(0.1)
     launcher.send_signal(signal.SIGTERM)
     assert launcher.wait(60) == 143
-    result = run_command(*arguments, "variables.idle=1", cwd=tmp_path)
+    result = run_command(*arguments, "prefetch_factor=3", cwd=tmp_path)
     assert not re.search("[\r\x1b]|NODENAME|%\\|", result.stderr + result.stdout)
-    assert result.stderr.count("variables.idle does nothing") == 1
+    assert result.stderr.count("The config has changed") == 1
     assert len(re.findall(r"^Step 150 \(100%\): metrics/eval/", result.stderr, re.M)) == 1
     assert result.stdout.splitlines()[-1].startswith("  checkpoint: ")
     assert 0 < int(re.search(r"Resuming from step (\d+)", result.stdout)[1]) < 140

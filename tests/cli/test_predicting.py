@@ -85,7 +85,7 @@ def test_a_run_in_a_bucket_is_scored(digits, bucket):
         (["eval", "save_folder=null"], "Give --checkpoint PATH"),
         (["eval", "--checkpoint=train.h5"], "is not a checkpoint"),
         (["eval", "model.num_classes=7"], "does not fit the config's model"),
-        (["eval", "eval_loader=null"], "has no eval_loader"),
+        (["eval", "eval_loader=null"], "has no held-out data"),
         (["predict", "--output=a.csv"], "End it in .parquet or .jsonl"),
         (["predict", "--output=a.jsonl", "--loader=tran"], "Did you mean 'train'"),
     ],

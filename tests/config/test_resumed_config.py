@@ -62,15 +62,16 @@ def test_more_ranks_than_gpus_are_refused_unless_on_the_cpu(tmp_path, monkeypatc
 
 
 def test_every_file_that_a_full_disk_refuses_is_named_and_removed(tmp_path):
-    (tmp_path / "text.txt").write_text("".join(f"word{number} and more\n" for number in range(5000)))
+    for name in "text.txt", "other.txt":
+        (tmp_path / name).write_text("".join(f"word{number} and {name}\n" for number in range(5000)))
 
     def main():
         os.chdir(tmp_path)
         os.environ["LOADERSPEC_CACHE"] = "cache"
         resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500))
         with pytest.raises(OSError, match=rf"Cannot write {tmp_path}/cache/\S+ \(in the cache.*File too large"):
-            translation.spec("text.txt", tgt_path="text.txt")
+            translation.spec("text.txt", tgt_path="other.txt")
         return invoke("pack", "text.txt", "corpus.h5").output
 
     assert "Cannot write corpus.h5: File too large" in on_ranks(1, main)[0]
-    assert sorted(path.suffix for path in tmp_path.rglob("*") if path.is_file()) in ([".txt"], [".lock", ".txt"])
+    assert {path.suffix for path in tmp_path.rglob("*") if path.is_file()} <= {".lock", ".txt"}

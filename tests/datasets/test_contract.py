@@ -21,10 +21,12 @@ from loaderspec.specs._contract import BatchDataset, plan_of, reader_of, traits_
 from loaderspec.specs._runtime import Driver, cursor_of
 
 # The halves of a mixture each lack a source.
-pytestmark = pytest.mark.filterwarnings("ignore:No row is left", "ignore:Classes are balanced", "ignore:.*max_tokens")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:No row is left", "ignore:Classes are balanced", "ignore:.*max_tokens", "ignore:.*have no label"
+)
 
 BATCH = 5
-SOURCES = [name for name in CASES if not name.startswith("stream")]
+SOURCES = [name for name in CASES if not name.startswith(("stream", "split"))]
 WRAPPED = {f"{operation}_of_{source}": (operation, source) for operation in OPERATIONS for source in SOURCES}
 
 
@@ -242,4 +244,7 @@ def test_any_nesting_keeps_the_promises(made, source, names, world, step):
     assert global_batches(spec, BATCH, world, epochs=2, state=state, seed=99) == expected[step % len(states) :]
     check_rows(spec, has_weights=True)
     had, kept = traits_of(made(source).dataset), traits_of(spec.dataset)
-    assert (kept.padding, kept.learned, kept.count_loss_tokens) == (had.padding, had.learned, had.count_loss_tokens)
+    assert (kept.padding, kept.learned.keys()) == (had.padding, had.learned.keys())
+    # A split learns anew if the operations beneath it have left rows out.
+    if "split" not in names[1:]:
+        assert (kept.learned, kept.count_loss_tokens) == (had.learned, had.count_loss_tokens)

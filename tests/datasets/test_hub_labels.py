@@ -8,7 +8,7 @@ from datasets import ClassLabel, Dataset, Features, List
 from support import global_batches, no_warnings, states_after_each_step, whole
 
 from loaderspec import DataError, DataWarning, Loader
-from loaderspec.datasets import huggingface
+from loaderspec.datasets import huggingface, split
 
 FORMS = {
     "arrow": lambda data: data,
@@ -142,3 +142,13 @@ def test_labels_in_torchs_format_keep_their_type():
     data = rows([0, 1], ["b", "a"]).to_iterable_dataset().with_format("torch")
     labels = whole(huggingface.spec(data, label_names=["a", "b"]))["labels"]
     assert (labels.tolist(), labels.dtype) == ([1, 0], torch.int64)
+
+
+@pytest.mark.filterwarnings("ignore:.*have no label")
+@pytest.mark.parametrize("options", [{}, {"stratify": "labels"}, {"groups": lambda row: int(row["x"]) // 3}])
+def test_a_rows_part_does_not_depend_on_which_others_have_a_label(options):
+    def held_out(**asked):
+        source = huggingface.spec(rows([0, 1, -1, 1] * 15, ["no", "yes"]), **asked)
+        return whole(split.spec(source, fractions=[0.7, 0.3], part=1, **options))["x"].tolist()
+
+    assert held_out() == [row for row in held_out(labelled=False) if row % 4 != 2]

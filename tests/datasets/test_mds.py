@@ -181,8 +181,7 @@ def test_tokens_as_bytes_need_their_type(tmp_path):
 def test_rows_of_tokens_are_padded_or_cut(tmp_path):
     rows = [{"tokens": np.arange(1, length + 1, dtype=np.uint16), "id": "x" * length} for length in (2, 3, 4)]
     write_mds(tmp_path, {"tokens": "ndarray:uint16", "id": "str"}, rows)
-    with pytest.warns(UserWarning, match="rows of over 3 tokens are cut"):
-        batch = whole(tokens.spec(tmp_path, max_seq_len=3))
+    batch = whole(tokens.spec(tmp_path, max_seq_len=3, truncate=True))
     assert batch["labels"].tolist() == [[1, 2, -100], [1, 2, 3], [1, 2, 3]]
     assert batch["attention_mask"].tolist() == [[1, 1, 0], [1, 1, 1], [1, 1, 1]]
     with pytest.raises(DataError, match="differ in length.*Set max_seq_len"):

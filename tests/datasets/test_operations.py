@@ -265,10 +265,10 @@ def test_bucketed_keeps_its_sources_token_budget():
     assert max(batch.numel() for batch in Loader(bucketed.spec(by_length(0, 99, max_tokens=50)), 16)) <= 50
 
 
-def test_classes_are_not_balanced_over_stages():
+def test_classes_are_balanced_over_stages_together():
     staged = mixture.spec([counting(0, 4)] * 2, weights=[1, 0], stages=[{"start": 8, "weights": [0, 1]}])
-    with pytest.raises(DataError, match="Balance each source"):
-        len(Loader(weighted.spec(staged, balance_by=[0, 0, 0, 1, 0, 1, 1, 1]), 4))
+    with pytest.warns(UserWarning, match="stages together"):
+        assert len(Loader(weighted.spec(staged, balance_by=[0, 0, 0, 1, 0, 1, 1, 1]), 4)) == 2
 
 
 @pytest.mark.parametrize(

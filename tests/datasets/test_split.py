@@ -91,9 +91,10 @@ def test_an_image_folder_is_stratified_without_decoding(tmp_path):
     assert sorted(val.locate(row).split("/")[-2] for row in range(len(val))) == ["class0"] * 2 + ["class1"] * 2
 
 
-def test_a_split_shows_what_its_source_learned(tmp_path):
-    source = translation.spec(pairs_file(tmp_path))
-    assert split.spec(source, fractions=[0.5, 0.5], part=0).dataset.src_vocab is source.dataset.src_vocab
+def test_a_split_shows_what_its_source_was_given(tmp_path):
+    given = translation.spec(pairs_file(tmp_path)).dataset.learned
+    source = translation.spec(pairs_file(tmp_path), **given)
+    assert split.spec(source, fractions=[0.5, 0.5], part=0).dataset.src_vocab is given["src_vocab"]
 
 
 def own_worker_init(_):

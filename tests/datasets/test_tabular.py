@@ -336,6 +336,6 @@ def test_codes_stay_codes_in_validation_and_partitions(tmp_path):
     with pytest.raises(DataError, match="wider.csv has a column 'z'"):
         tabular.spec(tmp_path)
     for store in "007", "7":
-        (tmp_path / f"store={store}").mkdir()
-        write(tmp_path / f"store={store}/a.parquet", x=[1])
-    assert sorted(features(tmp_path, transforms=[Categorify()])["store"]) == [3, 4]
+        (tmp_path / f"stores/store={store}").mkdir(parents=True)
+        write(tmp_path / f"stores/store={store}/a.parquet", x=[1])
+    assert sorted(features(tmp_path / "stores", transforms=[Categorify()])["store"]) == [3, 4]

@@ -100,7 +100,8 @@ def test_every_recipe_verifies_and_inspects(recipe, tmp_path, monkeypatch):
         "tabular": lambda: write_lines(tmp_path / "a.csv", [books, *(f"a{at},en,,{at},3,4.5" for at in range(20))]),
     }
     labelled = write_lines(tmp_path / "a.tsv", ["text\tlabel", *(f"{text}\t1" for text in SENTENCES * 3)])
-    arguments = [recipe, f"variables.path={makers.get(recipe, lambda: labelled)()}", "global_train_batch_size=5"]
+    arguments = [recipe, "global_train_batch_size=5"]
+    arguments += [f"variables.path={makers.get(recipe, lambda: labelled)()}"] * (recipe != "quickstart")
     arguments += [f"{name}_loader.dataset.eos_id=500" for name in ("train", "eval") if recipe == "causal_lm"]
     arguments += ["variables.max_seq_len=64"] * (recipe in ("causal_lm", "sft"))
     for command, expected in (["verify"], "OK"), (["inspect"], "steps per epoch"), (["inspect", "--step", 7], "row "):

@@ -1,6 +1,9 @@
 """The Trainer scores held-out rows, unaugmented, and reads them as it reads the training rows; or it refuses."""
 
+import shutil
+
 import composer
+import h5py
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -11,6 +14,7 @@ from support import no_warnings, spec_of, whole, write_h5
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, random_split
 from torchmetrics import MeanMetric
 from torchvision import transforms
+from torchvision.datasets import ImageFolder
 from training import trainer_for
 
 from loaderspec import DataError, DataWarning, Loader, to_dataspec
@@ -20,6 +24,7 @@ from loaderspec.datasets import (
     classification,
     concat,
     filtered,
+    hdf5,
     hdf5_images,
     imagefolder,
     mapped,
@@ -257,3 +262,46 @@ def test_statistics_that_came_from_the_scored_part_are_refused():
         scored(part(source, 1), part(source, 0))
     for learn_from in 1, [0, 1]:
         assert len(scored(part(source, 1, learn_from=learn_from), part(source, 0))[0]["price"]) == 40
+
+
+def test_pixels_in_other_units_are_refused(tmp_path):
+    def folder(**options):
+        return imagefolder.spec(write_pictures(tmp_path), crop_size=8, **options)
+
+    training = folder(mean=[0.5], std=[0.25])
+    with pytest.raises(DataError, match="differs from the training data in mean and std"):
+        scored(training, folder(train=False))
+    assert len(scored(training, folder(train=False, mean=[127.5] * 3, std=[63.75] * 3))[1]) == 12
+
+
+def test_times_come_in_the_training_datas_units(tmp_path):
+    def times(name, units):
+        with h5py.File(tmp_path / name, "w") as file:
+            file["t"] = [1, 2]
+            file["t"].attrs["units"] = units
+        return hdf5.spec(tmp_path / name, keys="t", shuffle=False)
+
+    batch = scored(times("a.nc", "hours since 2000-01-01"), times("b.nc", "days since 2000-01-02"))
+    assert batch["t"].tolist() == [48, 72]
+
+
+def test_names_are_not_guessed_for_the_training_datas_numbers(tmp_path):
+    def texts(name, *labels, **options):
+        path = write_lines(tmp_path / name, ["text,label", *(f"w1,{label}" for label in labels)])
+        return classification.spec(path, tokenizer=wordpiece_file(tmp_path), shuffle=False, **options)
+
+    with pytest.raises(DataError, match="labels are names, but the training data's are numbers"):
+        scored(texts("a.csv", 0, 1), texts("b.csv", "pos", "neg"))
+    named = texts("b.csv", "pos", "neg", label_names=["pos", "neg"])
+    assert scored(texts("a.csv", 0, 1), named)["labels"].tolist() == [0, 1]
+
+
+def test_torchvisions_folders_must_number_their_classes_alike(tmp_path):
+    def folder(name):
+        return spec_of(ImageFolder(tmp_path / name, transforms.ToTensor()))
+
+    write_pictures(tmp_path)
+    assert len(scored(folder("train"), folder("val"))[1]) == 12
+    shutil.rmtree(tmp_path / "val/class0")
+    with pytest.raises(DataError, match="'class1' is number 0 in the eval data and 1 in the training data"):
+        scored(folder("train"), folder("val"))

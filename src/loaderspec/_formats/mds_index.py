@@ -67,8 +67,8 @@ def find_indexes(path: Paths) -> list[File]:
             index = match.file(_NAME) if isinstance(match, Folder) else match
             if _is_index(index):
                 found.append(index.pinned())
-                # Listing each of a glob's many folders in a bucket would take too long.
-                folders += [match] if isinstance(match, Folder) and (len(matches) == 1 or not match.is_remote) else []
+                # Listing a bucket's many shards would take far longer than reading their index.
+                folders += [match] if isinstance(match, Folder) and not match.is_remote else []
             elif isinstance(match, Folder) or match.suffix in (".h5", ".hdf5", ".npy", ".bin"):
                 lacking += [] if len(matches) > 1 and _is_writers_own(match.name) else [match]
         if len(found) > 1:
@@ -97,7 +97,7 @@ def _is_writers_own(name: str) -> bool:
 def _refuse_unlisted_parts(folder: Folder, indexes: set[File]) -> None:
     """Refuses a folder whose index leaves out the shards of a folder within it, unless that is another split's."""
     parts: list[Folder] = []
-    # A web server, and some buckets, cannot be listed.
+    # A folder may be closed to listing.
     with suppress(DataError):
         walk = folder.walk(lambda name: _is_writers_own(name) or name.lower() in HELD_OUT_NAMES)
         parts = [inner for inner, names in walk if _NAME in names and inner.file(_NAME) not in indexes]

@@ -110,14 +110,6 @@ class RecordReader:
                 yield Records(file, "line", range(start, start + len(block)), [block])
                 start += len(block)
 
-    def documents(self, files: Sequence[File], column: str) -> Iterator[list[str]]:
-        """The lines of text files and one column of tables, less the blank ones."""
-        for file in files:
-            is_table = file.name.lower().endswith(TABLE_SUFFIXES) or self.options.is_delimited(file)
-            for block in self.blocks([file], [column]) if is_table else self.lines([file]):
-                if texts := [text for text in block.texts(0) if text]:
-                    yield texts
-
     def _delimited(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:
         layout = find_layout(file, columns, self.options)
         indices = [column_index(file, column, layout.names_or_numbers) for column in columns] or range(layout.width)

@@ -39,7 +39,6 @@ def natural(entry: File | Folder) -> list[int | str]:
 def find_files(
     path: Paths,
     *suffix_groups: tuple[str, ...],
-    recursive: bool = True,
     key: Callable[[File | Folder], Any] = str,
     counts_all_others: bool = False,
 ) -> list[File]:

@@ -145,16 +145,11 @@ def _lengths_within(width: int, source: BatchDataset, plan: Plan) -> np.ndarray:
     return lengths
 
 
-def _has_stages(plan: Plan) -> bool:
-    mix = plan.draws
-    return isinstance(mix, Mixed) and (len(mix.schedule) > 1 or any(map(_has_stages, mix.parts)))
-
-
 def _groups(plan: Plan) -> np.ndarray:
     """Examples may share a row if they are drawn equally often, and are fetched together."""
     groups = np.zeros(plan.size, np.int64)
     if plan.draws is not None:
-        if _has_stages(plan):
+        if isinstance(plan.draws, Mixed) and plan.draws.has_stages:
             raise DataError("A mixture's stages count examples, not packed rows. Pack each source, and mix those.")
         chances, groups = np.unique(plan.chances().astype(np.float32), return_inverse=True)
         if len(chances) > _MOST_WEIGHTS:

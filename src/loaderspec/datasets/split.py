@@ -1,15 +1,16 @@
 """A seeded partition of any spec, for validation sets and k-fold."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any
 
 import numpy as np
 
 from loaderspec._errors import DataError, check_count
 from loaderspec.datasets._operations import row_classes, source_of, spec_over
+from loaderspec.datasets._unlabelled import LabelledRows
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import View, compared_on_resume, learning_from
+from loaderspec.specs._contract import BatchDataset, View, compared_on_resume, learning_from
 from loaderspec.specs._order import deal, make_key, sorted_permutation, uniform
 
 __all__ = ["spec"]
@@ -47,11 +48,13 @@ def spec(
     if len(dataset) > _MOST_ROWS:
         raise DataError(f"A split holds a number for each row, and {len(dataset)} are over 2^30. Use data_subset.")
     key = make_key("split", check_count("seed", seed, least=0))
-    strata = None if stratify is None else row_classes(dataset, stratify, "stratify")
+    dealt = _rows_to_deal(dataset, stratify, groups)
+    strata = None if stratify is None else row_classes(dealt, stratify, "stratify")
     if groups is None:
-        parts = _parts_of_rows(len(dataset), fractions, key, strata)
+        parts = _parts_of_rows(len(dealt), fractions, key, strata)
     else:
-        parts = _parts_of_groups(row_classes(dataset, groups, "groups"), fractions, key, strata)
+        parts = _parts_of_groups(row_classes(dealt, groups, "groups"), fractions, key, strata)
+    parts = parts if dealt is dataset else parts[dataset.stored_rows(np.arange(len(dataset)))]
     if not len(kept := np.flatnonzero(np.isin(parts, wanted))):
         too_few = f"{len(dataset)} rows are too few" if groups is None else "there are too few groups"
         raise DataError(f"Part {part} of the split has no rows: {too_few} for fractions={fractions}. Raise its share.")
@@ -61,6 +64,14 @@ def spec(
     view = View([source], kept)
     view.is_split = True
     return spec_over(view, [spec], shuffle, drop_last)
+
+
+def _rows_to_deal(dataset: BatchDataset, *selectors: Any) -> BatchDataset:
+    """Rows without a label are dealt too, so that a row's part does not depend on which of the others have one."""
+    lists_the_labelled = any(
+        isinstance(given, Sized) and not isinstance(given, str) and len(given) == len(dataset) for given in selectors
+    )
+    return dataset.sources[0].dataset if isinstance(dataset, LabelledRows) and not lists_the_labelled else dataset
 
 
 def _larger_side(fractions: Sequence[float], wanted: list[int]) -> list[int]:

@@ -100,7 +100,8 @@ class _ShardRows(BatchDataset):
 
     @property
     def traits(self) -> Traits:
-        return Traits(plan=lambda: Plan(len(self), blocks=self.columns.rows.blocks))
+        meanings = self.cropping.normalize.meanings if self.cropping and self.transform is None else None
+        return Traits(plan=lambda: Plan(len(self), blocks=self.columns.rows.blocks), meanings=meanings)
 
     def fingerprint(self) -> dict[str, Any]:
         units = {} if self.cropping is None else self.cropping.normalize.fingerprint()

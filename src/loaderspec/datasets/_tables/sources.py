@@ -92,7 +92,7 @@ def open_source(
     if not isinstance(path, (str, os.PathLike, list, tuple)):
         _refuse_text_options("to a table in memory", decimal, reading)
         return MemoryTable(path)
-    files = find_files(path, PARQUET_SUFFIXES, with_compression(*DELIMITED_SUFFIXES), recursive=True, key=natural)
+    files = find_files(path, PARQUET_SUFFIXES, with_compression(*DELIMITED_SUFFIXES), key=natural)
     is_delimited = [reading.is_delimited(file) or file.suffix in _PLAIN_SUFFIXES for file in files]
     if len(set(is_delimited)) > 1:
         raise DataError(f"{name_files(files)} mixes Parquet and text files. Read them as a concat of two specs.")

@@ -43,7 +43,12 @@ class Images(BatchDataset, VisionDataset):
 
     @property
     def traits(self) -> Traits:
-        return Traits(model_options=lambda: {"num_classes": self.num_classes}, values_of=self._values_of)
+        return Traits(
+            model_options=lambda: {"num_classes": self.num_classes},
+            values_of=self._values_of,
+            # A transform may normalise by itself.
+            meanings=self.normalize.meanings if self.transform is None else None,
+        )
 
     def _values_of(self, name: str) -> np.ndarray | None:
         return self.labels[self.kept.stored(np.arange(len(self)))] if name in (*LABEL_FIELDS, "1") else None

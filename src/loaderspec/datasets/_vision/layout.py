@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from loaderspec._errors import DataError, listing
+from loaderspec._errors import DataError, NoHeldOutSplitError, listing
 from loaderspec._storage import HELD_OUT_NAMES, TRAINING_NAMES, Folder, refuse_mixed_splits
 from loaderspec.datasets._labels import distinct_labels, refuse_like_labels
 from loaderspec.datasets._vision.index import Listing, is_stray
@@ -49,7 +49,8 @@ def folder_to_read(
     if all(split.name in classes and not split.folder(split.name).exists() for split in splits):
         return root
     if not wanted:
-        raise DataError(f"{root} has no {'train' if train else 'val'} folder. Check the path and the train option.")
+        error, name = (DataError, "train") if train else (NoHeldOutSplitError, "val")
+        raise error(f"{root} has no {name} folder. Check the path and the train option.")
     if labelled and not _has_classes(wanted[0]):
         raise DataError(
             f"{wanted[0]} has no class folders. Lay its images out as {wanted[0]}/<class>/<image>.jpg, or give the "

@@ -51,6 +51,12 @@ class Normalize:
             )
         return cls(tuple(value / 255 for value in mean), tuple(value / 255 for value in std), is_chosen, True)
 
+    def meanings(self) -> dict[str, Any]:
+        """What two datasets must agree on, for a normalised pixel to mean the same in both."""
+        # One value stands for every channel.
+        each = [values[:1] if len(set(values)) == 1 else values for values in (self.mean, self.std)]
+        return {"mean and std": str([[round(value, 3) for value in values] for values in each])}
+
     def fingerprint(self) -> dict[str, Any]:
         return {"mean_units": 255} if self.was_in_bytes else {}
 

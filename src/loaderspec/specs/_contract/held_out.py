@@ -1,5 +1,6 @@
 """Keeping evaluation honest: on rows that were not trained on, not augmented, and read as the training rows are."""
 
+import os
 import re
 from typing import Any
 
@@ -36,9 +37,45 @@ def as_evaluated(dataset: Any, training: Any | None, label: str) -> Any:
             f"The {label} data differs from the training data in {name}, so the model would misread it. Give both "
             f"the same {name}."
         )
+    _check_own_classes(dataset, training, label)
+    if "label_names" in trained.learned and trained.learned["label_names"] is None and _sorts_its_classes(dataset):
+        raise DataError(
+            f"The {label} data's labels are names, but the training data's are numbers. Give it label_names, in the "
+            "order of those numbers."
+        )
     if any(isinstance(each.dataset, BatchDataset) and each.dataset.is_augmented for each in origins_of(dataset)):
         raise DataError(f"The {label} data is cropped or flipped at random. Make its source with augment=False.")
     return dataset
+
+
+def _sorts_its_classes(dataset: Any) -> bool:
+    """Whether it has classes with names, whose order the user has not given."""
+    sources = (each.dataset for each in origins_of(dataset) if isinstance(each.dataset, BatchDataset))
+    return any(
+        source.remake and source.traits.learned.get("label_names") and not source.remake.keywords.get("label_names")
+        for source in sources
+    )
+
+
+def _check_own_classes(dataset: Any, training: Any | None, label: str) -> None:
+    """torchvision's ImageFolder numbers the classes that it finds, so a folder that lacks one shifts the rest."""
+    trained = _class_numbers(training)
+    for name, number in _class_numbers(dataset).items():
+        if trained.get(name, number) != number:
+            raise DataError(
+                f"Class {name!r} is number {number} in the {label} data and {trained[name]} in the training data. "
+                "Give both the same class_to_idx, or read both with imagefolder.spec."
+            )
+
+
+def _class_numbers(dataset: Any) -> dict[Any, Any]:
+    """Those of the one dataset beneath the wrappers, unless something may change its labels."""
+    origin, *others = origins_of(dataset)
+    if others or getattr(origin.dataset, "target_transform", None) is not None:
+        return {}
+    numbers = getattr(origin.dataset, "class_to_idx", None)
+    is_mapped = any(hasattr(wrapper, "function") for wrapper in origin.wrappers)
+    return numbers if isinstance(numbers, dict) and not is_mapped else {}
 
 
 def check_held_out(dataset: Any, training: Any | None, label: str) -> None:
@@ -74,6 +111,8 @@ def _is_meant_as_held_out(origin: Origin) -> bool:
 def _is_same_source(first: Origin, second: Origin) -> bool:
     if first.dataset is second.dataset:
         return True
+    if _is_folder(first) and _is_folder(second) and not (first.parts or second.parts):
+        return os.path.realpath(first.dataset.root) == os.path.realpath(second.dataset.root)
     ours, theirs = (without_options(as_saved(fingerprint_of(each.dataset))) for each in (first, second))
     if "content" in ours:
         return ours["content"] == theirs.get("content")
@@ -107,7 +146,7 @@ def _check_rows(scored: Origin, trained: Origin, label: str) -> None:
     if not (shared := len(np.intersect1d(ours, theirs, assume_unique=True))):
         return
     problem = f"{shared} of the {len(ours)} rows of the {label} data are trained on"
-    if scored.parts and any(np.array_equal(scored.parts[0].kept, part.kept) for part in trained.parts):
+    if scored.parts and any(digest(scored.parts[0].kept) == digest(part.kept) for part in trained.parts):
         warn(f"{problem}: both name the same part of a split. {_ON_PURPOSE}")
     elif scored.parts:
         raise DataError(

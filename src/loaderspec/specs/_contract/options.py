@@ -23,7 +23,7 @@ _NEVER_COMPARED = ("path", "spec", "specs", "shuffle", "drop_last", "bucket", "m
 # It decides whether the data is refused, and not which rows it has.
 _BOUNDS = ("max_ragged_rows",)
 # What a split or an evaluation may have to change.
-_SET_FOR_HELD_OUT_DATA = {"augment", "src_vocab", "tgt_vocab", "label_names", "categories", "statistics"}
+_SET_FOR_HELD_OUT_DATA = {"augment", "src_vocab", "tgt_vocab", "label_names", "categories", "statistics", "units"}
 
 
 def compared_on_resume(*, but: tuple[str, ...] = ()) -> Callable[[_MakeSpec[_Arguments]], _MakeSpec[_Arguments]]:

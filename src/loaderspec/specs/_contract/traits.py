@@ -153,6 +153,9 @@ def check_agree(sources: Sequence[Traits]) -> None:
     seen: dict[str, tuple[int, Any]] = {}
     for source, traits in enumerate(sources if len(sources) > 1 else ()):
         for name, meaning in _statements(traits).items():
+            # Each source's pictures may well be normalised by its own.
+            if name == "mean and std":
+                continue
             earlier, theirs = seen.setdefault(name, (source, meaning))
             if any(first != second for first, second in zip(theirs, meaning)):
                 raise DataError(
@@ -168,7 +171,9 @@ def numbered_otherwise(first: Traits, second: Traits) -> list[str]:
 
     def stated(traits: Traits) -> dict[str, tuple[Any, ...]]:
         found = _first_of_each([traits.meanings() if traits.meanings else {}, traits.learned])
-        learned = {name: tuple(item) if isinstance(item, list) else item for name, item in found.items()}
+        learned: dict[str, Any] = {
+            name: tuple(item) if isinstance(item, list) else item for name, item in found.items()
+        }
         for name in traits.learned:
             # What a table learns is compared column by column, since one may lack the labels.
             if isinstance(learned[name], Mapping):

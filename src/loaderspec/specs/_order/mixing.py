@@ -120,10 +120,7 @@ class Mixed:
         factors = weights.weights
         if weights.classes is not None:
             if self.has_stages:
-                raise DataError(
-                    "balance_by cannot balance the classes in every stage of a mixture. Balance each source and mix "
-                    "those, or give weights, which multiply those of every stage."
-                )
+                warn("Classes are balanced over a mixture's stages together. To balance each, balance the sources.")
             factors = weights.balanced(self.chances())
         each = list(zip(self.parts, np.split(factors, self.bounds[1:-1])))
         means = [math.fsum(part.chances() * own) for part, own in each]

@@ -51,7 +51,12 @@ def loader_of(block: Block, context: Context, is_training: bool) -> dict[str, An
 
 def _text_options(dataset: Block, context: Context) -> dict[str, Any]:
     dataset.allow_only(mlm_probability=None)
-    options = {"dtype": dtype} if (dtype := dataset.take("token_encoding_type", "int64")) != "int64" else {}
+    dtype = dataset.take("token_encoding_type", "int64")
+    options = {} if dtype == "int64" else {"dtype": dtype}
+    # Foundry counts a stream's samples by its stored rows, which further windows would upset.
+    options["truncate"] = dataset.take("truncate", True)
+    if options["truncate"]:
+        dataset.notes.append(f"{dataset.prefix}max_seq_len cuts longer rows, as in Foundry. truncate: false keeps all.")
     end = dataset.take("eos_token_id")
     dataset.carry("bos_token_id", "override_eos_token_id_mismatch_error", "override_bos_token_id_mismatch_error")
     if context.keeps_documents_apart and end is not None:
