@@ -111,3 +111,8 @@ def test_what_is_not_text_is_never_packed(tmp_path, content):
     assert result.exit_code == 1
     assert "not text" in result.output
     assert not (tmp_path / "out.h5").exists()
+
+
+def test_a_tables_text_is_found_in_any_letter_case(tmp_path):
+    (tmp_path / "a.csv").write_text("ID,TEXT\n1,ab\n2,c\n")
+    assert "5 tokens, 2 documents" in invoke("pack", tmp_path / "a.csv", tmp_path / "a.h5").output

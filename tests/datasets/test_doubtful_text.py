@@ -17,7 +17,7 @@ def labelled(folder, labels, **options):
     return classification.spec(write_lines(folder / "a.jsonl", rows), tokenizer=wordpiece_file(folder), **options)
 
 
-@pytest.mark.parametrize("other", ["POS", "ｐos", "pos\u200b"])
+@pytest.mark.parametrize("other", ["POS", "ｐos", "pos\u200b", "pos."])
 def test_labels_that_differ_only_in_spelling_are_refused(tmp_path, other):
     with pytest.raises(DataError, match="line 3: the labels .* and 'pos' differ only"):
         labelled(tmp_path, ["pos", "neg", other])
@@ -171,3 +171,12 @@ def test_parallel_files_are_paired_only_if_their_names_match(tmp_path, monkeypat
         pairs("train.en.txt", tmp_path / "train.en.txt")
     with pytest.raises(DataError, match="test.de.txt beside train.en.txt"):
         pairs("train.en.txt", "test.de.txt")
+
+
+def test_a_header_in_capitals_keeps_its_labels_and_a_file_without_rows_is_named(tmp_path):
+    path, options = write_lines(tmp_path / "a.csv", ["TEXT,LABEL", "w1,b", "w2,a"]), {"tokenizer": tiny_tokenizer()}
+    assert whole(huggingface.spec(path, text_cols="text", **options))["labels"].tolist() == [1, 0]
+    with pytest.raises(DataError, match="b.csv has 0 rows"):
+        huggingface.spec(write_lines(tmp_path / "b.csv", ["text,label"]), text_cols="text", **options)
+    with pytest.raises(DataError, match="c.jsonl is empty"):
+        classification.spec(write_lines(tmp_path / "c.jsonl", []), **options)

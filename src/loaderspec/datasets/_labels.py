@@ -103,8 +103,9 @@ def refuse_like_labels(found: Mapping[str, str]) -> None:
     for label in distinct_labels(found):
         # A byte-order mark or a zero-width space cannot be seen.
         plain = re.sub(r"[\s_\u200b\ufeff]+", " ", unicodedata.normalize("NFKC", label).casefold()).strip()
+        plain = re.sub(r"(?<=\w)\.$", "", plain)
         if (first := spellings.setdefault(plain, label)) != label:
             raise DataError(
-                f"{found[label]}: the labels {label!r} and {first!r} differ only in case, spacing or encoding. Spell "
-                "them alike, or if they are two classes, list all in label_names."
+                f"{found[label]}: the labels {label!r} and {first!r} differ only in case, spacing or encoding, or by "
+                "a full stop. Spell them alike, or if they are two classes, list all in label_names."
             )

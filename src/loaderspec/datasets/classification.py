@@ -124,6 +124,8 @@ def _text_columns(file: File, reading: TextOptions) -> list[str]:
         names = RecordReader(reading).column_names(file, columns)
         if all(match_column(column, names) for column in columns):
             return columns
+    if not names:
+        raise DataError(f"{file} is empty. Remove it, or write it again.")
     raise DataError(f"{file} has the columns {listing(names)}, which is no layout that is known. Set text_cols.")
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from loaderspec._errors import DataError, refuse_idle_options, suggest, warn
-from loaderspec._formats import ArrowColumn, TextOptions, is_list
+from loaderspec._formats import ArrowColumn, TextOptions, is_list, match_column
 from loaderspec.datasets import bucketed
 from loaderspec.datasets._hub import (
     LABEL_COLUMNS,
@@ -88,6 +88,8 @@ def spec(
     if max_seq_len is not None and not text:
         raise DataError("max_seq_len applies to text_cols, and nothing already tokenised is truncated. Leave it out.")
     _check_columns(data, text, columns or ())
+    if text and columns is None and not has_transform(data):
+        data = _with_usual_label_name(data)
     has_no_labels = data.column_names is not None and not set(data.column_names) & set(LABEL_COLUMNS)
     if has_no_labels and not has_transform(data):
         # Not so label_names, which evaluation is given whether or not it has labels.
@@ -135,6 +137,14 @@ def _check_columns(data: Any, text: Sequence[str], columns: Sequence[str]) -> No
     for name in text:
         if is_list(kind := data.features.arrow_schema.field(name).type):
             raise DataError(f"text_cols names {name!r}, which holds {kind}. Join its items with the dataset's map.")
+
+
+def _with_usual_label_name(data: Any) -> Any:
+    """Beside text only the labels are kept, so a column such as `Label` must be known as those."""
+    names = data.column_names or ()
+    found = [names[at] for usual in LABEL_COLUMNS for at in match_column(usual, names)]
+    is_usual = not found or set(names) & set(LABEL_COLUMNS)
+    return data if is_usual else data.rename_column(found[0], found[0].strip().lower())
 
 
 def _is_plain_arrow(data: Any, columns: Sequence[str]) -> bool:

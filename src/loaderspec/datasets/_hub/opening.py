@@ -155,7 +155,7 @@ def _load_files(datasets: Any, files: list[File], split: str, asked: _Asked) -> 
     asked.reading.refuse_unless_delimited(files)
     if len({_BUILDERS.get(file.suffix, asked.reading.is_delimited(file)) for file in files}) > 1:
         raise DataError(f"{name_files(files)} are of several formats. Read them as a concat of specs.")
-    builder = _BUILDERS.get(files[0].suffix, "text")
+    builder, place = _BUILDERS.get(files[0].suffix, "text"), name_files(files)
     if asked.reading.is_delimited(files[0]):
         builder, files = "parquet", [as_parquet(files, asked.text, asked.text, None, asked.reading)]
     # The library takes each path for a pattern, and all files to have the first one's types.
@@ -163,6 +163,8 @@ def _load_files(datasets: Any, files: list[File], split: str, asked: _Asked) -> 
     if builder in ("json", "text") and asked.reading.encoding != "utf-8":
         given["encoding"] = asked.reading.encoding
     shards = [ParquetShard(file) for file in files] if builder == "parquet" else []
+    if shards and not any(shard.rows for shard in shards):
+        raise DataError(f"{place} has 0 rows. Check the path, or write it again.")
     if any(shard.schema != shards[0].schema for shard in shards):
         given["features"] = datasets.Features.from_arrow_schema(common_schema(shards))
     return datasets.load_dataset(builder, split=split, streaming=asked.streaming, **given)

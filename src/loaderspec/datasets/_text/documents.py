@@ -7,7 +7,14 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from loaderspec._errors import DataError, suggest
-from loaderspec._formats import DELIMITED_SUFFIXES, JSON_SUFFIXES, PARQUET_SUFFIXES, RecordReader, TextOptions
+from loaderspec._formats import (
+    DELIMITED_SUFFIXES,
+    JSON_SUFFIXES,
+    PARQUET_SUFFIXES,
+    RecordReader,
+    TextOptions,
+    match_column,
+)
 from loaderspec._progress import progress_bar
 from loaderspec._storage import File, Progress, read_pieces, with_compression
 from loaderspec.datasets._text.stretches import STRETCH_CHARACTERS
@@ -67,7 +74,7 @@ def _check_opening(file: File) -> None:
 
 def _column(file: File, key: str, reader: RecordReader) -> Iterator[Text]:
     names = RecordReader(reader.options).column_names(file, [key])
-    if names and key not in names and key.partition(".")[0] not in names:
+    if names and not match_column(key, names) and key.partition(".")[0] not in names:
         raise DataError(
             f"{file} has no key {key!r}. {suggest(key, names)} Set it with --text-key, or end its name in .txt to "
             "pack it whole."
