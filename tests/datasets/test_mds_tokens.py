@@ -236,3 +236,11 @@ def test_fields_names_a_mask_and_what_says_nothing_of_tokens_needs_no_word(tmp_p
     for fields, message in ({"masks": None}, "Did you mean 'mask'"), ({"mask": "loss"}, "cannot be 'loss'"):
         with pytest.raises(DataError, match=message):
             tokens.spec(tmp_path, fields=fields)
+
+
+def test_a_mask_beside_text_is_not_passed_over(tmp_path):
+    write_mds(tmp_path, {"text": "str", "loss_mask": "json"}, [{"text": "a b", "loss_mask": [0, 1]}])
+    options = {"tokenizer": tiny_tokenizer(), "max_seq_len": 8}
+    with pytest.raises(DataError, match="'loss_mask' beside text"):
+        tokens.spec(tmp_path, **options)
+    assert len(tokens.spec(tmp_path, fields={"loss_mask": None}, **options).dataset) == 1

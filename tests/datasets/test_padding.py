@@ -212,6 +212,16 @@ def test_a_field_of_lengths_outlives_any_function_that_keeps_the_axes():
     assert widths(spec._replace(prefetch_fn=lambda batch: {**batch, "x": batch["x"].repeat(1, 2)})) == [12] * 4
 
 
+@pytest.mark.parametrize("move", [lambda x: x.flip(1), lambda x: (x + 1).cumsum(1)])
+def test_a_field_of_lengths_never_cuts_values_that_have_moved_into_the_padding(move):
+    spec = sales(return_lengths=True)._replace(prefetch_fn=lambda batch: {**batch, "x": move(batch["x"])})
+    assert widths(spec) == [6] * 4
+
+
+def test_a_source_that_keeps_its_last_batch_keeps_it_when_bucketed():
+    assert sum(map(len, Loader(bucketed.spec(spec_of(range(10)), lengths=[1] * 10), 4))) == 10
+
+
 def test_a_padded_batch_is_saved_as_plain_tensors():
     batch, file = whole(sales()), io.BytesIO()
     torch.save(batch, file)

@@ -37,11 +37,13 @@ def deep_png(values):
     return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b"")
 
 
-def raw_tiff(values, extra_samples=(), is_deflated=False):
+def raw_tiff(values, extra_samples=(), is_deflated=False, tags=None):
+    given = tags or {}
     height, width, bands = values.shape
     data, tags = zlib.compress(values) if is_deflated else values.tobytes(), TiffImagePlugin.ImageFileDirectory_v2()
     tags.update({256: width, 257: height, 258: (8 * values.itemsize,) * bands, 259: 8 if is_deflated else 1, 262: 2})
     tags.update({273: 0, 277: bands, 278: height, 279: len(data)} | ({338: extra_samples} if extra_samples else {}))
+    tags.update(given)
     return b"II*\0\x08\0\0\0" + tags.tobytes(8) + data
 
 
@@ -265,3 +267,33 @@ def test_a_palette_is_read_as_it_is_said_to_be_meant(tmp_path):
     assert np.array_equal(whole(mds.spec(tmp_path, columns="x", mask_cols=[]))["x"][0].permute(1, 2, 0), PHOTO)
     with pytest.raises(DataError, match="without its colours"):
         whole(mds.spec(tmp_path, columns="bare", crop_size=4))
+
+
+def test_a_mask_is_cropped_as_a_tensor_and_refused_in_a_form_that_cannot_be(tmp_path):
+    write_tars(tmp_path / "a", [{"png": PHOTO, "mask.pth": torch.from_numpy(IDS)}] * 8, 8)
+    batch = whole(webdataset.spec(tmp_path / "a", allow_pickle=True, **PLAIN))
+    assert_aligned(batch["png"], batch["mask.pth"])
+    for name, mask in {"mask.json": IDS.tolist(), "extra.npz": {"mask": IDS}, "mask.npy": IDS[::2, ::2]}.items():
+        with pytest.raises(DataError, match=f"'{name}' may be a mask"):
+            whole(webdataset.spec(write_tars(tmp_path / name, [{"png": PHOTO, name: mask}], 1), **PLAIN))
+
+
+def test_pictures_of_two_depths_are_not_stacked(tmp_path):
+    write_tars(tmp_path, [{"png": Image.fromarray(RAMP.astype(kind))} for kind in ("u1", "u2")], 2)
+    with pytest.raises(DataError, match="differ in the type of 'png'"):
+        whole(webdataset.spec(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("values", "tags", "cause"),
+    [
+        (RAMP.astype("u2") * 257, {262: 0}, "0 for white"),
+        (RAMP.astype("i1"), {339: (2,)}, "signed bytes"),
+        (RAMP.astype("u4") * 16843009, {339: (1,)}, "unsigned 32"),
+        (RAMP.astype("u1"), {270: "ImageJ=1.11a\nimages=5\n"}, "several pages"),
+    ],
+)
+def test_a_grey_tiff_that_pillow_would_misread_is_refused(spec_of, values, tags, cause):
+    data = raw_tiff(values[..., None], tags={262: 1, **tags})
+    with pytest.raises(DataError, match=cause):
+        seen(spec_of(data, pixel_range=(0, 2**32 - 1)))

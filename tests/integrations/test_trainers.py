@@ -87,6 +87,8 @@ def test_hugging_faces_trainer_trains_resumes_and_scores_each_row_once(tmp_path,
         options |= {"gradient_accumulation_steps": 2, "num_train_epochs": 2, "optim": "sgd", "learning_rate": 0.5}
         arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, disable_tqdm=True, **options)
         trainer = Trainer(model, arguments, train_dataset=spec, eval_dataset=spec)
+        # This must not keep the model from being wrapped for training on several ranks.
+        trainer.evaluate()
         trainer.train(checkpoint and str(tmp_path / checkpoint))
         predicted = trainer.predict(spec)
         assert predicted.label_ids.tolist() == labels.tolist()

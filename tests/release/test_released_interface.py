@@ -9,7 +9,7 @@ from released_interface import breaks, commands, look_up, parameters_of
 SIGNATURES, COMMANDS = stored("signatures"), stored("commands")
 # The changelog has an upgrade step for each of these.
 CHANGED = {
-    **dict.fromkeys(["cifar10", "hdf5_images", "imagefolder", "mnist"], "drop_last from True to None"),
+    **dict.fromkeys(["bucketed", "cifar10", "hdf5_images", "imagefolder", "mnist"], "drop_last from True to None"),
     "translation": "max_seq_len from 512 to None",
 }
 

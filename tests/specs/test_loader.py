@@ -158,6 +158,13 @@ def test_a_look_at_one_batch_does_not_count(step):
     assert lists(loader.epochs(2)) == expected[step:]
 
 
+def test_a_loop_that_only_ever_looks_is_told():
+    loader = plain()
+    with pytest.warns(UserWarning, match="same first batch.*Keep one iterator"):
+        for _ in range(12):
+            next(iter(loader))
+
+
 def test_a_state_after_a_break_goes_on_with_the_next_batch_and_after_stop_with_the_next_epoch():
     expected, resumed = lists(plain().epochs(2)), plain()
     with plain() as loader:

@@ -4,7 +4,7 @@ import copy
 import json
 import os
 import random
-from functools import partial
+from functools import cache, partial
 
 import datasets
 import numpy as np
@@ -108,7 +108,20 @@ def streamed():
     return stream.spec(rows, shuffle=False)
 
 
+@cache
+def cached_generator():
+    return np.random.default_rng(0)
+
+
+def beside_many_annotations():
+    dataset = cropping()
+    dataset.annotations = {video: [{"boxes": [[frame]]} for frame in range(60)] for video in range(60)}
+    return dataset
+
+
 DATASETS = {
+    "cached": lambda: Drawn(lambda: cached_generator().random()),
+    "beside many annotations": beside_many_annotations,
     "Generator": lambda: Drawn(np.random.default_rng(0), lambda held: held.random()),
     "another BitGenerator": lambda: Drawn(np.random.Generator(np.random.SFC64(0)).random),
     "RandomState": lambda: Drawn(np.random.RandomState(0).randn),

@@ -29,6 +29,7 @@ _WIDEST_OVERVIEW = 0.6
 _AS_ARRAYS = "To keep every band as it is, store such pictures as arrays, for the hdf5 dataset"
 # The start of a JPEG 2000 codestream, up to the byte that holds the first band's depth less one.
 _JPEG2000_DEPTH, _JPEG2000_HEAD_BYTES = re.compile(rb"\xff\x4f\xff\x51.{38}(.)", re.DOTALL), 1 << 20
+_IMAGEJ_STACK = re.compile(r"ImageJ=.*?\nimages=(\d+)", re.DOTALL)
 _DEEP_COLOUR = re.compile(r"(RGB|RGBA|RGBX);16([BLN])")
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if np.little_endian else "L"}
 
@@ -55,6 +56,8 @@ def read_picture(stream: IO[bytes], frame: int | None = None, drops_bands: bool 
     picture = _opened(stream, frame)
     if not drops_bands:
         _refuse_extra_bands(picture)
+    if isinstance(picture, TiffImagePlugin.TiffImageFile) and len(picture.getbands()) == 1:
+        _refuse_odd_grey(picture)
     if picture.format == "JPEG" or not _is_deep_colour(picture, stream):
         picture.load()
         return picture
@@ -106,6 +109,10 @@ def _opened(stream: IO[bytes], frame: int | None) -> ImageFile.ImageFile:
 
 
 def _has_several_frames(picture: Image.Image) -> bool:
+    # A large stack of ImageJ's has only its first page's tags.
+    description = getattr(picture, "tag_v2", {}).get(ExifTags.Base.ImageDescription, "")
+    if (stack := _IMAGEJ_STACK.match(str(description))) and int(stack[1]) > 1:
+        return True
     # A camera's JPEG opens as MPO if it has a preview, and the frames of a PSD are the layers of its one picture.
     if picture.format in ("MPO", "PSD") or not getattr(picture, "is_animated", False):
         return False
@@ -139,6 +146,22 @@ def _refuse_extra_bands(picture: Image.Image) -> None:
             f"it has {stored} bands, of which only {known} are marked as colours or alpha. To leave the others out, "
             f"set alpha='drop'. {_AS_ARRAYS}"
         )
+
+
+def _refuse_odd_grey(tiff: TiffImagePlugin.TiffImageFile) -> None:
+    """Refuses the kinds of grey that Pillow opens, but gives other values for."""
+    tags = tiff.tag_v2
+    bits, is_signed = (
+        np.max(tags.get(ExifTags.Base.BitsPerSample, 1)),
+        np.max(tags.get(ExifTags.Base.SampleFormat, 1)) == 2,
+    )
+    kinds = {
+        "0 for white, at over 8 bits": bits > 8 and tags.get(ExifTags.Base.PhotometricInterpretation) == 0,
+        "signed bytes": bits == 8 and is_signed,
+        "unsigned 32-bit values of over 2^31": tiff.mode == "I" and not is_signed and np.min(tiff) < 0,
+    }
+    for kind in filter(kinds.get, kinds):
+        raise DataError(f"it is a TIFF with {kind}, which Pillow would misread. Save it as a 16-bit PNG or as floats")
 
 
 def _tiles(picture: ImageFile.ImageFile) -> list[_Tile]:

@@ -41,7 +41,7 @@ def spec(
     return_lengths: bool | Literal["shapes"] = False,
     collate_fn: Callable[[list[Any]], Any] | None = None,
     shuffle: bool = True,
-    drop_last: bool = True,
+    drop_last: bool | None = None,
 ) -> DataloaderSpec:
     """Batches of rows of similar length.
 
@@ -54,7 +54,10 @@ def spec(
         return_lengths: Add each row's own size in the padded fields, along the axes in which rows differ: as
             `<field>_lengths`, or at a tuple's end. Fields of equal sizes share those of the first. With "shapes",
             every padded field gets its own, for all its axes.
+        drop_last: Defaults to the spec's own, and for a bare dataset to True.
     """
+    if drop_last is None:
+        drop_last = dataset.drop_last if isinstance(dataset, DataloaderSpec) else True
     base = dataset if isinstance(dataset, DataloaderSpec) else DataloaderSpec(dataset, drop_last, shuffle)
     found = _row_lengths(base, lengths)
     check_choice("return_lengths", return_lengths, (False, True, "shapes"))

@@ -83,6 +83,13 @@ class Trainer(transformers.Trainer):
             train_sampling_strategy=getattr(self.args, "train_sampling_strategy", "random") not in orders,
         )
 
+    def train(self, *arguments: Any, **options: Any) -> Any:
+        # After an evaluation Accelerate takes the model for prepared, and the ranks would never share gradients.
+        is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
+        if self.args.world_size > 1 and self.model_wrapped is self.model and not is_sharded:
+            vars(self.model).pop("_is_accelerate_prepared", None)
+        return super().train(*arguments, **options)
+
     def _loader(self, spec: DataloaderSpec, size: int, evaluates: bool) -> Loader:
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         options = {"evaluates": evaluates, "seed": seed, "num_workers": self.args.dataloader_num_workers}

@@ -39,6 +39,12 @@ class Collation:
                 f"Rows differ in the shape of {name!r}: {shapes[0]} and {shapes[1]}. For pictures, set crop_size; "
                 "or else a collate_fn that pads or lists them."
             )
+        dtypes = sorted({str(cell.dtype) for cell in cells if torch.is_tensor(cell) and cell.ndim == 3})
+        if len(dtypes) > 1 and {"torch.uint8", "torch.uint16"} & set(dtypes):
+            raise StackingError(
+                f"Rows differ in the type of {name!r}: {listing(dtypes)}, whose values have other scales. For "
+                "pictures, set crop_size; or else convert them in a transform."
+            )
         return stack(cells, name)
 
 

@@ -1,15 +1,20 @@
 """Telling masks from photographs among a row's columns, and giving them their photograph's crop."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from loaderspec._errors import DataError, NotTheRowsFaultError, suggest
 from loaderspec._formats import Picture, upright
 from loaderspec.datasets._vision import ResizeAndCrop, is_named_as_mask
+from loaderspec.specs._batch import ARRAYS
 
+# An array of "labels" may as well hold boxes.
+_SURELY_MASK = re.compile(r"^(mask|seg|segmap)s?(\.|$)", re.IGNORECASE)
 # A key of a picture's `info`, which Pillow passes on to whatever a transform makes of that picture.
 _MARK = "loaderspec.is_mask"
 
@@ -41,7 +46,8 @@ def refuse_possible_masks(others: dict[str, Any], size: Size) -> None:
     for name, value in others.items():
         is_plain = isinstance(value, Image.Image) and len(value.getbands()) == 1 and value.format != "JPEG"
         is_undecoded = isinstance(value, bytes) and value.startswith(b"\x89PNG") and is_named_as_mask(name)
-        if is_plain or is_undecoded or _axis_of(value, size) is not None:
+        is_other_size = isinstance(value, ARRAYS) and value.ndim > 1 and _SURELY_MASK.search(name)
+        if is_plain or is_undecoded or is_other_size or _holds_array_of(value, size):
             raise NotTheRowsFaultError(
                 f"{name!r} may be a mask of the picture beside it. To give it the same crop and keep its values, set "
                 f"mask_cols=[{name!r}]; if the rows have no mask, set mask_cols=[]."
@@ -71,7 +77,8 @@ def cropped_mask(mask: Any, name: str, crop: ResizeAndCrop, key: int, size: Size
         # Pillow takes few kinds of array, so it crops the pixels' numbers in their place.
         numbers = Image.fromarray(np.arange(size[0] * size[1], dtype=np.int32).reshape(size[::-1]))
         rows, columns = np.divmod(np.asarray(crop(numbers, key, is_mask=True)), size[0])
-        return np.ascontiguousarray(mask[(*[slice(None)] * axis, rows, columns)])
+        cropped = mask[(*[slice(None)] * axis, rows, columns)]
+        return cropped.contiguous() if torch.is_tensor(cropped) else np.ascontiguousarray(cropped)
     found = mask.size[::-1] if isinstance(mask, Image.Image) else getattr(mask, "shape", type(mask).__name__)
     raise DataError(
         f"its mask {name!r} is {found}, but its picture's height and width are {size and size[::-1]}, so one crop "
@@ -91,8 +98,17 @@ def _pictures_in(value: Any) -> list[Image.Image]:
     return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, Image.Image)]
 
 
+def _holds_array_of(value: Any, size: Size) -> bool:
+    """Whether it has that height and width: as an array, as lists of lists, or as one of a mapping's values."""
+    if isinstance(value, Mapping):
+        return any(_holds_array_of(part, size) for part in value.values())
+    if isinstance(value, list) and len(value) == size[1]:
+        return all(isinstance(row, list) and len(row) == size[0] for row in value)
+    return _axis_of(value, size) is not None
+
+
 def _axis_of(value: Any, size: Size | None) -> int | None:
     """For an array that has this height and width, the axis of its height."""
-    if size is None or not isinstance(value, np.ndarray):
+    if size is None or not isinstance(value, ARRAYS):
         return None
     return next((axis for axis in (0, 1) if value.shape[axis : axis + 2] == size[::-1]), None)

@@ -18,7 +18,7 @@ from loaderspec.datasets._text.token_marks import cells_of
 from loaderspec.datasets._text.token_rows import Asked
 from loaderspec.datasets._text.tokenizers import Encoder
 from loaderspec.datasets._text.unknown import refuse_unsuited_tokenizer
-from loaderspec.specs._batch import IGNORED, Ragged, Sample
+from loaderspec.specs._batch import IGNORED, TOKEN_FIELD_ROLES, Ragged, Sample
 from loaderspec.specs._contract import Fetch, Traits
 
 
@@ -89,6 +89,11 @@ class _MdsText(_OfTokenizer):
         if (encoding := next(column.encoding for column in rows.columns if column.name == "text")) != "str":
             raise DataError(f"{rows.place}: 'text' is {encoding}, not str. Read it with mds.spec.")
         refuse_idle_options("to text", dtype=asked.dtype, fields=any(asked.fields.values()))
+        for name in (rows.common_names | rows.unshared.keys()) & TOKEN_FIELD_ROLES.keys() - asked.fields.keys():
+            raise DataError(
+                f"{rows.place} has {name!r} beside text, and it cannot be matched to tokens that are not stored. Store "
+                f"the tokens too, or to go without it, set fields={{{name!r}: None}}."
+            )
         width = check_count("max_seq_len", asked.max_seq_len)
         self.rows, self.layout, self.encoder, facts = rows, RowLayout(rows.columns), encoder, _facts_of(encoder)
         self.backend, self.store = encoder.backend(width if asked.truncate else None), None

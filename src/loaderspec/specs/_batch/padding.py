@@ -88,10 +88,15 @@ class PaddedFields:
         return stated or (range(1, ndim) if name in self.pad_values else ())
 
     def __call__(self, batch: Batch, n_microbatches: int) -> list[Any]:
-        return [self.trim_padding(piece) for piece in split_batch(self.with_stated_sizes(batch), n_microbatches)]
+        pieces = split_batch(self.with_stated_sizes(batch, to_trim=True), n_microbatches)
+        return list(map(self.trim_padding, pieces))
 
-    def with_stated_sizes(self, batch: Batch) -> Batch:
-        """A whole batch, whose tensors know the sizes that its fields of lengths give, if those still fit them."""
+    def with_stated_sizes(self, batch: Batch, to_trim: bool = False) -> Batch:
+        """A whole batch, whose tensors know the sizes that its fields of lengths give, if those still fit them.
+
+        Args:
+            to_trim: Leave out a field in whose padding a user's function may have put values.
+        """
         if not self.lengths:
             return batch
         parts = named_fields(batch)
@@ -102,7 +107,9 @@ class PaddedFields:
                 stated = dict(zip(self.axes_of(name, part.ndim), lengths.reshape(len(lengths), -1).T.tolist()))
                 if not lengths.is_floating_point() and all(part.shape[at:][:1] == (max(stated[at]),) for at in stated):
                     by_axis = tuple(stated.get(at, [part.shape[at]] * len(part)) for at in range(1, part.ndim))
-                    parts[name] = with_sizes(part.view_as(part), RowSizes(by_axis, None, self.is_left(name)))
+                    sizes = RowSizes(by_axis, None, self.is_left(name))
+                    if not to_trim or _has_blank_padding(part, sizes, list(stated), self.pad_values[name]):
+                        parts[name] = with_sizes(part.view_as(part), sizes)
         return with_fields(batch, parts)
 
     def trim_padding(self, batch: Batch) -> Any:
@@ -184,6 +191,18 @@ def _without_common_padding(part: Any) -> torch.Tensor | None:
                 return None
             kept = kept.narrow(axis, full - width if sizes.left else 0, width)
     return part if kept is part else with_sizes(kept.contiguous(), sizes)
+
+
+def _has_blank_padding(part: torch.Tensor, sizes: RowSizes, axes: list[int], pad: float) -> bool:
+    """Whether the padding along these axes holds `pad`, or else is the same all along, as normalising leaves it."""
+    cells = part.movedim(axes, list(range(1, 1 + len(axes))))
+    is_padding = torch.zeros(cells.shape[: 1 + len(axes)], dtype=torch.bool)
+    for at, axis in enumerate(axes, 1):
+        places = torch.arange(part.shape[axis]).flip(0) if sizes.left else torch.arange(part.shape[axis])
+        is_padding.movedim(at, -1)[...] |= places >= torch.tensor(sizes.by_axis[axis - 1]).view(-1, *[1] * len(axes))
+    padding, is_ever_wide = cells[is_padding.to(part.device)], is_padding.flatten(1).sum(1).max() > 1
+    # A single cell in each row may be its last value, shifted.
+    return bool(is_pad(padding, pad).all() or (is_ever_wide and (padding == padding[:1]).all()))
 
 
 def _has_width(parts: dict[str, Any], widths: set[int], but: Iterable[str]) -> bool:

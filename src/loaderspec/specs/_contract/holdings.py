@@ -1,6 +1,7 @@
 """Finding the random generators that a user's object holds, without running any of its code."""
 
 import dis
+import gc
 import random
 import sys
 from collections import deque
@@ -18,6 +19,7 @@ import torch
 _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator, random.Random, torch.Generator)
 _PLAIN = (type(None), str, bytes, int, float, range, np.generic, np.ndarray, torch.Tensor, ModuleType, Logger)
 _COLLECTIONS = (dict, list, tuple, deque, set, frozenset)
+_CACHED_FUNCTION = type(lru_cache(print))
 # Their objects are searched, but not their code, which keeps no generator in a global.
 _LIBRARIES = {
     *("albumentations", "datasets", "h5py", "imgaug", "kornia", "monai", "numpy", "pandas", "PIL", "pyarrow"),
@@ -59,8 +61,10 @@ class Holdings:
         waiting: deque[_Visit] = deque([(owner, type(owner).__name__, ())])
         # The objects are held, so that no later one gets the same id.
         seen = {id(known): known for known in _global_generators()}
-        while waiting and len(seen) < _MOST_OBJECTS:
-            value, path, unsampled = waiting.popleft()
+        # Collections within collections are mostly data, such as annotations, and must not use up the search.
+        nested: deque[_Visit] = deque()
+        while (waiting or nested) and len(seen) < _MOST_OBJECTS:
+            value, path, unsampled = (waiting or nested).popleft()
             if issubclass(kind := type(value), _PLAIN) or id(value) in seen:
                 continue
             seen[id(value)] = value
@@ -72,7 +76,8 @@ class Holdings:
             parts = self._attributes_of(value, is_watched=not unsampled)
             waiting += ((part, f"{path}.{name}", unsampled) for name, part in parts)
             if issubclass(kind, _COLLECTIONS):
-                waiting += self._items_of(value, path, unsampled)
+                for visit in self._items_of(value, path, unsampled):
+                    (nested if issubclass(type(visit[0]), _COLLECTIONS) else waiting).append(visit)
 
     def _items_of(self, collection: Any, path: str, unsampled: tuple[Iterator[Any], ...]) -> Iterator[_Visit]:
         # Past a subclass's own methods, which may load whatever it stands for.
@@ -99,6 +104,9 @@ class Holdings:
             return ()
         if kind is FunctionType:
             return _variables_of(value)
+        if kind is _CACHED_FUNCTION:
+            # There is no other way to its results.
+            return enumerate(gc.get_referents(value))
         if kind is BuiltinMethodType:
             return [("__self__", value.__self__)]
         if issubclass(kind, type):

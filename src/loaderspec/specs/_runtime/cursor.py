@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import IterableDataset
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, warn
 from loaderspec.specs._batch import Batch, unmarked_unless_misread
 from loaderspec.specs._contract import DataloaderSpec, Fingerprint, Reader, Step, fingerprint_of
 from loaderspec.specs._runtime.indexed import IndexedSource
@@ -24,6 +24,8 @@ from loaderspec.specs._runtime.skipping import Skips
 from loaderspec.specs._runtime.source import Position, Settings, Source
 from loaderspec.specs._runtime.state import check_state, saved_position, write_state
 from loaderspec.specs._runtime.stream import StreamSource
+
+_MOST_LOOKS = 10
 
 
 class Driver(NamedTuple):
@@ -71,6 +73,7 @@ class Cursor:
         self._earlier_plan: str | None = None
         # Where the next pass starts if the latest is left before its end.
         self._after_a_break = Position(0, 0)
+        self._looks = 0
         # Whether the next pass stays in the sought epoch even if no batch is left in it.
         self._stays_in_epoch = False
         # Why each replaced row of this epoch could not be read, and the seconds that the last batch was waited for.
@@ -235,6 +238,7 @@ class Cursor:
         self._primed, self._sought, self._live = None, None, weakref.ref(current)
         if current.start.rows == 0 or current.start.epoch != self._position.epoch:
             self.bad_rows = {}
+        self._count_looks(current.start)
         self._position = self._after_a_break = current.start
         hand_out, handed = self._handing_out(), 0
         if self.fetched is not None:
@@ -248,7 +252,7 @@ class Cursor:
                     report_bad_rows(step, self.bad_rows, sys.maxsize if self.driver else self.max_bad_rows)
                 self.step, self._position = step, Position(step.epoch, step.stop, step.stream_state, step.is_last)
                 if (handed := handed + 1) == 2:
-                    self._after_a_break = Position(step.epoch + 1, 0)
+                    self._after_a_break, self._looks = Position(step.epoch + 1, 0), 0
                 if self.fetched is not None:
                     self.fetched.append((step, self._position))
                 yield hand_out(batch)
@@ -257,6 +261,15 @@ class Cursor:
                 raise DataError("Another pass over this Loader has begun. Use a Loader for each concurrent pass.")
             if current.ended_by is None:
                 self._position = self._position._replace(done=True)
+
+    def _count_looks(self, start: Position) -> None:
+        """A DataLoader gives another batch at each `next(iter(loader))`, and some loops train that way."""
+        self._looks = self._looks + 1 if start == self._after_a_break and self.spec.shuffle else 0
+        if self._looks == _MOST_LOOKS and self.driver is None:
+            warn(
+                f"{_MOST_LOOKS} passes in a row have taken only the same first batch, since a look at one batch does "
+                "not move a Loader on. Keep one iterator, such as iter(loader.epochs(n)), and call next on that."
+            )
 
     def begin_step(self) -> None:
         """Makes the oldest of the `fetched` steps the one that is counted and saved, as if no later one were out."""

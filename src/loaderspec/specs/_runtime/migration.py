@@ -110,6 +110,8 @@ def _of_order(state: Mapping[str, Any], source: Source, changed: set[str]) -> It
         yield Correction(news, changes=(ORDER,))
     if source.settings.earlier_plan is not None:
         yield Correction("a mixture keeps to its sources' max_tokens, though not in a run that began without")
+    if ORDER in changed and "mixture" in state["order"] and not source.spec.drop_last:
+        yield Correction("bucketed and the one-epoch recipes keep a short last batch", "set drop_last=True")
     if ORDER in changed and source.name.detail.endswith("stage by stage"):
         yield Correction("batches by tokens keep to a mixture's stages")
 
