@@ -3,6 +3,7 @@
 import json
 import os
 
+import numpy as np
 import yaml
 from cases import SENTENCES, write_lines, write_pictures
 from chatting import conversations, save_tiny_model, write_chats
@@ -97,3 +98,13 @@ def test_a_run_keeps_the_categories_beside_its_checkpoints(tmp_path):
     config.write_text(yaml.safe_dump(recorded))
     assert "Resuming from step 1" in commanded(tmp_path, "train", *run, "max_duration=2ba")
     assert json.loads((tmp_path / "runs/tabular/categories.json").read_text())["authors"] == every
+
+
+def test_a_share_that_the_run_did_not_hold_out_is_not_scored(tmp_path):
+    np.arange(999, dtype="u1").tofile(tmp_path / "a.bin")
+    config = {"model": {"name": "tiny_gpt", "d_model": 8}, "max_duration": "1ba", "global_train_batch_size": 2}
+    config["train_loader"] = {"name": "tokens", "dataset": {"path": "a.bin", "dtype": "uint8", "max_seq_len": 8}}
+    (tmp_path / "a.yaml").write_text(yaml.safe_dump(config | {"save_folder": "run", "progress_bar": False}))
+    commanded(tmp_path, "train", "a.yaml")
+    said = commanded(tmp_path, "eval", "a.yaml", "val_fraction=0.1", fails=True)
+    assert "val_fraction" in said and "the dataset was 'read as it is'" in said and "source 0" not in said

@@ -1,6 +1,7 @@
 """The Trainer scores held-out rows, unaugmented, and reads them as it reads the training rows; or it refuses."""
 
 import shutil
+from functools import partial
 
 import composer
 import h5py
@@ -305,3 +306,59 @@ def test_torchvisions_folders_must_number_their_classes_alike(tmp_path):
     shutil.rmtree(tmp_path / "val/class0")
     with pytest.raises(DataError, match="'class1' is number 0 in the eval data and 1 in the training data"):
         scored(folder("train"), folder("val"))
+
+
+def test_overlapping_ranges_are_refused_however_they_are_cut(tmp_path):
+    np.arange(2001, dtype="u2").tofile(tmp_path / "a.bin")
+
+    def corpus(subset=None, length=10):
+        return tokens.spec(tmp_path / "a.bin", max_seq_len=length, data_subset=subset)
+
+    assert len(scored(corpus("0-0.95"), corpus("0.95-1", length=20))["input_ids"]) == 5
+
+    for training, evaluation in [
+        (corpus("0-0.95"), corpus("0.9-1")),
+        (corpus(), corpus("0.95-1")),
+        (filtered.spec(numbered(), keep=range(80)), filtered.spec(numbered(), keep=range(70, 100))),
+    ]:
+        with pytest.raises(DataError, match="rows of the eval data are trained on"):
+            scored(training, evaluation)
+    with pytest.warns(DataWarning, match="80 of the 100 rows of the eval data are trained on"):
+        scored(part(numbered(), 0), numbered())
+
+
+def test_a_held_out_file_within_the_training_folder_is_refused(tmp_path):
+    for name in "a", "b":
+        write_lines(tmp_path / f"{name}.csv", ["text,label,x", f"w1,{name},1", "w2,a,2", "w3,b,3"])
+    for make in partial(tabular.spec, columns=["x"]), partial(classification.spec, tokenizer=wordpiece_file(tmp_path)):
+        with pytest.raises(DataError, match="b.csv is the eval data, and also one of the training data's files"):
+            scored(make(tmp_path / "*.csv"), make(tmp_path / "b.csv"))
+        scored(make(tmp_path / "a.csv"), make(tmp_path / "b.csv"))
+
+
+def test_a_held_out_folder_does_not_take_the_training_datas_random_transform(tmp_path):
+    crop = transforms.RandomCrop(8)
+    training, held_out = (
+        imagefolder.spec(write_pictures(tmp_path), train=each, transform=crop) for each in (True, False)
+    )
+    with pytest.raises(DataError, match="the training data's transform, which is random"):
+        scored(training, held_out)
+
+
+def test_a_trainer_that_only_evaluates_holds_the_data_against_its_checkpoint(tmp_path):
+    def table(cities, **options):
+        return tabular.spec(pa.table({"city": cities}), transforms=[tabular.Categorify()], **options)
+
+    training = table(["a", "b", "c", "d"])
+    trainer_on(training, save_folder=str(tmp_path), save_filename="a.pt").fit()
+    trainer = trainer_for(Recorder(), load_path=str(tmp_path / "a.pt"), global_eval_batch_size=4)
+    with pytest.raises(DataError, match="learned its own categories, which are not the checkpoint's"):
+        trainer.eval(table(["b", "d"]))
+    trainer.eval(table(["b", "d"], shuffle=False, **training.dataset.learned))
+    assert trainer.state.model.scored[-1][0]["city"].tolist() == [4, 6]
+
+
+def test_statistics_that_were_learned_from_held_out_rows_of_a_subset_are_told():
+    table = tabular.spec(pa.table({"x": np.arange(10.0)}), transforms=[tabular.Normalize("x")])
+    with pytest.warns(DataWarning, match="statistics were learned from all rows"):
+        scored(*(table._replace(dataset=each) for each in random_split(table.dataset, [8, 2])))

@@ -158,7 +158,7 @@ def _refuse_odd_grey(tiff: TiffImagePlugin.TiffImageFile) -> None:
     kinds = {
         "0 for white, at over 8 bits": bits > 8 and tags.get(ExifTags.Base.PhotometricInterpretation) == 0,
         "signed bytes": bits == 8 and is_signed,
-        "unsigned 32-bit values of over 2^31": tiff.mode == "I" and not is_signed and np.min(tiff) < 0,
+        "unsigned 32-bit values of over 2^31": tiff.mode == "I" and not is_signed and np.asarray(tiff).min() < 0,
     }
     for kind in filter(kinds.get, kinds):
         raise DataError(f"it is a TIFF with {kind}, which Pillow would misread. Save it as a 16-bit PNG or as floats")

@@ -11,6 +11,7 @@ from loaderspec.callbacks._plugin import (
     InterruptHold,
     LoaderData,
     MetricGuard,
+    Purpose,
     SchedulerWatch,
     Scoring,
     Template,
@@ -34,7 +35,7 @@ from loaderspec.callbacks._plugin import (
     without_rows,
 )
 from loaderspec.specs import Loader
-from loaderspec.specs._contract import seed_all
+from loaderspec.specs._contract import check_learned_as_saved, seed_all
 from loaderspec.specs._order import make_key
 from loaderspec.specs._runtime import Cursor, Position, cursor_of
 
@@ -236,7 +237,13 @@ class SpecCallback(Callback):
             del state.dataset_resumption["train"]
 
     def eval_start(self, state: State, logger: Logger) -> None:
-        self._scoring.begin(state, self._attach(state), "eval")
+        self._begin_scoring(state, "eval")
+
+    def _begin_scoring(self, state: State, purpose: Purpose) -> None:
+        data = self._attach(state)
+        if data is not None and state.train_dataloader is None and self._saved is not None and self._strict:
+            check_learned_as_saved(data.dataloader.dataset, self._saved["fingerprint"], state.dataloader_label)
+        self._scoring.begin(state, data, purpose)
 
     def eval_batch_start(self, state: State, logger: Logger) -> None:
         label = state.dataloader_label
@@ -257,7 +264,7 @@ class SpecCallback(Callback):
         self._end_scoring()
 
     def predict_start(self, state: State, logger: Logger) -> None:
-        self._scoring.begin(state, self._attach(state), "predict")
+        self._begin_scoring(state, "predict")
 
     def predict_before_forward(self, state: State, logger: Logger) -> None:
         self._probe_once(state, self._scoring.data)

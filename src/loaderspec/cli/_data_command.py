@@ -28,6 +28,8 @@ def data_config(file: str, overrides: tuple[str, ...]) -> dict[str, Any]:
 def show_warnings_plainly() -> None:
     """Also keeps Hugging Face's progress bars out of a log, and off all ranks but the first."""
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n" * _is_first_to_say(str(message))
+    # Composer's, for data that has fewer batches than eval_subset_num_batches allows.
+    warnings.filterwarnings("ignore", "DataloaderNumBatchesWarning")
     if not is_watched(sys.stderr) or os.environ.get("LOCAL_RANK", "0") != "0":
         for name in "HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS":
             os.environ.setdefault(name, "1")

@@ -58,5 +58,5 @@ def check_share_is_scored(config: dict[str, Any]) -> None:
 def how_to_get_a_score(config: dict[str, Any]) -> str:
     """The sentence that tells a run without held-out data what to add."""
     if "val_path" in config.get("variables", ()):
-        return "Give variables.val_path, or train with a share held out: variables.val_fraction=0.1."
+        return "Give variables.val_path, or train a new run with a share held out: variables.val_fraction=0.1."
     return "Give an eval_loader, or train with a share held out: val_fraction=0.1."

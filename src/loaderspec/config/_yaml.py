@@ -92,7 +92,7 @@ def _refuse_idle_variables(config: dict[str, Any], keys: Sequence[str]) -> None:
         path = key.split(".")
         if path[0] == "variables" and not any(all(map(operator.eq, path, reference)) for reference in used):
             known = sorted({".".join(map(str, reference)) for reference in used})
-            hint = suggest(key, known) if known else "Override the key that holds the value."
+            hint = suggest(key, known) if known else "Override its place, such as eval_loader.dataset.path."
             raise DataError(f"{key} does nothing, as no ${{{key}}} is in the file. {hint}")
 
 

@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from loaderspec.callbacks._plugin import match_model_to_data, unwrapped_model
 from loaderspec.config._kept import run_folder_at
 from loaderspec.config.building import trainer_arguments_on_devices, trainer_from
 from loaderspec.specs import Loader
-from loaderspec.specs._contract import traits_of
+from loaderspec.specs._contract import facts_named, fingerprint_of, traits_of
 from loaderspec.trainer import Trainer
 from loaderspec.trainer._checkpoints import LATEST, Checkpoint, find_checkpoint, read_checkpoint
 
@@ -54,7 +55,7 @@ def restore(config: dict[str, Any], place: str | None, evaluates: bool = True) -
     kept = {key: value for key, value in config.items() if not key.startswith(_ONLY_FOR_TRAINING)}
     run_folder = run_folder_at(os.path.dirname(place)) if place else None
     arguments = trainer_arguments_on_devices(kept, run_folder, evaluates)
-    training = arguments.pop("train_dataloader")
+    training, evaluation = arguments.pop("train_dataloader"), arguments["eval_dataloader"] or {}
     arguments = {key: value for key, value in arguments.items() if key not in _ABOUT_THE_TRAINING_LOADER}
     if (fsdp := (arguments.get("parallelism_config") or {}).get("fsdp")) is not None:
         # Every rank reads all the weights, however they were saved.
@@ -66,7 +67,7 @@ def restore(config: dict[str, Any], place: str | None, evaluates: bool = True) -
         return Restored(trainer, training, None, 0)
     checkpoint = read_checkpoint(place)
     if config.get("strict_resume", True):
-        _check_ids_mean_the_same(training, checkpoint)
+        _check_same_training_data(training, evaluation, checkpoint)
     _check_settings_agree(unwrapped_model(trainer.state), checkpoint, config.get("strict_resume", True))
     try:
         saved = {"model": checkpoint.weights, "algorithms": checkpoint.algorithms}
@@ -77,17 +78,23 @@ def restore(config: dict[str, Any], place: str | None, evaluates: bool = True) -
     return Restored(trainer, training, place, checkpoint.step)
 
 
-def _check_ids_mean_the_same(training: Loader, checkpoint: Checkpoint) -> None:
-    """Refuses other training data, since vocabularies, classes and statistics may have been learned from it anew."""
+def _check_same_training_data(training: Loader, evaluation: dict[str, Loader], checkpoint: Checkpoint) -> None:
+    """It matters if vocabularies, classes or statistics are learned from it, or if a part of it is to be scored."""
+    if not (saved := checkpoint.loader_state):
+        return
     has_learned = any(value is not None for value in traits_of(training.dataset).learned.values())
-    if not has_learned or not checkpoint.loader_state:
+    scored = [each for loader in evaluation.values() for each in facts_named("content", fingerprint_of(loader.dataset))]
+    if not has_learned and not any(content in scored for content in facts_named("content", saved["fingerprint"])):
         return
     try:
-        copy.copy(training).load_state_dict(checkpoint.loader_state)
+        # Nothing is resumed, so there is nothing to say of how it would go on.
+        with warnings.catch_warnings(action="ignore"):
+            copy.copy(training).load_state_dict(saved)
     except DataError as error:
         raise DataError(
             f"{checkpoint.place} was trained on other data than train_loader names, so its ids and classes may mean "
-            f"other things. Leave train_loader as it was, and name new data in eval_loader. {error}"
+            "other things, and a held-out share may have been trained on. Leave train_loader and val_fraction as they "
+            f"were, and name new data in eval_loader. {error}"
         ) from error
 
 

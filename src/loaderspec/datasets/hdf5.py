@@ -99,6 +99,9 @@ class _Hdf5(BatchDataset):
     def _values_of(self, name: str) -> np.ndarray | None:
         return self.arrays[name].span(0, len(self)).copy() if name in self.arrays else None
 
+    def stored_files(self) -> Sequence[Any]:
+        return self.rows.files
+
     def fingerprint(self) -> dict[str, Any]:
         facts = {"keys": sorted(self.arrays), "content": self.rows.fingerprint()}
         return {**facts, "decoded": self.decoding} if self.decoding else facts

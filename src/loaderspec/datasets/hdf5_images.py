@@ -141,6 +141,9 @@ class _Hdf5Images(ArrayImages):
     def traits(self) -> Traits:
         return replace(super().traits, plan=lambda: Plan(len(self), blocks=self.rows.blocks(self.kept.ranges)))
 
+    def stored_files(self) -> Sequence[Any]:
+        return self.rows.files
+
     def content(self) -> str:
         return self.rows.fingerprint()
 

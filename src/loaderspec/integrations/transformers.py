@@ -87,7 +87,7 @@ class Trainer(transformers.Trainer):
         # After an evaluation Accelerate takes the model for prepared, and the ranks would never share gradients.
         is_sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
         if self.args.world_size > 1 and self.model_wrapped is self.model and not is_sharded:
-            vars(self.model).pop("_is_accelerate_prepared", None)
+            self.model.__dict__.pop("_is_accelerate_prepared", None)
         return super().train(*arguments, **options)
 
     def _loader(self, spec: DataloaderSpec, size: int, evaluates: bool) -> Loader:

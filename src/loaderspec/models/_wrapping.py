@@ -1,6 +1,7 @@
 """Composer's `HuggingFaceModel`, made to keep packed documents apart and to leave checkpoints that can be exported."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,6 +18,9 @@ from loaderspec._errors import DataError, warn
 from loaderspec.models._predicting import Columns, classes_of, continuations, end_tokens, tokens_of
 from loaderspec.models._sharding import materialise, shard_by_block
 from loaderspec.specs._batch import holds_several_documents
+
+# Composer reads that attribute, and users can do nothing about it.
+logging.getLogger("transformers.configuration_utils").addFilter(lambda record: "use_return_dict" not in str(record.msg))
 
 
 class TokenAccuracy(MaskedAccuracy):

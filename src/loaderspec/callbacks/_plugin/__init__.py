@@ -20,7 +20,7 @@ from loaderspec.callbacks._plugin.positioning import (
     ranks_per_batch,
     take_over,
 )
-from loaderspec.callbacks._plugin.reduction import LoaderData
+from loaderspec.callbacks._plugin.reduction import LoaderData, Purpose
 from loaderspec.callbacks._plugin.scoring import Scoring
 from loaderspec.callbacks._plugin.skipping import SchedulerWatch, check_step_numbers, pass_skipped_steps
 from loaderspec.callbacks._plugin.storing import Template, boxed, unboxed
@@ -31,6 +31,7 @@ __all__ = [
     "InterruptHold",
     "LoaderData",
     "MetricGuard",
+    "Purpose",
     "SchedulerWatch",
     "Scoring",
     "Template",

@@ -162,6 +162,9 @@ class Table(BatchDataset):
             option: found for option, found in _by_option(decoder.learned_from(indices)).items() if is_lacking[option]
         }
 
+    def stored_files(self) -> Sequence[File]:
+        return getattr(self.source.whole if isinstance(self.source, SomeRows) else self.source, "originals", ())
+
     def stored_rows(self, indices: np.ndarray) -> np.ndarray:
         return self.source.kept[indices] if isinstance(self.source, SomeRows) else indices
 

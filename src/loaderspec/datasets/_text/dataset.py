@@ -25,6 +25,9 @@ class TextDataset(BatchDataset):
         self.bucket = bucket
         self.max_tokens = None if max_tokens is None else check_count("max_tokens", max_tokens)
 
+    def stored_files(self) -> Sequence[Any]:
+        return getattr(getattr(self, "store", None), "files", ())
+
     def row_lengths(self) -> Lengths:
         raise NotImplementedError
 

@@ -220,6 +220,9 @@ class _ArrayTokens(Tokens):
     def _blocks(self) -> Blocks | None:
         return self.rows.blocks(self.kept.ranges)
 
+    def stored_files(self) -> Sequence[Any]:
+        return self.rows.files
+
     def _content(self) -> str:
         return self.rows.fingerprint()
 

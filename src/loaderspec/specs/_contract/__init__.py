@@ -3,6 +3,7 @@
 from loaderspec.specs._contract.adapting import ItemView, reader_of
 from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BatchDataset, BuiltIn, Collate, Deferred, Fetch, draw_item_key, finish
+from loaderspec.specs._contract.evaluating import as_evaluated, check_learned_as_saved, facts_named
 from loaderspec.specs._contract.faults import RowFault, UnreadableRowError
 from loaderspec.specs._contract.fingerprint import (
     OPTIONS,
@@ -19,7 +20,7 @@ from loaderspec.specs._contract.fingerprint import (
     stated_facts,
     without_options,
 )
-from loaderspec.specs._contract.held_out import as_evaluated, check_held_out, has_same_source
+from loaderspec.specs._contract.held_out import check_held_out, has_same_source
 from loaderspec.specs._contract.options import compared_on_resume
 from loaderspec.specs._contract.origins import origins_of
 from loaderspec.specs._contract.own_dataset import OwnDataset, name_row
@@ -85,10 +86,12 @@ __all__ = [
     "changes",
     "check_agree",
     "check_held_out",
+    "check_learned_as_saved",
     "checked_lengths",
     "compared_on_resume",
     "digest",
     "draw_item_key",
+    "facts_named",
     "fingerprint_of",
     "finish",
     "has_same_source",

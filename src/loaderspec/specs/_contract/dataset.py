@@ -181,9 +181,18 @@ class BatchDataset(BuiltIn, Dataset[Sample]):
         """
         return {}
 
+    def learned_by_itself(self) -> list[str]:
+        """The names of what it has learned from all of its own rows, since its spec was not given them."""
+        given = {} if self.remake is None else self.remake.keywords
+        return [name for name, value in self.traits.learned.items() if value and name in given and not given[name]]
+
     def stored_rows(self, indices: np.ndarray) -> np.ndarray:
         """The numbers that these rows have among all that the files hold, before an option left some out."""
         return indices
+
+    def stored_files(self) -> Sequence[Any]:
+        """The files that its rows come from, if it reads each of them whole."""
+        return ()
 
     def locate(self, index: int) -> str | None:
         """Where a row is stored."""

@@ -104,6 +104,11 @@ def changes(saved: Mapping[str, Any], current: Fingerprint, drawn: int, keeps_sh
 
     `keeps_shares` says that no view above has changed how a mixture's draws fall among its sources.
     """
+    if ("source 0" in saved) != ("source 0" in current):
+        # Every fact would differ, and say nothing more.
+        kinds = ["read as it is", "wrapped in an operation, such as a split"]
+        yield Change("the dataset", kinds["source 0" in saved], kinds["source 0" in current])
+        return
     options, schedule = current.get(OPTIONS, {}), current.get("weights")
     keeps_shares = keeps_shares and not current.keys() & {CHOICE_OF_ROWS, ROW_WEIGHTS}
     counts = draws_by_source(drawn, schedule) if isinstance(schedule, Schedule) and keeps_shares else []

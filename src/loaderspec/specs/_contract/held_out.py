@@ -1,20 +1,18 @@
-"""Keeping evaluation honest: on rows that were not trained on, not augmented, and read as the training rows are."""
+"""Refusing evaluation data that has been trained on or learned from, or that shares training's random transform."""
 
 import os
 import re
+from itertools import product, starmap
 from typing import Any
 
 import numpy as np
-from torch.utils.data import Subset
 
 from loaderspec._errors import DataError, warn
 from loaderspec.specs._contract.adapting import reader_of
 from loaderspec.specs._contract.dataset import BatchDataset
-from loaderspec.specs._contract.fingerprint import as_saved, digest, fingerprint_of, without_options
+from loaderspec.specs._contract.fingerprint import digest
 from loaderspec.specs._contract.origins import Origin, origins_of
-from loaderspec.specs._contract.remaking import with_learned, without_augmentation
 from loaderspec.specs._contract.seeding import borrowed_generators
-from loaderspec.specs._contract.traits import numbered_otherwise, traits_of
 from loaderspec.specs._order import Rows, draw
 
 _TRAINING_LABEL = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.I)
@@ -22,90 +20,28 @@ _ON_PURPOSE = "To score training rows on purpose, label that evaluation `train`.
 _KEYS_TRIED = 12
 
 
-def as_evaluated(dataset: Any, training: Any | None, label: str) -> Any:
-    """`dataset` without augmentation, and with the training data's classes, vocabularies and statistics.
-
-    What cannot be made so is refused. `training` is the training dataset, if there is one.
-    """
-    trained = traits_of(training)
-    try:
-        dataset = with_learned(without_augmentation(dataset), trained.learned)
-    except DataError as error:
-        raise DataError(f"The {label} data cannot be read as the training data is: {error}") from error
-    for name in numbered_otherwise(trained, traits_of(dataset)):
-        raise DataError(
-            f"The {label} data differs from the training data in {name}, so the model would misread it. Give both "
-            f"the same {name}."
-        )
-    _check_own_classes(dataset, training, label)
-    if "label_names" in trained.learned and trained.learned["label_names"] is None and _sorts_its_classes(dataset):
-        raise DataError(
-            f"The {label} data's labels are names, but the training data's are numbers. Give it label_names, in the "
-            "order of those numbers."
-        )
-    if any(isinstance(each.dataset, BatchDataset) and each.dataset.is_augmented for each in origins_of(dataset)):
-        raise DataError(f"The {label} data is cropped or flipped at random. Make its source with augment=False.")
-    return dataset
-
-
-def _sorts_its_classes(dataset: Any) -> bool:
-    """Whether it has classes with names, whose order the user has not given."""
-    sources = (each.dataset for each in origins_of(dataset) if isinstance(each.dataset, BatchDataset))
-    return any(
-        source.remake and source.traits.learned.get("label_names") and not source.remake.keywords.get("label_names")
-        for source in sources
-    )
-
-
-def _check_own_classes(dataset: Any, training: Any | None, label: str) -> None:
-    """torchvision's ImageFolder numbers the classes that it finds, so a folder that lacks one shifts the rest."""
-    trained = _class_numbers(training)
-    for name, number in _class_numbers(dataset).items():
-        if trained.get(name, number) != number:
-            raise DataError(
-                f"Class {name!r} is number {number} in the {label} data and {trained[name]} in the training data. "
-                "Give both the same class_to_idx, or read both with imagefolder.spec."
-            )
-
-
-def _class_numbers(dataset: Any) -> dict[Any, Any]:
-    """Those of the one dataset beneath the wrappers, unless something may change its labels."""
-    origin, *others = origins_of(dataset)
-    if others or getattr(origin.dataset, "target_transform", None) is not None:
-        return {}
-    numbers = getattr(origin.dataset, "class_to_idx", None)
-    is_mapped = any(hasattr(wrapper, "function") for wrapper in origin.wrappers)
-    return numbers if isinstance(numbers, dict) and not is_mapped else {}
-
-
 def check_held_out(dataset: Any, training: Any | None, label: str) -> None:
     """Refuses data that is meant to be held out, but has been trained on or learned from."""
     if training is None or _TRAINING_LABEL.search(label):
         return
-    for scored in filter(_is_meant_as_held_out, origins_of(dataset)):
-        for trained in origins_of(training):
-            if _is_same_source(scored, trained):
-                _check_rows(scored, trained, label)
-                _check_lesson(scored, trained, label)
-                _check_draws(scored, trained, label)
+    for scored, trained in product(origins_of(dataset), origins_of(training)):
+        if not _is_same_source(scored, trained):
+            _check_files(scored, trained, label)
+        elif scored.indices is None and trained.indices is None and not _is_folder(scored):
+            _check_ranges(scored.facts, trained.facts, label)
+        else:
+            _check_rows(scored, trained, label)
+            _check_lesson(scored, trained, label)
+        _check_draws(scored, trained, label)
 
 
 def has_same_source(first: Any, second: Any) -> bool:
     """Whether two datasets take rows from the same stored data."""
-    return any(_is_same_source(one, other) for one in origins_of(first) for other in origins_of(second))
-
-
-def _is_cut(origin: Origin) -> bool:
-    return bool(origin.parts) or any(isinstance(getattr(each, "wrapper", each), Subset) for each in origin.wrappers)
+    return any(starmap(_is_same_source, product(origins_of(first), origins_of(second))))
 
 
 def _is_folder(origin: Origin) -> bool:
     return isinstance(origin.dataset, BatchDataset) and origin.dataset.is_folder_of_classes
-
-
-def _is_meant_as_held_out(origin: Origin) -> bool:
-    """Whoever names one file for both has said what they want. A part, or train=False, promises other rows."""
-    return _is_cut(origin) or _is_folder(origin)
 
 
 def _is_same_source(first: Origin, second: Origin) -> bool:
@@ -113,7 +49,7 @@ def _is_same_source(first: Origin, second: Origin) -> bool:
         return True
     if _is_folder(first) and _is_folder(second) and not (first.parts or second.parts):
         return os.path.realpath(first.dataset.root) == os.path.realpath(second.dataset.root)
-    ours, theirs = (without_options(as_saved(fingerprint_of(each.dataset))) for each in (first, second))
+    ours, theirs = first.facts, second.facts
     if "content" in ours:
         return ours["content"] == theirs.get("content")
     if ours != theirs or type(first.dataset) is not type(second.dataset):
@@ -130,10 +66,28 @@ def _stored(dataset: Any, rows: np.ndarray) -> np.ndarray:
     return dataset.stored_rows(rows) if isinstance(dataset, BatchDataset) else rows
 
 
+def _starts_at_first_row(dataset: Any) -> bool:
+    """Whether no option, such as `data_subset`, has left out any row before its last."""
+    return bool(_stored(dataset, np.array([len(dataset) - 1]))[0] == len(dataset) - 1)
+
+
 def _is_cut_into_other_rows(first: Any, second: Any) -> bool:
     """Whether the same files give other rows, as a corpus does in windows of another length."""
-    keep_all = (_stored(each, np.array([len(each) - 1]))[0] == len(each) - 1 for each in (first, second))
-    return len(first) != len(second) and all(keep_all)
+    return len(first) != len(second) and _starts_at_first_row(first) and _starts_at_first_row(second)
+
+
+def _check_ranges(scored: dict[str, Any], trained: dict[str, Any], label: str) -> None:
+    """Compares two fingerprints' `data_subset`, since a corpus may have too many rows to list."""
+    ours, theirs = scored.get("data_subset"), trained.get("data_subset")
+    # Whoever names the very same rows for both has said what they want.
+    if not ours or not theirs or ours == theirs or scored.get("max_seq_len") != trained.get("max_seq_len"):
+        return
+    shared = sum(max(0, min(one[1], other[1]) - max(one[0], other[0])) for one, other in product(ours, theirs))
+    if shared and scored.get("subset_by_class") == trained.get("subset_by_class"):
+        raise DataError(
+            f"Some rows of the {label} data are trained on: its data_subset overlaps the training data's. Give them "
+            f"ranges that do not, such as 0-0.95 and 0.95-1. {_ON_PURPOSE}"
+        )
 
 
 def _check_rows(scored: Origin, trained: Origin, label: str) -> None:
@@ -142,6 +96,8 @@ def _check_rows(scored: Origin, trained: Origin, label: str) -> None:
             f"The {label} data is part of a split, but the training data makes other rows of the same files "
             f"({len(trained.dataset)} for {len(scored.dataset)}), so they overlap. Split the same spec for both."
         )
+    if not scored.parts and scored.facts.get("max_seq_len") != trained.facts.get("max_seq_len"):
+        return
     ours, theirs = (_stored(each.dataset, each.rows()) for each in (scored, trained))
     if not (shared := len(np.intersect1d(ours, theirs, assume_unique=True))):
         return
@@ -158,12 +114,28 @@ def _check_rows(scored: Origin, trained: Origin, label: str) -> None:
             f"{problem}: both read {scored.dataset}. Lay the pictures out as train/<class>/ and val/<class>/, or hold "
             f"out a part with split.spec. {_ON_PURPOSE}"
         )
-    elif _is_cut(trained) and shared < min(len(ours), len(theirs)):
-        raise DataError(f"{problem}: the two subsets overlap. Take both from one random_split. {_ON_PURPOSE}")
+    elif shared < min(len(ours), len(theirs)):
+        raise DataError(f"{problem}: the two subsets overlap. Take both from one split. {_ON_PURPOSE}")
+    elif shared < len(ours):
+        warn(f"{problem}, since it takes in the training data's rows. {_ON_PURPOSE}")
+
+
+def _check_files(scored: Origin, trained: Origin, label: str) -> None:
+    if isinstance(scored.dataset, BatchDataset) and isinstance(trained.dataset, BatchDataset) and not trained.parts:
+        ours, theirs = ({*map(str, each.dataset.stored_files())} for each in (scored, trained))
+        if ours and ours < theirs:
+            raise DataError(
+                f"{min(ours)} is the {label} data, and also one of the training data's files. Move it, or name the "
+                f"training files with a glob or a list. {_ON_PURPOSE}"
+            )
 
 
 def _check_lesson(scored: Origin, trained: Origin, label: str) -> None:
     lesson = trained.dataset.lesson if isinstance(trained.dataset, BatchDataset) else None
+    if lesson is None and trained.indices is not None and isinstance(trained.dataset, BatchDataset):
+        leaking = {"categories", "statistics", "src_vocab", "tgt_vocab"} & {*trained.dataset.learned_by_itself()}
+        if leaking and not trained.parts and len(np.setdiff1d(scored.rows(), trained.rows())):
+            warn(f"The {min(leaking)} were learned from all rows, the {label} data's too. Hold it out with split.spec.")
     if lesson is None or lesson.is_chosen:
         return
     if np.isin(np.setdiff1d(scored.rows(), trained.rows()), lesson.indices).any():
@@ -174,21 +146,24 @@ def _check_lesson(scored: Origin, trained: Origin, label: str) -> None:
 
 
 def _check_draws(scored: Origin, trained: Origin, label: str) -> None:
-    """A held-out part shares its source's code with the training part, and so that code's augmentation."""
-    source = reader_of(scored.dataset).dataset
-    if not scored.parts or not source.runs_user_code or not _varies(source, scored.rows()[:1]):
+    """Held-out data may share its code with the training data, and so that code's augmentation."""
+    is_own_source = scored.dataset is trained.dataset
+    transform = getattr(scored.dataset, "transform", None) if isinstance(scored.dataset, BatchDataset) else None
+    shares_transform = transform is not None and transform is getattr(trained.dataset, "transform", None)
+    if not (scored.parts if is_own_source else shares_transform):
         return
-    transform = getattr(source, "transform", None)
-    if transform is not None and source.remake and transform is getattr(trained.dataset, "transform", None):
+    source = reader_of(scored.dataset).dataset
+    if not source.runs_user_code or not _varies(source, scored.rows()[:1]):
+        return
+    if shares_transform:
         raise DataError(
-            f"The {label} data has the training data's transform, which is random. Split a second spec of the same "
-            "files for it, with a transform that draws nothing."
+            f"The {label} data has the training data's transform, which is random. Give it a transform that draws "
+            "nothing; for a part, split a second spec of the same files."
         )
-    if scored.dataset is trained.dataset:
-        warn(
-            f"The {label} data comes from the dataset that is trained on, whose rows are random. If that is "
-            "augmentation, split a second dataset for it that has none."
-        )
+    warn(
+        f"The {label} data comes from the dataset that is trained on, whose rows are random. If that is "
+        "augmentation, split a second dataset for it that has none."
+    )
 
 
 def _varies(dataset: BatchDataset, row: np.ndarray) -> bool:

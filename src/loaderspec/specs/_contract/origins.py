@@ -1,12 +1,15 @@
 """Following a dataset's rows down through its wrappers, to the datasets that store them."""
 
 from collections.abc import Iterator, Sized
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from loaderspec.specs._contract.dataset import BatchDataset, BuiltIn
+from loaderspec.specs._contract.fingerprint import as_saved, fingerprint_of, without_options
 from loaderspec.specs._contract.own_dataset import OwnDataset
 from loaderspec.specs._contract.stream import Stream
 from loaderspec.specs._contract.view import View
@@ -15,7 +18,8 @@ from loaderspec.specs._order import group_by, part_of
 _DEEPEST_SEARCH = 200
 
 
-class Origin(NamedTuple):
+@dataclass
+class Origin:
     """Rows of a dataset that wraps no other.
 
     Attributes:
@@ -30,6 +34,11 @@ class Origin(NamedTuple):
     def rows(self) -> np.ndarray:
         """The distinct rows, in ascending order."""
         return np.arange(len(self.dataset)) if self.indices is None else np.unique(self.indices)
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """The dataset's fingerprint, less its options."""
+        return without_options(as_saved(fingerprint_of(self.dataset)))
 
     @property
     def parts(self) -> list[View]:

@@ -1,0 +1,88 @@
+"""Reading evaluation data as the training data is read, and without augmentation."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from loaderspec._errors import DataError
+from loaderspec.specs._contract.dataset import BatchDataset
+from loaderspec.specs._contract.fingerprint import as_saved
+from loaderspec.specs._contract.origins import origins_of
+from loaderspec.specs._contract.remaking import with_learned, without_augmentation
+from loaderspec.specs._contract.traits import numbered_otherwise, traits_of
+
+# The fact of a fingerprint that stands for each thing that a dataset learns.
+_FACTS = {"categories": "categories", "statistics": "statistics", "src_vocab": "vocabularies"}
+
+
+def as_evaluated(dataset: Any, training: Any | None, label: str) -> Any:
+    """`dataset` without augmentation, and with the training data's classes, vocabularies and statistics.
+
+    What cannot be made so is refused. `training` is the training dataset, if there is one.
+    """
+    trained = traits_of(training)
+    try:
+        dataset = with_learned(without_augmentation(dataset), trained.learned)
+    except DataError as error:
+        raise DataError(f"The {label} data cannot be read as the training data is: {error}") from error
+    for name in numbered_otherwise(trained, traits_of(dataset)):
+        raise DataError(
+            f"The {label} data differs from the training data in {name}, so the model would misread it. Give both "
+            f"the same {name}."
+        )
+    _check_own_classes(dataset, training, label)
+    if "label_names" in trained.learned and trained.learned["label_names"] is None and _sorts_its_classes(dataset):
+        raise DataError(
+            f"The {label} data's labels are names, but the training data's are numbers. Give it label_names, in the "
+            "order of those numbers."
+        )
+    if any(isinstance(each.dataset, BatchDataset) and each.dataset.is_augmented for each in origins_of(dataset)):
+        raise DataError(f"The {label} data is cropped or flipped at random. Make its source with augment=False.")
+    return dataset
+
+
+def _sorts_its_classes(dataset: Any) -> bool:
+    """Whether it has classes with names, whose order the user has not given."""
+    sources = (each.dataset for each in origins_of(dataset) if isinstance(each.dataset, BatchDataset))
+    return any("label_names" in source.learned_by_itself() for source in sources)
+
+
+def _check_own_classes(dataset: Any, training: Any | None, label: str) -> None:
+    """torchvision's ImageFolder numbers the classes that it finds, so a folder that lacks one shifts the rest."""
+    trained = _class_numbers(training)
+    for name, number in _class_numbers(dataset).items():
+        if trained.get(name, number) != number:
+            raise DataError(
+                f"Class {name!r} is number {number} in the {label} data and {trained[name]} in the training data. "
+                "Give both the same class_to_idx, or read both with imagefolder.spec."
+            )
+
+
+def _class_numbers(dataset: Any) -> dict[Any, Any]:
+    """Those of the one dataset beneath the wrappers, unless something may change its labels."""
+    origin, *others = origins_of(dataset)
+    if others or getattr(origin.dataset, "target_transform", None) is not None:
+        return {}
+    numbers = getattr(origin.dataset, "class_to_idx", None)
+    is_mapped = any(hasattr(wrapper, "function") for wrapper in origin.wrappers)
+    return numbers if isinstance(numbers, dict) and not is_mapped else {}
+
+
+def check_learned_as_saved(dataset: Any, saved: Mapping[str, Any], label: str) -> None:
+    """Where there is no training data to read it by, holds what it has learned against a checkpoint's fingerprint."""
+    for source in (each.dataset for each in origins_of(dataset) if isinstance(each.dataset, BatchDataset)):
+        for name in filter(source.learned_by_itself().__contains__, _FACTS):
+            trained = list(facts_named(_FACTS[name], saved))
+            if trained and as_saved(source.fingerprint()[_FACTS[name]]) not in trained:
+                raise DataError(
+                    f"The {label} data has learned its own {name}, which are not the checkpoint's, so the model would "
+                    "misread it. Give the Trainer the training data too, or give this spec **train.dataset.learned."
+                )
+
+
+def facts_named(name: str, fingerprint: Mapping[str, Any]) -> Iterator[Any]:
+    """The values of that fact in a fingerprint, and in those of its sources."""
+    for key, value in fingerprint.items():
+        if key == name:
+            yield value
+        elif key.startswith("source "):
+            yield from facts_named(name, value)
