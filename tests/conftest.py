@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 from pathlib import Path
@@ -35,3 +36,9 @@ def real_data():
     if "LOADERSPEC_TEST_DATA" not in os.environ:
         pytest.skip("LOADERSPEC_TEST_DATA is not set")
     return Path(os.environ["LOADERSPEC_TEST_DATA"]).absolute()
+
+
+def pytest_collection_finish():
+    # The collector would walk every imported module's objects, here and in each fork, whose pages that then copies.
+    gc.collect()
+    gc.freeze()

@@ -24,7 +24,7 @@ from loaderspec.datasets import hdf5, huggingface, tabular, tokens
 WITH_FILES = [
     name
     for name in cases.CASES
-    if not name.startswith(("user", "synthetic", "stream", "bucketed", "huggingface"))
+    if not name.startswith(("user", "synthetic", "stream", "bucketed", "huggingface", "split"))
     and name not in ("mixture_of_built_ins", "tabular_in_memory")
 ]
 

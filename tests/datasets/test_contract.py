@@ -50,12 +50,16 @@ def test_every_dataset_module_has_a_case():
     ]
 
 
-def test_batches_are_the_same_on_any_topology(spec):
+def test_batches_are_the_same_on_any_topology(request, spec):
     expected = global_batches(spec, BATCH, epochs=2)
     for world in 2, 3, 4, 7:
         assert global_batches(spec, BATCH, world, epochs=2) == expected
-    for options in {"num_workers": 2}, {"prefetch_factor": 0}, {"num_workers": 1}:
-        assert global_batches(spec, BATCH, 2, epochs=2, **options) == expected
+    assert global_batches(spec, BATCH, 2, epochs=2, prefetch_factor=0) == expected
+    # Forks are most of this file's time. Each source has new workers for each epoch, and each operation keeps them.
+    is_wrapped = request.node.callspec.params["spec"] in WRAPPED
+    are_kept = is_wrapped and cursor_of(Loader(spec, BATCH, num_workers=1)).source.uses_processes
+    for workers in 1, 2:
+        assert global_batches(spec, BATCH, 2, epochs=2, num_workers=workers, persistent_workers=are_kept) == expected
 
 
 def test_bit_exacts_microbatches_hold_the_same_rows_on_any_world(spec):

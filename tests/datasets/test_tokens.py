@@ -178,7 +178,7 @@ def test_pack_streams_a_long_document_to_the_tokenizers_own_ids(tmp_path, real_d
     ("content", "message"),
     [
         (b'{"text": "a"}\n{oops', "line 2"),
-        (b'{"Text": "a"}', "Did you mean 'Text'"),
+        (b'{"texts": "a"}', "Did you mean 'texts'"),
         (b"\n\xff", "line 2: this is not utf-8"),
     ],
 )

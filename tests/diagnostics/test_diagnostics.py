@@ -103,6 +103,7 @@ def test_every_recipe_verifies_and_inspects(recipe, tmp_path, monkeypatch):
     arguments = [recipe, "global_train_batch_size=5"]
     arguments += [f"variables.path={makers.get(recipe, lambda: labelled)()}"] * (recipe != "quickstart")
     arguments += [f"{name}_loader.dataset.eos_id=500" for name in ("train", "eval") if recipe == "causal_lm"]
+    arguments += ["train_loader.dataset.crop_size=32"] * (recipe == "imagenet")
     arguments += ["variables.max_seq_len=64"] * (recipe in ("causal_lm", "sft"))
     for command, expected in (["verify"], "OK"), (["inspect"], "steps per epoch"), (["inspect", "--step", 7], "row "):
         result = invoke(*command, *arguments)

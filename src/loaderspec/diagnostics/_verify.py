@@ -59,7 +59,8 @@ class _Replay:
         batches = {}
         with Loader(spec, self.size, **{"rank": 0, "world_size": 1, **self.options, **options}) as loader:
             cursor = cursor_of(loader)
-            cursor.keeps_marks = True
+            # Nothing changes the dataset between these passes, so workers need not start anew for each.
+            cursor.keeps_marks = cursor.persistent_workers = True
             start, last = 0, None if cursor.is_stream else len(loader) - 1
             if resume_after is not None:
                 loader.load_state_dict(json.loads(json.dumps(self.states[resume_after])))
