@@ -67,12 +67,13 @@ class Images:
 
 
 def race(work, make, batch, count):
-    """Both get `count` workers. With None, we get none, and the DataLoader its best."""
+    """Both get `count` workers, and keep them between passes. With None, we get none, and the DataLoader its best."""
 
     def ours(folder, workers):
         from loaderspec import DataloaderSpec, Loader
 
-        return passes(Loader(DataloaderSpec(make(), drop_last=True, shuffle=True), batch, num_workers=workers), batch)
+        spec = DataloaderSpec(make(), drop_last=True, shuffle=True)
+        return passes(Loader(spec, batch, num_workers=workers, persistent_workers=workers > 0), batch)
 
     def theirs(folder, workers):
         return passes(torch_loader(make(), batch, workers), batch)
