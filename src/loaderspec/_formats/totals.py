@@ -87,7 +87,9 @@ def _labelled_rows(columns: Sequence[Any], is_last: bool) -> dict[int, int]:
     searched = [at for at, cells in enumerate(columns) if at < 2 or not NUMBER.fullmatch(str(cells[0]))]
     found: dict[int, int] = {}
     for at in searched[:_COLUMNS_SEARCHED]:
-        rows = np.flatnonzero(_matches(columns[at], _LABEL)).tolist()
+        # The whole pattern is slow to compile, and most blocks have none of its words.
+        has_words = _matches(columns[at], f"(?i){_TOTAL}|all").any()
+        rows = np.flatnonzero(_matches(columns[at], _LABEL)).tolist() if has_words else []
         # "Average" is also a common grade, so it counts only where it stands once, near the end.
         if is_last and len(means := np.flatnonzero(_matches(columns[at], _MEAN))) == 1:
             rows += means[means >= len(columns[at]) - 3].tolist()
