@@ -79,3 +79,18 @@ def test_only_training_needs_the_count_of_loss_tokens():
     assert len(trainer.predict(spec)[0]) == 4
     with pytest.raises(DataError, match="count_loss_tokens"):
         trainer.fit(train_dataloader=spec, duration="1ba")
+
+
+class WidthsOfX(Widths):
+    def forward(self, batch):
+        return super().forward(batch["x"])
+
+
+def test_the_trainer_keeps_values_that_a_function_has_moved_into_the_padding():
+    rows = [{"x": torch.arange(1.0, 1 + length)} for length in LENGTHS]
+    spec = bucketed.spec(rows, lengths=LENGTHS, pad_values={"x": 0}, return_lengths=True, shuffle=False)
+    flipped = spec._replace(prefetch_fn=lambda batch: {**batch, "x": batch["x"].flip(1)})
+    for each, expected in (spec, [6, 4]), (flipped, [6, 6]):
+        model, sizes = WidthsOfX(), {"global_train_batch_size": 4, "device_train_microbatch_size": 2}
+        trainer_for(model, train_dataloader=each, max_duration="1ba", **sizes).fit()
+        assert model.seen[-2:] == expected

@@ -88,14 +88,15 @@ class PaddedFields:
         return stated or (range(1, ndim) if name in self.pad_values else ())
 
     def __call__(self, batch: Batch, n_microbatches: int) -> list[Any]:
-        pieces = split_batch(self.with_stated_sizes(batch, to_trim=True), n_microbatches)
-        return list(map(self.trim_padding, pieces))
+        return [self.trim_padding(piece) for piece in split_batch(self.with_stated_sizes(batch), n_microbatches)]
 
-    def with_stated_sizes(self, batch: Batch, to_trim: bool = False) -> Batch:
+    def with_stated_sizes(self, batch: Batch, only_to_count: bool = False) -> Batch:
         """A whole batch, whose tensors know the sizes that its fields of lengths give, if those still fit them.
 
+        A field in whose padding a user's function may have put values gets none, so that it is never trimmed.
+
         Args:
-            to_trim: Leave out a field in whose padding a user's function may have put values.
+            only_to_count: Give such a field its sizes too, since nothing will be cut by them.
         """
         if not self.lengths:
             return batch
@@ -108,7 +109,7 @@ class PaddedFields:
                 if not lengths.is_floating_point() and all(part.shape[at:][:1] == (max(stated[at]),) for at in stated):
                     by_axis = tuple(stated.get(at, [part.shape[at]] * len(part)) for at in range(1, part.ndim))
                     sizes = RowSizes(by_axis, None, self.is_left(name))
-                    if not to_trim or _has_blank_padding(part, sizes, list(stated), self.pad_values[name]):
+                    if only_to_count or _has_blank_padding(part, sizes, list(stated), self.pad_values[name]):
                         parts[name] = with_sizes(part.view_as(part), sizes)
         return with_fields(batch, parts)
 
@@ -152,7 +153,7 @@ class PaddedFields:
 
     def count_tokens(self, batch: Batch) -> int:
         """The tokens that are not padding, in the first field of each group."""
-        parts, tokens = named_fields(self.with_stated_sizes(batch)), 0
+        parts, tokens = named_fields(self.with_stated_sizes(batch, only_to_count=True)), 0
         for item in self.groups:
             name, pad = (item.mask, 0) if item.mask in parts else item.fields[0]
             if name not in parts:
@@ -166,7 +167,7 @@ class PaddedFields:
 
     def count_padding(self, batch: Batch) -> tuple[int, int]:
         """The cells of padding, and all the cells, of each group's mask or else of its fields whose sizes are known."""
-        parts, real, cells = named_fields(self.with_stated_sizes(batch)), 0, 0
+        parts, real, cells = named_fields(self.with_stated_sizes(batch, only_to_count=True)), 0, 0
         for item in self.groups:
             if item.mask is not None and is_dense(mask := parts.get(item.mask)):
                 real, cells = real + int(mask.count_nonzero()), cells + mask.numel()
