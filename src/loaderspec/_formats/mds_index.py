@@ -18,6 +18,7 @@ from loaderspec._storage import (
     Location,
     Paths,
     entries_of,
+    is_hidden,
     is_url,
     matches_of,
     read_json,
@@ -70,7 +71,7 @@ def find_indexes(path: Paths) -> list[File]:
                 # Listing a bucket's many shards would take far longer than reading their index.
                 folders += [match] if isinstance(match, Folder) and not match.is_remote else []
             elif isinstance(match, Folder) or match.suffix in (".h5", ".hdf5", ".npy", ".bin"):
-                lacking += [] if len(matches) > 1 and _is_writers_own(match.name) else [match]
+                lacking += [] if len(matches) > 1 and is_hidden(match.name) else [match]
         if len(found) > 1:
             names = ["/".join(index.parts_below(root) or ()) for root in [root_of(entry)] for index in found]
             refuse_mixed_splits(entry, names, "Name the folders of one split, or give a list to confirm")
@@ -90,16 +91,12 @@ def _is_index(file: File) -> bool:
     return file.name == _NAME and file.exists() and bool(_MARK.search(file.read(_HEAD_BYTES)))
 
 
-def _is_writers_own(name: str) -> bool:
-    return name.startswith((".", "_"))
-
-
 def _refuse_unlisted_parts(folder: Folder, indexes: set[File]) -> None:
     """Refuses a folder whose index leaves out the shards of a folder within it, unless that is another split's."""
     parts: list[Folder] = []
     # A folder may be closed to listing.
     with suppress(DataError):
-        walk = folder.walk(lambda name: _is_writers_own(name) or name.lower() in HELD_OUT_NAMES)
+        walk = folder.walk(lambda name: is_hidden(name) or name.lower() in HELD_OUT_NAMES)
         parts = [inner for inner, names in walk if _NAME in names and inner.file(_NAME) not in indexes]
     if not (parts := [part for part in parts if part != folder]):
         return

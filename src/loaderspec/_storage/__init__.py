@@ -11,7 +11,7 @@ from loaderspec._storage.block_cache import (
 from loaderspec._storage.cache import cached, clear_derived, derived_sizes
 from loaderspec._storage.cache_folder import cache_root
 from loaderspec._storage.cold import ColdReads, Spans, ask_for, read_only_what_is_used
-from loaderspec._storage.data_files import data_in
+from loaderspec._storage.data_files import data_in, is_hidden
 from loaderspec._storage.downloads import fetch, find_published, missing
 from loaderspec._storage.file import File, Folder, Location
 from loaderspec._storage.finding import (
@@ -91,6 +91,7 @@ __all__ = [
     "for_each_file",
     "in_parallel",
     "in_units",
+    "is_hidden",
     "is_url",
     "matches_of",
     "mirror",

@@ -51,14 +51,14 @@ def data_among(matches: list[File | Folder], root: Folder, kinds: Kinds) -> list
     """A glob's matches, less markers, notes and the companions of data files, such as a tar's `00000_stats.json`."""
     suffixes = _all_of(kinds)
     stems = {_stem(match) for match in matches if match.name.lower().endswith(suffixes)}
-    visible = {match.suffix for match in matches if isinstance(match, File) and not _is_hidden(match.name)} - {""}
+    visible = {match.suffix for match in matches if isinstance(match, File) and not is_hidden(match.name)} - {""}
 
     def is_data(match: File | Folder) -> bool:
         if _WRITERS_FOLDERS.intersection(match.parts_below(root) or ()):
             return False
         if isinstance(match, Folder):
-            return not _is_hidden(match.name)
-        if _is_hidden(match.name) and match.suffix not in visible:
+            return not is_hidden(match.name)
+        if is_hidden(match.name) and match.suffix not in visible:
             return False
         is_companion = _stem(match).removesuffix("_stats") in stems and not _unpacked(match.name).endswith(suffixes)
         return not is_companion and not _NOTE.fullmatch(match.name)
@@ -78,7 +78,7 @@ def refuse_unpacked_copies(place: object, names: Sequence[str]) -> None:
             )
 
 
-def _is_hidden(name: str) -> bool:
+def is_hidden(name: str) -> bool:
     """Writers keep unfinished files and their own records under such names."""
     return name.startswith((".", "_"))
 
@@ -86,9 +86,9 @@ def _is_hidden(name: str) -> bool:
 def _files_below(folder: Folder) -> list[File]:
     """Links to folders are followed, and a folder that can be reached in two ways counts once."""
     files: dict[str, list[File]] = {}
-    for inner, names in folder.walk(_is_hidden):
+    for inner, names in folder.walk(is_hidden):
         real = str(inner) if inner.is_remote else os.path.realpath(str(inner))
-        files.setdefault(real, [inner.file(name) for name in names if not _is_hidden(name)])
+        files.setdefault(real, [inner.file(name) for name in names if not is_hidden(name)])
     return [file for found in files.values() for file in found]
 
 

@@ -79,7 +79,7 @@ def restore(config: dict[str, Any], place: str | None, evaluates: bool = True) -
 
 
 def _check_same_training_data(training: Loader, evaluation: dict[str, Loader], checkpoint: Checkpoint) -> None:
-    """It matters if vocabularies, classes or statistics are learned from it, or if a part of it is to be scored."""
+    """Refuses training data other than the checkpoint's, if ids are learned from it or a part of it is scored."""
     if not (saved := checkpoint.loader_state):
         return
     has_learned = any(value is not None for value in traits_of(training.dataset).learned.values())

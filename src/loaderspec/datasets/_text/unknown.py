@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from loaderspec._errors import DataError, warn
+from loaderspec._errors import DataError
 
 if TYPE_CHECKING:
     from loaderspec.datasets._text.tokenizers import Encoder
@@ -46,8 +46,3 @@ def refuse_unsuited_tokenizer(place: str, ids: np.ndarray, encoder: "Encoder") -
     if unknown_id != getattr(encoder.source, "eos_token_id", None):
         remedy = f"Use a tokenizer for this text's language, in place of {encoder.name}"
         refuse_unknown_tokens(place, sample_of(ids), unknown_id, remedy)
-
-
-def warn_of_unknown_tokens(place: str, sample: np.ndarray, unknown_id: int | None, remedy: str) -> None:
-    if (share := unknown_share(sample, unknown_id)) > _TOO_MANY:
-        warn(f"{describe_unknown(place, share)} {remedy}.")

@@ -35,15 +35,19 @@ def as_evaluated(dataset: Any, training: Any | None, label: str) -> Any:
             f"The {label} data's labels are names, but the training data's are numbers. Give it label_names, in the "
             "order of those numbers."
         )
-    if any(isinstance(each.dataset, BatchDataset) and each.dataset.is_augmented for each in origins_of(dataset)):
+    if any(source.is_augmented for source in _built_in_sources(dataset)):
         raise DataError(f"The {label} data is cropped or flipped at random. Make its source with augment=False.")
     return dataset
 
 
+def _built_in_sources(dataset: Any) -> list[BatchDataset]:
+    """The built-in datasets beneath all of this one's wrappers."""
+    return [origin.dataset for origin in origins_of(dataset) if isinstance(origin.dataset, BatchDataset)]
+
+
 def _sorts_its_classes(dataset: Any) -> bool:
     """Whether it has classes with names, whose order the user has not given."""
-    sources = (each.dataset for each in origins_of(dataset) if isinstance(each.dataset, BatchDataset))
-    return any("label_names" in source.learned_by_itself() for source in sources)
+    return any("label_names" in source.learned_by_itself() for source in _built_in_sources(dataset))
 
 
 def _check_own_classes(dataset: Any, training: Any | None, label: str) -> None:
@@ -58,7 +62,7 @@ def _check_own_classes(dataset: Any, training: Any | None, label: str) -> None:
 
 
 def _class_numbers(dataset: Any) -> dict[Any, Any]:
-    """Those of the one dataset beneath the wrappers, unless something may change its labels."""
+    """The `class_to_idx` of the dataset beneath the wrappers. Empty if there are several, or labels are mapped."""
     origin, *others = origins_of(dataset)
     if others or getattr(origin.dataset, "target_transform", None) is not None:
         return {}
@@ -69,7 +73,7 @@ def _class_numbers(dataset: Any) -> dict[Any, Any]:
 
 def check_learned_as_saved(dataset: Any, saved: Mapping[str, Any], label: str) -> None:
     """Where there is no training data to read it by, holds what it has learned against a checkpoint's fingerprint."""
-    for source in (each.dataset for each in origins_of(dataset) if isinstance(each.dataset, BatchDataset)):
+    for source in _built_in_sources(dataset):
         for name in filter(source.learned_by_itself().__contains__, _FACTS):
             trained = list(facts_named(_FACTS[name], saved))
             if trained and as_saved(source.fingerprint()[_FACTS[name]]) not in trained:

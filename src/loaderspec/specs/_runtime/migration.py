@@ -82,6 +82,7 @@ def earlier_plan_of(state: Mapping[str, Any], current: OrderName) -> str | None:
 
 
 def is_earlier(state: Mapping[str, Any]) -> bool:
+    """Whether release 0.1 saved this state."""
     return "reading_version" not in state
 
 
@@ -91,7 +92,7 @@ def order_kind_of(state: Mapping[str, Any], current: OrderName) -> str:
 
 
 def corrections_for(state: Mapping[str, Any], source: Source, found: list[Change]) -> list[Correction]:
-    """Those that an earlier state meets, given the changes that were `found` since it was saved."""
+    """The corrections that apply to a state of release 0.1, given the changes `found` since it was saved."""
     origins = origins_of(source.spec.dataset)
     datasets = {id(each): each for origin in origins for each in (*origin.wrappers, origin.dataset)}
     changed = {change.name for change in found}
