@@ -14,6 +14,7 @@ from torch.distributed.fsdp import _init_utils
 from torch.distributed.tensor import DTensor
 
 from loaderspec import Trainer
+from loaderspec.specs._batch import leaves
 
 
 class Images(torch.utils.data.Dataset):
@@ -118,6 +119,15 @@ def whole_weights_of(model):
 
 def weights_of(model):
     return {name: value.detach().clone() for name, value in model.named_parameters()}
+
+
+def bits(found):
+    """Each leaf in a form that is equal only if all its bits are."""
+
+    def as_bytes(tensor):
+        return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+
+    return {name: as_bytes(leaf) if torch.is_tensor(leaf) else repr(leaf) for name, leaf in leaves(found)}
 
 
 def trainer_for(model, lr=0.1, momentum=0.9, trainer=Trainer, **options):

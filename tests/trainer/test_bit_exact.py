@@ -14,12 +14,11 @@ from hypothesis import strategies as st
 from support import Counter, largest_difference, on_ranks, spec_of
 from torch import nn
 from torchmetrics import SumMetric
-from training import Hook, Images, Sequences, TokenModel, classifier, train, trainer_for
+from training import Hook, Images, Sequences, TokenModel, bits, classifier, train, trainer_for
 
 from loaderspec import DataError, Loader
 from loaderspec.callbacks import DataMonitor
 from loaderspec.datasets import mapped, stream, synthetic
-from loaderspec.specs._batch import leaves
 from loaderspec.trainer._exact import exchange
 from loaderspec.trainer._exact.tree import PartialSums, spans_by_rank
 
@@ -185,13 +184,6 @@ def run(model=None, data=None, optimizer=torch.optim.AdamW, is_scaled=False, cal
     return found
 
 
-def bits(found):
-    def as_bytes(tensor):
-        return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
-
-    return {name: as_bytes(leaf) if torch.is_tensor(leaf) else repr(leaf) for name, leaf in leaves(found)}
-
-
 def run_case(name, **options):
     torch.manual_seed(0)
     return run(**{**CASES[name](), **options})
@@ -353,7 +345,6 @@ def shrink_unseen(state):
     [
         ("size auto", lambda: {"device_train_microbatch_size": "auto"}),
         ("Give device_train_microbatch_size", lambda: {"device_train_microbatch_size": None}),
-        ("FSDP", lambda: {"parallelism_config": {"fsdp": {}}}),
         ("tensor parallelism", lambda: {"parallelism_config": {"fsdp": {}, "tp": {"tensor_parallel_degree": 2}}}),
         ("torch.compile", lambda: {"compile_config": {}}),
         ("amp_fp8", lambda: {"precision": "amp_fp8"}),

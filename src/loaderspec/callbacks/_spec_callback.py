@@ -14,7 +14,6 @@ from loaderspec.callbacks._plugin import (
     Purpose,
     SchedulerWatch,
     Scoring,
-    Template,
     boxed,
     check_documents_stay_apart,
     check_ranks_agree,
@@ -30,14 +29,16 @@ from loaderspec.callbacks._plugin import (
     pass_skipped_steps,
     sam_optimizer,
     save_optimizer_beneath,
+    set_steps_tokens,
     take_over,
     unboxed,
+    unwrapped_model,
     without_rows,
 )
 from loaderspec.specs import Loader
 from loaderspec.specs._contract import check_learned_as_saved, seed_all
 from loaderspec.specs._order import make_key
-from loaderspec.specs._runtime import Cursor, Position, cursor_of
+from loaderspec.specs._runtime import PREDATES_LOSS_CHECK, Cursor, Position, cursor_of, predates_loss_check
 
 
 class SpecCallback(Callback):
@@ -55,7 +56,6 @@ class SpecCallback(Callback):
         self._idle_metrics: Any = None
         self._scoring, self._guard, self._interrupts = Scoring(), MetricGuard(), InterruptHold()
         self._is_sharded = False
-        self._template: Template | None = None
         self._sam: Any = None
         self._sam_steps: int | None = None
         self._schedulers: SchedulerWatch
@@ -63,6 +63,7 @@ class SpecCallback(Callback):
         self._planned_duration: Time | None = None
         self._was_stopped = False
         self._keeps_documents_apart = False
+        self.predates_loss_check = False
 
     @property
     def _cursor(self) -> Cursor | None:
@@ -78,8 +79,6 @@ class SpecCallback(Callback):
         return self._bookmark.position if is_unfinished else None
 
     def state_dict(self) -> dict[str, Any]:
-        if self._template is not None:
-            return dict(self._template)
         state: dict[str, Any] = {"train": self._saved}
         if self._saved is None and self._cursor is not None:
             state["train"] = self._cursor.state_dict(self._before_unfinished_step)
@@ -87,15 +86,15 @@ class SpecCallback(Callback):
             state["sam_steps"] = self._sam.global_step
         if self._planned_duration is not None and self._train is not None and self._train.state is not None:
             state |= {"stopped": True} if self._train.state.max_duration is not self._planned_duration else {}
+        state |= {PREDATES_LOSS_CHECK: True} if self.predates_loss_check else {}
         return boxed(state) if self._is_sharded else state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._template = state if isinstance(state, Template) else None
-        if self._template is None:
-            # Kept until `fit`, which may bring another loader.
-            state = unboxed(state)
-            self._saved, self._sam_steps = state.get("train"), state.get("sam_steps")
-            self._was_stopped = "stopped" in state
+        # Kept until `fit`, which may bring another loader.
+        state = unboxed(state)
+        self._saved, self._sam_steps = state.get("train"), state.get("sam_steps")
+        self._was_stopped = "stopped" in state
+        self.predates_loss_check = predates_loss_check(state)
 
     def init(self, state: State, logger: Logger) -> None:
         if sum(isinstance(callback, SpecCallback) for callback in state.callbacks) > 1:
@@ -109,7 +108,6 @@ class SpecCallback(Callback):
         _keep_dataset_state(state, state.train_dataloader is not None)
 
     def after_load(self, state: State, logger: Logger) -> None:
-        self._template = None
         keep_integrations(state, True)
         _keep_dataset_state(state, True)
         if (sam := sam_optimizer(state)) is not None:
@@ -136,6 +134,8 @@ class SpecCallback(Callback):
         state.dataset_resumption.setdefault("eval", {}).update(dict.fromkeys(ours, True))
         if self._train is None:
             return
+        if getattr(unwrapped_model(state), "loss_scope", None) == "batch" and not self._train.is_scoped:
+            raise DataError("""The model's loss_scope is "batch", which only loaderspec.Trainer keeps. Use that.""")
         cursor, self._schedulers = cursor_of(self._train.dataloader), SchedulerWatch(state)
         self._planned_duration = state.max_duration
         _keep_dataset_state(state, False)
@@ -208,7 +208,7 @@ class SpecCallback(Callback):
     def before_backward(self, state: State, logger: Logger) -> None:
         if self._train is None or (microbatch := self._train.microbatch) is None:
             return
-        if not microbatch.rows or (self._train.token_counter and not microbatch.tokens):
+        if not microbatch.rows or (self._train.loss_counter and not microbatch.tokens):
             state.loss = finite_loss(state.loss, state.outputs, state.model)
 
     def after_backward(self, state: State, logger: Logger) -> None:
@@ -223,6 +223,8 @@ class SpecCallback(Callback):
 
     def batch_end(self, state: State, logger: Logger) -> None:
         if self._train is not None:
+            if self._train.trained_tokens is not None:
+                set_steps_tokens(state, self._train.trained_tokens)
             self._schedulers.end_step(state)
             self._pass_skipped_steps(state)
         self._interrupts.end()

@@ -104,6 +104,9 @@ class _TinyGpt(ComposerModel):
             return labels.long().masked_fill(batch["attention_mask"] == 0, _IGNORED)
         return functional.pad(labels[:, 1:], (0, 1), value=_IGNORED)
 
+    def count_loss_tokens(self, batch: Any) -> int:
+        return int((self._targets(batch) != _IGNORED).sum())
+
     def loss(self, outputs: torch.Tensor, batch: Any) -> torch.Tensor:
         return functional.cross_entropy(outputs.flatten(0, 1), self._targets(batch).flatten(), ignore_index=_IGNORED)
 

@@ -50,6 +50,9 @@ class _Translator(ComposerModel):
         )
         return self.head(hidden)
 
+    def count_loss_tokens(self, batch: Any) -> int:
+        return int((batch[1][:, 1:] != self.pad).sum())
+
     def loss(self, outputs: torch.Tensor, batch: Any) -> torch.Tensor:
         return nn.functional.cross_entropy(outputs.flatten(0, 1), batch[1][:, 1:].flatten(), ignore_index=self.pad)
 

@@ -26,4 +26,5 @@ def to_dataspec(
         raise TypeError(f"to_dataspec takes a Loader, not {type(loader).__name__}. Use Loader(spec, batch_size).")
     data = LoaderData.of(loader) or LoaderData(loader)
     data.row_counter, data.token_counter = count_rows or data.row_counter, count_loss_tokens or data.token_counter
+    data.was_given_a_counter |= count_loss_tokens is not None
     return data

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from composer.core import Evaluator, TimeUnit
 from composer.utils import dist, ensure_tuple
@@ -16,10 +16,10 @@ from loaderspec.specs._runtime import cursor_of
 from loaderspec.trainer._checkpoints import SurvivingTrainer
 from loaderspec.trainer._console import console_arguments, quieten
 from loaderspec.trainer._dataspec import to_dataspec
-from loaderspec.trainer._exact import ExactTrainer
+from loaderspec.trainer._scope import ScopedTrainer
 
 
-class Trainer(ExactTrainer, SurvivingTrainer):
+class Trainer(ScopedTrainer, SurvivingTrainer):
     """`composer.Trainer`, with a spec or a Loader wherever it takes a dataloader. Other arguments are Composer's.
 
     Args:
@@ -31,7 +31,9 @@ class Trainer(ExactTrainer, SurvivingTrainer):
         num_workers, prefetch_factor, persistent_workers, max_bad_rows, skip_steps: See `Loader`. Evaluation never
             replaces a row.
         strict_resume: Refuse a checkpoint that was saved on other data.
-        accumulate_train_batch_on_tokens: Defaults to whether the training data counts its loss tokens.
+        accumulate_train_batch_on_tokens: Defaults to whether the training data or the model counts loss tokens.
+        loss_scope: "batch" takes the model's loss over the whole global batch, and "microbatch" over each microbatch by
+            itself. It defaults to the model's attribute of that name. Unset, the loss is checked to be a mean.
         bit_exact: Give the same bits on any number of ranks. It needs a `device_train_microbatch_size`.
     """
 
@@ -50,6 +52,7 @@ class Trainer(ExactTrainer, SurvivingTrainer):
         skip_steps: Sequence[int | str] = (),
         strict_resume: bool = True,
         accumulate_train_batch_on_tokens: bool | None = None,
+        loss_scope: Literal["batch", "microbatch"] | None = None,
         bit_exact: bool = False,
         **composer_kwargs: Any,
     ) -> None:
@@ -63,7 +66,6 @@ class Trainer(ExactTrainer, SurvivingTrainer):
             "persistent_workers": persistent_workers,
         }
         self._train_options: dict[str, Any] = {"max_bad_rows": max_bad_rows, "skip_steps": skip_steps}
-        self._by_tokens = accumulate_train_batch_on_tokens
         microbatch_size = composer_kwargs.get("device_train_microbatch_size")
         self._eval_microbatch_size = device_eval_microbatch_size or microbatch_size
         self._default_batch_size: int | None = None
@@ -77,7 +79,8 @@ class Trainer(ExactTrainer, SurvivingTrainer):
         super().__init__(
             train_dataloader=train_data,
             eval_dataloader=self._evaluators(eval_dataloader, composer_kwargs.get("eval_subset_num_batches", -1)),
-            accumulate_train_batch_on_tokens=self._weighs_by_tokens(train_data),
+            accumulate_train_batch_on_tokens=accumulate_train_batch_on_tokens,
+            loss_scope=loss_scope,
             bit_exact=bit_exact,
             **{**composer_kwargs, "callbacks": callbacks, **console_arguments(composer_kwargs)},
         )
@@ -96,10 +99,6 @@ class Trainer(ExactTrainer, SurvivingTrainer):
         if isinstance(data := self._train_data_spec, LoaderData):
             data.steps_schedulers_by_batch = self._scheduler_step_frequency == TimeUnit.BATCH
         super()._train_loop()
-
-    def _weighs_by_tokens(self, data: Any) -> bool:
-        counted = isinstance(data, LoaderData) and data.token_counter is not None
-        return counted if self._by_tokens is None else self._by_tokens
 
     def _train_data(self, data: Any) -> Any:
         if isinstance(data, DataloaderSpec):
@@ -160,7 +159,6 @@ class Trainer(ExactTrainer, SurvivingTrainer):
             return
         if train_dataloader is not None:
             kwargs["train_dataloader"] = self._train_data(train_dataloader)
-            self.accumulate_train_batch_on_tokens = self._weighs_by_tokens(kwargs["train_dataloader"])
             if self.state.device_train_microbatch_size is None:
                 self._default_to_a_ranks_share(kwargs["train_dataloader"])
         evaluators = self._evaluators(eval_dataloader, kwargs.get("eval_subset_num_batches", -1))

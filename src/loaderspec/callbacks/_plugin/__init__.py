@@ -18,12 +18,13 @@ from loaderspec.callbacks._plugin.positioning import (
     hand_back,
     is_past_the_cut,
     ranks_per_batch,
+    set_steps_tokens,
     take_over,
 )
-from loaderspec.callbacks._plugin.reduction import LoaderData, Purpose
+from loaderspec.callbacks._plugin.reduction import LoaderData, Microbatch, Purpose
 from loaderspec.callbacks._plugin.scoring import Scoring
 from loaderspec.callbacks._plugin.skipping import SchedulerWatch, check_step_numbers, pass_skipped_steps
-from loaderspec.callbacks._plugin.storing import Template, boxed, unboxed
+from loaderspec.callbacks._plugin.storing import boxed, unboxed
 from loaderspec.callbacks._plugin.tokenizers import hugging_face_model, match_model_to_data, unwrapped_model
 
 __all__ = [
@@ -31,10 +32,10 @@ __all__ = [
     "InterruptHold",
     "LoaderData",
     "MetricGuard",
+    "Microbatch",
     "Purpose",
     "SchedulerWatch",
     "Scoring",
-    "Template",
     "boxed",
     "check_documents_stay_apart",
     "check_ranks_agree",
@@ -53,6 +54,7 @@ __all__ = [
     "ranks_per_batch",
     "sam_optimizer",
     "save_optimizer_beneath",
+    "set_steps_tokens",
     "take_over",
     "unboxed",
     "unwrapped_model",

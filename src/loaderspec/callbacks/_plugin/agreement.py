@@ -12,11 +12,12 @@ from loaderspec.specs._runtime import Cursor
 
 
 class Tally(NamedTuple):
-    """A rank's step: its microbatches, their loss tokens, and the rows that it has replaced in this epoch."""
+    """A rank's step: its microbatches, their loss tokens, this epoch's replaced rows, and its tokens for the clock."""
 
     microbatches: int
     tokens: int
     bad_rows: int
+    trained_tokens: int
 
 
 def tally_all_ranks(own: Tally, state: State) -> Tally:
@@ -24,8 +25,8 @@ def tally_all_ranks(own: Tally, state: State) -> Tally:
     if dist.get_world_size() == 1:
         return own
     gathered = dist.all_gather(state.device.tensor_to_device(torch.tensor(own)))
-    microbatches, tokens, bad_rows = torch.stack(gathered).T.tolist()
-    return Tally(max(microbatches), sum(tokens), sum(bad_rows))
+    microbatches, *counts = torch.stack(gathered).T.tolist()
+    return Tally(max(microbatches), *map(sum, counts))
 
 
 def check_bad_rows(cursor: Cursor, count: int) -> None:

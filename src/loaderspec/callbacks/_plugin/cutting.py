@@ -9,9 +9,12 @@ from torch.utils.data import ConcatDataset, Subset
 from loaderspec._errors import DataError
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import (
+    ARRAYS,
     Batch,
     PaddedFields,
     count_rows,
+    leaves,
+    map_leaves,
     marked,
     row_lists_of,
     split_at,
@@ -67,8 +70,10 @@ class Cutter:
             return [unmarked(batch)], [expected]
         split_fn = self._split_fn
         padding = split_fn if isinstance(split_fn, PaddedFields) else None
-        if split_fn is not split_batch and padding is None:
+        if not self.cuts_first_axis:
             return self._cut_by_split_fn(batch, rows, expected, size)
+        if self.row_counter is not None and rows > size:
+            _check_first_axes(batch, rows)
         bounds = [*range(0, max(rows, 1), size), rows]
         batch = padding.with_stated_sizes(batch) if padding else batch
         pieces = list(map(unmarked, split_at(batch, bounds) if rows > size else [batch]))
@@ -89,8 +94,23 @@ class Cutter:
         return [unmarked(piece) for piece, count in zip(pieces, counts) if count], [count for count in counts if count]
 
     @property
+    def cuts_first_axis(self) -> bool:
+        """False where the spec has a `split_fn` of the user's."""
+        return self._split_fn is split_batch or isinstance(self._split_fn, PaddedFields)
+
+    @property
     def _split_fn(self) -> Callable[[Batch, int], Sequence[Batch]]:
         """A spec of torch's wrappers that leaves the padding to the dataset within leaves the trimming to it too."""
         spec = self.spec
         is_left_to_it = isinstance(spec.dataset, (Subset, ConcatDataset)) and spec.collate_fn is None
         return self.padding if self.padding.groups and is_left_to_it and spec.split_fn is split_batch else spec.split_fn
+
+
+def _check_first_axes(batch: Batch, rows: int) -> None:
+    """A dataset's `count_rows` may count another axis than the one that is cut."""
+    arrays = map_leaves(lambda leaf: leaf if isinstance(leaf, ARRAYS) else None, batch)
+    if any(isinstance(leaf, ARRAYS) and leaf.ndim for _, leaf in leaves(arrays)) and count_rows(arrays, rows) != rows:
+        raise DataError(
+            f"The dataset's count_rows gives {rows}, but that is not the length of the batch's first axis, along which "
+            "it would be cut. Give the spec a split_fn."
+        )

@@ -1,10 +1,13 @@
 """Optimizer states that Composer saves but cannot load: with unused parameters, tensor parallelism, or SAM."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
 from composer.algorithms.sam import SAMOptimizer
 from composer.core import State
+from composer.utils import dist
 from torch.distributed.tensor import DTensor, Replicate
 
 from loaderspec._errors import DataError
@@ -14,11 +17,11 @@ from loaderspec.specs._batch import map_tensors
 def mend_optimizer_load(state: State) -> None:
     def load_optim_state(checkpoint: dict[str, Any], strict: bool = True) -> None:
         for saved in (checkpoint["optimizers"] or {}).values():
-            if not state.fsdp_enabled:
+            if state.tp_config is None:
                 _add_unused_parameters(saved)
-            elif state.tp_config is not None and state.fsdp_sharded_state_dict_enabled:
+            elif state.fsdp_sharded_state_dict_enabled:
                 saved["state"] = map_tensors(lambda tensor: _own_part(tensor, state), saved.get("state", {}))
-            elif state.tp_config is not None:
+            else:
                 raise DataError(
                     "Under tensor parallelism, ranks may get the wrong part of a full checkpoint's optimizer state. "
                     "Resume without tensor parallelism, or with load_weights_only. To resume with it, save with "
@@ -26,7 +29,30 @@ def mend_optimizer_load(state: State) -> None:
                 )
         State.load_optim_state(state, checkpoint, strict)
 
-    state.load_optim_state = load_optim_state
+    def get_optim_state_dict() -> dict[str, Any]:
+        with _unused_parameters_frozen(state):
+            return State.get_optim_state_dict(state)
+
+    state.load_optim_state, state.get_optim_state_dict = load_optim_state, get_optim_state_dict
+
+
+@contextmanager
+def _unused_parameters_frozen(state: State) -> Iterator[None]:
+    """FSDP1 saves an optimizer only if every parameter has an entry in it, or is frozen."""
+    unused = []
+    if state.fsdp_config_version == 1 and state.optimizers:
+        optimizer = state.optimizers[0]
+        trained = [item for group in optimizer.param_groups for item in group["params"] if item.requires_grad]
+        has_entry = torch.tensor([bool(optimizer.state.get(item)) for item in trained], dtype=torch.uint8)
+        dist.all_reduce(has_entry := state.device.tensor_to_device(has_entry), reduce_operation="MAX")
+        unused = [item for item, found in zip(trained, has_entry.tolist()) if not found] if has_entry.any() else []
+    try:
+        for parameter in unused:
+            parameter.requires_grad = False
+        yield
+    finally:
+        for parameter in unused:
+            parameter.requires_grad = True
 
 
 def _add_unused_parameters(saved: dict[str, Any]) -> None:
@@ -52,12 +78,13 @@ def sam_optimizer(state: State) -> SAMOptimizer | None:
 
 def save_optimizer_beneath(sam: SAMOptimizer, state: State) -> None:
     """From now on checkpoints hold the real optimizer, which is the one that is loaded: SAM wraps it afterwards."""
+    of_optimizer = state.get_optim_state_dict
     sams_own = sam.defaults.keys() - sam.base_optimizer.defaults.keys()
 
     def get_optim_state_dict() -> dict[str, Any]:
         wrappers, state.optimizers = list(state.optimizers), sam.base_optimizer
         try:
-            saved = State.get_optim_state_dict(state)
+            saved = of_optimizer()
         finally:
             state.optimizers = wrappers
         # Under FSDP, only one rank may have anything.

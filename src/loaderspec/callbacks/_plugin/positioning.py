@@ -7,7 +7,7 @@ from composer.utils import dist
 
 from loaderspec._errors import DataError
 from loaderspec.specs._contract import Step
-from loaderspec.specs._runtime import Cursor, Driver, Position, find_rank
+from loaderspec.specs._runtime import Cursor, Dealing, Driver, Position, find_rank
 
 
 def ranks_per_batch(state: State) -> int:
@@ -16,7 +16,10 @@ def ranks_per_batch(state: State) -> int:
 
 
 def take_over(cursor: Cursor, state: State, microbatch_size: int | None = None) -> None:
-    """Give a cursor its data-parallel rank, its device and, unless it has one, the Trainer's seed."""
+    """Give a cursor its data-parallel rank, its device and, unless it has one, the Trainer's seed.
+
+    With a `microbatch_size`, ranks take whole microbatches.
+    """
     degree = ranks_per_batch(state)
     rank, world_size = dist.get_global_rank() // degree, dist.get_world_size() // degree
     given = cursor.given_rank
@@ -25,7 +28,8 @@ def take_over(cursor: Cursor, state: State, microbatch_size: int | None = None) 
             f"The Loader was given rank {given[0]} of {given[1]}, but this is data-parallel rank {rank} of "
             f"{world_size}, so rows would be lost or repeated. Leave out rank and world_size."
         )
-    cursor.driver = Driver(rank, world_size, state.device._device, microbatch_size)
+    dealing = None if microbatch_size is None else Dealing(microbatch_size, in_turn=state.fsdp_enabled)
+    cursor.driver = Driver(rank, world_size, state.device._device, dealing)
     cursor.inherit_seed(state.rank_zero_seed)
 
 
@@ -57,6 +61,14 @@ def is_past_the_cut(cursor: Cursor, state: State) -> bool:
     """Composer does not notice this itself, because it restarts its count of an epoch's steps on resume."""
     steps = cut_epoch_steps(cursor, state)
     return steps is not None and int(state.timestamp.batch_in_epoch) >= steps
+
+
+def set_steps_tokens(state: State, tokens: int) -> None:
+    """For the step that has just ended. Composer counts a batch before algorithms such as SeqLengthWarmup cut it."""
+    clock = state.timestamp
+    if excess := int(clock.token) - int(state.previous_timestamp.token) - tokens:
+        names = "token", "token_in_epoch", "token_in_iteration"
+        state.timestamp = clock.copy(**{name: int(getattr(clock, name)) - excess for name in names})
 
 
 class Bookmark(NamedTuple):

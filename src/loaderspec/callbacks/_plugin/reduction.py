@@ -20,7 +20,7 @@ from loaderspec.callbacks._plugin.positioning import ranks_per_batch
 from loaderspec.callbacks._plugin.whole_batch import WholeBatch
 from loaderspec.specs import Loader
 from loaderspec.specs._batch import Batch, RowLists, copied, map_tensors, marked, row_lists_of, unmarked
-from loaderspec.specs._contract import Counter, UncountedError, seed_all
+from loaderspec.specs._contract import Counter, Step, UncountedError, seed_all
 from loaderspec.specs._order import make_key
 from loaderspec.specs._runtime import Microbatches, cursor_of, to_device
 
@@ -57,21 +57,26 @@ class LoaderData(DataSpec):
         traits = cursor.source.traits
         self.row_counter: Counter | None = traits.count_rows
         self.token_counter: Counter | None = traits.count_loss_tokens
+        self.was_given_a_counter = False
         self._all_token_counter = traits.count_tokens
-        self._padding, self.is_packed = traits.padding, traits.is_packed
+        self.padding, self.is_packed = traits.padding, traits.is_packed
         # SpecCallback sets these: the Loader being iterated (for evaluation, a twin of the user's) and what for.
         self.loader = loader
         self.purpose: Purpose = "train"
         self.state: State | None = None
         self.guard = MetricGuard()
+        self.microbatches: list[Microbatch] = []
         self.microbatch: Microbatch | None = None
         self.twins: dict[Purpose, Loader] = {}
         # `loaderspec.Trainer` sets these, which Composer's state does not tell.
-        self.is_bit_exact = False
+        self.is_bit_exact = self.is_scoped = False
+        self.models_counter: Counter | None = None
         self.exact_eval_size: int | None = None
         self.steps_schedulers_by_batch: bool | None = None
         # The rows that all ranks have replaced in this epoch.
         self.bad_rows = 0
+        # All ranks' tokens once algorithms have had their say on the batch, if they were counted.
+        self.trained_tokens: int | None = None
         self._whole: WholeBatch | None = None
         # Where the batch in hand has lists of one item a row.
         self.row_lists: RowLists = {}
@@ -81,6 +86,11 @@ class LoaderData(DataSpec):
         """Composer shows callbacks the Loader alone, so its cursor is where they find the rest."""
         attached = cursor_of(loader).attachment
         return attached if isinstance(attached, LoaderData) else None
+
+    @property
+    def loss_counter(self) -> Counter | None:
+        """Counts what the loss averages over, if that is not rows."""
+        return self.models_counter or self.token_counter
 
     @property
     def is_echo(self) -> bool:
@@ -95,18 +105,18 @@ class LoaderData(DataSpec):
 
     def seed_model(self, phase: str, offset: int | None = None) -> None:
         """Seed by the step, or by a row's slot in the global batch, and so by nothing about the ranks."""
-        step = cursor_of(self.loader).step
-        assert step is not None and self.state is not None
+        step = self.step
+        assert self.state is not None
         slot = 0 if offset is None else step.first + offset
         seed_all(make_key(f"{self.purpose} {phase}", self.state.rank_zero_seed, step.epoch, step.start + slot))
 
     def _begin_batch(self, batch: Batch) -> Any:
-        self.microbatch = None
+        self.microbatches, self.microbatch, self.trained_tokens = [], None, None
         self.seed_model("batch")
         is_first = self._whole is None
-        self._whole = WholeBatch(batch, self._padding, is_first) if isinstance(batch, Microbatches) else None
+        self._whole = WholeBatch(batch, self.padding, is_first) if isinstance(batch, Microbatches) else None
         if self._whole is not None:
-            self.row_lists = {}
+            self.row_lists = row_lists_of(batch[0])
             return self._whole.shown
         self.row_lists = row_lists_of(batch)
         batch = unmarked(batch) if self.row_lists else batch
@@ -143,28 +153,53 @@ class LoaderData(DataSpec):
         return batch if isinstance(batch, Microbatch) else self.microbatch
 
     def _clocked(self, batch: Batch) -> list[tuple[Batch, int]]:
-        return [] if self.is_echo or not self.loader.real_rows else self._as_read(batch)
-
-    def _as_read(self, batch: Batch) -> list[tuple[Batch, int]]:
-        """The parts in which a rank's batch was made, each with the real rows that went into it."""
-        step = cursor_of(self.loader).step
-        assert step is not None
-        if self._whole is None:
-            return [(batch, step.count)]
-        return [(part, own.count) for part, own in zip(self._whole.microbatches, step.microbatches)]
+        return [] if self.is_echo else [(part, own.count) for part, own in self.as_read(batch) if own.count]
 
     @property
-    def _cutter(self) -> Cutter:
+    def step(self) -> Step:
+        """This rank's part of the global batch in hand."""
         step = cursor_of(self.loader).step
         assert step is not None
-        is_weighed_by_rows = self.purpose == "train" and self.token_counter is None
-        return Cutter(self.loader.spec, self._padding, self.row_counter, step, is_weighed_by_rows)
+        return step
+
+    def as_read(self, batch: Batch) -> list[tuple[Batch, Step]]:
+        """The parts in which a rank's batch was made, each with the step that tells its rows."""
+        if self._whole is None:
+            return [(batch, self.step)]
+        return list(zip(self._whole.microbatches, self.step.microbatches))
+
+    @property
+    def cutter(self) -> Cutter:
+        is_weighed_by_rows = self.purpose == "train" and self.loss_counter is None
+        return Cutter(self.loader.spec, self.padding, self.row_counter, self.step, is_weighed_by_rows)
+
+    def marked(self, piece: Batch) -> Batch:
+        """Some rows of the batch in hand, with marks on their lists of one item a row."""
+        return marked(piece, self.row_lists, any_length=True)
+
+    def parts_of(self, batch: Batch) -> list[tuple[Batch, int]]:
+        """A rank's batch as it was made, with its marks and its real rows. Filler is left out."""
+        return [(self.marked(part), rows) for part, rows in self._clocked(batch)]
+
+    @property
+    def rows_in_hand(self) -> int:
+        """Those of the microbatch in hand, even if it is filler."""
+        assert self.microbatch is not None
+        with suppress(DataError):
+            return self.microbatch.rows or self.cutter.rows_in(self.marked(self.microbatch.data), 2)
+        return 2
+
+    def begin_whole_loss(self) -> None:
+        """Seeds all ranks alike for a loss of the global batch. That batch is then the microbatch in hand."""
+        tokens = self._tally(self.microbatches, 0).tokens if self.loss_counter else 0
+        self.microbatch = Microbatch(None, 0, self.loader.global_rows, tokens)
+        self.seed_model("loss")
 
     def _real_rows_in(self, batch: Batch, expected: int) -> int:
         if expected:
             # A batch that need not be split may be of any type.
             with suppress(DataError):
-                return self._cutter.rows_in(marked(batch, self.row_lists), expected)
+                return self.cutter.rows_in(marked(batch, self.row_lists), expected)
         return expected
 
     def _all_tokens_in(self, batch: Batch) -> int:
@@ -179,9 +214,9 @@ class LoaderData(DataSpec):
         return 0
 
     def _piece(self, data: Batch, offset: int, rows: int) -> Microbatch:
-        if not self.loader.real_rows:
+        if not (rows and self.loader.real_rows):
             return Microbatch(data, offset, 0, 0)
-        counter = self.token_counter if self.purpose == "train" else None
+        counter = self.loss_counter if self.purpose == "train" else None
         return Microbatch(data, offset, rows, int((counter or self._all_tokens_in)(data)))
 
     def _split(self, batch: Batch, size: int | float) -> list[Microbatch]:
@@ -189,40 +224,46 @@ class LoaderData(DataSpec):
         self.guard.undo_failed_try()
         if self._whole is not None:
             self._whole.check_unchanged(batch)
-            # Ranks exchange nothing until their last microbatch, and so need not have equally many.
+            # Ranks were dealt equally many microbatches if they need to have.
             if self.loader.max_bad_rows:
-                self._tally([])
-            return list(self._uncut(batch))
-        pieces, counts = self._cutter.cut(marked(batch, self.row_lists), self.loader.real_rows, int(size))
+                self._tally([], 0)
+            self.microbatches = list(self._uncut(batch))
+            return self.microbatches
+        pieces, counts = self.cutter.cut(marked(batch, self.row_lists), self.loader.real_rows, int(size))
         microbatches = list(map(self._piece, pieces, accumulate(counts, initial=0), counts))
-        return self._level(microbatches if self.loader.real_rows else microbatches[:1])
+        trained_tokens = self._tokens(batch)["total"] if self.purpose == "train" else 0
+        self.microbatches = self._level(microbatches if self.loader.real_rows else microbatches[:1], trained_tokens)
+        return self.microbatches
+
+    def count_again(self) -> None:
+        """Weighs the microbatches in hand anew, after a change of `models_counter`."""
+        for microbatch in self.microbatches:
+            microbatch.tokens = self._piece(microbatch.data, microbatch.offset, microbatch.rows).tokens
 
     def _uncut(self, batch: Batch) -> Iterator[Microbatch]:
         """Microbatches as they were made. The `split_fn` sees each, since it may trim them."""
-        offset = 0
-        for part, rows in self._as_read(batch):
-            pieces, counts = self._cutter.cut(part, rows, sys.maxsize)
+        for part, own in self.as_read(batch):
+            pieces, counts = self.cutter.cut(part, own.count, sys.maxsize)
             if len(pieces) != 1:
                 raise DataError(
                     f"bit_exact cannot be kept: split_fn was asked for 1 microbatch and made {len(pieces)}. "
                     "Make it return no more than it is asked for."
                 )
-            yield self._piece(map_tensors(_aligned, pieces[0]), offset, counts[0])
-            offset += rows
+            yield self._piece(map_tensors(_aligned, pieces[0]), own.first - self.step.first, own.count and counts[0])
 
-    def _tally(self, microbatches: list[Microbatch]) -> Tally:
+    def _tally(self, microbatches: list[Microbatch], trained_tokens: int) -> Tally:
         assert self.state is not None
         cursor, tokens = cursor_of(self.loader), sum(item.tokens for item in microbatches)
-        own = Tally(len(microbatches), tokens, 0 if self.is_echo else len(cursor.bad_rows))
+        own = Tally(len(microbatches), tokens, 0 if self.is_echo else len(cursor.bad_rows), trained_tokens)
         total = tally_all_ranks(own, self.state)
         self.bad_rows = total.bad_rows
         check_bad_rows(cursor, total.bad_rows)
         return total
 
-    def _level(self, microbatches: list[Microbatch]) -> list[Microbatch]:
+    def _level(self, microbatches: list[Microbatch], trained_tokens: int) -> list[Microbatch]:
         """Give all ranks equally many microbatches: DDP and FSDP may communicate in every one."""
-        total, first = self._tally(microbatches), microbatches[0]
-        first.stands_in = not total.tokens
+        total, first = self._tally(microbatches, trained_tokens), microbatches[0]
+        first.stands_in, self.trained_tokens = not total.tokens, total.trained_tokens
         # Copied, because models and algorithms may change a microbatch in place.
         lacking = total.microbatches - len(microbatches)
         return microbatches + [Microbatch(deepcopy(first.data), 0, 0, 0) for _ in range(lacking)]

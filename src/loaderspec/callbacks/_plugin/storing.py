@@ -5,10 +5,6 @@ from typing import Any
 _BOX = "boxed"
 
 
-class Template(dict[str, Any]):
-    """The keys of a sharded checkpoint that holds no box. Given to `load_state_dict`, it is what the load fills in."""
-
-
 def boxed(state: dict[str, Any]) -> dict[str, Any]:
     """One key, whatever `state` holds: torch looks into mappings and lists, but stores a tuple whole."""
     return {_BOX: (state,)}

@@ -21,6 +21,7 @@ from loaderspec.specs._batch.trees import (
     is_plain_list,
     ragged_pairs,
     rebuild,
+    refuse_if_not_by_row,
 )
 
 
@@ -52,6 +53,8 @@ def join_batches(batches: Sequence[Batch], order: np.ndarray, padding: PaddedFie
     if all(isinstance(batch, ARRAYS) for batch in batches):
         if not first.ndim:
             return first
+        for batch in batches:
+            refuse_if_not_by_row(batch, path)
         return with_sizes(_joined(batches, padding, path)[order], _joined_sizes(batches, order, padding, path))
     if all(is_plain_list(batch) or isinstance(batch, ROW_LISTS) for batch in batches):
         rows = [row for batch in batches for row in batch]

@@ -13,8 +13,9 @@ import numpy as np
 from loaderspec._errors import warn
 from loaderspec.specs._batch.joining import join_batches
 from loaderspec.specs._batch.padding import PaddedFields
-from loaderspec.specs._batch.row_sizes import keep_sizes, sizes_of
+from loaderspec.specs._batch.row_sizes import as_not_by_row, keep_sizes, sizes_of
 from loaderspec.specs._batch.trees import (
+    ARRAYS,
     ROW_LISTS,
     Batch,
     RowList,
@@ -26,6 +27,7 @@ from loaderspec.specs._batch.trees import (
     leaves,
     rebuild,
     rows_if_clear,
+    shape_of,
     slice_rows,
 )
 
@@ -112,6 +114,25 @@ class RowListFinder:
 
         return marked(batch, dict(_outermost(batch, holds_rows)))
 
+    def with_axes_checked(self, batch: Batch, rows: int, rerun: Rerun, given: Any, given_fields: int) -> Batch:
+        """Notes the arrays whose first axis only happens to be as long as the batch.
+
+        It asks about those that the function has made, if another axis is as long or if it has added fields.
+        """
+        arrays = _arrays_in(batch)
+        in_doubt = [
+            path
+            for path, array in arrays.items()
+            if shape_of(array)[:1] == (rows,) and (rows in shape_of(array)[1:] or len(arrays) > given_fields)
+        ]
+        passed_on, ask = set(map(id, _arrays_in(given).values())) if in_doubt else set(), cache(rerun)
+        for path in (path for path in in_doubt if id(arrays[path]) not in passed_on):
+            if path not in self._follows_rows:
+                self._follows_rows[path] = _follows_rows(path, rows, rows, ask)
+            if self._follows_rows[path] is False:
+                batch = _converted(batch, path, as_not_by_row)
+        return batch
+
     def _by_shapes(self, items: Sequence[Any], rows: int) -> bool:
         if len(items) == rows and could_be_fields(items, rows):
             warn(
@@ -120,6 +141,12 @@ class RowListFinder:
                 "count_rows(batch) method."
             )
         return len(items) == rows and not could_be_fields(items, rows)
+
+
+def _arrays_in(batch: Batch) -> dict[Path, Any]:
+    """Less those in lists of one item a row."""
+    found = _outermost(batch, lambda _, node: isinstance(node, (*ARRAYS, *ROW_LISTS)))
+    return {path: node for path, node in found if isinstance(node, ARRAYS)}
 
 
 def _are_fields(items: Sequence[Any], rows: int, could_be_kept_rows: Callable[[Any], bool]) -> bool:
@@ -160,10 +187,9 @@ class BatchFunction:
         for name, leaf in leaves(result) if sized else ():
             if name in sized:
                 keep_sizes(sized[name], leaf)
-        if _outline(result) == outline:
-            return marked(result, lists)
         rows = rows_if_clear(batch, expected_rows) or expected_rows
-        return self._finder.marked(result, rows, rerun)
+        result = marked(result, lists) if _outline(result) == outline else self._finder.marked(result, rows, rerun)
+        return self._finder.with_axes_checked(result, rows, rerun, batch, len(outline))
 
 
 def _outline(batch: Batch) -> list[tuple[str, int | None]]:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeGuard
 
+import numpy as np
 import torch
 
 _ATTRIBUTE = "_loaderspec_row_sizes"
@@ -20,14 +21,16 @@ class RowSizes(NamedTuple):
         by_axis: For the second axis, the third and so on, a list of every row's size. Later axes are not padded.
         pad: What the padding holds, by which a later edit in place shows. None if it may hold anything.
         left: Whether the padding comes before the values.
+        has_rows_first: False if the first axis only happens to be as long as the batch.
     """
 
     by_axis: tuple[list[int], ...] = ()
     pad: float | None = None
     left: bool = False
+    has_rows_first: bool = True
 
     def of_rows(self, start: int, stop: int) -> "RowSizes":
-        return RowSizes(tuple(sizes[start:stop] for sizes in self.by_axis), self.pad, self.left)
+        return RowSizes(tuple(sizes[start:stop] for sizes in self.by_axis), self.pad, self.left, self.has_rows_first)
 
     def count_real_cells(self, shape: Sequence[int]) -> int:
         rows = sum(map(math.prod, zip(*self.by_axis))) if self.by_axis else shape[0]
@@ -51,6 +54,19 @@ def sizes_of(leaf: Any) -> RowSizes | None:
     return sizes if fits else None
 
 
+class _NotByRow(np.ndarray):
+    """A NumPy array takes no attribute, so its class says that its first axis does not count rows."""
+
+
+def as_not_by_row(array: Any) -> Any:
+    """Notes that an array's first axis is as long as the batch, but would not be for another number of rows."""
+    return with_sizes(array, RowSizes(has_rows_first=False)) if torch.is_tensor(array) else array.view(_NotByRow)
+
+
+def is_not_by_row(leaf: Any) -> bool:
+    return isinstance(leaf, _NotByRow) or ((sizes := sizes_of(leaf)) is not None and not sizes.has_rows_first)
+
+
 def is_pad(cells: torch.Tensor, pad: float) -> torch.Tensor:
     return cells.isnan() if math.isnan(pad) else cells == pad
 
@@ -59,6 +75,9 @@ def keep_sizes(before: torch.Tensor, after: Any) -> None:
     """Passes sizes on to what a user's function made of a tensor, if that has the pad value in the very same cells."""
     sizes = sizes_of(before)
     if sizes is None or not is_dense(after) or after.shape != before.shape or sizes_of(after) is not None:
+        return
+    if not sizes.has_rows_first and after.stride() != before.stride():
+        # The function has moved the axes.
         return
     if sizes.pad is None or torch.equal(is_pad(before, sizes.pad).to(after.device), is_pad(after, sizes.pad)):
         with_sizes(after, sizes)

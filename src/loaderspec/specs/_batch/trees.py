@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, check_count
-from loaderspec.specs._batch.row_sizes import sizes_of, with_sizes
+from loaderspec.specs._batch.row_sizes import is_not_by_row, sizes_of, with_sizes
 
 # Whatever a collate_fn returns, and whatever a dataset's `__getitem__` does.
 Batch: TypeAlias = Any
@@ -155,6 +155,8 @@ def ragged_pairs(parts: dict[Any, Any]) -> dict[str, str]:
 def _row_counts(node: Any, nested: bool) -> list[int] | None:
     """The row counts that `node` could have, likeliest first. None when it fits any."""
     if isinstance(node, ARRAYS):
+        if is_not_by_row(node):
+            return []
         return [first_axis(node)] if node.ndim else None
     if isinstance(node, ROW_LISTS):
         return [len(node)]
@@ -186,12 +188,22 @@ def could_be_fields(items: Sequence[Any], rows: int) -> bool:
 def count_rows(batch: Any, expected: int | None = None) -> int:
     """`expected` settles a batch that could be read in two ways."""
     if (rows := rows_if_clear(batch, expected)) is None:
+        for name, leaf in leaves(batch):
+            refuse_if_not_by_row(leaf, name)
         found = ", ".join(
             f"{name or 'the batch'}: {shape_of(leaf) if isinstance(leaf, ARRAYS) else type(leaf).__name__}"
             for name, leaf in list(leaves(batch))[:12]
         )
         raise DataError(f"Cannot tell this batch's rows: its fields do not share a first axis ({found}). {_FIX}")
     return rows
+
+
+def refuse_if_not_by_row(leaf: Any, name: str) -> None:
+    if is_not_by_row(leaf):
+        raise DataError(
+            f"The first axis of {f'field {name!r}' if name else 'the batch'}, {shape_of(leaf)}, only happens to be as "
+            f"long as the batch: it stays so with other numbers of rows. Put the rows first. Or: {_FIX}"
+        )
 
 
 def rows_if_clear(batch: Any, expected: int | None = None) -> int | None:

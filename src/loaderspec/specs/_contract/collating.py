@@ -55,9 +55,13 @@ class Collator:
             # Beneath an operation it runs within a read, whose errors are otherwise laid to the data.
             raise FunctionError(f"The collate_fn raised {type(error).__name__}: {error}") from error
         note_sizes(batch, samples, self._padding)
-        return self._finder.marked(
-            batch, rows, lambda slots: collate(copied(chosen(slots))), partial(_could_be_kept_rows, spare)
-        )
+
+        def rerun(slots: Sequence[int]) -> Batch:
+            return collate(copied(chosen(slots)))
+
+        batch = self._finder.marked(batch, rows, rerun, partial(_could_be_kept_rows, spare))
+        fields = len(list(leaves(spare[0]))) if isinstance(spare, list) and spare else 0
+        return self._finder.with_axes_checked(batch, rows, rerun, None, fields)
 
     def has_reshaped(self, samples: list[Sample], batch: Batch, rows: int) -> bool:
         """Whether the batch's first axis counts something other than the rows that were kept, such as tokens."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -137,6 +137,21 @@ def digest(value: Any) -> str:
     return hasher.hexdigest()[:16]
 
 
+def digest_in_turn(makers: Mapping[str, Callable[[], Any]]) -> str:
+    """The `digest` of a mapping that is too large to hold, from a function that makes each of its values."""
+    hasher = hashlib.sha256()
+    _feed_parts(hasher, makers, lambda key: makers[key]())
+    return hasher.hexdigest()[:16]
+
+
+def _feed_parts(hasher: Any, keys: Iterable[Any], part: Callable[[Any], Any]) -> None:
+    hasher.update(b"(")
+    for key in sorted(keys, key=str):
+        hasher.update(f"{key}:".encode())
+        _feed(hasher, part(key))
+    hasher.update(b")")
+
+
 def _feed(hasher: Any, value: Any) -> None:
     if isinstance(value, torch.Tensor) and value.is_nested:
         _feed(hasher, spread(value.unbind()))
@@ -153,11 +168,7 @@ def _feed(hasher: Any, value: Any) -> None:
     elif value is None or isinstance(value, (str, bytes, int, float, range)):
         hasher.update(repr(value).encode() + b",")
     elif (parts := children(value)) is not None:
-        hasher.update(b"(")
-        for key in sorted(parts, key=str):
-            hasher.update(f"{key}:".encode())
-            _feed(hasher, parts[key])
-        hasher.update(b")")
+        _feed_parts(hasher, parts, parts.__getitem__)
     elif hasattr(value, "__array_interface__"):
         _feed(hasher, np.asarray(value))
     else:

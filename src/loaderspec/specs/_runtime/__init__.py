@@ -4,7 +4,8 @@ from loaderspec.specs._runtime.cursor import Cursor, Driver
 from loaderspec.specs._runtime.device import to_device
 from loaderspec.specs._runtime.indexed import IndexedSource
 from loaderspec.specs._runtime.loader import Loader, cursor_of
-from loaderspec.specs._runtime.microbatches import Microbatches, microbatches_of
+from loaderspec.specs._runtime.microbatches import Dealing, Microbatches, microbatches_of
+from loaderspec.specs._runtime.migration import PREDATES_LOSS_CHECK, predates_loss_check
 from loaderspec.specs._runtime.other_trainers import check_can_be_run_by
 from loaderspec.specs._runtime.ranks import find_rank, ranks_on_this_machine
 from loaderspec.specs._runtime.skipping import Skips
@@ -12,7 +13,9 @@ from loaderspec.specs._runtime.source import Position
 from loaderspec.specs._runtime.threads import run_in_background, usable_cores
 
 __all__ = [
+    "PREDATES_LOSS_CHECK",
     "Cursor",
+    "Dealing",
     "Driver",
     "IndexedSource",
     "Loader",
@@ -23,6 +26,7 @@ __all__ = [
     "cursor_of",
     "find_rank",
     "microbatches_of",
+    "predates_loss_check",
     "ranks_on_this_machine",
     "run_in_background",
     "to_device",

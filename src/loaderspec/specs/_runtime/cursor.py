@@ -17,6 +17,7 @@ from loaderspec._errors import DataError, warn
 from loaderspec.specs._batch import Batch, unmarked_unless_misread
 from loaderspec.specs._contract import DataloaderSpec, Fingerprint, Reader, Step, fingerprint_of
 from loaderspec.specs._runtime.indexed import IndexedSource
+from loaderspec.specs._runtime.microbatches import Dealing
 from loaderspec.specs._runtime.migration import earlier_plan_of
 from loaderspec.specs._runtime.passes import Pass, report_bad_rows
 from loaderspec.specs._runtime.ranks import find_rank
@@ -35,7 +36,7 @@ class Driver(NamedTuple):
     world_size: int
     device: torch.device
     # See `Settings`.
-    microbatch_size: int | None = None
+    dealing: Dealing | None = None
     # Called when the trainer is about to iterate, after all its callbacks have begun the epoch.
     before_pass: Callable[[], None] | None = None
 
@@ -147,7 +148,7 @@ class Cursor:
             each_once=self.each_once,
             rank=rank,
             world_size=world_size,
-            microbatch_size=None if self.driver is None else self.driver.microbatch_size,
+            dealing=None if self.driver is None else self.driver.dealing,
             num_workers=self.num_workers,
             prefetch_factor=self.prefetch_factor,
             persistent_workers=self.persistent_workers,

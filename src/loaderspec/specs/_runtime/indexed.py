@@ -30,7 +30,7 @@ class IndexedSource:
         plan = as_planned(plan_of(self.reader.dataset), settings.earlier_plan)
         self.order = plan.order(settings.order_request(spec))
         self._read_rows = StepReader(self.reader, settings.replace_bad_rows)
-        self._read = MicrobatchReader(self._read_rows) if settings.microbatch_size else self._read_rows
+        self._read = MicrobatchReader(self._read_rows) if settings.dealing else self._read_rows
         self._size = len(spec.dataset)
         self._workers: Workers | None = None
         if self.order.size == 0:
@@ -93,7 +93,7 @@ class IndexedSource:
         dataset, settings = self.reader.dataset, self.settings
         self._read_rows.begin_pass()
         steps = self.steps_from(position.epoch, position.rows)
-        if settings.microbatch_size:
+        if settings.dealing:
             steps = bundled(steps)
         if not (dataset.is_fetched and settings.prefetch_factor):
             yield from self._read_steps(steps)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby, islice
+from typing import NamedTuple
 
 from loaderspec.specs._batch import Batch
 from loaderspec.specs._contract import Step, StepReader, finish
@@ -18,12 +19,26 @@ def microbatches_of(count: int, rank: int, world_size: int) -> range:
     return range(-(-count * rank // world_size), -(-count * (rank + 1) // world_size))
 
 
-def slots_of(rows: int, rank: int, world_size: int, microbatch_size: int | None) -> list[tuple[int, int]]:
-    """The stretches of a global batch that a rank reads one by one. A rank without rows has one that is empty."""
-    if microbatch_size is None:
+class Dealing(NamedTuple):
+    """How ranks take whole microbatches: each a stretch of the batch, or, as FSDP needs, one each in turn."""
+
+    microbatch_size: int
+    in_turn: bool = False
+
+    def indices(self, count: int, rank: int, world_size: int) -> range:
+        """A rank's, of `count` microbatches. From `count` on they are filler, so that no rank sits out a round."""
+        if self.in_turn:
+            return range(rank, count + -count % world_size, world_size)
+        return microbatches_of(count, rank, world_size) or range(count, count + 1)
+
+
+def slots_of(rows: int, rank: int, world_size: int, dealing: Dealing | None) -> list[tuple[int, int]]:
+    """The stretches of a global batch that a rank reads one by one. Filler has one that is empty."""
+    if dealing is None:
         return [share_of(rows, rank, world_size)]
-    own = microbatches_of(-(-rows // microbatch_size), rank, world_size)
-    return [(at * microbatch_size, min(rows, (at + 1) * microbatch_size)) for at in own] or [(rows, rows)]
+    size = dealing.microbatch_size
+    own = dealing.indices(-(-rows // size), rank, world_size)
+    return [(min(rows, at * size), min(rows, (at + 1) * size)) for at in own]
 
 
 def with_microbatches(step: Step, slots: list[tuple[int, int]]) -> Step:

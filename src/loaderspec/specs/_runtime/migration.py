@@ -15,6 +15,8 @@ from loaderspec.specs._runtime.source import Source
 
 # The name of the change that a state's order has undergone.
 ORDER = "the order"
+# A key of SpecCallback's state.
+PREDATES_LOSS_CHECK = "predates_loss_check"
 
 
 class Correction(NamedTuple):
@@ -84,6 +86,12 @@ def earlier_plan_of(state: Mapping[str, Any], current: OrderName) -> str | None:
 def is_earlier(state: Mapping[str, Any]) -> bool:
     """Whether release 0.1 saved this state."""
     return "reading_version" not in state
+
+
+def predates_loss_check(callbacks_state: Mapping[str, Any]) -> bool:
+    """Whether the run began under release 0.1. It goes on even if its loss is no mean, and its checkpoints say so."""
+    saved = callbacks_state.get("train")
+    return PREDATES_LOSS_CHECK in callbacks_state or (saved is not None and is_earlier(saved))
 
 
 def order_kind_of(state: Mapping[str, Any], current: OrderName) -> str:

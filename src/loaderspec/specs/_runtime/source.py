@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from loaderspec.specs._batch import Batch
 from loaderspec.specs._contract import DataloaderSpec, Step, Traits
 from loaderspec.specs._order import OrderName, OrderRequest
-from loaderspec.specs._runtime.microbatches import slots_of
+from loaderspec.specs._runtime.microbatches import Dealing, slots_of
 from loaderspec.specs._runtime.skipping import Skips
 
 Batches = Generator[tuple[Step, Batch], None, None]
@@ -29,7 +29,7 @@ class Settings(NamedTuple):
     rank: int
     world_size: int
     # If set, ranks take whole microbatches, and a batch is `Microbatches`.
-    microbatch_size: int | None
+    dealing: Dealing | None
     num_workers: int
     prefetch_factor: int
     persistent_workers: bool
@@ -46,7 +46,7 @@ class Settings(NamedTuple):
 
     def slots(self, rows: int) -> list[tuple[int, int]]:
         """What this rank reads of a global batch of `rows`."""
-        return slots_of(rows, self.rank, self.world_size, self.microbatch_size)
+        return slots_of(rows, self.rank, self.world_size, self.dealing)
 
 
 class Source(Protocol):

@@ -131,12 +131,12 @@ class StreamSource:
         """This rank's batch of a step's `rows`, and whether it was reshaped."""
         settings, batches, is_reshaped = self.settings, Microbatches(), False
         for first, last in [(0, len(rows))] if self.stream.sharded else settings.slots(len(rows)):
-            place = first if settings.microbatch_size else settings.rank
+            place = first if settings.dealing else settings.rank
             seed_host(make_key("collate", settings.seed, epoch, taken, place), self.spec.collate_fn)
             own = rows[first:last] or rows[:1] * max(1, settings.filler_rows)
             batches.append(self._collator(own, len(own)))
             is_reshaped |= self._collator.has_reshaped(own, batches[-1], len(own))
-        return batches if settings.microbatch_size else batches[0], is_reshaped
+        return batches if settings.dealing else batches[0], is_reshaped
 
     def _ends_at(self, stream: StreamRows, size: int, got: int) -> bool:
         """Whether that was the last step. Trainers stop at `len`, so a wrong one would lose rows unseen."""
@@ -197,11 +197,11 @@ class StreamSource:
             if take.rows < self.batch_size and self.spec.drop_last:
                 return
             slots = settings.slots(take.rows)
-            first, last = slots[0][0], slots[-1][1]
-            step = Step(settings.seed, position.epoch, take.taken - take.rows, take.taken, first, last - first)
+            count = sum(last - first for first, last in slots)
+            step = Step(settings.seed, position.epoch, take.taken - take.rows, take.taken, slots[0][0], count)
             step.is_last, step.stream_state = take.is_last or take.rows < self.batch_size, take.bookmark
             step.is_reshaped = take.is_reshaped
-            yield with_microbatches(step, slots) if settings.microbatch_size else step, batch
+            yield with_microbatches(step, slots) if settings.dealing else step, batch
 
     def _join(self, position: Position, takes: Iterator[tuple[_Take, Batch]], own_place: list[Any]) -> Batches:
         """Go on while any shard has rows; the ranks whose shards have run out get none."""

@@ -7,13 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import FileSystemReader, TensorStorageMetadata, load
+from torch.distributed.checkpoint import FileSystemReader, Metadata, TensorStorageMetadata, load
 from torch.distributed.checkpoint._traverse import set_element
 
-from loaderspec.callbacks._plugin import Template, boxed
-
 INDEX = ".metadata"
-_OURS = ("state", "callbacks", "SpecCallback")
 
 Key = tuple[str | int, ...]
 
@@ -38,9 +35,8 @@ def keys_of(folder: Path) -> list[Key]:
     return list(FileSystemReader(folder).read_metadata().planner_data.values())
 
 
-def _blanks(folder: Path, parts: Sequence[Key]) -> Iterator[tuple[str, Key, torch.Tensor | None]]:
+def _blanks(index: Metadata, parts: Sequence[Key]) -> Iterator[tuple[str, Key, torch.Tensor | None]]:
     """Of everything beneath `parts`: its flat name, its nested one, and what a load can fill."""
-    index = FileSystemReader(folder).read_metadata()
     for name, key in index.planner_data.items():
         if any(key[: len(part)] == part for part in parts):
             stored, blank = index.state_dict_metadata[name], None
@@ -51,7 +47,7 @@ def _blanks(folder: Path, parts: Sequence[Key]) -> Iterator[tuple[str, Key, torc
 
 def read_parts(folder: Path, parts: Sequence[Key]) -> dict[str, Any]:
     """Whole, in this process alone."""
-    blanks = list(_blanks(folder, parts))
+    blanks = list(_blanks(FileSystemReader(folder).read_metadata(), parts))
     flat = {name: blank for name, _, blank in blanks}
     with warnings.catch_warnings(action="ignore"):
         load(flat, storage_reader=FileSystemReader(folder), no_dist=True)
@@ -61,14 +57,9 @@ def read_parts(folder: Path, parts: Sequence[Key]) -> dict[str, Any]:
     return nested
 
 
-def template_of(folder: Path) -> Template | None:
-    """For a checkpoint of release 0.1, which spread the callback's state over many keys, or one without that state."""
-    template: dict[str, Any] = {}
-    for _, key, blank in _blanks(folder, [_OURS]):
-        set_element(template, key[len(_OURS) :], blank)
-    if template.keys() == boxed({}).keys():
-        return None
-    if isinstance(template.get("train"), dict):
-        # An empty mapping leaves no key behind.
-        template["train"].setdefault("fingerprint", {})
-    return Template(template)
+def blank_of(index: Metadata, part: Key) -> dict[str, Any]:
+    """What a load can fill with everything beneath `part`."""
+    nested: dict[str, Any] = {}
+    for _, key, blank in _blanks(index, [part]):
+        set_element(nested, key[len(part) :], blank)
+    return nested

@@ -3,19 +3,18 @@
 import datetime
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import composer
 import torch
-from composer.utils import dist, partial_format
+from composer.utils import dist
 
 from loaderspec._errors import warn
 from loaderspec.callbacks import SpecCallback
 from loaderspec.trainer._checkpoints.finding import Autoresume
+from loaderspec.trainer._checkpoints.loading import loading_any_kind
 from loaderspec.trainer._checkpoints.overrides import Override, Settings
 from loaderspec.trainer._checkpoints.saver import safe_saver
-from loaderspec.trainer._checkpoints.sharded import INDEX, template_of
 
 
 def overrides_of(trainer: "SurvivingTrainer") -> list[Override]:
@@ -29,18 +28,18 @@ class SurvivingTrainer(composer.Trainer):
         self._saver = safe_saver(arguments)
         if self._saver is not None:
             arguments |= {"save_folder": self._saver.folder, "callbacks": [*arguments["callbacks"], self._saver]}
-        self._autoresumes, self._load_path = bool(arguments.get("autoresume")), arguments.get("load_path")
+        self._autoresumes = bool(arguments.get("autoresume"))
         self._has_seed, self._shows_download = (
             arguments.get("seed") is not None,
             arguments.get("load_progress_bar", True),
         )
         try:
-            super().__init__(**arguments)
+            with loading_any_kind():
+                super().__init__(**arguments)
         except BaseException:
             if self._saver is not None:
                 self._saver.let_go()
             raise
-        self.state.save_metrics = bool(arguments.get("save_metrics"))
         self._overrides = self._settings.overrides() if self.state.load_path is not None else []
         if self._overrides and dist.get_global_rank() == 0:
             warn(
@@ -54,22 +53,10 @@ class SurvivingTrainer(composer.Trainer):
         self._settings = Settings(self.state, self._has_seed)
         if self._saver is not None and self.state.train_dataloader is not None:
             self._saver.lock_folder(self.state)
-        if self.state.fsdp_sharded_state_dict_enabled:
-            self._prepare_sharded_load()
-
-    def _prepare_sharded_load(self) -> None:
-        """Composer follows only the `latest` link, and fills in only the keys that a fresh Trainer has."""
         saver = self._checkpoint_saver
-        can_autoresume = self._autoresumes and saver is not None and saver.latest_filename is not None
-        path = self._get_autoresume_checkpoint() if can_autoresume else None
-        if path is None and self._load_path is not None and not (can_autoresume and saver.remote_uploader):
-            path = partial_format(str(self._load_path), run_name=self.state.run_name)
-        if path is None or not Path(path, INDEX).is_file():
-            return
-        if (template := template_of(Path(path))) is not None:
-            self._spec_callback.load_state_dict(template)
-            # Release 0.1's models had fewer metrics.
-            self.state.save_metrics = False
+        if self.state.fsdp_sharded_state_dict_enabled and self._autoresumes and saver and saver.latest_filename:
+            # For sharded checkpoints Composer only follows the `latest` link, which this repairs.
+            self._get_autoresume_checkpoint()
 
     def _get_autoresume_checkpoint(self, *_: Any, **__: Any) -> str | None:
         path = Autoresume(self._checkpoint_saver, self.state, self.logger, self._shows_download).find()

@@ -25,26 +25,27 @@ class Statistics:
         }
         self.at_start: Terms = {name: _packed(norm) for name, norm in self._norms.items()}
 
-    def moves(self, index: int, count: int) -> Terms:
-        """What microbatch `index` of `count`, which has just run, will have added by the end of the step."""
+    def moves(self, span: range, count: int) -> Terms:
+        """What the microbatches that have just run, `span` of `count`, will have added by the end of the step."""
         moves = {}
         for name, norm in self._norms.items():
             moves[name] = move = _packed(norm) - self.at_start[name]
-            # A layer may be called several times. Instance norms do not count their calls.
-            earlier, calls = self.at_start[name][-1], move[-1].clamp(min=1)
+            # A layer may be called several times in each. Instance norms do not count their calls.
+            earlier, calls = self.at_start[name][-1], (move[-1] / max(1, len(span))).clamp(min=1)
             if norm.momentum is None:
-                move[:-1] *= (earlier + calls) / (earlier + calls * count)
+                move[:-1] *= (earlier + calls * len(span)) / (earlier + calls * count)
             else:
-                move[:-1] *= (1 - norm.momentum) ** (calls * (count - 1 - index))
+                move[:-1] *= (1 - norm.momentum) ** (calls * (count - span.stop))
         return moves
 
-    def set(self, moves: Terms) -> None:
-        """To those of the step's start, plus any `moves`."""
+    def restore(self) -> None:
+        """Goes back to the statistics of the step's start."""
         for name, norm in self._norms.items():
-            packed = self.at_start[name] + moves[name] if name in moves else self.at_start[name]
-            buffers = [getattr(norm, key) for key in _STATISTICS]
-            for buffer, values in zip(buffers, packed.split([buffer.numel() for buffer in buffers])):
-                buffer.copy_(values.view_as(buffer))
+            _unpack(self.at_start[name], norm)
+
+    def add(self, moves: Terms) -> None:
+        for name in self._norms.keys() & moves.keys():
+            _unpack(_packed(self._norms[name]) + moves[name], self._norms[name])
 
 
 def _keeps_statistics(module: nn.Module) -> TypeGuard[_NormBase]:
@@ -54,6 +55,13 @@ def _keeps_statistics(module: nn.Module) -> TypeGuard[_NormBase]:
 def _packed(norm: _NormBase) -> torch.Tensor:
     """In double precision, which holds the count exactly."""
     return torch.cat([getattr(norm, key).reshape(-1).double() for key in _STATISTICS])
+
+
+def _unpack(packed: torch.Tensor, norm: _NormBase) -> None:
+    buffers = [getattr(norm, key) for key in _STATISTICS]
+    for buffer, values in zip(buffers, packed.split([buffer.numel() for buffer in buffers])):
+        # Through `data`, since a backward pass that is still to come would refuse a buffer that has changed.
+        buffer.data.copy_(values.view_as(buffer))
 
 
 class _Buffer(NamedTuple):

@@ -16,7 +16,7 @@ _BUCKET_BYTES = 8 << 20
 # On many ranks a bucket grows, so that its messages stay worth sending.
 _LEAST_SLICE_BYTES = 256 << 10
 # Adding it changes no number, whereas +0.0 would turn -0.0 into +0.0.
-_NOTHING = -0.0
+NOTHING = -0.0
 
 
 class _Segment(NamedTuple):
@@ -30,6 +30,22 @@ def add_terms(earlier: Terms, later: Terms) -> Terms:
     for name, term in later.items():
         earlier[name] = earlier[name].add_(term) if name in earlier else term
     return earlier
+
+
+class TermsInStretches:
+    """The sums of a step in which each rank runs a stretch of the microbatches, and ranks meet only at the end."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._tree = count, PartialSums(count, add_terms)
+
+    def add(self, index: int | None, terms: Terms) -> None:
+        """Filler has no index."""
+        if index is not None:
+            self._tree.push(range(index, index + 1), terms)
+
+    def total(self, wanted: Mapping[str, torch.Tensor]) -> Terms:
+        own, self._tree.sums = self._tree.sums, []
+        return sum_over_ranks(own, self._count, wanted)
 
 
 def sum_over_ranks(own: list[Terms], count: int, like: Mapping[str, torch.Tensor]) -> Terms:
@@ -73,7 +89,7 @@ def _sum_bucket(bucket: list[_Segment], own: list[Terms], count: int, total: Ter
     packed = sample.new_empty(len(own), world_size * width)
     for row, terms in zip(packed, own):
         for (name, start, stop), place in zip(bucket, row[: sum(sizes)].split(sizes)):
-            place.copy_(terms[name][start:stop]) if name in terms else place.fill_(_NOTHING)
+            place.copy_(terms[name][start:stop]) if name in terms else place.fill_(NOTHING)
     by_receiver = packed.view(len(own), world_size, width).transpose(0, 1).reshape(-1, width).contiguous()
     received = sample.new_empty(sum(map(len, spans)), width)
     dist.all_to_all_single(received, by_receiver, [len(theirs) for theirs in spans], [len(own)] * world_size)

@@ -8,10 +8,12 @@ from composer import algorithms
 from composer.core import Precision, State
 from composer.utils import dist
 from torch import nn
+from torch.distributed import get_process_group_ranks
 
 from loaderspec._errors import DataError
 from loaderspec.specs import Loader
 from loaderspec.specs._contract import Stream
+from loaderspec.trainer._sharding import Unit
 
 _ON_A_RANKS_BATCH = (
     algorithms.Alibi,
@@ -20,6 +22,10 @@ _ON_A_RANKS_BATCH = (
     algorithms.SelectiveBackprop,
     algorithms.SeqLengthWarmup,
 )
+_FSDP_OPTIONS = {
+    "use_orig_params": (False, "which hides where each parameter ends"),
+    "activation_checkpointing_reentrant": (True, "which adds gradients in another order"),
+}
 _LEAVE_OUT = "Leave it out"
 
 # What is refused and why, then what to do about it.
@@ -36,11 +42,12 @@ def check_arguments(arguments: Mapping[str, Any]) -> None:
         raise refusal(*fault)
 
 
-def check_run(state: State, has_microbatch_size: bool) -> None:
+def check_run(state: State, units: list[Unit], has_microbatch_size: bool) -> None:
     for fault in (
         *_faults_in_data(state, has_microbatch_size),
         *_faults_in_algorithms(state),
         *_faults_in_model(state),
+        *_faults_in_sharding(units),
     ):
         raise refusal(*fault)
 
@@ -62,8 +69,10 @@ def _faults_in_arguments(arguments: Mapping[str, Any]) -> Iterator[_Fault]:
     parallelism = given if isinstance(given, Mapping) else vars(given)
     if parallelism.get("tp") is not None:
         yield "tensor parallelism, which cuts up each layer's sums by rank", _LEAVE_OUT
-    if parallelism.get("fsdp") is not None or parallelism.get("fsdp2") is not None:
-        yield "FSDP, which sums gradients in an order of its own", _LEAVE_OUT
+    sharding = parallelism.get("fsdp") or {}
+    for option, (refused, why) in _FSDP_OPTIONS.items():
+        if (sharding if isinstance(sharding, Mapping) else vars(sharding)).get(option) is refused:
+            yield f"FSDP's {option} set to {refused}, {why}", _LEAVE_OUT
     if arguments.get("compile_config") is not None or hasattr(arguments.get("model"), "_orig_mod"):
         yield "torch.compile, whose kernels depend on the shapes that a rank has seen", _LEAVE_OUT
     if arguments.get("precision") in (Precision.AMP_FP8, Precision.AMP_FP8.value):
@@ -83,9 +92,11 @@ def _faults_in_algorithms(state: State) -> Iterator[_Fault]:
     for algorithm in state.algorithms:
         name = type(algorithm).__name__
         if isinstance(algorithm, algorithms.SAM):
-            yield f"{name}, which climbs along each rank's own gradient", _LEAVE_OUT
+            yield f"{name}, which takes a norm of its own between two passes", _LEAVE_OUT
         elif isinstance(algorithm, algorithms.GyroDropout):
             yield f"{name}, which counts the microbatches that a rank has run", _LEAVE_OUT
+        elif isinstance(algorithm, algorithms.ChannelsLast) and state.fsdp_enabled:
+            yield f"{name} under FSDP, which lays weights out in its own way", _LEAVE_OUT
         elif isinstance(algorithm, algorithms.ColOut) and algorithm.batch:
             yield f"{name}, which works on a rank's whole batch", "Give it batch=False"
         elif isinstance(algorithm, _ON_A_RANKS_BATCH):
@@ -108,3 +119,13 @@ def _faults_in_model(state: State) -> Iterator[_Fault]:
             yield f"the max_norm of {name}, which rescales only the rows that a rank looks up", _LEAVE_OUT
         elif hasattr(module, "_orig_mod"):
             yield f"torch.compile of {name}, whose kernels depend on the shapes that a rank has seen", _LEAVE_OUT
+
+
+def _faults_in_sharding(units: list[Unit]) -> Iterator[_Fault]:
+    """The sums expect every copy of a unit on consecutive ranks, as Composer's mesh has them."""
+    world_size = dist.get_world_size()
+    for unit in units:
+        expected = list(range(dist.get_global_rank() % unit.shards, world_size, unit.shards))
+        replicas = [dist.get_global_rank()] if unit.replicas is None else get_process_group_ranks(unit.replicas)
+        if replicas != expected:
+            yield "FSDP's process_group", "Use data_parallel_replicate_degree"

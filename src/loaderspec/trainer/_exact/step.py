@@ -1,6 +1,8 @@
 """One step's gradients, buffers and losses, gathered microbatch by microbatch."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -8,11 +10,12 @@ from composer.core import State
 from composer.utils import dist
 
 from loaderspec.callbacks._plugin import edit_mark
-from loaderspec.specs._runtime import microbatches_of
+from loaderspec.specs._runtime import Dealing
 from loaderspec.trainer._exact.buffers import OtherBuffers, Statistics
-from loaderspec.trainer._exact.exchange import Terms, add_terms, sum_over_ranks
+from loaderspec.trainer._exact.exchange import Terms, TermsInStretches, add_terms
+from loaderspec.trainer._exact.in_turn import ShardedGradients, TermsInTurn
 from loaderspec.trainer._exact.refusals import refusal
-from loaderspec.trainer._exact.tree import PartialSums
+from loaderspec.trainer._sharding import Unit, local_part, replicated_parameters
 
 Losses = dict[str, torch.Tensor]
 
@@ -22,63 +25,87 @@ class _Report(NamedTuple):
 
     # For each term that it could have, whether it has: a parameter that no microbatch used keeps no gradient.
     has_term: bytes
-    losses: list[dict[str, float]]
+    # By the microbatch's index.
+    losses: dict[int, dict[str, float]]
     other_buffers: dict[str, torch.Tensor | None]
 
 
 class ExactStep:
-    """Made before the first forward pass of a global batch of `count` microbatches."""
+    """Made before the first forward pass of a global batch of `rows`. Without FSDP there are no `units`."""
 
-    def __init__(self, state: State, count: int, compares_values: bool) -> None:
-        self._count, self._device, self._compares_values = count, state.device._device, compares_values
-        # A rank that has none runs filler.
-        self._to_come = iter(microbatches_of(count, dist.get_global_rank(), dist.get_world_size()))
-        self._parameters = _trained_parameters(state)
-        self._marks = [edit_mark(parameter, compares_values) for parameter in self._parameters.values()]
+    def __init__(self, state: State, rows: int, units: list[Unit], compares_values: bool) -> None:
+        dealing = Dealing(state.device_train_microbatch_size, in_turn=state.fsdp_enabled)
+        self._count = count = -(-rows // dealing.microbatch_size)
+        self._device, self._compares_values = state.device._device, compares_values
+        self._to_come = iter(dealing.indices(count, dist.get_global_rank(), dist.get_world_size()))
+        self._trained = _trained_parameters(state)
+        self._marks = list(map(self._mark_of, self._trained.values()))
+        sharded = set(state.model.parameters()) - set(replicated_parameters(state.model)) if units else set()
+        self._parameters = {name: item for name, item in self._trained.items() if item not in sharded}
         self._statistics, self._buffers = Statistics(state.model), OtherBuffers(state.model)
-        self._sums = PartialSums(count, add_terms)
-        self._losses: list[Losses] = []
+        self._like = {**self._parameters, **self._statistics.at_start}
+        self._sums = TermsInTurn(count, self._like) if dealing.in_turn else TermsInStretches(count)
+        self._sharded = ShardedGradients(units, count)
+        self._shared: Terms = {}
+        self._found: set[str] = set()
+        self._losses: dict[int, Losses] = {}
         self._other_buffers: dict[str, torch.Tensor | None] = {}
-        for parameter in self._parameters.values():
+        for parameter in self._trained.values():
             # Composer clears only the optimizer's.
             parameter.grad = None
 
     def add(self, losses: Losses) -> None:
         """Take in the microbatch that has just run, and leave the model as it found it."""
         self._check_parameters_unchanged()
-        gradients = self._take_gradients()
-        if (index := next(self._to_come, None)) is not None:
-            self._sums.push(range(index, index + 1), gradients | self._statistics.moves(index, self._count))
-            self._losses.append(losses)
+        index, terms = next(self._to_come), self._take_gradients()
+        self._sharded.end_pass(is_filler=index >= self._count)
+        if index < self._count:
+            terms |= self._statistics.moves(range(index, index + 1), self._count)
+            self._found |= terms.keys()
+            self._losses[index] = losses
+        self._sums.add(index if index < self._count else None, terms)
         if index == 0:
             self._other_buffers = self._buffers.changes()
         self.restore_buffers()
 
+    @contextmanager
+    def shared_pass(self) -> Iterator[None]:
+        """Around a backward pass that is the same on all ranks. Its gradients are added once, after the tree's."""
+        self._sharded.are_shared = True
+        yield
+        self._sharded.end_pass(is_filler=False)
+        self._sharded.are_shared, self._shared = False, self._take_gradients()
+
     def restore_buffers(self) -> None:
-        self._statistics.set({})
+        self._statistics.restore()
         self._buffers.restore()
 
     def finish(self) -> Losses:
         """Give the model the global batch's gradients and buffers, and return its losses."""
-        like = {**self._parameters, **self._statistics.at_start}
-        has_term = bytes(any(name in terms for terms in self._sums.sums) for name in like)
-        losses = [{name: float(loss) for name, loss in each.items()} for each in self._losses]
+        self.close()
+        losses = {index: {name: float(loss) for name, loss in each.items()} for index, each in self._losses.items()}
+        has_term = bytes(name in self._found for name in self._like)
         reports = dist.all_gather_object(_Report(has_term, losses, self._other_buffers))
         anywhere = map(any, zip(*{report.has_term for report in reports}))
-        like = {name: tensor for (name, tensor), is_used in zip(like.items(), anywhere) if is_used}
+        wanted = {name: tensor for (name, tensor), is_used in zip(self._like.items(), anywhere) if is_used}
 
-        total = sum_over_ranks(self._sums.sums, self._count, like)
-        self._sums.sums.clear()
+        total = add_terms(self._sums.total(wanted), self._shared)
         for name, parameter in self._parameters.items():
             if name in total:
                 parameter.grad = _laid_out_as(parameter, total.pop(name))
-        self._statistics.set(total)
+        self._sharded.finish(self._device)
+        self._statistics.add(total)
         self._buffers.apply(reports[0].other_buffers, self._device)
 
+        by_index = {index: each for report in reports for index, each in report.losses.items()}
         summed: dict[str, float] = defaultdict(float)
-        for name, loss in (item for report in reports for each in report.losses for item in each.items()):
+        for name, loss in (item for index in sorted(by_index) for item in by_index[index].items()):
             summed[name] += loss
         return {name: torch.tensor(loss, device=self._device) for name, loss in summed.items()}
+
+    def close(self) -> None:
+        """Gives FSDP its gradients back. It may be called again."""
+        self._sharded.close()
 
     def _take_gradients(self) -> Terms:
         gradients, storages = {}, set()
@@ -94,9 +121,13 @@ class ExactStep:
             storages.add(storage)
         return gradients
 
+    def _mark_of(self, parameter: torch.Tensor) -> tuple[int, int]:
+        """FSDP2 itself writes to the tensor within a parameter, so of that only the values count."""
+        return parameter._version, edit_mark(local_part(parameter), self._compares_values)[1]
+
     def _check_parameters_unchanged(self) -> None:
-        for (name, parameter), mark in zip(self._parameters.items(), self._marks):
-            if edit_mark(parameter, self._compares_values) != mark:
+        for (name, parameter), mark in zip(self._trained.items(), self._marks):
+            if self._mark_of(parameter) != mark:
                 raise refusal(f"a change to {name} during a microbatch", "Change it after the optimizer's step")
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import composer
 import torch
 from composer.core import Evaluator
 from composer.utils import dist, reproducibility
@@ -14,6 +13,7 @@ from loaderspec.specs._contract import Stream, seed_all
 from loaderspec.specs._order import make_key
 from loaderspec.trainer._exact.refusals import check_arguments, check_machines_alike, check_run
 from loaderspec.trainer._exact.step import ExactStep, Losses
+from loaderspec.trainer._sharding import ShardedTrainer
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-class ExactTrainer(composer.Trainer):
+class ExactTrainer(ShardedTrainer):
     """The part of `loaderspec.Trainer` that `bit_exact` turns on."""
 
     def __init__(self, *, bit_exact: bool, **arguments: Any) -> None:
@@ -61,7 +61,7 @@ class ExactTrainer(composer.Trainer):
         if not self._is_exact:
             super()._train_loop()
             return
-        check_run(self.state, self._has_microbatch_size)
+        check_run(self.state, self._units, self._has_microbatch_size)
         check_machines_alike(self.state)
         # Composer has seeded each rank differently, and the start of `fit` may draw.
         seed_all(make_key("fit start", self.state.rank_zero_seed))
@@ -71,6 +71,8 @@ class ExactTrainer(composer.Trainer):
         finally:
             if self._first_step_of_batch is not None:
                 self._first_step_of_batch.restore_buffers()
+            if self._exact_step is not None:
+                self._exact_step.close()
             self._exact_step, self._first_step_of_batch, data.is_bit_exact = None, None, False
 
     def _eval_loop(self, evaluator: Evaluator, *arguments: Any, **options: Any) -> None:
@@ -90,19 +92,24 @@ class ExactTrainer(composer.Trainer):
     def _train_microbatch(self, use_grad_scaling: bool, current_batch_size: float, is_final_microbatch: bool) -> Losses:
         if not self._is_exact:
             return super()._train_microbatch(use_grad_scaling, current_batch_size, is_final_microbatch)
-        data = self._train_data_spec
-        if self._exact_step is None:
-            count = -(-data.loader.global_rows // self.state.device_train_microbatch_size)
-            self._exact_step = ExactStep(self.state, count, compares_values=not self._has_compared_values)
-            self._first_step_of_batch, self._has_compared_values = self._first_step_of_batch or self._exact_step, True
         # Composer weighs by a rank's mean share, for DDP to divide again, which rounds differently on each world size.
         global_size = max(1, round(current_batch_size * dist.get_world_size()))
-        self._exact_step.add(super()._train_microbatch(use_grad_scaling, global_size, is_final_microbatch))
-        if not is_final_microbatch:
-            return {}
-        losses, self._exact_step = self._exact_step.finish(), None
+        step = self._exact_step_in_hand()
+        step.add(super()._train_microbatch(use_grad_scaling, global_size, is_final_microbatch))
+        return self._finish_exact_step() if is_final_microbatch else {}
+
+    def _exact_step_in_hand(self) -> ExactStep:
+        """Begins a step if there is none."""
+        if self._exact_step is None:
+            rows = self._train_data_spec.loader.global_rows
+            self._exact_step = ExactStep(self.state, rows, self._units, compares_values=not self._has_compared_values)
+            self._first_step_of_batch, self._has_compared_values = self._first_step_of_batch or self._exact_step, True
+        return self._exact_step
+
+    def _finish_exact_step(self) -> Losses:
+        losses, self._exact_step = self._exact_step_in_hand().finish(), None
         # For algorithms that draw once the gradients are whole: each rank's last microbatch has left its own seed.
-        data.seed_model("gradients")
+        self._train_data_spec.seed_model("gradients")
         return losses
 
     def _train_batch(self, use_grad_scaling: bool) -> Losses | None:

@@ -1,0 +1,8 @@
+"""Training under FSDP as one device would. All that is private to torch's FSDP is touched only here."""
+
+from loaderspec.trainer._sharding.norms import gradient_norm
+from loaderspec.trainer._sharding.shards import local_part, replicated_parameters, whole_state_dict
+from loaderspec.trainer._sharding.trainer import ShardedTrainer
+from loaderspec.trainer._sharding.units import Unit
+
+__all__ = ["ShardedTrainer", "Unit", "gradient_norm", "local_part", "replicated_parameters", "whole_state_dict"]

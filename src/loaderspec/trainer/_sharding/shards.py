@@ -1,0 +1,70 @@
+"""Which part of each parameter a rank holds."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from composer.core import State
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.tensor import DTensor
+
+from loaderspec.callbacks._plugin import ranks_per_batch
+
+
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's values. FSDP2 keeps them inside a DTensor."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def fsdp1_wrappers(model: nn.Module) -> Iterator[Any]:
+    """The wrappers of FSDP1 that have parameters of their own, which they keep in one flat tensor."""
+    return (item for item in model.modules() if isinstance(item, FullyShardedDataParallel) and item._handle)
+
+
+def parameters_of(wrapper: Any) -> list[torch.Tensor]:
+    """What the optimizer sees of an FSDP1 wrapper's flat tensor."""
+    flat = wrapper._handle.flat_param
+    return [flat] if flat._params is None else list(flat._params)
+
+
+def replicated_parameters(model: nn.Module) -> list[torch.Tensor]:
+    """Those that FSDP leaves alone, such as a temperature that the model holds directly. Without FSDP, all."""
+    sharded = {parameter for wrapper in fsdp1_wrappers(model) for parameter in parameters_of(wrapper)}
+    return [item for item in model.parameters() if item not in sharded and not isinstance(item, DTensor)]
+
+
+def first_copies(state: State) -> set[torch.Tensor]:
+    """The parameters of which no earlier rank holds the same values. Over all ranks, they make up the model once."""
+    found = set(replicated_parameters(state.model)) if dist.get_rank() == 0 else set()
+    for wrapper in fsdp1_wrappers(state.model):
+        is_sharded = wrapper._handle.uses_sharded_strategy
+        first_of_group = min(dist.get_process_group_ranks(wrapper.process_group)) if is_sharded else dist.get_rank()
+        for parameter, layout in zip(parameters_of(wrapper), wrapper._handle.flat_param._param_extensions):
+            is_tensor_parallel = layout is not None and any(item.is_shard() for item in layout.placements)
+            if first_of_group < (ranks_per_batch(state) if is_tensor_parallel else 1):
+                found.add(parameter)
+    for parameter in state.model.parameters():
+        if isinstance(parameter, DTensor):
+            places = zip(parameter.placements, parameter.device_mesh.get_coordinate() or ())
+            if not any(place for placement, place in places if placement.is_replicate()):
+                found.add(parameter)
+    return found
+
+
+def whole_state_dict(model: nn.Module) -> dict[str, Callable[[], Any]]:
+    """Under the names that they have without FSDP, a function that gathers each entry. All ranks call them alike."""
+    return {name: partial(_whole, value) for name, value in get_model_state_dict(model).items()}
+
+
+def _whole(value: Any) -> Any:
+    if hasattr(value, "local_shards"):
+        own = [(shard.metadata.shard_offsets, shard.tensor.cpu()) for shard in value.local_shards()]
+        gathered: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(gathered, own)
+        by_offset = {offsets[0]: tensor for theirs in gathered for offsets, tensor in theirs}
+        return torch.cat([by_offset[offset] for offset in sorted(by_offset)])
+    return value.full_tensor() if isinstance(value, DTensor) else value
