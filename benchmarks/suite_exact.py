@@ -23,12 +23,8 @@ def trainer_with(model, bit_exact, *overrides):
     return quickstart_trainer(False, "scheduler=null", f"bit_exact={bit_exact}", *MODELS[model], *overrides)
 
 
-@table(
-    "bit_exact: steps a second, on one thread a rank",
-    settings=[{"model": model, "ranks": ranks} for model in MODELS for ranks in (1, 2)],
-)
-def speed(folder, model, ranks):
-    """The trainers take turns in one process, so that the machine's slow spells fall on both alike."""
+def steps_a_second(trainers, model):
+    """Each trainer's, in several turns. They alternate, so that the machine's slow spells fall on both alike."""
     import composer
 
     class Clock(composer.Callback):
@@ -38,17 +34,24 @@ def speed(folder, model, ranks):
         def batch_end(self, state, logger):
             self.ticks.append(time.perf_counter())
 
+    rates, (turns, steps) = ([], []), (7, 3) if MODELS[model] else (30, 8)
+    for trainer in trainers:
+        trainer.state.callbacks.append(Clock())
+    for _ in range(turns):
+        for trainer, found in zip(trainers, rates):
+            trainer.fit(duration=f"{steps}ba")
+            ticks = trainer.state.callbacks[-1].ticks
+            found.append((len(ticks) - 1) / (ticks[-1] - ticks[0]))
+    return rates
+
+
+@table(
+    "bit_exact: steps a second, on one thread a rank",
+    settings=[{"model": model, "ranks": ranks} for model in MODELS for ranks in (1, 2)],
+)
+def speed(folder, model, ranks):
     def run():
-        trainers, rates = [trainer_with(model, bit_exact) for bit_exact in (True, False)], ([], [])
-        turns, steps = (7, 3) if MODELS[model] else (30, 8)
-        for trainer in trainers:
-            trainer.state.callbacks.append(Clock())
-        for _ in range(turns):
-            for trainer, found in zip(trainers, rates):
-                trainer.fit(duration=f"{steps}ba")
-                ticks = trainer.state.callbacks[-1].ticks
-                found.append((len(ticks) - 1) / (ticks[-1] - ticks[0]))
-        return rates
+        return steps_a_second([trainer_with(model, bit_exact) for bit_exact in (True, False)], model)
 
     exact, plain = on_ranks(ranks, run)
     return {

@@ -23,6 +23,7 @@ from pathlib import Path
 os.environ["OMP_NUM_THREADS"] = "1"
 
 import psutil
+from stand_ins import stand_in_for_gpus
 
 import loaderspec.config.building  # noqa: F401
 from loaderspec.cli import main as command_line
@@ -37,6 +38,8 @@ def run_rank(folder, arguments, variables):
     if not variables:
         del os.environ["OMP_NUM_THREADS"]
         os.execv(sys.executable, [sys.executable, "-m", "loaderspec", *arguments])
+    if any(argument.startswith("fsdp_config") for argument in arguments):
+        stand_in_for_gpus()
     command_line(arguments)
 
 
@@ -88,7 +91,9 @@ def main():
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--ranks", type=int, default=4, help="the most ranks of an attempt")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--launcher", action="store_true")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--launcher", action="store_true")
+    how.add_argument("--fsdp", action="store_true", help="most attempts run under FSDP, on CPUs in place of GPUs")
     options = parser.parse_args()
     chance = random.Random(options.seed)
     arguments = (
@@ -96,6 +101,8 @@ def main():
         "eval_interval=5ba eval_subset_num_batches=1 progress_bar=false train_loader.dataset.data_subset=0-0.05"
     ).split()
     worlds = [chance.randint(1, options.ranks) for _ in range(options.kills + 1)]
+    shardings = [[], ["fsdp_config={}"], ["fsdp_config={state_dict_type: sharded}"]]
+    attempts = [[*arguments, *(chance.choice(shardings) if options.fsdp else [])] for _ in worlds]
     with tempfile.TemporaryDirectory() as unbroken, tempfile.TemporaryDirectory() as broken:
         expected = finish(Path(unbroken), start(Path(unbroken), arguments, 1, launcher=False))
         folder, mid_save = Path(broken), 0
@@ -108,7 +115,7 @@ def main():
                 with suppress(FileNotFoundError):
                     return unfinished.stat().st_mtime > began
 
-            processes = start(folder, arguments, ranks, options.launcher)
+            processes = start(folder, attempts[number], ranks, options.launcher)
             # The config is written at the first step. One kill in ten falls in the start-up instead.
             if number % 10 == 4:
                 time.sleep(chance.uniform(0, 10 if options.launcher else 0.1))
@@ -126,7 +133,7 @@ def main():
             else:
                 kill(processes)
             print(f"Kill {number + 1}, on {ranks} ranks.", file=sys.stderr)
-        found = finish(folder, start(folder, arguments, worlds[-1], options.launcher))
+        found = finish(folder, start(folder, attempts[-1], worlds[-1], options.launcher))
         resumed = re.findall(r"Resuming from step (\d+)", (folder / "log.txt").read_text())
     print(
         f"{options.kills} kills, {mid_save} during a save. Attempts by ranks: {dict(sorted(Counter(worlds).items()))}. "

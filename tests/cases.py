@@ -38,6 +38,7 @@ from loaderspec.datasets import (
     translation,
     webdataset,
 )
+from loaderspec.datasets import pairs as text_pairs
 
 CASES = {}
 
@@ -212,6 +213,13 @@ def packed_chats(folder):
 def preference_pairs(folder):
     path = write_jsonl(folder / "pairs.jsonl", pairs(23))
     return preference.spec(path, tokenizer=tiny_tokenizer(), max_seq_len=32, drop_last=False)
+
+
+@case
+def sentence_pairs(folder):
+    path = write_jsonl(folder / "pairs.jsonl", pairs(23))
+    columns = ["prompt", "chosen", "rejected"]
+    return text_pairs.spec(path, tokenizer=tiny_tokenizer(), text_cols=columns, max_seq_len=32, drop_last=False)
 
 
 @case

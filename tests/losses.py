@@ -2,10 +2,11 @@
 
 import torch
 from composer.models import ComposerModel
+from stand_ins import stand_in_for_gpus
 from support import spec_of
 from torch import nn
 from torch.nn import functional
-from training import stand_in_for_gpus, trainer_for, whole_weights_of
+from training import trainer_for, whole_weights_of
 
 
 def rows_of_three(count, seed=0):

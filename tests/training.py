@@ -1,7 +1,5 @@
 """Small models and runs under real Composer."""
 
-import os
-
 import torch
 from composer import Callback
 from composer.models import ComposerClassifier, ComposerModel
@@ -10,7 +8,6 @@ from support import spec_of
 from torch import nn
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
-from torch.distributed.fsdp import _init_utils
 from torch.distributed.tensor import DTensor
 
 from loaderspec import Trainer
@@ -84,24 +81,6 @@ class Hook(Callback):
 
     def run_event(self, event, state, logger):
         self.functions.get(event.value, lambda state: None)(state)
-
-
-def stand_in_for_gpus(version=1):
-    """In a forked rank, lets Composer's FSDP1 or FSDP2, and tensor parallelism, run on gloo."""
-    os.environ["FSDP_VERSION"] = str(version)
-    torch.cuda.current_device = lambda: torch.device("cpu")
-    _init_utils._check_module_states_for_sync_module_states = lambda states: None
-    to_empty = nn.Module.to_empty
-    nn.Module.to_empty = lambda module, device, **options: to_empty(module, device="cpu", **options)
-    scatter = torch.distributed.reduce_scatter_tensor
-
-    def scatter_mean(output, input, op=torch.distributed.ReduceOp.SUM, group=None, async_op=False):
-        """Gloo would sum."""
-        scatter(output, input, group=group)
-        if op == torch.distributed.ReduceOp.AVG:
-            output /= torch.distributed.get_world_size(group)
-
-    torch.distributed.reduce_scatter_tensor = scatter_mean
 
 
 def whole_weights_of(model):

@@ -10,8 +10,9 @@ import pytest
 import torch
 from chatting import CHATML, conversations, pairs, save_tiny_model, tiny_tokenizer, turns, write_chats, write_jsonl
 from composer.loggers import InMemoryLogger
+from stand_ins import stand_in_for_gpus
 from support import commanded, largest_difference, on_ranks
-from training import Hook, stand_in_for_gpus
+from training import Hook
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from loaderspec import DataError

@@ -150,7 +150,7 @@ def test_two_machines_on_loopback_resume_and_match_one_rank(tmp_path, one_rank_w
     assert largest_difference(one_rank_weights, weights_in(tmp_path)) < 1e-5
 
 
-@pytest.mark.parametrize("options", ["--kills 6 --ranks 3 --seed 3", "--kills 2 --ranks 2 --seed 4 --launcher"])
+@pytest.mark.parametrize("options", ["--kills 6 --ranks 3 --seed 3 --fsdp", "--kills 2 --ranks 2 --seed 4 --launcher"])
 def test_a_short_soak_ends_on_the_unbroken_runs_hash(options):
     command = [sys.executable, ROOT / "scripts/soak.py", *options.split()]
     result = subprocess.run(command, capture_output=True, text=True)

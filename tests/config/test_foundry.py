@@ -8,8 +8,9 @@ import pytest
 import torch
 import yaml
 from chatting import conversations, pairs, save_tiny_model, write_jsonl
+from stand_ins import stand_in_for_gpus
 from support import commanded, invoke, largest_difference, on_ranks, whole
-from training import stand_in_for_gpus, whole_weights_of
+from training import whole_weights_of
 from transformers import AutoModelForCausalLM, T5Config
 from writers import write_mds, write_mds_tokens
 

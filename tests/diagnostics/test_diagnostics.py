@@ -94,6 +94,9 @@ def test_every_recipe_verifies_and_inspects(recipe, tmp_path, monkeypatch):
         "causal_lm": lambda: write_h5(tmp_path / "a.h5", data=np.arange(999, dtype=np.uint16)),
         "sft": lambda: write_chats(tmp_path / "a.jsonl", conversations(40)),
         "dpo": lambda: write_jsonl(tmp_path / "a.jsonl", pairs(20)),
+        "embedding": lambda: write_lines(
+            tmp_path / "b.tsv", ["query\tanswer", *(f"{text}\tso" for text in SENTENCES * 3)]
+        ),
         "mnist": lambda: write_mnist(tmp_path),
         "cifar10": lambda: write_cifar(tmp_path),
         "imagenet": lambda: write_pictures(tmp_path),

@@ -6,10 +6,11 @@ import composer
 import pytest
 import torch
 from composer import algorithms
+from stand_ins import stand_in_for_gpus
 from support import Counter, on_ranks, spec_of
 from torch import nn
 from torchmetrics import SumMetric
-from training import Hook, Images, bits, classifier, stand_in_for_gpus, trainer_for, whole_weights_of
+from training import Hook, Images, bits, classifier, trainer_for, whole_weights_of
 
 from loaderspec import DataError
 from loaderspec.datasets import stream

@@ -38,11 +38,11 @@ def drawn_cases(count):
     @seed(24)
     @settings(max_examples=count, database=None, deadline=None)
     @given(st.sampled_from([Contrastive, Weighted, Dice]), st.integers(2, 20), st.integers(1, 12), st.integers(1, 12))
-    def draw(*case):
-        cases.append(case)
+    def draw(model, rows, size, microbatch):
+        cases.append((model, rows, min(rows, size), microbatch))
 
     draw()
-    return [(model, rows, min(rows, size), microbatch) for model, rows, size, microbatch in cases]
+    return cases
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +111,7 @@ def test_with_noise_and_batchnorm_it_is_one_device_that_runs_the_microbatches_an
     class InPieces(Noisy):
         def forward(self, batch):
             pieces = []
-            for piece in zip(*(field.clone().split(2) for field in batch)):
+            for piece in zip(*(map(torch.clone, field.split(2)) for field in batch)):
                 for restore, saved in zip((random.setstate, np.random.set_state, torch.set_rng_state), drawn.pop(0)):
                     restore(saved)
                 pieces.append(super().forward(piece))
@@ -229,7 +229,9 @@ class Tagger(Model):
 def test_microbatches_of_different_widths_are_padded_as_the_dataset_pads(world):
     x, _, y = rows_of_three(45).tensors
     rows = [{"x": xs, "y": ys} for xs, ys in zip(x.split(list(range(1, 10))), y.split(list(range(1, 10))))]
-    data = bucketed.spec(spec_of(rows), pad_values={"x": 0, "y": -100}, shuffle=False, drop_last=False)
+    data = bucketed.spec(
+        spec_of(rows), lengths=range(1, 10), pad_values={"x": 0, "y": -100}, shuffle=False, drop_last=False
+    )
     expected, _ = plainly_trained(Tagger(), list(Loader(data, 9)))
     assert largest_difference(expected, on_ranks(world, lambda: trained(Tagger(), data, 9, 2, **WHOLE))[0]) < 1e-5
     own = spec_of(rows, shuffle=False, collate_fn=lambda samples: data.collate_fn(samples))

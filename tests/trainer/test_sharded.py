@@ -1,17 +1,22 @@
 """FSDP1, FSDP2, HSDP and tensor parallelism, on gloo in place of GPUs."""
 
 import os
+import re
 import resource
 import shutil
 import signal
+from functools import partial
 from pathlib import Path
 
 import composer
 import pytest
 import torch
+from composer import algorithms
 from composer.models import ComposerClassifier
 from composer.utils import dist
+from stand_ins import stand_in_for_gpus
 from support import invoke, largest_difference, on_ranks, spec_of
+from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torchmetrics import CatMetric, SumMetric
 from training import (
@@ -20,13 +25,13 @@ from training import (
     Sequences,
     TokenModel,
     classifier,
-    stand_in_for_gpus,
     trainer_for,
     whole_weights_of,
 )
 
-from loaderspec import Loader, to_dataspec
+from loaderspec import DataError, Loader, to_dataspec
 from loaderspec.callbacks import SpecCallback
+from loaderspec.datasets import synthetic
 from loaderspec.models.classifiers import mnist_classifier
 from loaderspec.models.huggingface import hf_causal_lm
 from loaderspec.models.tabular_mlp import tabular_mlp
@@ -243,7 +248,118 @@ def test_an_empty_fsdp_config_shards_and_the_summary_names_the_folder(tmp_path):
         short = ["max_duration=1ba", "model.d_model=8", "eval_loader=null", "progress_bar=false"]
         return invoke("train", "quickstart", *short, *overrides).output
 
-    assert "bit_exact cannot be kept with FSDP" in on_ranks(1, main, "fsdp_config={}")[0]
-    output = on_ranks(2, main, "fsdp_config={state_dict_type: sharded}", "bit_exact=false")[0]
-    assert "weights hash: " in output
+    def hash_of(output):
+        return re.search(r"weights hash: (\w+)", output)[1]
+
+    output = on_ranks(2, main, "fsdp_config={state_dict_type: sharded}")[0]
     assert "checkpoint: runs/quickstart/ep0-ba1\n" in output
+    others = on_ranks(1, main, "run_name=plain")[0], on_ranks(3, main, "fsdp_config={}", "run_name=full")[0]
+    assert list(map(hash_of, others)) == [hash_of(output)] * 2
+
+
+class Towers(composer.models.ComposerModel):
+    """Two children for FSDP to wrap, and a parameter that it leaves alone."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.body = nn.Sequential(nn.Conv2d(3, 8, 3, stride=2), nn.ReLU(), nn.Flatten())
+        self.head = nn.Sequential(nn.Linear(72, 16), nn.LayerNorm(16), nn.Dropout(0.1), nn.Linear(16, 2))
+        self.scale = nn.Parameter(torch.ones(2))
+
+    def forward(self, batch):
+        return self.head(self.body(batch[0])) * self.scale
+
+    def loss(self, outputs, batch):
+        return composer.loss.soft_cross_entropy(outputs, batch[1])
+
+    def eval_forward(self, batch, outputs=None):
+        """It runs the model again, which leaves FSDP with whole weights that the step then outdates."""
+        return self(batch)
+
+    def get_metrics(self, is_train=False):
+        return {"sum": SumMetric()}
+
+    def update_metric(self, batch, outputs, metric):
+        metric.update(outputs.sum())
+
+
+def with_an_unused_parameter():
+    model = Towers()
+    model.head[1].unused = nn.Parameter(torch.ones(3))
+    return {"model": model, "optimizer": partial(torch.optim.SGD, weight_decay=0.5)}
+
+
+AS_ON_ONE_DEVICE = {
+    **{kind: lambda kind=kind: {"algorithms": [algorithms.GradientClipping(kind, 0.01)]} for kind in ("norm", "value")},
+    "SAM": lambda: {"algorithms": [algorithms.SAM()]},
+    "new layers": lambda: {"algorithms": [algorithms.SqueezeExcite(4, 4), algorithms.Factorize(min_features=8)]},
+    "frozen layers": lambda: {"algorithms": [algorithms.LayerFreezing(0.1, 0.9)]},
+    "Adagrad": lambda: {"optimizer": partial(torch.optim.Adagrad, initial_accumulator_value=0.1)},
+    "an unused parameter": with_an_unused_parameter,
+}
+
+
+def run_towers(kind, model=None, optimizer=torch.optim.SGD, **options):
+    """Its last step leaves a rank without rows."""
+    model, data = model or Towers(), synthetic.spec(17, (3, 8, 8), drop_last=False)
+    sizes = {"global_train_batch_size": 8, "device_train_microbatch_size": 2}
+    return run(kind, model, data, optimizers=optimizer(model.parameters(), lr=0.05), **sizes, **options)[1]
+
+
+@pytest.mark.parametrize("kind", [None, "FSDP1", "FSDP2", "HSDP"])
+def test_algorithms_and_optimizers_give_what_they_give_on_one_device(kind):
+    # DDP itself refuses an unused parameter.
+    names = {None: ["SAM"], "HSDP": ["norm"]}.get(kind, AS_ON_ONE_DEVICE)
+
+    def main(kind):
+        return {name: run_towers(kind, **AS_ON_ONE_DEVICE[name]()) for name in names}
+
+    expected = main(None)
+    for found in on_ranks(KINDS[kind][1] if kind else 2, main, kind):
+        assert [name for name in names if not largest_difference(expected[name], found[name]) < 1e-5] == []
+
+
+def test_clipping_counts_each_value_once_under_tensor_parallelism():
+    def main(kind):
+        return run(kind, algorithms=[algorithms.GradientClipping("norm", 0.1)])[1]
+
+    assert largest_difference(main(None), on_ranks(4, main, "tensor parallelism")[0]) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["FSDP1", "FSDP2"])
+@pytest.mark.parametrize("name", ["Adagrad", "an unused parameter"])
+def test_their_state_survives_a_resume(tmp_path, kind, name):
+    def main(kind, folder, *durations):
+        options = resumable(tmp_path / folder)
+        return [run_towers(kind, **AS_ON_ONE_DEVICE[name](), **options, max_duration=each) for each in durations][-1]
+
+    assert largest_difference(main(None, "a", "5ba"), on_ranks(2, main, kind, "b", "2ba", "5ba")[0]) < 1e-5
+
+
+class Lars(torch.optim.SGD):
+    """Scales each parameter's gradient by its norm."""
+
+    def step(self, closure):
+        closure()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad /= parameter.grad.norm()
+        super().step()
+
+
+@pytest.mark.parametrize("kind", ["FSDP1", "FSDP2"])
+def test_what_would_differ_is_refused_by_name(kind):
+    def main():
+        refused = {
+            "adaptive clipping": {"algorithms": [algorithms.GradientClipping("adaptive", 0.01)]},
+            "EMA": {"algorithms": [algorithms.EMA()]},
+            "SWA": {"algorithms": [algorithms.SWA(update_interval="1ba")]},
+            "Adafactor": {"optimizer": torch.optim.Adafactor},
+            "LBFGS": {"optimizer": torch.optim.LBFGS},
+            "Lars": {"optimizer": Lars, "bit_exact": kind == "FSDP2"},
+        }
+        for named, options in refused.items():
+            with pytest.raises(DataError, match=named):
+                run_towers(kind, **options)
+
+    on_ranks(2, main)

@@ -5,9 +5,10 @@ import shutil
 
 import pytest
 from composer.loggers import LoggerDestination
+from stand_ins import stand_in_for_gpus
 from stores import upload_on_threads
 from support import largest_difference, on_ranks, spec_of
-from training import Images, classifier, stand_in_for_gpus, trainer_for, whole_weights_of
+from training import Images, classifier, trainer_for, whole_weights_of
 
 from loaderspec import DataError
 

@@ -29,7 +29,7 @@ _FIXED_IN_MPT |= {"qk_ln": False, "attn_type": "multihead_attention", "resid_pdr
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """`kind` ends the name of an `AutoModelFor…`. `vocab_size` and `features` are the data's."""
+    """`kind` ends the name of an `AutoModelFor…`, if it has a head. `vocab_size` and `features` are the data's."""
 
     kind: str
     name: str
@@ -50,7 +50,7 @@ class Source:
         if self.init_device == "meta" and (self.pretrained or peft_config):
             raise DataError("init_device meta leaves no weights to start from. Use mixed.")
         is_hollow = self.init_device == "meta" or (self.init_device == "mixed" and dist.get_global_rank() > 0)
-        auto = getattr(import_extra("transformers", "text"), f"AutoModelFor{self.kind}")
+        auto = getattr(import_extra("transformers", "text"), f"AutoModelFor{self.kind}" if self.kind else "AutoModel")
         try:
             config = self._config()
             dtype = config.dtype if dtype == "auto" and (is_hollow or not self.pretrained) else dtype

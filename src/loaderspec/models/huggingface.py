@@ -1,17 +1,18 @@
 """Hugging Face models by name. They share the options that `hf_causal_lm` describes."""
 
-from typing import Any
+from typing import Any, get_args
 
 from composer.models import ComposerModel
 from torchmetrics import MeanSquaredError
 from torchmetrics.classification import MulticlassAccuracy
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, check_choice
+from loaderspec.models._embedding import Embedder, Pooling, stored_pooling
 from loaderspec.models._loading import Dtype, InitDevice, Source
 from loaderspec.models._preferring import Dpo
 from loaderspec.models._wrapping import Wrapped, language_metrics
 
-__all__ = ["hf_causal_lm", "hf_classifier", "hf_dpo", "hf_masked_lm", "hf_t5"]
+__all__ = ["hf_causal_lm", "hf_classifier", "hf_dpo", "hf_embedding", "hf_masked_lm", "hf_t5"]
 
 
 def hf_causal_lm(
@@ -75,6 +76,39 @@ def hf_dpo(
         raise DataError(f"beta is {beta}. Give a positive number, such as 0.1.")
     source = Source("CausalLM", pretrained_model_name_or_path, pretrained, config_overrides, vocab_size)
     return Dpo(source.load_model(dtype, peft_config), source.load_tokenizer(tokenizer), beta)
+
+
+def hf_embedding(
+    pretrained_model_name_or_path: str,
+    *,
+    pooling: Pooling | None = None,
+    scale: float = 20.0,
+    pretrained: bool = True,
+    config_overrides: dict[str, Any] | None = None,
+    dtype: Dtype = "float32",
+    tokenizer: Any = None,
+    peft_config: dict[str, Any] | None = None,
+    vocab_size: int | None = None,
+) -> ComposerModel:
+    """A sentence encoder that learns from `pairs` data. The other texts of the global batch are an anchor's negatives.
+
+    Args:
+        pooling: A text's embedding is the mean over its tokens, the first token's or the last's. Defaults to what a
+            model of sentence-transformers was trained with, or else to the mean.
+        scale: What cosine similarities are multiplied by: the inverse of the temperature.
+    """
+    if not scale > 0:
+        raise DataError(f"scale is {scale}. Give a positive number, such as 20.")
+    source = Source("", pretrained_model_name_or_path, pretrained, config_overrides, vocab_size)
+    model = source.load_model(dtype, peft_config)
+    if model.config.is_encoder_decoder:
+        raise DataError(f"{source.name} has a decoder too, which hf_embedding cannot run. Name an encoder.")
+    pooling = pooling or (stored_pooling(source.name) if pretrained else "mean")
+    check_choice("pooling", pooling, get_args(Pooling))
+    if getattr(model, "pooler", None) is not None:
+        # BERT's head for sentence pairs is never run, and is kept only so that the export is whole.
+        model.pooler.requires_grad_(False)
+    return Embedder(model, source.load_tokenizer(tokenizer), pooling, scale)
 
 
 def hf_masked_lm(

@@ -14,7 +14,10 @@ from loaderspec.specs._batch import Group, Ragged, group
 
 
 class Sentences:
-    def __init__(self, encoder: Encoder, columns: Any, max_seq_len: int | None) -> None:
+    """The fields that it stores and reads have `prefix` before their usual names."""
+
+    def __init__(self, encoder: Encoder, columns: Any, max_seq_len: int | None, prefix: str = "") -> None:
+        self.prefix = prefix
         self.encoder, self.columns = encoder, [columns] if isinstance(columns, (str, int)) else list(columns)
         if len(self.columns) not in (1, 2):
             raise DataError(f"text_cols must name one column, or two for pairs, not {self.columns}.")
@@ -35,16 +38,20 @@ class Sentences:
         rows = self._backend.encode_batch_fast(list(texts[0]) if len(texts) == 1 else list(zip(*texts)))
         notes[f"rows were truncated to {self.limit} tokens"] += sum(bool(row.overflowing) for row in rows)
         types = {"token_type_ids": Ragged.of([row.type_ids for row in rows], np.int8)} if self.has_types else {}
-        return {"input_ids": Ragged.of([row.ids for row in rows]), **types}
+        return self._prefixed({"input_ids": Ragged.of([row.ids for row in rows]), **types})
 
     @property
     def group(self) -> Group:
-        return group(self.left, attention_mask=0, input_ids=self.pad_id, token_type_ids=0)
+        return group(self.left, **self._prefixed({"attention_mask": 0, "input_ids": self.pad_id, "token_type_ids": 0}))
 
     def read(self, store: Store, indices: np.ndarray) -> dict[str, np.ndarray]:
-        ids = store["input_ids"].take_padded(indices, self.pad_id, left=self.left)
-        used = np.arange(ids.shape[1]) < store["input_ids"].bounds(indices)[1][:, None]
+        stored = store[f"{self.prefix}input_ids"]
+        ids = stored.take_padded(indices, self.pad_id, left=self.left)
+        used = np.arange(ids.shape[1]) < stored.bounds(indices)[1][:, None]
         batch = {"input_ids": ids, "attention_mask": (used[:, ::-1] if self.left else used).astype(np.int64)}
         if self.has_types:
-            batch["token_type_ids"] = store["token_type_ids"].take_padded(indices, 0, left=self.left)
-        return batch
+            batch["token_type_ids"] = store[f"{self.prefix}token_type_ids"].take_padded(indices, 0, left=self.left)
+        return self._prefixed(batch)
+
+    def _prefixed(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {self.prefix + name: field for name, field in fields.items()}

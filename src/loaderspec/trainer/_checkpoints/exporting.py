@@ -61,7 +61,12 @@ def write_hugging_face(checkpoint: Checkpoint, folder: Path, adapter: bool, dtyp
     if adapter and not model.active_peft_config.base_model_name_or_path:
         raise DataError("The adapter's base was built anew or resized, so it exists nowhere else. Drop --adapter.")
     (model.to(dtype) if dtype else model).save_pretrained(folder)
-    if adapter and not model.can_generate():
+    for name, content in {} if adapter else described.get("json_files", {}).items():
+        if not (file := folder / name).resolve().is_relative_to(folder.resolve()):
+            raise DataError(f"{checkpoint.place} asks for the file {name}, which lies outside the model's folder.")
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(json.dumps(content, indent=2))
+    if adapter and not model.can_generate() and "json_files" not in described:
         (folder / "label_names.json").write_text(json.dumps(list(model.config.id2label.values())))
     if not checkpoint.hugging_face.get("tokenizer"):
         warn(f"{checkpoint.place} holds no tokenizer. Save the data's into the folder.")

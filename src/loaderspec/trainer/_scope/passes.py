@@ -36,7 +36,7 @@ class Runner:
         found: dict[str, Any] = {"batch": other}
         try:
             with on_trial(self._model), torch.no_grad():
-                found["outputs"] = self._model(copied(other))
+                found["outputs"] = detached(self._model(copied(other)))
         except Exception:
             # A model may take only one number of rows. Under FSDP the ranks would now be out of step.
             if self._state.fsdp_enabled:

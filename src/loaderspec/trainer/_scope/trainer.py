@@ -8,14 +8,12 @@ import torch
 from composer import algorithms
 from composer.algorithms.sam import SAMOptimizer
 from composer.core import Evaluator, get_precision_context
-from composer.trainer.trainer import _fsdp_reshard_and_cleanup
 from composer.utils import dist, model_eval_mode
 
 from loaderspec._errors import DataError, warn
 from loaderspec.callbacks._plugin import LoaderData, ranks_per_batch
 from loaderspec.specs._contract import Counter
 from loaderspec.trainer._exact import ExactTrainer, Losses
-from loaderspec.trainer._replicas import saved_buffers, take_rank_zeros
 from loaderspec.trainer._scope.check import LossTrial
 from loaderspec.trainer._scope.counting import models_counter
 from loaderspec.trainer._scope.passes import Runner, WholeBatchScorer
@@ -133,8 +131,8 @@ class ScopedTrainer(ExactTrainer):
                 data.count_again()
             unknown = None if trials else "no two rows could be put into one batch"
         except Exception as failure:
-            _fsdp_reshard_and_cleanup(state.model)
             error, unknown = 0, f"on a few rows it raised {type(failure).__name__}: {failure}"
+        self._reshard()
         for unit in self._units:
             unit.used.clear()
         error, unknown = dist.all_gather_object((error, unknown))[0]
@@ -165,17 +163,17 @@ class ScopedTrainer(ExactTrainer):
             step, self._whole_step = self._whole_step, None
             losses = step.backward(use_grad_scaling, checks_replay=not self._is_checked)
         self._is_checked |= len(data.microbatches) > 1 or self._is_exact
-        if self._is_exact:
-            losses = self._finish_exact_step()
-        elif dist.get_world_size() > 1 or state.fsdp_enabled:
-            self._agree_on_gradients()
-            take_rank_zeros(saved_buffers(model), state.device._device)
         if state.train_metrics:
             state.train_metrics = self._ensure_metrics_device_and_dtype(state.train_metrics)
             precision = get_precision_context(state.precision, state.precision_config, fp8_autocast_enabled=False)
             with torch.no_grad(), model_eval_mode(state.model), precision:
                 metrics = list(state.train_metrics.values())
                 self._runner.update_metrics(step.parts_to_score, metrics, step.is_alone, is_training=True)
+        self._reshard()
+        if self._is_exact:
+            return self._finish_exact_step()
+        if dist.get_world_size() > 1 or self._units:
+            self._agree_on_replicas()
         return losses
 
     def _eval_loop(self, evaluator: Evaluator, *arguments: Any, **options: Any) -> None:

@@ -9,7 +9,9 @@ import torch.distributed as dist
 from composer.core import State
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
+from torch.distributed.fsdp._runtime_utils import _reshard
 from torch.distributed.tensor import DTensor
 
 from loaderspec.callbacks._plugin import ranks_per_batch
@@ -53,6 +55,22 @@ def first_copies(state: State) -> set[torch.Tensor]:
             if not any(place for placement, place in places if placement.is_replicate()):
                 found.add(parameter)
     return found
+
+
+def reshard(model: nn.Module) -> None:
+    """Frees the whole weights that a forward pass leaves behind if no backward pass follows it, or if it fails.
+
+    FSDP would use them again although the optimizer has since changed the shards.
+    """
+    for wrapper in fsdp1_wrappers(model):
+        handle, is_sharded = wrapper._handle, wrapper._handle.uses_sharded_strategy
+        is_whole = is_sharded and hasattr(handle.flat_param, "_full_param_padded") and not handle.needs_unshard()
+        if is_whole or handle._training_state != HandleTrainingState.IDLE:
+            wrapper.training_state, handle._training_state = TrainingState.IDLE, HandleTrainingState.IDLE
+            _reshard(wrapper, handle, is_sharded)
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def whole_state_dict(model: nn.Module) -> dict[str, Callable[[], Any]]:

@@ -19,7 +19,7 @@ from loaderspec.callbacks._plugin import sam_optimizer
 from loaderspec.trainer._replicas import average_gradients, on_any_rank, saved_buffers, take_rank_zeros
 from loaderspec.trainer._sharding.norms import clip_gradients, gradient_norm
 from loaderspec.trainer._sharding.optimizers import check_optimizer, like
-from loaderspec.trainer._sharding.shards import fsdp1_wrappers, replicated_parameters
+from loaderspec.trainer._sharding.shards import fsdp1_wrappers, replicated_parameters, reshard
 from loaderspec.trainer._sharding.units import FlatUnit, Unit, units_of
 
 _CLIPPING = import_module("composer.algorithms.gradient_clipping.gradient_clipping")
@@ -97,16 +97,28 @@ class ShardedTrainer(composer.Trainer):
         """Composer clips each of the model's children by its own norm, and scales where it should clip by value."""
         clip_gradients(self.state, clipping_type, clipping_threshold, self._is_exact)
 
+    def _reshard(self) -> None:
+        if self._units:
+            reshard(self.state.model)
+
+    def _train_batch(self, use_grad_scaling: bool) -> Any:
+        # An evaluation may have come before.
+        self._reshard()
+        return super()._train_batch(use_grad_scaling)
+
     def _train_microbatch(self, use_grad_scaling: bool, current_batch_size: float, is_final_microbatch: bool) -> Any:
         losses = super()._train_microbatch(use_grad_scaling, current_batch_size, is_final_microbatch)
-        if is_final_microbatch and self.state.fsdp_enabled and not self._is_exact:
-            self._agree_on_gradients()
-            take_rank_zeros(saved_buffers(self.state.model), self.state.device._device)
+        if is_final_microbatch:
+            # Training metrics may have run the model.
+            self._reshard()
+            if self._units and not self._is_exact:
+                self._agree_on_replicas()
         return losses
 
-    def _agree_on_gradients(self) -> None:
-        """Averages the gradients that FSDP has not, and takes FSDP1's zeros from parameters that nothing used."""
+    def _agree_on_replicas(self) -> None:
+        """Does DDP's work for all that is not sharded, and takes FSDP1's zeros from parameters that nothing used."""
         device = self.state.device._device
+        take_rank_zeros(saved_buffers(self.state.model), device)
         average_gradients([item for item in replicated_parameters(self.state.model) if item.requires_grad], device)
         parameters = [(parameter, parameter in unit.used) for unit in self._flat_units for parameter in unit.parameters]
         for (parameter, _), is_used in zip(parameters, on_any_rank([used for _, used in parameters], device)):
@@ -135,7 +147,7 @@ def _faults_in_algorithms(state: State) -> Iterator[tuple[str, str]]:
     for algorithm in state.algorithms:
         if isinstance(algorithm, algorithms.GradientClipping) and algorithm.clipping_type not in ("norm", "value"):
             yield f"{algorithm.clipping_type} clipping, which needs each parameter whole", "Clip by norm or by value"
-        elif isinstance(algorithm, algorithms.SWA):
-            yield "SWA, which copies the whole model", "Leave it out"
+        elif isinstance(algorithm, (algorithms.EMA, algorithms.SWA)):
+            yield f"{type(algorithm).__name__}, whose copy of the weights is not saved or kept by shard", "Leave it out"
         elif isinstance(algorithm, algorithms.ChannelsLast) and state.fsdp_config_version == 2:
             yield "ChannelsLast, whose layout FSDP2 cannot shard", "Leave it out"

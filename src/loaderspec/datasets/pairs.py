@@ -1,0 +1,136 @@
+"""Texts that belong together, such as a question and its answer, for training a sentence encoder."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import compress
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaderspec._errors import DataError, listing
+from loaderspec._formats import TABLE_SUFFIXES, RecordReader, TextOptions, match_column
+from loaderspec._storage import File, Paths, find_split_files
+from loaderspec.datasets._store import Store, places_of
+from loaderspec.datasets._text import Encoder, Sentences, TextDataset, refuse_unsuited_tokenizer, tensors
+from loaderspec.specs import DataloaderSpec
+from loaderspec.specs._batch import Ragged, Sample
+from loaderspec.specs._contract import Traits, compared_on_resume
+from loaderspec.specs._order import Lengths, Rows
+
+__all__ = ["spec"]
+
+_SIDES = ("anchor_", "positive_", "negative_")
+_ANCHORS = ("anchor", "query", "question")
+_POSITIVES = ("positive", "answer", "passage", "document")
+_NEGATIVE = "negative"
+# Beside one of these, some rows may be pairs that do not belong together.
+_JUDGEMENTS = ("label", "labels", "score", "gold_label", "is_duplicate", "similarity", "relevance")
+
+
+@compared_on_resume(but=("tokenizer", "text_cols", "max_seq_len", "do_lower"))
+def spec(
+    path: Paths,
+    *,
+    tokenizer: Any,
+    text_cols: Sequence[str | int] | None = None,
+    max_seq_len: int | None = None,
+    do_lower: bool | None = None,
+    bucket: bool = False,
+    max_tokens: int | None = None,
+    encoding: str = "utf-8",
+    max_ragged_rows: int = 0,
+    header: bool | None = None,
+    separator: str | None = None,
+    quoting: bool | None = None,
+    shuffle: bool = True,
+    drop_last: bool = True,
+) -> DataloaderSpec:
+    """Batches of a tokenizer's model inputs for each text by itself, as `anchor_…`, `positive_…` and any `negative_…`.
+
+    Args:
+        tokenizer: A Hugging Face tokenizer or its name, or a WordPiece vocabulary file.
+        text_cols: The anchor's column, the positive's, and perhaps a negative's. They are found under the usual names,
+            or if the file has only two. A row in which one of them is empty is skipped.
+        max_seq_len: For each text. Defaults to the tokenizer's.
+        do_lower: For a vocabulary file. Defaults to whether it is uncased.
+        header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
+    """
+    files = find_split_files(path, TABLE_SUFFIXES)
+    reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
+    reading.refuse_unless_delimited(files)
+    columns = _text_columns(files[0], reading) if text_cols is None else text_cols
+    if isinstance(columns, (str, int)) or len(columns) not in (2, 3):
+        raise DataError(f"text_cols must name two columns, or three with a negative, not {columns!r}.")
+    encoder = Encoder(tokenizer, do_lower)
+    sides = [Sentences(encoder, column, max_seq_len, side) for side, column in zip(_SIDES, columns)]
+
+    def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
+        for number, block in ((at, block) for at, file in enumerate(files) for block in reader.blocks([file], columns)):
+            texts = list(map(block.texts, range(len(sides))))
+            kept = list(map(all, zip(*texts)))
+            reader.notes["rows with an empty text were skipped"] += kept.count(False)
+            if any(kept):
+                encoded = places_of(block, compress(range(len(kept)), kept), number, facts)
+                for side, column in zip(sides, texts):
+                    encoded |= side.encode([list(compress(column, kept))], reader.notes, facts)
+                yield encoded
+
+    store = Store(files, ["pairs", [side.options for side in sides]], fill, reading)
+    refuse_unsuited_tokenizer(store.place, store["anchor_input_ids"].values, encoder)
+    return _Pairs(store, sides, bucket, max_tokens).as_spec(shuffle=shuffle, drop_last=drop_last)
+
+
+def _text_columns(file: File, reading: TextOptions) -> Sequence[str | int]:
+    names = RecordReader(reading).column_names(file, [*_ANCHORS, *_POSITIVES])
+    anchors, positives, negatives, judgements = (
+        [name for name in usual if match_column(name, names)]
+        for usual in (_ANCHORS, _POSITIVES, [_NEGATIVE], _JUDGEMENTS)
+    )
+    if judgements:
+        raise DataError(
+            f"{file} has a column {judgements[0]!r}, so not every row may be a pair that belongs together. Keep only "
+            "those that do, and set text_cols."
+        )
+    if len(anchors) == len(positives) == 1:
+        return [*anchors, *positives, *negatives]
+    if len(names) == 2 and not negatives:
+        return names
+    found = f"has the columns {listing(names)}, which is no layout that is known" if names else "names no columns"
+    raise DataError(f"{file} {found}. Set text_cols to those of the anchor and the positive, by name or number.")
+
+
+class _Pairs(TextDataset):
+    def __init__(self, store: Store, sides: list[Sentences], bucket: bool, max_tokens: int | None) -> None:
+        self.store, self.sides, self.encoder = store, sides, sides[0].encoder
+        super().__init__([side.group for side in sides], bucket, max_tokens)
+
+    @property
+    def traits(self) -> Traits:
+        return replace(
+            super().traits,
+            tokenizer=self.encoder.tokenizer,
+            meanings=self.encoder.meanings,
+            model_options=lambda: {"vocab_size": self.encoder.size},
+            decode=self.decode,
+        )
+
+    def __len__(self) -> int:
+        return len(self.store)
+
+    def row_lengths(self) -> Lengths:
+        return Lengths(np.max([self.store[f"{side.prefix}input_ids"].lengths for side in self.sides], axis=0))
+
+    def read(self, rows: Rows) -> dict[str, torch.Tensor]:
+        return tensors(
+            {name: cells for side in self.sides for name, cells in side.read(self.store, rows.indices).items()}
+        )
+
+    def decode(self, sample: Sample) -> str:
+        return " ↔ ".join(self.encoder.decode(sample[f"{side.prefix}input_ids"]) for side in self.sides)
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {"content": self.store.content, "tokenizing": [side.options for side in self.sides]} | self.store.marks
+
+    def locate(self, index: int) -> str:
+        return self.store.locate(index)
