@@ -67,7 +67,7 @@ def test_the_recipe_takes_the_whole_batchs_step_and_exports_the_encoder(tmp_path
     commanded(tmp_path, "export", "runs/embedding", "out")
     assert largest_difference(model.state_dict(), AutoModel.from_pretrained(tmp_path / "out").state_dict()) < 1e-5
     assert json.loads((tmp_path / "out/1_Pooling/config.json").read_text())["pooling_mode_mean_tokens"]
-    commanded(tmp_path, "predict", *run, "-o", "embeddings.parquet")
+    commanded(tmp_path, "predict", *run, "--output", "embeddings.parquet")
     found = torch.tensor(pyarrow.parquet.read_table(tmp_path / "embeddings.parquet")["anchor_embedding"].to_pylist())
     assert torch.allclose(found, embedded(model, tokenizer, [row["query"] for row in ROWS]), atol=1e-5)
 

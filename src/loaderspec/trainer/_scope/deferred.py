@@ -36,7 +36,7 @@ class Deferred(torch.Tensor):
         return function(*fetched(arguments), **fetched(keywords or {}))
 
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+    def __torch_dispatch__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
         """For TorchScript, which passes by `__torch_function__`."""
         arguments, keywords = tree_map_only(Deferred, lambda tensor: tensor.fetch().detach(), (arguments, keywords))
         return function(*arguments, **(keywords or {}))

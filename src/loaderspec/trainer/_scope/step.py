@@ -176,8 +176,8 @@ class WholeBatchStep:
         pairs = zip(tensors_in(state.outputs), tensors_in(replay.outputs))
         read = [(output, first) for output, first in pairs if output.requires_grad and first.grad is not None]
         is_faithful = not compares or all(_is_close(output, first) for output, first in read)
-        if read:
-            torch.autograd.backward([output for output, _ in read], [first.grad for _, first in read])
+        if gradients := [first.grad for _, first in read if first.grad is not None]:
+            torch.autograd.backward([output for output, _ in read], gradients)
         self._engine.run_event(Event.AFTER_BACKWARD)
         # A view would keep activations alive through the next microbatch.
         state.outputs = replay.outputs
