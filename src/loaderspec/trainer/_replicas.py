@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from composer.utils import dist
 
-_BUCKET_BYTES = 32 << 20
+_BUCKET_BYTES = 8 << 20
+# From this size on, copying a tensor into a bucket costs more than a message of its own.
+_SENT_ALONE_BYTES = 2 << 20
 
 
 def saved_buffers(model: torch.nn.Module) -> list[torch.Tensor]:
@@ -58,6 +60,9 @@ def _in_buckets(
     if dist.get_world_size() == 1:
         return
     for bucket in _buckets(tensors):
+        if len(bucket) == 1 and bucket[0].is_contiguous() and bucket[0].device.type == device.type:
+            collective(bucket[0].view(-1))
+            continue
         flat = torch.cat([tensor.reshape(-1).to(device) for tensor in bucket])
         collective(flat)
         for tensor, values in zip(bucket, flat.split([tensor.numel() for tensor in bucket])):
@@ -69,6 +74,9 @@ def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
     filling: dict[torch.dtype, list[torch.Tensor]] = {}
     sizes: dict[torch.dtype, int] = {}
     for tensor in tensors:
+        if tensor.nbytes >= _SENT_ALONE_BYTES:
+            yield [tensor]
+            continue
         filling.setdefault(tensor.dtype, []).append(tensor)
         sizes[tensor.dtype] = sizes.get(tensor.dtype, 0) + tensor.nbytes
         if sizes[tensor.dtype] >= _BUCKET_BYTES:
