@@ -112,6 +112,7 @@ def peak_memory(folder, size):
 @table("A loss over the whole batch: against sentence-transformers' cached loss, on 64 pairs", environment="embedding")
 def against_cached_loss(folder):
     """Without dropout, which the two draw differently. Both are given batches that are already tokenised."""
+    import composer
     import sentence_transformers
     import torch
     from sentence_transformers.losses import CachedMultipleNegativesRankingLoss
@@ -120,22 +121,30 @@ def against_cached_loss(folder):
     trainer = encoder_trainer(folder, "batch", 64, 16, config_overrides=no_dropout)
     theirs = sentence_transformers.SentenceTransformer(ENCODER, device="cpu", config_kwargs=no_dropout).train()
     theirs.max_seq_length = 32
-    features = [theirs.tokenize(texts[:64]) for texts in pairs_in(folder / "train.csv")]
+    features = [theirs.preprocess(list(texts[:64])) for texts in pairs_in(folder / "train.csv")]
     loss, optimizer = (
         CachedMultipleNegativesRankingLoss(theirs, mini_batch_size=16),
         torch.optim.SGD(theirs.parameters(), 0),
     )
+
+    def gradient_of(model):
+        return torch.cat([item.grad.flatten() for item in model.parameters() if item.grad is not None])
 
     def their_step():
         optimizer.zero_grad()
         loss(list(map(dict, features)), None).backward()
         optimizer.step()
 
-    ours, peers = in_turns([partial(trainer.fit, duration="1ba", reset_time=True), their_step], 7)
-    first, second = (
-        torch.cat([item.grad.flatten() for item in model.parameters() if item.grad is not None])
-        for model in (trainer.state.model, theirs)
-    )
+    ours, peers = in_turns([partial(trainer.fit, duration="1ba", reset_time=True), their_step], 5)
+    gradients = [gradient_of(theirs)]
+
+    class Keep(composer.Callback):
+        def after_train_batch(self, state, logger):
+            gradients.append(gradient_of(state.model))
+
+    trainer.state.callbacks.append(Keep())
+    trainer.fit(duration="1ba", reset_time=True)
+    second, first = gradients
     return {
         "CPU seconds": round(statistics.median(ours), 2),
         f"sentence-transformers {sentence_transformers.__version__}": round(statistics.median(peers), 2),
