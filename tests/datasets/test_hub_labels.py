@@ -131,7 +131,7 @@ def test_a_transforms_fault_is_not_put_on_the_data(transform):
 
 
 @each_form
-@pytest.mark.parametrize("mask", ["completion_mask", "assistant_masks", "loss_mask"])
+@pytest.mark.parametrize("mask", ["completion_mask", "assistant_masks", "loss_mask", "response_mask", "label_mask"])
 def test_a_stored_mask_takes_the_loss_off_its_labels(form, mask):
     ids = [[5, 6, 7], [8, 9, 4]]
     data = Dataset.from_dict({"input_ids": ids, "labels": ids, mask: [[0, 1, 1], [0, 0, 1]]})

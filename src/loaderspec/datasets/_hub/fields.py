@@ -9,13 +9,21 @@ import torch
 
 from loaderspec._errors import DataError, suggest
 from loaderspec.datasets._text import vocabulary_meanings
-from loaderspec.specs._batch import IGNORED, Batch, Group, PadCollate, PaddedFields, holds_several_documents
+from loaderspec.specs._batch import (
+    IGNORED,
+    TOKEN_FIELD_ROLES,
+    Batch,
+    Group,
+    PadCollate,
+    PaddedFields,
+    holds_several_documents,
+)
 from loaderspec.specs._contract import digest
 
 _ROWS_JUDGED = 64
 # TRL's marks of the tokens that carry loss.
 _TOKEN_MASKS = ("completion_mask", "assistant_masks")
-_LOSS_MASKS = (*_TOKEN_MASKS, "loss_mask")
+_LOSS_MASKS = [name for name, role in TOKEN_FIELD_ROLES.items() if role == "loss_mask"]
 
 
 class TokenFacts(NamedTuple):
