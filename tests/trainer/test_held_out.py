@@ -318,13 +318,14 @@ def test_overlapping_ranges_are_refused_however_they_are_cut(tmp_path):
 
     for training, evaluation in [
         (corpus("0-0.95"), corpus("0.9-1")),
-        (corpus(), corpus("0.95-1")),
         (filtered.spec(numbered(), keep=range(80)), filtered.spec(numbered(), keep=range(70, 100))),
     ]:
         with pytest.raises(DataError, match="rows of the eval data are trained on"):
             scored(training, evaluation)
     with pytest.warns(DataWarning, match="80 of the 100 rows of the eval data are trained on"):
         scored(part(numbered(), 0), numbered())
+    with pytest.warns(DataWarning, match="its data_subset overlaps the training data's"):
+        scored(corpus(), corpus("0.95-1"))
 
 
 def test_a_held_out_file_within_the_training_folder_is_refused(tmp_path):

@@ -83,11 +83,14 @@ def _check_ranges(scored: dict[str, Any], trained: dict[str, Any], label: str) -
     if not ours or not theirs or ours == theirs or scored.get("max_seq_len") != trained.get("max_seq_len"):
         return
     shared = sum(max(0, min(one[1], other[1]) - max(one[0], other[0])) for one, other in product(ours, theirs))
-    if shared and scored.get("subset_by_class") == trained.get("subset_by_class"):
-        raise DataError(
-            f"Some rows of the {label} data are trained on: its data_subset overlaps the training data's. Give them "
-            f"ranges that do not, such as 0-0.95 and 0.95-1. {_ON_PURPOSE}"
-        )
+    if not shared or scored.get("subset_by_class") != trained.get("subset_by_class"):
+        return
+    problem = f"Some rows of the {label} data are trained on: its data_subset overlaps the training data's"
+    remedy = f"Give them ranges that do not, such as 0-0.95 and 0.95-1. {_ON_PURPOSE}"
+    # As with a Subset, a sample of the training data may be meant.
+    if shared < min(sum(stop - start for start, stop in ranges) for ranges in (ours, theirs)):
+        raise DataError(f"{problem}. {remedy}")
+    warn(f"{problem}. {remedy}")
 
 
 def _check_rows(scored: Origin, trained: Origin, label: str) -> None:
