@@ -2,6 +2,7 @@ PYTHON ?= python3
 NEWER_PYTHON ?= 3.13
 BIN := .venv/bin
 CURRENT := .venv/current
+LOWEST := .venv/lowest
 EVERYTHING := .[text,peft,hdf5,remote,plots,tensorflow,dev]
 PYTEST := pytest --numprocesses 2 --dist worksteal $(OPTIONS)
 
@@ -12,7 +13,7 @@ define install
 	touch $@
 endef
 
-.PHONY: quickstart test test-current lint benchmarks
+.PHONY: quickstart test test-current test-lowest test-gpu lint benchmarks
 
 quickstart: .venv/.base
 	$(BIN)/loaderspec train -n 2 quickstart
@@ -24,6 +25,18 @@ test: .venv/.all lint
 
 test-current: $(CURRENT)/.all
 	$(CURRENT)/bin/$(PYTEST)
+
+# Without the tests that start real launchers or train whole recipes.
+test-lowest: $(LOWEST)/.all
+	$(LOWEST)/bin/$(PYTEST) -m 'not slow'
+
+# Installs nothing. It takes the environment that the other targets make, or else the Python that is there.
+test-gpu: INSTALLED := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+test-gpu: export PYTHONPATH := src:$(PYTHONPATH)
+test-gpu: export HF_HUB_OFFLINE := 1
+test-gpu:
+	$(INSTALLED) -m pytest -rs --confcutdir tests/gpu tests/gpu $(OPTIONS)
+	$(INSTALLED) benchmarks/gpu_waiting.py
 
 lint: .venv/.all .venv/linter/bin/lint-imports
 	$(BIN)/ruff check .
@@ -56,4 +69,12 @@ $(CURRENT)/.all: pyproject.toml current-torch.toml | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(NEWER_PYTHON) $(CURRENT)
 	$(BIN)/uv pip install --quiet --python $(CURRENT) --no-deps mosaicml-streaming
 	$(BIN)/uv pip install --quiet --python $(CURRENT) --compile-bytecode --config-file current-torch.toml --editable '$(EVERYTHING)'
+	touch $@
+
+# The lowest version of each package that pyproject.toml gives a floor.
+$(LOWEST)/.all: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(LOWEST)
+	grep -oE '"[A-Za-z0-9_-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' > $(LOWEST)/floors.txt
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --no-deps mosaicml-streaming
+	$(BIN)/uv pip install --quiet --python $(LOWEST) --compile-bytecode --constraint $(LOWEST)/floors.txt --editable '$(EVERYTHING)'
 	touch $@

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 DEFAULTS = {
@@ -23,7 +23,8 @@ DEFAULTS = {
     "faults": [],
     # Whether the faults come round again, or each happens once.
     "repeats": False,
-    # Faults hit only reads whose path and query contain this.
+    # Faults hit only requests of these methods, whose path and query contain `within`.
+    "methods": ["GET", "HEAD"],
     "within": "",
 }
 PIECE_BYTES = 256 << 10
@@ -88,6 +89,20 @@ class Relay:
         return sum(request["bytes"] for request in self.requests())
 
 
+@contextmanager
+def s3_on_loopback():
+    """The endpoint of a real S3 server, and a relay in front of it."""
+    port, relay = free_port(), Relay(free_port())
+    servers = [serve([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], port)]
+    try:
+        servers.append(Relay.start(relay.port, port))
+        yield f"http://127.0.0.1:{port}", relay
+    finally:
+        for server in servers:
+            server.kill()
+            server.wait()
+
+
 class Link:
     def __init__(self, **settings):
         self.__dict__.update(settings)
@@ -95,7 +110,7 @@ class Link:
 
     def next_fault(self, method, path):
         with self.lock:
-            if not self.faults or method not in ("GET", "HEAD") or self.within not in path:
+            if not self.faults or method not in self.methods or self.within not in path:
                 return None
             fault = self.faults.pop(0)
             self.faults += [fault] * self.repeats
@@ -158,6 +173,11 @@ class Handler(BaseHTTPRequestHandler):
 
     def pass_on(self, body, link, entry):
         headers = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
+        if self.headers.get("Authorization", "").startswith("Bearer"):
+            # Google's client speaks S3's XML, with another kind of login, and with the slashes of a key escaped.
+            headers = {name: value for name, value in headers.items() if name.lower() != "authorization"}
+            headers["Authorization"] = "AWS4-HMAC-SHA256 Credential=dummy/20200101/us-east-1/s3/aws4_request"
+            self.path = self.path.replace("%2F", "/")
         self.upstream.request(self.command, self.path, body or None, headers)
         answer = self.upstream.getresponse()
         data = memoryview(answer.read())

@@ -216,7 +216,7 @@ def preference_pairs(folder):
 
 
 @case
-def sentence_pairs(folder):
+def pairs_of_sentences(folder):
     path = write_jsonl(folder / "pairs.jsonl", pairs(23))
     columns = ["prompt", "chosen", "rejected"]
     return text_pairs.spec(path, tokenizer=tiny_tokenizer(), text_cols=columns, max_seq_len=32, drop_last=False)

@@ -1,13 +1,10 @@
 """A real S3 server on loopback, behind the relay."""
 
-import sys
-import threading
 import uuid
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
-from relay import Relay, free_port, serve, variables_for
+from relay import s3_on_loopback, variables_for
 
 
 class Bucket:
@@ -36,15 +33,8 @@ class Bucket:
 
 @pytest.fixture(scope="session")
 def s3_server():
-    port, relay = free_port(), Relay(free_port())
-    servers = [serve([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port], port)]
-    try:
-        servers.append(Relay.start(relay.port, port))
-        yield SimpleNamespace(endpoint=f"http://127.0.0.1:{port}", relay=relay, client=None)
-    finally:
-        for server in servers:
-            server.kill()
-            server.wait()
+    with s3_on_loopback() as (endpoint, relay):
+        yield SimpleNamespace(endpoint=endpoint, relay=relay, client=None)
 
 
 @pytest.fixture
@@ -69,12 +59,3 @@ def bucket(s3_server, new_cache, monkeypatch):
     s3_server.relay.set()
     yield Bucket(s3_server.client, s3_server.relay)
     s3_server.relay.set()
-
-
-def upload_on_threads():
-    """Composer uploads from new processes, each of which takes seconds to import it."""
-    from composer.utils import remote_uploader
-
-    remote_uploader.ProcessPoolExecutor = lambda max_workers, mp_context: ThreadPoolExecutor(max_workers)
-    manager = SimpleNamespace(Manager=lambda: threading)
-    remote_uploader.multiprocessing = SimpleNamespace(get_context=lambda _: manager)

@@ -18,7 +18,11 @@ LINTER = ROOT / ".venv/linter/bin/lint-imports"
         ("_formats/arrays.py", "from loaderspec.datasets import tokens", "Imports run one way"),
         ("datasets/tokens.py", "from ..trainer import Trainer", "Imports run one way"),
         ("datasets/_text/pairs.py", "import loaderspec.callbacks", "Only the Trainer and the config use the callbacks"),
-        ("callbacks/_monitor.py", "import loaderspec._storage", "Only the datasets and the config read files"),
+        (
+            "callbacks/_monitor.py",
+            "import loaderspec._storage",
+            "Only the datasets, the config and the Trainer read files",
+        ),
         ("specs/_order/base.py", "import loaderspec.specs._contract", "Within specs too, imports run one way"),
         ("datasets/split.py", "import composer.core", "Only the plugin, the models and the config import Composer"),
         ("_storage/file.py", "import loaderspec.specs._batch", "Storage imports no torch"),

@@ -83,6 +83,18 @@ class Hook(Callback):
         self.functions.get(event.value, lambda state: None)(state)
 
 
+def once_at(event, step, action):
+    """A callback that acts the first time that `event` runs with the clock at `step`."""
+    done = []
+
+    def act(state):
+        if state.timestamp.batch == step and not done:
+            done.append(True)
+            action()
+
+    return Hook(**{event: act})
+
+
 def whole_weights_of(model):
     """Under the names that they have without FSDP. All ranks call it."""
 

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from importlib import import_module, metadata
 from typing import Any
 
+from loaderspec._secrets import shown
+
 _DISK_REMEDIES = {
     errno.ENOSPC: "Free some space",
     errno.EDQUOT: "Free some space or raise your quota",
@@ -29,6 +31,9 @@ _SHORTAGES = {
 
 class DataError(ValueError):
     """Data, an option or a saved state cannot be used. The message gives the place, the cause and the fix."""
+
+    def __str__(self) -> str:
+        return shown(super().__str__())
 
 
 class DataWarning(UserWarning):
@@ -165,7 +170,7 @@ def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
 
 def warn(message: str) -> None:
     """Issues a `DataWarning`. Every warning of this package comes through here."""
-    warnings.warn(message, DataWarning, stacklevel=2)
+    warnings.warn(shown(message), DataWarning, stacklevel=2)
 
 
 def refuse_idle_options(reason: str, **is_given: object) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from loaderspec._secrets import shown
+
 SECONDS_BETWEEN_LINES = 30
 # Each line of `saying_if_slow`, with the thread that printed it.
 _said: dict[str, threading.Thread] = {}
@@ -40,7 +42,7 @@ def progress_bar(
     options: dict[str, Any] = {"total": total, "unit": unit, "unit_scale": unit == "B", "delay": delay}
     if not is_watched(sys.stderr):
         options |= {"file": _Lines(), "ncols": 0, "position": 0, "mininterval": SECONDS_BETWEEN_LINES, "miniters": 1}
-    return tqdm(items, what, **options)
+    return tqdm(items, shown(what), **options)
 
 
 @contextmanager
@@ -49,7 +51,7 @@ def saying_if_slow(line: str) -> Iterator[None]:
 
     def say() -> None:
         if _said.setdefault(line, timer) is timer:
-            print(line, file=sys.stderr, flush=True)
+            print(shown(line), file=sys.stderr, flush=True)
 
     timer = threading.Timer(SECONDS_BETWEEN_LINES, say)
     timer.daemon = True

@@ -134,6 +134,6 @@ def test_a_fetcher_that_is_killed_is_replaced(tmp_path, bucket, url):
         found.append(batch["input_ids"].tolist())
         if step == 1:
             running = [child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE]
-            [fetcher] = [child for child in running if child.cmdline()[-1].endswith("fetcher.py")]
+            [fetcher] = [child for child in running if child.cmdline()[-1].endswith("fetching")]
             fetcher.kill()
     assert found == [[row[1] for row in rows] for rows in global_batches(tokens.spec(tmp_path, **BY_BLOCKS), 8)]

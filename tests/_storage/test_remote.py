@@ -43,11 +43,9 @@ def test_a_url_gives_the_same_batches_and_states(tmp_path, bucket, monkeypatch, 
     for folder in "local", "remote":
         (tmp_path / folder).mkdir()
     local = cases.CASES[name](tmp_path / "local")
-    for module in [
-        value for value in vars(cases).values() if getattr(value, "__package__", "") == "loaderspec.datasets"
-    ]:
-        redirected = SimpleNamespace(**{**vars(module), "spec": from_the_bucket(module.spec)})
-        monkeypatch.setattr(cases, module.__name__.rpartition(".")[2], redirected)
+    for alias, module in list(vars(cases).items()):
+        if getattr(module, "__package__", "") == "loaderspec.datasets":
+            monkeypatch.setattr(cases, alias, SimpleNamespace(**{**vars(module), "spec": from_the_bucket(module.spec)}))
     remote = cases.CASES[name](tmp_path / "remote")
     (tmp_path / "remote").rename(tmp_path / "gone")
 

@@ -21,6 +21,8 @@ from loaderspec.datasets._text.corpus import pydoc_corpus
 SHORT = ["quickstart", "max_duration=6ba", "save_interval=3ba", "eval_subset_num_batches=1", "model.d_model=16"]
 SHORT += ["optimizer.name=sgd", "optimizer.lr=0.1", "scheduler=null", "progress_bar=false"]
 
+pytestmark = pytest.mark.slow
+
 OWN_CODE = """
 import os, torch
 from composer.models import ComposerClassifier
@@ -96,7 +98,7 @@ def test_the_quickstart_learns_on_two_ranks_through_a_sigterm(tmp_path):
     result = run_command(*arguments, "prefetch_factor=3", cwd=tmp_path)
     assert not re.search("[\r\x1b]|NODENAME|%\\|", result.stderr + result.stdout)
     assert result.stderr.count("The config has changed") == 1
-    assert len(re.findall(r"^Step 150 \(100%\): metrics/eval/", result.stderr, re.M)) == 1
+    assert len(re.findall(r"^After 150 steps \(100%\): metrics/eval/", result.stderr, re.M)) == 1
     assert result.stdout.splitlines()[-1].startswith("  checkpoint: ")
     assert 0 < int(re.search(r"Resuming from step (\d+)", result.stdout)[1]) < 140
     with h5py.File(pydoc_corpus().local_path()) as file:
@@ -150,7 +152,9 @@ def test_two_machines_on_loopback_resume_and_match_one_rank(tmp_path, one_rank_w
     assert largest_difference(one_rank_weights, weights_in(tmp_path)) < 1e-5
 
 
-@pytest.mark.parametrize("options", ["--kills 6 --ranks 3 --seed 3 --fsdp", "--kills 2 --ranks 2 --seed 4 --launcher"])
+@pytest.mark.parametrize(
+    "options", ["--kills 6 --ranks 3 --seed 3 --fsdp", "--kills 3 --ranks 2 --seed 4 --launcher --bucket"]
+)
 def test_a_short_soak_ends_on_the_unbroken_runs_hash(options):
     command = [sys.executable, ROOT / "scripts/soak.py", *options.split()]
     result = subprocess.run(command, capture_output=True, text=True)

@@ -1,6 +1,7 @@
 """`loaderspec train` on a run that has begun, and on a machine that cannot hold it."""
 
 import os
+import re
 import resource
 import warnings
 
@@ -36,15 +37,29 @@ def test_a_resume_names_each_changed_key_and_records_what_is_in_effect(tmp_path,
     monkeypatch.chdir(tmp_path)
     assert train("optimizer.eps=1e-6")[0] == ""
     said, recorded, used = train("max_duration=2ba", "optimizer.lr=0.5", "seed=5", "model.dropout=0.2")
-    assert "optimizer.lr is given as 0.5, but the checkpoint's 0.006 is in effect" in said
-    assert "optimizer.eps is given as 1e-08, but the checkpoint's 1e-06 is in effect" in said
     assert "seed is given as 5, but the checkpoint's 17 is in effect" in said
-    assert (
-        "max_duration was '1ba', and '2ba' is now in effect; model.dropout was 0.05, and 0.2 is now in effect." in said
-    )
-    assert said.count("in effect") == 5
-    assert recorded["optimizer"] == {"name": "decoupled_adamw", "lr": used["initial_lr"], "eps": used["eps"]}
-    assert (recorded["seed"], recorded["model"]["dropout"], used["initial_lr"]) == (17, 0.2, 0.006)
+    for change in "optimizer.lr was 0.006, and 0.5", "max_duration was '1ba', and '2ba'", "dropout was 0.05, and 0.2":
+        assert f"{change} is now in effect" in said
+    assert recorded["optimizer"] == {"name": "decoupled_adamw", "lr": 0.5}
+    assert (recorded["seed"], recorded["model"]["dropout"], used["initial_lr"], used["eps"]) == (17, 0.2, 0.5, 1e-8)
+
+
+def test_a_moved_runs_config_goes_with_the_checkpoints_beside_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train()
+    os.rename("runs/quickstart", "moved")
+    train("max_duration=3ba")
+    assert build_trainer(load_config("moved/config.yaml")).state.timestamp.batch == 1
+
+
+def test_the_console_numbers_steps_from_zero_and_prints_a_baseline(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    brief = ["model.d_model=8", "max_duration=3ba", "eval_subset_num_batches=1", "skip_steps=[0]"]
+    said = on_ranks(1, lambda: invoke("train", "quickstart", *brief, "eval_first=true").output)[0]
+    assert re.search(r"Before training:\n.*LanguageCrossEntropy.*\nStep 1 .*\nAfter 3 steps", said, re.DOTALL)
+    options = ["run_name=logged", "progress_bar=false", "log_to_console=true", "console_log_interval=1ba"]
+    said = on_ranks(1, lambda: invoke("train", "quickstart", *brief, *options).output)[0]
+    assert re.findall(r"\[step=(\d)]:\n(?:\t.*\n)*?\t Train time/batch: (\d)", said) == [("1", "1"), ("2", "2")]
 
 
 def test_more_ranks_than_gpus_are_refused_unless_on_the_cpu(tmp_path, monkeypatch):

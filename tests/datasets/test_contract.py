@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from loaderspec import Loader, verify
 from loaderspec.config._names import built_ins
 from loaderspec.specs._contract import BatchDataset, plan_of, reader_of, traits_of
-from loaderspec.specs._runtime import Driver, cursor_of
+from loaderspec.specs._runtime import Dealing, Driver, cursor_of
 
 # The halves of a mixture each lack a source.
 pytestmark = pytest.mark.filterwarnings(
@@ -66,7 +66,7 @@ def test_bit_exacts_microbatches_hold_the_same_rows_on_any_world(spec):
     def microbatches_on(rank, world):
         with Loader(spec, BATCH, seed=5) as loader:
             cursor = cursor_of(loader)
-            cursor.driver = Driver(rank, world, torch.device("cpu"), microbatch_size=2)
+            cursor.driver = Driver(rank, world, torch.device("cpu"), Dealing(2))
             return [[rows_of(part, pads_of(spec)) for part in batch] if cursor.step.count else [] for batch in loader]
 
     expected = [[rows[at : at + 2] for at in range(0, len(rows), 2)] for rows in global_batches(spec, BATCH)]

@@ -103,3 +103,10 @@ def test_a_model_names_an_id_that_it_has_no_embedding_for():
     assert model({"input_ids": torch.tensor([[1, 9]])}).logits.shape == (1, 2, 10)
     with pytest.raises(DataError, match="the id 10, but the model has embeddings for only 10"):
         model({"input_ids": torch.tensor([[1, 10]])})
+
+
+def test_bare_tokens_that_are_named_npy_are_read_once_their_type_is_given(tmp_path):
+    np.arange(1000, 1009, dtype="u2").tofile(tmp_path / "a.npy")
+    with pytest.raises(DataError, match="If it holds bare tokens.*set dtype"):
+        tokens.spec(tmp_path / "a.npy", max_seq_len=4)
+    assert whole(tokens.spec(tmp_path / "a.npy", max_seq_len=4, dtype="uint16"))["input_ids"][1, 0] == 1004

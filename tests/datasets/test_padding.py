@@ -198,7 +198,7 @@ def add_one_in_place(batch):
     [
         lambda batch: {"x": batch["x"].flip(0)},
         lambda batch: {"x": batch["x"].flip(1)},
-        lambda batch: {**batch, "weights": torch.ones(4, 1, 6)},
+        lambda batch: {**batch, "weights": torch.ones(len(batch["x"]), 1, 6)},
         add_one_in_place,
     ],
 )

@@ -297,3 +297,20 @@ def test_a_grey_tiff_that_pillow_would_misread_is_refused(spec_of, values, tags,
     data = raw_tiff(values[..., None], tags={262: 1, **tags})
     with pytest.raises(DataError, match=cause):
         seen(spec_of(data, pixel_range=(0, 2**32 - 1)))
+
+
+@pytest.mark.parametrize("size", [(2, 900), (900, 2)])
+def test_a_thin_picture_is_cropped_without_enlarging_all_of_it(tmp_path, monkeypatch, size):
+    (tmp_path / "a").mkdir()
+    (picture := Image.fromarray(pixels(*size, 3))).save(tmp_path / "a/0.png")
+    expected = transforms.Compose([transforms.Resize(128), transforms.CenterCrop(100), transforms.PILToTensor()])(
+        picture
+    )
+    resize, areas = Image.Image.resize, []
+    monkeypatch.setattr(
+        Image.Image, "resize", lambda self, to, *more: areas.append(np.prod(to)) or resize(self, to, *more)
+    )
+    spec = imagefolder.spec(tmp_path, train=False, resize_size=128, crop_size=100)
+    [found], _ = whole(spec._replace(prefetch_fn=None))
+    assert max(areas) == 100 * 100
+    assert (found.int() - expected).abs().max() <= 1

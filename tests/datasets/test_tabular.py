@@ -339,3 +339,15 @@ def test_codes_stay_codes_in_validation_and_partitions(tmp_path):
         (tmp_path / f"stores/store={store}").mkdir(parents=True)
         write(tmp_path / f"stores/store={store}/a.parquet", x=[1])
     assert sorted(features(tmp_path / "stores", transforms=[Categorify()])["store"]) == [3, 4]
+
+
+def test_a_column_of_tensors_keeps_its_shape_unless_its_axes_are_in_doubt(tmp_path):
+    def read_back(values):
+        pq.write_table(pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(values)}), tmp_path / "a.parquet")
+        return Loader(tabular.spec(tmp_path, shuffle=False, drop_last=False), 5).peek()[0]["x"].tolist()
+
+    tensors = np.arange(120, dtype=np.float32).reshape(5, 2, 3, 4)
+    for values in tensors, tensors.transpose(0, 3, 2, 1):
+        assert read_back(values) == values.tolist()
+    with pytest.raises(DataError, match="ascontiguousarray"):
+        read_back(tensors.transpose(0, 2, 3, 1))

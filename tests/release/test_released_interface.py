@@ -9,8 +9,12 @@ from released_interface import breaks, commands, look_up, parameters_of
 SIGNATURES, COMMANDS = stored("signatures"), stored("commands")
 # The changelog has an upgrade step for each of these.
 CHANGED = {
-    **dict.fromkeys(["bucketed", "cifar10", "hdf5_images", "imagefolder", "mnist"], "drop_last from True to None"),
-    "translation": "max_seq_len from 512 to None",
+    **dict.fromkeys(
+        ["datasets.bucketed", "datasets.cifar10", "datasets.hdf5_images", "datasets.imagefolder", "datasets.mnist"],
+        "spec changed the default of drop_last from True to None",
+    ),
+    "datasets.translation": "spec changed the default of max_seq_len from 512 to None",
+    **dict.fromkeys(["loaderspec", "specs"], "Loader changed the default of pin_memory from False to None"),
 }
 
 
@@ -18,8 +22,8 @@ CHANGED = {
 def test_a_module_keeps_its_signatures(name):
     module, released = import_module(name), SIGNATURES[name]
     faults = [f"{path} {fault}" for path in released for fault in breaks(released[path], look_up(module, path))]
-    change = CHANGED.get(name.removeprefix("loaderspec.datasets."))
-    assert faults == ([f"spec changed the default of {change}"] if change else [])
+    change = CHANGED.get(name.removeprefix("loaderspec."))
+    assert faults == ([change] if change else [])
 
 
 @pytest.mark.parametrize("name", COMMANDS)

@@ -11,6 +11,7 @@ from support import Counter, Noisy, global_batches, spec_of
 from loaderspec import DataError, Loader
 from loaderspec.datasets import stream, synthetic
 from loaderspec.specs._runtime import Driver, cursor_of, device
+from loaderspec.trainer._precision import default_precision
 
 
 @pytest.fixture
@@ -64,3 +65,31 @@ def test_all_passes_share_one_side_stream(pinning_threads, monkeypatch, request)
     assert global_batches(spec, 4, epochs=3, device="cuda:1") == global_batches(spec, 4, epochs=3)
     torch.cuda.Stream.assert_called_once_with(1)
     assert torch.cuda.current_stream().wait_event.call_count == 6
+
+
+def test_pinning_can_be_turned_off_on_a_gpu(pinning_threads):
+    with Loader(spec_of(Noisy(20)), 4, pin_memory=False) as loader:
+        cursor_of(loader).driver = Driver(0, 1, torch.device("cuda"))
+        loader.peek()
+    assert not pinning_threads
+
+
+def test_tensors_whose_cells_overlap_are_pinned(monkeypatch):
+    def into_the_same_strides(tensor):
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", into_the_same_strides)
+    for tensor in torch.arange(3).expand(4, 3), torch.arange(6).unfold(0, 3, 1), torch.ones(2, 3).T:
+        assert torch.equal(device.pin({"values": tensor})["values"], tensor)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "expected"),
+    [(9, torch.float32, "amp_bf16"), (8, torch.float16, "amp_bf16"), (7, torch.float32, None), (7, torch.half, "fp32")],
+)
+def test_a_gpus_default_precision(monkeypatch, capability, dtype, expected):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (capability, 0))
+    model = torch.nn.Linear(1, 1, dtype=dtype)
+    assert default_precision({"model": model}) == expected
+    assert default_precision({"model": model, "device": "cpu"}) is None

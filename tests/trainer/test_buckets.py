@@ -9,7 +9,6 @@ import time
 import numpy as np
 import psutil
 import pytest
-from stores import upload_on_threads
 from support import invoke, on_ranks, write_h5
 
 SHORT = ["train", "quickstart", "max_duration=8ba", "save_interval=2ba", "eval_subset_num_batches=1"]
@@ -21,7 +20,6 @@ def train(disk, *overrides):
     """What it printed."""
     disk.mkdir(exist_ok=True)
     os.chdir(disk)
-    upload_on_threads()
     result = invoke(*SHORT, *overrides)
     assert result.exit_code == 0, (result.output, result.exception)
     return result.output

@@ -6,7 +6,6 @@ import shutil
 import pytest
 from composer.loggers import LoggerDestination
 from stand_ins import stand_in_for_gpus
-from stores import upload_on_threads
 from support import largest_difference, on_ranks, spec_of
 from training import Images, classifier, trainer_for, whole_weights_of
 
@@ -85,11 +84,7 @@ def test_a_bucket_is_resumed_from_even_if_its_pointer_or_the_disk_is_behind(tmp_
     folder = f"runs/{sharded}"
 
     def start(disk, **options):
-        def main():
-            upload_on_threads()
-            return run(tmp_path / disk, sharded, save_folder=f"{bucket.url}/{folder}", **options)
-
-        return on_ranks(2, main)[0]
+        return on_ranks(2, run, tmp_path / disk, sharded, save_folder=f"{bucket.url}/{folder}", **options)[0]
 
     start("first", max_duration="1ba")
     assert start("second", max_duration="2ba")[0] == 1

@@ -1,4 +1,4 @@
-"""Runs that are interrupted, ended, started twice, resumed with other settings, or out of disk."""
+"""Runs that are interrupted, ended, started twice, or out of disk."""
 
 import errno
 import multiprocessing
@@ -8,7 +8,6 @@ import shutil
 import signal
 import sys
 import time
-import warnings
 
 import composer
 import pytest
@@ -16,7 +15,7 @@ import torch
 from composer.algorithms import EMA, SAM
 from composer.utils import dist
 from support import Counter, largest_difference, on_ranks, spec_of
-from training import Hook, Images, classifier, train, trainer_for, weights_of
+from training import Hook, Images, classifier, once_at, train, trainer_for, weights_of
 
 from loaderspec import DataError, Loader, to_dataspec
 from loaderspec.callbacks import SpecCallback
@@ -25,18 +24,6 @@ from loaderspec.datasets import stream
 SIZES = {"global_train_batch_size": 12, "device_train_microbatch_size": 2, "max_duration": "2ep"}
 # Importing Composer makes Ctrl-C an exit.
 INTERRUPTS = KeyboardInterrupt, SystemExit
-
-
-def once_at(event, step, action):
-    """A callback that acts the first time that `event` runs with the clock at `step`."""
-    done = []
-
-    def act(state):
-        if state.timestamp.batch == step and not done:
-            done.append(True)
-            action()
-
-    return Hook(**{event: act})
 
 
 def press_ctrl_c():
@@ -70,20 +57,6 @@ def test_fit_goes_on_after_an_interrupt_anywhere_as_if_there_had_been_none(bit_e
 def test_an_exception_leaves_an_exact_runs_buffers_as_the_step_found_them(event):
     found = interrupted_run([once_at(event, 2, sys.exit)], bit_exact=True)
     assert largest_difference(interrupted_run(bit_exact=True), found) == 0
-
-
-def test_a_run_that_a_callback_stopped_warns_as_it_trains_on(tmp_path):
-    def stop(state):
-        if state.timestamp.batch == 3:
-            state.stop_training()
-
-    options = {"save_folder": str(tmp_path), "autoresume": True}
-    train(callbacks=[Hook(batch_end=stop)], **options)
-    with pytest.warns(UserWarning, match="A callback stopped this run at step 3"):
-        train(**options)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "A callback stopped")
-        train(**options, max_duration="3ep")
 
 
 def test_an_interrupt_just_after_the_optimizers_update_does_not_repeat_the_batch():
@@ -165,24 +138,6 @@ def test_a_resume_with_sam_is_exact(tmp_path, world, interval):
         return [largest_difference(expected, run(load_path=f"{tmp_path}/ep0-ba{at}-rank0.pt")) for at in (1, 2, 3)]
 
     assert on_ranks(world, main)[0] == [0, 0, 0]
-
-
-def test_a_resume_warns_of_each_setting_that_the_checkpoint_replaces(tmp_path):
-    def run(lr=0.1, momentum=0.9, gamma=0.5, **options):
-        model = classifier()
-        optimizer = torch.optim.SGD(model.parameters(), lr=lr, momentum=momentum)
-        options |= {"optimizers": optimizer, "schedulers": torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma)}
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            train(model, save_folder=str(tmp_path), autoresume=True, algorithms=[EMA(half_life="2ba")], **options)
-        return [str(item.message) for item in caught if "in effect" in str(item.message)]
-
-    assert run() == run(max_duration="3ep") == []
-    [warning] = run(lr=0.5, momentum=0.8, gamma=0.1, seed=4)
-    changes = [("seed", 4, 3), ("optimizer.lr", 0.5, 0.1), ("optimizer.momentum", 0.8, 0.9), ("StepLR.gamma", 0.1, 0.5)]
-    for key, given, kept in changes:
-        assert f"{key} is given as {given}, but the checkpoint's {kept} is in effect" in warning
-    assert warning.count("is given as") == len(changes)
 
 
 @pytest.mark.parametrize("event", ["after_forward", "eval_start", "eval_after_forward"])

@@ -10,6 +10,7 @@ from loaderspec._storage.block_cache import (
 )
 from loaderspec._storage.cache import cached, clear_derived, derived_sizes
 from loaderspec._storage.cache_folder import cache_root
+from loaderspec._storage.client import DeniedError
 from loaderspec._storage.cold import ColdReads, Spans, ask_for, read_only_what_is_used
 from loaderspec._storage.data_files import data_in, is_hidden
 from loaderspec._storage.downloads import fetch, find_published, missing
@@ -27,6 +28,7 @@ from loaderspec._storage.finding import (
     with_compression,
 )
 from loaderspec._storage.fingerprint import cache_key, fingerprint_files, fingerprint_spread
+from loaderspec._storage.locks import temporary_folder, unfinished_beside
 from loaderspec._storage.memo import Memo
 from loaderspec._storage.mirrors import claim_room, mirror
 from loaderspec._storage.ranges import Range, fetch_for_reading, fetched_together
@@ -57,6 +59,7 @@ __all__ = [
     "TRAINING_NAMES",
     "VALIDATION_NAMES",
     "ColdReads",
+    "DeniedError",
     "File",
     "Folder",
     "Location",
@@ -107,7 +110,9 @@ __all__ = [
     "read_only_what_is_used",
     "read_pieces",
     "root_of",
+    "temporary_folder",
     "too_small",
+    "unfinished_beside",
     "refuse_mixed_splits",
     "with_compression",
 ]

@@ -5,7 +5,6 @@ unfinished file, and the others wait for that. Readers map it, so removing it ne
 killed leaves nothing that another must clean up.
 """
 
-import fcntl
 import hashlib
 import os
 import re
@@ -13,7 +12,7 @@ import shutil
 import struct
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
@@ -23,7 +22,8 @@ import pyarrow
 import xxhash
 
 from loaderspec._errors import DataError, NotTheRowsFaultError, ShortageError, disk_fault, shortage, warn
-from loaderspec._storage.cache_folder import cache_root, waiting_for_a_writer
+from loaderspec._storage.cache_folder import cache_root, make_private, waiting_for_a_writer
+from loaderspec._storage.locks import holding, locked
 
 # The size of the bytes, the file's date, and their checksum.
 _TRAILER = struct.Struct("<QQQ")
@@ -174,51 +174,15 @@ def _opened(path: str, removes_damaged: bool = False) -> np.ndarray | None:
     return None
 
 
-def _lock(descriptor: int, waits: bool = True) -> None:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        if not waits:
-            raise
-        with waiting_for_a_writer():
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-
-
-@contextmanager
-def _locked(path: str, waits: bool = True) -> Iterator[int]:
-    """A descriptor of a file that is removed afterwards, unless the block has renamed it."""
-    while True:
-        try:
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        except FileNotFoundError:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            continue
-        try:
-            _lock(descriptor, waits)
-            # The holder before may have renamed or removed it.
-            if _is_at(descriptor, path):
-                try:
-                    yield descriptor
-                    return
-                finally:
-                    if _is_at(descriptor, path):
-                        os.unlink(path)
-        finally:
-            # Closing would not be enough, if a child that was forked meanwhile has the descriptor too.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)
-
-
-def _is_at(descriptor: int, path: str) -> bool:
-    with suppress(FileNotFoundError):
-        return os.path.samestat(os.fstat(descriptor), os.stat(path))
-    return False
+def _locked(path: str, waits: bool = True) -> AbstractContextManager[int]:
+    return locked(path, waiting_for_a_writer if waits else None)
 
 
 def _found_or_begun(path: str, locks: ExitStack, waits: bool = True) -> np.ndarray | int:
     """An entry's bytes. If it is lacking, a descriptor of its unfinished file, whose lock is added to `locks`."""
     if (data := _opened(path)) is not None:
         return data
+    make_private(os.path.dirname(path))
     descriptor = locks.enter_context(_locked(path + _UNFINISHED, waits))
     if (data := _opened(path, removes_damaged=True)) is not None:
         return data
@@ -251,10 +215,9 @@ def _ledger(folder: Path | str) -> Iterator[int]:
     """The file with the running total, locked. A killed process leaves that too high, which the next count mends."""
     descriptor = os.open(f"{folder}/total", os.O_RDWR | os.O_CREAT, 0o666)
     try:
-        _lock(descriptor)
-        yield descriptor
+        with holding(descriptor, waiting_for_a_writer):
+            yield descriptor
     finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
 
 

@@ -6,15 +6,14 @@ import os
 import shutil
 import zlib
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from loaderspec._errors import DataError, shortage, warn, writing
 from loaderspec._storage.block_cache import ALWAYS_CHECKED_BYTES
-from loaderspec._storage.cache_folder import DERIVED_ENTRY, cache_root, waiting_for_a_writer
+from loaderspec._storage.cache_folder import DERIVED_ENTRY, cache_root, make_private, make_root, waiting_for_a_writer
 from loaderspec._storage.file import Folder
+from loaderspec._storage.locks import locked
 
 _VERSION = 2
 # Lists each file of an entry with its size, date and checksum.
@@ -26,21 +25,18 @@ def cached(kind: str, key: object, build: Callable[[Folder], None]) -> Folder:
     root = cache_root()
     folder = root / f"{kind}-{hashlib.sha256(json.dumps([_VERSION, key], default=repr).encode()).hexdigest()[:16]}"
     if _is_whole(folder):
+        make_private(folder)
         return Folder(folder)
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder.with_suffix(".lock"))
-        with waiting_for_a_writer():
-            lock.acquire()
-    except OSError as error:
-        remedy = shortage(error) or "Point LOADERSPEC_CACHE elsewhere"
-        raise DataError(f"Cannot write to the cache {root}: {error}. {remedy}.") from error
-    try:
+    with ExitStack() as lock:
+        try:
+            make_root()
+            lock.enter_context(locked(folder.with_suffix(".lock"), waiting_for_a_writer))
+        except OSError as error:
+            remedy = shortage(error) or "Point LOADERSPEC_CACHE elsewhere"
+            raise DataError(f"Cannot write to the cache {root}: {error}. {remedy}.") from error
         if not _is_whole(folder):
             with writing(f"{folder} (in the cache, which LOADERSPEC_CACHE moves)"):
                 _build(folder, build)
-    finally:
-        lock.release()
     return Folder(folder)
 
 
@@ -51,7 +47,7 @@ def _build(folder: Path, build: Callable[[Folder], None]) -> None:
     unfinished = folder.with_suffix(".unfinished")
     shutil.rmtree(unfinished, ignore_errors=True)
     try:
-        unfinished.mkdir()
+        unfinished.mkdir(0o700)
         build(Folder(unfinished))
         statuses = {path: path.stat() for path in unfinished.rglob("*") if path.is_file()}
         files = {
@@ -102,5 +98,5 @@ def derived_sizes() -> dict[Path, int]:
 def clear_derived() -> None:
     """But for entries that are being made."""
     for entry in derived_sizes():
-        with suppress(Timeout), FileLock(entry.with_suffix(".lock"), timeout=0):
+        with suppress(BlockingIOError), locked(entry.with_suffix(".lock"), waiting=None):
             shutil.rmtree(entry, ignore_errors=True)

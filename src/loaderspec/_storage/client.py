@@ -47,9 +47,11 @@ class _Fetcher:
         if find_spec("obstore") is None:
             raise ImportError("URLs need the obstore package. From the loaderspec folder, run: pip install '.[remote]'")
         self.environment = _settings()
-        # -P: the modules beside it must not hide others of the same name.
-        command = [sys.executable, "-P", str(Path(__file__).with_name("fetcher.py"))]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+        command = [sys.executable, str(Path(__file__).with_name("fetching"))]
+        # In a session of its own, so that a signal to the job's group cannot end it before it has begun to ignore them.
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0, start_new_session=True
+        )
         assert self._process.stdin is not None and self._process.stdout is not None
         self._requests, self._answers = self._process.stdin, self._process.stdout
         with suppress(OSError, AttributeError):
@@ -166,7 +168,8 @@ def carry_out(requests: Sequence[Request]) -> _Answer:
 
 
 def _error(url: str, operation: str, fault: str, cause: str, patience: float) -> DataError:
-    failed = f"{url} cannot be {'written' if operation == 'put' else 'listed' if operation == 'list' else 'read'}"
+    verb = {"put": "written", "delete": "written", "list": "listed"}.get(operation, "read")
+    failed = f"{url} cannot be {verb}"
     if fault == "missing" and operation == "get":
         return ChangedFileError(f"{url} was deleted or moved while it was in use. Put it back, and run again.")
     if fault == "missing":
@@ -175,6 +178,11 @@ def _error(url: str, operation: str, fault: str, cause: str, patience: float) ->
         return replaced_in_use(url)
     if fault == "denied":
         return DeniedError(f"{failed}: access was denied ({cause}). Check the credentials and their permissions.")
+    if fault == "stray":
+        return RemoteError(
+            f"{failed}: {cause}. A key with two slashes in a row or a control character stops any listing above it. "
+            "Rename that object, or name the files or a folder beside it."
+        )
     if fault == "refused":
         return RemoteError(
             f"{failed}: {cause}. Check the URL, the region and the endpoint, and that the server answers requests "

@@ -5,6 +5,7 @@ import glob
 import io
 import os
 import re
+import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -27,6 +28,7 @@ from loaderspec._errors import (
     writing,
 )
 from loaderspec._storage.cache_folder import is_derived
+from loaderspec._storage.locks import unfinished_beside
 from loaderspec._storage.urls import is_url, local_path_of
 
 Location = str | os.PathLike[str]
@@ -232,6 +234,10 @@ class File(_Entry):
         with self.reading():
             return self._path.open("rb")
 
+    def open_uncached(self) -> io.BufferedReader:
+        """The same, for bytes that are read once, and of which no copy may stay."""
+        return self.open()
+
     def read(self, most: int = -1) -> bytes:
         with self.reading(), self._path.open("rb") as stream:
             return stream.read(most)
@@ -305,16 +311,16 @@ class File(_Entry):
     @contextmanager
     def written_atomically(self) -> Iterator["File"]:
         """A temporary file that replaces this one only if the block succeeds."""
-        temporary = self._path.with_name(f".{self.name}.{os.getpid()}.unfinished")
-        with writing(self):
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                yield File(temporary)
-                with temporary.open("rb") as written:
-                    os.fsync(written.fileno())
-                temporary.replace(self._path)
-            finally:
-                temporary.unlink(missing_ok=True)
+        with writing(self), unfinished_beside(self._path) as temporary:
+            yield File(temporary)
+            with temporary.open("rb") as written:
+                os.fsync(written.fileno())
+            temporary.replace(self._path)
+
+    def upload(self, source: Path) -> None:
+        """Replaces it with a copy of a local file."""
+        with self.written_atomically() as temporary:
+            shutil.copyfile(source, temporary.local_path())
 
 
 class Folder(_Entry):

@@ -21,7 +21,8 @@ from loaderspec._storage.cache import cached
 from loaderspec._storage.client import DeniedError, Request, carry_out, has_granted, request
 from loaderspec._storage.file import File, Folder, Location
 from loaderspec._storage.listing import Listing
-from loaderspec._storage.remote_reader import PagedReader
+from loaderspec._storage.locks import temporary_folder
+from loaderspec._storage.remote_reader import PagedReader, RangeReader
 from loaderspec._storage.threads import in_parallel
 from loaderspec._storage.urls import without_secrets
 
@@ -115,7 +116,8 @@ class RemoteFile(_Remote, File):
                 raise
             warn(f"Access to {self} is denied, so it is taken not to exist.")
             return False
-        return True
+        # Consoles make an empty object for each folder.
+        return self.size > 0 or not RemoteFolder(str(self), self._shared).exists()
 
     def is_same(self, other: File) -> bool:
         return self == other
@@ -133,9 +135,15 @@ class RemoteFile(_Remote, File):
                 yield piece
 
     def pieces(self) -> Iterator[bytes]:
+        return self._uncached(0, self.size)
+
+    def _uncached(self, start: int, stop: int) -> Iterator[bytes]:
         return self._in_pieces(
-            lambda *bounds: request(self._origin, "get", self._key, *bounds, *self._status), 0, self.size
+            lambda *bounds: request(self._origin, "get", self._key, *bounds, *self._status), start, stop
         )
+
+    def open_uncached(self) -> io.BufferedReader:
+        return io.BufferedReader(RangeReader(lambda *bounds: b"".join(self._uncached(*bounds)), self.size), 256 << 10)
 
     def download(self, start: int, stop: int, path: str, offset: int = 0) -> Request:
         """The request that writes a range into a local file."""
@@ -198,9 +206,15 @@ class RemoteFile(_Remote, File):
 
     @contextmanager
     def written_atomically(self) -> Iterator[File]:
-        with tempfile.TemporaryDirectory() as folder, writing(folder):
-            yield (temporary := Folder(folder).file(self.name))
-            request(self._origin, "put", self._key, temporary.local_path())
+        with temporary_folder() as folder, writing(folder):
+            yield Folder(folder).file(self.name)
+            self.upload(folder / self.name)
+
+    def upload(self, source: Path) -> None:
+        request(self._origin, "put", self._key, str(source))
+
+    def remove(self) -> None:
+        request(self._origin, "delete", self._key)
 
 
 def _copy_of(files: Sequence[File], root: Folder) -> Folder:

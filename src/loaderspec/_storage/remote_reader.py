@@ -76,3 +76,25 @@ class PagedReader(io.RawIOBase):
     def close(self) -> None:
         self._coming, self._pages, self._ranges = None, {}, []
         super().close()
+
+
+class RangeReader(io.RawIOBase):
+    """Fetches exactly what is read, and keeps nothing."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        self._fetch, self._size, self._place = fetch, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._place = offset + (0, self._place, self._size)[whence]
+        return self._place
+
+    def readinto(self, buffer: Any) -> int:
+        start, stop = self._place, max(self._place, min(self._size, self._place + len(buffer)))
+        buffer[: stop - start], self._place = self._fetch(start, stop), stop
+        return stop - start

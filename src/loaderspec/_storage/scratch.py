@@ -8,14 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import cache
 
-from loaderspec._storage.cache_folder import cache_root
+from loaderspec._storage.cache_folder import cache_root, make_root
 
 
 class _ScratchFile:
     """Its places are a power of two long, so that one which is given up suits the next of that size."""
 
     def __init__(self) -> None:
-        cache_root().mkdir(parents=True, exist_ok=True)
+        make_root()
         self.file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115
         self.unused: dict[int, list[int]] = defaultdict(list)
         self._end, self._lock = 0, threading.Lock()

@@ -5,7 +5,7 @@ from typing import Any
 from composer.core import Callback, State, Time
 from composer.loggers import Logger
 
-from loaderspec._errors import DataError, warn
+from loaderspec._errors import DataError
 from loaderspec.callbacks._plugin import (
     Bookmark,
     InterruptHold,
@@ -61,7 +61,9 @@ class SpecCallback(Callback):
         self._schedulers: SchedulerWatch
         # A callback stops a run by shortening its `max_duration`.
         self._planned_duration: Time | None = None
-        self._was_stopped = False
+        self.was_stopped = False
+        # What `loaderspec.Trainer` keeps in checkpoints about the run.
+        self.notes: dict[str, Any] = {}
         self._keeps_documents_apart = False
         self.predates_loss_check = False
 
@@ -78,14 +80,24 @@ class SpecCallback(Callback):
         is_unfinished = self._bookmark.is_unfinished(cursor_of(self._train.dataloader), self._train.state)
         return self._bookmark.position if is_unfinished else None
 
+    @property
+    def is_stopped(self) -> bool:
+        """Whether a callback has ended the training that is under way."""
+        state = None if self._train is None else self._train.state
+        return (
+            state is not None
+            and self._planned_duration is not None
+            and state.max_duration is not self._planned_duration
+        )
+
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"train": self._saved}
         if self._saved is None and self._cursor is not None:
             state["train"] = self._cursor.state_dict(self._before_unfinished_step)
         if self._sam is not None:
             state["sam_steps"] = self._sam.global_step
-        if self._planned_duration is not None and self._train is not None and self._train.state is not None:
-            state |= {"stopped": True} if self._train.state.max_duration is not self._planned_duration else {}
+        state |= {"stopped": True} if self.is_stopped else {}
+        state |= {"notes": dict(self.notes)} if self.notes else {}
         state |= {PREDATES_LOSS_CHECK: True} if self.predates_loss_check else {}
         return boxed(state) if self._is_sharded else state
 
@@ -93,7 +105,7 @@ class SpecCallback(Callback):
         # Kept until `fit`, which may bring another loader.
         state = unboxed(state)
         self._saved, self._sam_steps = state.get("train"), state.get("sam_steps")
-        self._was_stopped = "stopped" in state
+        self.was_stopped, self.notes = "stopped" in state, dict(state.get("notes", {}))
         self.predates_loss_check = predates_loss_check(state)
 
     def init(self, state: State, logger: Logger) -> None:
@@ -161,11 +173,6 @@ class SpecCallback(Callback):
     def _resume(self, cursor: Cursor, state: State) -> None:
         if self._saved is not None and int(state.timestamp.batch):
             cursor.load_state_dict(self._saved, self._strict)
-            if self._was_stopped:
-                warn(
-                    f"A callback stopped this run at step {int(state.timestamp.batch)}, and it now trains on. To leave "
-                    f"it there, set max_duration to {int(state.timestamp.batch)}ba."
-                )
         self._saved, step = None, int(state.timestamp.batch_in_epoch)
         cursor.resume_at(int(state.timestamp.epoch), step)
         if is_past_the_cut(cursor, state):

@@ -8,8 +8,10 @@ from typing import Any
 import click
 
 from loaderspec._errors import DataError
+from loaderspec._secrets import shown
 from loaderspec.cli._bench import bench
 from loaderspec.cli._cache import cache
+from loaderspec.cli._data_command import echo
 from loaderspec.cli._eval import evaluate
 from loaderspec.cli._export import export
 from loaderspec.cli._inspect import inspect
@@ -32,8 +34,8 @@ class _Commands(click.Group):
             is_plain = is_plain or (isinstance(error, ImportError) and "pip install" in str(error))
             verbose = not is_plain or os.environ.get("LOADERSPEC_TRACEBACK")
             message = traceback.format_exc().rstrip() if verbose else f"Error: {error}"
-            if not report_to_launcher(message):
-                click.echo(message, err=True)
+            if not report_to_launcher(shown(message)):
+                echo(message, err=True)
             sys.exit(1)
 
 

@@ -2,6 +2,8 @@
 
 import click
 
+from loaderspec.cli._data_command import echo
+
 
 @click.command()
 @click.option("--clear", is_flag=True, help="Empty it. A run that is using prepared data would then fail.")
@@ -13,9 +15,7 @@ def cache(clear: bool) -> None:
         storage.clear_blocks()
         storage.clear_derived()
     blocks, derived = [status.st_size for _, status in storage.block_files()], storage.derived_sizes().values()
-    click.echo(storage.cache_root())
+    echo(storage.cache_root())
     limit = storage.in_units(storage.cache_limit())
-    click.echo(f"  downloaded or unpacked: {storage.in_units(sum(blocks))} in {len(blocks)} files, of at most {limit}")
-    click.echo(
-        f"  prepared (tokenised text, tables, indexes): {storage.in_units(sum(derived))} in {len(derived)} entries"
-    )
+    echo(f"  downloaded or unpacked: {storage.in_units(sum(blocks))} in {len(blocks)} files, of at most {limit}")
+    echo(f"  prepared (tokenised text, tables, indexes): {storage.in_units(sum(derived))} in {len(derived)} entries")

@@ -11,6 +11,12 @@ from typing import Any
 import click
 
 from loaderspec._progress import is_watched
+from loaderspec._secrets import shown
+
+
+def echo(text: object, err: bool = False) -> None:
+    """Prints text that may come from data or a config, as text."""
+    click.echo(shown(str(text)), err=err)
 
 
 def yaml_command(function: Callable[..., None]) -> click.Command:
@@ -27,7 +33,7 @@ def data_config(file: str, overrides: tuple[str, ...]) -> dict[str, Any]:
 
 def show_warnings_plainly() -> None:
     """Also keeps Hugging Face's progress bars out of a log, and off all ranks but the first."""
-    warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n" * _is_first_to_say(str(message))
+    warnings.formatwarning = lambda message, *_, **__: shown(f"Warning: {message}\n") * _is_first_to_say(str(message))
     # Composer's, for data that has fewer batches than eval_subset_num_batches allows.
     warnings.filterwarnings("ignore", "DataloaderNumBatchesWarning")
     if not is_watched(sys.stderr) or os.environ.get("LOCAL_RANK", "0") != "0":

@@ -2,7 +2,7 @@
 
 import click
 
-from loaderspec.cli._data_command import show_warnings_plainly
+from loaderspec.cli._data_command import echo, show_warnings_plainly
 
 
 @click.command()
@@ -16,4 +16,4 @@ def export(checkpoint: str, folder: str, adapter: bool, dtype: str | None) -> No
 
     show_warnings_plainly()
     place, names = export_model(checkpoint, folder, adapter, dtype)
-    click.echo(f"Exported {place} to {folder}: {', '.join(names)}.")
+    echo(f"Exported {place} to {folder}: {', '.join(names)}.")

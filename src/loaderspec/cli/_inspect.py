@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from loaderspec.cli._data_command import data_config, yaml_command
+from loaderspec.cli._data_command import data_config, echo, yaml_command
 
 
 @yaml_command
@@ -27,7 +27,7 @@ def inspect(
         loader.num_workers = loader.prefetch_factor = 0
         if step is None:
             facts = summary(loader, subset)
-            click.echo(json.dumps(facts) if as_json else _described(facts))
+            echo(json.dumps(facts) if as_json else _described(facts))
             return
         facts, batch, rows = batch_at(loader, step, subset)
     if (image or not as_json) and (grid := image_grid(batch, most)) is not None:
@@ -35,20 +35,18 @@ def inspect(
         grid.save(facts["image"])
     if as_json:
         found = spans(loader, batch, rows or 0)
-        click.echo(json.dumps(facts if found is None else {**facts, "spans": found}))
+        echo(json.dumps(facts if found is None else {**facts, "spans": found}))
         return
-    click.echo(
-        f"Step {step} is step {facts['step_in_epoch']} of epoch {facts['epoch']}{', skipped' * facts['skipped']}."
-    )
+    echo(f"Step {step} is step {facts['step_in_epoch']} of epoch {facts['epoch']}{', skipped' * facts['skipped']}.")
     if rows is None:
-        click.echo(f"The collate_fn does not keep rows apart. Of rows {facts['rows']} it made: {brief(batch)}")
+        echo(f"The collate_fn does not keep rows apart. Of rows {facts['rows']} it made: {brief(batch)}")
     for slot, preview in enumerate(previews(loader, batch, rows or 0, most)):
         place = f" ({facts['files'][slot]})" if facts["files"] and facts["files"][slot] else ""
-        click.echo(f"row {facts['rows'][slot]}{place}: {preview}" if facts["rows"] else preview)
+        echo(f"row {facts['rows'][slot]}{place}: {preview}" if facts["rows"] else preview)
     if rows is not None and rows > most:
-        click.echo(f"... and {rows - most} more rows.")
+        echo(f"... and {rows - most} more rows.")
     if "image" in facts:
-        click.echo(f"The images are in {facts['image']}.")
+        echo(f"The images are in {facts['image']}.")
 
 
 def _described(facts: dict[str, Any]) -> str:

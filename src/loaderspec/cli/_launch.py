@@ -4,7 +4,6 @@ import logging
 import os
 import signal
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Sequence
@@ -20,26 +19,29 @@ def launch(processes: int, arguments: Sequence[str]) -> int:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    from loaderspec._storage import temporary_folder
     from loaderspec.specs._runtime import usable_cores
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
     for name in [name for name in logging.root.manager.loggerDict if name.startswith("torch.distributed.elastic")]:
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    with tempfile.TemporaryDirectory(prefix="loaderspec-") as folder:
-        os.environ.update({_ERROR_FOLDER: folder, _LAUNCHER: str(os.getpid())})
+    with temporary_folder() as folder:
+        os.environ.update({_ERROR_FOLDER: str(folder), _LAUNCHER: str(os.getpid())})
         options = [
             "--standalone",
             "--local-addr=127.0.0.1",
             f"--nproc-per-node={processes}",
             f"--log-dir={folder}/logs",
         ]
+        # torchrun passes SIGTERM on to the ranks, and knows nothing of Slurm's warning.
+        signal.signal(signal.SIGUSR1, lambda *_: signal.raise_signal(signal.SIGTERM))
         try:
             run.main([*options, "--module", "--", "loaderspec", *arguments])
         except SignalException as error:
             return 128 + error.sigval
         except ChildFailedError as error:
-            return _explain({rank: failure.exitcode for rank, failure in error.failures.items()}, Path(folder))
+            return _explain({rank: failure.exitcode for rank, failure in error.failures.items()}, folder)
     return 0
 
 

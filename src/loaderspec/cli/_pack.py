@@ -3,7 +3,7 @@
 import click
 
 from loaderspec._errors import DataError
-from loaderspec.cli._data_command import show_warnings_plainly
+from loaderspec.cli._data_command import echo, show_warnings_plainly
 
 
 @click.command()
@@ -57,4 +57,4 @@ def pack(
         raise DataError(f"{target} exists. Pass --overwrite to replace it.")
     documents = read_documents(files, text_key, TextOptions(encoding, separator=separator, quoting=quoting))
     packed = write_corpus(documents, target, tokenizer, Marking(eos_id, bos, parse_specials))
-    click.echo(f"{target}: {packed.tokens} tokens, {packed.documents} documents, vocabulary of {packed.vocab_size}.")
+    echo(f"{target}: {packed.tokens} tokens, {packed.documents} documents, vocabulary of {packed.vocab_size}.")

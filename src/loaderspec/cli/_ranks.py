@@ -11,7 +11,8 @@ from typing import Any
 import click
 
 from loaderspec._errors import DataError
-from loaderspec.cli._data_command import show_warnings_plainly
+from loaderspec._slurm import adopt_slurm_ranks
+from loaderspec.cli._data_command import echo, show_warnings_plainly
 from loaderspec.cli._launch import die_with_launcher, launch
 
 processes_option = click.option(
@@ -30,6 +31,7 @@ def on_each_rank(
     from loaderspec.config import load_config, read_config
 
     die_with_launcher()
+    adopt_slurm_ranks()
     show_warnings_plainly()
     if processes > 1:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -60,7 +62,7 @@ def on_each_rank(
 
 def say(line: str) -> None:
     if os.environ.get("RANK", "0") == "0":
-        click.echo(line)
+        echo(line)
 
 
 def eval_scores(state: Any) -> dict[str, dict[str, Any]]:

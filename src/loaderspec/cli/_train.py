@@ -27,6 +27,7 @@ def _run(config: dict[str, Any]) -> None:
         say(f"Resuming from step {first_step} ({kept_at(state.load_path, config, state.run_name)}).")
     elif config.get("eval_first") and state.evaluators:
         trainer.eval()
+        say("\n".join(["Before training:", *score_lines(eval_scores(state))]))
     trainer.fit()
     if int(state.timestamp.batch) == first_step:
         say("This run had already finished. To train anew, give another run_name or save_folder.")

@@ -2,7 +2,7 @@
 
 import click
 
-from loaderspec.cli._data_command import data_config, yaml_command
+from loaderspec.cli._data_command import data_config, echo, yaml_command
 
 
 @yaml_command
@@ -25,4 +25,4 @@ def verify(file: str, overrides: tuple[str, ...], steps: int) -> None:
         steps=steps,
         max_bad_rows=loader.max_bad_rows,
     )
-    click.echo(f"OK: the batches are the same with {', '.join(checked)}.")
+    echo(f"OK: the batches are the same with {', '.join(checked)}.")

@@ -5,6 +5,6 @@ What is offered here imports no torch. `data` builds Loaders without Composer, a
 
 from loaderspec.config._holding_out import how_to_get_a_score
 from loaderspec.config._load import load_config, read_config
-from loaderspec.config._yaml import to_yaml
+from loaderspec.config._yaml import as_recorded, to_yaml
 
-__all__ = ["how_to_get_a_score", "load_config", "read_config", "to_yaml"]
+__all__ = ["as_recorded", "how_to_get_a_score", "load_config", "read_config", "to_yaml"]

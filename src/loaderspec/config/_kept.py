@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from loaderspec._errors import DataError
-from loaderspec._storage import Folder, read_json
-from loaderspec.config._yaml import read_yaml, resolved
+from loaderspec._storage import Folder, read_json, temporary_folder
+from loaderspec.config._yaml import as_recorded, read_recorded
 from loaderspec.datasets.translation import load_vocab
 
 CONFIG_NAME = "config.yaml"
@@ -25,14 +24,23 @@ def run_folder_at(place: str, link: str = CONFIG_NAME) -> Folder | None:
     return None
 
 
+def recorded_in(folder: Folder) -> dict[str, Any]:
+    with temporary_folder() as scratch:
+        (scratch / CONFIG_NAME).write_bytes(b"".join(folder.file(CONFIG_NAME).pieces()))
+        return read_recorded(scratch / CONFIG_NAME)
+
+
 def kept_by_run(folder: Folder, config: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     """What the run in `folder` learned under these names, unless `config` asks to learn it in another way."""
     files = {name: file for name in names if (file := folder.file(f"{name}.json")).exists()}
     if not files:
         return {}
-    recorded = resolved(read_yaml(Path(folder.file(CONFIG_NAME).local_path())))
+    recorded = recorded_in(folder)
     keys = (*_DECIDE_WHAT_IS_LEARNED, *files)
-    if any(values_of(key, recorded.get("train_loader")) != values_of(key, config["train_loader"]) for key in keys):
+    if any(
+        values_of(key, recorded.get("train_loader")) != values_of(key, as_recorded(config["train_loader"]))
+        for key in keys
+    ):
         return {}
     return {name: load_vocab(str(file)) if name.endswith("vocab") else read_json(file) for name, file in files.items()}
 

@@ -2,26 +2,22 @@
 
 import copy
 import os
-import re
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from composer.core import Callback, State
 from composer.loggers import ConsoleLogger, Logger, ProgressBarLogger
 from composer.utils import dist, format_name_with_dist, parse_uri, partial_format
 
-from loaderspec._errors import DataError, RemoteError, warn
+from loaderspec._errors import DataError, warn
+from loaderspec._secrets import without_secrets
 from loaderspec._storage import Folder
 from loaderspec.config._calls import COLLECTIONS, listed
-from loaderspec.config._kept import CONFIG_NAME, run_folder_at
-from loaderspec.config._yaml import read_yaml, resolved, to_yaml
+from loaderspec.config._kept import CONFIG_NAME, recorded_in, run_folder_at
+from loaderspec.config._yaml import as_recorded, to_yaml
 from loaderspec.specs._contract import to_json, traits_of
 from loaderspec.trainer._checkpoints import LATEST, Override
-
-_SECRET = re.compile(r"secret|password|credential|(api|access)_?key|(^|(api|auth|access|session|hf|hub)_)token$", re.I)
-_LOGIN_IN_URL = re.compile(r"://[^/@:\s]*:[^/@\s]*@")
 
 
 def config_writer(config: dict[str, Any]) -> "_ConfigWriter":
@@ -59,7 +55,7 @@ class _ConfigWriter(Callback):
                     block[override.name] = override.in_effect
         if int(state.timestamp.batch) and (folder := self._folder(state)):
             with suppress(DataError, ImportError):
-                _warn_of_changes(resolved(read_yaml(Path(folder.file(CONFIG_NAME).local_path()))), self._config)
+                _warn_of_changes(recorded_in(folder), as_recorded(self._config))
 
     # Not at the start of `fit`, whose checks may yet refuse this run.
     def batch_start(self, state: State, logger: Logger) -> None:
@@ -68,36 +64,24 @@ class _ConfigWriter(Callback):
             return
         for destination in logger.destinations:
             if not isinstance(destination, (ConsoleLogger, ProgressBarLogger)):
-                destination.log_hyperparameters(_without_secrets(self._config))
+                destination.log_hyperparameters(without_secrets(as_recorded(self._config)))
         if (folder := self._folder(state)) is not None:
             self._write(state, folder)
 
     def _write(self, state: State, folder: Folder) -> None:
-        files = {CONFIG_NAME: to_yaml(self._config)}
+        files = {CONFIG_NAME: to_yaml(as_recorded(self._config))}
         for name, value in traits_of(state.train_dataloader.dataset).learned.items():
             if value is not None:
                 files[f"{name}.json"] = to_json(value)
-        try:
-            for name, text in files.items():
-                with folder.file(name).written_atomically() as temporary:
-                    temporary.write_text(text)
-        except (ImportError, RemoteError) as error:
-            # The checkpoints go through Composer's own client, which may well succeed.
-            warn(f"{CONFIG_NAME} is not kept in {folder}: {error}")
+        for name, text in files.items():
+            with folder.file(name).written_atomically() as temporary:
+                temporary.write_text(text)
 
     def _folder(self, state: State) -> Folder | None:
         folder = self._config.get("save_folder")
-        if folder is None or parse_uri(folder)[0] not in ("", "s3", "gs") or dist.get_global_rank() != 0:
+        if folder is None or parse_uri(folder)[0] not in ("", "s3", "gs", "az") or dist.get_global_rank() != 0:
             return None
         return Folder(format_name_with_dist(folder, state.run_name))
-
-
-def _without_secrets(node: Any) -> Any:
-    if isinstance(node, dict):
-        return {key: "(hidden)" if _SECRET.search(str(key)) else _without_secrets(item) for key, item in node.items()}
-    if isinstance(node, list):
-        return list(map(_without_secrets, node))
-    return _LOGIN_IN_URL.sub("://(hidden)@", node) if isinstance(node, str) else node
 
 
 def _blocks(config: dict[str, Any], arguments: dict[str, Any]) -> Iterator[tuple[object, Any]]:
@@ -115,7 +99,8 @@ def _takes(block: Any, override: Override) -> bool:
 
 
 def _warn_of_changes(recorded: dict[str, Any], current: dict[str, Any]) -> None:
-    before, now = dict(_flattened(recorded)), dict(_flattened(current))
+    # Release 0.1 recorded secrets.
+    before, now = (dict(_flattened(without_secrets(config))) for config in (recorded, current))
     changed = [
         f"{key} was {_shown(before.get(key))}, and {_shown(now.get(key))} is now in effect"
         for key in {**before, **now}

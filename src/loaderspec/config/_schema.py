@@ -21,9 +21,14 @@ from loaderspec.config._holding_out import check_val_fraction, lacks_data, with_
 from loaderspec.config._signatures import Parameter, Signature, static_signature
 from loaderspec.config._types import fits
 
-EVAL_LOADER_OPTIONS = ("num_workers", "prefetch_factor", "persistent_workers")
+EVAL_LOADER_OPTIONS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 LOADER_OPTIONS = (*EVAL_LOADER_OPTIONS, "max_bad_rows", "skip_steps")
-_TYPES_IN_A_BLOCK = {"label": "str", "skip_steps": "list[int | str]", "persistent_workers": "bool"}
+_TYPES_IN_A_BLOCK = {
+    "label": "str",
+    "skip_steps": "list[int | str]",
+    "persistent_workers": "bool",
+    "pin_memory": "bool",
+}
 # Keys that are not passed to the Trainer as they stand.
 SECTIONS = {
     "variables": Parameter("dict", False),

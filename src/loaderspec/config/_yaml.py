@@ -1,6 +1,7 @@
 """Reading a YAML file and its overrides into plain values, within limits, evaluating nothing."""
 
 import operator
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from loaderspec._errors import DataError, MissingFileError, listing, suggest
+from loaderspec._secrets import note_secret, note_secrets_in, without_secrets
 from loaderspec._storage import File, read_pieces
 from loaderspec.config._faults import Faults
 
@@ -19,6 +21,9 @@ _LARGEST_FILE = 4 << 20
 _DEEPEST_NESTING = 32
 _MOST_NODES = 100_000
 _REFERENCE = re.compile(r"(?<!\\)\$\{([^}]*)\}?")
+_FROM_ENVIRONMENT = re.compile(r"(?<!\\)\$\{oc\.env:\w+(?:\s*,[^${}]*)?\}")
+# By each value that a config has taken from the environment, how it was written.
+_as_written: dict[Any, str] = {}
 
 
 def find_yaml(name: str) -> Path:
@@ -79,7 +84,7 @@ def with_overrides(config: dict[str, Any], overrides: Sequence[str]) -> dict[str
             merged.merge_with_dotlist([override])
         except (yaml.YAMLError, OmegaConfBaseException, ValueError, TypeError) as error:
             cause = getattr(error, "problem", None) or str(error).splitlines()[0]
-            raise DataError(f"The override {override!r} cannot be applied: {cause}") from None
+            raise DataError(f"The override of {key} cannot be applied: {cause}") from None
     result: Any = OmegaConf.to_container(merged)
     _refuse_idle_variables(result, [override.partition("=")[0] for override in overrides])
     return result
@@ -114,9 +119,72 @@ def resolved(config: dict[str, Any]) -> dict[str, Any]:
     try:
         _expanded_size(config, (), sizes, 0)
         _check_nothing_is_missing(config)
-        return OmegaConf.to_container(OmegaConf.create(config), resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+        found = _filled_in(config)
+        if any(_FROM_ENVIRONMENT.search(value) for _, value in _leaves(config) if isinstance(value, str)):
+            _note_environment(config, found)
+        note_secrets_in(found)
+        return found
     except OmegaConfBaseException as error:
         raise DataError(f"{error.full_key}: {str(error).splitlines()[0]}. Check the ${{...}} reference.") from None
+
+
+def _filled_in(config: dict[str, Any]) -> dict[str, Any]:
+    return OmegaConf.to_container(OmegaConf.create(config), resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+
+
+def _note_environment(config: dict[str, Any], found: dict[str, Any]) -> None:
+    """Notes how each value that has something of the environment in it is written, with other references filled in."""
+
+    def unresolved(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: unresolved(value) for key, value in node.items()}
+        if isinstance(node, list):
+            return list(map(unresolved, node))
+        return _FROM_ENVIRONMENT.sub(r"\\\g<0>", node) if isinstance(node, str) else node
+
+    for (_, value), (_, written) in zip(_leaves(found), _leaves(_filled_in(unresolved(config)))):
+        if isinstance(written, str) and value != written:
+            _as_written[value] = written
+    # Places are no secrets, and errors need them.
+    places = str([found.get(key) for key in ("run_name", "save_folder", "load_path")])
+    for name in re.findall(r"oc\.env:(\w+)", str(config)):
+        value = os.environ.get(name, "")
+        if not (value in places or "://" in value or os.path.exists(value)):
+            note_secret(value, f"${{oc.env:{name}}}")
+
+
+def as_recorded(config: Any) -> Any:
+    """A copy to store. What came from the environment is as it was written, and other secrets are left out."""
+
+    def written(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: written(value) for key, value in node.items()}
+        if isinstance(node, (list, tuple)):
+            return list(map(written, node))
+        return _Reference(_as_written[node]) if isinstance(node, str) and node in _as_written else node
+
+    def left_out(value: Any) -> Any:
+        is_safe = isinstance(value, _Reference) and without_secrets(rest := _FROM_ENVIRONMENT.sub("", value)) == rest
+        return value if is_safe and not re.search(r"\$\{oc\.env:\w+\s*,", value) else MISSING
+
+    return without_secrets(written(config), left_out)
+
+
+class _Reference(str):
+    """Text in which `${oc.env:NAME}` is meant as a reference."""
+
+
+def read_recorded(path: Path) -> dict[str, Any]:
+    """A run's config.yaml, as `as_recorded` gave it: nothing is looked up."""
+
+    def unescaped(node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: unescaped(value) for key, value in node.items()}
+        if isinstance(node, list):
+            return list(map(unescaped, node))
+        return re.sub(r"(\\*)\1\\\$\{", r"\1${", node) if isinstance(node, str) else node
+
+    return unescaped(read_yaml(path))
 
 
 def _check_nothing_is_missing(config: dict[str, Any]) -> None:
@@ -152,9 +220,12 @@ def _expanded_size(config: Any, path: tuple[Any, ...], sizes: dict[tuple[Any, ..
 def _parts(node: Any, path: tuple[Any, ...], name: str) -> Iterator[tuple[Any, ...]]:
     if isinstance(node, (dict, list)):
         yield from ((*path, key) for key in (node if isinstance(node, dict) else range(len(node))))
-    for reference in _REFERENCE.findall(node) if isinstance(node, str) else ():
+    for reference in _REFERENCE.findall(_FROM_ENVIRONMENT.sub("", node)) if isinstance(node, str) else ():
         if ":" in reference or "$" in reference:
-            raise DataError(f"{name}: ${{{reference}}} is not a plain reference, and nothing is run. Use an override.")
+            raise DataError(
+                f"{name}: ${{{reference}}} is neither a plain reference nor ${{oc.env:NAME}}, and nothing is run. "
+                "Use an override."
+            )
         dots = len(reference.strip()) - len(reference.strip().lstrip("."))
         yield (*(path[:-dots] if dots else ()), *re.findall(r"[^.\[\]\s]+", reference))
 
@@ -167,6 +238,12 @@ def to_yaml(config: Any) -> str:
             return {key: escaped(value) for key, value in node.items()}
         if isinstance(node, (list, tuple)):
             return [escaped(value) for value in node]
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", node) if isinstance(node, str) else node
+        return (
+            re.sub(r"(\\*)\$\{", r"\1\1\\${", node)
+            if type(node) is str
+            else str(node)
+            if isinstance(node, str)
+            else node
+        )
 
     return OmegaConf.to_yaml(OmegaConf.create(escaped(config)))

@@ -15,6 +15,7 @@ from composer.utils import (
     create_interval_scheduler,
     dist,
     format_name_with_dist,
+    get_device,
     parse_uri,
     reproducibility,
 )
@@ -28,8 +29,11 @@ from loaderspec.config._schema import LOADER_OPTIONS, SECTIONS
 from loaderspec.config.data import build, eval_loaders, train_loader
 from loaderspec.specs._contract import traits_of
 from loaderspec.trainer import Trainer
-from loaderspec.trainer._checkpoints import overrides_of
+from loaderspec.trainer._checkpoints import overrides_of, patiently_together
 from loaderspec.trainer._exact import one_thread
+
+# Composer's, in seconds.
+_DIST_TIMEOUT = 300.0
 
 
 def build_trainer(config: dict[str, Any]) -> Trainer:
@@ -45,8 +49,14 @@ def trainer_arguments_on_devices(
     config: dict[str, Any], run_folder: Folder | None, evaluates: bool = True
 ) -> dict[str, Any]:
     _check_devices(config)
+    if dist.get_world_size() > 1:
+        # Now, so that a machine which is slow to prepare its data is known to be alive.
+        dist.initialize_dist(get_device(config.get("device")), config.get("dist_timeout", _DIST_TIMEOUT))
     # A model's first weights, too, may go by the threads.
-    with one_thread() if config.get("bit_exact") else nullcontext():
+    with (
+        patiently_together("prepare its data and its model"),
+        one_thread() if config.get("bit_exact") else nullcontext(),
+    ):
         return trainer_arguments(config, run_folder, evaluates)
 
 

@@ -11,6 +11,7 @@ from loaderspec.datasets._text import (
     Asked,
     Corpus,
     Samples,
+    is_bare,
     open_mds_tokens,
     open_token_files,
     pydoc_corpus,
@@ -98,7 +99,7 @@ def spec(
     refuse_idle_options(
         "to files other than MDS", check_hashes=not check_hashes, tokenizer=tokenizer is not None, truncate=truncate
     )
-    refuse_idle_options("to files that know their type", dtype=dtype and all(file.suffix != ".bin" for file in files))
+    refuse_idle_options("to files that know their type", dtype=dtype and not any(map(is_bare, files)))
     asked = asked._replace(ordering=asked.ordering.decided())
     bring_to_hand(files, asked.ordering)
     arrays, facts = open_token_files(files, dtype, asked.fields)

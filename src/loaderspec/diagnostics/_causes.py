@@ -1,7 +1,6 @@
 """Finding out why a pipeline is not repeatable, by running each of its stages twice."""
 
 import random
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,8 @@ from torch.utils.data import default_collate
 
 from loaderspec.diagnostics._comparing import differing_field
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._batch import copied, is_plain_list, leaves, row_lists_of
-from loaderspec.specs._contract import Reader, borrowed_generators, reader_of, seed_host
+from loaderspec.specs._batch import copied
+from loaderspec.specs._contract import borrowed_generators, reader_of, seed_host
 from loaderspec.specs._order import Rows
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
@@ -43,21 +42,7 @@ def likely_cause(spec: DataloaderSpec, rows: Rows | None, otherwise: str) -> str
             if any(differing_field(result, run(function, given, key << 32 | key)) for key in range(2, 6)):
                 return f"{name} is random, and is seeded by step and rank, not by row. Move that into __getitem__"
             given = result
-        if not reader.batched and len(rows) > 1 and (field := _not_by_rows(reader, rows)) is not None:
-            return (
-                f"the first axis of field {field!r} is as long as the batch only by chance. Give the spec a split_fn, "
-                "and its dataset a count_rows(batch) method"
-            )
     return otherwise
-
-
-def _not_by_rows(reader: Reader, rows: Rows) -> str | None:
-    """A field that does not lose one entry when the batch loses a row."""
-    with suppress(Exception):
-        batch = reader.read(rows[1:])
-        sized = ((name, leaf) for name, leaf in leaves(batch) if getattr(leaf, "ndim", 0) or is_plain_list(leaf))
-        return None if row_lists_of(batch) else next(name for name, leaf in sized if len(leaf) != len(rows) - 1)
-    return None
 
 
 def _state_of(name: str, holder: Any) -> str:

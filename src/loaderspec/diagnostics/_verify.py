@@ -10,7 +10,17 @@ from loaderspec._errors import DataError, check_count, warn
 from loaderspec.diagnostics._causes import likely_cause
 from loaderspec.diagnostics._comparing import Difference, differing_field, first_difference, missing_row
 from loaderspec.specs import DataloaderSpec, Loader
-from loaderspec.specs._batch import copied, count_rows, marked, row_lists_of, rows_if_clear, slice_rows, unmarked
+from loaderspec.specs._batch import (
+    copied,
+    count_rows,
+    is_not_by_row,
+    leaves,
+    marked,
+    row_lists_of,
+    rows_if_clear,
+    slice_rows,
+    unmarked,
+)
 from loaderspec.specs._contract import Step, Stream, traits_of
 from loaderspec.specs._runtime import cursor_of
 
@@ -124,6 +134,11 @@ class _Replay:
     def check_split(self, number: int, step: Step, batch: Any) -> bool:
         """False if it cannot be checked."""
         own_counter, lists = traits_of(self.spec.dataset).count_rows, row_lists_of(batch)
+        for name, leaf in leaves(batch) if own_counter is None else ():
+            if is_not_by_row(leaf):
+                fix = "Give the spec a split_fn, and its dataset a count_rows(batch) method"
+                cause = f"the rows are not along its first axis. {fix}"
+                raise self.error(number, step, Difference(0, name), "is as long as the batch only by chance", cause)
         if own_counter is None and (step.is_reshaped or rows_if_clear(batch) is None):
             warn(
                 "Microbatch splits were not checked: the first axis of these batches is not their rows. To cut them, "

@@ -78,6 +78,9 @@ class Source:
             raise DataError(f"{self.name} holds an adapter alone. Export the checkpoint without --adapter.")
         if not self.pretrained and self.name in transformers.CONFIG_MAPPING:
             config = transformers.AutoConfig.for_model(self.name)
+            if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+                # As in the published configs of T5.
+                config.decoder_start_token_id = config.pad_token_id
         else:
             config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
         self._override(config, self.overrides or {})

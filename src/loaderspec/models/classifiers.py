@@ -42,9 +42,26 @@ def _classifier(module: nn.Module, num_classes: int, initializers: Sequence[str]
     return _Classifier(module, num_classes, val_metrics=metrics)
 
 
+class _MeanPool(nn.Module):
+    """What `AdaptiveAvgPool2d` computes, whose own backward pass is not deterministic on a GPU."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        height, width = images.shape[-2:]
+        if not (height % self.size or width % self.size):
+            return nn.functional.avg_pool2d(images, (height // self.size, width // self.size))
+        down, across = (
+            nn.functional.adaptive_avg_pool1d(torch.eye(side).to(images), self.size) for side in (height, width)
+        )
+        return down.T @ images @ across
+
+
 def mnist_classifier(*, num_classes: int = 10, initializers: Sequence[str] = ()) -> ComposerModel:
     convolutions = [nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32), nn.ReLU()]
-    head = [nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(512, 32), nn.ReLU(), nn.Linear(32, num_classes)]
+    head = [_MeanPool(4), nn.Flatten(), nn.Linear(512, 32), nn.ReLU(), nn.Linear(32, num_classes)]
     return _classifier(nn.Sequential(*convolutions, *head), num_classes, initializers)
 
 

@@ -12,6 +12,7 @@ from composer.loggers import ConsoleLogger, Logger, LoggerDestination, ProgressB
 from composer.utils import dist, ensure_tuple
 
 from loaderspec._progress import SECONDS_BETWEEN_LINES, is_watched
+from loaderspec._secrets import shown
 
 
 def console_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,8 +31,14 @@ def quieten(loggers: Iterable[LoggerDestination], shows_hyperparameters: bool) -
         if isinstance(logger, (ConsoleLogger, ProgressBarLogger)):
             # Unless more were asked for, they are only Composer's version and the lack of a NODENAME.
             logger.hparams_already_logged_to_console = not shows_hyperparameters
-            if dist.get_local_rank() > 0 and isinstance(logger, ConsoleLogger):
-                logger.stream = _Nowhere()
+        if isinstance(logger, ConsoleLogger):
+            logger.stream = _Nowhere() if dist.get_local_rank() > 0 else logger.stream
+            logger._get_progress_string = _step_label  # noqa: SLF001
+
+
+def _step_label(state: State) -> str:
+    """For the step that has just ended. Composer would count batches from 1, and within each epoch."""
+    return f"[step={max(0, int(state.timestamp.batch) - 1)}]"
 
 
 class _Nowhere(io.StringIO):
@@ -40,19 +47,23 @@ class _Nowhere(io.StringIO):
 
 
 class ProgressLines(LoggerDestination):
-    """The first step, one every half minute, and each evaluation during training."""
+    """The first step, one every half minute, and each evaluation during training. Steps count from 0."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream, self._due, self._is_standalone = stream, 0.0, False
+        self._step = 0
         self._latest: dict[str, Any] = {}
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
         self._latest |= {name: value for name, value in metrics.items() if name.startswith(("loss/", "metrics/"))}
 
+    def batch_start(self, state: State, logger: Logger) -> None:
+        self._step = int(state.timestamp.batch)
+
     def batch_end(self, state: State, logger: Logger) -> None:
         if time.monotonic() >= self._due:
             self._due = time.monotonic() + SECONDS_BETWEEN_LINES
-            self._say(state)
+            self._say(state, f"Step {self._step}")
         self._latest = {}
 
     def eval_start(self, state: State, logger: Logger) -> None:
@@ -60,7 +71,7 @@ class ProgressLines(LoggerDestination):
 
     def eval_end(self, state: State, logger: Logger) -> None:
         if not self._is_standalone:
-            self._say(state)
+            self._say(state, f"After {int(state.timestamp.batch)} steps")
         self._latest = {}
 
     def eval_standalone_start(self, state: State, logger: Logger) -> None:
@@ -69,14 +80,14 @@ class ProgressLines(LoggerDestination):
     def eval_standalone_end(self, state: State, logger: Logger) -> None:
         self._is_standalone = False
 
-    def _say(self, state: State) -> None:
+    def _say(self, state: State, when: str) -> None:
         if dist.get_local_rank() > 0:
             return
         done = state.get_elapsed_duration()
         share = "" if done is None else f" ({min(1, float(done)):.0%})"
         numbers = {name: value for name, value in self._latest.items() if _is_number(value)}
         values = ", ".join(f"{name} {float(value):.4f}" for name, value in numbers.items())
-        print(f"Step {int(state.timestamp.batch)}{share}: {values}", file=self._stream, flush=True)
+        print(shown(f"{when}{share}: {values}"), file=self._stream, flush=True)
 
 
 def _is_number(value: Any) -> bool:

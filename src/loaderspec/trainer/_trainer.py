@@ -9,6 +9,7 @@ from composer.core import Evaluator, TimeUnit
 from composer.utils import dist, ensure_tuple
 
 from loaderspec._errors import DataError
+from loaderspec._slurm import adopt_slurm_ranks
 from loaderspec.callbacks import SpecCallback
 from loaderspec.callbacks._plugin import LoaderData, ranks_per_batch
 from loaderspec.specs import DataloaderSpec, Loader
@@ -16,6 +17,7 @@ from loaderspec.specs._runtime import cursor_of
 from loaderspec.trainer._checkpoints import SurvivingTrainer
 from loaderspec.trainer._console import console_arguments, quieten
 from loaderspec.trainer._dataspec import to_dataspec
+from loaderspec.trainer._precision import default_precision
 from loaderspec.trainer._scope import ScopedTrainer
 
 
@@ -28,8 +30,8 @@ class Trainer(ScopedTrainer, SurvivingTrainer):
         global_train_batch_size: Rows in a training step, over all ranks.
         global_eval_batch_size: Rows in a step of `eval` or `predict`. Defaults to the training size.
         device_eval_microbatch_size: Defaults to `device_train_microbatch_size`.
-        num_workers, prefetch_factor, persistent_workers, max_bad_rows, skip_steps: See `Loader`. Evaluation never
-            replaces a row.
+        num_workers, prefetch_factor, persistent_workers, pin_memory, max_bad_rows, skip_steps: See `Loader`.
+            Evaluation never replaces a row.
         strict_resume: Refuse a checkpoint that was saved on other data.
         accumulate_train_batch_on_tokens: Defaults to whether the training data or the model counts loss tokens.
         loss_scope: "batch" takes the model's loss over the whole global batch, and "microbatch" over each microbatch by
@@ -48,6 +50,7 @@ class Trainer(ScopedTrainer, SurvivingTrainer):
         num_workers: int = 0,
         prefetch_factor: int = 2,
         persistent_workers: bool = False,
+        pin_memory: bool | None = None,
         max_bad_rows: int = 0,
         skip_steps: Sequence[int | str] = (),
         strict_resume: bool = True,
@@ -56,6 +59,7 @@ class Trainer(ScopedTrainer, SurvivingTrainer):
         bit_exact: bool = False,
         **composer_kwargs: Any,
     ) -> None:
+        adopt_slurm_ranks()
         # torchrun names the machine's rank differently, and Composer's resume needs it.
         if "GROUP_RANK" in os.environ:
             os.environ.setdefault("NODE_RANK", os.environ["GROUP_RANK"])
@@ -64,10 +68,12 @@ class Trainer(ScopedTrainer, SurvivingTrainer):
             "num_workers": num_workers,
             "prefetch_factor": prefetch_factor,
             "persistent_workers": persistent_workers,
+            "pin_memory": pin_memory,
         }
         self._train_options: dict[str, Any] = {"max_bad_rows": max_bad_rows, "skip_steps": skip_steps}
         microbatch_size = composer_kwargs.get("device_train_microbatch_size")
         self._eval_microbatch_size = device_eval_microbatch_size or microbatch_size
+        composer_kwargs["precision"] = composer_kwargs.get("precision") or default_precision(composer_kwargs)
         self._default_batch_size: int | None = None
         train_data = self._train_data(train_dataloader)
         self._strict_callback: SpecCallback | None = None
@@ -150,13 +156,18 @@ class Trainer(ScopedTrainer, SurvivingTrainer):
         return evaluators
 
     def fit(self, *, train_dataloader: Any = None, eval_dataloader: Any = None, **kwargs: Any) -> None:
-        """Train. A run that autoresumed at its end returns at once, so the same command can always be run again."""
+        """Train. A run that autoresumed at its end, or where it was stopped, returns at once."""
         autoresumed, self._autoresumed = self._autoresumed, False
         limit = self.state.max_duration
         extends = kwargs.get("duration") is not None or kwargs.get("reset_time")
-        if autoresumed and not extends and limit is not None and self.state.timestamp >= limit:
+        was_stopped = self._spec_callback.was_stopped and self._is_as_long_as_before
+        if autoresumed and not extends and limit is not None and (was_stopped or self.state.timestamp >= limit):
             self._check_same_data(self.state.train_dataloader if train_dataloader is None else None)
+            self._make_owed_evaluations()
+            if self._saver is not None:
+                self._saver.let_go()
             return
+        self._make_owed_evaluations()
         if train_dataloader is not None:
             kwargs["train_dataloader"] = self._train_data(train_dataloader)
             if self.state.device_train_microbatch_size is None:

@@ -76,6 +76,7 @@ def _twin_of(loader: Loader, dataset: Any, purpose: Purpose) -> Loader:
         prefetch_factor=loader.prefetch_factor,
         persistent_workers=loader.persistent_workers,
         device=loader.device,
+        pin_memory=loader.pin_memory,
     )
     cursor_of(twin).each_once = True
     return twin

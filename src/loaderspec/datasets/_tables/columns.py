@@ -27,8 +27,22 @@ def nulls_error(name: str) -> DataError:
     )
 
 
+def _tensors(name: str, array: pa.Array) -> np.ndarray:
+    """Arrow stores each row's cells in one list, with its axes perhaps in another order."""
+    shape = tuple(array.type.shape)
+    axes = np.array(array.type.permutation or range(len(shape)))
+    if (axes[axes] != np.arange(len(axes))).any():
+        raise DataError(
+            f"Column {name!r} holds tensors with the permutation {axes.tolist()}, which pyarrow and Arrow's "
+            "specification take in opposite senses. Write np.ascontiguousarray(tensors) instead."
+        )
+    return np.ascontiguousarray(np.asarray(to_column(name, array.storage, shape)).transpose(0, *axes + 1))
+
+
 def to_column(name: str, array: pa.Array, shape: tuple[int, ...] | None) -> Column:
     """`shape` is what a schema file fixes for a list."""
+    if isinstance(array.type, pa.FixedShapeTensorType):
+        return _tensors(name, array)
     levels = []
     while is_list(array.type):
         if array.null_count:

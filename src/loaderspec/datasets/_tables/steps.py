@@ -90,7 +90,7 @@ class Steps:
         return array
 
     def no_rows(self, name: str) -> pa.Array:
-        return self.transformed(name, pa.array([], self.source.schema.field(name).type))
+        return self.transformed(name, pa.nulls(0, self.source.schema.field(name).type))
 
     def odd(self, name: str) -> str:
         """If one cell of a text file has made text of this column, a sentence that names it, after a space."""

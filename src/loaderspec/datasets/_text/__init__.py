@@ -9,7 +9,7 @@ from loaderspec.datasets._text.masking import Masker, lowest
 from loaderspec.datasets._text.mds_tokenised import open_mds_tokens
 from loaderspec.datasets._text.pairs import Pairs, PairSource, SourcesAlone
 from loaderspec.datasets._text.sentences import Sentences
-from loaderspec.datasets._text.token_files import open_token_files, with_megatron_suffix
+from loaderspec.datasets._text.token_files import is_bare, open_token_files, with_megatron_suffix
 from loaderspec.datasets._text.token_rows import Asked, Corpus, Samples
 from loaderspec.datasets._text.tokenizers import Encoder, load_tokenizer, special_spellings, vocabulary_meanings
 from loaderspec.datasets._text.unicode_forms import Respeller
@@ -32,6 +32,7 @@ __all__ = [
     "check_row_count",
     "documents_of",
     "dynamic_blocks",
+    "is_bare",
     "is_table",
     "listed_files",
     "load_tokenizer",

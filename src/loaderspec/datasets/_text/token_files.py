@@ -90,11 +90,18 @@ def open_token_files(
     return arrays, facts
 
 
+def is_bare(file: File) -> bool:
+    """Whether it may be tokens with no header to give their type, as `tofile` writes them under any name."""
+    if file.suffix == ".npy":
+        return not file.read(_REMOTE_HEAD_BYTES).startswith(np.lib.format.MAGIC_PREFIX)
+    return file.suffix == ".bin"
+
+
 def _open(file: File, reader: Hdf5Reader, dtype: str | None, fields: Fields) -> _TokenFile:
     if file.name.lower().endswith(".bin"):
         opened = _TokenFile(_open_bin(file, dtype))
     elif file.name.lower().endswith(".npy"):
-        opened = _TokenFile(_open_npy(file))
+        opened = _TokenFile(_open_bin(file, dtype) if dtype is not None and is_bare(file) else _open_npy(file))
     else:
         with open_hdf5(file) as hdf5:
             opened = _open_hdf5(hdf5, file, reader, fields)
@@ -240,7 +247,10 @@ def _open_npy(file: File) -> MappedArray:
         read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
         shape, is_fortran, dtype = read_header(head)
     except (ValueError, EOFError) as error:
-        raise DataError(f"{file} is truncated or is not a .npy array of numbers ({error}). Save it again.") from error
+        raise DataError(
+            f"{file} is truncated or is not a .npy array of numbers ({error}). If it holds bare tokens, as `tofile` "
+            "writes them, set dtype. Otherwise save it again."
+        ) from error
     if not shape or (is_fortran and sum(size > 1 for size in shape) > 1):
         raise DataError(f"{file} is a scalar or in Fortran order. Save np.ascontiguousarray(tokens) instead.")
     array = MappedArray(file, shape, dtype, head.tell())

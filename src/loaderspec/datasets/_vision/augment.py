@@ -15,6 +15,8 @@ from loaderspec.specs._order import below, uniform
 
 _TRIES = 10
 
+_MOST_ENLARGED_PIXELS = 4 << 20
+
 
 def flips(keys: np.ndarray) -> np.ndarray:
     return uniform(keys, 0) < 0.5
@@ -78,18 +80,35 @@ class ResizeAndCrop:
     def __call__(self, picture: Image.Image, key: int, is_mask: bool = False) -> Image.Image:
         """A mask's values are never blended."""
         resampling = Image.Resampling.NEAREST if is_mask else Image.Resampling.BILINEAR
+        width, height = picture.size
         if self.resize is not None:
             short = min(picture.size)
             width, height = (self.resize if side == short else int(self.resize * side / short) for side in picture.size)
-            picture = picture.resize((width, height), resampling)
-        if not self.is_random:
+        if self.is_random:
+            box = random_box(key, width, height)
+        else:
             left, top = (
                 round((side - self.size) / 2) if side >= self.size else -((self.size - side) // 2)
-                for side in picture.size
+                for side in (width, height)
             )
-            return picture.crop((left, top, left + self.size, top + self.size))
-        picture = picture.crop(random_box(key, *picture.size)).resize((self.size, self.size), resampling)
+            box = left, top, left + self.size, top + self.size
+        picture = _part_of_resized(picture, (width, height), box, resampling)
+        if not self.is_random:
+            return picture
+        picture = picture.resize((self.size, self.size), resampling)
         return picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flips(np.array([key], np.uint64))[0] else picture
+
+
+def _part_of_resized(
+    picture: Image.Image, size: tuple[int, int], box: tuple[int, int, int, int], resampling: Image.Resampling
+) -> Image.Image:
+    """The `box` of the picture once it has that `size`. Of a thin one, which would grow huge, no more is resized."""
+    if size == picture.size or size[0] * size[1] <= max(_MOST_ENLARGED_PIXELS, picture.width * picture.height):
+        return (picture if size == picture.size else picture.resize(size, resampling)).crop(box)
+    left, top, right, bottom = (min(max(edge, 0), side) for edge, side in zip(box, size * 2))
+    within = tuple(edge * old / new for edge, old, new in zip((left, top, right, bottom), picture.size * 2, size * 2))
+    part = picture.resize((right - left, bottom - top), resampling, within)  # type: ignore[arg-type]
+    return part.crop((box[0] - left, box[1] - top, box[2] - left, box[3] - top))
 
 
 def quickly_resized_crops(images: Iterable[np.ndarray], keys: np.ndarray, size: int) -> np.ndarray:

@@ -27,7 +27,7 @@ from loaderspec.specs._batch.row_lists import (
     unmarked,
     unmarked_unless_misread,
 )
-from loaderspec.specs._batch.row_sizes import RowSizes, is_dense, reduce_with_sizes, sizes_of, with_sizes
+from loaderspec.specs._batch.row_sizes import RowSizes, is_dense, is_not_by_row, reduce_with_sizes, sizes_of, with_sizes
 from loaderspec.specs._batch.schema import Field, schema_of
 from loaderspec.specs._batch.slabs import LARGEST_COPIED_BYTES, reduce_if_on_slab
 from loaderspec.specs._batch.stacking import StackingError, in_our_worker, stack
@@ -98,6 +98,7 @@ __all__ = [
     "holds_several_documents",
     "in_our_worker",
     "is_dense",
+    "is_not_by_row",
     "is_plain_list",
     "is_tokenizers_extra",
     "join_batches",

@@ -68,10 +68,12 @@ def join_batches(batches: Sequence[Batch], order: np.ndarray, padding: PaddedFie
         raise _mismatch(path, found)
     joined = {}
     for offsets_key, values_key in ragged_pairs(parts[0]).items():
-        lengths = np.concatenate([np.diff(np.asarray(part[offsets_key])) for part in parts])
+        lengths = np.concatenate([np.diff(part[offsets_key].tolist()) for part in parts])
         places, offsets = ragged_places((np.cumsum(lengths) - lengths)[order], lengths[order])
         joined[values_key] = _joined([part[values_key] for part in parts], PaddedFields(), values_key)[places]
-        joined[offsets_key] = torch.from_numpy(offsets) if torch.is_tensor(parts[0][offsets_key]) else offsets
+        joined[offsets_key] = (
+            torch.from_numpy(offsets).to(like.device) if torch.is_tensor(like := parts[0][offsets_key]) else offsets
+        )
     for key in parts[0].keys() - joined.keys():
         joined[key] = join_batches([part[key] for part in parts], order, padding, f"{path}.{key}".lstrip("."))
     return rebuild(first, {key: joined[key] for key in parts[0]})

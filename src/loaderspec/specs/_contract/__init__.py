@@ -24,6 +24,7 @@ from loaderspec.specs._contract.fingerprint import (
 from loaderspec.specs._contract.held_out import check_held_out, has_same_source
 from loaderspec.specs._contract.options import compared_on_resume
 from loaderspec.specs._contract.origins import origins_of
+from loaderspec.specs._contract.own_data import OwnData
 from loaderspec.specs._contract.own_dataset import OwnDataset, name_row
 from loaderspec.specs._contract.own_generators import Owned, OwnGenerators, owns_generators, restore_states
 from loaderspec.specs._contract.reading import Reader, Step, StepReader
@@ -68,6 +69,7 @@ __all__ = [
     "Fetch",
     "Fingerprint",
     "ItemView",
+    "OwnData",
     "OwnDataset",
     "OwnGenerators",
     "Owned",

@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 
 from loaderspec._errors import DataError, warn
 from loaderspec.specs._batch import Batch, unmarked_unless_misread
-from loaderspec.specs._contract import DataloaderSpec, Fingerprint, Reader, Step, fingerprint_of
+from loaderspec.specs._contract import DataloaderSpec, Fingerprint, OwnData, Reader, Step, fingerprint_of
 from loaderspec.specs._runtime.indexed import IndexedSource
 from loaderspec.specs._runtime.microbatches import Dealing
 from loaderspec.specs._runtime.migration import earlier_plan_of
@@ -60,7 +60,7 @@ class Cursor:
     num_workers: int = 0
     prefetch_factor: int = 2
     persistent_workers: bool = False
-    pin_memory: bool = False
+    pin_memory: bool | None = None
     # For evaluation: see `OrderRequest`.
     each_once: bool = False
     # Whether lists of one item a row are handed out with their marks, as they are to a driver.
@@ -68,6 +68,7 @@ class Cursor:
 
     def __post_init__(self) -> None:
         self._inherited_seed = 0
+        self._own_data = OwnData(self.spec.dataset)
         self._position = Position(0, 0)
         self._sought: Position | None = None
         # Set by a loaded state whose run began in an order that new runs no longer get.
@@ -132,6 +133,7 @@ class Cursor:
         settings, source = self._settings(), self._source
         if source is not None and source.spec is self.spec and self._running() is None and source.is_outgrown:
             self.__dict__.pop("_fingerprint", None)
+            self._own_data = OwnData(self.spec.dataset)
             source = None
         if source is None or source.settings != settings or source.spec is not self.spec:
             source = (StreamSource if self.is_stream else IndexedSource)(self.spec, settings)
@@ -155,7 +157,7 @@ class Cursor:
             # BatchNorm cannot train on one row.
             filler_rows=2 if is_driven else int(self.filler),
             replace_bad_rows=self.max_bad_rows > 0,
-            pin_memory=(self.pin_memory or on_cuda) and torch.cuda.is_available(),
+            pin_memory=(on_cuda if self.pin_memory is None else self.pin_memory) and torch.cuda.is_available(),
             skips=self.skips,
             earlier_plan=self._earlier_plan,
             ranks_are_live=is_driven or (rank, world_size) == find_rank(None, None),
@@ -185,7 +187,7 @@ class Cursor:
         return self._sought or self._position
 
     def state_dict(self, position: Position | None = None) -> dict[str, Any]:
-        return write_state(position or self.position, self.source, self._fingerprint)
+        return write_state(position or self.position, self.source, self._fingerprint, self._own_data)
 
     # Moving it.
 
@@ -194,11 +196,12 @@ class Cursor:
         try:
             self._earlier_plan = None
             self._earlier_plan = earlier_plan_of(state, self.source.name)
-            position = check_state(state, position, self.source, self._fingerprint, strict)
+            position = check_state(state, position, self.source, self._fingerprint, self._own_data, strict)
         except DataError:
             self._earlier_plan = before
             raise
         self.given_seed = state["seed"]
+        self._own_data.keep_to(state.get("own_data", {}))
         self.go_to(position, stay_in_epoch=False)
 
     def seek(self, epoch: int, step: int) -> None:

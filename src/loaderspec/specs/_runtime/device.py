@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import torch
 
-from loaderspec.specs._batch import Batch, BatchFunction, children, leaves, rebuild, sizes_of, with_sizes
+from loaderspec.specs._batch import Batch, BatchFunction, children, is_dense, rebuild, sizes_of, with_sizes
 from loaderspec.specs._contract import OwnGenerators, Step, borrowed_generators, seed_all
 from loaderspec.specs._runtime.microbatches import Microbatches
 
@@ -17,7 +17,10 @@ _Item = TypeVar("_Item")
 def pin(batch: Batch) -> Batch:
     """As in torch's DataLoader, an object of a user's is pinned by its own `pin_memory` method."""
     if isinstance(batch, torch.Tensor):
-        return with_sizes(batch.pin_memory(), sizes_of(batch)) if batch.is_cpu else batch
+        if not batch.is_cpu or not is_dense(batch):
+            return batch
+        # torch pins into the same strides, which it cannot write to if they overlap, as those of `expand` do.
+        return with_sizes((batch if batch.is_contiguous() else batch.clone()).pin_memory(), sizes_of(batch))
     return batch.pin_memory() if hasattr(type(batch), "pin_memory") else _over_parts(pin, batch)
 
 
@@ -56,7 +59,7 @@ class Preparer:
 
 def pin_ahead(batches: Iterator[tuple[Step, Batch]]) -> Generator[tuple[Step, Batch], None, None]:
     """`pin` each batch on a thread while the caller works on the one before."""
-    with ThreadPoolExecutor(1, thread_name_prefix="loaderspec-pin") as pool:
+    with ThreadPoolExecutor(1, "loaderspec-pin", torch.set_num_threads, (1,)) as pool:
         for step, pinned in _one_ahead((step, pool.submit(pin, batch)) for step, batch in batches):
             yield step, pinned.result()
 
@@ -68,16 +71,13 @@ def prepare_ahead(
     side = _side_stream(torch.cuda.current_device() if device.index is None else device.index)
 
     def start(step: Step, batch: Batch) -> tuple[Step, Batch, torch.cuda.Event]:
+        # The memory that this batch gets may be an earlier batch's, which the caller's stream must have done with.
+        side.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(side):
             return step, prepare(step, batch), side.record_event()
 
-    side.wait_stream(torch.cuda.current_stream(device))
     for step, batch, ready in _one_ahead(start(*each) for each in batches):
-        current = torch.cuda.current_stream(device)
-        current.wait_event(ready)
-        for _, leaf in leaves(batch):
-            if isinstance(leaf, torch.Tensor) and leaf.is_cuda:
-                leaf.record_stream(current)
+        torch.cuda.current_stream(device).wait_event(ready)
         yield step, batch
 
 

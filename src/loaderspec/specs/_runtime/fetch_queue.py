@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from loaderspec.specs._contract import Fetch
 
@@ -26,7 +27,9 @@ class FetchQueue:
         with self._lock:
             self._waiting.extend(fetches)
             while group := self._next_group():
-                self._pool.submit(self._work, group)
+                # The queue has been closed, or the program is ending.
+                with suppress(RuntimeError):
+                    self._pool.submit(self._work, group)
 
     def _next_group(self) -> list[Fetch]:
         if not self._waiting or self._under_way >= _AT_ONCE:

@@ -48,7 +48,7 @@ class Loader(DataLoader[Any]):
         persistent_workers: Keep worker processes from pass to pass, with the copy of the dataset that they first got.
             By default each pass starts new ones, which see whatever has changed.
         device: Where batches are moved before `prefetch_fn` runs. None leaves them on the host.
-        pin_memory: Pin batches when there is a GPU. Always on for a CUDA `device`.
+        pin_memory: Pin batches when there is a GPU. By default it is on for a CUDA `device`, or a Trainer on one.
         filler: Give a rank that has no rows in a step a real row in place of a zero-row batch. See `real_rows`.
         max_bad_rows: Unreadable rows to replace, with a warning, in an epoch. One more is an error.
         skip_steps: Steps to leave out, counted from 0 across epochs: numbers, or ranges such as "200-210".
@@ -77,7 +77,7 @@ class Loader(DataLoader[Any]):
         prefetch_factor: int = 2,
         persistent_workers: bool = False,
         device: torch.device | str | int | None = None,
-        pin_memory: bool = False,
+        pin_memory: bool | None = None,
         filler: bool = False,
         max_bad_rows: int = 0,
         skip_steps: Iterable[int | str | range] = (),
@@ -101,7 +101,7 @@ class Loader(DataLoader[Any]):
             collate_fn=spec.collate_fn,
             worker_init_fn=spec.worker_init_fn,
             generator=spec.generator,
-            pin_memory=pin_memory,
+            pin_memory=pin_memory,  # type: ignore[arg-type]
         )
         # Set past DataLoader, which would wrap some datasets, batch the sampler and refuse some of these values.
         self.__dict__.update(dataset=spec.dataset, batch_sampler=None)

@@ -1,6 +1,9 @@
 """One pass over an epoch: finishing each batch for the caller, with one batch of lookahead for `peek`."""
 
-from contextlib import ExitStack, closing
+import atexit
+import os
+import weakref
+from contextlib import ExitStack, closing, suppress
 from typing import Literal
 
 import torch
@@ -20,6 +23,7 @@ class Pass:
         self.ended_by: Ending | None = None
         self._batches = _finished(source, start, roll_over, device)
         self._peeked: tuple[Step, Batch] | None = None
+        _passes.add(self)
 
     def peek(self) -> tuple[Step, Batch] | None:
         if self._peeked is None:
@@ -33,6 +37,19 @@ class Pass:
     def close(self, reason: Ending = "stop") -> None:
         self.ended_by, self._peeked = reason, None
         self._batches.close()
+
+
+_passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_passes.clear)
+
+
+@atexit.register
+def _close_all() -> None:
+    """Left to the garbage collector, they would be closed when the modules that they need have already gone."""
+    for each in list(_passes):
+        # A daemon thread may be in the middle of it.
+        with suppress(ValueError):
+            each.close()
 
 
 def _finished(source: Source, start: Position, roll_over: bool, device: torch.device | None) -> Batches:

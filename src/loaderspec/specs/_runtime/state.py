@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from loaderspec._errors import DataError, check_count, warn
-from loaderspec.specs._contract import Change, Fingerprint, as_saved, changes
+from loaderspec.specs._contract import Change, Fingerprint, OwnData, as_saved, changes
 from loaderspec.specs._order import ORDER_VERSION, OrderName
 from loaderspec.specs._runtime.migration import ORDER, corrections_for, is_earlier, order_kind_of
 from loaderspec.specs._runtime.source import Position, Source
@@ -15,7 +15,7 @@ READING_VERSION = 2
 _REQUIRED = ("version", "order_version", "seed", "epoch", "rows", "done", "order", "fingerprint")
 
 
-def write_state(position: Position, source: Source, fingerprint: Fingerprint) -> dict[str, Any]:
+def write_state(position: Position, source: Source, fingerprint: Fingerprint, own_data: OwnData) -> dict[str, Any]:
     state = {
         "version": STATE_VERSION,
         "order_version": ORDER_VERSION,
@@ -29,14 +29,21 @@ def write_state(position: Position, source: Source, fingerprint: Fingerprint) ->
         "fingerprint": as_saved(fingerprint),
     }
     if_any = {"stream": position.stream_state, "earlier_plan": source.settings.earlier_plan}
+    if_any["own_data"] = as_saved(own_data.facts) if any(own_data.facts.values()) else None
     return state | {key: value for key, value in if_any.items() if value is not None}
 
 
 def check_state(
-    state: Mapping[str, Any], position: Position, source: Source, fingerprint: Fingerprint, strict: bool
+    state: Mapping[str, Any],
+    position: Position,
+    source: Source,
+    fingerprint: Fingerprint,
+    own_data: OwnData,
+    strict: bool,
 ) -> Position:
     """Holds a state that was saved at `position` against the data, and returns the position to go on from."""
     found = list(changes(state["fingerprint"], fingerprint, source.drawn_by(position)))
+    found = found or list(own_data.changes(state.get("own_data", {})))
     if not _has_order(state, source.name, position):
         found.append(Change(ORDER, state["order"], str(source.name)))
     corrections = corrections_for(state, source, found) if is_earlier(state) else []

@@ -51,7 +51,8 @@ class _Job:
 
     def set_up(self, worker_id: int) -> None:
         # Schedulers signal every process of a job. Workers carry on, so that the trainer can finish its step and save.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for number in signal.SIGTERM, signal.SIGUSR1:
+            signal.signal(number, signal.SIG_IGN)
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         key = make_key("worker", self.seed, self.rank, worker_id)
         seed_host(key)

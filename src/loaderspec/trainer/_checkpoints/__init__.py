@@ -1,10 +1,11 @@
 """Runs that survive: checkpoints that are whole or absent, found wherever they are, and saved when the job is ended."""
 
 from loaderspec.trainer._checkpoints.exporting import export_model, write_hugging_face
-from loaderspec.trainer._checkpoints.overrides import Override
 from loaderspec.trainer._checkpoints.reading import LATEST, Checkpoint, find_checkpoint, read_checkpoint
+from loaderspec.trainer._checkpoints.resuming import overrides_of
+from loaderspec.trainer._checkpoints.settings import Override
 from loaderspec.trainer._checkpoints.together import patiently_together
-from loaderspec.trainer._checkpoints.trainer import SurvivingTrainer, overrides_of
+from loaderspec.trainer._checkpoints.trainer import SurvivingTrainer
 
 __all__ = [
     "LATEST",

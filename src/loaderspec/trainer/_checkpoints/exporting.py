@@ -1,20 +1,22 @@
 """A checkpoint's model as a folder that is used without Composer."""
 
 import json
-import os
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from composer.models import HuggingFaceModel
 
 from loaderspec._errors import DataError, import_extra, listing, warn, writing
+from loaderspec._secrets import without_secrets
+from loaderspec._storage import File, temporary_folder, unfinished_beside
 from loaderspec.trainer._checkpoints.reading import Checkpoint, find_checkpoint, read_checkpoint
 
 # They rebuild a model's layers, which its config then no longer describes.
 _SURGERY = ("Alibi", "GatedLinearUnits", "Factorize")
+# The files that say how to turn data into the model's inputs, and its outputs into classes.
+_LEARNED = ("src_vocab", "tgt_vocab", "label_names", "categories", "statistics", "units")
 
 
 def export_model(location: str, folder: str, adapter: bool, dtype: str | None) -> tuple[str, list[str]]:
@@ -27,29 +29,28 @@ def export_model(location: str, folder: str, adapter: bool, dtype: str | None) -
     checkpoint = read_checkpoint(find_checkpoint(location))
     if adapter and "peft_config" not in (checkpoint.hugging_face or {}).get("model", {}):
         raise DataError(f"{checkpoint.place} was trained without peft_config, so it has no adapter. Drop --adapter.")
-    unfinished = target.with_name(f".{target.name}.{os.getpid()}.unfinished")
-    try:
-        with writing(target):
-            unfinished.mkdir(parents=True)
-            write = _write_plain if checkpoint.hugging_face is None else write_hugging_face
-            write(checkpoint, unfinished, adapter, dtype and getattr(torch, dtype))
-            unfinished.replace(target)
-    finally:
-        shutil.rmtree(unfinished, ignore_errors=True)
+    with writing(target), unfinished_beside(target) as unfinished:
+        unfinished.mkdir()
+        write = _write_plain if checkpoint.hugging_face is None else write_hugging_face
+        write(checkpoint, unfinished, adapter, dtype and getattr(torch, dtype))
+        unfinished.replace(target)
     return checkpoint.place, sorted(path.name for path in target.iterdir())
 
 
 def _write_plain(checkpoint: Checkpoint, folder: Path, _: bool, dtype: Any) -> None:
-    """The state dict, with the config and what was learned from the data, if they are beside the checkpoint."""
+    """The state dict, with the config's `model` and what the run learned from its data, where it has kept them."""
     warn("This is not a Hugging Face model. Load model.pt with its class's load_state_dict.")
     weights = {
         name: value.to(dtype) if dtype and torch.is_tensor(value) and value.is_floating_point() else value
         for name, value in checkpoint.weights.items()
     }
     torch.save(weights, folder / "model.pt")
-    run = Path(checkpoint.place).parent
-    for file in (*run.glob("config.yaml"), *run.glob("*.json")):
-        shutil.copyfile(file, folder / file.name)
+    run = File(checkpoint.place).parent
+    for file in filter(lambda file: file.exists(), (run.file(f"{name}.json") for name in _LEARNED)):
+        (folder / file.name).write_bytes(b"".join(file.pieces()))
+    if (config := run.file("config.yaml")).exists():
+        model = dict(yaml.safe_load(b"".join(config.pieces()))).get("model")
+        (folder / "config.yaml").write_text(yaml.safe_dump({"model": without_secrets(model)}), encoding="utf-8")
 
 
 def write_hugging_face(checkpoint: Checkpoint, folder: Path, adapter: bool, dtype: Any) -> None:
@@ -71,9 +72,12 @@ def write_hugging_face(checkpoint: Checkpoint, folder: Path, adapter: bool, dtyp
     if not checkpoint.hugging_face.get("tokenizer"):
         warn(f"{checkpoint.place} holds no tokenizer. Save the data's into the folder.")
         return
-    with tempfile.TemporaryDirectory() as scratch:
+    for name in checkpoint.hugging_face["tokenizer"]:
+        if "/" in name or "/" in checkpoint.hugging_face["tokenizer"][name].get("file_extension", ""):
+            raise DataError(f"{checkpoint.place} asks for the tokenizer's file {name}, which lies outside its folder.")
+    with temporary_folder() as scratch:
         load = HuggingFaceModel.load_huggingface_tokenizer_from_saved_state
-        load(checkpoint.hugging_face, tokenizer_save_dir=scratch).save_pretrained(folder)
+        load(checkpoint.hugging_face, tokenizer_save_dir=str(scratch)).save_pretrained(folder)
 
 
 def _rebuilt(checkpoint: Checkpoint, described: dict[str, Any]) -> Any:

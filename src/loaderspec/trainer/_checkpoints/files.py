@@ -62,6 +62,8 @@ def is_whole(path: Path) -> bool:
             if any(entry.external_attr & stat.FILE_ATTRIBUTE_DIRECTORY for entry in entries):
                 return False
             return not any(entry.CRC for entry in entries) or archive.testzip() is None
+    except DataError:
+        raise
     except OSError as error:
         # A failing disk or a lack of access is no reason to set a checkpoint aside.
         if error.errno not in (None, errno.ENOENT, errno.EINVAL):
@@ -71,17 +73,23 @@ def is_whole(path: Path) -> bool:
         return False
 
 
-def _newest_first(pattern: NamePattern) -> list[Path]:
-    names = [name for name in glob.glob(pattern.glob) if pattern.matches(name) and not os.path.islink(name)]
-    return [Path(name) for name in sorted(names, key=lambda name: (pattern.clock(name), os.path.getmtime(name)))][::-1]
+def checkpoints_in(patterns: list[NamePattern]) -> list[Path]:
+    """Newest first."""
+    clocks = {
+        name: (pattern.clock(name), os.path.getmtime(name))
+        for pattern in patterns
+        for name in glob.glob(pattern.glob)
+        if pattern.matches(name) and not os.path.islink(name)
+    }
+    return [Path(name) for name in sorted(clocks, key=clocks.__getitem__, reverse=True)]
 
 
-def repair_latest(pattern: NamePattern, link: Path) -> Path | None:
+def repair_latest(patterns: list[NamePattern], link: Path) -> Path | None:
     """The newest whole checkpoint. It points `link` at that, and sets damaged later ones aside."""
     if link.is_symlink() and not link.exists() and is_whole(aside(link.resolve())):
         # A folder cannot replace another in one move, and the run was killed between the two.
         aside(link.resolve()).rename(link.resolve())
-    candidates = _newest_first(pattern)
+    candidates = checkpoints_in(patterns)
     linked = link.resolve() if link.exists() else None
     if linked is not None:
         # A later step with an earlier date belongs to a run that this one has been overwriting.

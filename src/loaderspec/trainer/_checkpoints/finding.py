@@ -1,4 +1,4 @@
-"""Autoresume: choosing among the checkpoints on the disk, in the save folder's bucket and with the loggers."""
+"""Autoresume: choosing among the checkpoints on the disk, with the loggers, and in Composer's other stores."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from composer.loggers import Logger
 from composer.utils import dist
 
 from loaderspec._errors import DataError, warn
+from loaderspec.trainer._checkpoints.bucket import none_whole
 from loaderspec.trainer._checkpoints.files import is_whole, point_link, repair_latest
 from loaderspec.trainer._checkpoints.names import Names
 from loaderspec.trainer._checkpoints.stores import Store
@@ -47,7 +48,7 @@ class Autoresume:
                 if dist.get_global_rank() == 0:
                     self._repair_pointer(self._buckets[0])
             return None
-        with patiently_together():
+        with patiently_together("look for a checkpoint"):
             found = [self._search() if dist.get_global_rank() == 0 else None]
         dist.broadcast_object_list(found)
         assert found[0] is not None
@@ -66,7 +67,7 @@ class Autoresume:
     def _search(self) -> _Search:
         link, names = Path(self._saver.latest_filename.format(self._state)).absolute(), self._names
         try:
-            path, fault = repair_latest(names.local, link), None
+            path, fault = repair_latest(names.of_both_kinds("local"), link), None
         except DataError as error:
             path, fault = None, str(error)
         # The disk may be behind the bucket, if the job has run elsewhere since. Loggers only hold copies.
@@ -77,7 +78,7 @@ class Autoresume:
         if path is None and not self._is_sharded:
             # A logger may know the latest one by that name, and no other.
             candidates.append(_Candidate(link, self._latest))
-        return _Search(link, candidates, fault or (_none_whole(held[0]) if held else None))
+        return _Search(link, candidates, fault or (str(none_whole(held[0])) if held else None))
 
     def _held_by(self, stores: list[Store]) -> list[str]:
         """Newest first."""
@@ -94,7 +95,7 @@ class Autoresume:
     def _rank_without(self, candidate: _Candidate, link: Path) -> int | None:
         """Has each machine fetch it, if need be."""
         path = candidate.path
-        with patiently_together():
+        with patiently_together(f"download {candidate.remote_name}"):
             is_here = dist.get_local_rank() > 0 or (path.exists() if candidate.is_local else is_whole(path))
             is_here = is_here or any(store.download(candidate.remote_name, path) for store in self._stores)
         found = dist.all_gather_object(is_here and path.exists())
@@ -109,13 +110,6 @@ class Autoresume:
         pointed, held = bucket.pointed_at(self._latest), self._held_by([bucket])
         newest = next(filter(bucket.has_every_shard, held), None)
         if newest is None and pointed is not None:
-            raise DataError(_none_whole(pointed))
+            raise none_whole(pointed)
         if newest is not None and newest != pointed:
             bucket.point(self._latest, newest)
-
-
-def _none_whole(name: str) -> str:
-    return (
-        f"There is no whole checkpoint to resume from: {name} was uploaded, but is missing or damaged. Restore it, "
-        "or, to start again from step 0, use another run_name or save_folder."
-    )

@@ -1,7 +1,7 @@
 """Loading a checkpoint by what it is. Composer goes by the kind that the run will save."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,32 +12,34 @@ from composer.utils import FSDPConfig, checkpoint, partial_format
 from torch.distributed.checkpoint import Metadata, StorageReader
 
 from loaderspec.callbacks._plugin import boxed
-from loaderspec.trainer._checkpoints.sharded import INDEX, blank_of
+from loaderspec.trainer._checkpoints.bucket import is_in_a_bucket
+from loaderspec.trainer._checkpoints.reading import at_hand
+from loaderspec.trainer._checkpoints.sharded import blank_of, reader_of, with_plain_errors
+from loaderspec.trainer._checkpoints.unpickling import running_no_code
 
 
-@contextmanager
-def loading_any_kind() -> Iterator[None]:
-    """Within it, a run on a disk can go from sharded to unsharded, or back."""
+def load_any_kind(load: Callable[..., Any], path: str, *, state: State, **options: Any) -> Any:
+    """`load` is Composer's. `path` is on the disk, in a bucket, or in the `object_store` among the options."""
     with (
-        patch.object(checkpoint, "load_checkpoint", partial(_load, checkpoint.load_checkpoint)),
+        running_no_code(),
+        with_plain_errors(),
         patch.object(checkpoint, "dist_cp_load", partial(_fill, checkpoint.dist_cp_load)),
     ):
-        yield
-
-
-def _load(load: Callable[..., Any], *, path: str, state: State, **options: Any) -> Any:
-    found = Path(partial_format(path, run_name=state.run_name))
-    is_sharded = (found / INDEX).is_file()
-    if options.get("object_store") is not None or not (is_sharded or found.is_file()):
-        return load(path=path, state=state, **options)
-    if state.fsdp_enabled:
-        with patch.object(state.fsdp_config, "state_dict_type", "sharded" if is_sharded else "full"):
+        place = partial_format(path, run_name=state.run_name)
+        if options.get("object_store") is not None or not (is_in_a_bucket(place) or Path(place).exists()):
             return load(path=path, state=state, **options)
-    if not is_sharded:
-        return load(path=path, state=state, **options)
+        with at_hand(place) as (found, is_sharded), _as_kind(state, is_sharded):
+            if not is_sharded:
+                return load(path=found, state=state, **options)
+            with patch.object(checkpoint, "FileSystemReaderWithValidation", lambda _: reader_of(found)):
+                return checkpoint.load_sharded_checkpoint(source_path=".", state=state, **options)
+
+
+def _as_kind(state: State, is_sharded: bool) -> AbstractContextManager[Any]:
+    if state.fsdp_enabled:
+        return patch.object(state.fsdp_config, "state_dict_type", "sharded" if is_sharded else "full")
     # Composer asks for a config only to take a planner from it.
-    with patch.object(state, "_fsdp_config", state.fsdp_config or FSDPConfig()):
-        return checkpoint.load_sharded_checkpoint(source_path=str(found), state=state, **options)
+    return patch.object(state, "_fsdp_config", FSDPConfig()) if is_sharded and not state.fsdp_config else nullcontext()
 
 
 def _fill(fill: Callable[..., None], *, state_dict: dict[str, Any], storage_reader: StorageReader, **more: Any) -> None:

@@ -4,9 +4,11 @@ import glob
 import os
 import re
 from pathlib import Path, PurePosixPath
+from typing import Literal
 
 from composer.callbacks import CheckpointSaver
 from composer.core import State
+from composer.utils import FSDPConfig
 
 _PLACEHOLDER = re.compile(r"\{(\w+)[^}]*\}")
 # The counts that never go down in a run, then the ones that order checkpoints within an epoch.
@@ -36,14 +38,26 @@ class Names:
     """What a saver calls rank 0's checkpoints, on the disk and in a store. A sharded one is a folder."""
 
     def __init__(self, saver: CheckpointSaver, state: State) -> None:
-        def pattern(text: str) -> str:
-            if state.fsdp_sharded_state_dict_enabled:
-                text = os.path.join(os.path.dirname(text), state.fsdp_config.sharded_ckpt_prefix_dir)
-            return os.path.normpath(text.replace("{run_name}", state.run_name).replace("{rank}", "0"))
+        self._saver, self._state = saver, state
+        self.local, self.remote = self._patterns(state.fsdp_sharded_state_dict_enabled)
+        self._depth = len(
+            PurePosixPath(self._filled(saver.filename.filename, state.fsdp_sharded_state_dict_enabled)).parts
+        )
 
-        self.local = NamePattern(os.path.abspath(pattern(saver.filename.format(state, keep_placeholders=True))))
-        self.remote = NamePattern(pattern((saver.remote_file_name or saver.filename).filename).lstrip("/"))
-        self._depth = len(PurePosixPath(pattern(saver.filename.filename)).parts)
+    def of_both_kinds(self, place: Literal["local", "remote"]) -> list[NamePattern]:
+        """A run may have saved files at one time, and sharded folders at another."""
+        return [self._patterns(is_sharded)[place == "remote"] for is_sharded in (False, True)]
+
+    def _patterns(self, is_sharded: bool) -> tuple[NamePattern, NamePattern]:
+        saver = self._saver
+        local = self._filled(saver.filename.format(self._state, keep_placeholders=True), is_sharded)
+        remote = self._filled((saver.remote_file_name or saver.filename).filename, is_sharded)
+        return NamePattern(os.path.abspath(local)), NamePattern(remote.lstrip("/"))
+
+    def _filled(self, text: str, is_sharded: bool) -> str:
+        if is_sharded:
+            text = os.path.join(os.path.dirname(text), (self._state.fsdp_config or FSDPConfig).sharded_ckpt_prefix_dir)
+        return os.path.normpath(text.replace("{run_name}", self._state.run_name).replace("{rank}", "0"))
 
     def path_of(self, remote_name: str) -> Path:
         return Path(*Path(self.local.text).parts[: -self._depth], *PurePosixPath(remote_name).parts[-self._depth :])

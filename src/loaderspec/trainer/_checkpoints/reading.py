@@ -3,7 +3,6 @@
 import re
 import shutil
 import tarfile
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,15 +13,23 @@ from composer.core import Timestamp
 from composer.utils import dist, get_compressor, is_compressed_pt, maybe_create_object_store_from_uri, parse_uri
 
 from loaderspec._errors import DataError, MissingFileError
+from loaderspec._storage import temporary_folder
 from loaderspec.callbacks._plugin import unboxed
+from loaderspec.trainer._checkpoints import bucket
 from loaderspec.trainer._checkpoints.files import is_whole
-from loaderspec.trainer._checkpoints.sharded import INDEX, read_parts
+from loaderspec.trainer._checkpoints.sharded import INDEX, Key, read_parts
 from loaderspec.trainer._checkpoints.stores import Store
-from loaderspec.trainer._checkpoints.together import patiently_together
+from loaderspec.trainer._checkpoints.together import patiently_together, together
+from loaderspec.trainer._checkpoints.unpickling import running_no_code
 
 LATEST = "latest-rank0.pt"
 _PARTS = ("model", "algorithms", "timestamp", "integrations")
+_OURS = ("state", "callbacks", "SpecCallback")
 _NAME_IN_TAR = "composer_states.pt"
+
+
+class DamagedError(DataError):
+    """A checkpoint is not all there, or cannot be read."""
 
 
 class Checkpoint(NamedTuple):
@@ -36,10 +43,13 @@ class Checkpoint(NamedTuple):
 
 def find_checkpoint(location: str, latest: str = LATEST) -> str:
     """`location` is a checkpoint, a link to one, or a run's folder, whose link `latest` is then followed."""
-    scheme, bucket, name = parse_uri(location)
+    if bucket.is_in_a_bucket(location):
+        location = location.rstrip("/").removesuffix(bucket.POINTER)
+        return bucket.pointed_at(f"{location}/{latest}") or bucket.pointed_at(location) or location
+    scheme, host, name = parse_uri(location)
     if scheme:
         store, name = _store_of(location, is_sharded=False), name.strip("/")
-        return f"{scheme}://{bucket}/{store.pointed_at(f'{name}/{latest}') or store.pointed_at(name) or name}"
+        return f"{scheme}://{host}/{store.pointed_at(f'{name}/{latest}') or store.pointed_at(name) or name}"
     path = Path(location).expanduser()
     if path.is_dir() and not (path / INDEX).exists():
         path /= latest
@@ -49,14 +59,9 @@ def find_checkpoint(location: str, latest: str = LATEST) -> str:
 
 
 def read_checkpoint(place: str) -> Checkpoint:
-    """Every rank calls this together. As in Composer, it unpickles the file, which can run any code."""
-    with _on_this_machine(place) as path:
-        if not is_whole(path):
-            raise DataError(f"{place} is damaged, or is not a checkpoint. Name another.")
-        parts = [*(("state", part) for part in _PARTS), ("state", "callbacks", "SpecCallback")]
-        saved = read_parts(path, parts) if path.is_dir() else _read_file(path)
-    state = saved.get("state") if isinstance(saved, dict) else None
-    if not isinstance(state, dict) or "model" not in state:
+    """Every rank calls this together."""
+    state = _state_in(place, [*(("state", part) for part in _PARTS), _OURS])
+    if "model" not in state:
         raise DataError(f"{place} holds no model that Composer saved. Name a checkpoint from a run's save_folder.")
     timestamp = state.get("timestamp", {})
     return Checkpoint(
@@ -69,12 +74,45 @@ def read_checkpoint(place: str) -> Checkpoint:
     )
 
 
+def notes_in(place: str) -> dict[str, Any]:
+    """What the Trainer has noted in a checkpoint about its run. Every rank calls this together."""
+    return dict(unboxed(_state_in(place, [_OURS]).get("callbacks", {}).get("SpecCallback", {})).get("notes", {}))
+
+
+def _state_in(place: str, parts: list[Key]) -> dict[str, Any]:
+    """At least those parts of it."""
+    with at_hand(place) as (found, is_sharded):
+        saved = read_parts(found, parts) if is_sharded else _read_file(Path(found))
+    return saved["state"] if isinstance(saved, dict) and isinstance(saved.get("state"), dict) else {}
+
+
+@contextmanager
+def at_hand(place: str) -> Iterator[tuple[str, bool]]:
+    """Where a whole checkpoint can be read, and whether it is sharded. Every rank calls this together."""
+    damaged = DamagedError(f"{place} is damaged, or is not a checkpoint. Name another.")
+    if bucket.is_in_a_bucket(place):
+        with together():
+            found = dist.get_global_rank() == 0 and (bucket.is_sharded(place), bucket.has_arrived(place))
+        is_sharded, has_arrived = dist.all_gather_object(found)[0]
+        if not has_arrived:
+            raise DamagedError(f"There is no whole checkpoint at {place}. Train first, or name another.")
+        if is_sharded:
+            yield place, True
+            return
+    with bucket.downloaded(place) if bucket.is_in_a_bucket(place) else _on_this_machine(place) as path:
+        with patiently_together(f"check {place}"):
+            if dist.get_local_rank() == 0 and not is_whole(path):
+                raise damaged
+        yield str(path), path.is_dir()
+
+
+@running_no_code()
 def _read_file(path: Path) -> Any:
     is_tar = re.search(r"\.(tar|tgz)(\.\w+)?$", path.name)
     if not is_tar and not is_compressed_pt(path.name):
         # Mapped, so that the optimizer's state is never read.
         return torch.load(path, map_location="cpu", mmap=True, weights_only=False)
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary_folder() as folder:
         plain = Path(folder, _NAME_IN_TAR)
         if is_tar:
             with tarfile.open(path) as archive:
@@ -98,10 +136,10 @@ def _on_this_machine(place: str) -> Iterator[Path]:
     if not scheme:
         yield Path(place)
         return
-    with tempfile.TemporaryDirectory() as own:
+    with temporary_folder() as own:
         leader = dist.get_global_rank() - dist.get_local_rank()
-        path = Path(dist.all_gather_object(own)[leader], Path(name).name)
-        with patiently_together():
+        path = Path(dist.all_gather_object(str(own))[leader], Path(name).name)
+        with patiently_together(f"download {place}"):
             stores = (_store_of(place, is_sharded) for is_sharded in (False, True))
             if dist.get_local_rank() == 0 and not any(store.download(name, path) for store in stores):
                 raise MissingFileError(f"There is no whole checkpoint at {place}. Train first, or name another.")

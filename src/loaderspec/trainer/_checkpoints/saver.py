@@ -10,17 +10,23 @@ from typing import Any
 import composer
 from composer.core import State
 from composer.loggers import Logger
-from composer.utils import checkpoint, dist, format_name_with_dist, parse_uri
+from composer.utils import checkpoint, dist, format_name_with_dist, parse_uri, partial_format
 
 from loaderspec._errors import UsedFolderError, writing
+from loaderspec.callbacks import SpecCallback
+from loaderspec.trainer._checkpoints import bucket
 from loaderspec.trainer._checkpoints.files import point_link
+from loaderspec.trainer._checkpoints.lease import Lease
 from loaderspec.trainer._checkpoints.lock import FolderLock
 from loaderspec.trainer._checkpoints.names import Names
 from loaderspec.trainer._checkpoints.sharded import INDEX
 from loaderspec.trainer._checkpoints.termination import Termination
-from loaderspec.trainer._checkpoints.together import together
+from loaderspec.trainer._checkpoints.together import patiently_together, together
+from loaderspec.trainer._checkpoints.uploads import Uploads
 from loaderspec.trainer._checkpoints.writing import remove_checkpoint, write_checkpoint
 
+# A key of the notes that checkpoints keep: the labels of the evaluations that were due when the run was ended.
+OWED = "owed evaluations"
 # Composer's 30 s would use up all the time that a job has after SIGTERM.
 _UPLOAD_POLL_SECONDS = 1.0
 _SAVER_ARGUMENTS = {
@@ -48,28 +54,44 @@ def safe_saver(arguments: dict[str, Any]) -> "CheckpointSaver | None":
 class CheckpointSaver(composer.callbacks.CheckpointSaver):
     def __init__(self, folder: str, *, autoresume: bool, **options: Any) -> None:
         remote = Path(parse_uri(folder)[2])
+        # The scheme and the bucket, if we upload to it ourselves. Composer does to the other stores that it knows.
+        self.origin = bucket.origin_of(folder) if bucket.is_in_a_bucket(folder) else None
         super().__init__(
-            folder=folder,
+            folder=folder if self.origin is None else ".",
             remote_file_name=remote / options["filename"],
             latest_remote_file_name=options["latest_filename"] and remote / options["latest_filename"],
             **options,
         )
+        # Made again only if a logger or Composer's uploader needs it, since a kill would leave it behind.
+        Path(self.tmp_dir_for_symlink.name).rmdir()
         self._autoresume, self._lock, self.termination = autoresume, FolderLock(), Termination()
+        self._given_folder, self._saved_as_stopped = folder, False
+        self.uploads: Uploads | None = None
         # The Trainer takes this for its save_folder before `init`, and must know if that is a bucket.
         self.folder: str = folder
 
     def init(self, state: State, logger: Logger) -> None:
         self.folder = self.filename.folder
         super().init(state, logger)
+        if self.origin is not None:
+            self.folder = self._given_folder
+            self.uploads = Uploads(Lease(partial_format(self.folder, run_name=state.run_name, rank=0).rstrip("/")))
+        if self.remote_uploader is not None:
+            Path(self.tmp_dir_for_symlink.name).mkdir(0o700)
+
+    def link_in_bucket(self, state: State) -> str:
+        return f"{self.origin}/{self.latest_remote_file_name.format(state).lstrip('/')}"
 
     def lock_folder(self, state: State) -> None:
-        with together():
-            if dist.get_global_rank() == 0:
+        with patiently_together("take the save_folder"):
+            if dist.get_global_rank() == 0 and self.uploads is not None:
+                self.uploads.lease.acquire()
+            elif dist.get_global_rank() == 0:
                 self._lock.acquire(Path(format_name_with_dist(self.folder, state.run_name)))
 
     def after_load(self, state: State, logger: Logger) -> None:
         # Composer forgets the earlier checkpoints on resume, so it would keep them for ever.
-        if self._autoresume and dist.get_global_rank() == 0:
+        if self._autoresume and dist.get_global_rank() == 0 and self.origin is None:
             pattern = Names(self, state).local
             earlier = {file: _checkpoint_of(file, state).absolute() for file in self.all_saved_checkpoints_to_timestamp}
             self.saved_checkpoints = [
@@ -79,13 +101,29 @@ class CheckpointSaver(composer.callbacks.CheckpointSaver):
     def fit_start(self, state: State, logger: Logger) -> None:
         self.lock_folder(state)
         try:
-            super().fit_start(state, logger)
+            super().fit_start(state, logger) if self.origin is None else self._check_bucket_has_no_later(state)
         except FileExistsError as error:
             raise UsedFolderError(
                 f"{format_name_with_dist(self.folder, state.run_name)} holds checkpoints that this run would replace. "
                 "Set autoresume to go on from them, choose another run_name or save_folder, or set save_overwrite."
             ) from error
         self.termination.listen()
+
+    def _check_bucket_has_no_later(self, state: State) -> None:
+        """What autoresume has passed over is a killed upload's remains."""
+        if self.overwrite or self._autoresume:
+            return
+        patterns, clocks = Names(self, state).of_both_kinds("remote"), {}
+        with together():
+            if dist.get_global_rank() == 0:
+                clocks = bucket.listed(f"{self.origin}", patterns)
+        name = str(_checkpoint_of(self._remote_name(state), state))
+        now = max(pattern.clock(name) for pattern in patterns)
+        if dist.all_gather_object(any(clock > now for clock in clocks.values()))[0]:
+            raise FileExistsError
+
+    def _remote_name(self, state: State) -> str:
+        return checkpoint.get_save_filename(state, self.remote_file_name.filename).lstrip("/")
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         super().batch_checkpoint(state, logger)
@@ -98,7 +136,9 @@ class CheckpointSaver(composer.callbacks.CheckpointSaver):
         self._stop_if_terminated(state, logger)
 
     def fit_end(self, state: State, logger: Logger) -> None:
-        super().fit_end(state, logger)
+        if _spec_callback(state).is_stopped and not self._saved_as_stopped:
+            self._save_checkpoint(state, logger)
+        self._finish_uploads(state, logger)
         came_too_late = self.termination.is_heard
         self.let_go()
         if came_too_late:
@@ -112,21 +152,45 @@ class CheckpointSaver(composer.callbacks.CheckpointSaver):
         """Of the folder and the signal, which it holds only while there is training to do."""
         self.termination.stop_listening()
         self._lock.release()
+        if self.uploads is not None:
+            self.uploads.wait()
+            self.uploads.lease.release()
+
+    def _finish_uploads(self, state: State, logger: Logger) -> None:
+        if self.uploads is not None:
+            self.uploads.finish()
+        super().fit_end(state, logger)
 
     def _stop_if_terminated(self, state: State, logger: Logger) -> None:
         if not self.termination.is_agreed:
             return
-        if self.last_checkpoint_batch != state.timestamp.batch:
+        if self.last_checkpoint_batch != state.timestamp.batch or _spec_callback(state).notes.get(OWED):
             self._save_checkpoint(state, logger)
-        # Waits for uploads. No rank may exit before that, or the launcher would end the others.
-        super().fit_end(state, logger)
+        self._finish_uploads(state, logger)
+        # No rank may exit before all have uploaded, or the launcher would end the others.
         dist.barrier()
         if dist.get_global_rank() == 0:
-            print(f"\nSIGTERM: saved step {int(state.timestamp.batch)} and stopped.", file=sys.stderr)
+            print(
+                f"\nSIGTERM: saved and stopped. The run will go on from step {int(state.timestamp.batch)}.",
+                file=sys.stderr,
+            )
         self.let_go()
         raise SystemExit(128 + signal.SIGTERM)
 
     def _save_checkpoint(self, state: State, logger: Logger) -> None:
+        self._saved_as_stopped = _spec_callback(state).is_stopped
+        self._save_to_disk(state, logger) if self.uploads is None else self._save_to_bucket(state, self.uploads)
+
+    def _save_to_bucket(self, state: State, uploads: Uploads) -> None:
+        name = f"{self.origin}/{self._remote_name(state)}"
+        url = name.rpartition("/")[0] if state.fsdp_sharded_state_dict_enabled else name
+        link = self.latest_remote_file_name and self.link_in_bucket(state)
+        self.all_saved_checkpoints_to_timestamp[name] = state.timestamp
+        uploads.save(state, url, link, weights_only=self.weights_only, ignore_keys=self.ignore_keys)
+        self.last_checkpoint_batch = state.timestamp.batch
+        self.saved_checkpoints = [*(saved for saved in self.saved_checkpoints if saved != name), name]
+
+    def _save_to_disk(self, state: State, logger: Logger) -> None:
         name = checkpoint.get_save_filename(state, self.filename.format(state, keep_placeholders=True))
         path = _checkpoint_of(name, state)
         # Noted first, so that the checkpoint lists itself.
@@ -146,8 +210,7 @@ class CheckpointSaver(composer.callbacks.CheckpointSaver):
 
     def _upload(self, own: Path | None, state: State, logger: Logger) -> None:
         """This rank's file to the bucket or the loggers; then, once all are there, the pointer to the latest."""
-        remote = checkpoint.get_save_filename(state, self.remote_file_name.filename).lstrip("/")
-        name, is_first = str(_checkpoint_of(remote, state)), dist.get_global_rank() == 0
+        name, is_first = str(_checkpoint_of(self._remote_name(state), state)), dist.get_global_rank() == 0
         files = {} if own is None else {name: own}
         if own is not None and state.fsdp_sharded_state_dict_enabled:
             files = {f"{name}/{file}": own.with_name(file) for file in [own.name, *([INDEX] if is_first else [])]}
@@ -163,20 +226,30 @@ class CheckpointSaver(composer.callbacks.CheckpointSaver):
             self._upload_pointer(name, uploading, state, logger)
 
     def _upload_pointer(self, name: str, uploading: list[str], state: State, logger: Logger) -> None:
-        self.rank_saves_symlinks = True
-        self.symlink_count += 1
-        pointer = Path(self.tmp_dir_for_symlink.name, f"latest.{self.symlink_count}.symlink")
-        with writing(pointer):
-            pointer.write_text(name)
-        latest = self.latest_remote_file_name.format(state).lstrip("/") + ".symlink"
+        latest = self.latest_remote_file_name.format(state).lstrip("/") + bucket.POINTER
         if self.remote_uploader is None:
-            logger.upload_file(remote_file_name=latest, file_path=pointer, overwrite=True)
+            if any(destination.can_upload_files() for destination in logger.destinations):
+                # A logger may read it later.
+                Path(self.tmp_dir_for_symlink.name).mkdir(0o700, exist_ok=True)
+                logger.upload_file(remote_file_name=latest, file_path=self._pointer_to(name), overwrite=True)
             return
+        self.rank_saves_symlinks, pointer = True, self._pointer_to(name)
         arrival = self.remote_uploader.check_remote_files_exist_async(
             uploading, self.upload_timeout_in_seconds, _UPLOAD_POLL_SECONDS
         )
         # Composer's `batch_end` and `fit_end` take it from here.
         self.symlink_upload_tasks.append((arrival, str(pointer), latest))
+
+    def _pointer_to(self, name: str) -> Path:
+        self.symlink_count += 1
+        pointer = Path(self.tmp_dir_for_symlink.name, f"latest.{self.symlink_count}.symlink")
+        with writing(pointer):
+            pointer.write_text(name)
+        return pointer
+
+
+def _spec_callback(state: State) -> SpecCallback:
+    return next(callback for callback in state.callbacks if isinstance(callback, SpecCallback))
 
 
 def _checkpoint_of(file: str, state: State) -> Path:

@@ -1,13 +1,21 @@
-"""Work on files that only some ranks do, and whose failure must stop them all."""
+"""Work that only some ranks do, or that takes some much longer, and whose failure must stop them all."""
 
-import tempfile
+import itertools
+import sys
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from typing import Any
 
+import torch
 from composer.utils import dist
+from torch.distributed.distributed_c10d import _get_default_store
 
 from loaderspec._errors import DataError
+
+_BEAT_SECONDS, _QUIET_SECONDS = 1.0, 5.0
+_meetings = itertools.count()
 
 
 @contextmanager
@@ -24,19 +32,61 @@ def together() -> Iterator[None]:
 
 
 @contextmanager
-def patiently_together() -> Iterator[None]:
-    """For work by each machine's first rank that may take longer than a collective waits."""
-    leader = dist.get_global_rank() - dist.get_local_rank()
-    # Composer's name is the same on all machines, which may share the folder.
-    done = Path(tempfile.gettempdir(), f"{dist.get_node_signal_file_name()}-{leader}")
-    try:
-        with together():
-            try:
+def patiently_together(work: str) -> Iterator[None]:
+    """The same for `work` that may take longer than a collective waits. A rank is waited for as long as it lives."""
+    if dist.get_world_size() == 1:
+        yield
+        return
+    meeting = _Meeting(work)
+    with together():
+        try:
+            with meeting.showing_life():
                 yield
-            finally:
-                if dist.get_local_rank() == 0:
-                    done.touch()
-                with dist.local_rank_zero_download_and_wait(str(done)):
-                    pass
-    finally:
-        done.unlink(missing_ok=True)
+        except Exception:
+            meeting.wait()
+            raise
+        meeting.wait()
+
+
+class _Meeting:
+    """It goes through the store at which the ranks first met, since a collective can only wait for a fixed time."""
+
+    def __init__(self, work: str) -> None:
+        self._work = work
+        self._store: Any = torch.distributed.PrefixStore(f"loaderspec/{next(_meetings)}", _get_default_store())
+
+    @contextmanager
+    def showing_life(self) -> Iterator[None]:
+        ended = threading.Event()
+
+        def beat() -> None:
+            with suppress(RuntimeError):
+                while not ended.wait(_BEAT_SECONDS):
+                    self._store.add(f"beats of {dist.get_global_rank()}", 1)
+
+        threading.Thread(target=beat, name="loaderspec-beat", daemon=True).start()
+        try:
+            yield
+        finally:
+            ended.set()
+
+    def wait(self) -> None:
+        """For one late rank at a time."""
+        store, began, has_said = self._store, time.monotonic(), dist.get_local_rank() > 0
+        store.add(f"arrival of {dist.get_global_rank()}", 1)
+        store.add("arrivals", 1)
+        late, last_sign, seen_at = 0, (0, -1), began
+        while store.add("arrivals", 0) < dist.get_world_size():
+            now = time.monotonic()
+            time.sleep(min(_BEAT_SECONDS / 4, 0.001 + (now - began) / 10))
+            if now - began < _BEAT_SECONDS:
+                continue
+            while late < dist.get_world_size() - 1 and store.add(f"arrival of {late}", 0):
+                late += 1
+            if (sign := (late, store.add(f"beats of {late}", 0))) != last_sign:
+                last_sign, seen_at = sign, now
+            elif now - seen_at > (patience := max(_QUIET_SECONDS, store.timeout.total_seconds())):
+                raise SystemExit(f"Error: rank {late} was to {self._work}, but has shown no life for {patience:g} s.")
+            if not has_said and now - began > _QUIET_SECONDS:
+                has_said = True
+                print(f"Waiting for rank {late} to {self._work}.", file=sys.stderr, flush=True)

@@ -24,7 +24,7 @@ def write_checkpoint(state: State, path: Path, **options: Any) -> Path | None:
             if is_first:
                 shutil.rmtree(unfinished.parent, ignore_errors=True)
                 (unfinished / shard).parent.mkdir(parents=True)
-        has_written, fault = _save(state, unfinished / shard, path, options)
+        has_written, fault = save_to(state, unfinished / shard, path, options)
         with together():
             if fault is not None:
                 raise fault
@@ -42,7 +42,8 @@ def write_checkpoint(state: State, path: Path, **options: Any) -> Path | None:
     return path / shard if has_written else None
 
 
-def _save(state: State, file: Path, path: Path, options: dict[str, Any]) -> tuple[bool, WriteError | None]:
+def save_to(state: State, file: Path, path: Path, options: dict[str, Any]) -> tuple[bool, WriteError | None]:
+    """Whether this rank wrote its `file`, and what stopped it. Errors call the checkpoint `path`."""
     try:
         return checkpoint._save_checkpoint(state, str(file), **options) is not None, None
     except CheckpointException as error:

@@ -1,12 +1,13 @@
 """Composer's training step, with its sums taken over."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from composer.core import Evaluator
-from composer.utils import dist, reproducibility
+from composer.utils import dist
 
 from loaderspec.callbacks._plugin import LoaderData
 from loaderspec.specs._contract import Stream, seed_all
@@ -27,6 +28,22 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+@contextmanager
+def _deterministic_kernels(device: str) -> Iterator[None]:
+    """Only within it, since they are slower, and torch refuses the operations that have none."""
+    cudnn, is_on = torch.backends.cudnn, torch.are_deterministic_algorithms_enabled()
+    if device == "cpu" or is_on:
+        yield
+        return
+    earlier, (cudnn.benchmark, cudnn.deterministic) = (cudnn.benchmark, cudnn.deterministic), (False, True)
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        cudnn.benchmark, cudnn.deterministic = earlier
+
+
 class ExactTrainer(ShardedTrainer):
     """The part of `loaderspec.Trainer` that `bit_exact` turns on."""
 
@@ -41,10 +58,10 @@ class ExactTrainer(ShardedTrainer):
             super().__init__(**arguments)
             return
         check_arguments(arguments)
+        # cuBLAS reads it when it starts.
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         with one_thread():
             super().__init__(**arguments)
-        if self.state.device.name != "cpu":
-            reproducibility.configure_deterministic_mode()
         if self.state.is_model_ddp:
             # It has given all ranks the first one's weights, and would now only keep a copy of the gradients.
             self.state.model = self.state.model.module
@@ -66,7 +83,7 @@ class ExactTrainer(ShardedTrainer):
         # Composer has seeded each rank differently, and the start of `fit` may draw.
         seed_all(make_key("fit start", self.state.rank_zero_seed))
         try:
-            with one_thread():
+            with one_thread(), _deterministic_kernels(self.state.device.name):
                 super()._train_loop()
         finally:
             if self._first_step_of_batch is not None:
@@ -84,7 +101,7 @@ class ExactTrainer(ShardedTrainer):
         if not (isinstance(dataset, Stream) and dataset.sharded):
             data.exact_eval_size = evaluator.device_eval_microbatch_size
         try:
-            with one_thread():
+            with one_thread(), _deterministic_kernels(self.state.device.name):
                 super()._eval_loop(evaluator, *arguments, **options)
         finally:
             data.exact_eval_size = None

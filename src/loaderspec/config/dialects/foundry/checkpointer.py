@@ -1,6 +1,5 @@
 """Exporting a Hugging Face model as it trains."""
 
-import tempfile
 from pathlib import Path
 from typing import Literal
 
@@ -11,7 +10,7 @@ from composer.utils import create_interval_scheduler, dist, format_name_with_dis
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 from loaderspec._errors import DataError
-from loaderspec._storage import File, Folder
+from loaderspec._storage import File, Folder, temporary_folder
 from loaderspec.callbacks._plugin import hugging_face_model
 from loaderspec.trainer._checkpoints import Checkpoint, patiently_together, write_hugging_face
 
@@ -42,7 +41,7 @@ class HuggingFaceCheckpointer(Callback):
     def _write(self, state: State) -> None:
         folder = Folder(format_name_with_dist_and_time(self._name, state.run_name, state.timestamp))
         weights = get_model_state_dict(state.model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-        with patiently_together(), tempfile.TemporaryDirectory() as scratch:
+        with patiently_together(f"write {folder}"), temporary_folder() as scratch:
             if dist.get_global_rank() != 0:
                 return
             if not self._overwrites and folder.exists():

@@ -17,15 +17,13 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from datetime import timedelta
-from functools import cache, partial
 from typing import IO, Any
-from urllib.parse import unquote
+
+from stores import Bucket, store_at
 
 _REQUESTS_AT_ONCE = 64
 _LONGEST_LINE = 1 << 24
-_OBSTORE_SCHEMES = ("s3", "s3a", "gs", "az", "abfs", "abfss", "azure", "http", "https")
-_LONGEST_STALL_SECONDS, _LONGEST_PAUSE_SECONDS, _QUIET_SECONDS = 20, 10, 15
+_LONGEST_PAUSE_SECONDS, _QUIET_SECONDS = 10, 15
 _FAULTS_BY_STATUS = {401: "denied", 403: "denied", 404: "missing", 410: "missing", 412: "changed", 416: "changed"}
 _FAULTS_BY_TYPE = {
     "FileNotFoundError": "missing",
@@ -36,116 +34,6 @@ _FAULTS_BY_TYPE = {
     "PreconditionError": "changed",
     "ChangedError": "changed",
 }
-
-# A key, its size and its version.
-Status = tuple[str, int, str]
-
-
-class ChangedError(Exception):
-    pass
-
-
-class Obstore:
-    def __init__(self, origin: str, patience: float) -> None:
-        from obstore.store import from_url
-
-        self._is_web = origin.startswith("http")
-        endpoints = [value for name, value in os.environ.items() if "ENDPOINT" in name] + [origin]
-        client = {
-            "allow_http": any(endpoint.startswith("http://") for endpoint in endpoints),
-            "read_timeout": timedelta(seconds=min(_LONGEST_STALL_SECONDS, max(1, patience / 4))),
-            "timeout": timedelta(seconds=max(600, patience)),
-        }
-        options: dict[str, Any] = {"client_options": client, "retry_config": {"max_retries": 0}}
-        self._store = from_url(origin, **options, **(_aws_options() if origin.startswith("s3") else {}))
-
-    def _key(self, key: str) -> str:
-        return unquote(key) if self._is_web else key
-
-    def status(self, key: str) -> Status:
-        return self._status(self._store.head(self._key(key)))
-
-    @staticmethod
-    def _status(found: Any) -> Status:
-        return found["path"], found["size"], found["e_tag"] or str(found["last_modified"])
-
-    def list(self, prefix: str, after: str | None, most: int) -> list[Status] | None:
-        if self._is_web:
-            return None
-        return list(map(self._status, next(iter(self._store.list(prefix or None, offset=after, chunk_size=most)), [])))
-
-    async def get(self, key: str, start: int, stop: int, size: int, version: str) -> Any:
-        """Awaited, since a thread that waited would be woken for every few kilobytes that arrive."""
-        # A plain web server may know neither ranges nor strong tags.
-        options: Any = {} if (start, stop) == (0, size) else {"range": (start, stop)}
-        if version.startswith('"'):
-            options["if_match"] = version
-        answer = await self._store.get_async(self._key(key), options=options)
-        _, found_size, found_version = self._status(answer.meta)
-        if (found_size, found_version.strip('"')) != (size, version.strip('"')):
-            raise ChangedError
-        return memoryview(await answer.bytes_async())
-
-    def put(self, key: str, path: str) -> None:
-        with open(path, "rb") as source:
-            self._store.put(key, source)
-
-
-def _aws_options() -> dict[str, Any]:
-    """Only boto3 knows profiles and single sign-on. Without any credentials, a bucket may be public."""
-    variables = os.environ
-    endpoint = next(
-        filter(None, map(variables.get, ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT_URL"))), None
-    )
-    options: dict[str, Any] = {} if endpoint is None else {"endpoint": endpoint}
-    if "AWS_ACCESS_KEY_ID" in variables and ("AWS_REGION" in variables or "AWS_DEFAULT_REGION" in variables):
-        return options
-    import boto3
-    from obstore.auth.boto3 import Boto3CredentialProvider
-
-    session = boto3.Session(region_name=variables.get("AWS_REGION"))
-    if session.get_credentials() is None:
-        return {**options, "skip_signature": True, "region": session.region_name or "us-east-1"}
-    # boto3 renews credentials ten minutes before they end, and obstore asks five minutes before this time is up.
-    return {**options, "credential_provider": Boto3CredentialProvider(session, ttl=timedelta(minutes=10))}
-
-
-class Fsspec:
-    """Other schemes, such as hf://. They have no conditional request, so the version is asked for after each read."""
-
-    def __init__(self, origin: str) -> None:
-        import fsspec
-
-        scheme, _, self._host = origin.partition("://")
-        self._system = fsspec.filesystem(scheme)
-
-    def _status(self, found: dict[str, Any]) -> Status:
-        version = next((found[name] for name in ("blob_id", "ETag", "etag", "mtime") if found.get(name)), "")
-        return found["name"].removeprefix(f"{self._host}/"), found["size"], str(version)
-
-    def status(self, key: str) -> Status:
-        if (found := self._system.info(f"{self._host}/{key}"))["type"] != "file":
-            raise FileNotFoundError(key)
-        return self._status(found)
-
-    def list(self, prefix: str, after: str | None, most: int) -> list[Status]:
-        # It has no pages, so the first holds all.
-        found = {} if after else self._system.find(f"{self._host}/{prefix}", detail=True)
-        return [status for status in map(self._status, found.values()) if status[0] != prefix]
-
-    def get(self, key: str, start: int, stop: int, size: int, version: str) -> bytes:
-        data = self._system.cat_file(f"{self._host}/{key}", start, stop)
-        if self.status(key)[1:] != (size, version):
-            raise ChangedError
-        return data
-
-    def put(self, key: str, path: str) -> None:
-        self._system.put_file(path, f"{self._host}/{key}")
-
-
-@cache
-def _store_at(origin: str, patience: float) -> Obstore | Fsspec:
-    return Obstore(origin, patience) if origin.partition(":")[0] in _OBSTORE_SCHEMES else Fsspec(origin)
 
 
 def _describe(error: Exception) -> tuple[str, str]:
@@ -162,10 +50,16 @@ def _describe(error: Exception) -> tuple[str, str]:
     known = (_FAULTS_BY_TYPE[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in _FAULTS_BY_TYPE)
     if kind := next(known, None):
         return kind, cause
+    if "Encountered object with invalid path" in summary or "illegal character sequence" in text:
+        return "stray", cause
     if status:
         number = int(status[1][:3])
         return "outage" if number >= 500 or number in (408, 429) else _FAULTS_BY_STATUS.get(number, "refused"), cause
-    is_lasting = re.search(r"redirect|non-partial|not supported|certificate|Content-Length", text, re.IGNORECASE)
+    is_lasting = re.search(
+        r"too many redirects|Received redirect|redirect without|non-partial|not supported|certificate|Content-Length",
+        text,
+        re.IGNORECASE,
+    )
     return "refused" if is_lasting or isinstance(error, (ValueError, TypeError, ImportError)) else "outage", cause
 
 
@@ -176,23 +70,53 @@ class _Outages:
         # By store and by object, since one object may fail while the rest of its store works.
         self.given_up_until: dict[str, float] = {}
         self.last_told = 0.0
+        # By store, as its Retry-After asks.
+        self.left_alone_until: dict[str, float] = {}
 
 
 _outages = _Outages()
+
+
+async def _call(store: Any, operation: str, arguments: list[Any]) -> Any:
+    method = getattr(store, operation)
+    if inspect.iscoroutinefunction(method):
+        return await method(*arguments)
+    return await asyncio.to_thread(method, *arguments)
+
+
+async def _as_whoever_may(store: Any, operation: str, arguments: list[Any]) -> Any:
+    """A bucket that turns out not to be public is tried as the machine, whose identity is kept if that is let in."""
+    try:
+        return await _call(store, operation, arguments)
+    except Exception as denial:
+        if not isinstance(store, Bucket) or _describe(denial)[0] != "denied":
+            raise
+        try:
+            machine = await asyncio.to_thread(store.as_the_machine)
+            if machine is not None:
+                result = await _call(machine, operation, arguments)
+                store.become(machine)
+                return result
+        except Exception as error:
+            if _describe(error)[0] in ("missing", "changed"):
+                raise
+        raise denial
 
 
 async def _with_retries(
     origin: str, patience: float, operation: str, arguments: list[Any]
 ) -> tuple[dict[str, Any], Any]:
     try:
-        method = getattr(_store_at(origin, patience), operation)
+        store = store_at(origin, patience)
+        if not hasattr(store, operation):
+            raise ValueError("this kind of store cannot be written to")
     except Exception as error:
         return {"fault": "refused", "cause": _describe(error)[1]}, b""
-    call: Any = method if inspect.iscoroutinefunction(method) else partial(asyncio.to_thread, method)
     began, pause, places = time.monotonic(), 0.05, (origin, f"{origin}/{arguments[0]}")
     while True:
+        await asyncio.sleep(max(0, min(_outages.left_alone_until.get(origin, 0), began + patience) - time.monotonic()))
         try:
-            result = await call(*arguments)
+            result = await _as_whoever_may(store, operation, arguments)
             if operation == "get" and len(result) != (asked := arguments[2] - arguments[1]):
                 raise ValueError(f"the server sent {len(result)} bytes for {asked}")
             for place in places:
@@ -200,6 +124,8 @@ async def _with_retries(
             return ({}, result) if operation == "get" else ({"result": result}, b"")
         except Exception as error:
             fault, cause = _describe(error)
+            if (wait := getattr(error, "wait", 0)) > 0:
+                _outages.left_alone_until[origin] = time.monotonic() + min(wait, patience)
         now = time.monotonic()
         if fault != "outage" or any(now < _outages.given_up_until.get(place, 0) for place in places):
             return {"fault": fault, "cause": cause}, b""
@@ -253,7 +179,7 @@ async def _serve(answers: IO[bytes]) -> None:
 
 def main() -> None:
     # Schedulers and terminals signal every process of a job, and the trainer may need one more batch before it saves.
-    for number in signal.SIGINT, signal.SIGTERM:
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
         signal.signal(number, signal.SIG_IGN)
     # obstore would start a thread for each core, in every rank, and they would spend their time waking one another.
     cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))

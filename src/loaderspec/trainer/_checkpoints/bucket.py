@@ -1,0 +1,102 @@
+"""Checkpoints in a bucket, through our own client, whose process outlasts a SIGTERM and ends with the trainer.
+
+A checkpoint is an object, or a sharded one's files beneath a prefix. `<latest>.symlink` holds the newest one's key.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from composer.utils import dist
+
+from loaderspec._errors import ChangedFileError, DataError, MissingFileError, writing
+from loaderspec._storage import DeniedError, File, Folder, temporary_folder
+from loaderspec.trainer._checkpoints.names import NamePattern
+from loaderspec.trainer._checkpoints.sharded import INDEX, shard_sizes
+from loaderspec.trainer._checkpoints.together import patiently_together
+
+_SCHEMES = ("s3://", "gs://", "az://")
+POINTER = ".symlink"
+
+
+def is_in_a_bucket(location: object) -> bool:
+    return str(location).startswith(_SCHEMES)
+
+
+def origin_of(url: str) -> str:
+    """Its scheme and its bucket."""
+    return "/".join(url.split("/")[:3])
+
+
+def pointed_at(link: str) -> str | None:
+    """The URL of the checkpoint that a link names. None if there is no such link."""
+    while True:
+        try:
+            pointer = File(link + POINTER)
+            return f"{origin_of(link)}/{b''.join(pointer.pieces()).decode().strip()}" if pointer.exists() else None
+        except ChangedFileError:
+            # A run has just moved it on.
+            continue
+
+
+def point(link: str, checkpoint: str) -> None:
+    with File(link + POINTER).written_atomically() as file:
+        file.write_text(checkpoint.removeprefix(f"{origin_of(link)}/"))
+
+
+def is_sharded(url: str) -> bool:
+    return File(f"{url}/{INDEX}").exists()
+
+
+def has_arrived(url: str) -> bool:
+    """Whether all of a checkpoint's files are there."""
+    if not is_sharded(url):
+        return File(url).exists()
+    sizes, folder = shard_sizes(url), Folder(url)
+    return sizes is not None and all(
+        (file := folder.file(name)).exists() and file.size >= size for name, size in sizes.items()
+    )
+
+
+def listed(origin: str, patterns: list[NamePattern]) -> dict[str, list[int]]:
+    """The URL of each checkpoint that fits a pattern, with its clock. Empty without the right to list."""
+    found: dict[str, list[int]] = {}
+    with suppress(DeniedError, MissingFileError):
+        for file in Folder(f"{origin}/{os.path.dirname(patterns[0].prefix)}").files(recursive=True):
+            key = str(file).removeprefix(f"{origin}/").removesuffix(f"/{INDEX}")
+            found |= {f"{origin}/{key}": pattern.clock(key) for pattern in patterns if pattern.matches(key)}
+    return found
+
+
+def newest_first(link: str, patterns: list[NamePattern], is_overwriting: bool) -> list[str]:
+    """A run's checkpoints. The link is written last, and so may be behind."""
+    clocks, pointed = listed(origin_of(link), patterns), pointed_at(link)
+    if pointed is not None:
+        known = clocks.setdefault(pointed, max(clocks.values(), default=[]))
+        # Later ones may belong to a run that this one has been overwriting.
+        clocks = {url: clock for url, clock in clocks.items() if clock <= known or not is_overwriting}
+    return sorted(clocks, key=lambda url: (clocks[url], url == pointed), reverse=True)
+
+
+@contextmanager
+def downloaded(url: str) -> Iterator[Path]:
+    """A copy on each machine's disk, for the length of the block. All ranks call it."""
+    leader = dist.get_global_rank() - dist.get_local_rank()
+    with temporary_folder() as own:
+        path = Path(dist.all_gather_object(str(own))[leader], File(url).name)
+        with patiently_together(f"download {url}"), writing(path):
+            if dist.get_local_rank() == 0:
+                if not File(url).exists():
+                    raise MissingFileError(f"There is no checkpoint at {url}. Train first, or name another.")
+                with path.open("wb") as file:
+                    file.writelines(File(url).pieces())
+        yield path
+        dist.barrier()
+
+
+def none_whole(name: str) -> DataError:
+    return DataError(
+        f"There is no whole checkpoint to resume from: {name} was uploaded, but is missing or damaged. Restore it, "
+        "or, to start again from step 0, use another run_name or save_folder."
+    )

@@ -1,0 +1,141 @@
+"""Settings that a checkpoint holds too. Loading replaces the given ones, so those that changed are set again."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+from unittest.mock import patch
+
+from composer.core import State, TimeUnit
+from composer.utils import ensure_tuple
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
+
+from loaderspec._secrets import HIDDEN
+
+# What a run counts, or schedules, in attributes that its constructors also take.
+_PROGRESS = ("last_epoch", "params", "initial_lr")
+_SCHEDULE, _DURATION = "the schedule", "max_duration"
+
+
+class Override(NamedTuple):
+    """`owner` is the optimizer, scheduler, algorithm or callback whose setting it is, or None for the Trainer."""
+
+    owner: object
+    name: str
+    label: str
+    given: Any
+    in_effect: Any
+
+    def __str__(self) -> str:
+        return f"{self.label} is given as {self.given!r}, but the checkpoint's {self.in_effect!r} is in effect"
+
+
+class Settings:
+    """Made before a load."""
+
+    def __init__(self, state: State, arguments: Mapping[str, Any]) -> None:
+        # Kept, because SAM is about to hide the optimizer.
+        self._state, self._optimizers = state, list(state.optimizers)
+        self._has_seed = arguments.get("seed") is not None
+        self._groups = [dict(group) for optimizer in self._optimizers for group in optimizer.param_groups]
+        self._attributes = {id(owner): dict(vars(owner)) for owner in self._owners}
+        self.given = {label: value for _, _, label, value in self._current()}
+        described = [(type(item).__name__, _described(item)) for item in ensure_tuple(arguments.get("schedulers"))]
+        self.given[_SCHEDULE] = repr([described, arguments.get("scale_schedule_ratio", 1.0)])
+        self.given[_DURATION] = str(state.max_duration)
+        self._is_rate_stale = False
+
+    @property
+    def _owners(self) -> list[Any]:
+        return [*self._state.schedulers, *self._state.algorithms, *self._state.callbacks]
+
+    def has_same_duration(self, earlier: Mapping[str, Any] | None) -> bool:
+        return earlier is None or earlier.get(_DURATION) == self.given[_DURATION]
+
+    def put_into_effect(self, earlier: Mapping[str, Any] | None, has_trained: bool) -> list[Override]:
+        """Sets those that differ from what the checkpoint's run was given, and returns those that cannot be set.
+
+        What the run itself has changed stays. If the checkpoint does not say what was given, that cannot be told apart
+        in an algorithm or a callback, so theirs stay too.
+        """
+        kept = []
+        for owner, name, label, value in list(self._current()):
+            given = self.given.get(label, value)
+            if given == value or (owner is not None and earlier is not None and earlier.get(label) in (given, HIDDEN)):
+                continue
+            is_scheduler = any(owner is item for item in self._state.schedulers)
+            if any(owner is item for item in self._optimizers):
+                self._set_in_groups(label)
+            elif owner is not None and (earlier is not None or is_scheduler):
+                setattr(owner, name, self._attributes[id(owner)][name])
+                self._is_rate_stale |= is_scheduler
+            else:
+                kept.append(Override(owner, name, label, given, value))
+        if earlier is not None and has_trained:
+            self._is_rate_stale |= any(earlier.get(key) != self.given[key] for key in (_SCHEDULE, _DURATION))
+        return kept
+
+    def _set_in_groups(self, label: str) -> None:
+        name, _, number = label.removeprefix("optimizer.").partition(" of group ")
+        index = int(number or 0)
+        group, given = self._optimizers[0].param_groups[index], self._groups[index]
+        if name != "lr":
+            group[name] = given[name]
+            return
+        before, rate = self._unscheduled(group, index)["lr"], self.given[label]
+        group.update(lr=group["lr"] * rate / before if before else rate, initial_lr=rate)
+        for scheduler in self._state.schedulers:
+            if hasattr(scheduler, "base_lrs"):
+                scheduler.base_lrs[index] = rate
+        self._is_rate_stale |= not before
+
+    def reschedule(self, unit: TimeUnit | None) -> None:
+        """Gives the first step the rate that a changed schedule would have left for it."""
+        state, clock, is_stale, self._is_rate_stale = self._state, self._state.timestamp, self._is_rate_stale, False
+        for scheduler in state.schedulers if is_stale and int(clock.batch) else ():
+            scheduler.last_epoch = int(clock.get(unit or TimeUnit.BATCH))
+            # Composer steps its schedulers before it moves the clock.
+            with patch.object(state, "timestamp", clock.copy(batch=int(clock.batch) - 1)):
+                if isinstance(scheduler, LambdaLR):
+                    rates = [
+                        rate * factor(scheduler.last_epoch)
+                        for rate, factor in zip(scheduler.base_lrs, scheduler.lr_lambdas)
+                    ]
+                else:
+                    rates = getattr(scheduler, "_get_closed_form_lr", list)()
+            for group, rate in zip(self._optimizers[0].param_groups, rates):
+                group["lr"] = rate
+
+    def _current(self) -> Iterator[tuple[object, str, str, Any]]:
+        state = self._state
+        if self._has_seed:
+            yield None, "seed", "seed", state.rank_zero_seed
+        for optimizer in self._optimizers:
+            for index, group in enumerate(optimizer.param_groups):
+                place = f" of group {index}" if index else ""
+                for name, value in _plain(self._unscheduled(group, index)):
+                    yield optimizer, name + place, f"optimizer.{name}{place}", value
+        for owner in self._owners:
+            attributes = {name: vars(owner).get(name) for name in inspect.signature(type(owner).__init__).parameters}
+            for name, value in _plain(attributes):
+                yield owner, name, f"{type(owner).__name__}.{name}", value
+
+    def _unscheduled(self, group: dict[str, Any], index: int) -> dict[str, Any]:
+        """A group's settings, with the rate that the schedulers start from, not the one that they have reached."""
+        if not (schedulers := self._state.schedulers):
+            return group
+        base_rates = getattr(schedulers[0], "base_lrs", [])
+        cycled = dict.fromkeys(("momentum", "betas") if "max_momentum" in group else ())
+        return {**group, **cycled, "lr": base_rates[index] if index < len(base_rates) else group.get("initial_lr")}
+
+
+def _described(scheduler: Any) -> dict[str, str]:
+    """One of Composer's, whose settings no checkpoint holds. Those of torch's are compared one by one."""
+    settings = {} if isinstance(scheduler, LRScheduler) else getattr(scheduler, "__dict__", {})
+    return {name: str(value) for name, value in settings.items() if not callable(value)}
+
+
+def _plain(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        items = list(value) if isinstance(value, (list, tuple)) else [value]
+        if name not in _PROGRESS and all(isinstance(item, (int, float, str)) for item in items):
+            yield name, items if isinstance(value, (list, tuple)) else value
