@@ -113,6 +113,18 @@ def test_it_is_refused_with_one_row_a_rank_and_with_one_rare_row():
         trained(Weighted(), data, 256, 2)
 
 
+@pytest.mark.parametrize(("world", "options"), [(1, {}), (2, {"fsdp": 1})])
+def test_class_weights_are_refused_at_the_first_step_that_they_would_spoil(world, options):
+    def main():
+        data, steps = rows_of_three(64), []
+        data.tensors[2].zero_()[37] = 2
+        with pytest.raises(DataError, match="not a mean"):
+            trained(Weighted(), data, 16, 4, callbacks=[Hook(batch_end=steps.append)], **options)
+        return len(steps)
+
+    assert on_ranks(world, main) == [2] * world
+
+
 def test_a_batch_that_only_its_split_fn_understands_is_tried_too():
     class ByColumn(torch.utils.data.TensorDataset):
         def count_rows(self, batch):

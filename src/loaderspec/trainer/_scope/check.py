@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from composer.core import Precision, State, get_precision_context
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from loaderspec.specs._batch import Batch, copied
@@ -20,6 +22,8 @@ from loaderspec.trainer._sharding import gradient_norm
 
 # As a share of the gradient's norm. An auxiliary term, such as one that balances experts, stays below it.
 _FLOAT32_TOLERANCE, _HALF_TOLERANCE = 0.05, 0.15
+# Mild class weights differ little on one batch, and more on the next.
+_CLASS_WEIGHTS_TOLERANCE = 0.01
 # Noise that cannot be turned off is measured this many times, and an error counts if it is this much larger.
 _NOISE_SAMPLES, _NOISE_MARGIN = 3, 3
 
@@ -42,12 +46,36 @@ class _WithoutNoise(TorchDispatchMode):
         return result.fill_(1) if name == "bernoulli_" else result
 
 
+class _ClassWeights(TorchFunctionMode):
+    """Notes whether torch's losses are given class weights, and which of those the rows have."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.are_used = False
+        self.met: set[float] = set()
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        if function in (functional.cross_entropy, functional.nll_loss) and keywords["reduction"] == "mean":
+            weights, labels = keywords["weight"], arguments[1]
+            if weights is not None and len(weights.unique()) > 1 and not labels.is_floating_point():
+                self.are_used = True
+                self.met.update(weights[labels[labels != keywords["ignore_index"]].long()].unique().tolist())
+        return function(*arguments, **keywords)
+
+
 class LossTrial:
     """All ranks run the same `trials`. With `spares_memory`, they are larger than a microbatch."""
 
     def __init__(self, state: State, model: Any, trials: list[Trial], spares_memory: bool) -> None:
         self._state, self._model, self._trials = state, model, trials
         self._offloads = spares_memory and state.device.name == "gpu"
+        self._class_weights = _ClassWeights()
+
+    @property
+    def is_conclusive(self) -> bool:
+        """Class weights make no difference among rows that all have the same one, as before a rare class comes up."""
+        return not self._class_weights.are_used or len(self._class_weights.met) > 1
 
     def error(self, count_tokens: Counter | None) -> float:
         """How far the pieces' gradient is from the whole's, as a share of it. 0 if that is tolerated or not known."""
@@ -68,7 +96,9 @@ class LossTrial:
     def _tolerance(self) -> float:
         is_half = self._state.precision != Precision.FP32
         is_half |= any(parameter.element_size() <= 2 for parameter in self._model.parameters())
-        return _HALF_TOLERANCE if is_half else _FLOAT32_TOLERANCE
+        if is_half:
+            return _HALF_TOLERANCE
+        return _CLASS_WEIGHTS_TOLERANCE if self._class_weights.are_used else _FLOAT32_TOLERANCE
 
     def _terms(self, count_tokens: Counter | None) -> tuple[_Terms, _Terms]:
         wholes: _Terms = []
@@ -91,7 +121,7 @@ class LossTrial:
                 seed_all(make_key("loss trial", seed))
                 batch = copied(to_device(batch, state.device._device))
                 with _WithoutNoise(), torch.autograd.graph.save_on_cpu() if self._offloads else nullcontext():
-                    with get_precision_context(state.precision, state.precision_config):
+                    with get_precision_context(state.precision, state.precision_config), self._class_weights:
                         loss = model.loss(model(batch), batch)
                     (named_losses(loss)["total"] * weight).backward()
             return float(gradient_norm(state) if state.fsdp_enabled else _norm_of(model))

@@ -20,7 +20,10 @@ from loaderspec.trainer._scope.layout import Kind, Layout, Path, are_alike, fiel
 _MOST_BYTES_A_ROW = 1024
 _ALIGNMENT = 16
 _PLAIN = (type(None), bool, int, float, str, bytes, np.generic, np.ndarray, list, tuple, dict)
-_FROM_FORWARD = "Have forward return a tensor with one entry for each row, and let rows meet only in loss."
+_FROM_FORWARD = (
+    "Have forward return a tensor with one entry for each row, and let rows meet only in loss. A mean over tokens, "
+    "such as a Hugging Face model's own loss, needs no loss_scope, and at most a count_loss_tokens(batch) method."
+)
 
 
 class Part(NamedTuple):

@@ -23,7 +23,7 @@ from loaderspec.trainer._scope.trials import group_size, trials_of
 _SCOPES = ("batch", "microbatch")
 _CHOICES = (
     'Set loss_scope="batch" to take it over the whole global batch, or loss_scope="microbatch" to take it over each '
-    "microbatch on purpose. If it is a mean over tokens or other unmasked cells, give the dataset a "
+    "microbatch on purpose. If it is a mean over tokens or other unmasked cells, give the dataset or the model a "
     "count_loss_tokens(batch) method instead."
 )
 
@@ -93,7 +93,6 @@ class ScopedTrainer(ExactTrainer):
     def _train_microbatches(self, microbatches: Any, total_loss_dict: Losses, ddp_sync: bool = True) -> torch.Tensor:
         if self._is_time_to_check(len(microbatches)):
             self._check_loss_is_a_mean()
-            self._is_checked = True
         self._whole_step = None
         # SAM would climb along each rank's own gradient.
         loss = super()._train_microbatches(microbatches, total_loss_dict, ddp_sync=True)
@@ -135,12 +134,14 @@ class ScopedTrainer(ExactTrainer):
         self._reshard()
         for unit in self._units:
             unit.used.clear()
-        error, unknown = dist.all_gather_object((error, unknown))[0]
+        is_settled = bool(error or unknown or trial.is_conclusive)
+        error, unknown, self._is_checked = dist.all_gather_object((error, unknown, is_settled))[0]
         fault = (
             f"{name}'s loss is not a mean over rows or counted tokens, so microbatches and ranks do not add up to the "
             f"whole batch: with some rows cut in two, the gradient was {f'{error:.0%} off' if error < 1e9 else 'lost'}."
         )
         if error and not self._spec_callback.predates_loss_check:
+            self._is_checked = False
             raise DataError(f"{fault} {_CHOICES}")
         if error and dist.get_global_rank() == 0:
             warn(f"{fault} This run began before that was checked, and goes on as it was. {_CHOICES}")
