@@ -5,13 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 _SECRET_KEY = re.compile(
-    r"secret|passw(or)?d|passphrase|credential|authorization|(api|access|account|private|sas)[_-]?key|(^|[_-])(token|pwd)$",
+    r"secret|passw(or)?d|passphrase|credential|authorization|webhook|(api|access|account|private|sas)[_-]?key|(^|[_-])(token|pwd)$",
     re.IGNORECASE,
 )
 # A tokenizer's settings, and where a secret is kept rather than what it is.
 _HARMLESS_KEY = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|start|end|special|per)_token$|_(file|path)$")
-_SECRET_IN_URL = re.compile(
-    r"://[^/@:\s]*:([^/@\s]+)@|[?&](?:[\w-]*(?:sig|signature|token|key|password))=([^&\s]+)", re.I
+# A URL's login or signature, or a connection string's password.
+_SECRET_IN_TEXT = re.compile(
+    r"://[^/@:\s]*:([^/@\s]+)@|[?&][\w-]*(?:sig|signature|token|key)=([^&\s]+)"
+    r"|(?:password|pwd|secret|accountkey)=([^;&\s]+)",
+    re.IGNORECASE,
 )
 # All but the tab and the newline, and the marks that reorder a line.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -34,8 +37,8 @@ def note_secrets_in(config: Any) -> None:
     """Notes the values of its keys that name a secret, and the logins and signatures in its URLs."""
 
     def note(value: Any, is_secret: bool) -> Any:
-        in_urls = _SECRET_IN_URL.findall(value) if isinstance(value, str) else ()
-        for secret in [value] if is_secret else map("".join, in_urls):
+        in_text = _SECRET_IN_TEXT.findall(value) if isinstance(value, str) else ()
+        for secret in [value] if is_secret else map("".join, in_text):
             note_secret(secret)
         return value
 
@@ -46,7 +49,7 @@ def without_secrets(config: Any, replace: Callable[[Any], Any] = lambda value: H
     """A copy in which each value that is or holds a secret has been replaced."""
 
     def replaced(value: Any, is_secret: bool) -> Any:
-        holds_one = isinstance(value, str) and (_SECRET_IN_URL.search(value) or any(item in value for item in _known))
+        holds_one = isinstance(value, str) and (_SECRET_IN_TEXT.search(value) or any(item in value for item in _known))
         return replace(value) if is_secret or holds_one else value
 
     return _over_values(replaced, config)

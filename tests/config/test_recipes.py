@@ -13,6 +13,8 @@ from loaderspec import DataError
 from loaderspec.config._load import load_config
 from loaderspec.config.building import build_trainer
 
+pytestmark = pytest.mark.slow
+
 
 def data_overrides(recipe, real_data, folder):
     labelled = write_lines(folder / "a.tsv", ["text\tlabel", *(f"{text}\t{len(text) % 2}" for text in SENTENCES * 4)])

@@ -13,7 +13,7 @@ from loaderspec._secrets import without_secrets
 
 SECRET = "dummy-secret"
 OWN_CODE = """
-import torch, warnings
+import composer, torch, warnings
 from composer.models import ComposerClassifier
 from loaderspec import DataloaderSpec
 
@@ -32,6 +32,10 @@ def rows(password: str = "", dsn: str = "", login: str = "", headers: dict | Non
     if fails:
         raise RuntimeError(f"Cannot connect with {password} {dsn} {login} {headers}")
     return DataloaderSpec(Rows(password=password, dsn=dsn, login=login), drop_last=False, shuffle=True)
+
+class Notifier(composer.Callback):
+    def __init__(self, address: str):
+        self.address = address
 
 def model(hf_token: str = ""):
     return ComposerClassifier(torch.nn.Linear(2, 2), 2)
@@ -77,12 +81,22 @@ def run(tmp_path):
         "train_loader.dataset.login=${oc.env:LOGIN}",
         "train_loader.dataset.login=me:${oc.env:LOGIN}",
         "model.hf_token=%s",
+        "train_loader.dataset.dsn=host=127.0.0.1 password=%s",
+        "callbacks={'secretive:Notifier': {address: '${oc.env:ADDRESS}'}}",
     ],
 )
 def test_a_secret_is_in_no_file_and_no_line(tmp_path, run, given):
     def train(number, *more):
         secret = f"{SECRET}-{number}"
-        return run("train", "run.yaml", f"max_duration={number}ba", given.replace("%s", secret), *more, LOGIN=secret)
+        return run(
+            "train",
+            "run.yaml",
+            f"max_duration={number}ba",
+            given.replace("%s", secret),
+            *more,
+            LOGIN=secret,
+            ADDRESS=f"http://127.0.0.1/{secret}",
+        )
 
     results = [train(1), train(2), train(3, "train_loader.dataset.fails=true"), run("export", "out", "exported")]
     assert [status for status, _ in results] == [0, 0, 1, 0], results

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pandas
@@ -22,7 +23,8 @@ class Holder:
         return 40
 
     def __getitem__(self, index):
-        return index + (getattr(self, "fold", 0) + len(getattr(self, "split", ""))) * 100
+        settings = [getattr(self, name, "") for name in ("fold", "split", "span", "config", "epoch")]
+        return index + sum(repr(settings).encode())
 
 
 def write_files(folder, fold):
@@ -46,6 +48,9 @@ HELD = {
     "folder": lambda fold, place: {"root": str(write_files(place, fold))},
     "names": lambda fold, place: {"root": write_files(place, fold), "names": [f"{row}.txt" for row in range(40)]},
     "number": lambda fold, _: {"fold": fold},
+    "span": lambda fold, _: {"span": (0.5 * fold, 0.5 * fold + 0.5)},
+    "config": lambda fold, _: {"config": {"fold": fold, "name": "Mine"}},
+    "namespace": lambda fold, _: {"config": SimpleNamespace(fold=fold)},
     "word": lambda fold, _: {"split": ["train", "val"][fold]},
 }
 WRAPPERS = {
@@ -78,6 +83,12 @@ def test_caches_counters_logs_and_settings_that_shape_no_row_may_differ(tmp_path
     resume(first, Holder(x=rows(0), cache=[1] * 40, seen=np.ones(40), reads=9, verbose=True, log=log, new=rows(1)))
 
 
+def test_so_may_the_epoch_and_a_folders_stray_files(tmp_path):
+    loader = Loader(spec_of(Holder(root=write_files(tmp_path, 0), epoch=0)), 4)
+    (tmp_path / "0 README.md").write_text("Mine")
+    Loader(spec_of(Holder(root=tmp_path, epoch=1)), 4).load_state_dict(loader.state_dict())
+
+
 def test_a_fingerprint_of_its_own_has_the_last_word():
     class Known(Holder):
         def fingerprint(self):
@@ -87,5 +98,7 @@ def test_a_fingerprint_of_its_own_has_the_last_word():
 
 
 def test_no_secret_is_stored():
-    state = Loader(spec_of(Holder(token="hunter", password=123456, login="Xk2mPq9z", fold=1)), 4).state_dict()
+    state = Loader(
+        spec_of(Holder(token="hunter", password=123456, login="Xk2mPq9z", config={"pwd": "a"}, fold=1)), 4
+    ).state_dict()
     assert state["own_data"]["settings"] == {"dataset.fold": 1}

@@ -87,7 +87,7 @@ def test_a_bucket_is_never_pruned_overwritten_or_rolled_back(bucket, saving):
     assert len(kept := keys_in(bucket)) == 5
     with pytest.raises(DataError, match="holds checkpoints that this run would replace"):
         train(**saving | {"autoresume": False})
-    with pytest.raises(DataError, match="this run did not begin from it"):
+    with pytest.raises(DataError, match="only a whole run on a disk can be rolled back"):
         train(load_path=f"{bucket.url}/run/ep0-ba2-rank0.pt", **saving)
     assert keys_in(bucket) == kept
 

@@ -22,6 +22,10 @@ SCHEDULES = {
     "warmup": lambda optimizer, rate: composer.optim.LinearWithWarmupScheduler(f"{round(10 * rate)}ba"),
     "exponential": lambda optimizer, rate: lr_scheduler.ExponentialLR(optimizer, rate),
     "step": lambda optimizer, rate: lr_scheduler.StepLR(optimizer, 2, rate),
+    "one cycle": lambda optimizer, rate: lr_scheduler.OneCycleLR(optimizer, optimizer.defaults["lr"], round(10 / rate)),
+    "in stages": lambda optimizer, rate: lr_scheduler.SequentialLR(
+        optimizer, [lr_scheduler.LinearLR(optimizer, rate), lr_scheduler.CosineAnnealingLR(optimizer, 9)], [5]
+    ),
 }
 
 

@@ -172,6 +172,8 @@ def _error(url: str, operation: str, fault: str, cause: str, patience: float) ->
     failed = f"{url} cannot be {verb}"
     if fault == "missing" and operation == "get":
         return ChangedFileError(f"{url} was deleted or moved while it was in use. Put it back, and run again.")
+    if fault == "missing" and operation == "put":
+        return RemoteError(f"{failed}: its bucket does not exist. Check the URL, or create the bucket.")
     if fault == "missing":
         return MissingShardError(f"{url} does not exist. Check the URL, and that all the files were uploaded.")
     if fault == "changed":

@@ -30,7 +30,7 @@ def _run(config: dict[str, Any]) -> None:
         say("\n".join(["Before training:", *score_lines(eval_scores(state))]))
     trainer.fit()
     if int(state.timestamp.batch) == first_step:
-        say("This run had already finished. To train anew, give another run_name or save_folder.")
+        say("This run had already finished. To go on, raise max_duration; to train anew, give another run_name.")
         if state.evaluators:
             trainer.eval()
     summary = list(_summary(trainer, config, int(state.timestamp.batch) - first_step, time.monotonic() - began))

@@ -28,6 +28,8 @@ _as_written: dict[Any, str] = {}
 
 def find_yaml(name: str) -> Path:
     """A file, or a shipped recipe by its bare name."""
+    if "://" in name:
+        raise DataError(f"{name} is not on a disk. Download the YAML first.")
     for path in Path(name).expanduser(), RECIPES / f"{name}.yaml":
         if path.is_file():
             return path
@@ -149,7 +151,7 @@ def _note_environment(config: dict[str, Any], found: dict[str, Any]) -> None:
     places = str([found.get(key) for key in ("run_name", "save_folder", "load_path")])
     for name in re.findall(r"oc\.env:(\w+)", str(config)):
         value = os.environ.get(name, "")
-        if not (value in places or "://" in value or os.path.exists(value)):
+        if not (value in places or os.path.exists(value)):
             note_secret(value, f"${{oc.env:{name}}}")
 
 

@@ -1,11 +1,16 @@
 """Recognising a user's dataset by its attributes, so that a resume notices another one and yet reads no row."""
 
 import copy
+import math
 import os
 import re
+from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import is_dataclass
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -24,6 +29,9 @@ from loaderspec.specs._contract.view import View
 _ROWS_SAMPLED, _PROBES, _PROBE_BYTES = 32, 4, 512
 _MOST_DATASETS, _DEEPEST, _MOST_ATTRIBUTES = 16, 6, 64
 _WORD = re.compile(r"[a-z]{1,10}\d{0,2}")
+_MOST_NUMBERS = 4
+# What a training loop tells a dataset, or what that counts itself.
+_PROGRESS = re.compile(r"(^|_)(epoch|step|iteration)$")
 _NOT_DATA = (".log", ".lock")
 
 
@@ -40,7 +48,7 @@ class OwnData:
         for path, own in self._datasets.items():
             attributes = {f"{path}.{name}": value for name, value in _attributes(own).items()}
             self.facts["data"] |= _hashes(attributes, len(own))
-            self.facts["settings"] |= {name: value for name, value in attributes.items() if _is_setting(name, value)}
+            self.facts["settings"] |= _settings(attributes)
 
     def changes(self, saved: Mapping[str, Any]) -> Iterator[Change]:
         """Only what both sides have is compared: the code may have changed, and a cache may have filled."""
@@ -48,10 +56,9 @@ class OwnData:
             if (before := saved.get("data", {}).get(name, now)) != now:
                 yield Change(f"the hash of {name}", before, now)
         for name, now in self.facts["settings"].items():
-            if (before := saved.get("settings", {}).get(name, now)) != now:
-                path, _, attribute = name.rpartition(".")
-                if _chooses_rows(self._datasets[path], attribute, before, now):
-                    yield Change(name, before, now)
+            before, (path, _, attribute) = saved.get("settings", {}).get(name, now), name.rpartition(".")
+            if before != now and _chooses_rows(self._datasets[path], attribute, before, now):
+                yield Change(name, before, now)
 
     def keep_to(self, saved: Mapping[str, Any]) -> None:
         """Forgets the data that a run did not begin with, since the run itself has made that."""
@@ -87,11 +94,46 @@ def _is_hugging_faces(value: Any) -> bool:
     return type(value).__module__ == "datasets.arrow_dataset"
 
 
-def _is_setting(name: str, value: Any) -> bool:
-    """A word such as "train" or "fold2" is one. Other text is not stored, since it may be a secret."""
-    is_word = type(value) is str and _WORD.fullmatch(value) is not None and not os.path.exists(value)
-    named = {name.rpartition(".")[2]: value}
-    return (type(value) in (bool, int) or is_word) and without_secrets(named) == named
+def _settings(attributes: Mapping[Any, Any], is_outermost: bool = True) -> dict[str, Any]:
+    """Those that are a number, a few numbers, a word such as "train", or a group of these, such as a config.
+
+    Other text is not stored, since it may be a secret.
+    """
+    found = {}
+    for path, value in islice(attributes.items(), _MOST_ATTRIBUTES):
+        name = str(path).rpartition(".")[2]
+        if type(path) is not str or _PROGRESS.search(name) or without_secrets({name: 1}) != {name: 1}:
+            continue
+        if _is_number(value) or (type(value) is str and _is_word(value)):
+            found[path] = value
+        elif type(value) in (tuple, list) and 0 < len(value) <= _MOST_NUMBERS and all(map(_is_number, value)):
+            found[path] = list(value)
+        elif is_outermost and (group := _settings(_fields_of(value), is_outermost=False)):
+            found[path] = group
+    return found
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (bool, int, float) and math.isfinite(value)
+
+
+def _is_word(text: str) -> bool:
+    return _WORD.fullmatch(text) is not None and not os.path.exists(text) and without_secrets(text) == text
+
+
+def _fields_of(group: Any) -> dict[Any, Any]:
+    if type(group) is dict:
+        return group
+    return (
+        getattr(group, "__dict__", {}) if is_dataclass(group) or isinstance(group, (Namespace, SimpleNamespace)) else {}
+    )
+
+
+def _with_setting(value: Any, setting: Any) -> Any:
+    if not isinstance(setting, dict):
+        return setting
+    _fields_of(group := copy.copy(value)).update(setting)
+    return group
 
 
 def _hashes(attributes: dict[str, Any], rows: int) -> dict[str, str]:
@@ -106,9 +148,16 @@ def _hashes(attributes: dict[str, Any], rows: int) -> dict[str, str]:
                 found[name] = digest(_wherever_it_lies(sample, ["", *folders.values()]))
     for name, folder in () if found else folders.items():
         with suppress(OSError):
-            if len(names := sorted(os.listdir(folder))) >= rows:
+            if len(names := _commonest_kind(os.listdir(folder))) >= rows:
                 found[name] = digest(_wherever_it_lies(_spread(names), [folder]))
     return found
+
+
+def _commonest_kind(names: list[str]) -> list[str]:
+    """In order, and without strays such as a README."""
+    suffixes = {name: os.path.splitext(name)[1] for name in sorted(names)}
+    commonest = [suffix for suffix, _ in Counter(suffixes.values()).most_common(1)]
+    return [name for name, suffix in suffixes.items() if suffix in commonest]
 
 
 def _sample_of(value: Any, rows: int) -> Any:
@@ -167,7 +216,7 @@ def _chooses_rows(dataset: Any, attribute: str, before: Any, now: Any) -> bool:
     def rows_with(value: Any) -> str:
         twin = copy.copy(dataset)
         vars(twin).update({name: copy.copy(item) for name, item in vars(twin).items() if type(item) in (list, dict)})
-        vars(twin)[attribute], rows = value, []
+        vars(twin)[attribute], rows = _with_setting(vars(twin)[attribute], value), []
         with borrowed_generators(), OwnGenerators().lent():
             for index in _spread(range(len(dataset))):
                 seed_host(index, twin)

@@ -43,7 +43,8 @@ def check_state(
 ) -> Position:
     """Holds a state that was saved at `position` against the data, and returns the position to go on from."""
     found = list(changes(state["fingerprint"], fingerprint, source.drawn_by(position)))
-    found = found or list(own_data.changes(state.get("own_data", {})))
+    in_attributes = [] if found else list(own_data.changes(state.get("own_data", {})))
+    found += in_attributes
     if not _has_order(state, source.name, position):
         found.append(Change(ORDER, state["order"], str(source.name)))
     corrections = corrections_for(state, source, found) if is_earlier(state) else []
@@ -60,6 +61,8 @@ def check_state(
         raise DataError(
             f"{problem}Resuming would lose or repeat rows. Restore what changed, or go on regardless with "
             "strict=False (for a Trainer or a YAML, strict_resume=False)."
+            + " A fingerprint() method of your dataset would be compared in place of its attributes."
+            * bool(in_attributes)
         )
     warn(f"{problem}{going_on}: it may lose or repeat rows.")
     return position._replace(stream_state=None)

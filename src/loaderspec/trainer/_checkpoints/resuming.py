@@ -64,7 +64,7 @@ class ResumingTrainer(composer.Trainer):
         notes = self._spec_callback.notes
         self._overrides = self._settings.put_into_effect(notes.get("settings"), int(self.state.timestamp.batch) > 0)
         self._is_as_long_as_before = self._settings.has_same_duration(notes.get("settings"))
-        notes["settings"] = without_secrets(self._settings.given)
+        notes["settings"] = self._settings.recorded
         if self._is_a_new_start or not self._was_autoresumed:
             notes["start"] = list(self._start)
         if self._overrides and dist.get_global_rank() == 0:
@@ -134,7 +134,7 @@ class ResumingTrainer(composer.Trainer):
             if not start.is_news(notes_in(str(latest)).get("start"), is_own):
                 return latest
             if not is_own or self._given.get("load_weights_only") or any(map(_keeps_files, self.logger.destinations)):
-                raise cannot_start_from(start.load_path, latest)
+                raise cannot_start_from(start.load_path, latest, is_own)
             # Other ranks may still be reading the latest.
             dist.barrier()
             with together():
@@ -182,7 +182,7 @@ class ResumingTrainer(composer.Trainer):
             patterns, key = Names(self._saver, self.state).of_both_kinds("remote"), parse_uri(start.load_path)[2]
             is_own = any(pattern.matches(key) for pattern in patterns)
             if start.is_news(notes_in(latest).get("start"), is_own):
-                raise cannot_start_from(start.load_path or "", latest)
+                raise cannot_start_from(start.load_path or "", latest, is_own)
 
     def _train_loop(self) -> None:
         self._settings.reschedule(self._scheduler_step_frequency)

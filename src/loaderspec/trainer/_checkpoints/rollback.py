@@ -21,10 +21,11 @@ class Start(NamedTuple):
         return self.load_path != recorded[0] or (is_own and self.skipped != recorded[1])
 
 
-def cannot_start_from(load_path: str, latest: object) -> DataError:
+def cannot_start_from(load_path: str, latest: object, is_own: bool) -> DataError:
+    cause = "only a whole run on a disk can be rolled back" if is_own else "this run did not begin from it"
     return DataError(
-        f"load_path is {load_path}, but this run did not begin from it, and autoresume would go on from {latest}. To "
-        "start from it, choose another run_name or save_folder. To go on, leave load_path out."
+        f"load_path is {load_path}, but {cause}, and autoresume would go on from {latest}. To start from it, choose "
+        "another run_name or save_folder. To go on, leave load_path out."
     )
 
 

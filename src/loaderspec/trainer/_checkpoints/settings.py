@@ -1,6 +1,9 @@
 """Settings that a checkpoint holds too. Loading replaces the given ones, so those that changed are set again."""
 
+import copy
 import inspect
+import re
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -9,7 +12,8 @@ from composer.core import State, TimeUnit
 from composer.utils import ensure_tuple
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
-from loaderspec._secrets import HIDDEN
+from loaderspec._secrets import without_secrets
+from loaderspec.specs._contract import digest
 
 # What a run counts, or schedules, in attributes that its constructors also take.
 _PROGRESS = ("last_epoch", "params", "initial_lr")
@@ -39,8 +43,15 @@ class Settings:
         self._groups = [dict(group) for optimizer in self._optimizers for group in optimizer.param_groups]
         self._attributes = {id(owner): dict(vars(owner)) for owner in self._owners}
         self.given = {label: value for _, _, label, value in self._current()}
-        described = [(type(item).__name__, _described(item)) for item in ensure_tuple(arguments.get("schedulers"))]
-        self.given[_SCHEDULE] = repr([described, arguments.get("scale_schedule_ratio", 1.0)])
+        schedulers = ensure_tuple(arguments.get("schedulers"))
+        self._unstepped = {
+            item: copy.deepcopy(item.state_dict())
+            for item in schedulers
+            if isinstance(item, LRScheduler) and item.last_epoch <= 0
+        }
+        described = [(type(item).__name__, _described(item)) for item in schedulers]
+        # Without the addresses of functions.
+        self.given[_SCHEDULE] = re.sub(r" at 0x\w+", "", repr([described, arguments.get("scale_schedule_ratio", 1.0)]))
         self.given[_DURATION] = str(state.max_duration)
         self._is_rate_stale = False
 
@@ -48,8 +59,16 @@ class Settings:
     def _owners(self) -> list[Any]:
         return [*self._state.schedulers, *self._state.algorithms, *self._state.callbacks]
 
+    @property
+    def recorded(self) -> dict[str, Any]:
+        """What a checkpoint keeps of the given settings: enough to notice a change. Any text may be a secret."""
+        hashed = {
+            label: digest(value) if isinstance(value, (str, list)) else value for label, value in self.given.items()
+        }
+        return without_secrets(hashed)
+
     def has_same_duration(self, earlier: Mapping[str, Any] | None) -> bool:
-        return earlier is None or earlier.get(_DURATION) == self.given[_DURATION]
+        return earlier is None or earlier.get(_DURATION) == self.recorded[_DURATION]
 
     def put_into_effect(self, earlier: Mapping[str, Any] | None, has_trained: bool) -> list[Override]:
         """Sets those that differ from what the checkpoint's run was given, and returns those that cannot be set.
@@ -57,10 +76,11 @@ class Settings:
         What the run itself has changed stays. If the checkpoint does not say what was given, that cannot be told apart
         in an algorithm or a callback, so theirs stay too.
         """
-        kept = []
+        kept, recorded = [], self.recorded
         for owner, name, label, value in list(self._current()):
             given = self.given.get(label, value)
-            if given == value or (owner is not None and earlier is not None and earlier.get(label) in (given, HIDDEN)):
+            is_as_before = earlier is not None and earlier.get(label) == recorded.get(label)
+            if given == value or (owner is not None and is_as_before):
                 continue
             is_scheduler = any(owner is item for item in self._state.schedulers)
             if any(owner is item for item in self._optimizers):
@@ -71,7 +91,7 @@ class Settings:
             else:
                 kept.append(Override(owner, name, label, given, value))
         if earlier is not None and has_trained:
-            self._is_rate_stale |= any(earlier.get(key) != self.given[key] for key in (_SCHEDULE, _DURATION))
+            self._is_rate_stale |= any(earlier.get(key) != recorded[key] for key in (_SCHEDULE, _DURATION))
         return kept
 
     def _set_in_groups(self, label: str) -> None:
@@ -81,29 +101,35 @@ class Settings:
         if name != "lr":
             group[name] = given[name]
             return
-        before, rate = self._unscheduled(group, index)["lr"], self.given[label]
-        group.update(lr=group["lr"] * rate / before if before else rate, initial_lr=rate)
+        group.update(lr=given["lr"], initial_lr=self.given[label])
         for scheduler in self._state.schedulers:
             if hasattr(scheduler, "base_lrs"):
-                scheduler.base_lrs[index] = rate
-        self._is_rate_stale |= not before
+                scheduler.base_lrs[index] = self.given[label]
+        self._is_rate_stale = True
 
     def reschedule(self, unit: TimeUnit | None) -> None:
-        """Gives the first step the rate that a changed schedule would have left for it."""
+        """Puts a changed schedule where it would be, had it been given from the start."""
         state, clock, is_stale, self._is_rate_stale = self._state, self._state.timestamp, self._is_rate_stale, False
-        for scheduler in state.schedulers if is_stale and int(clock.batch) else ():
-            scheduler.last_epoch = int(clock.get(unit or TimeUnit.BATCH))
-            # Composer steps its schedulers before it moves the clock.
-            with patch.object(state, "timestamp", clock.copy(batch=int(clock.batch) - 1)):
-                if isinstance(scheduler, LambdaLR):
-                    rates = [
-                        rate * factor(scheduler.last_epoch)
-                        for rate, factor in zip(scheduler.base_lrs, scheduler.lr_lambdas)
-                    ]
-                else:
-                    rates = getattr(scheduler, "_get_closed_form_lr", list)()
-            for group, rate in zip(self._optimizers[0].param_groups, rates):
-                group["lr"] = rate
+        if not (is_stale and int(clock.batch) and state.schedulers):
+            return
+        steps = int(clock.get(unit or TimeUnit.BATCH))
+        self._replay(steps)
+        for scheduler in state.schedulers:
+            if isinstance(scheduler, LambdaLR) and scheduler not in self._unstepped:
+                scheduler.last_epoch = steps - 1
+                # Composer's go by the clock, which it moves after it has stepped them.
+                with patch.object(state, "timestamp", clock.copy(batch=int(clock.batch) - 1)), _quietly():
+                    scheduler.step()
+
+    def _replay(self, steps: int) -> None:
+        """torch's schedulers work out each rate from the one before, and keep settings in the optimizer's groups."""
+        for scheduler, unstepped in self._unstepped.items():
+            scheduler.load_state_dict(copy.deepcopy(unstepped))
+        for group, given in zip(self._optimizers[0].param_groups, self._groups if self._unstepped else ()):
+            group.update({name: value for name, value in given.items() if name != "params"})
+        with _quietly():
+            for scheduler in (item for _ in range(steps) for item in self._unstepped):
+                scheduler.step()
 
     def _current(self) -> Iterator[tuple[object, str, str, Any]]:
         state = self._state
@@ -128,10 +154,15 @@ class Settings:
         return {**group, **cycled, "lr": base_rates[index] if index < len(base_rates) else group.get("initial_lr")}
 
 
-def _described(scheduler: Any) -> dict[str, str]:
-    """One of Composer's, whose settings no checkpoint holds. Those of torch's are compared one by one."""
-    settings = {} if isinstance(scheduler, LRScheduler) else getattr(scheduler, "__dict__", {})
-    return {name: str(value) for name, value in settings.items() if not callable(value)}
+def _described(scheduler: Any) -> dict[str, Any]:
+    if isinstance(scheduler, LRScheduler):
+        return scheduler.state_dict()
+    return {name: str(value) for name, value in getattr(scheduler, "__dict__", {}).items() if not callable(value)}
+
+
+def _quietly() -> warnings.catch_warnings:
+    """torch warns of a scheduler that steps before its optimizer has."""
+    return warnings.catch_warnings(action="ignore")
 
 
 def _plain(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
