@@ -15,6 +15,9 @@ from loaderspec.specs._batch import IGNORED
 
 __all__ = ["Trainer"]
 
+if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
+    raise ImportError("Earlier releases would weigh and resume wrongly. Run: pip install 'transformers>=5.27'")
+
 
 class _Share(NamedTuple):
     """A batch's `loss_weight`, and for filler the labels that were hidden from the count of tokens."""
