@@ -53,13 +53,14 @@ def tiny_tokenizer(template=CHATML, backwards=False, starts=False):
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template)
 
 
-def save_tiny_model(folder, kind="llama", dtype=torch.float32):
+def save_tiny_model(folder, kind="llama", dtype=torch.float32, **settings):
     """As a pretrained one is published, with its tokenizer."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     tokenizer = tiny_tokenizer()
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=1, **_SIZES[kind])
+    settings = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 1, **_SIZES[kind], **settings}
+    config = AutoConfig.for_model(kind, **settings)
     AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -202,3 +204,39 @@ def test_a_model_that_would_leak_is_refused_before_it_trains(tmp_path, kind):
         trainer.fit()
     assert int(trainer.state.timestamp.batch) == 0
     train(model, chats(tmp_path), **options)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("kind", "leaks"), [("lfm2", True), ("mixtral", False)])
+def test_the_verdict_is_the_same_in_any_precision(tmp_path, kind, leaks, dtype):
+    from loaderspec.models.huggingface import hf_causal_lm
+
+    sizes = {"vocab_size": 300, "hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"layer_types": ["conv", "full_attention"]} if leaks else {}
+    torch.manual_seed(1)
+    model = hf_causal_lm(kind, pretrained=False, config_overrides=sizes, dtype=dtype)
+    with pytest.raises(DataError, match="see each other") if leaks else nullcontext():
+        train(model, chats(tmp_path, pack=True), global_train_batch_size=2, max_duration="1ba")
+
+
+def test_flash_attention_keeps_documents_apart_in_a_batch_of_several_rows(tmp_path, monkeypatch):
+    """The kernels are stand-ins. Which of them is called, and on what, is up to transformers."""
+    from transformers import modeling_flash_attention_utils as flash
+
+    def whole_rows(*tensors, causal=True, softmax_scale=None, dropout_p=0.0):
+        by_head = (item.transpose(1, 2) for item in tensors)
+        options = {"is_causal": causal, "scale": softmax_scale, "enable_gqa": True}
+        return torch.nn.functional.scaled_dot_product_attention(*by_head, **options).transpose(1, 2)
+
+    def by_document(*tensors, cu_seqlens_q, cu_seqlens_k, max_seqlen_q=0, max_seqlen_k=0, causal=True, softmax_scale=None):
+        documents = zip(*(item[None].split(cu_seqlens_q.diff().tolist(), dim=1) for item in tensors))
+        return torch.cat([whole_rows(*each, causal=causal, softmax_scale=softmax_scale)[0] for each in documents])
+
+    kernels = whole_rows, by_document, None, flash._pad_input, flash._unpad_input
+    monkeypatch.setattr(flash, "_lazy_imports", lambda *_, **__: kernels)
+    model, batch = model_of("llama", tmp_path), Loader(chats(tmp_path, pack=True), 3).peek()
+    expected = model(batch)
+    model.config._attn_implementation = "flash_attention_2"
+    found = model(batch)
+    assert torch.allclose(found.logits, expected.logits, atol=1e-5) and torch.isclose(found.loss, expected.loss)

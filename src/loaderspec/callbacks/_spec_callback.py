@@ -64,7 +64,8 @@ class SpecCallback(Callback):
         self.was_stopped = False
         # What `loaderspec.Trainer` keeps in checkpoints about the run.
         self.notes: dict[str, Any] = {}
-        self._keeps_documents_apart = False
+        # Kernels may treat a batch of one row otherwise than a batch of several.
+        self._rows_probed: set[int] = set()
         self.predates_loss_check = False
 
     @property
@@ -122,6 +123,8 @@ class SpecCallback(Callback):
     def after_load(self, state: State, logger: Logger) -> None:
         keep_integrations(state, True)
         _keep_dataset_state(state, True)
+        if not int(state.timestamp.batch) and hasattr(model := unwrapped_model(state), "begin_run"):
+            model.begin_run()
         if (sam := sam_optimizer(state)) is not None:
             self._sam, sam.global_step = sam, self._sam_steps or 0
             save_optimizer_beneath(sam, state)
@@ -208,9 +211,11 @@ class SpecCallback(Callback):
         self._probe_once(state, self._train)
 
     def _probe_once(self, state: State, data: LoaderData | None) -> None:
-        if data is not None and data.is_packed and not self._keeps_documents_apart:
-            check_documents_stay_apart(state)
-            self._keeps_documents_apart = True
+        if data is None or not data.is_packed:
+            return
+        if (rows := min(2, _microbatch_size(state, data is self._train))) not in self._rows_probed:
+            check_documents_stay_apart(state, rows)
+            self._rows_probed.add(rows)
 
     def before_backward(self, state: State, logger: Logger) -> None:
         if self._train is None or (microbatch := self._train.microbatch) is None:
@@ -312,3 +317,8 @@ def _keep_dataset_state(state: State, keep: bool) -> None:
     names = [name for name in state.serialized_attributes if name != "dataset_state"]
     is_kept = keep and not isinstance(state.train_dataloader, Loader)
     state.serialized_attributes = [*names, "dataset_state"] if is_kept else names
+
+
+def _microbatch_size(state: State, is_training: bool) -> int:
+    evaluated = (item.device_eval_microbatch_size for item in state.evaluators if item.label == state.dataloader_label)
+    return (state.device_train_microbatch_size if is_training else next(evaluated, None)) or 2

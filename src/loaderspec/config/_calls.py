@@ -7,6 +7,8 @@ from loaderspec._errors import DataError
 from loaderspec.config._names import Target, find
 
 COLLECTIONS = {"algorithms": "algorithm", "callbacks": "callback", "loggers": "logger"}
+# A key of the optimizer's block that is not one of its arguments.
+PARAM_GROUPS = "param_groups"
 
 
 class Call(NamedTuple):

@@ -60,7 +60,8 @@ def built_ins(kind: str) -> dict[str, Target]:
         return _classes("torch.optim", skip="^Optimizer") | _classes("composer.optim", skip="Scheduler") | lion
     if kind == "scheduler":
         old = Target("loaderspec.config.dialects.composer_0_3.schedule", "OldSchedule", True)
-        return _classes("composer.optim", "Scheduler", skip="^Composer") | {"composer_0_3": old}
+        ours = _classes("loaderspec.trainer", "Scheduler")
+        return _classes("composer.optim", "Scheduler", skip="^Composer") | ours | {"composer_0_3": old}
     if kind == "algorithm":
         return _classes("composer.algorithms", skip="Transform$|2d$")
     if kind == "callback":

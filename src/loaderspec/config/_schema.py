@@ -7,6 +7,7 @@ from typing import Any
 from loaderspec._errors import DataError, suggest
 from loaderspec.config._calls import (
     COLLECTIONS,
+    PARAM_GROUPS,
     Call,
     collection_calls,
     dataset_call,
@@ -93,7 +94,10 @@ def _trainer_calls(config: dict[str, Any], faults: Faults) -> Iterator[tuple[Cal
     for kind, supplied in ("model", _everything), ("optimizer", _first), ("scheduler", _nothing):
         for entry in listed(config, kind):
             with faults.noted():
-                yield named_call(kind, *entry), supplied
+                call = named_call(kind, *entry)
+                if kind == "optimizer":
+                    call.options.pop(PARAM_GROUPS, None)
+                yield call, supplied
     for key in COLLECTIONS:
         for name, options in (config.get(key) or {}).items():
             with faults.noted():

@@ -24,6 +24,7 @@ from loaderspec._errors import DataError, listing, suggest
 from loaderspec._storage import Folder
 from loaderspec.config._calls import COLLECTIONS, collection_calls, listed, named_call, profiler_calls
 from loaderspec.config._holding_out import check_share_is_scored
+from loaderspec.config._optimizer import build_optimizer
 from loaderspec.config._record import config_writer, resumed_folder
 from loaderspec.config._schema import LOADER_OPTIONS, SECTIONS
 from loaderspec.config.data import build, eval_loaders, train_loader
@@ -130,7 +131,7 @@ def trainer_arguments(
     arguments |= {key: [build(call) for call in collection_calls(config, key)] for key in COLLECTIONS}
     arguments["callbacks"].append(config_writer(config))
     for entry in listed(config, "optimizer"):
-        arguments["optimizers"] = build(named_call("optimizer", *entry), model.parameters())
+        arguments["optimizers"] = build_optimizer(named_call("optimizer", *entry), model)
     arguments["schedulers"] = [build(named_call("scheduler", *entry)) for entry in listed(config, "scheduler")] or None
     if calls := profiler_calls(config):
         arguments["profiler"] = build(calls[1], schedule=build(calls[0]), trace_handlers=[])

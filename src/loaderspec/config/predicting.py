@@ -1,8 +1,7 @@
 """A model's outputs for a Loader's rows, gathered from all ranks and written in the dataset's order."""
 
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from composer.utils import dist
 from loaderspec._errors import DataError
 from loaderspec._formats import Write, table_writer
 from loaderspec._storage import File
-from loaderspec.callbacks._plugin import LoaderData, unwrapped_model
+from loaderspec.callbacks._plugin import LoaderData, in_place_of_forward, unwrapped_model
 from loaderspec.config.restoring import Restored
 from loaderspec.models._predicting import Columns, columns_of
 from loaderspec.specs import Loader
@@ -44,28 +43,9 @@ def write_predictions(restored: Restored, loader: Loader, output: File, max_new_
     model = unwrapped_model(restored.trainer.state)
     with table_writer(output) if dist.get_global_rank() == 0 else nullcontext(lambda _: None) as write:
         steps = _Steps(loader, traits_of(restored.training.dataset), write)
-        with _in_place_of_forward(model, lambda batch: steps.add(columns_of(model, batch, max_new_tokens))):
+        with in_place_of_forward(model, lambda batch: steps.add(columns_of(model, batch, max_new_tokens))):
             restored.trainer.predict(loader, return_outputs=False)
     return steps.rows_written
-
-
-@contextmanager
-def _in_place_of_forward(model: torch.nn.Module, run: Callable[[Any], None]) -> Iterator[None]:
-    """Composer's `predict` calls nothing else, and FSDP gathers the weights only around it."""
-
-    def forward(batch: Any) -> torch.Tensor:
-        del model.forward
-        try:
-            run(batch)
-        finally:
-            model.forward = forward
-        return torch.empty(0)
-
-    model.forward = forward
-    try:
-        yield
-    finally:
-        del model.forward
 
 
 class _Steps:

@@ -11,7 +11,9 @@ from composer.models import HuggingFaceModel
 from composer.utils import format_name_with_dist, partial_format
 
 from loaderspec._errors import DataError
+from loaderspec.callbacks import LmEval
 from loaderspec.callbacks._plugin import match_model_to_data, unwrapped_model
+from loaderspec.config._calls import collection_calls
 from loaderspec.config._kept import run_folder_at
 from loaderspec.config.building import trainer_arguments_on_devices, trainer_from
 from loaderspec.specs import Loader
@@ -76,6 +78,13 @@ def restore(config: dict[str, Any], place: str | None, evaluates: bool = True) -
         cause = " ".join(str(error.__cause__ or error).split())
         raise DataError(f"{place} does not fit the config's model: {cause:.400} {_AS_TRAINED}") from error
     return Restored(trainer, training, place, checkpoint.step)
+
+
+def benchmarks(config: dict[str, Any], tasks: str, include_path: str | None) -> LmEval:
+    """With the other options of the config's own `lm_eval` callback, if it has one."""
+    calls = [call for call in collection_calls(config, "callbacks") if call.target.attribute == LmEval.__name__]
+    given = {"tasks": tasks} | ({} if include_path is None else {"include_path": include_path})
+    return LmEval(**(calls[0].options if calls else {}) | given)
 
 
 def _check_same_training_data(training: Loader, evaluation: dict[str, Loader], checkpoint: Checkpoint) -> None:

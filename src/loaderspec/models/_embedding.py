@@ -110,11 +110,11 @@ def _text_numbers(inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
     return ((mixed ^ (mixed >> 29)) * 0x1B03738712FAD5C9 * mask).sum(dim=1)
 
 
-def stored_pooling(name: str) -> Pooling:
+def stored_pooling(name: str, revision: str | None) -> Pooling:
     """The one that a model of sentence-transformers was trained with. For any other model, the mean."""
-    modules = _stored_json(name, "modules.json") or []
+    modules = _stored_json(name, revision, "modules.json") or []
     stages = {str(module.get("type")).rpartition(".")[2]: module.get("path") for module in modules}
-    settings = _stored_json(name, f"{stages['Pooling']}/config.json") if "Pooling" in stages else None
+    settings = _stored_json(name, revision, f"{stages['Pooling']}/config.json") if "Pooling" in stages else None
     if settings is None:
         return "mean"
     named = {key: kind for kind, key in _POOLING_KEYS.items()} | {"mean": "mean", "cls": "cls", "lasttoken": "last"}
@@ -127,8 +127,8 @@ def stored_pooling(name: str) -> Pooling:
     return named[modes[0]]  # type: ignore[return-value]
 
 
-def _stored_json(name: str, file: str) -> Any:
+def _stored_json(name: str, revision: str | None, file: str) -> Any:
     """None if the model has no such file."""
     find = import_extra("transformers", "text").utils.cached_file
-    path = find(name, file, _raise_exceptions_for_missing_entries=False)
+    path = find(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
     return path and json.loads(Path(path).read_text(encoding="utf-8"))

@@ -3,20 +3,20 @@
 import dataclasses
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import torch
 from composer.utils import dist
 
-from loaderspec._errors import DataError, check_choice, import_extra, suggest
-from loaderspec.models._sharding import SeededFill
+from loaderspec._errors import DataError, check_choice, import_extra, refuse_idle_options, suggest
+from loaderspec.models._adapters import with_adapters
+from loaderspec.models._sharding import SeededFill, recompute_by_block
 
 # "auto" is whatever the weights were stored as.
 Dtype = Literal["float32", "bfloat16", "float16", "auto"]
 # With "mixed", rank 0 alone loads the weights, and FSDP hands them to the others.
 InitDevice = Literal["cpu", "meta", "mixed"]
 
-_PEFT_TASKS = {"CausalLM": "CAUSAL_LM", "Seq2SeqLM": "SEQ_2_SEQ_LM", "SequenceClassification": "SEQ_CLS"}
 _FIXED_IN_MPT: dict[str, Any] = {
     "expansion_ratio": 4,
     "no_bias": True,
@@ -25,6 +25,11 @@ _FIXED_IN_MPT: dict[str, Any] = {
     "alibi_bias_max": 8,
 }
 _FIXED_IN_MPT |= {"qk_ln": False, "attn_type": "multihead_attention", "resid_pdrop": 0, "emb_pdrop": 0}
+
+
+class Loaded(NamedTuple):
+    model: Any
+    tokenizer: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,38 +44,66 @@ class Source:
     features: str = "huggingface"
     may_grow: bool = False
     init_device: InitDevice = "cpu"
+    revision: str | None = None
+    attention: str | None = None
+    recomputes: bool = False
 
-    def load_model(self, dtype: Dtype, peft_config: dict[str, Any] | None) -> Any:
+    def load(self, dtype: Dtype, peft_config: dict[str, Any] | None, tokenizer: Any) -> "Loaded":
+        """With the given tokenizer, or else that of the pretrained weights, if they come with one."""
+        refuse_idle_options("to a folder", revision=self.revision is not None and Path(self.name).is_dir())
+        own = self._own_tokenizer() if tokenizer is None or peft_config is not None else None
+        tokenizer = own if tokenizer is None else load_named_tokenizer(tokenizer)
+        size = max(self.vocab_size or 0, len(tokenizer) if self.may_grow and tokenizer is not None else 0)
+        model, stored_size = dataclasses.replace(self, vocab_size=size or None).bare_model(
+            dtype, peft_config is not None
+        )
+        if self.recomputes:
+            recompute_by_block(model)
+        if peft_config is not None:
+            # Some models have spare rows, so that tokens may be added without resizing.
+            rows = model.config.get_text_config().vocab_size
+            last = min(rows, max(size, 0 if tokenizer is None else len(tokenizer)))
+            added = range(stored_size if own is None else min(len(own), stored_size), last if self.pretrained else 0)
+            model = with_adapters(model, peft_config, self.kind, added, self.revision)
+        return Loaded(model.train(), tokenizer)
+
+    def bare_model(self, dtype: Dtype, has_adapters: bool) -> tuple[Any, int]:
+        """And the number of tokens that it had before any resizing."""
         if self.features != "huggingface":
             raise DataError(
                 f"A Hugging Face model would misread {self.features} features. Set the dataset's to huggingface."
             )
         check_choice("dtype", dtype, get_args(Dtype))
         check_choice("init_device", self.init_device, get_args(InitDevice))
-        if self.init_device == "meta" and (self.pretrained or peft_config):
+        if self.init_device == "meta" and (self.pretrained or has_adapters):
             raise DataError("init_device meta leaves no weights to start from. Use mixed.")
         is_hollow = self.init_device == "meta" or (self.init_device == "mixed" and dist.get_global_rank() > 0)
         auto = getattr(import_extra("transformers", "text"), f"AutoModelFor{self.kind}" if self.kind else "AutoModel")
         try:
             config = self._config()
             dtype = config.dtype if dtype == "auto" and (is_hollow or not self.pretrained) else dtype
+            options = {"dtype": dtype, "trust_remote_code": False}
+            options |= {} if self.attention is None else {"attn_implementation": self.attention}
             if self.pretrained and not is_hollow:
-                model = auto.from_pretrained(self.name, config=config, dtype=dtype, trust_remote_code=False)
+                model = auto.from_pretrained(self.name, config=config, revision=self.revision, **options)
             else:
                 with torch.device("meta") if is_hollow else nullcontext():
-                    model = auto.from_config(config, dtype=dtype, trust_remote_code=False)
+                    model = auto.from_config(config, **options)
         except OSError as error:
-            cause = str(error).splitlines()[0]
-            raise DataError(f"Cannot load the model {self.name!r}: {cause} Check the name.") from error
-        if (self.vocab_size or 0) > config.get_text_config().vocab_size:
-            model.resize_token_embeddings(self.vocab_size)
-            model.name_or_path = ""
+            cause, what = str(error).splitlines()[0], "the name" + " and the revision" * bool(self.revision)
+            raise DataError(f"Cannot load the model {self.name!r}: {cause} Check {what}.") from error
+        except (ImportError, ValueError) as error:
+            if self.attention is None or isinstance(error, DataError):
+                raise
+            raise DataError(f"attn_implementation {self.attention!r} cannot be used: {error}") from error
+        if (self.vocab_size or 0) > (stored_size := config.get_text_config().vocab_size):
+            model.resize_token_embeddings(self.vocab_size, mean_resizing=not is_hollow)
         if not self.pretrained:
             # An adapter would name this as its base, which has other weights.
             model.name_or_path = ""
         if is_hollow:
             model.param_init_fn = SeededFill(model, model._init_weights)  # noqa: SLF001
-        return (model if peft_config is None else self._with_adapters(model, peft_config)).train()
+        return model, stored_size
 
     def _config(self) -> Any:
         transformers = import_extra("transformers", "text")
@@ -82,7 +115,7 @@ class Source:
                 # As in the published configs of T5.
                 config.decoder_start_token_id = config.pad_token_id
         else:
-            config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+            config = transformers.AutoConfig.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
         self._override(config, self.overrides or {})
         _check_is_transformers_mpt(config)
         text = config.get_text_config()
@@ -106,24 +139,14 @@ class Source:
             else:
                 setattr(config, key, value)
 
-    def _with_adapters(self, model: Any, given: dict[str, Any]) -> Any:
-        peft = import_extra("peft", "peft")
-        options = {"task_type": _PEFT_TASKS.get(self.kind), **given}
-        if str(kind := options.pop("peft_type", "LORA")).upper() != "LORA":
-            raise DataError(f"peft_config.peft_type is {kind!r}, and only LORA is trained. Leave it out.")
-        known = [field.name for field in dataclasses.fields(peft.LoraConfig)]
-        for key in options.keys() - known:
-            raise DataError(f"peft_config.{key}: unknown key. {suggest(key, known)}")
-        options["task_type"] = options["task_type"] and options["task_type"].upper()
-        return peft.get_peft_model(model, peft.LoraConfig(**options))
-
-    def load_tokenizer(self, given: Any) -> Any:
-        """The given one, or else that of the pretrained weights, if they come with one."""
-        if given is not None:
-            return load_named_tokenizer(given)
+    def _own_tokenizer(self) -> Any:
         auto = import_extra("transformers", "text").AutoTokenizer
         with suppress(OSError, ValueError, TypeError, ImportError):
-            own = auto.from_pretrained(self.name, trust_remote_code=False) if self.pretrained else None
+            own = (
+                auto.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
+                if self.pretrained
+                else None
+            )
             # For a folder without a tokenizer's files, transformers makes one with next to no tokens.
             return own if own is not None and len(own) > 2 * len(own.all_special_ids) + 1 else None
         return None

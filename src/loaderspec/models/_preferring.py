@@ -1,8 +1,10 @@
 """Direct preference optimisation (Rafailov et al., 2023)."""
 
 import copy
+import re
 from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -10,10 +12,12 @@ from torch.nn import functional
 from torchmetrics import MeanMetric
 
 from loaderspec._errors import DataError
+from loaderspec.models._adapters import add_copy_of_adapter, as_at_start, name_of_original
 from loaderspec.models._predicting import Columns
 from loaderspec.models._wrapping import Wrapped
 
 _SIDES = ("chosen", "rejected")
+_WRAPPERS = re.compile(r"_(fsdp|checkpoint)_wrapped_module\.|_orig_mod\.")
 
 
 class PreferenceLoss(MeanMetric):
@@ -38,15 +42,30 @@ class Dpo(Wrapped):
     """An answer's reward is `beta` times how much likelier, in logarithms, it has become than it was at the start."""
 
     def __init__(self, model: Any, tokenizer: Any, beta: float) -> None:
+        if has_adapters := hasattr(model, "peft_config"):
+            # The weights beneath them never change, so the adapters are all that must be copied.
+            add_copy_of_adapter(model)
         super().__init__(
             model, tokenizer, shift_labels=True, metrics=[PreferenceLoss(), RewardAccuracy(), RewardMargin()]
         )
         self.beta = beta
-        # Beneath adapters, the starting weights are still there.
-        self.reference = None if self.using_peft else copy.deepcopy(model).requires_grad_(False)
-        if self.reference is not None:
-            self.register_load_state_dict_pre_hook(_start_reference_from_model)
+        self.reference = None if has_adapters else copy.deepcopy(model).requires_grad_(False)
+        self.begin_run()
+        # Asking FSDP for them in the middle of a load would upset it.
+        own = {name: value for name, value in self.state_dict().items() if _original_of(name) != name}
+        as_built = {name: value.clone() if has_adapters and not value.is_meta else None for name, value in own.items()}
+        self.register_load_state_dict_pre_hook(partial(_with_a_reference, as_built))
         self.train()
+
+    @torch.no_grad()
+    def begin_run(self) -> None:
+        """Makes the reference what the model is now. The Trainer calls it at step 0, after any weights are loaded."""
+        tensors = {
+            _WRAPPERS.sub("", name): tensor for name, tensor in (*self.named_parameters(), *self.named_buffers())
+        }
+        for name, tensor in tensors.items():
+            if (original := _original_of(name)) != name:
+                tensor.copy_(tensors[original])
 
     def train(self, mode: bool = True) -> Self:
         """Without dropout, whose noise in a whole answer's likelihood would swamp the reward."""
@@ -57,8 +76,11 @@ class Dpo(Wrapped):
     def forward(self, batch: Any) -> dict[str, torch.Tensor]:
         if not isinstance(batch, Mapping) or "chosen_input_ids" not in batch:
             raise DataError("hf_dpo trains on chosen and rejected answers. Give it the preference dataset.")
-        with torch.no_grad(), self.model.disable_adapter() if self.reference is None else nullcontext():
-            before = [_log_likelihood(self.reference or self.model, batch, side) for side in _SIDES]
+        with (
+            torch.no_grad(),
+            as_at_start(self.model) if self.reference is None else nullcontext(self.reference) as reference,
+        ):
+            before = [_log_likelihood(reference, batch, side) for side in _SIDES]
         now = [_log_likelihood(self.model, batch, side) for side in _SIDES]
         return {f"{side}_reward": self.beta * (new - old) for side, new, old in zip(_SIDES, now, before)}
 
@@ -88,10 +110,13 @@ def _log_likelihood(model: Any, batch: Mapping[str, torch.Tensor], side: str) ->
     return -losses.view(len(ids), -1).sum(dim=1)
 
 
-def _start_reference_from_model(_: Any, weights: dict[str, Any], prefix: str, *__: Any) -> None:
-    """For the checkpoint of a model that was fine-tuned without one."""
-    if not any(name.startswith(f"{prefix}reference.") for name in weights):
-        own = {name: value for name, value in weights.items() if name.startswith(f"{prefix}model.")}
-        weights.update(
-            {name.replace(f"{prefix}model.", f"{prefix}reference.", 1): value for name, value in own.items()}
-        )
+def _original_of(name: str) -> str:
+    """Of one of the reference's tensors, its name in the model. Any other name stays."""
+    return re.sub(r"^reference\.", "model.", name_of_original(name))
+
+
+def _with_a_reference(as_built: dict[str, Any], _: Any, weights: dict[str, Any], prefix: str, *__: Any) -> None:
+    """For a checkpoint that has none. Beneath adapters it stays as it was built, until `begin_run`."""
+    for name, built in as_built.items():
+        if (original := prefix + _original_of(name)) in weights:
+            weights.setdefault(prefix + name, weights[original] if built is None else built)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils.checkpoint import checkpoint
 
 from loaderspec._errors import DataError
 from loaderspec.specs._order import make_key
@@ -25,6 +27,20 @@ class _IsBlock:
 def shard_by_block(model: Any) -> None:
     """Otherwise FSDP gathers the whole model at once."""
     model.fsdp_wrap_fn = model.activation_checkpointing_fn = _IsBlock(model)
+
+
+def recompute_by_block(model: Any) -> None:
+    """transformers' own switch works only while dropout is on, which for DPO it never is."""
+    if not (blocks := list(filter(_IsBlock(model), model.modules()))):
+        raise DataError(f"{type(model).__name__} names no blocks to recompute. Leave gradient_checkpointing out.")
+    for block in blocks:
+        block.forward = partial(_recomputed, block.forward)
+
+
+def _recomputed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **options)
+    return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)
 
 
 class SeededFill:

@@ -13,11 +13,13 @@ import torch
 from composer.metrics import LanguageCrossEntropy, LanguagePerplexity, MaskedAccuracy
 from composer.models import HuggingFaceModel
 from composer.models.huggingface import maybe_get_underlying_model
+from torch.nn import functional
 
 from loaderspec._errors import DataError, warn
+from loaderspec.models._adapters import AT_START, name_of_original
 from loaderspec.models._predicting import Columns, classes_of, continuations, end_tokens, tokens_of
 from loaderspec.models._sharding import materialise, shard_by_block
-from loaderspec.specs._batch import holds_several_documents
+from loaderspec.specs._batch import IGNORED, holds_several_documents
 
 # Composer reads that attribute, and users can do nothing about it.
 logging.getLogger("transformers.configuration_utils").addFilter(lambda record: "use_return_dict" not in str(record.msg))
@@ -34,6 +36,22 @@ def language_metrics(use_train_metrics: bool) -> dict[str, Any]:
     }
 
 
+def _as_one_row(inputs: dict[str, Any]) -> dict[str, Any]:
+    """With flash attention, transformers tells documents apart only in a batch of one row."""
+    ids = inputs["input_ids"]
+    if "labels" in inputs:
+        # The end of one row must not be asked for the start of the next.
+        inputs = inputs | {"labels": functional.pad(inputs["labels"][:, 1:], (1, 0), value=IGNORED)}
+    by_token = {name for name, value in inputs.items() if torch.is_tensor(value) and value.shape == ids.shape}
+    return inputs | {name: inputs[name].reshape(1, -1) for name in by_token}
+
+
+def _without_copy_of_adapter(_: Any, weights: dict[str, Any], *__: Any) -> None:
+    """For the checkpoint of a model that DPO has trained."""
+    for name in [name for name in weights if name_of_original(name) != name]:
+        del weights[name]
+
+
 class Wrapped(HuggingFaceModel):
     tokenizer: Any
 
@@ -42,6 +60,8 @@ class Wrapped(HuggingFaceModel):
         with patch("composer.models.huggingface._is_registered_causal_lm", return_value=shift_labels):
             super().__init__(model, tokenizer, bool(metrics), should_save_peft_only=False, **metrics)
         shard_by_block(model)
+        if self.using_peft and AT_START not in model.peft_config:
+            self.register_load_state_dict_pre_hook(_without_copy_of_adapter)
         self._has_seen_data = False
         self._saved_tokenizer: dict[str, Any] | None = None
 
@@ -62,6 +82,11 @@ class Wrapped(HuggingFaceModel):
         if self._has_seen_data:
             return
         self._has_seen_data, own = True, self.tokenizer
+        if self.using_peft and own is not None and tokenizer is not None and len(tokenizer) > len(own):
+            raise DataError(
+                f"The data's tokenizer has {len(tokenizer) - len(own)} tokens more than the model's, and beneath LoRA "
+                "they would never be trained. Give the model that tokenizer."
+            )
         if tokenizer is not None and (own is None or tokenizer.chat_template or len(tokenizer) > len(own)):
             self.tokenizer, self._saved_tokenizer = tokenizer, None
         if self.tokenizer is not None and self.shift_labels and self.bare.can_generate():
@@ -80,7 +105,14 @@ class Wrapped(HuggingFaceModel):
             settings.bos_token_id, settings.pad_token_id = self.tokenizer.bos_token_id, self.tokenizer.pad_token_id
 
     def forward(self, batch: Any) -> Any:
-        return super().forward(self.inputs_of(batch) if isinstance(batch, Mapping) else batch)
+        if not isinstance(batch, Mapping):
+            return super().forward(batch)
+        inputs = self.inputs_of(batch)
+        if "flash" not in str(self.config._attn_implementation) or not holds_several_documents(batch):  # noqa: SLF001
+            return super().forward(inputs)
+        outputs = super().forward(_as_one_row(inputs))
+        outputs["logits"] = outputs["logits"].reshape(*batch["input_ids"].shape, -1)
+        return outputs
 
     def inputs_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         """transformers tells documents apart by `position_ids` only when it has neither a cache nor a padding mask."""

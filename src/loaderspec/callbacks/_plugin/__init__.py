@@ -21,6 +21,7 @@ from loaderspec.callbacks._plugin.positioning import (
     set_steps_tokens,
     take_over,
 )
+from loaderspec.callbacks._plugin.probing import in_place_of_forward, without_a_trace
 from loaderspec.callbacks._plugin.reduction import LoaderData, Microbatch, Purpose
 from loaderspec.callbacks._plugin.scoring import Scoring
 from loaderspec.callbacks._plugin.skipping import SchedulerWatch, check_step_numbers, pass_skipped_steps
@@ -46,6 +47,7 @@ __all__ = [
     "follow_length",
     "hand_back",
     "hugging_face_model",
+    "in_place_of_forward",
     "is_past_the_cut",
     "keep_integrations",
     "match_model_to_data",
@@ -58,5 +60,6 @@ __all__ = [
     "take_over",
     "unboxed",
     "unwrapped_model",
+    "without_a_trace",
     "without_rows",
 ]

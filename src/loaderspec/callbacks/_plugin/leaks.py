@@ -1,27 +1,28 @@
 """Trying whether a model keeps the documents of a packed row apart."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
-from composer.core import Precision, State, get_precision_context
+from composer.core import Precision, State
 
 from loaderspec._errors import DataError
+from loaderspec.callbacks._plugin.probing import without_a_trace
 from loaderspec.callbacks._plugin.tokenizers import unwrapped_model
-from loaderspec.specs._batch import IGNORED, copied, leaves, slice_rows
-from loaderspec.specs._contract import restore_generators, save_generators
+from loaderspec.specs._batch import IGNORED, PaddedFields, copied, join_batches, leaves, slice_rows
 
 _PACKED_FIELDS = {"input_ids", "labels", "position_ids"}
-# As a share of what a document's own tokens change. Kernels that route tokens to experts round by their neighbours.
-_FLOAT32_NOISE, _HALF_NOISE = 1e-4, 2e-2
+# As shares of what a document's own tokens change. Kernels that route tokens to experts round by their neighbours.
+_LEAST_NOISE, _MOST_NOISE = 1e-4, 2e-2
+_NOISE_MARGIN = 4
 
 
-def check_documents_stay_apart(state: State) -> None:
-    """Changes one document of the batch in hand, and refuses a model whose output for the next one follows.
+def check_documents_stay_apart(state: State, rows: int) -> None:
+    """Changes one document, in a batch of `rows` rows, and refuses a model whose output for the next one follows.
 
-    It always runs the model three times, since under FSDP all ranks must.
+    It runs the model as often whatever it finds, since under FSDP all ranks must.
     """
     batch = state.batch
     if not isinstance(batch, Mapping) or not all(
@@ -33,15 +34,23 @@ def check_documents_stay_apart(state: State) -> None:
     row, first, second, is_telling = _two_documents(batch)
     # A compiled model would be compiled again for these shapes.
     model = unwrapped_model(state)
-    with _without_a_trace(model, state):
-        # A document's last token stays, since a model that shifts its inputs may well pass it on.
-        plain, after_other, own = (
-            _output_for(second, model, _altered(row, slice(part.start, part.stop - 1)))
-            for part in (slice(0, 1), first, second)
-        )
+    # A document's last token stays, since a model that shifts its inputs may well pass it on.
+    changed = [_altered(row, slice(part.start, part.stop - 1)) for part in (first, second)]
     is_float32 = state.precision == Precision.FP32 and all(item.element_size() > 2 for item in model.parameters())
-    noise = (_FLOAT32_NOISE if is_float32 else _HALF_NOISE) * (own - plain).abs().max()
-    if is_telling and (after_other - plain).abs().max() > noise:
+
+    def gaps(batches: list[list[dict[str, Any]]]) -> list[float]:
+        """How far the first row's second document moves from what it is in the first batch."""
+        plain, *others = (
+            _output_for(second, model, join_batches(each, np.arange(len(each)), PaddedFields())) for each in batches
+        )
+        return [float((other - plain).abs().max()) for other in others]
+
+    with without_a_trace(model, state):
+        after_other, own = gaps([[each, *[row] * (rows - 1)] for each in (row, *changed)])
+        # Rounding is measured, by changing another row, since a fixed allowance for it would hide small leaks.
+        rounding = 0 if is_float32 else max(gaps([[row, each] for each in (row, *changed, _altered(row, slice(None)))]))
+    noise = max(_LEAST_NOISE * own, min(_NOISE_MARGIN * rounding, _MOST_NOISE * own))
+    if is_telling and after_other > noise:
         raise DataError(
             f"{type(getattr(model, 'model', model)).__name__} lets the documents of a packed row see each other: "
             "changing one changed its output for the next. It must attend only within a run of position_ids. A "
@@ -82,24 +91,9 @@ def _altered(row: dict[str, Any], part: slice) -> dict[str, Any]:
 
 
 def _output_for(document: slice, model: Any, row: dict[str, Any]) -> torch.Tensor:
-    """What the model gives at each of the document's positions, or else its loss."""
+    """What the model gives at each of the document's positions in the first row, or else its loss."""
     shape, outputs = row["input_ids"].shape, model(row)
     for _, output in leaves(outputs):
         if torch.is_tensor(output) and output.is_floating_point() and output.shape[:2] == shape:
-            return output[:, document].float()
+            return output[0, document].float()
     return torch.cat([part.float().flatten() for _, part in leaves(model.loss(outputs, row))])
-
-
-@contextmanager
-def _without_a_trace(model: torch.nn.Module, state: State) -> Iterator[None]:
-    generators, modes = save_generators(device=True), [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad(), get_precision_context(state.precision, state.precision_config):
-            yield
-    finally:
-        # Casts that autocast keeps from a pass without gradients would cut the next pass off from the weights.
-        torch.clear_autocast_cache()
-        restore_generators(generators)
-        for module, was_training in modes:
-            module.training = was_training

@@ -11,6 +11,7 @@ from composer.models import HuggingFaceModel
 from loaderspec._errors import DataError, import_extra, listing, warn, writing
 from loaderspec._secrets import without_secrets
 from loaderspec._storage import File, temporary_folder, unfinished_beside
+from loaderspec.trainer._checkpoints.adapters import for_its_base, merged
 from loaderspec.trainer._checkpoints.reading import Checkpoint, find_checkpoint, read_checkpoint
 
 # They rebuild a model's layers, which its config then no longer describes.
@@ -57,10 +58,12 @@ def write_hugging_face(checkpoint: Checkpoint, folder: Path, adapter: bool, dtyp
     assert checkpoint.hugging_face is not None
     described = checkpoint.hugging_face["model"]
     model = _rebuilt(checkpoint, described)
-    if "peft_config" in described and not adapter:
-        model = model.merge_and_unload()
-    if adapter and not model.active_peft_config.base_model_name_or_path:
-        raise DataError("The adapter's base was built anew or resized, so it exists nowhere else. Drop --adapter.")
+    if adapter:
+        model = for_its_base(model, described["peft_config"]["content"].get("init_lora_weights"))
+        if model.can_generate():
+            model.get_base_model().generation_config.save_pretrained(folder)
+    elif "peft_config" in described:
+        model = merged(model)
     (model.to(dtype) if dtype else model).save_pretrained(folder)
     for name, content in {} if adapter else described.get("json_files", {}).items():
         if not (file := folder / name).resolve().is_relative_to(folder.resolve()):
@@ -99,6 +102,7 @@ def _rebuilt(checkpoint: Checkpoint, described: dict[str, Any]) -> Any:
     config = transformers.CONFIG_MAPPING[content["model_type"]].from_dict(content)
     # DPO's frozen copy is left behind.
     weights = {key.removeprefix("model."): item for key, item in checkpoint.weights.items() if key.startswith("model.")}
+    weights = {key: item for key, item in weights.items() if ".at_start" not in key}
     stored = next(value.dtype for value in weights.values() if value.is_floating_point())
     model = getattr(transformers, name)._from_config(config, dtype=stored)  # noqa: SLF001
     if "generation_config" in described:
@@ -106,7 +110,9 @@ def _rebuilt(checkpoint: Checkpoint, described: dict[str, Any]) -> Any:
     if "peft_config" in described:
         peft, options = import_extra("peft", "peft"), described["peft_config"]["content"]
         model.name_or_path = options.get("base_model_name_or_path") or ""
-        model = peft.get_peft_model(model, peft.get_peft_config(options))
+        model = peft.get_peft_model(
+            model, peft.get_peft_config(options | {"init_lora_weights": True}), revision=options.get("revision")
+        )
     try:
         model.load_state_dict(weights)
     except RuntimeError as error:

@@ -1,5 +1,6 @@
 """Loading a checkpoint by what it is. Composer goes by the kind that the run will save."""
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -16,6 +17,8 @@ from loaderspec.trainer._checkpoints.bucket import is_in_a_bucket
 from loaderspec.trainer._checkpoints.reading import at_hand
 from loaderspec.trainer._checkpoints.sharded import blank_of, reader_of, with_plain_errors
 from loaderspec.trainer._checkpoints.unpickling import running_no_code
+
+_OF_REFERENCE = re.compile(r"^reference\.|\.at_start\b")
 
 
 def load_any_kind(load: Callable[..., Any], path: str, *, state: State, **options: Any) -> Any:
@@ -53,6 +56,10 @@ def _fill(fill: Callable[..., None], *, state_dict: dict[str, Any], storage_read
     for optimizer in fresh.get("optimizers", {}).values():
         # A parameter that has had no gradient yet has no state.
         optimizer["state"] = {name: each for name, each in optimizer["state"].items() if name in optimized}
+    # The checkpoint that DPO starts from has no reference, and the model makes up for that.
+    saved = {key[2] for key in index.planner_data.values() if key[:2] == ("state", "model")}
+    for name in [name for name in fresh.get("model", ()) if _OF_REFERENCE.search(name) and name not in saved]:
+        del fresh["model"][name]
     fill(state_dict=state_dict, storage_reader=storage_reader, **more)
 
 

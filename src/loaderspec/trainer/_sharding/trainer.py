@@ -11,8 +11,9 @@ import composer
 from composer import algorithms
 from composer.core import State
 from composer.utils import FSDPConfig
+from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions
-from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
 from loaderspec._errors import DataError
 from loaderspec.callbacks._plugin import sam_optimizer
@@ -63,7 +64,8 @@ class ShardedTrainer(composer.Trainer):
             # As under DDP. Composer seeds ranks differently, and algorithms have just drawn new layers.
             take_rank_zeros(tensors, device)
         begin_with_state = [optimizer for optimizer in state.optimizers if optimizer.state]
-        super()._wrap_model_for_distributed(model, optimizers)
+        with _leaving_other_types_whole(model, state):
+            super()._wrap_model_for_distributed(model, optimizers)
         for wrapper in fsdp1_wrappers(model):
             _mend_handle(wrapper._handle)
         for optimizer in begin_with_state:
@@ -125,6 +127,28 @@ class ShardedTrainer(composer.Trainer):
             parameter.grad = parameter.grad if is_used else None
         for unit in self._units:
             unit.used.clear()
+
+
+@contextmanager
+def _leaving_other_types_whole(model: nn.Module, state: State) -> Iterator[None]:
+    """FSDP lays a block's parameters end to end, which float32 adapters on bfloat16 weights do not allow."""
+    frozen = {item.dtype for item in model.parameters() if not item.requires_grad and item.element_size() < 4}
+    own = {module: list(module.parameters(recurse=False)) for module in model.modules()}
+    others = [module for module, items in own.items() if items and all(item.dtype not in frozen for item in items)]
+    if not frozen or not others or not any("lora_" in name for name, _ in model.named_parameters()):
+        yield
+        return
+    device = state.device._device
+    for module in others:
+        module.to_empty(device=device, recurse=False) if own[module][0].is_meta else module.to(device)
+    whole = [item for module in others for item in module.parameters(recurse=False)]
+    take_rank_zeros(whole, device)
+    if state.fsdp_config_version == 1:
+        ignoring: Any = patch.object(state.fsdp_config, "ignored_modules", others)
+    else:
+        ignoring = patch("composer.distributed.fsdp2.fully_shard", partial(fully_shard, ignored_params=set(whole)))
+    with ignoring:
+        yield
 
 
 def _not_offloading(get: Callable[[], Any]) -> Callable[[], Any]:
