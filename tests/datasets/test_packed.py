@@ -1,7 +1,6 @@
 """Packing loses nothing, and changes nothing about what a model learns."""
 
 from collections import Counter
-
 from contextlib import nullcontext
 
 import numpy as np
@@ -229,7 +228,9 @@ def test_flash_attention_keeps_documents_apart_in_a_batch_of_several_rows(tmp_pa
         options = {"is_causal": causal, "scale": softmax_scale, "enable_gqa": True}
         return torch.nn.functional.scaled_dot_product_attention(*by_head, **options).transpose(1, 2)
 
-    def by_document(*tensors, cu_seqlens_q, cu_seqlens_k, max_seqlen_q=0, max_seqlen_k=0, causal=True, softmax_scale=None):
+    def by_document(
+        *tensors, cu_seqlens_q, cu_seqlens_k, max_seqlen_q=0, max_seqlen_k=0, causal=True, softmax_scale=None
+    ):
         documents = zip(*(item[None].split(cu_seqlens_q.diff().tolist(), dim=1) for item in tensors))
         return torch.cat([whole_rows(*each, causal=causal, softmax_scale=softmax_scale)[0] for each in documents])
 

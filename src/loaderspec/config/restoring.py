@@ -83,7 +83,7 @@ def restore(config: dict[str, Any], place: str | None, evaluates: bool = True) -
 def benchmarks(config: dict[str, Any], tasks: str, include_path: str | None) -> LmEval:
     """With the other options of the config's own `lm_eval` callback, if it has one."""
     calls = [call for call in collection_calls(config, "callbacks") if call.target.attribute == LmEval.__name__]
-    given = {"tasks": tasks} | ({} if include_path is None else {"include_path": include_path})
+    given: dict[str, Any] = {"tasks": tasks} | ({} if include_path is None else {"include_path": include_path})
     return LmEval(**(calls[0].options if calls else {}) | given)
 
 
