@@ -93,6 +93,36 @@ def test_an_added_tokens_rows_are_trained_and_no_others(tmp_path, is_tied, spare
     assert (exported.get_input_embeddings().weight != first).any(1).nonzero().flatten().tolist() == [size]
 
 
+@pytest.mark.parametrize("sharding", [None, "full", "sharded"])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_run_whose_added_tokens_were_frozen_goes_on(tmp_path, is_tied, sharding):
+    base, tokenizer = save_tiny_model(tmp_path / "base", tie_word_embeddings=is_tied), with_new_end()
+    data = chat.spec(write_chats(tmp_path / "chats.jsonl", [turns("Q", "A")] * 2), tokenizer=tokenizer, max_seq_len=32)
+
+    def losses(seed, adapter, **options):
+        torch.manual_seed(seed)
+        seen, model = [], hf_causal_lm(base, peft_config=adapter, tokenizer=tokenizer, allow_embedding_resizing=True)
+        options |= {"callbacks": [Hook(after_loss=lambda state: seen.append(state.loss.item()))], "max_duration": "3ba"}
+        options |= {"parallelism_config": sharding and {"fsdp": {"state_dict_type": sharding}}}
+        trainer_for(model, train_dataloader=data, global_train_batch_size=2, **options).fit()
+        return seen
+
+    def main():
+        if sharding:
+            stand_in_for_gpus()
+        frozen = {**LINEAR, "trainable_token_indices": []}
+        expected = losses(0, frozen, save_folder=str(tmp_path / "run"), save_interval="2ba")[2:]
+        [path] = map(str, tmp_path.glob("run/*ba2*"))
+        if sharding == "sharded":
+            with pytest.raises(DataError, match="trainable_token_indices to"):
+                losses(1, LINEAR, load_path=path)
+        assert losses(1, frozen if sharding == "sharded" else LINEAR, load_path=path) == pytest.approx(
+            expected, abs=1e-6
+        )
+
+    on_ranks(2 if sharding else 1, main)
+
+
 def test_what_could_not_be_trained_or_exported_is_refused_first(tmp_path):
     base = save_tiny_model(tmp_path / "base", vocab_size=len(with_new_end()))
     with pytest.raises(DataError, match="1 tokens more than the model's, and beneath LoRA"):

@@ -14,6 +14,10 @@ _TASKS = {"CausalLM": "CAUSAL_LM", "Seq2SeqLM": "SEQ_2_SEQ_LM", "SequenceClassif
 _INITIALISATIONS = re.compile(r"True|False|gaussian|orthogonal|olora|pissa(_niter_\d+)?")
 # The name of a second, frozen adapter, which holds what the first was at step 0.
 AT_START = "at_start"
+_OF_A_TRAINED_TABLE = re.compile(
+    r"(.*)\.(token_adapter\.(base_layer\.weight|trainable_tokens_delta\.\w+)"
+    r"|(original_module|modules_to_save\.\w+)\.weight)"
+)
 
 
 def with_adapters(model: Any, given: dict[str, Any], kind: str, added_ids: Sequence[int], revision: str | None) -> Any:
@@ -38,6 +42,8 @@ def with_adapters(model: Any, given: dict[str, Any], kind: str, added_ids: Seque
     if model.device.type == "meta":
         # There are no weights to start from. Rank 0's adapters take the place of these.
         config.init_lora_weights = True
+    # An empty list asks that no rows be trained.
+    config.trainable_token_indices = config.trainable_token_indices or None
     return peft.get_peft_model(model, config, revision=revision)
 
 
@@ -67,6 +73,18 @@ def _is_adapted(name: str, config: Any) -> bool:
     is_target = import_extra("peft.tuners.tuners_utils", "peft").check_target_module_exists
     has_targets = config.target_modules not in (None, "all-linear")
     return bool(has_targets and is_target(config, name)) or name.endswith(tuple(config.modules_to_save or ()))
+
+
+def with_rows_of_added_tokens(names: Sequence[str], owner: Any, weights: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook for loading a checkpoint whose tables were frozen whole. `names` are those of the owner's weights."""
+    tables = {name: found[1] for name in names if (found := _OF_A_TRAINED_TABLE.fullmatch(name))}
+    stored = {table: weights.pop(f"{prefix}{table}.weight", None) for table in set(tables.values())}
+    for name, table in tables.items():
+        if (rows := stored[table]) is not None:
+            ids = (
+                next(iter(owner.model.active_peft_config.trainable_token_indices.values())) if "delta" in name else ...
+            )
+            weights[prefix + name] = rows[ids]
 
 
 def add_copy_of_adapter(model: Any) -> None:

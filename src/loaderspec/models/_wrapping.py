@@ -16,7 +16,7 @@ from composer.models.huggingface import maybe_get_underlying_model
 from torch.nn import functional
 
 from loaderspec._errors import DataError, warn
-from loaderspec.models._adapters import AT_START, name_of_original
+from loaderspec.models._adapters import AT_START, name_of_original, with_rows_of_added_tokens
 from loaderspec.models._predicting import Columns, classes_of, continuations, end_tokens, tokens_of
 from loaderspec.models._sharding import materialise, shard_by_block
 from loaderspec.specs._batch import IGNORED, holds_several_documents
@@ -60,6 +60,8 @@ class Wrapped(HuggingFaceModel):
         with patch("composer.models.huggingface._is_registered_causal_lm", return_value=shift_labels):
             super().__init__(model, tokenizer, bool(metrics), should_save_peft_only=False, **metrics)
         shard_by_block(model)
+        if self.using_peft:
+            self.register_load_state_dict_pre_hook(partial(with_rows_of_added_tokens, list(self.state_dict())))
         if self.using_peft and AT_START not in model.peft_config:
             self.register_load_state_dict_pre_hook(_without_copy_of_adapter)
         self._has_seen_data = False

@@ -1,5 +1,6 @@
 """Optimizer states that Composer saves but cannot load: with unused parameters, tensor parallelism, or SAM."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -13,11 +14,15 @@ from torch.distributed.tensor import DTensor, Replicate
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import map_tensors
 
+_WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.(?=model\.)|_(fsdp|checkpoint)_wrapped_module\.|_orig_mod\.")
+_OF_A_TABLE = re.compile(r"\.(token_adapter|original_module|modules_to_save)\.")
+
 
 def mend_optimizer_load(state: State) -> None:
     def load_optim_state(checkpoint: dict[str, Any], strict: bool = True) -> None:
         for saved in (checkpoint["optimizers"] or {}).values():
             if state.tp_config is None:
+                _add_tables_of_added_tokens(saved, state)
                 _add_unused_parameters(saved)
             elif state.fsdp_sharded_state_dict_enabled:
                 saved["state"] = map_tensors(lambda tensor: _own_part(tensor, state), saved.get("state", {}))
@@ -53,6 +58,18 @@ def _unused_parameters_frozen(state: State) -> Iterator[None]:
     finally:
         for parameter in unused:
             parameter.requires_grad = True
+
+
+def _add_tables_of_added_tokens(saved: dict[str, Any], state: State) -> None:
+    """To train some rows of a table, peft renames it and adds a parameter. A run may have begun without those."""
+    groups = saved.get("param_groups") or []
+    known = {name for group in groups for name in group["params"]}
+    names = (_WRAPPERS.sub("", name) for name, _ in state.model.named_parameters())
+    for group in groups[:1]:
+        group["params"] = [
+            *group["params"],
+            *(name for name in names if _OF_A_TABLE.search(name) and name not in known),
+        ]
 
 
 def _add_unused_parameters(saved: dict[str, Any]) -> None:

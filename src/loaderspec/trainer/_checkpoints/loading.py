@@ -12,6 +12,7 @@ from composer.core import State
 from composer.utils import FSDPConfig, checkpoint, partial_format
 from torch.distributed.checkpoint import Metadata, StorageReader
 
+from loaderspec._errors import DataError
 from loaderspec.callbacks._plugin import boxed
 from loaderspec.trainer._checkpoints.bucket import is_in_a_bucket
 from loaderspec.trainer._checkpoints.reading import at_hand
@@ -56,11 +57,17 @@ def _fill(fill: Callable[..., None], *, state_dict: dict[str, Any], storage_read
     for optimizer in fresh.get("optimizers", {}).values():
         # A parameter that has had no gradient yet has no state.
         optimizer["state"] = {name: each for name, each in optimizer["state"].items() if name in optimized}
-    # The checkpoint that DPO starts from has no reference, and the model makes up for that.
+    # The checkpoint that DPO starts from has no reference, which then stays as it was built.
     saved = {key[2] for key in index.planner_data.values() if key[:2] == ("state", "model")}
-    for name in [name for name in fresh.get("model", ()) if _OF_REFERENCE.search(name) and name not in saved]:
-        del fresh["model"][name]
+    lacking = [name for name in fresh.get("model", ()) if _OF_REFERENCE.search(name) and name not in saved]
+    as_built = {name: fresh["model"].pop(name) for name in lacking}
+    if any(".token_adapter." in name and name not in saved for name in fresh.get("model", ())):
+        raise DataError(
+            "This sharded checkpoint did not train its added tokens beneath LoRA, and this model does. To go on as it "
+            "was, set peft_config's trainable_token_indices to []."
+        )
     fill(state_dict=state_dict, storage_reader=storage_reader, **more)
+    fresh.get("model", {}).update(as_built)
 
 
 def _take_our_keys(fresh: dict[str, Any], index: Metadata) -> None:
