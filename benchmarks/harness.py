@@ -29,7 +29,7 @@ def contender(work, name, environment=None, settings=({},)):
 
 
 def table(title, environment=None, settings=({},), is_repeated=False):
-    """Marks a function that returns one row of a table, as a dict, for each of `settings`.
+    """Marks a function that returns one row of a table, as a dict, for each of `settings`; or all rows, as a list.
 
     If it is repeated, each cell is the median of its runs.
     """

@@ -88,6 +88,9 @@ def measure_tables(declared, folder, repeats):
                 runs.append(run())
     tables = {}
     for title, runs, *_ in rows:
+        if isinstance(runs[0], list):
+            tables[title] = runs[0]
+            continue
         medians = {column: statistics.median_low(run[column] for run in runs) for column in runs[0]}
         tables.setdefault(title, []).append(medians)
     return tables

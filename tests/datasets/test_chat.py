@@ -6,29 +6,26 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
-from chatting import CHATML, TAGGED, conversations, pairs, tiny_tokenizer, turns, write_chats, write_jsonl
+from chatting import (
+    CHATML,
+    TAGGED,
+    conversations,
+    examples,
+    pairs,
+    spec_of,
+    taught,
+    tiny_tokenizer,
+    turns,
+    write_chats,
+    write_jsonl,
+)
 from hypothesis import given, settings, strategies
 from support import no_warnings, whole
 
 from loaderspec import DataError, DataWarning, Loader
-from loaderspec.datasets import chat, preference
+from loaderspec.datasets import preference
 
 TOKENIZER = tiny_tokenizer()
-
-
-def examples(spec, side=""):
-    """Each row's ids and labels, less padding."""
-    batch = whole(spec)
-    fields = (batch[side + name] for name in ("input_ids", "labels", "attention_mask"))
-    return [(ids[mask == 1].tolist(), labels[mask == 1].tolist()) for ids, labels, mask in zip(*fields)]
-
-
-def taught(spec, side=""):
-    return [TOKENIZER.decode([label for label in labels if label != -100]) for _, labels in examples(spec, side)]
-
-
-def spec_of(path, **options):
-    return chat.spec(path, **{"tokenizer": TOKENIZER, "max_seq_len": 512, **options})
 
 
 def by_transformers(tokenizer, messages, template=TAGGED):
@@ -67,7 +64,8 @@ def test_the_chosen_turns_carry_the_loss(tmp_path, template):
     path = write_chats(tmp_path / "a.jsonl", [messages, [messages[0], {**messages[1], "weight": 0}, *messages[2:]]])
     assert taught(spec_of(path, chat_template=template)) == ["one<|im_end|>two<|im_end|>", "two<|im_end|>"]
     assert taught(spec_of(path, chat_template=template, train_on="last")) == ["two<|im_end|>"] * 2
-    assert all(ids == labels for ids, labels in examples(spec_of(path, chat_template=template, train_on="all")))
+    text = TOKENIZER.apply_chat_template(messages, tokenize=False)
+    assert taught(spec_of(path, chat_template=template, train_on="all")) == [text, text.replace("one<|im_end|>", "")]
 
 
 def test_tool_calls_are_taught_and_their_results_are_not(tmp_path):
@@ -84,7 +82,7 @@ def test_a_rows_system_prompt_tools_and_arguments_are_not_lost(tmp_path):
     with pytest.raises(DataError, match="line 1: the chat template leaves out this row's tools"):
         spec_of(path, chat_template="{# no tools #}" + CHATML)
     plain = write_jsonl(tmp_path / "b.jsonl", [{"system": "Be brief.", "prompt": "a", "response": "b"}])
-    with pytest.raises(DataError, match="line 1: .* system prompt .* as_chat=True"):
+    with pytest.raises(DataError, match="line 1: .* 'system'. Set as_chat=True"):
         spec_of(plain)
     path = write_chats(tmp_path / "c.jsonl", [[*turns("When?"), call]])
     assert taught(spec_of(path)) == ['[{"function": {"name": "f", "arguments": {"é": 1}}}]<|im_end|>']
@@ -150,13 +148,12 @@ def test_prompts_stop_where_the_last_answer_would_begin(tmp_path):
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        ("{{ messages | length }}" + CHATML, "line 1: the chat template cannot be cut into turns"),
         (CHATML.replace("in messages", "in messages | reverse"), "cannot be cut into turns"),
         (CHATML.replace("in messages", "in messages if message.role != 'system'"), "leaves out message 1"),
         ("{{ raise_exception('No system turns') }}", "No system turns"),
         ("{{ messages.__class__.__mro__ }}", "the chat template fails here"),
     ],
-    ids=["counts", "reverses", "drops", "raises", "escapes"],
+    ids=["reverses", "drops", "raises", "escapes"],
 )
 def test_a_template_that_would_mislabel_is_refused(tmp_path, template, message):
     path = write_chats(tmp_path / "a.jsonl", [[{"role": "system", "content": "s"}, *turns("q", "a", "r", "b")]])
@@ -179,7 +176,9 @@ def test_a_bad_row_is_named(tmp_path, messages, message):
         spec_of(write_chats(tmp_path / "a.jsonl", [turns("q", "a"), messages]))
 
 
-@pytest.mark.parametrize("change", [{"train_on": "last"}, {"pack": False}, {"chat_template": "x" + CHATML}])
+@pytest.mark.parametrize(
+    "change", [{"train_on": "last"}, {"pack": False}, {"chat_template": "x" + CHATML}, {"as_chat": True}]
+)
 def test_a_resume_with_other_labels_or_packing_is_refused(tmp_path, change):
     path = write_chats(tmp_path / "a.jsonl", conversations(40))
     state = Loader(spec_of(path, max_seq_len=96, pack=True), 2).state_dict()

@@ -28,7 +28,7 @@ from loaderspec._formats.mds_values import (
 from loaderspec._formats.megatron import megatron_index_of, open_megatron
 from loaderspec._formats.parquet import PARQUET_SUFFIXES, ParquetShard
 from loaderspec._formats.pictures import Picture, has_unnamed_band, read_picture, turn_of, upright
-from loaderspec._formats.records import BLOCK_ROWS, TABLE_SUFFIXES, RecordReader, Records
+from loaderspec._formats.records import BLOCK_ROWS, TABLE_SUFFIXES, Record, RecordReader, Records
 from loaderspec._formats.schemas import common_schema, common_type, essence
 from loaderspec._formats.shard_sizes import ShardSizes
 from loaderspec._formats.shards import Shards
@@ -60,6 +60,7 @@ __all__ = [
     "Ordering",
     "ParquetShard",
     "Picture",
+    "Record",
     "RecordReader",
     "Records",
     "RowLayout",

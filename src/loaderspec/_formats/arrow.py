@@ -1,5 +1,7 @@
 """Gathering rows of a memory-mapped Arrow column without making Python objects of its values."""
 
+import json
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -29,6 +31,27 @@ def list_offsets(array: pa.Array) -> np.ndarray:
     if pa.types.is_fixed_size_list(array.type):
         return (np.arange(len(array) + 1) + array.offset) * array.type.list_size
     return array.offsets.to_numpy()
+
+
+def plain_values(array: pa.Array) -> list[Any]:
+    """An array's values as JSON would hold them.
+
+    Arrow gives every object the keys of all the others in its column, as nulls. Those are left out.
+    """
+    return [_plain(value, array.type) for value in array.to_pylist()]
+
+
+def _plain(value: Any, kind: pa.DataType) -> Any:
+    if value is None or isinstance(value, (int, float)):
+        return value
+    if isinstance(kind, pa.JsonType):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    if isinstance(kind, pa.StructType):
+        return {key: _plain(item, kind.field(key).type) for key, item in value.items() if item is not None}
+    if isinstance(kind, pa.MapType):
+        return {key: _plain(item, kind.item_type) for key, item in value}
+    return [_plain(item, kind.value_type) for item in value] if is_list(kind) else value
 
 
 class ArrowColumn:

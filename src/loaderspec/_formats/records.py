@@ -4,15 +4,19 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from loaderspec._errors import DataError
+from loaderspec._formats.arrow import plain_values
 from loaderspec._formats.delimited import (
     DELIMITED_SUFFIXES,
     JSON_SUFFIXES,
     PLAIN_UTF8,
     ColumnKey,
+    Layout,
     Split,
     TextOptions,
     column_index,
@@ -20,17 +24,30 @@ from loaderspec._formats.delimited import (
     read_blocks,
     regular_columns,
 )
+from loaderspec._formats.json_records import json_records
 from loaderspec._formats.layouts import find_layout
 from loaderspec._formats.parquet import PARQUET_SUFFIXES, decoding, open_parquet
 from loaderspec._formats.totals import without_totals
-from loaderspec._storage import File, Progress, parse_json, read_lines, read_pieces, with_compression
+from loaderspec._storage import File, Progress, read_lines, with_compression
 
 TABLE_SUFFIXES = with_compression(*DELIMITED_SUFFIXES, *JSON_SUFFIXES) + PARQUET_SUFFIXES
 BLOCK_ROWS = 8192
 _PARQUET_BLOCK_BYTES = 4 << 20
-_LARGEST_JSON = 1 << 30
 _RECORDS_FOR_NAMES = 16
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+class Record(NamedTuple):
+    """One row, with where it came from. Its `cells` are a dict by name, or in JSON whatever value stands there."""
+
+    file: File
+    unit: str
+    number: int
+    cells: Any
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, {self.unit} {self.number}"
 
 
 class Records(NamedTuple):
@@ -83,25 +100,64 @@ class RecordReader:
             return open_parquet(file).schema_arrow.names
         if file.suffix in JSON_SUFFIXES:
             # The first record may be the one that lacks a key.
-            records = islice(self._json_records(file, progress=None), _RECORDS_FOR_NAMES)
+            records = islice(self._json_objects(file, hints, progress=None), _RECORDS_FOR_NAMES)
             return list(dict.fromkeys(name for _, _, record in records for name in record))
         return find_layout(file, hints, self.options).names or []
 
-    def blocks(
-        self, files: Sequence[File], columns: Sequence[ColumnKey], optional: Sequence[str] = ()
-    ) -> Iterator[Records]:
-        """The `optional` columns follow the others, and are None wherever they are absent."""
+    def blocks(self, files: Sequence[File], columns: Sequence[ColumnKey]) -> Iterator[Records]:
         for file in files:
             if file.suffix in JSON_SUFFIXES:
-                yield from self._json(file, columns, optional)
-                continue
-            names = self.column_names(file, columns) if optional else []
-            present = [name for name in optional if match_column(name, names)]
-            read = self._parquet if file.suffix in PARQUET_SUFFIXES else self._delimited
-            for block in read(file, [*columns, *present]):
-                found = {name: block.columns.pop() for name in reversed(present)}
-                block.columns.extend(found.get(name, [None] * len(block.numbers)) for name in optional)
-                yield block
+                yield from self._json(file, columns)
+            else:
+                yield from (self._parquet if file.suffix in PARQUET_SUFFIXES else self._delimited)(file, columns)
+
+    def records(
+        self, file: File, named: Sequence[ColumnKey], usual: Sequence[str], optional: Sequence[ColumnKey]
+    ) -> Iterator[Record]:
+        """Whole rows, for data whose columns may differ from row to row. It also reads Arrow's streams.
+
+        Args:
+            named: The columns that the file must have.
+            usual: Those of which it may have any.
+            optional: Others to read. Parquet and Arrow give None for any column that is not among the three.
+        """
+        if file.suffix in JSON_SUFFIXES:
+            records = json_records(file, [*named, *usual], self.encoding, self.progress)
+            return (Record(file, *record) for record in records)
+        if file.suffix in (*PARQUET_SUFFIXES, ".arrow"):
+            return self._arrow_records(file, [*named, *usual, *optional])
+        return self._delimited_records(file, named, [*named, *usual, *optional])
+
+    def _delimited_records(
+        self, file: File, named: Sequence[ColumnKey], wanted: Sequence[ColumnKey]
+    ) -> Iterator[Record]:
+        layout = find_layout(file, named, self.options)
+        names = layout.names_or_numbers
+        _positions(file, wanted, names)
+        # A column keeps its number, even if it has no name or another's.
+        keys = [name if name and name not in names[:at] else f"column {at}" for at, name in enumerate(names)]
+        for block in self._cells(file, layout, range(layout.width)):
+            for number, cells in zip(block.numbers, zip(*block.columns)):
+                yield Record(file, "line", number, dict(zip(keys, cells)))
+
+    def _arrow_records(self, file: File, wanted: Sequence[ColumnKey]) -> Iterator[Record]:
+        number = 0
+        with decoding(file, lambda: f"{file} is corrupt after row {number}"):
+            if file.suffix in PARQUET_SUFFIXES:
+                opened = open_parquet(file)
+                names = opened.schema_arrow.names
+                batches = self._parquet_batches(file, opened, [names[at] for at in _positions(file, wanted, names)])
+            else:
+                stream = pa.ipc.open_stream(pa.memory_map(file.local_path()))
+                names = stream.schema.names
+                batches = (batch.select(_positions(file, wanted, names)) for batch in stream)
+            for batch in batches:
+                columns = {name: plain_values(batch[name]) for name in batch.schema.names}
+                for row in range(len(batch)):
+                    yield Record(
+                        file, "row", number, {name: columns[name][row] if name in columns else None for name in names}
+                    )
+                    number += 1
 
     def lines(self, files: Sequence[File]) -> Iterator[Records]:
         for file in files:
@@ -113,6 +169,9 @@ class RecordReader:
     def _delimited(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:
         layout = find_layout(file, columns, self.options)
         indices = [column_index(file, column, layout.names_or_numbers) for column in columns] or range(layout.width)
+        return self._cells(file, layout, indices)
+
+    def _cells(self, file: File, layout: Layout, indices: Sequence[int]) -> Iterator[Records]:
         read = partial(read_blocks, file, layout, self.options, split=self.split)
         blocks = read(self.progress, self.notes)
         for numbers, by_column in without_totals(file, layout, self.options, blocks, lambda: read(None, Counter())):
@@ -125,19 +184,23 @@ class RecordReader:
         keys = [str(column).split(".") if is_nested else [column] for column, is_nested in zip(columns, nested)]
         tops = [names[column_index(file, key[0], names)] for key in keys]
         with decoding(file, lambda: f"{file} is corrupt after row {start}"):
-            rows = min(BLOCK_ROWS, 1 + _PARQUET_BLOCK_BYTES * opened.metadata.num_rows // file.size)
-            for batch in opened.iter_batches(rows, columns=list(dict.fromkeys(tops)), use_threads=file.is_at_hand):
+            for batch in self._parquet_batches(file, opened, list(dict.fromkeys(tops))):
                 cells = [
                     [_look_up(cell, key[1:], str(file)) for cell in batch[top].to_pylist()]
                     for top, key in zip(tops, keys)
                 ]
                 yield Records(file, "row", range(start, start + len(batch)), list(cells))
                 start += len(batch)
-                if self.progress:
-                    self.progress(file.size * len(batch) // opened.metadata.num_rows)
 
-    def _json(self, file: File, columns: Sequence[ColumnKey], optional: Sequence[str]) -> Iterator[Records]:
-        records = self._json_records(file, self.progress)
+    def _parquet_batches(self, file: File, opened: Any, columns: list[str]) -> Iterator[pa.RecordBatch]:
+        rows = min(BLOCK_ROWS, 1 + _PARQUET_BLOCK_BYTES * opened.metadata.num_rows // file.size)
+        for batch in opened.iter_batches(rows, columns=columns, use_threads=file.is_at_hand):
+            yield batch
+            if self.progress:
+                self.progress(file.size * len(batch) // opened.metadata.num_rows)
+
+    def _json(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:
+        records = self._json_objects(file, columns, self.progress)
         while block := _bounded(records, lambda record: len(str(record[2]))):
             cells: list[Sequence[Any]] = [
                 [
@@ -148,33 +211,22 @@ class RecordReader:
                 ]
                 for column in columns
             ]
-            cells += [[record.get(name) for _, _, record in block] for name in optional]
             yield Records(file, block[0][0], [at for _, at, _ in block], cells)
 
-    def _json_records(self, file: File, progress: Progress | None) -> Iterator[tuple[str, int, dict[Any, Any]]]:
-        lines = ((at, line) for at, line in enumerate(read_lines(file, self.encoding, progress), 1) if line.strip())
-        opening = list(islice(lines, 1))
-        first = opening[0][1].strip() if opening else "{}"
-        records: Iterator[tuple[str, int, Any]]
-        if first.startswith("{") and (first.endswith("}") or file.suffix != ".json"):
-            records = (("line", at, parse_json(line, f"{file}, line {at}")) for at, line in chain(opening, lines))
-        else:
-            records = (("record", at, record) for at, record in enumerate(self._json_document(file), 1))
-        for unit, at, record in records:
+    def _json_objects(
+        self, file: File, columns: Sequence[ColumnKey], progress: Progress | None
+    ) -> Iterator[tuple[str, int, dict[Any, Any]]]:
+        for unit, at, record in json_records(file, columns, self.encoding, progress):
             if not isinstance(record, dict):
                 raise DataError(f"{file}, {unit} {at}: expected an object, not {record!r:.60}. Write one for each row.")
             yield unit, at, record
 
-    def _json_document(self, file: File) -> list[Any]:
-        pieces, size = [], 0
-        for piece in read_pieces(file, self.encoding):
-            pieces.append(piece)
-            if (size := size + len(piece)) > _LARGEST_JSON:
-                raise DataError(f"{file} is one JSON document of over 1 GiB. Write it as JSON Lines.")
-        document = parse_json("".join(pieces), str(file))
-        if isinstance(document, dict) and len(lists := [v for v in document.values() if isinstance(v, list)]) == 1:
-            return lists[0]
-        return document if isinstance(document, list) else [document]
+
+def _positions(file: File, wanted: Sequence[ColumnKey], names: Sequence[str]) -> list[int]:
+    """Where the file has any of these columns, or the objects that `a.b` leads into. Each must be there only once."""
+    keys = [key for column in wanted for key in (column, str(column).split(".")[0])]
+    found = [key for key in keys if (key < len(names) if isinstance(key, int) else match_column(key, names))]
+    return sorted({column_index(file, key, names) for key in found})
 
 
 def _bounded(rows: Iterator[Any], size_of: Callable[[Any], int]) -> list[Any]:

@@ -16,7 +16,7 @@ from loaderspec.callbacks._plugin import LoaderData, in_place_of_forward, unwrap
 from loaderspec.config.restoring import Restored
 from loaderspec.models._predicting import Columns, columns_of
 from loaderspec.specs import Loader
-from loaderspec.specs._contract import Traits, traits_of
+from loaderspec.specs._contract import REFERENCE, Traits, traits_of
 from loaderspec.specs._runtime import cursor_of
 
 
@@ -53,6 +53,8 @@ class _Steps:
         self._loader, self._training, self._write = loader, training, write
         meanings = training.meanings() if training.meanings else {}
         self._label_names = meanings.get("label_names") or training.learned.get("label_names") or ()
+        values_of = traits_of(loader.dataset).values_of
+        self._references = values_of(REFERENCE) if values_of else None
         self.rows_written = 0
 
     def add(self, columns: Columns) -> None:
@@ -95,6 +97,9 @@ class _Steps:
                 f"{len(rows)} rows gave {len(table)} outputs, so they cannot be matched. Use a collate_fn and a model "
                 "that keep one entry a row."
             )
+        if self._references is not None and "prediction" in table.column_names:
+            after = table.column_names.index("prediction") + 1
+            table = table.add_column(after, "reference", pyarrow.array(self._references[rows], pyarrow.string()))
         places = pyarrow.array(map(cursor.reader.dataset.locate, rows.tolist()), pyarrow.string())
         return table.add_column(0, "source", places).add_column(0, "row", [rows.astype(np.int64)])
 

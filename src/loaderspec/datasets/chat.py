@@ -2,21 +2,29 @@
 
 import os
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, Literal
 
-from loaderspec._errors import DataError, check_choice, listing, refuse_idle_options
-from loaderspec._formats import TABLE_SUFFIXES, RecordReader, TextOptions, match_column
-from loaderspec._storage import File, Paths, find_split_files
+from loaderspec._errors import DataError, check_choice, refuse_idle_options
+from loaderspec._formats import TextOptions
+from loaderspec._storage import Paths
 from loaderspec.datasets import packed
-from loaderspec.datasets._chat import Columns, Examples, Labeller, read_conversation, read_response, store_examples
+from loaderspec.datasets._chat import (
+    Examples,
+    Labeller,
+    Options,
+    Source,
+    checked_optional_cols,
+    read_chat,
+    store_examples,
+)
+from loaderspec.datasets._hub import Wanted
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import compared_on_resume
 
 __all__ = ["spec"]
 
 
-@compared_on_resume(but=("tokenizer", "chat_template"))
+@compared_on_resume(but=("tokenizer", "chat_template", "train"))
 def spec(
     path: Paths,
     *,
@@ -25,12 +33,15 @@ def spec(
     messages_col: str | int = "messages",
     prompt_col: str | int | None = None,
     response_col: str | int | None = None,
+    optional_cols: Mapping[str, str | int | None] | None = None,
     train_on: Literal["assistant", "last", "all"] = "assistant",
     pack: bool = False,
-    as_chat: bool = False,
+    as_chat: bool | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     template_options: Mapping[str, Any] | None = None,
+    parse_specials: bool | None = None,
     prompts_only: bool = False,
+    train: bool = True,
     bucket: bool = False,
     max_tokens: int | None = None,
     encoding: str = "utf-8",
@@ -44,54 +55,47 @@ def spec(
     """Batches of `input_ids`, `attention_mask` and `labels`, which are -100 outside the turns that are trained on.
 
     Args:
+        path: Tables of any format, a saved Hugging Face dataset, or MDS. Each row may be of another dialect.
         tokenizer: A Hugging Face tokenizer or its name.
         max_seq_len: A longer row loses its end. Rows that are left with no target are skipped. Both are counted.
-        messages_col: Lists of OpenAI's `role` and `content`, or of ShareGPT's `from` and `value`, whose column
-            `conversations` is found too. They go through the tokenizer's chat template.
-        prompt_col, response_col: In place of messages. Two texts are tokenised apart, joined, and end in EOS.
-            A file without messages is searched for `prompt`, and `response` or `completion`.
+        messages_col, prompt_col, response_col: For columns that do not have the usual names.
+        optional_cols: Leads from the usual name of another column, such as `system` or `label`, to yours, or to None
+            to leave that column out.
         train_on: Every turn of the assistant's, only the last, or all tokens.
         pack: Several examples to a row, as `packed.spec` gives them.
-        as_chat: A prompt and its response become a user's and an assistant's turn, and go through the template.
+        as_chat: Whether a prompt and its response go through the template, or are joined as they are and end in EOS.
+            By default an instruction or a question does, and a column that is called `prompt` or is named does not.
         chat_template: Jinja text or its file, in place of the tokenizer's.
         template_options: Variables for the template, such as `enable_thinking`.
+        parse_specials: True reads text that spells a control token as that token, and False as text. By default it is
+            text, unless it is in a plain prompt that opens with such a token, or in that prompt's response.
         prompts_only: For generating: every row up to where its last answer would begin, and no labels.
+        train: False takes the held-out split of a saved dataset that has several.
         header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
     """
     check_choice("train_on", train_on, ("assistant", "last", "all"))
     if pack and prompts_only:
         raise DataError("Packed prompts cannot be answered. Give pack or prompts_only, not both.")
-    if (prompt_col is None) != (response_col is None) and not (prompts_only and response_col is None):
-        raise DataError("A prompt needs its response. Give both prompt_col and response_col, or neither.")
     refuse_idle_options("with pack=True", bucket=pack and bucket, max_tokens=pack and max_tokens is not None)
     refuse_idle_options("with prompt_col", messages_col=messages_col != "messages" and prompt_col is not None)
-    files = find_split_files(path, TABLE_SUFFIXES)
+    named = None if messages_col == "messages" else messages_col
     reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
-    reading.refuse_unless_delimited(files)
-    if prompt_col is None and messages_col == "messages":
-        messages_col, prompt_col, response_col = _known_columns(files[0], reading, prompts_only)
-    refuse_idle_options("without prompt_col", as_chat=as_chat and prompt_col is None)
-    labeller = Labeller(tokenizer, max_seq_len, None if prompts_only else train_on, chat_template, template_options)
-    if prompt_col is None:
-        columns, read = Columns([messages_col], []), partial(read_conversation)
-    else:
-        columns = Columns([prompt_col] if prompts_only or response_col is None else [prompt_col, response_col], [])
-        read = partial(read_response, as_chat=as_chat)
-    store = store_examples(files, reading, columns, read, [""], labeller, [prompt_col is None, as_chat])
-    examples = Examples(store, [""], labeller, bucket, max_tokens).as_spec(shuffle=shuffle, drop_last=drop_last)
-    return packed.spec(examples, max_seq_len=max_seq_len) if pack else examples
-
-
-def _known_columns(file: File, reading: TextOptions, prompts_only: bool) -> tuple[str, str | None, str | None]:
-    """The file's `messages_col`, `prompt_col` and `response_col`."""
-    known = ["messages", "conversations", "prompt", "response", "completion"]
-    names = RecordReader(reading).column_names(file, known)
-    found = [name for name in known if match_column(name, names)]
-    if not names or found[:1] in (["messages"], ["conversations"]):
-        return next(iter(found), "messages"), None, None
-    if found[:1] == ["prompt"] and (prompts_only or len(found) == 2):
-        return "messages", "prompt", found[-1]
-    raise DataError(
-        f"{file} has no column 'messages'. Its columns are: {listing(names)}. Name one in messages_col, or two in "
-        "prompt_col and response_col."
+    wanted = Wanted(None, train, labelled=not prompts_only)
+    source = Source(path, wanted, reading, [named, prompt_col, response_col], checked_optional_cols(optional_cols))
+    labeller = Labeller(
+        tokenizer, max_seq_len, None if prompts_only else train_on, chat_template, template_options, parse_specials
     )
+    options = Options(named, prompt_col, as_chat, has_template=bool(labeller.tokenizer.chat_template))
+    store = store_examples(
+        source,
+        lambda row: [read_chat(row, options, response_col, prompts_only)],
+        [""],
+        labeller,
+        [options, response_col],
+    )
+    examples = Examples(store, [""], labeller, bucket, max_tokens, source.facts)
+    unpacked = examples.as_spec(shuffle=shuffle, drop_last=drop_last)
+    made = packed.spec(unpacked, max_seq_len=max_seq_len) if pack else unpacked
+    # What the default comes to shows in the hash of the ids.
+    made.dataset.options = {**made.dataset.options, "as_chat": bool(as_chat)}
+    return made

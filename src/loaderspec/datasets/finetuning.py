@@ -7,8 +7,6 @@ from functools import reduce
 from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from loaderspec._errors import DataError
 from loaderspec._formats import RecordReader, TextOptions, find_indexes
 from loaderspec._progress import progress_bar
@@ -16,11 +14,14 @@ from loaderspec._storage import Paths, cache_key
 from loaderspec.datasets import mds
 from loaderspec.datasets._chat import (
     CHATML,
+    LABELLING_VERSION,
     Examples,
     Labelled,
     Labeller,
     Preprocess,
     Targets,
+    by_column,
+    plain_rows,
     preprocessor,
     prompt_of,
     stored_example,
@@ -75,7 +76,7 @@ def spec(
     """
     tokenizer, targets = load_tokenizer(tokenizer), Targets.of(target_prompts, target_responses, encoder_decoder)
     template = None if getattr(tokenizer, "chat_template", True) else CHATML
-    labeller = Labeller(tokenizer, max_seq_len, "last" if labelled else None, template, None)
+    labeller = Labeller(tokenizer, max_seq_len, "last" if labelled else None, template)
     if labeller.tokenizer.eos_token_id is None:
         raise DataError("A response must end in an end token, and the tokenizer has none. Set its eos_token.")
     reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
@@ -85,15 +86,14 @@ def spec(
     def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         kept = _labelled(source, preprocess, labeller, targets, reader.notes)
         while block := dict(islice(kept, _ROWS_AT_ONCE)):
-            ids, labels, _ = zip(*block.values())
-            yield {"input_ids": Ragged.of(ids), "labels": Ragged.of(labels), "place": Ragged.of([[n] for n in block])}
+            yield by_column(list(block.values()), "", labeller) | {"place": Ragged.of([[number] for number in block])}
 
     rows = (repr(row) for _, row in _preprocessed(source, preprocess))
     made = reduce(lambda *both: digest(both), rows, "") if callable(preprocessing_fn) else [preprocessing_fn, str(path)]
-    key = ["finetuning", source.key, labeller.key, repr(targets), made]
+    key = ["finetuning", LABELLING_VERSION, source.key, labeller.key, repr(targets), made]
     kind = _EncoderDecoderExamples if encoder_decoder and labelled else _Examples
     store = Store([], key, fill, place=source.place)
-    return kind(store, [""], labeller, False, None).as_spec(shuffle=shuffle, drop_last=drop_last)
+    return kind(store, [""], labeller).as_spec(shuffle=shuffle, drop_last=drop_last)
 
 
 class _Source(NamedTuple):
@@ -107,15 +107,9 @@ def _open(path: Paths, wanted: Wanted, config: str | None, reading: TextOptions)
     if wanted.split is None and (indexes := find_indexes(path)):
         reading.refuse_unless_delimited(())
         stored = mds.spec(path).dataset
-        return _Source(place, digest([cache_key(indexes), stored.fingerprint()]), lambda: _plain_rows(stored))
+        return _Source(place, digest([cache_key(indexes), stored.fingerprint()]), lambda: plain_rows(stored))
     table = open_hub_dataset(path, wanted, config, False, (), reading)
     return _Source(place, table._fingerprint, lambda: table)
-
-
-def _plain_rows(stored: Any) -> Iterator[dict[str, Any]]:
-    for start in range(0, len(stored), _ROWS_AT_ONCE):
-        for row in stored.samples(Rows.keyed_by_index(np.arange(start, min(start + _ROWS_AT_ONCE, len(stored))))):
-            yield {name: value.tolist() if hasattr(value, "tolist") else value for name, value in row.items()}
 
 
 def _preprocessed(source: _Source, preprocess: Preprocess) -> Iterator[tuple[int, Mapping[str, Any]]]:
@@ -133,12 +127,12 @@ def _labelled(
     for number, row in progress_bar("Tokenising", _preprocessed(source, preprocess), unit=" rows"):
         try:
             example = None if targets.encoder_decoder or labeller.train_on is None else stored_example(row, labeller)
-            turns = turns_of(row, labeller) if example is None else []
+            turns = turns_of(row, labeller, targets) if example is None else []
         except DataError as error:
             made = "" if preprocess is dict else ", as preprocessing_fn gives it"
             raise DataError(f"{source.place}, row {number}{made}: {error}.") from error.__cause__
         if labeller.train_on is None:
-            yield number, prompt_of(turns, labeller.limit)
+            yield number, prompt_of(turns, labeller)
             continue
         if example is None:
             if not (turns and all(prompt and response for prompt, response in turns)):

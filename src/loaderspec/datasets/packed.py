@@ -237,6 +237,13 @@ class _Packed(View):
     def rows_beneath(self, indices: np.ndarray | None) -> np.ndarray | None:
         return None if indices is None else self.store["examples"].take(indices).values
 
+    def source_records(self) -> None:
+        if self.sources[0].dataset.source_records() is not None:
+            raise DataError(
+                "Some conversations give several examples, which packing has put into different rows, so a split "
+                "of those would train on what it holds out. Split first, and put packed.spec around each part."
+            )
+
     def locate(self, index: int) -> str:
         source = self.sources[0].dataset
         places = (source.locate(example) or f"example {example}" for example in self.store["examples"][index].tolist())

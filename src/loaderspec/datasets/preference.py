@@ -5,9 +5,20 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from loaderspec._formats import TABLE_SUFFIXES, TextOptions
-from loaderspec._storage import Paths, find_split_files
-from loaderspec.datasets._chat import Columns, Examples, Labeller, read_pair, store_examples
+from loaderspec._errors import refuse_idle_options
+from loaderspec._formats import TextOptions
+from loaderspec._storage import Paths
+from loaderspec.datasets._chat import (
+    Examples,
+    Labeller,
+    Options,
+    PairOptions,
+    Source,
+    checked_optional_cols,
+    read_pair,
+    store_examples,
+)
+from loaderspec.datasets._hub import Wanted
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import compared_on_resume
 
@@ -16,18 +27,22 @@ __all__ = ["spec"]
 _SIDES = ["chosen_", "rejected_"]
 
 
-@compared_on_resume(but=("tokenizer", "chat_template"))
+@compared_on_resume(but=("tokenizer", "chat_template", "train"))
 def spec(
     path: Paths,
     *,
     tokenizer: Any,
     max_seq_len: int,
-    prompt_col: str | None = "prompt",
+    prompt_col: str | int | None = "prompt",
     chosen_col: str | int = "chosen",
     rejected_col: str | int = "rejected",
-    as_chat: bool = False,
+    optional_cols: Mapping[str, str | int | None] | None = None,
+    prompt_end: str | None = None,
+    as_chat: bool | None = None,
     chat_template: str | os.PathLike[str] | None = None,
     template_options: Mapping[str, Any] | None = None,
+    parse_specials: bool | None = None,
+    train: bool = True,
     bucket: bool = False,
     max_tokens: int | None = None,
     encoding: str = "utf-8",
@@ -40,18 +55,28 @@ def spec(
 ) -> DataloaderSpec:
     """Batches of `input_ids`, `attention_mask` and `labels`, each as `chosen_…` and `rejected_…`. A row is one pair.
 
-    Cells hold text or messages, which are read as `chat.spec` reads them. Only the answers have labels.
+    Rows are read as `chat.spec` reads them, and the other options are its own. Only the answers have labels.
 
     Args:
-        prompt_col: With None, the prompt is the words that both texts begin with. Whole conversations need none.
-        as_chat: Texts become a user's and an assistant's turn, and go through the chat template.
-        header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
+        prompt_col, chosen_col, rejected_col: For columns that do not have the usual names. With `prompt_col=None`, both
+            sides begin with the prompt.
+        prompt_end: For two texts that begin with the prompt: its last words. Transcripts of `Human:` and `Assistant:`
+            need none, and "" says that there is no prompt.
     """
-    files = find_split_files(path, TABLE_SUFFIXES)
+    refuse_idle_options("with prompt_col", prompt_end=prompt_end is not None and prompt_col not in ("prompt", None))
+    usual = {"prompt": prompt_col, "chosen": chosen_col, "rejected": rejected_col}
+    prompt, chosen, rejected = (None if column == name else column for name, column in usual.items())
     reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
-    reading.refuse_unless_delimited(files)
-    labeller = Labeller(tokenizer, max_seq_len, "assistant", chat_template, template_options)
-    columns = Columns([chosen_col, rejected_col], [] if prompt_col is None else [prompt_col])
-    read = partial(read_pair, as_chat=as_chat, has_prompts=prompt_col is not None)
-    store = store_examples(files, reading, columns, read, _SIDES, labeller, as_chat)
-    return Examples(store, _SIDES, labeller, bucket, max_tokens).as_spec(shuffle=shuffle, drop_last=drop_last)
+    source = Source(
+        path, Wanted(None, train), reading, [prompt, chosen, rejected], checked_optional_cols(optional_cols)
+    )
+    labeller = Labeller(tokenizer, max_seq_len, "assistant", chat_template, template_options, parse_specials)
+    options = Options(None, prompt, as_chat, has_template=bool(labeller.tokenizer.chat_template))
+    pair = PairOptions(
+        chosen, rejected, has_prompts=prompt_col is not None and prompt_end is None, prompt_end=prompt_end
+    )
+    store = store_examples(source, partial(read_pair, options=options, pair=pair), _SIDES, labeller, [options, pair])
+    examples = Examples(store, _SIDES, labeller, bucket, max_tokens, source.facts)
+    # What the default comes to shows in the hash of the ids.
+    examples.options = {"as_chat": bool(as_chat)}
+    return examples.as_spec(shuffle=shuffle, drop_last=drop_last)

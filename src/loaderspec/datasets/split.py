@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError, check_count
-from loaderspec.datasets._operations import row_classes, source_of, spec_over
+from loaderspec.datasets._operations import as_array, row_classes, source_of, spec_over
 from loaderspec.datasets._unlabelled import LabelledRows
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import BatchDataset, View, compared_on_resume, learning_from
@@ -49,11 +49,7 @@ def spec(
         raise DataError(f"A split holds a number for each row, and {len(dataset)} are over 2^30. Use data_subset.")
     key = make_key("split", check_count("seed", seed, least=0))
     dealt = _rows_to_deal(dataset, stratify, groups)
-    strata = None if stratify is None else row_classes(dealt, stratify, "stratify")
-    if groups is None:
-        parts = _parts_of_rows(len(dealt), fractions, key, strata)
-    else:
-        parts = _parts_of_groups(row_classes(dealt, groups, "groups"), fractions, key, strata)
+    parts = _parts_of(dealt, fractions, key, stratify, groups)
     parts = parts if dealt is dataset else parts[dataset.stored_rows(np.arange(len(dataset)))]
     if not len(kept := np.flatnonzero(np.isin(parts, wanted))):
         too_few = f"{len(dataset)} rows are too few" if groups is None else "there are too few groups"
@@ -64,6 +60,26 @@ def spec(
     view = View([source], kept)
     view.is_split = True
     return spec_over(view, [spec], shuffle, drop_last)
+
+
+def _parts_of(dataset: BatchDataset, fractions: Sequence[float], key: int, stratify: Any, groups: Any) -> np.ndarray:
+    """Each row's part. Rows that are made of one record, such as a conversation, are dealt as that record."""
+    records = dataset.source_records()
+    firsts = None if records is None else np.unique(records, return_index=True)[1]
+
+    def classes(selector: Any, option: str) -> np.ndarray:
+        if firsts is None:
+            return row_classes(dataset, selector, option)
+        if isinstance(selector, Sized) and not isinstance(selector, str) and len(selector) == len(firsts):
+            selector = as_array(selector, option)[records]
+        return np.unique(row_classes(dataset, selector, option)[firsts], return_inverse=True)[1]
+
+    strata = None if stratify is None else classes(stratify, "stratify")
+    if groups is None:
+        parts = _parts_of_rows(len(dataset if firsts is None else firsts), fractions, key, strata)
+    else:
+        parts = _parts_of_groups(classes(groups, "groups"), fractions, key, strata)
+    return parts if records is None else parts[records]
 
 
 def _rows_to_deal(dataset: BatchDataset, *selectors: Any) -> BatchDataset:

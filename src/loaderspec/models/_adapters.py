@@ -8,16 +8,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from loaderspec._errors import DataError, import_extra, suggest
+from loaderspec._weight_names import AT_START, OF_TRAINED_TABLE
 
 _TASKS = {"CausalLM": "CAUSAL_LM", "Seq2SeqLM": "SEQ_2_SEQ_LM", "SequenceClassification": "SEQ_CLS"}
 # The others need data or quantised weights before training, or change how the adapter is trained.
 _INITIALISATIONS = re.compile(r"True|False|gaussian|orthogonal|olora|pissa(_niter_\d+)?")
-# The name of a second, frozen adapter, which holds what the first was at step 0.
-AT_START = "at_start"
-_OF_A_TRAINED_TABLE = re.compile(
-    r"(.*)\.(token_adapter\.(base_layer\.weight|trainable_tokens_delta\.\w+)"
-    r"|(original_module|modules_to_save\.\w+)\.weight)"
-)
 
 
 def with_adapters(model: Any, given: dict[str, Any], kind: str, added_ids: Sequence[int], revision: str | None) -> Any:
@@ -77,14 +72,21 @@ def _is_adapted(name: str, config: Any) -> bool:
 
 def with_rows_of_added_tokens(names: Sequence[str], owner: Any, weights: dict[str, Any], prefix: str, *_: Any) -> None:
     """A hook for loading a checkpoint whose tables were frozen whole. `names` are those of the owner's weights."""
-    tables = {name: found[1] for name in names if (found := _OF_A_TRAINED_TABLE.fullmatch(name))}
+    tables = {name: found[1] for name in names if (found := OF_TRAINED_TABLE.fullmatch(name))}
     stored = {table: weights.pop(f"{prefix}{table}.weight", None) for table in set(tables.values())}
     for name, table in tables.items():
         if (rows := stored[table]) is not None:
-            ids = (
-                next(iter(owner.model.active_peft_config.trainable_token_indices.values())) if "delta" in name else ...
+            weights[prefix + name] = (
+                rows[_trained_rows(owner.model.active_peft_config, table)] if "delta" in name else rows
             )
-            weights[prefix + name] = rows[ids]
+
+
+def _trained_rows(config: Any, table: str) -> list[int]:
+    """peft takes one list of ids, or one for each table. A tied twin has that of the table which is named."""
+    ids = config.trainable_token_indices
+    if not isinstance(ids, dict):
+        return ids
+    return next((own for name, own in ids.items() if table.endswith(name)), next(iter(ids.values())))
 
 
 def add_copy_of_adapter(model: Any) -> None:

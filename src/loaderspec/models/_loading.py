@@ -49,26 +49,25 @@ class Source:
     recomputes: bool = False
 
     def load(self, dtype: Dtype, peft_config: dict[str, Any] | None, tokenizer: Any) -> "Loaded":
-        """With the given tokenizer, or else that of the pretrained weights, if they come with one."""
+        """Loads the model, with any adapters. Its tokenizer is the given one, or else that of its weights."""
         refuse_idle_options("to a folder", revision=self.revision is not None and Path(self.name).is_dir())
         own = self._own_tokenizer() if tokenizer is None or peft_config is not None else None
         tokenizer = own if tokenizer is None else load_named_tokenizer(tokenizer)
         size = max(self.vocab_size or 0, len(tokenizer) if self.may_grow and tokenizer is not None else 0)
-        model, stored_size = dataclasses.replace(self, vocab_size=size or None).bare_model(
-            dtype, peft_config is not None
-        )
+        sized = dataclasses.replace(self, vocab_size=size or None)
+        model, stored_size = sized.bare_model(dtype, has_adapters=peft_config is not None)
         if self.recomputes:
             recompute_by_block(model)
         if peft_config is not None:
             # Some models have spare rows, so that tokens may be added without resizing.
-            rows = model.config.get_text_config().vocab_size
-            last = min(rows, max(size, 0 if tokenizer is None else len(tokenizer)))
-            added = range(stored_size if own is None else min(len(own), stored_size), last if self.pretrained else 0)
+            first_added = stored_size if own is None else min(len(own), stored_size)
+            in_use = min(model.config.get_text_config().vocab_size, max(size, len(tokenizer or ())))
+            added = range(first_added, in_use) if self.pretrained else ()
             model = with_adapters(model, peft_config, self.kind, added, self.revision)
         return Loaded(model.train(), tokenizer)
 
     def bare_model(self, dtype: Dtype, has_adapters: bool) -> tuple[Any, int]:
-        """And the number of tokens that it had before any resizing."""
+        """Returns transformers' model, and the number of tokens that it had before any resizing."""
         if self.features != "huggingface":
             raise DataError(
                 f"A Hugging Face model would misread {self.features} features. Set the dataset's to huggingface."

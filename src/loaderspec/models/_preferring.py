@@ -12,12 +12,12 @@ from torch.nn import functional
 from torchmetrics import MeanMetric
 
 from loaderspec._errors import DataError
+from loaderspec._weight_names import WRAPPERS
 from loaderspec.models._adapters import add_copy_of_adapter, as_at_start, name_of_original
 from loaderspec.models._predicting import Columns
 from loaderspec.models._wrapping import Wrapped
 
 _SIDES = ("chosen", "rejected")
-_WRAPPERS = re.compile(r"_(fsdp|checkpoint)_wrapped_module\.|_orig_mod\.")
 
 
 class PreferenceLoss(MeanMetric):
@@ -60,9 +60,7 @@ class Dpo(Wrapped):
     @torch.no_grad()
     def begin_run(self) -> None:
         """Makes the reference what the model is now. The Trainer calls it at step 0, after any weights are loaded."""
-        tensors = {
-            _WRAPPERS.sub("", name): tensor for name, tensor in (*self.named_parameters(), *self.named_buffers())
-        }
+        tensors = {WRAPPERS.sub("", name): tensor for name, tensor in (*self.named_parameters(), *self.named_buffers())}
         for name, tensor in tensors.items():
             if (original := _original_of(name)) != name:
                 tensor.copy_(tensors[original])

@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from loaderspec._errors import DataError, warn
 from loaderspec.models._adapters import AT_START, name_of_original, with_rows_of_added_tokens
-from loaderspec.models._predicting import Columns, classes_of, continuations, end_tokens, tokens_of
+from loaderspec.models._predicting import Columns, classes_of, continuations, end_tokens, references, tokens_of
 from loaderspec.models._sharding import materialise, shard_by_block
 from loaderspec.specs._batch import IGNORED, holds_several_documents
 
@@ -144,8 +144,11 @@ class Wrapped(HuggingFaceModel):
             generated = continuations(self, batch, max_new_tokens)
             if self.tokenizer is None:
                 return {"token_ids": generated}
-            texts = [self.tokenizer.decode(ids.tolist(), skip_special_tokens=True) for ids in generated]
-            return {"prediction": texts, "token_ids": generated}
+            answers = {"prediction": generated} | ({"reference": references(self, batch)} if "labels" in batch else {})
+            decode = partial(self.tokenizer.decode, skip_special_tokens=True)
+            return {name: [decode(ids.tolist()) for ids in rows] for name, rows in answers.items()} | {
+                "token_ids": generated
+            }
         outputs = Wrapped.forward(self, {name: value for name, value in batch.items() if name != "labels"})
         logits: torch.Tensor = outputs["logits" if "logits" in outputs else "prediction_logits"]
         return tokens_of(logits, batch.get("attention_mask")) if logits.ndim == 3 else classes_of(logits)

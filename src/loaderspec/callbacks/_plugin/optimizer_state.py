@@ -12,10 +12,10 @@ from composer.utils import dist
 from torch.distributed.tensor import DTensor, Replicate
 
 from loaderspec._errors import DataError
+from loaderspec._weight_names import OF_TRAINED_TABLE, WRAPPERS
 from loaderspec.specs._batch import map_tensors
 
-_WRAPPERS = re.compile(r"^(_orig_mod\.)?module\.(?=model\.)|_(fsdp|checkpoint)_wrapped_module\.|_orig_mod\.")
-_OF_A_TABLE = re.compile(r"\.(token_adapter|original_module|modules_to_save)\.")
+_OF_DDP = re.compile(r"^module\.(?=model\.)")
 
 
 def mend_optimizer_load(state: State) -> None:
@@ -64,11 +64,11 @@ def _add_tables_of_added_tokens(saved: dict[str, Any], state: State) -> None:
     """To train some rows of a table, peft renames it and adds a parameter. A run may have begun without those."""
     groups = saved.get("param_groups") or []
     known = {name for group in groups for name in group["params"]}
-    names = (_WRAPPERS.sub("", name) for name, _ in state.model.named_parameters())
+    names = (_OF_DDP.sub("", WRAPPERS.sub("", name)) for name, _ in state.model.named_parameters())
     for group in groups[:1]:
         group["params"] = [
             *group["params"],
-            *(name for name in names if _OF_A_TABLE.search(name) and name not in known),
+            *(name for name in names if OF_TRAINED_TABLE.fullmatch(name) and name not in known),
         ]
 
 

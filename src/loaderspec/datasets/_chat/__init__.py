@@ -1,24 +1,36 @@
-"""Conversations, and prompts with their responses: from a table's rows to ids and labels."""
+"""Conversations, and prompts with their responses, on their way from a file's rows to ids and labels.
 
-from loaderspec.datasets._chat.dataset import Examples, store_examples
-from loaderspec.datasets._chat.examples import Columns, read_conversation, read_pair, read_response
-from loaderspec.datasets._chat.labelling import Labelled, Labeller
+`sources` gives the rows. `dialects` and `pairs` read each as a `conversation`. `templates`, `answers` and `examples`
+write that as text, `labelling` makes ids and labels of it, `storing` keeps those, and `dataset` reads them back.
+"""
+
+from loaderspec.datasets._chat.dataset import Examples
+from loaderspec.datasets._chat.dialects import Options, checked_optional_cols, read_chat
+from loaderspec.datasets._chat.labelling import LABELLING_VERSION, Labelled, Labeller
+from loaderspec.datasets._chat.pairs import PairOptions, read_pair
 from loaderspec.datasets._chat.preprocessing import Preprocess, preprocessor
+from loaderspec.datasets._chat.sources import Source, plain_rows
+from loaderspec.datasets._chat.storing import by_column, store_examples
 from loaderspec.datasets._chat.turns import CHATML, Targets, prompt_of, stored_example, turns_of
 
 __all__ = [
     "CHATML",
-    "Columns",
+    "LABELLING_VERSION",
     "Examples",
     "Labelled",
     "Labeller",
+    "Options",
+    "PairOptions",
     "Preprocess",
+    "Source",
     "Targets",
+    "by_column",
+    "checked_optional_cols",
+    "plain_rows",
     "preprocessor",
     "prompt_of",
-    "read_conversation",
+    "read_chat",
     "read_pair",
-    "read_response",
     "store_examples",
     "stored_example",
     "turns_of",

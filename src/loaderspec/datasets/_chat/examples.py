@@ -1,105 +1,65 @@
-"""What a table's row asks and answers: a conversation, or plain text and its completion."""
+"""A conversation's examples: as few as teach each answer after the very text that a model would have before it.
 
-import os
-import re
-from typing import Any, NamedTuple
+Answers share an example for as long as the template only appends. Where it rewrites earlier turns, the next begins.
+"""
 
-from loaderspec._errors import DataError
-from loaderspec.datasets._chat.messages import Message, as_list, messages_of
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-_LISTED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
-_LAST_WORD = re.compile(r"\S*\s?")
+from loaderspec.datasets._chat.answers import Answers
+from loaderspec.datasets._chat.conversation import Conversation
 
-
-class Conversation(NamedTuple):
-    """The messages before `first_answer` are a prompt, whoever speaks them."""
-
-    messages: list[Message]
-    tools: list[dict[str, Any]]
-    first_answer: int = 0
+# The most answers that are written out with all the turns between them, as long as that is seen to change nothing.
+_ANSWERS_AT_ONCE = 8
 
 
-class Completion(NamedTuple):
-    prompt: str
-    response: str
+class Example(NamedTuple):
+    """Text in which some of a conversation's answers are taught.
+
+    Attributes:
+        answers: The places of those answers among the messages.
+        texts: For each of them, the text since the answer before, and then its own.
+        surplus: What the template writes after the last one.
+    """
+
+    answers: list[int]
+    texts: list[str]
+    surplus: str
 
 
-Example = Conversation | Completion
+def examples_of(conversation: Conversation, answers: Sequence[int], writer: Answers) -> Iterator[Example]:
+    """Writing a conversation out for each answer takes the square of its length, so long ones are abridged for that.
+
+    Each example that results is held against the unabridged conversation, and is made again from that if it differs.
+    """
+    unabridged = set(answers[:_ANSWERS_AT_ONCE])
+    for example in _examples(conversation, answers, writer, _ANSWERS_AT_ONCE):
+        if example.answers[-1] in unabridged:
+            yield example
+            continue
+        first, last = (writer.exchange(conversation, at) for at in (example.answers[0], example.answers[-1]))
+        texts = [first.context, *example.texts[1:]]
+        if "".join(texts) == last.context + last.answer:
+            yield example._replace(texts=texts)
+        else:
+            yield from _examples(conversation, example.answers, writer, len(example.answers))
 
 
-class Columns(NamedTuple):
-    """Those that a row must have, and those that it may. Any row may also have `system` and `tools`."""
-
-    required: list[str | int]
-    optional: list[str]
-
-
-class Row(NamedTuple):
-    """The cells of its `Columns`, in their order, and the two that go with any conversation."""
-
-    cells: list[Any]
-    system: Any
-    tools: Any
-    is_delimited: bool
-
-
-def read_conversation(row: Row) -> list[Example]:
-    return [_conversation(row, messages_of(row.cells[0]))]
-
-
-def read_response(row: Row, as_chat: bool) -> list[Example]:
-    """From a prompt and, unless only prompts are read, its response."""
-    prompt, response, *_ = [*(_text_or_messages(cell, row) for cell in row.cells), ""]
-    return [_answered(row, prompt, response, as_chat)]
-
-
-def read_pair(row: Row, as_chat: bool, has_prompts: bool) -> list[Example]:
-    """From the chosen and the rejected answer, and the prompt if it has a column."""
-    chosen, rejected, prompt, *_ = [*(_text_or_messages(cell, row) for cell in row.cells), ""]
-    if isinstance(chosen, list) and isinstance(rejected, list) and chosen and chosen[0]["role"] != "assistant":
-        # Whole conversations, which a prompt's column would only repeat.
-        shared = min(len(os.path.commonprefix([list(map(repr, chosen)), list(map(repr, rejected))])), len(chosen) - 1)
-        if not shared and rejected:
-            raise DataError("chosen and rejected begin differently, so they answer no one prompt. Correct the row")
-        return [_answered(row, side[:shared], side[shared:], as_chat) for side in (chosen, rejected)]
-    if not has_prompts and isinstance(chosen, str) and isinstance(rejected, str):
-        prompt = _shared_words(chosen, rejected)
-        chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
-    elif not has_prompts or row.cells[2] is None:
-        raise DataError("there is no prompt. Name its column in prompt_col, or give None if both answers begin with it")
-    as_chat = as_chat or isinstance(chosen, list) or isinstance(rejected, list)
-    return [_answered(row, prompt, answer, as_chat) for answer in (chosen, rejected)]
-
-
-def _shared_words(first: str, second: str) -> str:
-    shared = os.path.commonprefix([first, second])
-    last_word = _LAST_WORD.match(shared[::-1])
-    return shared[: len(shared) - (last_word.end() if last_word else 0)]
-
-
-def _text_or_messages(cell: Any, row: Row) -> str | list[Message]:
-    if isinstance(cell, dict) and cell.keys() & {"role", "from"}:
-        return messages_of([cell])
-    if isinstance(cell, list) or (row.is_delimited and isinstance(cell, str) and _LISTED_MESSAGES.match(cell)):
-        return messages_of(cell)
-    return _text(cell)
-
-
-def _text(cell: Any) -> str:
-    if isinstance(cell, (bytes, list, dict)):
-        raise DataError(f"expected text, not {cell!r:.60}. Correct the row, or the column's name")
-    return "" if cell is None or cell != cell else str(cell)
-
-
-def _answered(row: Row, prompt: str | list[Message], response: str | list[Message], as_chat: bool) -> Example:
-    if isinstance(prompt, str) and isinstance(response, str) and not as_chat:
-        return Completion(prompt, response)
-    asked = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-    answers = response if isinstance(response, list) else [{"role": "assistant", "content": response}] * bool(response)
-    return _conversation(row, asked + answers, first_answer=len(asked))
-
-
-def _conversation(row: Row, messages: list[Message], first_answer: int = 0) -> Conversation:
-    system = _text(row.system)
-    opening = [{"role": "system", "content": system}] if system and messages and messages[0]["role"] != "system" else []
-    return Conversation(opening + messages, as_list(row.tools, "tools"), first_answer + len(opening))
+def _examples(conversation: Conversation, answers: Sequence[int], writer: Answers, at_once: int) -> Iterator[Example]:
+    messages, example = conversation.messages, None
+    opening = next((at for at in conversation.answers() if at and messages[at - 1].role == "user"), len(messages))
+    for start in range(0, len(answers), at_once):
+        # All between the first question and the answer before these is left out.
+        stop = answers[start : start + at_once][-1] + 1
+        omitted = max(0, answers[start - 1] - opening) if start else 0
+        abridged = conversation.with_messages([*messages[: min(opening, stop)], *messages[opening + omitted : stop]])
+        so_far = "".join(writer.exchange(abridged, answers[start - 1] - omitted)[:2]) if start else ""
+        for at in answers[start : start + at_once]:
+            context, answer, surplus = writer.exchange(abridged, at - omitted)
+            if example is None or not context.startswith(so_far):
+                yield from [example] if example else []
+                example, so_far = Example([], [], surplus), ""
+            example.answers.append(at)
+            example.texts.extend([context[len(so_far) :], answer])
+            example, so_far = example._replace(surplus=surplus), context + answer
+    yield from [example] if example else []

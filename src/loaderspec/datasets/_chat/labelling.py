@@ -1,163 +1,208 @@
-"""Examples as ids, with a label on each token that carries loss."""
+"""From a conversation, or plain text and its completion, to ids with a label on each token that carries loss."""
 
 import copy
+import json
 import os
-from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from itertools import takewhile
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
+from itertools import chain, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from loaderspec._errors import DataError, check_choice, check_count
-from loaderspec.datasets._chat.examples import Completion, Conversation, Example
-from loaderspec.datasets._chat.templates import Span, Template, read_template
+from loaderspec.datasets._chat.answers import Answers
+from loaderspec.datasets._chat.controls import MARK, Controls
+from loaderspec.datasets._chat.conversation import Completion, Conversation
+from loaderspec.datasets._chat.examples import Example, examples_of
+from loaderspec.datasets._chat.templates import Template, read_template
+from loaderspec.datasets._chat.tokenising import PieceTokenizer
 from loaderspec.datasets._text import Encoder, special_spellings
 from loaderspec.specs._batch import IGNORED
 from loaderspec.specs._contract import digest
 
 # Goes up whenever the same rows and options would give other ids or labels.
-_LABELLING_VERSION = 1
+LABELLING_VERSION = 2
+_TEMPLATES_KEPT = 64
 
 
 class Written(NamedTuple):
-    """An example as text: one for a conversation, and two for a prompt and its response."""
+    """An example as pieces of text, each of which carries loss or not.
 
-    example: Example
-    texts: list[str]
-    tagged: list[Span] | None = None
+    Attributes:
+        is_plain: No template has written it, so it lacks what the tokenizer puts before any text.
+        reference: For a prompt that is to be answered, the answer that its row has.
+    """
+
+    pieces: Sequence[str]
+    are_taught: Sequence[bool]
+    is_plain: bool = False
+    reference: str = ""
 
 
 class Labelled(NamedTuple):
+    """An example as it is stored."""
+
     ids: np.ndarray
     labels: np.ndarray
     is_truncated: bool
+    reference: str = ""
 
     @property
     def has_target(self) -> bool:
-        """Nothing comes before a first token to predict it from."""
+        """Whether any token but the first has a label, since nothing comes before that one to predict it from."""
         return bool((self.labels[1:] != IGNORED).any())
 
 
 class Labeller:
-    """`write`, then `tokenise` many at once, then `label`. With `train_on=None` it keeps only the prompts."""
+    """Call `write` for each row, `tokenise` for many at once, and then `label`. `train_on=None` keeps only prompts."""
 
     def __init__(
         self,
         tokenizer: Any,
         max_seq_len: int,
         train_on: str | None,
-        chat_template: str | os.PathLike[str] | None,
-        template_options: Mapping[str, Any] | None,
+        chat_template: str | os.PathLike[str] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        parse_specials: bool | None = None,
     ) -> None:
         self.encoder, self.limit = Encoder(tokenizer), check_count("max_seq_len", max_seq_len, least=2)
         if self.encoder.source is None:
             raise DataError(f"{self.encoder.name} is only a vocabulary. Give the model's Hugging Face tokenizer.")
-        self.train_on, self._options = train_on, dict(template_options or {})
-        if train_on is not None:
-            check_choice("train_on", train_on, ("assistant", "last", "all"))
+        check_choice("parse_specials", parse_specials, (None, True, False))
+        self.train_on, self.parse_specials, self._options = train_on, parse_specials, dict(template_options or {})
         if chat_template is not None:
             # The model carries this copy into its checkpoints, and so is later asked the way that it was taught.
             self.encoder.source = copy.deepcopy(self.encoder.source)
             self.encoder.source.chat_template = read_template(chat_template)
         self.tokenizer: Any = self.encoder.source
-        self.template = Template(self.tokenizer, self._options)
-        self._backend, self._special_tokens = self.encoder.backend(), special_spellings(self.tokenizer)
+        self.controls = Controls(self.tokenizer, self._options, all_specials=parse_specials is False)
+        self.pieces = PieceTokenizer(self.encoder, self.controls, self.limit)
+        self._writers = lru_cache(_TEMPLATES_KEPT)(self._new_writer)
 
     @property
     def key(self) -> str:
+        """Identifies the tokenizer, the template and the options. Saved states hold it, so its form is fixed."""
         template = [self.tokenizer.chat_template, self.tokenizer.special_tokens_map, self._options]
-        return digest([_LABELLING_VERSION, self.encoder.key, template, self.limit, self.train_on])
+        return digest([1, self.encoder.key, template, self.limit, self.train_on])
 
-    def write(self, example: Example) -> Written:
-        if isinstance(example, Completion):
-            written = Written(example, list(example))
-        elif messages := example.messages if self.train_on else _asked(example):
-            example = example._replace(messages=messages)
-            self.template.check_shows_all(example)
-            text, tagged = self.template.render(example, asks_for_answer=self.train_on is None)
-            written = Written(example, [text], tagged)
-        else:
-            written = Written(example, [""], [])
-        try:
-            "".join(written.texts).encode()
-        except UnicodeError:
-            raise DataError(
-                "this holds half of a surrogate pair, as a cut emoji leaves. Correct or remove it"
-            ) from None
-        return written
+    def writer_for(self, conversation: Conversation) -> Answers:
+        """A tokenizer may have another template for tools, and a row may bring variables of its own."""
+        return self._writers(bool(conversation.tools), json.dumps(conversation.variables, default=str))
 
-    def tokenise(self, written: Sequence[Written]) -> list[list[Any]]:
-        """The `tokenizers.Encoding` of each text of each."""
-        texts = [text for item in written for text in item.texts]
-        encodings = iter(self._backend.encode_batch(texts, add_special_tokens=False))
-        return [[next(encodings) for _ in item.texts] for item in written]
+    def _new_writer(self, has_tools: bool, variables: str) -> Answers:
+        return Answers(Template(self.tokenizer, self._options | json.loads(variables), has_tools))
 
-    def label(self, written: Written, encodings: list[Any]) -> Labelled:
-        if isinstance(written.example, Completion):
-            ids, targets = self._completed(*(encoding.ids for encoding in encodings))
-        else:
-            ids = encodings[0].ids
-            targets = (
-                self._targets(written.example, written, encodings[0]) if self.train_on in ("assistant", "last") else []
-            )
-        if self.train_on is None and not ids:
-            raise DataError("there is no prompt to answer. Correct or remove the row")
-        kept = np.array(ids[: self.limit] if self.train_on else ids[-self.limit :], np.int32)
-        labels = np.full_like(kept, IGNORED)
-        for start, stop in [(0, len(kept))] if self.train_on == "all" else targets:
-            labels[start:stop] = kept[start:stop]
-        return Labelled(kept, labels, len(ids) > self.limit)
+    def write(self, given: Conversation | Completion) -> Iterator[Written]:
+        """Yields a row's examples. There is always one, even if it teaches nothing."""
+        for written in [self._plain(given)] if isinstance(given, Completion) else self._templated(given):
+            try:
+                "".join([*written.pieces, written.reference]).encode()
+            except UnicodeError:
+                raise DataError(
+                    "this holds half of a surrogate pair, as a cut emoji leaves. Correct or remove it"
+                ) from None
+            yield written
 
-    def spells_special_token(self, example: Example) -> bool:
-        texts = example if isinstance(example, Completion) else [item.get("content") for item in example.messages]
-        return any(self._special_tokens.search(text) for text in texts if isinstance(text, str))
-
-    def _completed(self, prompt: list[int], response: list[int]) -> tuple[list[int], list[Span]]:
-        prompt = prompt if prompt[: len(self._start)] == self._start else self._start + prompt
-        if not response or self.train_on is None:
-            return prompt, []
-        if (end := self.tokenizer.eos_token_id) is None:
+    def _plain(self, given: Completion) -> Written:
+        if (end := self.tokenizer.eos_token) is None and self.train_on and given.response:
             raise DataError("a response must end in an end token, and the tokenizer has none. Set its eos_token")
-        ids = prompt + response + [end] * (response[-1] != end)
-        return ids, [(len(prompt), len(ids))]
+        texts = [given.prompt, given.response.removesuffix(end or "")]
+        # A prompt that opens with a control token has been through a template already.
+        if not (self.controls.pattern.match(given.prompt) if self.parse_specials is None else self.parse_specials):
+            texts = list(map(self.controls.as_text, texts))
+        if self.train_on is None:
+            return Written(texts[:1], [False], is_plain=True, reference=given.response)
+        return Written([*texts, end if given.response else ""], [self.train_on == "all", True, True], is_plain=True)
+
+    def _templated(self, conversation: Conversation) -> Iterator[Written]:
+        conversation = conversation if self.parse_specials else self.controls.in_conversation(conversation)
+        if not conversation.messages:
+            yield Written([""], [False])
+            return
+        writer = self.writer_for(conversation)
+        conversation = writer.template.adapted(conversation)
+        writer.template.check_shows_all(conversation)
+        if self.train_on is None:
+            yield self._prompt(conversation, writer)
+        elif self.train_on == "all":
+            yield from self._all_taught(conversation, writer)
+        else:
+            yield from self._answers_taught(conversation, writer)
+
+    def _prompt(self, conversation: Conversation, writer: Answers) -> Written:
+        if not conversation.messages[-1].is_answer:
+            return Written([writer.template.text(conversation, asks_for_answer=True)], [False])
+        context, answer, _ = writer.exchange(conversation, len(conversation.messages) - 1)
+        return Written([context], [False], reference=self._specials.sub("", answer).replace(MARK, ""))
+
+    @cached_property
+    def _specials(self) -> Any:
+        return special_spellings(self.tokenizer)
+
+    def _answers_taught(self, conversation: Conversation, writer: Answers) -> Iterator[Written]:
+        messages = conversation.messages
+        _refuse_flagged_questions(conversation, True, "Take the flag off, or set train_on='all'")
+        answers = conversation.answers()[-1:] if self.train_on == "last" else conversation.answers()
+        answers = [at for at in answers if at >= conversation.prompt_length and messages[at].is_taught is not False]
+        for example in self._examples(conversation, answers, writer):
+            yield Written([*example.texts, example.surplus], [False, True] * len(example.answers) + [False])
+
+    def _all_taught(self, conversation: Conversation, writer: Answers) -> Iterator[Written]:
+        """The last example is taught whole. Others are only for reasoning that the template has dropped by then."""
+        messages, answers = conversation.messages, conversation.answers()
+        _refuse_flagged_questions(conversation, False, "Take the flag off, or set train_on='assistant'")
+        flagged = {at for at in answers if messages[at].is_taught is False}
+        apart = [at for at in answers if at in flagged or messages[at].has_reasoning or at == answers[-1]]
+        for example in self._examples(conversation, apart, writer):
+            is_last = example.answers[-1:] == apart[-1:]
+            if not is_last and flagged.intersection(example.answers):
+                raise DataError(
+                    "an answer is flagged to carry no loss, but the chat template rewrites it, so train_on='all' "
+                    "cannot leave it out. Set train_on='assistant'"
+                )
+            are_taught = chain.from_iterable((is_last, at not in flagged) for at in example.answers)
+            yield Written([*example.texts, example.surplus], [*are_taught, is_last])
+
+    def _examples(self, conversation: Conversation, answers: list[int], writer: Answers) -> Iterator[Example]:
+        """Yields examples until one is too long to teach anything. The last has any messages that follow its answer."""
+        if not answers:
+            yield Example([], [], writer.template.text(conversation))
+        for example in examples_of(conversation, answers, writer):
+            if example.answers[-1] == answers[-1] < len(conversation.messages) - 1:
+                whole, taught = writer.template.text(conversation), "".join(example.texts)
+                example = example._replace(surplus=whole[len(taught) :]) if whole.startswith(taught) else example
+            yield example
+            # A template may shorten the turns before a new question, but it never does so again.
+            follows_question = conversation.messages[example.answers[0] - 1].role == "user"
+            if follows_question and example.answers[-1] != answers[-1] and self.pieces.fills_limit(example.texts[0]):
+                return
+
+    def tokenise(self, examples: Sequence[Written]) -> list[list[list[int]]]:
+        """The ids of each piece of each example."""
+        return self.pieces.ids([example.pieces for example in examples], from_end=self.train_on is None)
+
+    def label(self, written: Written, ids_by_piece: list[list[int]]) -> Labelled:
+        self.pieces.check_stays_text(written.pieces, ids_by_piece)
+        first, *others = ids_by_piece
+        if written.is_plain and first[: len(self._start)] != self._start:
+            first = self._start + first
+        ids = np.array([*first, *chain.from_iterable(others)], np.int32)
+        if self.train_on is None and not len(ids):
+            raise DataError("there is no prompt to answer. Correct or remove the row")
+        is_taught = np.repeat(written.are_taught, [len(first), *map(len, others)])
+        kept = slice(self.limit) if self.train_on else slice(-self.limit, None)
+        return Labelled(ids[kept], np.where(is_taught, ids, IGNORED)[kept], len(ids) > self.limit, written.reference)
 
     @cached_property
     def _start(self) -> list[int]:
         """What the tokenizer puts before any text."""
-        encoding = self._backend.encode("a")
+        encoding = self.encoder.backend().encode("a")
         return encoding.ids[: len(list(takewhile(bool, encoding.special_tokens_mask)))]
 
-    def _targets(self, conversation: Conversation, written: Written, encoding: Any) -> list[Span]:
-        """The tokens that overlap the chosen turns."""
-        tokens, chars = range(min(len(encoding), self.limit)), encoding.token_to_chars
-        spans = self._spans(conversation, written, up_to=chars(tokens[-1])[1]) if tokens else []
-        return [
-            (
-                bisect_right(tokens, start, key=lambda at: chars(at)[1]),
-                bisect_left(tokens, stop, key=lambda at: chars(at)[0]),
-            )
-            for start, stop in spans
-            if start < stop
-        ]
 
-    def _spans(self, conversation: Conversation, written: Written, up_to: int) -> list[Span]:
-        messages, tagged = conversation.messages, written.tagged
-        answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-        turns = answers[-1:] if self.train_on == "last" else answers
-        turns = [at for at in turns if at >= conversation.first_answer and messages[at].get("weight", 1)]
-        if tagged is not None and turns == answers:
-            return tagged
-        if tagged is not None and len(tagged) == len(answers):
-            return [span for at, span in zip(answers, tagged) if at in turns]
-        spans = list(self.template.spans(conversation, written.texts[0], turns, up_to))
-        return spans if tagged is None else [tag for tag in tagged if any(a < tag[1] and tag[0] < b for a, b in spans)]
-
-
-def _asked(conversation: Conversation) -> list[dict[str, Any]]:
-    """Without the answer, if the row has one."""
-    messages = list(conversation.messages)
-    while messages and messages[-1]["role"] == "assistant":
-        messages.pop()
-    return messages
+def _refuse_flagged_questions(conversation: Conversation, flag: bool, remedy: str) -> None:
+    """Only an answer can be told apart in a template's text, so the other turns are taught all or none."""
+    for number, message in enumerate(conversation.messages, 1):
+        if message.is_taught is flag and not message.is_answer:
+            raise DataError(f"message {number} is no answer, but its 'train' or 'loss' flag says {flag}. {remedy}")

@@ -1,108 +1,153 @@
-"""Messages as people spell them, in the one spelling that chat templates read."""
+"""Messages and tools as OpenAI, ShareGPT, LLaMA-Factory, Axolotl and torchtune spell them."""
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from loaderspec._errors import DataError, suggest
-
-Message = dict[str, Any]
+from loaderspec.datasets._chat.cells import from_text, is_blank, object_of, objects_of, text_of, truth_of
+from loaderspec.datasets._chat.conversation import Message
 
 _ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool", "function", "ipython")},
-    "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function_response"), "tool"),
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("function", "ipython", "observation", "function_response", "tool_response"), "tool"),
 }
-_SPOKEN_ROLES = ("system", "developer", "user", "assistant")
-_DEEPEST = 64
+# The speakers whose content is the JSON of their calls.
+_CALLERS = ("function_call", "tool_call")
+_CONTENT_KEYS = ("content", "value", "text", "refusal")
+_CALL_KEYS = ("tool_calls", "function_call")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+MEDIA_KEYS = ("images", "image", "image_url", "image_path", "videos", "video", "audios", "audio")
+# Keys that say whether a turn carries loss, each with the value by which it says yes.
+_FLAGS = {
+    **dict.fromkeys(("weight", "train", "training", "trainable", "learn"), True),
+    **dict.fromkeys(("loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), True),
+    **dict.fromkeys(("masked", "no_loss"), False),
+}
+# Writers fill these in for every turn, so on a question they ask for nothing.
+_FLAGS_BY_DEFAULT = ("weight", "masked", "no_loss", "step_loss_mask")
+_PARTIAL_FLAGS = ("train_detail", "training_detail", "reasoning_train_detail", "reasoning_training_detail")
+_KINDS_OF_PART = {
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
+    **dict.fromkeys(("reasoning", "thinking"), "reasoning"),
+    "tool_call": "call",
+}
 
 
-def as_list(cell: Any, what: str) -> list[Any]:
-    """A cell that holds a list, or a list as JSON text, which is how a CSV file must hold it."""
-    if isinstance(cell, str):
-        cell = _parsed(cell, what) if cell.strip() else None
-    if cell is not None and not (isinstance(cell, list) and all(isinstance(item, dict) for item in cell)):
-        raise DataError(
-            f"expected {what} as a list of objects, not {cell!r:.60}. Correct the row, or the column's name"
-        )
-    return cell or []
+def messages_of(cell: Any, what: str = "messages") -> list[Message]:
+    """Reads a list of messages, or a single one."""
+    return [_message(given, f"message {number}") for number, given in enumerate(objects_of(cell, what), 1)]
 
 
-def _parsed(text: str, what: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        raise DataError(
-            f"expected {what} as JSON, not {text!r:.60}. Write such cells with json.dumps, or save the table as JSON "
-            "Lines or Parquet"
-        ) from None
+def is_message(value: Any) -> bool:
+    """Whether this is an object with a known role, or such an object as text."""
+    value = from_text(value) if isinstance(value, str) else value
+    return isinstance(value, dict) and _speaker(value) in _ROLES
 
 
-def without_nulls(value: Any, depth: int = 0) -> Any:
-    """Parquet gives every object the keys of all the others in its column, as nulls."""
-    if depth > _DEEPEST:
-        raise DataError(f"this is nested over {_DEEPEST} deep. Correct or remove the row")
-    if isinstance(value, dict):
-        return {key: without_nulls(item, depth + 1) for key, item in value.items() if item is not None}
-    return [without_nulls(item, depth + 1) for item in value] if isinstance(value, list) else value
+def tools_of(cell: Any, what: str) -> list[dict[str, Any]]:
+    """Reads the tools on offer. A bare function gets the wrapping that OpenAI and most templates use."""
+    return [_wrapped(tool) if "name" in tool else tool for tool in objects_of(cell, what)]
 
 
-def messages_of(cell: Any) -> list[Message]:
-    """From OpenAI's `role` and `content`, or ShareGPT's `from` and `value`. Other keys are kept for the template."""
-    return [_message(given, number) for number, given in enumerate(as_list(cell, "messages"), 1)]
+def _wrapped(function: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "function", "function": {key: value for key, value in function.items() if key != "type"}}
 
 
-def _message(given: dict[str, Any], number: int) -> Message:
-    message = {key: value for key, value in given.items() if value is not None}
-    speaker = str(message.pop("from", "") if "role" not in message else message["role"]).strip().lower()
-    if speaker not in _ROLES:
+def _speaker(given: dict[str, Any]) -> str:
+    return str(given.get("role") or given.get("from") or "").strip().lower()
+
+
+def _message(given: dict[str, Any], place: str) -> Message:
+    given = {key: value for key, value in given.items() if value is not None and value == value}
+    if (speaker := _speaker(given)) not in _ROLES:
         cause = f"the role {speaker!r}, which is not known. {suggest(speaker, _ROLES)}" if speaker else "no role."
-        raise DataError(f"message {number} has {cause} Give each a role, such as user or assistant")
-    message["role"] = _ROLES[speaker]
-    if "value" in message and "content" not in message:
-        message["content"] = message.pop("value")
-    if speaker == "function_call":
-        calls = _parsed(str(message.get("content")), f"message {number}'s function call")
-        listed = calls if isinstance(calls, list) else [calls]
-        message |= {"content": "", "tool_calls": [{"type": "function", "function": call} for call in listed]}
-    if "content" not in message and not (message.get("tool_calls") or message.get("function_call")):
-        raise DataError(f"message {number} has no content, only {sorted(message)}. Correct or remove the row")
-    if message.get("weight", 1) not in (0, 1):
-        raise DataError(
-            f"message {number} has the weight {message['weight']!r}. A turn is trained on or not: give 1 or 0"
-        )
-    if message["role"] in _SPOKEN_ROLES and not isinstance(message.get("content", ""), str):
-        message["content"] = _joined(message["content"], number)
-    return message
+        raise DataError(f"{place} has {cause} Give each a role, such as user or assistant")
+    if not given.keys() & {*_CONTENT_KEYS, *_CALL_KEYS, *REASONING_KEYS}:
+        raise DataError(f"{place} has no content, only {sorted(given)}. Correct or remove the row")
+    for key in (key for key in MEDIA_KEYS if not is_blank(given.get(key))):
+        raise DataError(f"{place} has {key!r}, and only text is read. Correct or remove the row")
+    role = _ROLES[speaker]
+    content = _only(given, _CONTENT_KEYS, place)
+    calls = [call for key in _CALL_KEYS for call in objects_of(given.get(key), f"{place}'s {key}")]
+    reasoning = text_of(_only(given, REASONING_KEYS, place), f"{place}'s reasoning")
+    flags = [_flag(given, role, place)]
+    if speaker in _CALLERS:
+        content, calls = "", calls + objects_of(content, f"{place}'s {speaker}")
+    elif role == "tool" and isinstance(content, (list, dict)) and not _are_parts(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    elif isinstance(content, list):
+        parts = [{"text": part} if isinstance(part, str) else part for part in content]
+        texts = _by_kind(parts, place)
+        content, reasoning = "".join(texts["text"]), reasoning + "".join(texts["reasoning"])
+        calls += objects_of(texts["call"], f"{place}'s tool_call")
+        flags += [_flag(part, role, place) for part in parts]
+    if role != "assistant" and (calls or reasoning):
+        what = "tool_calls" if calls else "reasoning"
+        raise DataError(f"{place} has {what}, which only the assistant's may. Correct or remove the row")
+    if len(said := set(flags) - {None}) > 1 or (said == {False} and flags[0] is None and None in flags[1:]):
+        raise DataError(f"{place}'s 'train' or 'weight' differs by part, but a turn is taught whole. Flag it as one")
+    known = {"role", "from", *_CONTENT_KEYS, *_CALL_KEYS, *REASONING_KEYS, *_FLAGS}
+    extras = {key: value for key, value in given.items() if key not in known}
+    read_calls = [_call(call, place) for call in calls]
+    return Message(role, text_of(content, place), reasoning, read_calls, next(iter(said), None), extras)
 
 
-def _joined(parts: Any, number: int) -> str:
-    texts = (
-        [part.get("text") if isinstance(part, dict) else None for part in parts] if isinstance(parts, list) else [None]
-    )
-    if not all(isinstance(text, str) for text in texts):
-        raise DataError(f"message {number} holds {parts!r:.60}, and only text is read. Correct or remove the row")
-    return "".join(map(str, texts))
+def _only(given: dict[str, Any], keys: tuple[str, ...], place: str) -> Any:
+    """The value that a message has under any of these keys, which must not differ."""
+    filled = [key for key in keys if not is_blank(given.get(key))]
+    for other in (key for key in filled if given[key] != given[filled[0]]):
+        raise DataError(f"{place} has both {filled[0]!r} and {other!r}, and they differ. Keep one")
+    return given[filled[0]] if filled else next((given[key] for key in keys if key in given), None)
 
 
-def with_parsed_arguments(message: Message) -> Message:
-    """The message, with its tool calls' arguments as objects where they were JSON text."""
-
-    def parsed(call: Any) -> Any:
-        if isinstance(call, dict) and isinstance(call.get("function"), dict):
-            return call | {"function": parsed(call["function"])}
-        if isinstance(call, dict) and isinstance(call.get("arguments"), str):
-            return call | {"arguments": _parsed(call["arguments"] or "{}", "a tool call's arguments")}
-        return call
-
-    calls = message.get("tool_calls")
-    return message | {"tool_calls": list(map(parsed, calls))} if isinstance(calls, list) else message
+def _are_parts(content: list[Any] | dict[str, Any]) -> bool:
+    """Tells a tool's result that comes in parts from one that is data."""
+    kinds = (*_KINDS_OF_PART, *MEDIA_KEYS)
+    return bool(content) and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
 
 
-def arguments_as_text(messages: list[Message]) -> list[str]:
-    """OpenAI stores a tool call's arguments as JSON text, where most templates expect an object."""
-    lists = (message["tool_calls"] for message in messages if isinstance(message.get("tool_calls"), list))
-    functions = (call.get("function", call) for calls in lists for call in calls if isinstance(call, dict))
-    return [
-        item["arguments"] for item in functions if isinstance(item, dict) and isinstance(item.get("arguments"), str)
-    ]
+def _by_kind(parts: list[Any], place: str) -> dict[str, list[Any]]:
+    found: dict[str, list[Any]] = {kind: [] for kind in _KINDS_OF_PART.values()}
+    for part in parts:
+        kind = _KINDS_OF_PART.get(str(part.get("type") or "text")) if isinstance(part, dict) else None
+        value = kind and _only(part, (*_CONTENT_KEYS, *REASONING_KEYS), place)
+        if kind is None or not isinstance(value, (str, dict) if kind == "call" else str):
+            raise DataError(f"{place}'s content holds {part!r:.60}, and only text is read. Correct or remove the row")
+        found[kind].append(value)
+    return found
+
+
+def _call(given: dict[str, Any], place: str) -> dict[str, Any]:
+    if "function" not in given:
+        named = {key: value for key, value in given.items() if key != "id"}
+        given = ({"id": given["id"]} if "id" in given else {}) | _wrapped(named)
+    function = object_of(given["function"], f"{place}'s function")
+    if not isinstance(function.get("name"), str):
+        raise DataError(f"{place}'s tool_calls has a call without a name: {function!r:.60}. Correct or remove the row")
+    for key in function.keys() & {"arguments", "parameters", "args"}:
+        arguments = function[key]
+        # Some writers turn arguments that are already text into text again.
+        with suppress(ValueError):
+            arguments = json.loads(arguments) if str(arguments).startswith('"') else arguments
+        others = {name: value for name, value in function.items() if name != key}
+        function = others | {"arguments": object_of(arguments, f"{place}'s {key}")}
+    return given | {"function": function}
+
+
+def _flag(given: dict[str, Any], role: str, place: str) -> bool | None:
+    """Whether a message or a part says that it carries loss. It does not if any of its flags says so."""
+    for key in (key for key in _PARTIAL_FLAGS if not is_blank(given.get(key))):
+        raise DataError(f"{place} has {key!r}, but a turn is taught whole. Flag it as one, with 'train'")
+    if not is_blank(given.get("mask")):
+        raise DataError(f"{place} has 'mask', which may mean loss or no loss. Call it 'masked' or 'train'")
+    says = []
+    for key in (key for key in given if key in _FLAGS and not is_blank(given[key])):
+        if (truth := truth_of(given[key])) is None:
+            raise DataError(f"{place} has the {key} {given[key]!r}. A turn is trained on or not: give 1 or 0")
+        if role == "assistant" or key not in _FLAGS_BY_DEFAULT:
+            says.append(truth == _FLAGS[key])
+    return all(says) if says else None

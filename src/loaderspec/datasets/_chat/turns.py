@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loaderspec._errors import DataError, check_choice, listing
-from loaderspec.datasets._chat.examples import Conversation
+from loaderspec.datasets._chat.conversation import Conversation, Message
 from loaderspec.datasets._chat.labelling import Labelled, Labeller
 from loaderspec.datasets._chat.messages import messages_of
 from loaderspec.specs._batch import IGNORED
@@ -48,8 +48,10 @@ def stored_example(row: Mapping[str, Any], labeller: Labeller) -> Labelled | Non
     return Labelled(ids[:limit].astype(np.int32), labels[:limit].astype(np.int32), len(ids) > limit)
 
 
-def turns_of(row: Mapping[str, Any], labeller: Labeller) -> list[Turn]:
-    row = row if labeller.train_on else _with_some_answer(row)
+def turns_of(row: Mapping[str, Any], labeller: Labeller, targets: "Targets") -> list[Turn]:
+    """A row's turns. For predicting, the last response may be empty."""
+    if labeller.train_on is None and not isinstance(row.get("response") or row.get("completion"), str):
+        row = {**row, "response": ""}
     tokenizer, response = labeller.tokenizer, next((name for name in ("response", "completion") if name in row), None)
     if "turns" in row:
         return [(list(turn["input_ids"]), list(turn["labels"])) for turn in row["turns"]]
@@ -61,7 +63,7 @@ def turns_of(row: Mapping[str, Any], labeller: Labeller) -> list[Turn]:
             ids = ids[: starts[-1]] if len(starts) else ids
         return [(list(ids), list(labels[labels != IGNORED]))]
     if "messages" in row:
-        texts = _texts_of(messages_of(row["messages"]), labeller)
+        texts = _texts_of(messages_of(row["messages"]), labeller, targets)
         return [_tokenised(tokenizer, *turn, with_specials=False) for turn in texts]
     if "prompt" not in row or response is None:
         raise DataError(f"it has {listing(row)}, not messages, or a prompt and a response. Give a preprocessing_fn")
@@ -71,19 +73,12 @@ def turns_of(row: Mapping[str, Any], labeller: Labeller) -> list[Turn]:
     return [(prompt, answer[prompt[:1] == answer[:1] == [tokenizer.bos_token_id] :])]
 
 
-def _with_some_answer(row: Mapping[str, Any]) -> Mapping[str, Any]:
-    if "messages" not in row:
-        return {**row, "response": ""}
-    messages = messages_of(row["messages"])
-    is_answered = bool(messages) and messages[-1]["role"] == "assistant"
-    return {"messages": messages + [{"role": "assistant", "content": ""}] * (not is_answered)}
-
-
-def prompt_of(turns: list[Turn], limit: int) -> Labelled:
-    """All before the last response. A long one loses its start."""
+def prompt_of(turns: list[Turn], labeller: Labeller) -> Labelled:
+    """All before the last response, which becomes the reference. A long prompt loses its start."""
+    limit, reference = labeller.limit, labeller.tokenizer.decode(turns[-1][1], skip_special_tokens=True)
     ids = [token for part in [part for turn in turns for part in turn][:-1] for token in part]
     kept = np.array(ids[-limit:], np.int32)
-    return Labelled(kept, np.full_like(kept, IGNORED), len(ids) > limit)
+    return Labelled(kept, np.full_like(kept, IGNORED), len(ids) > limit, reference)
 
 
 def _tokenised(tokenizer: Any, prompt: str, response: str, with_specials: bool) -> Turn:
@@ -91,19 +86,34 @@ def _tokenised(tokenizer: Any, prompt: str, response: str, with_specials: bool) 
     return found["input_ids"], found["labels"]
 
 
-def _texts_of(messages: list[dict[str, Any]], labeller: Labeller) -> list[tuple[str, str]]:
-    if len(messages) < 2 or messages[-1]["role"] != "assistant":
+def _texts_of(messages: list[Message], labeller: Labeller, targets: "Targets") -> list[tuple[str, str]]:
+    if labeller.train_on is None and not any(message.is_answer for message in messages[-1:]):
+        messages = [*messages, Message("assistant")]
+    if len(messages) < 2 or not messages[-1].is_answer:
         raise DataError("a conversation must end with the assistant's answer. Correct or remove the row")
-    labeller.template.check_shows_all(Conversation(messages, []))
+    conversation = Conversation(messages)
+    template = labeller.writer_for(conversation).template
+    template.check_shows_all(conversation)
     texts, before = [], ""
-    for at in (at for at, message in enumerate(messages) if message["role"] == "assistant"):
-        asked, _ = labeller.template.render(Conversation(messages[:at], []), asks_for_answer=True)
-        answered, _ = labeller.template.render(Conversation(messages[: at + 1], []))
+    for at in conversation.answers():
+        asked = template.text(conversation.up_to(at), asks_for_answer=True)
+        answered, message = template.text(conversation.up_to(at + 1)), messages[at]
         if not (asked.startswith(before) and answered.startswith(asked)):
             raise DataError("the chat template cannot be cut into turns: it rewrites earlier ones. Use chat.spec")
         texts.append((asked[len(before) :], answered[len(asked) :]))
         before = answered
+        if labeller.train_on and (targets.every_response or at == len(messages) - 1):
+            _check_is_taught_whole(message, at, texts[-1][1])
     return texts
+
+
+def _check_is_taught_whole(message: Message, at: int, text: str) -> None:
+    if message.is_taught is False:
+        raise DataError(
+            f"message {at + 1} is flagged to carry no loss, which Foundry's loader cannot do. Use chat.spec"
+        )
+    if not message.has_reasoning_in(text):
+        raise DataError(f"the chat template leaves out message {at + 1}'s reasoning. Use chat.spec, which keeps it")
 
 
 class Targets(NamedTuple):

@@ -3,7 +3,7 @@
 from loaderspec.datasets._hub.fields import Collation, RowCollate, TokenFacts, asked_dtype
 from loaderspec.datasets._hub.formatted import FormattedRows, FormattedStream, has_transform
 from loaderspec.datasets._hub.labels import LABEL_COLUMNS, LabelOptions
-from loaderspec.datasets._hub.opening import open_hub_dataset, subsampled
+from loaderspec.datasets._hub.opening import is_saved_dataset, open_hub_dataset, subsampled
 from loaderspec.datasets._hub.rows import ArrowRows
 from loaderspec.datasets._hub.splits import Wanted
 
@@ -19,6 +19,7 @@ __all__ = [
     "Wanted",
     "asked_dtype",
     "has_transform",
+    "is_saved_dataset",
     "open_hub_dataset",
     "subsampled",
 ]

@@ -19,6 +19,7 @@ from loaderspec._formats import (
 from loaderspec._storage import (
     File,
     Folder,
+    Paths,
     as_pattern,
     data_in,
     entries_of,
@@ -69,7 +70,7 @@ def open_hub_dataset(
 
 def _load(datasets: Any, source: Any, asked: _Asked) -> Any:
     folders, split = [Folder(entry) for entry in entries_of(source)], asked.wanted.split
-    if all(map(_is_saved, folders)):
+    if is_saved_dataset(source):
         return _load_saved(datasets, folders, asked)
     if not isinstance(source, (list, tuple)):
         [folder] = folders
@@ -84,6 +85,11 @@ def _load(datasets: Any, source: Any, asked: _Asked) -> Any:
     if split:
         refuse_mixed_splits("The list of files", map(str, files), "List the training files alone")
     return _load_files(datasets, files, split or "train", asked)
+
+
+def is_saved_dataset(path: Paths) -> bool:
+    """Whether a path, or each of a list, is a folder that `save_to_disk` wrote."""
+    return bool(entries := entries_of(path)) and all(_is_saved(Folder(entry)) for entry in entries)
 
 
 def _is_saved(folder: Folder) -> bool:

@@ -1,6 +1,6 @@
 """What a model says about a batch: its scores as columns, and the text that it generates."""
 
 from loaderspec.models._predicting.columns import Columns, classes_of, columns_of, tokens_of, up_to_end
-from loaderspec.models._predicting.generating import continuations, end_tokens
+from loaderspec.models._predicting.generating import continuations, end_tokens, references
 
-__all__ = ["Columns", "classes_of", "columns_of", "continuations", "end_tokens", "tokens_of", "up_to_end"]
+__all__ = ["Columns", "classes_of", "columns_of", "continuations", "end_tokens", "references", "tokens_of", "up_to_end"]

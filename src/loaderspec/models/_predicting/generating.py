@@ -11,22 +11,36 @@ from composer.utils import dist
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.nn import functional
 
+from loaderspec._answer_ends import answer_end
 from loaderspec.models._predicting.columns import up_to_end
 from loaderspec.specs._batch import IGNORED
 
-_ANSWER = "a2d8b6f4e0"
+_ANSWER, _QUESTION = "a2d8b6f4e0", "q7f3e9c1a5"
 
 
 def end_tokens(tokenizer: Any) -> list[int | None]:
     """The tokenizer's end token, and the one with which its chat template ends an answer."""
-    turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _ANSWER}]
+    turns = [
+        {"role": role, "content": text} for role, text in [("user", "?"), ("assistant", _ANSWER), ("user", _QUESTION)]
+    ]
+    added = tokenizer.get_added_vocab()
     # A tokenizer may have no template, and a template may raise anything.
     with suppress(Exception):
-        tail = tokenizer.apply_chat_template(turns, tokenize=False).partition(_ANSWER)[2]
-        added = {index for token, index in tokenizer.get_added_vocab().items() if token.strip()}
-        found = [index for index in tokenizer.encode(tail, add_special_tokens=False) if index in added]
-        return [tokenizer.eos_token_id, *found[:1]]
+        last, inner = (
+            tokenizer.apply_chat_template(turns[:count], tokenize=False).partition(_ANSWER)[2] for count in (2, 3)
+        )
+        if end := answer_end(last, inner.partition(_QUESTION)[0], added):
+            return [tokenizer.eos_token_id, added[end.token]]
     return [tokenizer.eos_token_id]
+
+
+def references(model: Any, batch: Mapping[str, Any]) -> list[np.ndarray]:
+    """The answer that each row comes with: an encoder-decoder's labels, or else those after the last prompt."""
+    labels = batch["labels"]
+    is_answer = labels != IGNORED
+    if not model.config.is_encoder_decoder:
+        is_answer &= _before_last_answer(labels, batch.get("attention_mask", torch.ones_like(labels))) == 0
+    return list(map(np.compress, is_answer.cpu().numpy(), labels.cpu().numpy()))
 
 
 def continuations(model: Any, batch: Mapping[str, Any], max_new_tokens: int) -> list[np.ndarray]:

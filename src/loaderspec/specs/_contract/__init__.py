@@ -41,6 +41,7 @@ from loaderspec.specs._contract.spec import DataloaderSpec
 from loaderspec.specs._contract.stream import SHUFFLE_BUFFER, Stream
 from loaderspec.specs._contract.traits import (
     FIELD_READERS,
+    REFERENCE,
     Counter,
     Traits,
     UncountedError,
@@ -56,6 +57,7 @@ from loaderspec.specs._contract.view import View
 __all__ = [
     "FIELD_READERS",
     "OPTIONS",
+    "REFERENCE",
     "ROW_WEIGHTS",
     "SHUFFLE_BUFFER",
     "BatchDataset",

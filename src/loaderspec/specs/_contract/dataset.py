@@ -190,6 +190,10 @@ class BatchDataset(BuiltIn, Dataset[Sample]):
         """The numbers that these rows have among all that the files hold, before an option left some out."""
         return indices
 
+    def source_records(self) -> np.ndarray | None:
+        """Where one stored record gives several rows, as a conversation may: each row's record, numbered in order."""
+        return None
+
     def stored_files(self) -> Sequence[Any]:
         """The files that its rows come from, if it reads each of them whole."""
         return ()

@@ -20,6 +20,8 @@ Counter = Callable[[Batch], int]
 _USERS_TRAITS = ("count_rows", "count_tokens", "count_loss_tokens", "model_options")
 # The traits that look into a batch or a sample, and so fail if its fields are changed.
 FIELD_READERS = ("count_rows", "count_tokens", "count_loss_tokens", "batch_schema", "decode")
+# By this name, `values_of` gives the answers that rows of prompts were stored with.
+REFERENCE = "reference answer"
 
 
 class UncountedError(DataError):

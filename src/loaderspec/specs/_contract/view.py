@@ -104,6 +104,15 @@ class View(BatchDataset):
         values = np.concatenate(parts)
         return values if self.kept is None else values[self.kept]
 
+    def source_records(self) -> np.ndarray | None:
+        each = [source.dataset.source_records() for source in self.sources]
+        if all(records is None for records in each):
+            return None
+        # No source has more records than rows, so its first row's number keeps them apart from the others'.
+        spans = zip(each, self.bounds, self.bounds[1:])
+        joined = np.concatenate([np.arange(start, stop) if own is None else start + own for own, start, stop in spans])
+        return np.unique(joined[self._source_rows(np.arange(len(self)))], return_inverse=True)[1]
+
     def _by_source(self, rows: Rows) -> list[tuple[Reader, np.ndarray | slice, Rows]]:
         """Each source that has some of the rows, their slots, and the rows as that source knows them."""
         rows = rows if self.kept is None else rows.renumbered(self._source_rows)

@@ -49,7 +49,6 @@ _BY_FACT = {
     "start": Correction("inputs begin with the tokenizer's start token"),
     "start token": Correction("a start token belongs to the document that follows it"),
     "times counted in": Correction("times are counted in one unit, however they are stored", changes=("statistics",)),
-    "tool arguments": Correction("a tool's arguments are no longer quoted twice"),
     "unicode": Correction("a word is the same in either Unicode form"),
     "classes from 0": Correction(
         "labels that are text are numbered from 0", f"name their column in a Categorify, {_LOOSELY}"
@@ -136,6 +135,10 @@ def _of_dataset(dataset: BuiltIn, changed: set[str]) -> Iterator[Correction]:
             yield Correction("categories and vocabularies are learned from the training part alone", _ALL_PARTS)
         if "statistics" in changed & facts.keys():
             yield Correction("statistics are learned from the training part alone", changes=("statistics",))
+    if "template_options" in options:
+        yield Correction(
+            "chats keep all of a row, and teach each answer after the model's own prompt, which may change labels"
+        )
     are_all_jpeg = set(options.get("formats", ["any"])) <= {"jpg", "jpeg", "jfif"}
     if "alpha" in options and options.get("crop_size") and not are_all_jpeg:
         yield Correction("any transparent picture is laid on white, and any of 16 bits keeps its upper 8")

@@ -11,6 +11,7 @@ from composer.models import HuggingFaceModel
 from loaderspec._errors import DataError, import_extra, listing, warn, writing
 from loaderspec._secrets import without_secrets
 from loaderspec._storage import File, temporary_folder, unfinished_beside
+from loaderspec._weight_names import OF_REFERENCE
 from loaderspec.trainer._checkpoints.adapters import for_its_base, merged
 from loaderspec.trainer._checkpoints.reading import Checkpoint, find_checkpoint, read_checkpoint
 
@@ -102,7 +103,7 @@ def _rebuilt(checkpoint: Checkpoint, described: dict[str, Any]) -> Any:
     config = transformers.CONFIG_MAPPING[content["model_type"]].from_dict(content)
     # DPO's frozen copy is left behind.
     weights = {key.removeprefix("model."): item for key, item in checkpoint.weights.items() if key.startswith("model.")}
-    weights = {key: item for key, item in weights.items() if ".at_start" not in key}
+    weights = {key: item for key, item in weights.items() if not OF_REFERENCE.search(key)}
     stored = next(value.dtype for value in weights.values() if value.is_floating_point())
     model = getattr(transformers, name)._from_config(config, dtype=stored)  # noqa: SLF001
     if "generation_config" in described:

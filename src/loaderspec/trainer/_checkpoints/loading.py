@@ -1,6 +1,5 @@
 """Loading a checkpoint by what it is. Composer goes by the kind that the run will save."""
 
-import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -13,13 +12,12 @@ from composer.utils import FSDPConfig, checkpoint, partial_format
 from torch.distributed.checkpoint import Metadata, StorageReader
 
 from loaderspec._errors import DataError
+from loaderspec._weight_names import OF_REFERENCE
 from loaderspec.callbacks._plugin import boxed
 from loaderspec.trainer._checkpoints.bucket import is_in_a_bucket
 from loaderspec.trainer._checkpoints.reading import at_hand
 from loaderspec.trainer._checkpoints.sharded import blank_of, reader_of, with_plain_errors
 from loaderspec.trainer._checkpoints.unpickling import running_no_code
-
-_OF_REFERENCE = re.compile(r"^reference\.|\.at_start\b")
 
 
 def load_any_kind(load: Callable[..., Any], path: str, *, state: State, **options: Any) -> Any:
@@ -59,7 +57,7 @@ def _fill(fill: Callable[..., None], *, state_dict: dict[str, Any], storage_read
         optimizer["state"] = {name: each for name, each in optimizer["state"].items() if name in optimized}
     # The checkpoint that DPO starts from has no reference, which then stays as it was built.
     saved = {key[2] for key in index.planner_data.values() if key[:2] == ("state", "model")}
-    lacking = [name for name in fresh.get("model", ()) if _OF_REFERENCE.search(name) and name not in saved]
+    lacking = [name for name in fresh.get("model", ()) if OF_REFERENCE.search(name) and name not in saved]
     as_built = {name: fresh["model"].pop(name) for name in lacking}
     if any(".token_adapter." in name and name not in saved for name in fresh.get("model", ())):
         raise DataError(

@@ -1,0 +1,121 @@
+"""Reading a row of any dialect as a prompt with a chosen and a rejected answer."""
+
+import os
+import re
+from typing import NamedTuple
+
+from loaderspec._errors import DataError, listing
+from loaderspec._formats import ColumnKey
+from loaderspec.datasets._chat.cells import Row
+from loaderspec.datasets._chat.conversation import Completion, Conversation, Message
+from loaderspec.datasets._chat.dialects import (
+    Asked,
+    Options,
+    Said,
+    answered,
+    asked_in,
+    leaving_out,
+    refuse_media,
+    repeats,
+    said_in,
+)
+from loaderspec.datasets._chat.messages import REASONING_KEYS
+
+CHOSEN = ("chosen", "preferred_output", "chosen_messages", "chosen_response", "response_chosen")
+REJECTED = ("rejected", "non_preferred_output", "rejected_messages", "rejected_response", "response_rejected")
+# Anthropic's transcripts name the speaker before each turn.
+_SPEAKER, _BEFORE_ANSWER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?"), "\n\nAssistant:"
+
+
+class PairOptions(NamedTuple):
+    """What `preference.spec`'s options say of its rows, beyond where the prompt is."""
+
+    chosen_col: ColumnKey | None
+    rejected_col: ColumnKey | None
+    has_prompts: bool
+    prompt_end: str | None
+
+
+def read_pair(row: Row, options: Options, pair: PairOptions) -> list[Conversation | Completion]:
+    """Gives the prompt with the chosen answer, and with the rejected one."""
+    refuse_media(row)
+    for name in row.filled(REASONING_KEYS):
+        raise DataError(f"its {name!r} may belong to either answer. Put it in that one, or {leaving_out(name)}")
+    chosen = _side(row, pair.chosen_col, CHOSEN, "chosen_col")
+    rejected = _side(row, pair.rejected_col, REJECTED, "rejected_col")
+    if isinstance(chosen, list) and isinstance(rejected, list) and chosen and not chosen[0].is_answer:
+        asked, answers = _cut_conversations(row, chosen, rejected)
+        if pair.has_prompts:
+            _refuse_other_prompt(row, str(options.prompt_col or "prompt"), asked.prompt)
+    elif pair.has_prompts and (found := _prompt_in(row, options, chosen)) is not None:
+        asked, answers = found, [chosen, rejected]
+    elif isinstance(chosen, str) and isinstance(rejected, str):
+        asked, answers = _cut_texts(row, chosen, rejected, options.is_chat(not pair.has_prompts), pair.prompt_end)
+    else:
+        raise DataError("there is no prompt. Name its column in prompt_col")
+    asked = asked._replace(is_chat=asked.is_chat or isinstance(chosen, list) or isinstance(rejected, list))
+    return [_with_prompt_unscored(answered(asked, answer), answer) for answer in answers]
+
+
+def _side(row: Row, column: ColumnKey | None, usual: tuple[str, ...], option: str) -> Said:
+    column = next(iter(row.filled(usual) or row.present(usual)), None) if column is None else column
+    if column is None:
+        raise DataError(f"there is no column {usual[0]!r}. The columns are: {listing(row.cells)}. Name one in {option}")
+    return said_in(row.required(column), row, column)
+
+
+def _prompt_in(row: Row, options: Options, chosen: Said) -> Asked | None:
+    if (asked := asked_in(row, options)) is None or not asked.is_whole:
+        return asked
+    # Many files also have `messages`, which is the prompt with the chosen answer.
+    if row.filled(["prompt"]):
+        return asked_in(row, options._replace(prompt_col="prompt"))
+    *earlier, last = asked.messages or [Message("user")]
+    is_chosen = last.is_answer and repeats([last], chosen) and repeats(chosen, last.content)
+    return asked._replace(prompt=earlier) if is_chosen else asked
+
+
+def _with_prompt_unscored(side: Conversation | Completion, answer: Said) -> Conversation | Completion:
+    """In a pair, the answers within the prompt are the same on both sides, and so are not scored."""
+    if isinstance(side, Completion):
+        return side
+    return side._replace(prompt_length=len(side.messages) - (len(answer) if isinstance(answer, list) else bool(answer)))
+
+
+def _cut_conversations(row: Row, chosen: list[Message], rejected: list[Message]) -> tuple[Asked, list[Said]]:
+    """Two whole conversations: the prompt is the messages that they share."""
+    alike = [one.said == two.said for one, two in zip(chosen, rejected)]
+    shared = min([*alike, False].index(False), len(chosen) - 1)
+    if rejected and not (shared and all(side[shared].is_answer for side in (chosen, rejected) if shared < len(side))):
+        raise DataError("chosen and rejected ask different things, so they answer no one prompt. Correct the row")
+    return Asked(row, chosen[:shared], is_chat=True), [chosen[shared:], rejected[shared:]]
+
+
+def _refuse_other_prompt(row: Row, column: str, shared: Said) -> None:
+    prompt = said_in(row.get(column), row, column)
+    if not all(repeats(shared, part) for part in ([prompt] if isinstance(prompt, str) else prompt)):
+        raise DataError(
+            f"its {column!r} is not in chosen and rejected, which are whole conversations. Set prompt_col=None"
+        )
+
+
+def _cut_texts(row: Row, chosen: str, rejected: str, is_chat: bool, prompt_end: str | None) -> tuple[Asked, list[Said]]:
+    """Two texts that begin with the prompt. Words that both answers begin with must not be taken for a part of it."""
+    shared = os.path.commonprefix([chosen, rejected])
+    if prompt_end is None and _SPEAKER.match(shared) and _BEFORE_ANSWER in shared and is_chat:
+        return _cut_conversations(row, _turns(chosen), _turns(rejected))
+    end = _BEFORE_ANSWER if prompt_end is None else prompt_end
+    if end not in shared or (is_chat and not end):
+        raise DataError(
+            "there is no prompt, and where it ends within the two texts cannot be known. Name its column in "
+            "prompt_col, or give its last words in prompt_end"
+        )
+    cut = shared.rindex(end) + len(end) if end else 0
+    return Asked(row, chosen[:cut], is_chat), [chosen[cut:], rejected[cut:]]
+
+
+def _turns(transcript: str) -> list[Message]:
+    _, *parts = _SPEAKER.split(transcript)
+    return [
+        Message("user" if speaker == "Human" else "assistant", text) for speaker, text in zip(parts[::2], parts[1::2])
+    ]

@@ -1,0 +1,90 @@
+"""The rows of a path: of tables in any format, of a saved Hugging Face dataset, or of MDS."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+
+from loaderspec._errors import DataError
+from loaderspec._formats import TABLE_SUFFIXES, ColumnKey, Record, RecordReader, TextOptions, find_indexes
+from loaderspec._storage import File, Paths, find_split_files
+from loaderspec.datasets import mds
+from loaderspec.datasets._chat.cells import Row
+from loaderspec.datasets._chat.dialects import MESSAGES, OPTIONAL, PROMPTS, RESPONSES
+from loaderspec.datasets._chat.messages import is_message
+from loaderspec.datasets._chat.pairs import CHOSEN, REJECTED
+from loaderspec.datasets._hub import Wanted, is_saved_dataset, open_hub_dataset
+from loaderspec.specs._order import Rows
+
+_MDS_ROWS_AT_ONCE = 256
+
+
+class Source:
+    """Some files, and their rows one by one.
+
+    Args:
+        wanted: The split to take of a saved dataset that has several.
+        named: The columns that the options name, which are read beside those of the usual names.
+        renamed: The spec's `optional_cols`.
+    """
+
+    def __init__(
+        self,
+        path: Paths,
+        wanted: Wanted,
+        reading: TextOptions,
+        named: Sequence[ColumnKey | None],
+        renamed: Mapping[str, ColumnKey | None],
+    ) -> None:
+        self.reading, self.renamed = reading, renamed
+        self.named = [column for column in named if column is not None]
+        self._shards: dict[File, Any] = {}
+        if is_saved_dataset(path):
+            # Its folder may also hold what `map` has cached, which is no part of it.
+            saved = open_hub_dataset(path, wanted, None, False, (), reading)
+            self.files = [File(entry["filename"]).pinned() for entry in saved.cache_files]
+        elif indexes := find_indexes(path):
+            self.files, self._shards = indexes, {index: mds.spec(str(index)).dataset for index in indexes}
+        else:
+            self.files = find_split_files(path, TABLE_SUFFIXES)
+        reading.refuse_unless_delimited(self.files)
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What identifies the rows beyond `files`, since an index of MDS does not hold them."""
+        return {"shards": [shards.fingerprint() for shards in self._shards.values()]} if self._shards else {}
+
+    def records(self, file: File, reader: RecordReader) -> Iterator[Record]:
+        if file in self._shards:
+            return (Record(file, "row", number, row) for number, row in enumerate(plain_rows(self._shards[file])))
+        usual = [*MESSAGES, *PROMPTS, *RESPONSES, *CHOSEN, *REJECTED]
+        others = [*OPTIONAL, *(column for column in self.renamed.values() if column is not None)]
+        return _with_bare_messages(reader.records(file, self.named, usual, others), [*usual, *self.named])
+
+    def row_of(self, record: Record) -> Row:
+        cells = {"messages": record.cells} if isinstance(record.cells, list) else record.cells
+        if not isinstance(cells, dict):
+            raise DataError(f"expected an object, not {cells!r:.60}. Write one for each row")
+        return Row(cells, self.renamed, self.reading.is_delimited(record.file))
+
+
+def _with_bare_messages(records: Iterator[Record], columns: Collection[ColumnKey]) -> Iterator[Record]:
+    """A JSON document that is a list of messages is one conversation."""
+    first = list(islice(records, 1))
+    if (
+        first
+        and first[0].unit == "record"
+        and is_message(first[0].cells)
+        and not any(name in first[0].cells for name in columns)
+    ):
+        yield first[0]._replace(cells=[record.cells for record in chain(first, records)])
+    else:
+        yield from chain(first, records)
+
+
+def plain_rows(shards: Any) -> Iterator[dict[str, Any]]:
+    """The rows of an MDS dataset, with lists in place of arrays."""
+    for start in range(0, len(shards), _MDS_ROWS_AT_ONCE):
+        for row in shards.samples(Rows.keyed_by_index(np.arange(start, min(start + _MDS_ROWS_AT_ONCE, len(shards))))):
+            yield {name: value.tolist() if hasattr(value, "tolist") else value for name, value in row.items()}

@@ -1,0 +1,165 @@
+"""Labelling a source's rows once, into the cache. Only a bounded amount of text is held at a time."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby, islice
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from loaderspec._errors import DataError
+from loaderspec._formats import Record, RecordReader
+from loaderspec.datasets._chat.cells import Row
+from loaderspec.datasets._chat.controls import MARK
+from loaderspec.datasets._chat.conversation import Completion, Conversation
+from loaderspec.datasets._chat.labelling import LABELLING_VERSION, Labelled, Labeller, Written
+from loaderspec.datasets._chat.sources import Source
+from loaderspec.datasets._store import Store
+from loaderspec.specs._batch import Ragged
+from loaderspec.specs._contract import REFERENCE
+
+_CHARACTERS_AT_ONCE, _TOKENS_AT_ONCE = 1 << 19, 1 << 18
+# Fewer rows than this may well speak of a token. More suggest that the token itself is meant.
+_MANY_ROWS = 16
+_STAYS_TEXT = "rows spell a control token, which stays text (set parse_specials=True if the token is meant)"
+_IS_TOKEN = (
+    "rows spell a special token that the chat template does not use, which is read as that token (set parse_specials "
+    "to True if it is meant, or to False to keep it as text)"
+)
+_REASONS_UNASKED = (
+    "rows have reasoning, though the chat template's prompt says that there is none (turn it on in template_options, "
+    "where most templates call it enable_thinking)"
+)
+
+# Gives a row's conversation, or its two for a pair.
+Read = Callable[[Row], list[Conversation | Completion]]
+_Item = TypeVar("_Item")
+
+
+class _Example(NamedTuple):
+    """One row of the dataset, with a side for each answer of a pair, and the record that it is made of."""
+
+    record: Record
+    written: Sequence[Written]
+    labelled: Sequence[Labelled] = ()
+
+
+def store_examples(source: Source, read: Read, sides: Sequence[str], labeller: Labeller, options: object) -> Store:
+    """The `sides` are the names that go before `input_ids` and `labels`. `options` are all that `read` goes by."""
+
+    def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
+        for number, file in enumerate(source.files):
+            written = _written_rows(source.records(file, reader), source, read, labeller, reader.notes)
+            kept = _with_targets(_labelled(written, labeller), labeller, reader.notes)
+            for block in _batched(kept, lambda example: len(example.labelled[0].ids), _TOKENS_AT_ONCE):
+                facts.setdefault("units", {})[str(number)] = block[0].record.unit
+                columns = {"place": Ragged.of([(number, example.record.number) for example in block], np.int64)}
+                for side, labelled in zip(sides, zip(*(example.labelled for example in block))):
+                    columns |= by_column(labelled, side, labeller)
+                yield columns
+        if reader.notes[_STAYS_TEXT] < _MANY_ROWS:
+            del reader.notes[_STAYS_TEXT]
+
+    key = [LABELLING_VERSION, labeller.key, labeller.parse_specials, source.facts, source.renamed, sides, options]
+    return Store(source.files, ["chat", *key], fill, source.reading)
+
+
+@contextmanager
+def _naming(record: Record) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{record.place}: {error}{'' if str(error).endswith('?') else '.'}") from error.__cause__
+
+
+def _written_rows(
+    records: Iterable[Record], source: Source, read: Read, labeller: Labeller, notes: Counter[str]
+) -> Iterator[_Example]:
+    for record in records:
+        with _naming(record):
+            for sides in _written(read(source.row_of(record)), labeller, notes):
+                yield _Example(record._replace(cells=None), sides)
+
+
+def _written(
+    sides: list[Conversation | Completion], labeller: Labeller, notes: Counter[str]
+) -> Iterator[list[Written]]:
+    notes[_REASONS_UNASKED] += labeller.train_on is not None and any(
+        isinstance(side, Conversation)
+        and any(message.has_reasoning for message in side.messages)
+        and labeller.writer_for(side).forbids_reasoning
+        for side in sides
+    )
+    if len(sides) == 1:
+        yield from ([example] for example in labeller.write(sides[0]))
+        return
+    each = [list(islice(labeller.write(side), 2)) for side in sides]
+    if any(len(examples) > 1 for examples in each):
+        raise DataError(
+            "a side of this pair has several answers, and the chat template rewrites the earlier ones, so they cannot "
+            "be scored as one text. Keep one answer on each side, or give another chat_template"
+        )
+    yield [examples[0] for examples in each]
+
+
+def _batched(items: Iterable[_Item], size_of: Callable[[_Item], int], most: int) -> Iterator[list[_Item]]:
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        # Even an empty item takes room.
+        if (size := size + size_of(item) + 64) >= most:
+            yield batch
+            batch, size = [], 0
+    yield from [batch] if batch else []
+
+
+def _labelled(examples: Iterable[_Example], labeller: Labeller) -> Iterator[_Example]:
+    def characters(example: _Example) -> int:
+        return sum(len(piece) for side in example.written for piece in side.pieces)
+
+    for batch in _batched(examples, characters, _CHARACTERS_AT_ONCE):
+        ids = iter(labeller.tokenise([side for example in batch for side in example.written]))
+        for example in batch:
+            with _naming(example.record):
+                labelled = [labeller.label(side, next(ids)) for side in example.written]
+            yield example._replace(labelled=labelled)
+
+
+def _with_targets(examples: Iterable[_Example], labeller: Labeller, notes: Counter[str]) -> Iterator[_Example]:
+    """Yields the examples that teach something, and counts in `notes` what has befallen each source row."""
+    for _, of_row in groupby(examples, lambda example: example.record.number):
+        befell: set[str] = set()
+        is_kept = is_truncated = False
+        for example in of_row:
+            first, *others = example.labelled
+            is_cut = any(side.is_truncated for side in example.labelled)
+            # Answers that differ only past the cut leave nothing to prefer.
+            are_alike = is_cut and any(np.array_equal(first.ids, other.ids) for other in others)
+            if labeller.train_on is None or (all(side.has_target for side in example.labelled) and not are_alike):
+                is_kept = True
+                yield example._replace(written=())
+            is_truncated |= is_cut
+            befell.update(_notes_on_spellings(example, labeller))
+        notes.update(befell)
+        notes[f"rows were truncated to {labeller.limit} tokens"] += is_truncated
+        notes["rows had no target" + " within that length" * is_truncated + " and were skipped"] += not is_kept
+
+
+def _notes_on_spellings(example: _Example, labeller: Labeller) -> Iterator[str]:
+    for piece in (piece for side in example.written for piece in side.pieces):
+        if MARK in piece:
+            yield _STAYS_TEXT
+        if labeller.parse_specials is None and labeller.controls.other_specials.search(piece):
+            yield _IS_TOKEN
+
+
+def by_column(examples: Sequence[Labelled], side: str, labeller: Labeller) -> dict[str, Ragged]:
+    """One side of some examples, as the columns that `Examples` reads."""
+    columns = {f"{side}input_ids": [item.ids for item in examples], f"{side}labels": [item.labels for item in examples]}
+    if labeller.train_on is None:
+        columns[REFERENCE] = [np.frombuffer(item.reference.encode(), np.uint8) for item in examples]
+    return {
+        name: Ragged.from_lengths(np.concatenate(rows), np.array(list(map(len, rows))))
+        for name, rows in columns.items()
+    }
