@@ -123,6 +123,16 @@ def test_a_run_whose_added_tokens_were_frozen_goes_on(tmp_path, is_tied, shardin
     on_ranks(2 if sharding else 1, main)
 
 
+def test_such_a_run_goes_on_with_the_rows_listed_as_peft_takes_them(tmp_path):
+    base, ids = save_tiny_model(tmp_path / "base"), torch.arange(9)[None]
+    frozen, listed = (
+        hf_causal_lm(base, peft_config=LINEAR | more) for more in ({}, {"trainable_token_indices": [3, 5]})
+    )
+    frozen.model.get_input_embeddings().weight.data += 1
+    listed.load_state_dict(frozen.state_dict())
+    assert torch.equal(listed({"input_ids": ids}).logits, frozen({"input_ids": ids}).logits)
+
+
 def test_what_could_not_be_trained_or_exported_is_refused_first(tmp_path):
     base = save_tiny_model(tmp_path / "base", vocab_size=len(with_new_end()))
     with pytest.raises(DataError, match="1 tokens more than the model's, and beneath LoRA"):

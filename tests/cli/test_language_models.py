@@ -104,9 +104,9 @@ def test_eval_scores_any_checkpoint_as_transformers_does(folder, taught):
 
 
 @pytest.mark.parametrize(("ranks", "name"), [(1, "answers.jsonl"), (3, "answers.parquet")])
-def test_predict_answers_unanswered_chats_in_their_order(folder, taught, ranks, name):
+def test_predict_answers_chats_in_their_order_beside_any_answer_that_they_have(folder, taught, ranks, name):
     asked = [*CAPITALS, "Peru"]
-    write_chats(folder / "asked.jsonl", map(turns, asked))
+    write_chats(folder / "asked.jsonl", [*map(turns, asked[:-1]), turns("Peru", "Cusco, é")])
     options = ["variables.val_path=asked.jsonl", "device_eval_microbatch_size=2", "--output", name]
     commanded(folder, "predict", *TAUGHT, *options, ranks=ranks)
     if ranks == 1:
@@ -115,6 +115,15 @@ def test_predict_answers_unanswered_chats_in_their_order(folder, taught, ranks, 
         rows = pyarrow.parquet.read_table(folder / name).to_pylist()
     assert [(row["row"], row["prediction"]) for row in rows] == list(enumerate(map(CAPITALS.get, asked)))
     assert rows[6]["source"].endswith("asked.jsonl, line 7")
+    assert [row["reference"] for row in rows] == [None] * 6 + ["Cusco, é"]
+
+
+def test_predict_gives_the_references_of_a_held_out_share_too(folder, taught):
+    options = ["variables.val_path=null", "variables.val_fraction=0.3", "strict_resume=false", "--output=share.parquet"]
+    commanded(folder, "predict", *TAUGHT, *options)
+    rows = pyarrow.parquet.read_table(folder / "share.parquet").to_pylist()
+    answers = [*CAPITALS.values()] * 2
+    assert rows and [row["reference"] for row in rows] == [answers[int(row["source"].split()[-1]) - 1] for row in rows]
 
 
 def test_lora_is_exported_merged_or_apart(folder):

@@ -1,6 +1,8 @@
 """The models' options, groups of parameters, the warmup-stable-decay schedule, and benchmarks."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from chatting import save_tiny_model, turns, write_chats, write_jsonl
 from stand_ins import stand_in_for_gpus
 from support import commanded
 from training import Hook, train
+from transformers import AutoTokenizer
 
 from loaderspec import DataError
 from loaderspec.config import load_config
@@ -105,3 +108,41 @@ def test_the_harness_scores_on_any_ranks_what_it_scores_the_export(folder):
         for task, metric in ("choice", "acc"), ("likelihood", "perplexity"), ("writing", "exact_match"):
             expected = results["results"][task][f"{metric},none"]
             assert json.loads(said)["metrics"][f"lm_eval/{task}"][metric] == pytest.approx(expected, rel=1e-4)
+
+
+def test_smollm2_with_lora_and_added_tokens_on_alpaca_scores_as_the_harness_scores_its_export(folder):
+    name, places = "HuggingFaceTB/SmolLM2-135M-Instruct", {"Zorvia": "<plim>", "Quendor": "<vask>", "Ulmora": "<drenn>"}
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer.add_tokens(list(places.values()))
+    tokenizer.save_pretrained(folder / "tokenizer")
+    rows = [{"instruction": "Name the capital.", "input": land, "output": town} for land, town in places.items()]
+    (folder / "alpaca.json").write_text(json.dumps(rows, indent=2))
+    questions = [
+        {"q": f"Name the capital.\n{land}", "choices": [*places.values()], "a": at} for at, land in enumerate(places)
+    ]
+    task = {"task": "capitals", "dataset_path": "json", "test_split": "test", "output_type": "multiple_choice"}
+    task |= {"dataset_kwargs": {"data_files": {"test": str(write_jsonl(folder / "questions.jsonl", questions))}}}
+    (folder / "tasks").mkdir()
+    (folder / "tasks/a.yaml").write_text(
+        yaml.safe_dump(task | {"doc_to_text": "q", "doc_to_choice": "choices", "doc_to_target": "a"})
+    )
+    run = ["sft", "variables.path=alpaca.json", "variables.max_seq_len=160", "progress_bar=false", "scheduler=null"]
+    run += ["model.peft_config={r: 8, target_modules: all-linear}", "model.allow_embedding_resizing=true"]
+    run += ["model.tokenizer=tokenizer", "train_loader.dataset.tokenizer=tokenizer", "eval_loader=null"]
+    run += ["optimizer.lr=0.003", "max_duration=20ba", "global_train_batch_size=1"]
+    run += ["callbacks.lm_eval={tasks: capitals, include_path: tasks, apply_chat_template: true}"]
+    commanded(folder, "train", *run)
+    ours = json.loads(commanded(folder, "eval", *run, "--json", "--tasks=capitals"))["metrics"]["lm_eval/capitals"]
+    commanded(folder, "export", "runs/sft", "tuned")
+    command = [
+        "--model=hf",
+        "--model_args=pretrained=tuned",
+        "--tasks=capitals",
+        "--include_path=tasks",
+        "--device=cpu",
+    ]
+    subprocess.run(
+        [sys.executable, "-m", "lm_eval", *command, "--apply_chat_template", "--output_path=out"], check=True
+    )
+    [results] = (folder / "out").rglob("results*.json")
+    assert json.loads(results.read_text())["results"]["capitals"]["acc,none"] == ours["acc"] == 1

@@ -6,19 +6,8 @@ import json
 import pyarrow
 import pyarrow.parquet
 import pytest
-from chatting import (
-    CHATML,
-    TAGGED,
-    conversations,
-    examples,
-    pairs,
-    spec_of,
-    taught,
-    tiny_tokenizer,
-    turns,
-    write_chats,
-    write_jsonl,
-)
+from chat_specs import examples, spec_of, taught
+from chatting import CHATML, TAGGED, conversations, pairs, tiny_tokenizer, turns, write_chats, write_jsonl
 from hypothesis import given, settings, strategies
 from support import no_warnings, whole
 

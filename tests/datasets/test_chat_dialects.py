@@ -8,7 +8,8 @@ import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
-from chatting import CHATML, examples, spec_of, taught, texts, tiny_tokenizer, turns, write_chats, write_jsonl
+from chat_specs import examples, spec_of, taught, texts
+from chatting import CHATML, tiny_tokenizer, turns, write_chats, write_jsonl
 from hypothesis import given, settings, strategies
 from support import no_warnings
 from writers import write_mds

@@ -4,7 +4,8 @@ import tracemalloc
 from unittest import mock
 
 import pytest
-from chatting import CHATML, examples, spec_of, taught, texts, tiny_tokenizer, turns, write_chats, write_jsonl
+from chat_specs import examples, spec_of, taught, texts
+from chatting import CHATML, tiny_tokenizer, turns, write_chats, write_jsonl
 from suite_templates import CHATS, row_of, tokenizer_for, verdict
 from support import no_warnings, whole
 from templating import TEMPLATES, template

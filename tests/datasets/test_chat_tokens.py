@@ -1,7 +1,8 @@
 """A row's text becomes the tokens that spell it: no space is gained, no token spans a boundary, and text stays text."""
 
 import pytest
-from chatting import CHATML, examples, spec_of, taught, texts, tiny_tokenizer, turns, write_chats, write_jsonl
+from chat_specs import examples, spec_of, taught, texts
+from chatting import CHATML, tiny_tokenizer, turns, write_chats, write_jsonl
 from suite_templates import tokenizer_for
 from support import no_warnings
 from templating import TEMPLATES

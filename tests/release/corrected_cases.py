@@ -16,12 +16,13 @@ import h5py
 import numpy as np
 import pyarrow
 import released_inputs as inputs
+from chatting import tiny_tokenizer, turns, write_chats
 from released_digests import digest
 from released_inputs import DATA, HERE
 from writers import write_mds
 
 from loaderspec import DataloaderSpec, Loader
-from loaderspec.datasets import filtered, hdf5, huggingface, imagefolder, split, tabular, tokens, translation
+from loaderspec.datasets import chat, filtered, hdf5, huggingface, imagefolder, split, tabular, tokens, translation
 
 BATCH, STEPS = 4, 2
 
@@ -99,6 +100,14 @@ def partly_labelled(folder, **options):
     return huggingface.spec(data.cast_column("label", ClassLabel(names=["no", "yes"])), **options)
 
 
+def chats(folder, **options):
+    """Each answer's reasoning is taught now, and the first answer is not."""
+    flagged = {"role": "assistant", "content": "no", "train": False}
+    rows = [[*turns(f"q{n}"), flagged, *turns("r", "a")] for n in range(60)]
+    rows = [[*row[:-1], row[-1] | {"reasoning_content": "so"}] for row in rows]
+    return chat.spec(write_chats(folder / "chats.jsonl", rows), tokenizer=tiny_tokenizer(), max_seq_len=128, **options)
+
+
 class OwnNoise:
     def __init__(self):
         self.generator = np.random.default_rng(0)
@@ -117,6 +126,7 @@ CASES = {
     "statistics": Case(lambda _: part_of(table(tabular.Normalize("x"), columns=["x"])), "from the training part"),
     "times": Case(times, "counted in one unit"),
     "pixels": Case(pictures, "transparent"),
+    "chats": Case(chats, "chats keep all of a row"),
     "long rows": Case(
         rows_of_tokens, "several windows", lambda folder: rows_of_tokens(folder, truncate=True), "truncate=True"
     ),
@@ -143,6 +153,8 @@ CASES = {
         partly_labelled, "without a label", lambda folder: partly_labelled(folder, labelled=False), "labelled=False"
     ),
 }
+# No option gives these the rows that they had.
+WITH_OTHER_ROWS = {"packed chats": Case(lambda folder: chats(folder, pack=True), "chats keep all of a row")}
 
 
 def record():
@@ -150,7 +162,7 @@ def record():
         file["t"] = np.arange(30, dtype="i2")
         file["t"].attrs["scale_factor"] = 0.5
     lines = []
-    for name, case in CASES.items():
+    for name, case in (CASES | WITH_OTHER_ROWS).items():
         with tempfile.TemporaryDirectory() as folder, Loader(case.make(Path(folder)), BATCH, seed=5) as loader:
             batches = iter(loader)
             state = [loader.state_dict() for _ in islice(batches, STEPS)][-1]

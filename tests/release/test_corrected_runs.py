@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import released_cases
-from corrected_cases import BATCH, CASES, STEPS
+from corrected_cases import BATCH, CASES, STEPS, WITH_OTHER_ROWS
 from released_digests import digest, stored
 from support import ROOT, no_warnings
 
@@ -39,6 +39,17 @@ def test_a_run_whose_rows_or_ids_have_changed_is_told_the_line_that_goes_on(name
     with warnings.catch_warnings(action="ignore"):
         loader.load_state_dict(state, strict=case.is_strict)
     assert digest(next(iter(loader))) == RUNS[name]["next"]
+
+
+@pytest.mark.parametrize("name", WITH_OTHER_ROWS)
+def test_a_run_whose_rows_cannot_be_restored_is_told_so_and_may_go_on_from_its_place(name, tmp_path):
+    case, state = WITH_OTHER_ROWS[name], RUNS[name]["state"]
+    resumed, unbroken = (Loader(case.make(tmp_path), BATCH, seed=5) for _ in range(2))
+    with pytest.raises(DataError, match=f"release 0.1.*{case.says}.*strict_resume=False"):
+        resumed.load_state_dict(state)
+    with pytest.warns(DataWarning, match="from row 8 of epoch 0"):
+        resumed.load_state_dict(state, strict=False)
+    assert list(map(digest, resumed)) == list(map(digest, unbroken))[STEPS:]
 
 
 def test_a_correction_does_not_excuse_another_change(tmp_path):
