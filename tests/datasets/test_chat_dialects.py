@@ -164,6 +164,7 @@ FORMATS = {
     "wrapped.json": lambda path, rows: path.write_text(json.dumps({"version": 1, "data": rows})),
     "a.csv": write_csv,
     "pandas.tsv": lambda path, rows: pandas.DataFrame(rows).to_csv(path, sep="\t"),
+    "datasets.csv": lambda path, rows: datasets.Dataset.from_list(filled_out(rows)).to_csv(path),
     "a.parquet": lambda path, rows: pyarrow.parquet.write_table(pyarrow.Table.from_pylist(filled_out(rows)), path),
     "saved": lambda path, rows: datasets.Dataset.from_list(filled_out(rows)).save_to_disk(path),
     "mds": lambda path, rows: write_mds(path, dict.fromkeys(filled_out(rows)[0], "json"), filled_out(rows)),
@@ -237,11 +238,13 @@ def test_a_file_of_one_conversation(tmp_path, text):
 
 
 def test_lines_of_bare_messages_and_the_csv_that_datasets_writes(tmp_path):
-    drawn = [turns("it's", 'a "b"} {c'), turns("q", "a", "r", "b")]
+    drawn = [turns("it's " * 20, 'a "b"} {c, array(' * 9) * count for count in (1, 3, 2)]
     write_jsonl(tmp_path / "a.jsonl", drawn)
     datasets.Dataset.from_dict({"messages": drawn}).to_csv(tmp_path / "a.csv")
     for name in "a.jsonl", "a.csv":
-        assert examples(spec_of(tmp_path / name, tokenizer=TOKENIZER)) == list(map(by_transformers, drawn))
+        assert examples(spec_of(tmp_path / name, tokenizer=TOKENIZER, max_seq_len=999)) == list(
+            map(by_transformers, drawn)
+        )
 
 
 def test_arrows_json_type(tmp_path):
@@ -284,6 +287,18 @@ def test_a_saved_dataset_gives_one_split_and_not_what_map_has_cached(tmp_path):
             "q\nia</s>",
         ),
         ({"input": "q", "output": "a"}, {"as_chat": False}, "qa</s>"),
+        ({"question": "15?", "context": "5", "answer": "a"}, {"as_chat": False}, "15?\n5a</s>"),
+        (
+            {"instruction": "i", "question": "q", "answer": "a"},
+            {"as_chat": False, "optional_cols": {"input": "question"}},
+            "i\nqa</s>",
+        ),
+        (
+            {"prompt": "q", "response": '{"role": "assistant", "content": "a"}'},
+            {},
+            'q{"role": "assistant", "content": "a"}</s>',
+        ),
+        ({"prompt": "q", "response": '[{"role": "developer"}]'}, {}, 'q[{"role": "developer"}]</s>'),
         ({"problem": "q", "solution": "so a", "answer": "a"}, {"as_chat": False}, "qso a</s>"),
         ({"prompt": "q", "response": json.dumps(turns("u"))}, {}, f"q{json.dumps(turns('u'))}</s>"),
         ({"prompt": "q", "response": '[{"from": "Oslo"}]', "label": True}, {}, 'q[{"from": "Oslo"}]</s>'),
@@ -372,6 +387,12 @@ def answering(**fields):
         (answering() | {"context": "c"}, "its 'context' is not in its messages"),
         ({"question": "q", "answer": "a", "solution": "b"}, "both 'solution' and 'answer'.*response_col"),
         ({"question": "q", "instruction": "i", "answer": "a"}, "both 'instruction' and 'question'.*prompt_col"),
+        ({"problem": "q", "output": "42", "solution": "6*7 = 42"}, "both 'output' and 'solution'"),
+        (answering() | {"weight": 0.5}, "its 'weight' is 0.5"),
+        (answering(tool_plan="p"), "message 2's tool_plan"),
+        (answering(tool_calls=[{"name": "f", "kwargs": {"a": 1}}]), "'kwargs', but no 'arguments'"),
+        ({"messages": {"0": turns("q", "a")}}, "orient='records'"),
+        ({"prompt": "q", "completion": turns("r", "a")}, "a whole conversation, but not of its prompt"),
         ({"prompt": "q", "response": "a", "history": [["r", "b"]]}, "no place for its 'history'"),
         ({"question": "q", "answer": "a", "history": [["r"]]}, "'history' as pairs"),
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, "preference.spec"),
@@ -415,5 +436,53 @@ def test_conversations_that_ask_different_things_are_no_pair(tmp_path):
     with pytest.raises(DataError, match="ask different things"):
         pair_of(tmp_path, turns("q", "a", "r", "b"), turns("q", "a", "s", "b"))
     path = write_jsonl(tmp_path / "b.jsonl", [{"prompt": "p", "chosen": turns("q", "a"), "rejected": turns("q", "b")}])
-    with pytest.raises(DataError, match="its 'prompt' is not in chosen and rejected"):
+    with pytest.raises(DataError, match="its 'prompt' is not in its conversation"):
         preference.spec(path, tokenizer=TOKENIZER, max_seq_len=99)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"chosen": turns("q", "a")},
+        {"prompt": "q", "chosen": turns("q", "a")},
+        {"prompt": "q", "messages": turns("q", "a"), "chosen": turns("q", "a")},
+        {"messages": turns("q", "a"), "chosen": "a"},
+    ],
+)
+def test_the_better_answer_of_a_pair_is_taught_once(tmp_path, row):
+    spec = spec_of(write_jsonl(tmp_path / "a.jsonl", [row]), tokenizer=TOKENIZER, response_col="chosen")
+    assert examples(spec) == [by_transformers(turns("q", "a"))]
+
+
+def test_a_pairs_messages_are_read_where_its_prompt_is_only_their_last(tmp_path):
+    row = {"prompt": "r", "messages": turns("q", "a", "r"), "chosen": "yes", "rejected": "no"}
+    spec = preference.spec(write_jsonl(tmp_path / "a.jsonl", [row]), tokenizer=TOKENIZER, max_seq_len=99)
+    assert examples(spec, "chosen_") == [by_transformers(turns("q", "a", "r", "yes"), first=3)]
+
+
+@pytest.mark.parametrize(
+    ("answers", "tool"),
+    [
+        (
+            [{"role": "assistant", "tool_calls": [{"type": "tool_use", "name": "f", "input": {"a": 1}}] * 2}],
+            {"input_schema": {"type": "object", "properties": {"a": {}}}},
+        ),
+        (
+            [
+                {
+                    "role": "assistant",
+                    "tool_calls": [{"type": "function", "function": {"name": "f"}, "arguments": {"a": 1}}] * 2,
+                }
+            ],
+            {"parameters": {"a": {}}},
+        ),
+        ([{"role": "tool_call", "content": '{"name": "f", "arguments": {"a": 1}}'}] * 2, {"parameters": {"a": {}}}),
+    ],
+)
+def test_calls_and_tools_of_other_makers_get_the_form_that_templates_read(tmp_path, answers, tool):
+    row = {"messages": turns("q") + answers, "tools": [{"name": "f", **tool}]}
+    [text] = texts(spec_of(write_jsonl(tmp_path / "a.jsonl", [row]), tokenizer=TOKENIZER))
+    schema = {"type": "object", "properties": {"a": {}}}
+    assert json.loads(text.partition("<")[0]) == [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    calls = json.loads(text.partition("assistant\n")[2].partition("<")[0])
+    assert calls == [{"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}] * 2

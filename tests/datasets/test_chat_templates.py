@@ -215,3 +215,11 @@ def test_a_pair_follows_its_prompt_under_a_template_that_rewrites(tmp_path):
     prompt = tokenizer.apply_chat_template(turns("q", "a", "r"), add_generation_prompt=True, tokenize=False)
     assert texts(spec, "chosen_") == [prompt + "so\n</think>\n\nyes<|end|>\n"]
     assert taught(spec, "rejected_") == ["\n</think>\n\nno<|end|>"]
+
+
+def test_reasoning_that_ends_by_asking_for_the_answer_again_is_not_reported(tmp_path):
+    aside = (
+        "{% if turn.thinking %}<|aside|>{{ turn.thinking }}<|end|>\n<|turn|>assistant\n{% endif %}{{ turn.content }}"
+    )
+    with no_warnings():
+        assert "Thought 0." in taught(under(template(aside), tmp_path, [row_of(1, reasoning="apart")]))[0]

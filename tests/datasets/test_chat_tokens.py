@@ -119,3 +119,11 @@ def test_a_spelling_that_can_only_be_the_token_is_refused(tmp_path):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", unk_token="?")
     with pytest.raises(DataError, match="line 1: it spells a control token"):
         spec_of(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a", "response": "a </s> a"}]), tokenizer=tokenizer)
+
+
+def test_a_call_that_an_answer_spells_in_the_templates_tags_gets_their_tokens(tmp_path):
+    tokenizer, call = tiny_tokenizer("{# <call></call> #}" + CHATML), "<call>f()</call>"
+    tokenizer.add_tokens(["<call>", "</call>"])
+    path = write_chats(tmp_path / "a.jsonl", [turns(call, call, "q", "Write <call> first.")])
+    [(ids, labels)] = examples(spec_of(path, tokenizer=tokenizer))
+    assert ids.count(len(tokenizer) - 2) == labels.count(len(tokenizer) - 2) == 1

@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import islice
+from itertools import chain, islice
 
 from loaderspec._errors import DataError, listing
 from loaderspec._formats.delimited import ColumnKey, Layout, TextOptions, cells_of, match_column
@@ -90,12 +90,16 @@ def _is_quoted(file: File, layout: Layout, options: TextOptions) -> bool:
 
 
 def _rows(lines: list[str], separator: str, quoted: bool) -> list[_Row]:
-    """The lines that hold anything, less Excel's line that names the separator."""
-    return [
-        (at, [cell.strip() for cell in cells_of([line], separator, quoted, strict=False)])
-        for at, line in enumerate(lines)
-        if line.strip(f" \t{separator}") and not re.fullmatch(r'"?sep=.?"?', line)
-    ]
+    """The rows that hold anything, by their first lines, less Excel's line that names the separator."""
+    numbered, rows = enumerate(lines), []
+    for at, line in numbered:
+        if line.strip(f" \t{separator}") and not re.fullmatch(r'"?sep=.?"?', line):
+            # A quoted cell may go on in the next lines. Between tabs, a quote is too often mere text to go by.
+            following = () if separator == "\t" else (later for _, later in numbered)
+            rows.append(
+                (at, [cell.strip() for cell in cells_of(chain([line], following), separator, quoted, strict=False)])
+            )
+    return rows
 
 
 def _candidate(

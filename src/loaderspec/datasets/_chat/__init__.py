@@ -4,8 +4,9 @@
 write that as text, `labelling` makes ids and labels of it, `storing` keeps those, and `dataset` reads them back.
 """
 
+from loaderspec.datasets._chat.columns import checked_optional_cols
 from loaderspec.datasets._chat.dataset import Examples
-from loaderspec.datasets._chat.dialects import Options, checked_optional_cols, read_chat
+from loaderspec.datasets._chat.dialects import Options, read_chat
 from loaderspec.datasets._chat.labelling import LABELLING_VERSION, Labelled, Labeller
 from loaderspec.datasets._chat.pairs import PairOptions, read_pair
 from loaderspec.datasets._chat.preprocessing import Preprocess, preprocessor

@@ -123,7 +123,9 @@ class Answers:
     @cached_property
     def forbids_reasoning(self) -> bool:
         """Whether the prompt closes the reasoning before the answer begins, as it does with thinking turned off."""
-        return self._prompt.rstrip().endswith((END_OF_THINKING, self._tags[1].strip()))
+        opening, closing = (tag.strip() for tag in self._tags)
+        prompt = self._prompt.rstrip()
+        return prompt.endswith(END_OF_THINKING) or (opening in prompt and prompt.endswith(closing))
 
     @cached_property
     def _end(self) -> AnswerEnd:

@@ -10,8 +10,12 @@ from typing import Any
 from loaderspec._errors import DataError, listing, suggest
 from loaderspec._formats import ColumnKey
 
-# NumPy prints the objects of an array without commas. Quoted text is matched first, so that it is passed over.
-_TEXT_OR_MISSING_COMMA = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|(?<=\})\s+(?=\{)""")
+# What NumPy prints otherwise than Python: the items of an array without commas, and `array(..., dtype=object)`. Quoted
+# text is matched first, so that it is passed over.
+_TEXT_OR_NUMPYS = re.compile(
+    r"""(?P<text>'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+    r"|(?P<gap>(?<=[})])\s+(?=\{|array\())|array(?=\()|,\s*dtype=[^)]*"
+)
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 
 
@@ -37,7 +41,9 @@ def from_text(text: str) -> list[Any] | dict[str, Any] | None:
     with suppress(ValueError, RecursionError):
         return json.loads(text, strict=False)
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-        literal = ast.literal_eval(_TEXT_OR_MISSING_COMMA.sub(lambda match: match[1] or ", ", text))
+        literal = ast.literal_eval(
+            _TEXT_OR_NUMPYS.sub(lambda found: "," if found["gap"] else found["text"] or "", text)
+        )
         return json.loads(json.dumps(literal))
     return None
 

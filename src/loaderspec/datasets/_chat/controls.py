@@ -16,7 +16,8 @@ from loaderspec.datasets._chat.conversation import END_OF_THINKING, THINK, Conve
 MARK = "zq4k7w1x9j"
 # Special tokens that are controls even if a template does not spell them: it may put a role's together from parts, and
 # a tokenizer names only one of those that end a text.
-_ROLE_OR_END = re.compile(r"system|user|assistant|tool|(end|begin|start)_?of_?text|\beo[stm](\b|_)")
+_ROLE = re.compile("system|user|assistant")
+_ROLE_OR_END = re.compile(rf"{_ROLE.pattern}|tool|(end|begin|start)_?of_?text|\beo[stm](\b|_)")
 _DEEPEST = 64
 
 
@@ -41,6 +42,9 @@ class Controls:
 
         self.tokens = [token for token in added if token.strip() and is_control(token)]
         self.pattern = any_of(self.tokens)
+        plain = [token for token in self.tokens if not (added[token] or all_specials or _ROLE.search(token))]
+        # Tags such as `<tool_call>`, which are no special tokens, and which data spells around its calls and results.
+        self._tag_pairs = [(tag, end) for tag in plain if tag != THINK and (end := f"</{tag[1:]}") in plain]
         self.other_specials = any_of(token for token in added.keys() - self.tokens if added[token])
         # A template that knows these cuts an answer at them, whether or not they are tokens.
         tags = [THINK, END_OF_THINKING] if END_OF_THINKING in source else []
@@ -50,7 +54,7 @@ class Controls:
         return self._starts.sub(lambda first: first[0] + MARK, text)
 
     def in_conversation(self, conversation: Conversation) -> Conversation:
-        """The conversation, with a mark in every spelling but the tags around an answer's reasoning."""
+        """The conversation, with a mark in every spelling but the tags around reasoning, calls and results."""
         return conversation._replace(
             messages=list(map(self._in_message, conversation.messages)),
             tools=self._in_value(conversation.tools),
@@ -59,8 +63,12 @@ class Controls:
         )
 
     def _in_message(self, message: Message) -> Message:
+        content = self._in_answer(message.content) if message.is_answer else self.as_text(message.content)
+        for pair in self._tag_pairs if message.role != "user" else ():
+            for tag in pair if all(tag in message.content for tag in pair) else ():
+                content = content.replace(self.as_text(tag), tag)
         return message._replace(
-            content=self._in_answer(message.content) if message.is_answer else self.as_text(message.content),
+            content=content,
             reasoning=self.as_text(message.reasoning),
             calls=self._in_value(message.calls),
             extras=self._in_value(message.extras),

@@ -205,4 +205,6 @@ def _refuse_flagged_questions(conversation: Conversation, flag: bool, remedy: st
     """Only an answer can be told apart in a template's text, so the other turns are taught all or none."""
     for number, message in enumerate(conversation.messages, 1):
         if message.is_taught is flag and not message.is_answer:
-            raise DataError(f"message {number} is no answer, but its 'train' or 'loss' flag says {flag}. {remedy}")
+            raise DataError(
+                f"message {number} is no answer, but is flagged to carry {'' if flag else 'no '}loss. {remedy}"
+            )

@@ -20,6 +20,9 @@ _CALLERS = ("function_call", "tool_call")
 _CONTENT_KEYS = ("content", "value", "text", "refusal")
 _CALL_KEYS = ("tool_calls", "function_call")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# Keys in which some templates take tools, calls or reasoning in a form of their own.
+TEMPLATES_OWN_KEYS = ("tools", "functions", "function_calls", "tool_responses", "tool_plan", "thought")
+_SAYING_KEYS = {*_CONTENT_KEYS, *_CALL_KEYS, *REASONING_KEYS, *TEMPLATES_OWN_KEYS}
 MEDIA_KEYS = ("images", "image", "image_url", "image_path", "videos", "video", "audios", "audio")
 # Keys that say whether a turn carries loss, each with the value by which it says yes.
 _FLAGS = {
@@ -27,7 +30,7 @@ _FLAGS = {
     **dict.fromkeys(("loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), True),
     **dict.fromkeys(("masked", "no_loss"), False),
 }
-# Writers fill these in for every turn, so on a question they ask for nothing.
+# Writers fill these in for every turn, so their yes on a question asks for nothing.
 _FLAGS_BY_DEFAULT = ("weight", "masked", "no_loss", "step_loss_mask")
 _PARTIAL_FLAGS = ("train_detail", "training_detail", "reasoning_train_detail", "reasoning_training_detail")
 _KINDS_OF_PART = {
@@ -39,18 +42,37 @@ _KINDS_OF_PART = {
 
 def messages_of(cell: Any, what: str = "messages") -> list[Message]:
     """Reads a list of messages, or a single one."""
-    return [_message(given, f"message {number}") for number, given in enumerate(objects_of(cell, what), 1)]
+    messages: list[Message] = []
+    speaker = None
+    for number, given in enumerate(objects_of(cell, what), 1):
+        message, before, speaker = _message(given, f"message {number}"), speaker, _speaker(given)
+        # Some files give each of an answer's calls a message of its own.
+        if before == speaker in _CALLERS and not message.content and message.is_taught == messages[-1].is_taught:
+            messages[-1] = messages[-1]._replace(calls=[*messages[-1].calls, *message.calls])
+        else:
+            messages.append(message)
+    return messages
 
 
 def is_message(value: Any) -> bool:
-    """Whether this is an object with a known role, or such an object as text."""
+    """Whether this is an object with a known role and something to say, or such an object as text."""
     value = from_text(value) if isinstance(value, str) else value
-    return isinstance(value, dict) and _speaker(value) in _ROLES
+    return isinstance(value, dict) and _speaker(value) in _ROLES and bool(value.keys() & _SAYING_KEYS)
 
 
 def tools_of(cell: Any, what: str) -> list[dict[str, Any]]:
     """Reads the tools on offer. A bare function gets the wrapping that OpenAI and most templates use."""
-    return [_wrapped(tool) if "name" in tool else tool for tool in objects_of(cell, what)]
+    return [_wrapped(_with_schema(tool)) if "name" in tool else tool for tool in objects_of(cell, what)]
+
+
+def _with_schema(function: dict[str, Any]) -> dict[str, Any]:
+    """Templates look for a JSON schema in `parameters`. Some files call it otherwise, or give its properties alone."""
+    function = {"parameters" if key == "input_schema" else key: value for key, value in function.items()}
+    given = function.get("parameters")
+    are_bare = (
+        isinstance(given, dict) and "properties" not in given and all(isinstance(item, dict) for item in given.values())
+    )
+    return function | {"parameters": {"type": "object", "properties": given}} if given and are_bare else function
 
 
 def _wrapped(function: dict[str, Any]) -> dict[str, Any]:
@@ -66,7 +88,7 @@ def _message(given: dict[str, Any], place: str) -> Message:
     if (speaker := _speaker(given)) not in _ROLES:
         cause = f"the role {speaker!r}, which is not known. {suggest(speaker, _ROLES)}" if speaker else "no role."
         raise DataError(f"{place} has {cause} Give each a role, such as user or assistant")
-    if not given.keys() & {*_CONTENT_KEYS, *_CALL_KEYS, *REASONING_KEYS}:
+    if not given.keys() & _SAYING_KEYS:
         raise DataError(f"{place} has no content, only {sorted(given)}. Correct or remove the row")
     for key in (key for key in MEDIA_KEYS if not is_blank(given.get(key))):
         raise DataError(f"{place} has {key!r}, and only text is read. Correct or remove the row")
@@ -76,7 +98,8 @@ def _message(given: dict[str, Any], place: str) -> Message:
     reasoning = text_of(_only(given, REASONING_KEYS, place), f"{place}'s reasoning")
     flags = [_flag(given, role, place)]
     if speaker in _CALLERS:
-        content, calls = "", calls + objects_of(content, f"{place}'s {speaker}")
+        content, called = Message(role, content).thought_and_reply() if isinstance(content, str) else ("", content)
+        calls += objects_of(called, f"{place}'s {speaker}")
     elif role == "tool" and isinstance(content, (list, dict)) and not _are_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     elif isinstance(content, list):
@@ -107,7 +130,9 @@ def _only(given: dict[str, Any], keys: tuple[str, ...], place: str) -> Any:
 def _are_parts(content: list[Any] | dict[str, Any]) -> bool:
     """Tells a tool's result that comes in parts from one that is data."""
     kinds = (*_KINDS_OF_PART, *MEDIA_KEYS)
-    return bool(content) and all(isinstance(part, dict) and part.get("type") in kinds for part in content)
+    return bool(content) and all(
+        isinstance(part, dict) and part.get("type") in kinds and len(part) == 2 for part in content
+    )
 
 
 def _by_kind(parts: list[Any], place: str) -> dict[str, list[Any]]:
@@ -128,13 +153,20 @@ def _call(given: dict[str, Any], place: str) -> dict[str, Any]:
     function = object_of(given["function"], f"{place}'s function")
     if not isinstance(function.get("name"), str):
         raise DataError(f"{place}'s tool_calls has a call without a name: {function!r:.60}. Correct or remove the row")
-    for key in function.keys() & {"arguments", "parameters", "args"}:
+    if "arguments" in given:
+        function, given = (
+            {"arguments": given["arguments"]} | function,
+            {k: v for k, v in given.items() if k != "arguments"},
+        )
+    for key in function.keys() & {"arguments", "parameters", "args", "input"}:
         arguments = function[key]
         # Some writers turn arguments that are already text into text again.
         with suppress(ValueError):
             arguments = json.loads(arguments) if str(arguments).startswith('"') else arguments
         others = {name: value for name, value in function.items() if name != key}
         function = others | {"arguments": object_of(arguments, f"{place}'s {key}")}
+    for key in () if "arguments" in function else function.keys() - {"name", "description"}:
+        raise DataError(f"{place}'s tool_calls has {key!r}, but no 'arguments'. Call them that")
     return given | {"function": function}
 
 
@@ -148,6 +180,6 @@ def _flag(given: dict[str, Any], role: str, place: str) -> bool | None:
     for key in (key for key in given if key in _FLAGS and not is_blank(given[key])):
         if (truth := truth_of(given[key])) is None:
             raise DataError(f"{place} has the {key} {given[key]!r}. A turn is trained on or not: give 1 or 0")
-        if role == "assistant" or key not in _FLAGS_BY_DEFAULT:
+        if role == "assistant" or key not in _FLAGS_BY_DEFAULT or truth != _FLAGS[key]:
             says.append(truth == _FLAGS[key])
     return all(says) if says else None

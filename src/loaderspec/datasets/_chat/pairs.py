@@ -7,22 +7,11 @@ from typing import NamedTuple
 from loaderspec._errors import DataError, listing
 from loaderspec._formats import ColumnKey
 from loaderspec.datasets._chat.cells import Row
+from loaderspec.datasets._chat.columns import CHOSEN, REJECTED, leaving_out, refuse_media, repeats
 from loaderspec.datasets._chat.conversation import Completion, Conversation, Message
-from loaderspec.datasets._chat.dialects import (
-    Asked,
-    Options,
-    Said,
-    answered,
-    asked_in,
-    leaving_out,
-    refuse_media,
-    repeats,
-    said_in,
-)
+from loaderspec.datasets._chat.dialects import Asked, Options, Said, answered, asked_in, said_in
 from loaderspec.datasets._chat.messages import REASONING_KEYS
 
-CHOSEN = ("chosen", "preferred_output", "chosen_messages", "chosen_response", "response_chosen")
-REJECTED = ("rejected", "non_preferred_output", "rejected_messages", "rejected_response", "response_rejected")
 # Anthropic's transcripts name the speaker before each turn.
 _SPEAKER, _BEFORE_ANSWER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?"), "\n\nAssistant:"
 
@@ -41,8 +30,8 @@ def read_pair(row: Row, options: Options, pair: PairOptions) -> list[Conversatio
     refuse_media(row)
     for name in row.filled(REASONING_KEYS):
         raise DataError(f"its {name!r} may belong to either answer. Put it in that one, or {leaving_out(name)}")
-    chosen = _side(row, pair.chosen_col, CHOSEN, "chosen_col")
-    rejected = _side(row, pair.rejected_col, REJECTED, "rejected_col")
+    chosen = _side(row, pair.chosen_col, CHOSEN, "chosen_col", options)
+    rejected = _side(row, pair.rejected_col, REJECTED, "rejected_col", options)
     if isinstance(chosen, list) and isinstance(rejected, list) and chosen and not chosen[0].is_answer:
         asked, answers = _cut_conversations(row, chosen, rejected)
         if pair.has_prompts:
@@ -57,22 +46,19 @@ def read_pair(row: Row, options: Options, pair: PairOptions) -> list[Conversatio
     return [_with_prompt_unscored(answered(asked, answer), answer) for answer in answers]
 
 
-def _side(row: Row, column: ColumnKey | None, usual: tuple[str, ...], option: str) -> Said:
+def _side(row: Row, column: ColumnKey | None, usual: tuple[str, ...], option: str, options: Options) -> Said:
     column = next(iter(row.filled(usual) or row.present(usual)), None) if column is None else column
     if column is None:
         raise DataError(f"there is no column {usual[0]!r}. The columns are: {listing(row.cells)}. Name one in {option}")
-    return said_in(row.required(column), row, column)
+    return said_in(row.required(column), row, column, options, is_side=True)
 
 
 def _prompt_in(row: Row, options: Options, chosen: Said) -> Asked | None:
     if (asked := asked_in(row, options)) is None or not asked.is_whole:
         return asked
-    # Many files also have `messages`, which is the prompt with the chosen answer.
-    if row.filled(["prompt"]):
-        return asked_in(row, options._replace(prompt_col="prompt"))
-    *earlier, last = asked.messages or [Message("user")]
-    is_chosen = last.is_answer and repeats([last], chosen) and repeats(chosen, last.content)
-    return asked._replace(prompt=earlier) if is_chosen else asked
+    _refuse_other_prompt(row, "prompt", asked.prompt)
+    # Many files' `messages` end with the chosen answer.
+    return asked.without_answer(chosen)
 
 
 def _with_prompt_unscored(side: Conversation | Completion, answer: Said) -> Conversation | Completion:
@@ -92,10 +78,11 @@ def _cut_conversations(row: Row, chosen: list[Message], rejected: list[Message])
 
 
 def _refuse_other_prompt(row: Row, column: str, shared: Said) -> None:
-    prompt = said_in(row.get(column), row, column)
+    prompt = said_in(row.get(column), row, column, Options())
     if not all(repeats(shared, part) for part in ([prompt] if isinstance(prompt, str) else prompt)):
         raise DataError(
-            f"its {column!r} is not in chosen and rejected, which are whole conversations. Set prompt_col=None"
+            f"its {column!r} is not in its conversation. Name the column to read in prompt_col, or give None if chosen "
+            "and rejected hold all"
         )
 
 

@@ -11,9 +11,8 @@ from loaderspec._formats import TABLE_SUFFIXES, ColumnKey, Record, RecordReader,
 from loaderspec._storage import File, Paths, find_split_files
 from loaderspec.datasets import mds
 from loaderspec.datasets._chat.cells import Row
-from loaderspec.datasets._chat.dialects import MESSAGES, OPTIONAL, PROMPTS, RESPONSES
+from loaderspec.datasets._chat.columns import CHOSEN, MESSAGES, OPTIONAL, PROMPTS, REJECTED, RESPONSES
 from loaderspec.datasets._chat.messages import is_message
-from loaderspec.datasets._chat.pairs import CHOSEN, REJECTED
 from loaderspec.datasets._hub import Wanted, is_saved_dataset, open_hub_dataset
 from loaderspec.specs._order import Rows
 
@@ -58,7 +57,7 @@ class Source:
     def records(self, file: File, reader: RecordReader) -> Iterator[Record]:
         if file in self._shards:
             return (Record(file, "row", number, row) for number, row in enumerate(plain_rows(self._shards[file])))
-        usual = [*MESSAGES, *PROMPTS, *RESPONSES, *CHOSEN, *REJECTED]
+        usual = [*MESSAGES, *PROMPTS, "input", *RESPONSES, *CHOSEN, *REJECTED]
         others = [*OPTIONAL, *(column for column in self.renamed.values() if column is not None)]
         return _with_bare_messages(reader.records(file, self.named, usual, others), [*usual, *self.named])
 
@@ -66,6 +65,8 @@ class Source:
         cells = {"messages": record.cells} if isinstance(record.cells, list) else record.cells
         if not isinstance(cells, dict):
             raise DataError(f"expected an object, not {cells!r:.60}. Write one for each row")
+        if cells and all(isinstance(cell, dict) and "0" in cell for cell in cells.values()):
+            raise DataError("this is a table by columns, as pandas writes JSON. Write it with orient='records'")
         return Row(cells, self.renamed, self.reading.is_delimited(record.file))
 
 

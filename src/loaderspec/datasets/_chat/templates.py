@@ -13,7 +13,7 @@ from typing import Any
 from loaderspec._errors import DataError, import_extra
 from loaderspec._storage import File, read_pieces
 from loaderspec.datasets._chat.conversation import END_OF_THINKING, THINK, Conversation, Message
-from loaderspec.datasets._chat.messages import REASONING_KEYS
+from loaderspec.datasets._chat.messages import REASONING_KEYS, TEMPLATES_OWN_KEYS
 
 # Stand-ins that no template or conversation holds. Where they appear in its text shows what a template does.
 QUESTION, ANSWER, REASON, ARGUMENT = "q7f3e9c1a5", "a2d8b6f4e0", "r5c1b8e3d7", "v9e4a7d2c6"
@@ -27,8 +27,6 @@ CALL: dict[str, Any] = {
 # The day that templates are told it is, unless `date_string` says another.
 _TODAY = date(2024, 7, 26)
 _DATE_CODES = ["%%", *(f"%{code}" for code in "aAbBcdDeFHIjmMpSTuUwWxXyYzZ"), "%-d", "%-m"]
-# Keys of a message, beyond the usual ones, in which some templates take tools and calls.
-_TOOL_KEYS = ("tools", "functions", "function_calls", "tool_responses")
 _RESERVED = {"messages", "conversations", "tools", "documents", "chat_template", "add_generation_prompt"}
 
 
@@ -176,7 +174,7 @@ class Template:
         for at, message in enumerate(messages):
             before = messages[at - 1].role if at else None
             has_arguments = any(call["function"].get("arguments") for call in message.calls[-1:])
-            keys = tuple(key for key in _TOOL_KEYS if message.extras.get(key))
+            keys = tuple(key for key in TEMPLATES_OWN_KEYS if message.extras.get(key))
             kind = before, message.role, bool(message.content), min(len(message.calls), 2), has_arguments, keys
             if kind not in self._kinds_shown:
                 self._check_shows_message(conversation, at, keys)

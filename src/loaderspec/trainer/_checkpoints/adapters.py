@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+import warnings
 from typing import Any
 
 import torch
@@ -21,7 +22,10 @@ def merged(model: Any) -> Any:
         for module in head.modules():
             if "weight" in module._parameters:  # noqa: SLF001
                 module.weight = torch.nn.Parameter(module.weight.detach().clone())
-    plain = model.merge_and_unload()
+    with warnings.catch_warnings():
+        # Whether they stay tied is decided below.
+        warnings.filterwarnings("ignore", ".*no longer tied")
+        plain = model.merge_and_unload()
     tables, config = (plain.get_input_embeddings(), plain.get_output_embeddings()), plain.config
     if was_tied and tables[1] is not None:
         is_tied = torch.equal(tables[0].weight, tables[1].weight)
