@@ -1,4 +1,7 @@
-"""The promises, over every dataset module, every operation on every kind of source, and drawn nestings."""
+"""The promises, over every dataset module, every operation on every kind of source, and drawn nestings.
+
+The quick run tries every source bare, and each operation on a few unlike sources.
+"""
 
 import functools
 import json
@@ -28,6 +31,12 @@ pytestmark = pytest.mark.filterwarnings(
 BATCH = 5
 SOURCES = [name for name in CASES if not name.startswith(("stream", "split"))]
 WRAPPED = {f"{operation}_of_{source}": (operation, source) for operation in OPERATIONS for source in SOURCES}
+UNLIKE_SOURCES = "user_dataset", "translation_bucketed", "tabular_parquet"
+
+
+def on_few_sources(names):
+    """Leaves the names that end in any other source to the full run."""
+    return [pytest.param(name, marks=() if name.endswith(UNLIKE_SOURCES) else pytest.mark.slow) for name in names]
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +45,7 @@ def made(tmp_path_factory):
     return functools.cache(lambda name: CASES[name](tmp_path_factory.mktemp(name)))
 
 
-@pytest.fixture(scope="module", params=[*CASES, *WRAPPED])
+@pytest.fixture(scope="module", params=[*CASES, *on_few_sources(WRAPPED)])
 def spec(request, made):
     if request.param in CASES:
         return made(request.param)
@@ -153,7 +162,9 @@ def test_peek_stop_and_schemas(spec):
         assert [rows_of(batch, pads) for batch in loader] == expected
 
 
-def test_a_loader_describes_itself_in_a_line(spec):
+@pytest.mark.parametrize("name", CASES)
+def test_a_loader_describes_itself_in_a_line(made, name):
+    spec = made(name)
     said = repr(Loader(spec, BATCH, seed=5))
     assert said.endswith("batches of 5, seed 5, rank 0 of 1, 0 rows into epoch 0>")
     assert "\n" not in said

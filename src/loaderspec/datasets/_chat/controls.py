@@ -48,10 +48,12 @@ class Controls:
         self.other_specials = any_of(token for token in added.keys() - self.tokens if added[token])
         # A template that knows these cuts an answer at them, whether or not they are tokens.
         tags = [THINK, END_OF_THINKING] if END_OF_THINKING in source else []
-        self._starts = re.compile(f"(?={any_of([*self.tokens, *tags]).pattern}).", re.DOTALL)
+        self._spellings = any_of([*self.tokens, *tags])
+        self._starts = re.compile(f"(?={self._spellings.pattern}).", re.DOTALL)
 
     def as_text(self, text: str) -> str:
-        return self._starts.sub(lambda first: first[0] + MARK, text)
+        """Puts the mark after the first character of each spelling. Most texts have none, which is quicker to find."""
+        return self._starts.sub(lambda first: first[0] + MARK, text) if self._spellings.search(text) else text
 
     def in_conversation(self, conversation: Conversation) -> Conversation:
         """The conversation, with a mark in every spelling but the tags around reasoning, calls and results."""
