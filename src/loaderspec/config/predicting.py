@@ -53,8 +53,7 @@ class _Steps:
         self._loader, self._training, self._write = loader, training, write
         meanings = training.meanings() if training.meanings else {}
         self._label_names = meanings.get("label_names") or training.learned.get("label_names") or ()
-        values_of = traits_of(loader.dataset).values_of
-        self._references = values_of(REFERENCE) if values_of else None
+        self._references = _references_of(loader.dataset)
         self.rows_written = 0
 
     def add(self, columns: Columns) -> None:
@@ -102,6 +101,15 @@ class _Steps:
             table = table.add_column(after, "reference", pyarrow.array(self._references[rows], pyarrow.string()))
         places = pyarrow.array(map(cursor.reader.dataset.locate, rows.tolist()), pyarrow.string())
         return table.add_column(0, "source", places).add_column(0, "row", [rows.astype(np.int64)])
+
+
+def _references_of(dataset: Any) -> np.ndarray | None:
+    """The answers that rows of prompts were stored with. Other datasets have no such field, and may say so."""
+    values_of = traits_of(dataset).values_of
+    try:
+        return values_of(REFERENCE) if values_of else None
+    except DataError:
+        return None
 
 
 def _as_arrow(values: Any) -> pyarrow.Array:
