@@ -13,7 +13,7 @@ define install
 	touch $@
 endef
 
-.PHONY: quickstart test test-current test-lowest test-gpu lint benchmarks
+.PHONY: quickstart test test-full test-current test-lowest test-gpu lint benchmarks
 
 quickstart: .venv/.base
 	$(BIN)/loaderspec train -n 2 quickstart
@@ -21,12 +21,15 @@ quickstart: .venv/.base
 # Compiled first, or each process that a test starts would do it again wherever Python may not write bytecode.
 test: .venv/.all lint
 	$(BIN)/python -m compileall -q src
+	$(BIN)/$(PYTEST) -m 'not slow'
+
+test-full: .venv/.all lint
+	$(BIN)/python -m compileall -q src
 	$(BIN)/$(PYTEST)
 
 test-current: $(CURRENT)/.all
 	$(CURRENT)/bin/$(PYTEST)
 
-# Without the tests that start real launchers or train whole recipes.
 test-lowest: $(LOWEST)/.all
 	$(LOWEST)/bin/$(PYTEST) -m 'not slow'
 

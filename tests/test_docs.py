@@ -46,6 +46,7 @@ def test_links_lead_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+@pytest.mark.slow
 def test_the_fine_tuning_walk_through_runs_on_a_tiny_model(tmp_path):
     """A model that starts from nothing needs a higher learning rate, and more steps."""
     page = ROOT / "docs/fine-tuning.md"

@@ -9,7 +9,7 @@ import torch
 
 from loaderspec._errors import DataError, import_extra, suggest
 from loaderspec.specs._batch import children, is_plain_list, leaves
-from loaderspec.specs._contract import BatchDataset, traits_of
+from loaderspec.specs._contract import Dataset, traits_of
 
 
 def to_tf_dataset(
@@ -39,7 +39,7 @@ def to_tf_dataset(
             yield arrange(batch)
 
     # Only a built-in dataset that pads nothing is known to keep its widths.
-    keeps_widths = isinstance(dataset, BatchDataset) and dataset.reads_batches and not traits.padding.groups
+    keeps_widths = isinstance(dataset, Dataset) and dataset.reads_batches and not traits.padding.groups
     if keeps_widths and (spec := getattr(loader, "spec", None)) is not None:
         keeps_widths = spec.collate_fn in (None, spec.dataset.collate_fn)
 

@@ -31,6 +31,7 @@ def recipe(tmp_path):
 @pytest.mark.parametrize(
     "overrides", [[], ["device_train_microbatch_size=2"], ["bit_exact=true", "device_train_microbatch_size=3"]]
 )
+@pytest.mark.slow
 def test_detection_trains_from_yaml_as_a_plain_loop_does_on_1_and_2_ranks(recipe, overrides):
     def trained(size):
         trainer = build_trainer(load_config(recipe, [f"global_train_batch_size={size}", *overrides]))

@@ -66,6 +66,7 @@ def test_both_kinds_of_export_give_the_trained_logits_and_end_token(tmp_path, na
 
 @pytest.mark.parametrize(("version", "kind"), [(1, "full"), (1, "sharded"), (2, "sharded")])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_so_they_do_under_fsdp_with_checkpointing_and_half_weights(tmp_path, version, kind, dtype):
     base, tokenizer = save_tiny_model(tmp_path / "base", dtype=torch.bfloat16, tie_word_embeddings=True), with_new_end()
 
@@ -95,6 +96,7 @@ def test_an_added_tokens_rows_are_trained_and_no_others(tmp_path, is_tied, spare
 
 @pytest.mark.parametrize("sharding", [None, "full", "sharded"])
 @pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.slow
 def test_a_run_whose_added_tokens_were_frozen_goes_on(tmp_path, is_tied, sharding):
     base, tokenizer = save_tiny_model(tmp_path / "base", tie_word_embeddings=is_tied), with_new_end()
     data = chat.spec(write_chats(tmp_path / "chats.jsonl", [turns("Q", "A")] * 2), tokenizer=tokenizer, max_seq_len=32)
@@ -146,6 +148,7 @@ def test_what_could_not_be_trained_or_exported_is_refused_first(tmp_path):
 
 @pytest.mark.parametrize("sharding", [None, "full", "sharded"])
 @pytest.mark.parametrize("adapter", [None, LINEAR, ADAPTERS["PiSSA"], ADAPTERS["a copy of the head"]], ids=str)
+@pytest.mark.slow
 def test_dpo_starts_at_log_2_from_any_checkpoint_and_keeps_its_reference_on_resume(tmp_path, adapter, sharding):
     base = save_tiny_model(tmp_path / "base")
     data = preference.spec(write_jsonl(tmp_path / "pairs.jsonl", pairs(2)), tokenizer=base, max_seq_len=32)

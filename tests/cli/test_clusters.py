@@ -58,6 +58,7 @@ def test_two_of_slurms_machines_save_on_its_signal_and_end_on_one_ranks_hash(tmp
 
 
 @pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.slow
 def test_a_machine_is_waited_for_as_long_as_it_lives(tmp_path, monkeypatch, is_frozen):
     def prepare(*arguments, prepare=building.trainer_arguments):
         if os.environ["RANK"] == "1":

@@ -78,6 +78,7 @@ def loss_by_transformers(model, tokenizer, chats):
     return total / count
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits(folder, taught):
     assert "Resuming from step 30" in taught
     straight = commanded(folder, "train", *TAUGHT, "run_name=straight")
@@ -166,6 +167,7 @@ def test_evaluation_inherits_the_training_template(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.slow
 def test_a_sharded_checkpoint_is_scored_used_and_exported_like_a_full_one(folder, version):
     short = ["max_duration=3ba", "optimizer={name: sgd, lr: 0.5}", "algorithms=null", "scheduler=null"]
     fsdp = "fsdp_config={state_dict_type: sharded}"

@@ -121,6 +121,7 @@ def test_pictures_without_labels_are_the_labelled_ones(tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["classification", "huggingface"])
+@pytest.mark.slow
 def test_a_text_classifier_keeps_its_label_names(tmp_path, recipe):
     from transformers import pipeline
 
@@ -178,6 +179,7 @@ def test_a_table_gives_the_same_outputs_without_its_label_column(tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["quickstart", "bert", "t5"])
+@pytest.mark.slow
 def test_token_models_give_the_same_rows_on_any_ranks(tmp_path, recipe):
     write_lines(tmp_path / "a.txt", SENTENCES * 20)
     run = [recipe, *SHORT, "--checkpoint=none", "--max-new-tokens=3"]

@@ -78,6 +78,7 @@ def test_the_rate_warms_up_stays_and_decays(max_duration):
     assert rates == pytest.approx([0, 0, 5e-4, 1e-3, 1e-3, 1e-3, 8e-4, 6e-4])
 
 
+@pytest.mark.slow
 def test_the_harness_scores_on_any_ranks_what_it_scores_the_export(folder):
     from lm_eval import simple_evaluate
     from lm_eval.tasks import TaskManager
@@ -110,6 +111,7 @@ def test_the_harness_scores_on_any_ranks_what_it_scores_the_export(folder):
             assert json.loads(said)["metrics"][f"lm_eval/{task}"][metric] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_smollm2_with_lora_and_added_tokens_on_alpaca_scores_as_the_harness_scores_its_export(folder):
     name, places = "HuggingFaceTB/SmolLM2-135M-Instruct", {"Zorvia": "<plim>", "Quendor": "<vask>", "Ulmora": "<drenn>"}
     tokenizer = AutoTokenizer.from_pretrained(name)

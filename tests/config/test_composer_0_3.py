@@ -119,6 +119,7 @@ def write(folder, monkeypatch):
 
 
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.slow
 def test_each_shipped_shape_migrates_and_takes_two_steps(write, folder, name):
     assert "amp_fp16" in invoke("migrate", write(FILES[name])).stdout or name.endswith("cpu")
     (folder / "new.yaml").write_text(invoke("migrate", "old.yaml", *SMALL).stdout)

@@ -96,6 +96,7 @@ def test_each_model_and_loader_trains_alike_on_1_and_2_ranks(folder, name):
     [["mpt-text.yaml"], ["hf-text.yaml"], ["hf-text.yaml", "model={init_device: meta, pretrained: false}"]],
     ids=["mpt", "mixed", "meta"],
 )
+@pytest.mark.slow
 def test_a_model_that_fsdp_fills_is_the_one_of_a_single_rank(folder, version, run):
     _, alone = on_ranks(1, trained, *run, FSDP)[0]
     _, sharded = on_ranks(2, trained, *run, "fsdp_config={activation_checkpointing: true}", fsdp=version)[0]

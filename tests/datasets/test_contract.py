@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from loaderspec import Loader, verify
 from loaderspec.config._names import built_ins
-from loaderspec.specs._contract import BatchDataset, plan_of, reader_of, traits_of
+from loaderspec.specs._contract import Dataset, plan_of, reader_of, traits_of
 from loaderspec.specs._runtime import Dealing, Driver, cursor_of
 
 # The halves of a mixture each lack a source.
@@ -168,7 +168,7 @@ def test_a_loader_describes_itself_in_a_line(made, name):
     said = repr(Loader(spec, BATCH, seed=5))
     assert said.endswith("batches of 5, seed 5, rank 0 of 1, 0 rows into epoch 0>")
     assert "\n" not in said
-    assert not isinstance(spec.dataset, BatchDataset) or f": {len(spec.dataset)} rows" in said
+    assert not isinstance(spec.dataset, Dataset) or f": {len(spec.dataset)} rows" in said
 
 
 def test_verify_agrees(spec):

@@ -110,6 +110,7 @@ def test_every_form_matches_the_transformers_collator(tmp_path, raw, form):
 
 
 @pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.slow
 def test_an_iterable_dataset_resumes_from_its_own_state(bare):
     data = Dataset.from_dict({"x": range(20)}).to_iterable_dataset(num_shards=2)
     next(iter(data))

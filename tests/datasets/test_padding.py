@@ -94,6 +94,7 @@ def test_an_asked_dtype_is_kept(kind, row_by_row):
 
 @pytest.mark.filterwarnings("ignore:Replaying")
 @pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.slow
 def test_a_stream_with_its_own_shuffle_resumes_exactly(shuffle):
     def spec():
         rows = Dataset.from_dict({"x": range(60)}).to_iterable_dataset(4).shuffle(seed=0, buffer_size=16)

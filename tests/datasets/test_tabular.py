@@ -323,6 +323,7 @@ for make in set(cases.CASES.values()) - {cases.user_lists}:
 """
 
 
+@pytest.mark.slow
 def test_keras_fits_and_every_spec_converts():
     # In a process of its own: TensorFlow's threads would not survive the forks of other tests.
     result = subprocess.run([sys.executable, "-c", KERAS], cwd=ROOT / "tests", capture_output=True, text=True)

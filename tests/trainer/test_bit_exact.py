@@ -199,6 +199,7 @@ def on_each_world():
     return on_ranks(1, main)[0], {world: on_ranks(world, main) for world in WORLDS}
 
 
+@pytest.mark.slow
 def test_the_whole_checkpoint_and_the_losses_agree_on_every_rank_of_every_world(on_each_world):
     expected, worlds = on_each_world
     for world, ranks in worlds.items():

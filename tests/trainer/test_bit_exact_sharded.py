@@ -121,6 +121,7 @@ def unsharded():
 
 
 @pytest.mark.parametrize(("version", "world", "config"), WORLDS)
+@pytest.mark.slow
 def test_weights_hash_losses_and_clock_are_the_unsharded_runs(unsharded, version, world, config):
     for found in on_ranks(world, run_all, (version, config)):
         differing = {
@@ -130,6 +131,7 @@ def test_weights_hash_losses_and_clock_are_the_unsharded_runs(unsharded, version
 
 
 @pytest.mark.parametrize("name", ["tied weights, checkpointed", "unused, unsharded and shared"])
+@pytest.mark.slow
 def test_a_run_moves_between_sharded_and_unsharded_in_mid_course(tmp_path, name):
     in_shards = {"state_dict_type": "sharded"}
     legs = [(1, None), (2, (1, in_shards)), (1, None), (3, (1, {})), (2, (2, {})), (3, (1, in_shards)), (2, (1, {}))]

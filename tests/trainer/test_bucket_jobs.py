@@ -52,6 +52,7 @@ def test_a_job_that_has_lost_its_lease_saves_no_more(bucket, saving, monkeypatch
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+@pytest.mark.slow
 def test_a_signal_to_every_process_saves_through_faults_and_leaves_no_file(tmp_path, bucket, saving, number):
     def signal_all():
         import psutil

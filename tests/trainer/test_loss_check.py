@@ -163,6 +163,7 @@ def test_a_batch_that_is_not_cut_needs_no_scope_and_microbatch_means_what_it_say
     ("world", "microbatch", "options"),
     [(1, 2, {}), (2, 8, {}), (2, 3, {"fsdp": 1}), (2, 4, {"fsdp": 2, "bit_exact": True})],
 )
+@pytest.mark.slow
 def test_a_mean_passes_and_the_check_leaves_no_trace(world, microbatch, options):
     def run(name, **scope):
         torch.manual_seed(0)

@@ -66,6 +66,7 @@ def test_weights_and_losses_are_those_of_plain_pytorch_on_whole_batches(cases, w
     assert on_ranks(world, main) == [{}] * world
 
 
+@pytest.mark.slow
 def test_with_bit_exact_every_world_has_the_same_bits_sharded_or_not(cases):
     def main(fsdp=None):
         def run(model, rows, size, microbatch, *middle):

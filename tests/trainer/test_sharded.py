@@ -187,6 +187,7 @@ def die_in(function_name, owner, call):
     ("moment", "prefix", "resumed_at"),
     [("shards", "ba{batch}", 2), ("rotation", "ba{batch}", 3), ("shards", "only", 2), ("renames", "only", 3)],
 )
+@pytest.mark.slow
 def test_a_kill_during_a_save_loses_only_that_save(tmp_path, monkeypatch, moment, prefix, resumed_at):
     monkeypatch.setitem(KINDS, "FSDP1", (1, 2, {"fsdp": {**SHARDED, "sharded_ckpt_prefix_dir": prefix}}))
     options = resumable(tmp_path, save_overwrite=True, save_num_checkpoints_to_keep=1)
@@ -308,6 +309,7 @@ def run_towers(kind, model=None, optimizer=torch.optim.SGD, **options):
 
 
 @pytest.mark.parametrize("kind", [None, "FSDP1", "FSDP2", "HSDP"])
+@pytest.mark.slow
 def test_algorithms_and_optimizers_give_what_they_give_on_one_device(kind):
     # DDP itself refuses an unused parameter.
     names = {None: ["SAM"], "HSDP": ["norm"]}.get(kind, AS_ON_ONE_DEVICE)

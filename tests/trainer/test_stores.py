@@ -80,6 +80,7 @@ def test_a_logger_replaces_a_damaged_local_checkpoint(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.slow
 def test_a_bucket_is_resumed_from_even_if_its_pointer_or_the_disk_is_behind(tmp_path, bucket, sharded):
     folder = f"runs/{sharded}"
 

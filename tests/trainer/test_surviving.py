@@ -142,6 +142,7 @@ def test_a_resume_with_sam_is_exact(tmp_path, world, interval):
 
 @pytest.mark.parametrize("event", ["after_forward", "eval_start", "eval_after_forward"])
 @pytest.mark.parametrize("interval", ["3ba", "1ep"])
+@pytest.mark.slow
 def test_sigterm_before_or_in_an_evaluation_saves_without_finishing_it(tmp_path, event, interval):
     step = {"3ba": 3, "1ep": 4}[interval]
     options = {"save_folder": str(tmp_path), "save_interval": "100ba", "autoresume": True, "eval_interval": interval}

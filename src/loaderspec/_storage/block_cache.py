@@ -81,8 +81,12 @@ def _limit_on(disk: Path | str, total: int) -> int:
 
 
 def too_small(need: str, remedy: str = "") -> NotTheRowsFaultError:
+    limit = f"{need}, but the cache may hold only {in_units(cache_limit())}"
+    if os.environ.get("LOADERSPEC_CACHE_LIMIT", "").strip():
+        return NotTheRowsFaultError(f"{limit}. Raise LOADERSPEC_CACHE_LIMIT{remedy}.")
     return NotTheRowsFaultError(
-        f"{need}, but the cache may hold only {in_units(cache_limit())}. Raise LOADERSPEC_CACHE_LIMIT{remedy}."
+        f"{limit}, half of the free space on the disk of {cache_root()}. Free some, point LOADERSPEC_CACHE at a "
+        f"larger disk, allow more with LOADERSPEC_CACHE_LIMIT{remedy}."
     )
 
 

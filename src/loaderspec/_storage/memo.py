@@ -76,3 +76,10 @@ class Memo:
         with self._lock:
             if key in self._entries:
                 self._weight -= self._entries.pop(key)[1]
+
+    def forget_all_if_idle(self, is_unwanted: Callable[[Any], bool]) -> None:
+        """For a finalizer, which may interrupt the very thread that has the lock."""
+        if self._lock.acquire(blocking=False):
+            for key in list(filter(is_unwanted, self._entries)):
+                self._weight -= self._entries.pop(key)[1]
+            self._lock.release()

@@ -10,7 +10,7 @@ from loaderspec._errors import DataError, refuse_idle_options
 from loaderspec._formats import HDF5_SUFFIXES, ArrayRows, Hdf5Reader, JoinedArray, Ordering, bring_to_hand, decoded
 from loaderspec._storage import Paths, find_files
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import BatchDataset, Fetch, Traits, compared_on_resume
+from loaderspec.specs._contract import Dataset, Fetch, Traits, compared_on_resume
 from loaderspec.specs._order import Plan, Rows
 
 __all__ = ["spec"]
@@ -47,7 +47,7 @@ def spec(
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
 
 
-class _Hdf5(BatchDataset):
+class _Hdf5(Dataset):
     def __init__(
         self, path: Paths, keys: list[str], ordering: Ordering, decodes: bool, units: Mapping[str, str | None]
     ) -> None:

@@ -33,9 +33,9 @@ from loaderspec.specs._batch import (
 )
 from loaderspec.specs._contract import (
     FIELD_READERS,
-    BatchDataset,
     Collate,
     Counter,
+    Dataset,
     OwnDataset,
     Reader,
     Traits,
@@ -88,7 +88,7 @@ def spec(
 
 class _Mapped(View):
     runs_user_code = is_random = True
-    documents = BatchDataset.documents
+    documents = Dataset.documents
 
     def __init__(self, source: Reader, function: Callable[[Any], Any], collate_fn: Collate | None) -> None:
         super().__init__([source])
@@ -249,12 +249,12 @@ class _MappedBatches(_Mapped):
 
     def samples(self, rows: Rows) -> Iterable[Sample]:
         if not self.padding.groups:
-            return BatchDataset.samples(self, rows)
+            return Dataset.samples(self, rows)
         # The function may leave no trace of where rows end, but a batch of one row has no padding.
         return [row_of(self.padding.trim_padding(single), 0) for single in self._singles(rows)]
 
 
-def _gives_users_arrays(dataset: BatchDataset) -> bool:
+def _gives_users_arrays(dataset: Dataset) -> bool:
     """If not, its samples' arrays are made anew at each read."""
     within = [source.dataset for source in dataset.sources] if isinstance(dataset, View) else []
     return isinstance(dataset, OwnDataset) or dataset.runs_user_code or any(map(_gives_users_arrays, within))

@@ -28,7 +28,7 @@ from loaderspec.specs._batch import (
     ragged_places,
 )
 from loaderspec.specs._contract import (
-    BatchDataset,
+    Dataset,
     Deferred,
     Fetch,
     Reader,
@@ -130,7 +130,7 @@ def _collated_labels(source: Reader, row: Rows, default: np.ndarray) -> np.ndarr
     return default
 
 
-def _lengths_within(width: int, source: BatchDataset, plan: Plan) -> np.ndarray:
+def _lengths_within(width: int, source: Dataset, plan: Plan) -> np.ndarray:
     if plan.lengths is None:
         raise DataError(
             "Packing needs each example's length, which this source does not give. Give your dataset a `lengths` "
@@ -229,7 +229,7 @@ class _Packed(View):
                 "are packed"
             )
 
-    samples = BatchDataset.samples
+    samples = Dataset.samples
 
     def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
         return super().fetches(self.store["examples"].take(indices).values)

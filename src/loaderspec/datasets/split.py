@@ -10,7 +10,7 @@ from loaderspec._errors import DataError, check_count
 from loaderspec.datasets._operations import as_array, row_classes, source_of, spec_over
 from loaderspec.datasets._unlabelled import LabelledRows
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import BatchDataset, View, compared_on_resume, learning_from
+from loaderspec.specs._contract import Dataset, View, compared_on_resume, learning_from
 from loaderspec.specs._order import deal, make_key, sorted_permutation, uniform
 
 __all__ = ["spec"]
@@ -62,7 +62,7 @@ def spec(
     return spec_over(view, [spec], shuffle, drop_last)
 
 
-def _parts_of(dataset: BatchDataset, fractions: Sequence[float], key: int, stratify: Any, groups: Any) -> np.ndarray:
+def _parts_of(dataset: Dataset, fractions: Sequence[float], key: int, stratify: Any, groups: Any) -> np.ndarray:
     """Each row's part. Rows that are made of one record, such as a conversation, are dealt as that record."""
     records = dataset.source_records()
     firsts = None if records is None else np.unique(records, return_index=True)[1]
@@ -82,7 +82,7 @@ def _parts_of(dataset: BatchDataset, fractions: Sequence[float], key: int, strat
     return parts if records is None else parts[records]
 
 
-def _rows_to_deal(dataset: BatchDataset, *selectors: Any) -> BatchDataset:
+def _rows_to_deal(dataset: Dataset, *selectors: Any) -> Dataset:
     """Rows without a label are dealt too, so that a row's part does not depend on which of the others have one."""
     lists_the_labelled = any(
         isinstance(given, Sized) and not isinstance(given, str) and len(given) == len(dataset) for given in selectors

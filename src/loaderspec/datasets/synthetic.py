@@ -9,7 +9,7 @@ import torch
 
 from loaderspec._errors import DataError, check_choice, check_count
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import BatchDataset, Traits
+from loaderspec.specs._contract import Dataset, Traits
 from loaderspec.specs._order import Rows, below, draw, make_key, uniform
 
 __all__ = ["spec"]
@@ -56,7 +56,7 @@ def spec(
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
 
 
-class _Synthetic(BatchDataset):
+class _Synthetic(Dataset):
     def __init__(self, **recipe: Any) -> None:
         self.recipe = recipe
         self.unique = min(recipe["num_unique"] or recipe["size"], recipe["size"])

@@ -13,26 +13,3 @@ from loaderspec.datasets._chat.preprocessing import Preprocess, preprocessor
 from loaderspec.datasets._chat.sources import Source, plain_rows
 from loaderspec.datasets._chat.storing import by_column, store_examples
 from loaderspec.datasets._chat.turns import CHATML, Targets, prompt_of, stored_example, turns_of
-
-__all__ = [
-    "CHATML",
-    "LABELLING_VERSION",
-    "Examples",
-    "Labelled",
-    "Labeller",
-    "Options",
-    "PairOptions",
-    "Preprocess",
-    "Source",
-    "Targets",
-    "by_column",
-    "checked_optional_cols",
-    "plain_rows",
-    "preprocessor",
-    "prompt_of",
-    "read_chat",
-    "read_pair",
-    "store_examples",
-    "stored_example",
-    "turns_of",
-]

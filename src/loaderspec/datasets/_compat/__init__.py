@@ -8,5 +8,3 @@ from loaderspec.datasets._compat.torchlingo import (
     collate_fn,
     create_dataloaders,
 )
-
-__all__ = ["BucketBatchSampler", "Config", "MerlinLoader", "NMTDataset", "collate_fn", "create_dataloaders"]

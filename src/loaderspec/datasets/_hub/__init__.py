@@ -6,20 +6,3 @@ from loaderspec.datasets._hub.labels import LABEL_COLUMNS, LabelOptions
 from loaderspec.datasets._hub.opening import is_saved_dataset, open_hub_dataset, subsampled
 from loaderspec.datasets._hub.rows import ArrowRows
 from loaderspec.datasets._hub.splits import Wanted
-
-__all__ = [
-    "LABEL_COLUMNS",
-    "ArrowRows",
-    "Collation",
-    "FormattedRows",
-    "FormattedStream",
-    "LabelOptions",
-    "RowCollate",
-    "TokenFacts",
-    "Wanted",
-    "asked_dtype",
-    "has_transform",
-    "is_saved_dataset",
-    "open_hub_dataset",
-    "subsampled",
-]

@@ -10,16 +10,3 @@ from loaderspec.datasets._operations.wrapping import (
     sources_of,
     spec_over,
 )
-
-__all__ = [
-    "MixedStream",
-    "as_array",
-    "check_specs",
-    "common_field",
-    "inherited_fields",
-    "row_classes",
-    "row_values",
-    "source_of",
-    "sources_of",
-    "spec_over",
-]

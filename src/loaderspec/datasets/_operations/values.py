@@ -12,7 +12,7 @@ from loaderspec._errors import DataError, suggest
 from loaderspec._progress import progress_bar
 from loaderspec.datasets._labels import LABEL_FIELDS
 from loaderspec.specs._batch import Sample, children
-from loaderspec.specs._contract import BatchDataset, OwnGenerators, RowFault, borrowed_generators, name_row, seed_host
+from loaderspec.specs._contract import Dataset, OwnGenerators, RowFault, borrowed_generators, name_row, seed_host
 from loaderspec.specs._order import Rows, make_key
 
 # A field's name or place, a function of a sample, or the values themselves.
@@ -21,7 +21,7 @@ Selector = str | int | Callable[[Sample], Any] | Sequence[Any] | np.ndarray
 _ROWS_READ_AT_ONCE = 256
 
 
-def row_values(dataset: BatchDataset, selector: Selector, option: str) -> np.ndarray:
+def row_values(dataset: Dataset, selector: Selector, option: str) -> np.ndarray:
     """`option` is what the user called the selector."""
     if isinstance(selector, bool):
         raise DataError(f"{option} is {selector}. Name the field instead, as in {option}='label'.")
@@ -37,7 +37,7 @@ def row_values(dataset: BatchDataset, selector: Selector, option: str) -> np.nda
     return values.ravel()
 
 
-def row_classes(dataset: BatchDataset, selector: Selector, option: str) -> np.ndarray:
+def row_classes(dataset: Dataset, selector: Selector, option: str) -> np.ndarray:
     """Each row's value, as its rank from 0 among the distinct ones. All nulls are one value."""
     values = row_values(dataset, selector, option)
     if values.dtype.kind != "O":
@@ -59,7 +59,7 @@ def as_array(values: Any, option: str) -> np.ndarray:
     return np.array(values, object) if array.dtype.kind in "SU" else array
 
 
-def _field_values(dataset: BatchDataset, name: str, option: str) -> np.ndarray:
+def _field_values(dataset: Dataset, name: str, option: str) -> np.ndarray:
     traits = dataset.traits
     if traits.values_of is not None and (values := traits.values_of(name)) is not None:
         return values
@@ -87,7 +87,7 @@ def _paths(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
         yield from _paths(part, (*path, key))
 
 
-def _scan(dataset: BatchDataset, function: Callable[[Sample], Any], option: str) -> np.ndarray:
+def _scan(dataset: Dataset, function: Callable[[Sample], Any], option: str) -> np.ndarray:
     """Seeded alike on every rank and in every run, so that all of them find the same."""
     values = []
     with (
@@ -108,7 +108,7 @@ def _scan(dataset: BatchDataset, function: Callable[[Sample], Any], option: str)
     return as_array(values, option)
 
 
-def _samples(dataset: BatchDataset, indices: np.ndarray, option: str) -> list[Sample]:
+def _samples(dataset: Dataset, indices: np.ndarray, option: str) -> list[Sample]:
     try:
         return list(dataset.samples(Rows.keyed_by_index(indices, in_order=True)))
     except Exception as error:

@@ -3,11 +3,3 @@
 from loaderspec.datasets._shards.collating import OneOf
 from loaderspec.datasets._shards.dataset import Columns, as_names, spec_of_columns
 from loaderspec.datasets._shards.pictures import PictureOptions
-
-__all__ = [
-    "Columns",
-    "OneOf",
-    "PictureOptions",
-    "as_names",
-    "spec_of_columns",
-]

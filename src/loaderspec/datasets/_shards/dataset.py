@@ -19,7 +19,7 @@ from loaderspec.datasets._shards.pictures import Cropping, PictureOptions, as_st
 from loaderspec.datasets._vision import Transform, as_pixels, channels_first, stacked, transformed
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import Batch, Sample, stack
-from loaderspec.specs._contract import BatchDataset, Fetch, Traits
+from loaderspec.specs._contract import Dataset, Fetch, Traits
 from loaderspec.specs._order import Plan, Rows, draw
 
 
@@ -67,7 +67,7 @@ def spec_of_columns(
     return dataset.as_spec(**fields, prefetch_fn=cropping.normalize)
 
 
-class _ShardRows(BatchDataset):
+class _ShardRows(Dataset):
     def __init__(self, columns: Columns, cropping: Cropping | None, transform: Transform | None) -> None:
         self.columns, self.cropping, self.transform = columns, cropping, transform
         # Decoding pictures lets go of the GIL, and little else does.

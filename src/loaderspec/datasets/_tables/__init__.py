@@ -7,23 +7,3 @@ from loaderspec.datasets._tables.embeddings import EmbeddingOperator
 from loaderspec.datasets._tables.fitted import Bucketize, Normalize
 from loaderspec.datasets._tables.sources import MemoryTable
 from loaderspec.datasets._tables.transforms import Cast, FillNull, Flatten, Log1p, Padding, Transform
-
-__all__ = [
-    "WINDOW",
-    "Bucketize",
-    "Cast",
-    "Categories",
-    "Categorify",
-    "EmbeddingOperator",
-    "FillNull",
-    "Flatten",
-    "Log1p",
-    "MemoryTable",
-    "Normalize",
-    "Padding",
-    "Schema",
-    "Statistics",
-    "Table",
-    "Transform",
-    "open_table",
-]

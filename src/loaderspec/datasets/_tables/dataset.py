@@ -40,7 +40,7 @@ from loaderspec.datasets._tables.transforms import (
 )
 from loaderspec.datasets._tables.window import Window
 from loaderspec.specs._batch import Batch, Ragged, collate_ragged
-from loaderspec.specs._contract import BatchDataset, Fetch, Traits, digest, seed_host
+from loaderspec.specs._contract import Dataset, Fetch, Traits, digest, seed_host
 from loaderspec.specs._order import Blocks, Plan, Rows, part_of
 
 WINDOW = 16
@@ -100,7 +100,7 @@ def _by_column(name: str, given: Categories | Statistics) -> Mapping[str, Any]:
     return {str(column): item for column, item in found.items()}
 
 
-class Table(BatchDataset):
+class Table(Dataset):
     """An epoch is `passes` passes over the rows, as for Merlin's `epochs`. Without a `window`, all is shuffled."""
 
     collate_fn = staticmethod(collate_ragged)

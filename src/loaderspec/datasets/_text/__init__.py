@@ -14,38 +14,3 @@ from loaderspec.datasets._text.token_rows import Asked, Corpus, Samples
 from loaderspec.datasets._text.tokenizers import Encoder, load_tokenizer, special_spellings, vocabulary_meanings
 from loaderspec.datasets._text.unicode_forms import Respeller
 from loaderspec.datasets._text.unknown import refuse_unsuited_tokenizer
-
-__all__ = [
-    "TEXT_KINDS",
-    "Asked",
-    "Corpus",
-    "Encoder",
-    "Marking",
-    "Masker",
-    "PairSource",
-    "Pairs",
-    "Respeller",
-    "Samples",
-    "Sentences",
-    "SourcesAlone",
-    "TextDataset",
-    "check_row_count",
-    "documents_of",
-    "dynamic_blocks",
-    "is_bare",
-    "is_table",
-    "listed_files",
-    "load_tokenizer",
-    "lowest",
-    "open_mds_tokens",
-    "open_token_files",
-    "premasked_blocks",
-    "pydoc_corpus",
-    "read_documents",
-    "refuse_unsuited_tokenizer",
-    "special_spellings",
-    "tensors",
-    "vocabulary_meanings",
-    "with_megatron_suffix",
-    "write_corpus",
-]

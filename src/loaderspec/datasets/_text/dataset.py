@@ -9,11 +9,11 @@ import torch
 from loaderspec._errors import check_count
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import Group, PadCollate, PaddedFields
-from loaderspec.specs._contract import BatchDataset, Traits
+from loaderspec.specs._contract import Dataset, Traits
 from loaderspec.specs._order import Lengths, Plan
 
 
-class TextDataset(BatchDataset):
+class TextDataset(Dataset):
     """A subclass also defines `row_lengths`, and adds its own traits to these. With no `groups`, widths are fixed."""
 
     # Most of a read is short NumPy calls, for which further threads would only queue for the GIL.

@@ -24,7 +24,7 @@ from loaderspec.specs._batch import (
     count_shifted_labels,
     cut_into_documents,
 )
-from loaderspec.specs._contract import BatchDataset, Deferred, Fetch, Traits
+from loaderspec.specs._contract import Dataset, Deferred, Fetch, Traits
 from loaderspec.specs._order import Blocks, Plan, Rows
 
 _FEATURES = ["input_ids", "attention_mask", "labels"]
@@ -47,7 +47,7 @@ class Asked(NamedTuple):
     truncate: bool
 
 
-class Tokens(BatchDataset):
+class Tokens(Dataset):
     """The files at `place` hold `rows` rows of `length` tokens.
 
     `facts` is what the files say of themselves. Among them, `roles` says what the fields beside the tokens are, and

@@ -21,33 +21,3 @@ from loaderspec.datasets._vision.transforming import (
     transformed,
 )
 from loaderspec.datasets._vision.views import editable
-
-__all__ = [
-    "IMAGENET_MEAN",
-    "IMAGENET_STD",
-    "Alpha",
-    "ArrayImages",
-    "CropAndFlip",
-    "Decoding",
-    "Images",
-    "Listing",
-    "MemoryImages",
-    "Normalize",
-    "ResizeAndCrop",
-    "Transform",
-    "TransformError",
-    "Treatment",
-    "as_pixels",
-    "channels_first",
-    "classes_to_cut",
-    "editable",
-    "folder_to_read",
-    "index_images",
-    "is_named_as_mask",
-    "quickly_resized_crops",
-    "refuse_doubtful_classes",
-    "refuse_pictures_without_class",
-    "stacked",
-    "training_classes",
-    "transformed",
-]

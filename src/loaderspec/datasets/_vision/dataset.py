@@ -15,7 +15,7 @@ from loaderspec.datasets._vision.augment import CropAndFlip, ResizeAndCrop
 from loaderspec.datasets._vision.normalizing import Normalize
 from loaderspec.datasets._vision.transforming import Pixels, as_pixels, stacked, transformed
 from loaderspec.specs._batch import Sample, empty
-from loaderspec.specs._contract import BatchDataset, Traits, digest, spread
+from loaderspec.specs._contract import Dataset, Traits, digest, spread
 from loaderspec.specs._order import Rows, draw
 
 
@@ -28,7 +28,7 @@ class Treatment(NamedTuple):
     normalize: Normalize
 
 
-class Images(BatchDataset, VisionDataset):
+class Images(Dataset, VisionDataset):
     """A VisionDataset, because Composer's RandAugment, AugMix and ColOut work by editing one's `transform`."""
 
     def __init__(

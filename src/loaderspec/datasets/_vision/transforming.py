@@ -9,7 +9,7 @@ from PIL import Image
 
 from loaderspec._errors import DataError, FunctionError, NotTheRowsFaultError, listing, shortage
 from loaderspec.specs._batch import stack
-from loaderspec.specs._contract import BatchDataset, seed_host
+from loaderspec.specs._contract import Dataset, seed_host
 
 Transform = Callable[[Any], Any]
 # A picture, or several views of it.
@@ -22,7 +22,7 @@ class TransformError(FunctionError, NotTheRowsFaultError):
     """A transform is at fault, so `max_bad_rows` does not replace the row."""
 
 
-def transformed(transform: Transform, value: Any, seed: int, dataset: BatchDataset, index: int) -> Any:
+def transformed(transform: Transform, value: Any, seed: int, dataset: Dataset, index: int) -> Any:
     """What `transform` makes of a row. It may raise a `DataError` to say that the row is bad."""
     seed_host(seed, transform)
     try:

@@ -7,7 +7,7 @@ from typing import Any
 from torchvision.datasets import VisionDataset
 from torchvision.transforms import Compose
 
-from loaderspec.specs._contract import BatchDataset, OwnDataset, Reader, View, fingerprint_of
+from loaderspec.specs._contract import Dataset, OwnDataset, Reader, View, fingerprint_of
 
 
 def editable(view: View) -> View:
@@ -41,7 +41,7 @@ class _VisionView(View, VisionDataset):
         return fingerprint_of(self.sources[0].dataset)
 
 
-def _leaves(dataset: BatchDataset) -> list[Any]:
+def _leaves(dataset: Dataset) -> list[Any]:
     if isinstance(dataset, View):
         return [leaf for source in dataset.sources for leaf in _leaves(source.dataset)]
     return [dataset.dataset if isinstance(dataset, OwnDataset) else dataset]

@@ -2,5 +2,3 @@
 
 from loaderspec.models._predicting.columns import Columns, classes_of, columns_of, tokens_of, up_to_end
 from loaderspec.models._predicting.generating import continuations, end_tokens, references
-
-__all__ = ["Columns", "classes_of", "columns_of", "continuations", "end_tokens", "references", "tokens_of", "up_to_end"]

@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, Subset
 from loaderspec._errors import DataError, warn
 from loaderspec.specs._batch import ARRAYS, Batch
 from loaderspec.specs._contract.collating import Collator
-from loaderspec.specs._contract.dataset import BatchDataset, Collate, draw_item_key
+from loaderspec.specs._contract.dataset import Collate, Dataset, draw_item_key
 from loaderspec.specs._contract.fingerprint import fingerprint_of
 from loaderspec.specs._contract.own_arrays import OwnArrays, layout_of
 from loaderspec.specs._contract.own_dataset import OwnDataset
@@ -22,7 +22,7 @@ from loaderspec.specs._order import Plan, Rows, draw
 
 
 def reader_of(dataset: Any, collate_fn: Collate | None = None) -> Reader:
-    if isinstance(dataset, BatchDataset):
+    if isinstance(dataset, Dataset):
         return Reader(dataset, collate_fn)
     if type(dataset) in (Subset, ConcatDataset) and _holds_built_in(dataset):
         return Reader(_TorchWrapper(dataset, collate_fn), collate_fn)
@@ -39,7 +39,7 @@ def _wrapped(dataset: Subset[Any] | ConcatDataset[Any]) -> list[Any]:
 def _holds_built_in(dataset: Any) -> bool:
     if type(dataset) in (Subset, ConcatDataset):
         return any(map(_holds_built_in, _wrapped(dataset)))
-    return isinstance(dataset, BatchDataset)
+    return isinstance(dataset, Dataset)
 
 
 class ItemView(View):
@@ -78,13 +78,13 @@ class ItemView(View):
         return list(batch) if self._has_torchs_collate and type(batch) is tuple else batch
 
 
-def _unwrapped(dataset: BatchDataset) -> Any:
+def _unwrapped(dataset: Dataset) -> Any:
     if isinstance(dataset, _TorchWrapper):
         return dataset.wrapper
     return dataset.dataset if isinstance(dataset, OwnDataset) else dataset
 
 
-def _item_rows(dataset: BatchDataset, rows: Rows) -> Rows:
+def _item_rows(dataset: Dataset, rows: Rows) -> Rows:
     """With the keys that `dataset[index]` would draw for itself, once torch was seeded by each row's key."""
     if isinstance(dataset, (OwnDataset, ItemView)) or not dataset.is_random:
         return rows

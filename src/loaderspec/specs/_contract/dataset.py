@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
 
 from loaderspec.specs._batch import (
     Batch,
@@ -58,7 +57,7 @@ class Lesson(NamedTuple):
         is_chosen: The user has named these rows, so they may include held-out ones.
     """
 
-    teacher: "BatchDataset"
+    teacher: "Dataset"
     indices: np.ndarray
     is_chosen: bool
 
@@ -82,8 +81,8 @@ class BuiltIn:
         return {}
 
     def __repr__(self) -> str:
-        facts = [f"{len(self):,} rows" if isinstance(self, BatchDataset) else "a stream"]
-        if isinstance(self, BatchDataset) and len(self) and (place := self.locate(0)):
+        facts = [f"{len(self):,} rows" if isinstance(self, Dataset) else "a stream"]
+        if isinstance(self, Dataset) and len(self) and (place := self.locate(0)):
             facts.append(f"the first at {place:.200}")
         facts += [f"{name}={value!r:.60}" for name, value in self.options.items() if value]
         return f"<{type(self).__name__.lstrip('_')}: {'; '.join(facts)}>"
@@ -104,7 +103,7 @@ class BuiltIn:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
 
-class BatchDataset(BuiltIn, Dataset[Sample]):
+class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
     """Rows that are read a batch at a time. A subclass defines `__len__` and `read`, which threads may share."""
 
     # Makes of this dataset's samples what `read` returns. None is torch's default.

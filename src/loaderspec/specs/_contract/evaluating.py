@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from loaderspec._errors import DataError
-from loaderspec.specs._contract.dataset import BatchDataset
+from loaderspec.specs._contract.dataset import Dataset
 from loaderspec.specs._contract.fingerprint import as_saved
 from loaderspec.specs._contract.origins import origins_of
 from loaderspec.specs._contract.remaking import with_learned, without_augmentation
@@ -40,9 +40,9 @@ def as_evaluated(dataset: Any, training: Any | None, label: str) -> Any:
     return dataset
 
 
-def _built_in_sources(dataset: Any) -> list[BatchDataset]:
+def _built_in_sources(dataset: Any) -> list[Dataset]:
     """The built-in datasets beneath all of this one's wrappers."""
-    return [origin.dataset for origin in origins_of(dataset) if isinstance(origin.dataset, BatchDataset)]
+    return [origin.dataset for origin in origins_of(dataset) if isinstance(origin.dataset, Dataset)]
 
 
 def _sorts_its_classes(dataset: Any) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from loaderspec._errors import DataError, warn
 from loaderspec.specs._contract.adapting import reader_of
-from loaderspec.specs._contract.dataset import BatchDataset
+from loaderspec.specs._contract.dataset import Dataset
 from loaderspec.specs._contract.fingerprint import digest
 from loaderspec.specs._contract.origins import Origin, origins_of
 from loaderspec.specs._contract.seeding import borrowed_generators
@@ -41,7 +41,7 @@ def has_same_source(first: Any, second: Any) -> bool:
 
 
 def _is_folder(origin: Origin) -> bool:
-    return isinstance(origin.dataset, BatchDataset) and origin.dataset.is_folder_of_classes
+    return isinstance(origin.dataset, Dataset) and origin.dataset.is_folder_of_classes
 
 
 def _is_same_source(first: Origin, second: Origin) -> bool:
@@ -63,7 +63,7 @@ def _place(origin: Origin) -> str | None:
 
 
 def _stored(dataset: Any, rows: np.ndarray) -> np.ndarray:
-    return dataset.stored_rows(rows) if isinstance(dataset, BatchDataset) else rows
+    return dataset.stored_rows(rows) if isinstance(dataset, Dataset) else rows
 
 
 def _starts_at_first_row(dataset: Any) -> bool:
@@ -124,7 +124,7 @@ def _check_rows(scored: Origin, trained: Origin, label: str) -> None:
 
 
 def _check_files(scored: Origin, trained: Origin, label: str) -> None:
-    if isinstance(scored.dataset, BatchDataset) and isinstance(trained.dataset, BatchDataset) and not trained.parts:
+    if isinstance(scored.dataset, Dataset) and isinstance(trained.dataset, Dataset) and not trained.parts:
         ours, theirs = ({*map(str, each.dataset.stored_files())} for each in (scored, trained))
         if ours and ours < theirs:
             raise DataError(
@@ -134,8 +134,8 @@ def _check_files(scored: Origin, trained: Origin, label: str) -> None:
 
 
 def _check_lesson(scored: Origin, trained: Origin, label: str) -> None:
-    lesson = trained.dataset.lesson if isinstance(trained.dataset, BatchDataset) else None
-    if lesson is None and trained.indices is not None and isinstance(trained.dataset, BatchDataset):
+    lesson = trained.dataset.lesson if isinstance(trained.dataset, Dataset) else None
+    if lesson is None and trained.indices is not None and isinstance(trained.dataset, Dataset):
         leaking = {"categories", "statistics", "src_vocab", "tgt_vocab"} & {*trained.dataset.learned_by_itself()}
         if leaking and not trained.parts and len(np.setdiff1d(scored.rows(), trained.rows())):
             warn(f"The {min(leaking)} were learned from all rows, the {label} data's too. Hold it out with split.spec.")
@@ -151,7 +151,7 @@ def _check_lesson(scored: Origin, trained: Origin, label: str) -> None:
 def _check_draws(scored: Origin, trained: Origin, label: str) -> None:
     """Held-out data may share its code with the training data, and so that code's augmentation."""
     is_own_source = scored.dataset is trained.dataset
-    transform = getattr(scored.dataset, "transform", None) if isinstance(scored.dataset, BatchDataset) else None
+    transform = getattr(scored.dataset, "transform", None) if isinstance(scored.dataset, Dataset) else None
     shares_transform = transform is not None and transform is getattr(trained.dataset, "transform", None)
     if not (scored.parts if is_own_source else shares_transform):
         return
@@ -169,7 +169,7 @@ def _check_draws(scored: Origin, trained: Origin, label: str) -> None:
     )
 
 
-def _varies(dataset: BatchDataset, row: np.ndarray) -> bool:
+def _varies(dataset: Dataset, row: np.ndarray) -> bool:
     with borrowed_generators():
         samples = dataset.samples(Rows(row.repeat(_KEYS_TRIED), draw(0, np.arange(_KEYS_TRIED))))
         return len(set(map(digest, samples))) > 1

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from loaderspec.specs._batch import ARRAYS
-from loaderspec.specs._contract.dataset import BatchDataset
+from loaderspec.specs._contract.dataset import Dataset
 from loaderspec.specs._contract.fingerprint import digest, spread
 from loaderspec.specs._contract.spec import DataloaderSpec
 
@@ -46,7 +46,7 @@ def compared_on_resume(*, but: tuple[str, ...] = ()) -> Callable[[_MakeSpec[_Arg
             if "encoding" in options:
                 options["encoding"] = re.sub(r"[-_]", "", str(options["encoding"]).lower())
             spec.dataset.options = describe({**options, **spec.dataset.options})
-            if isinstance(spec.dataset, BatchDataset) and given.arguments.keys() & _SET_FOR_HELD_OUT_DATA:
+            if isinstance(spec.dataset, Dataset) and given.arguments.keys() & _SET_FOR_HELD_OUT_DATA:
                 spec.dataset.remake = partial(make_and_record, **given.arguments)
             return spec
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
-from loaderspec.specs._contract.dataset import BatchDataset, BuiltIn
+from loaderspec.specs._contract.dataset import BuiltIn, Dataset
 from loaderspec.specs._contract.fingerprint import as_saved, fingerprint_of, without_options
 from loaderspec.specs._contract.own_dataset import OwnDataset
 from loaderspec.specs._contract.stream import Stream
@@ -48,7 +48,7 @@ class Origin:
 
 def origins_of(dataset: Any, indices: np.ndarray | None = None, wrappers: tuple[Any, ...] = ()) -> Iterator[Origin]:
     """Where these rows of a dataset come from; by default, all of its rows."""
-    is_own_source = isinstance(dataset, BatchDataset) and dataset.remake is not None
+    is_own_source = isinstance(dataset, Dataset) and dataset.remake is not None
     if is_own_source or len(wrappers) > _DEEPEST_SEARCH or not (beneath := list(_beneath(dataset, indices))):
         yield Origin(dataset, indices, wrappers)
         return
@@ -82,6 +82,6 @@ def _by_part(parts: list[Any], bounds: np.ndarray, rows: np.ndarray | None) -> I
 
 def _is_wrapped(inner: Any, wrapper: Any) -> bool:
     """A user's dataset that holds another of its own length, or a stream that holds one, is taken to give its rows."""
-    if not isinstance(inner, (BatchDataset, Subset, ConcatDataset)):
+    if not isinstance(inner, (Dataset, Subset, ConcatDataset)):
         return False
     return not isinstance(wrapper, Sized) or len(wrapper) == len(inner)

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Dataset, StackDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Sample
-from loaderspec.specs._contract.dataset import BatchDataset, Collate
+from loaderspec.specs._contract.dataset import Collate, Dataset
 from loaderspec.specs._contract.faults import RowFault
 from loaderspec.specs._contract.own_generators import owned_by
 from loaderspec.specs._contract.seeding import borrowed_generators, mark_of_host, next_draws, seed_host
@@ -23,12 +23,12 @@ from loaderspec.specs._order import Rows
 _CONTAINERS = (list, tuple, range, torch.Tensor, np.ndarray, np.memmap)
 
 
-def name_row(dataset: BatchDataset, index: int) -> str:
+def name_row(dataset: Dataset, index: int) -> str:
     place = dataset.locate(index)
     return f"Row {index}{f' ({place})' if place else ''}"
 
 
-class OwnDataset(BatchDataset):
+class OwnDataset(Dataset):
     """Reads `dataset[index]`, with the global generators and its own seeded by the row's key.
 
     A `__getitems__` reads a batch instead, until it is seen to draw: a row's draws must not depend on its neighbours.
@@ -39,7 +39,7 @@ class OwnDataset(BatchDataset):
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self._has_getitem = _definer(dataset, "__getitem__") not in (None, Dataset)
+        self._has_getitem = _definer(dataset, "__getitem__") not in (None, torch.utils.data.Dataset)
         self._reads_at_once = _has_own_getitems(dataset)
         self._draws = not _draws_nothing(dataset, takes_its_word=True)
         self._cannot_draw = _draws_nothing(dataset, takes_its_word=False)
@@ -189,7 +189,7 @@ def _definer(dataset: Any, method: str) -> type | None:
 def _has_own_getitems(dataset: Any) -> bool:
     """Not one that would bypass a `__getitem__`: inherited past it, or passed on by `__getattr__`."""
     many, one = _definer(dataset, "__getitems__"), _definer(dataset, "__getitem__")
-    if many is None or isinstance(dataset, BatchDataset) or not issubclass(many, one or object):
+    if many is None or isinstance(dataset, Dataset) or not issubclass(many, one or object):
         return False
     if many is Subset:
         return _has_own_getitems(dataset.dataset)

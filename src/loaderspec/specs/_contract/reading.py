@@ -10,7 +10,7 @@ import numpy as np
 from loaderspec._errors import DataError, FunctionError, NotTheRowsFaultError, RemoteError
 from loaderspec.specs._batch import Batch, Sample
 from loaderspec.specs._contract.collating import Collator
-from loaderspec.specs._contract.dataset import BatchDataset, Collate
+from loaderspec.specs._contract.dataset import Collate, Dataset
 from loaderspec.specs._contract.faults import RowFault, UnreadableRowError
 from loaderspec.specs._contract.own_dataset import OwnDataset, name_row
 from loaderspec.specs._contract.own_generators import OwnGenerators
@@ -51,7 +51,7 @@ class Step:
 class Reader:
     """A dataset with a spec's `collate_fn`. It reads whole batches unless that function was replaced."""
 
-    def __init__(self, dataset: BatchDataset, collate_fn: Collate | None) -> None:
+    def __init__(self, dataset: Dataset, collate_fn: Collate | None) -> None:
         self.dataset, self.collate_fn = dataset, collate_fn or dataset.collate_fn
         self.keeps_collate = self.collate_fn == dataset.collate_fn
         self.batched = dataset.reads_batches and self.keeps_collate

@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from loaderspec._errors import DataError
-from loaderspec.specs._contract.dataset import BatchDataset, Lesson
+from loaderspec.specs._contract.dataset import Dataset, Lesson
 from loaderspec.specs._contract.origins import origins_of
 from loaderspec.specs._contract.own_dataset import OwnDataset
 from loaderspec.specs._contract.reading import Reader
@@ -19,7 +19,7 @@ from loaderspec.specs._contract.view import View
 def with_learned(dataset: Any, learned: Mapping[str, Any]) -> Any:
     """`dataset`, reading its rows by these vocabularies, classes and statistics wherever it has others."""
 
-    def change(source: BatchDataset) -> BatchDataset:
+    def change(source: Dataset) -> Dataset:
         assert source.remake is not None
         own = source.traits.learned
         taken = {name: value for name, value in learned.items() if value and name in source.remake.keywords}
@@ -42,7 +42,7 @@ def learning_from(dataset: Any, indices: np.ndarray, is_chosen: bool) -> Any:
         is_chosen: The user has named these rows, so they may include held-out ones.
     """
     for origin in origins_of(dataset, indices):
-        if not isinstance(source := origin.dataset, BatchDataset) or source.remake is None:
+        if not isinstance(source := origin.dataset, Dataset) or source.remake is None:
             continue
         teacher, rows = source, origin.rows()
         if source.lesson is not None:
@@ -57,8 +57,8 @@ def _is_alike(first: Any, second: Any) -> bool:
     return first is second or to_json(first) == to_json(second)
 
 
-def _taught(dataset: Any, learned: Mapping[str, Any], first: BatchDataset, lesson: Lesson) -> Any:
-    def change(source: BatchDataset) -> BatchDataset:
+def _taught(dataset: Any, learned: Mapping[str, Any], first: Dataset, lesson: Lesson) -> Any:
+    def change(source: Dataset) -> Dataset:
         other = with_learned(source, learned)
         if source is first:
             other = copy.copy(source) if other is source else other
@@ -68,7 +68,7 @@ def _taught(dataset: Any, learned: Mapping[str, Any], first: BatchDataset, lesso
     return _with_each_source(dataset, change)
 
 
-def _remade(dataset: BatchDataset, options: Mapping[str, Any]) -> BatchDataset:
+def _remade(dataset: Dataset, options: Mapping[str, Any]) -> Dataset:
     """The same rows, from the same `spec` function, with these options in place of those that it was given."""
     assert dataset.remake is not None
     other = dataset.remake(**options).dataset
@@ -81,13 +81,13 @@ def _remade(dataset: BatchDataset, options: Mapping[str, Any]) -> BatchDataset:
     return other
 
 
-def _with_each_source(dataset: Any, change: Callable[[BatchDataset], BatchDataset]) -> Any:
+def _with_each_source(dataset: Any, change: Callable[[Dataset], Dataset]) -> Any:
     """Applies `change` to each dataset within that can be made again. The wrappers above those are copied."""
     done: dict[int, Any] = {}
 
     def changed(node: Any) -> Any:
         if id(node) not in done:
-            can_change = isinstance(node, BatchDataset) and node.remake is not None
+            can_change = isinstance(node, Dataset) and node.remake is not None
             done[id(node)] = change(node) if can_change else _rewrapped(node, changed)
         return done[id(node)]
 

@@ -10,7 +10,7 @@ import numpy as np
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Batch, Documents, Sample, join_batches, offsets_of
 from loaderspec.specs._contract.collating import Collator
-from loaderspec.specs._contract.dataset import BatchDataset, Fetch
+from loaderspec.specs._contract.dataset import Dataset, Fetch
 from loaderspec.specs._contract.fingerprint import CHOICE_OF_ROWS, digest, source_fingerprints
 from loaderspec.specs._contract.own_arrays import OwnArrays, layout_of
 from loaderspec.specs._contract.own_dataset import OwnDataset
@@ -22,7 +22,7 @@ from loaderspec.specs._order import Plan, Rows, concatenated, group_by, part_of
 _DEEPEST_NESTING = 32
 
 
-class View(BatchDataset):
+class View(Dataset):
     """The rows of `sources`, end to end; or of those, the ones that `kept` lists in ascending order.
 
     It reads, locates and fingerprints its sources, and has all their traits. So a subclass only chooses rows, changes

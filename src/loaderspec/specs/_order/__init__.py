@@ -11,38 +11,3 @@ from loaderspec.specs._order.plan import Plan, RowWeights
 from loaderspec.specs._order.quotas import Stage, assign, deal, draws_by_source, shares_of
 from loaderspec.specs._order.rows import Piece, PieceRows, Rows, group_by, part_of
 from loaderspec.specs._order.weights import with_weights
-
-__all__ = [
-    "ORDER_VERSION",
-    "PACKING_VERSION",
-    "Blocks",
-    "Lengths",
-    "Mixed",
-    "Order",
-    "OrderName",
-    "OrderRequest",
-    "Piece",
-    "PieceRows",
-    "Plan",
-    "RowWeights",
-    "Rows",
-    "Share",
-    "Stage",
-    "assign",
-    "below",
-    "concatenated",
-    "count_steps",
-    "deal",
-    "draw",
-    "draws_by_source",
-    "group_by",
-    "make_key",
-    "mixed",
-    "part_of",
-    "permuted_range",
-    "plan_packs",
-    "shares_of",
-    "sorted_permutation",
-    "uniform",
-    "with_weights",
-]

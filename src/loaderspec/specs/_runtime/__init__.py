@@ -11,24 +11,3 @@ from loaderspec.specs._runtime.ranks import find_rank, ranks_on_this_machine
 from loaderspec.specs._runtime.skipping import Skips
 from loaderspec.specs._runtime.source import Position
 from loaderspec.specs._runtime.threads import run_in_background, usable_cores
-
-__all__ = [
-    "PREDATES_LOSS_CHECK",
-    "Cursor",
-    "Dealing",
-    "Driver",
-    "IndexedSource",
-    "Loader",
-    "Microbatches",
-    "Position",
-    "Skips",
-    "check_can_be_run_by",
-    "cursor_of",
-    "find_rank",
-    "microbatches_of",
-    "predates_loss_check",
-    "ranks_on_this_machine",
-    "run_in_background",
-    "to_device",
-    "usable_cores",
-]

@@ -9,7 +9,7 @@ import numpy as np
 
 from loaderspec._errors import warn
 from loaderspec.specs._batch import even_bounds
-from loaderspec.specs._contract import BatchDataset, Step
+from loaderspec.specs._contract import Dataset, Step
 from loaderspec.specs._order import Order, Share
 from loaderspec.specs._runtime.fetch_queue import FetchQueue
 from loaderspec.specs._runtime.ranks import ranks_on_this_machine
@@ -31,7 +31,7 @@ class _Run(NamedTuple):
 
 
 class FetchAhead:
-    def __init__(self, dataset: BatchDataset, steps: Iterator[Step]) -> None:
+    def __init__(self, dataset: Dataset, steps: Iterator[Step]) -> None:
         self._dataset, self._steps, self._queue = dataset, steps, FetchQueue()
         self._asked: OrderedDict[Hashable, None] = OrderedDict()
         self._ahead: deque[_Run] = deque()
@@ -92,7 +92,7 @@ class FetchAhead:
         self._queue.close()
 
 
-def warn_if_machines_share_blocks(dataset: BatchDataset, order: Order, settings: Settings) -> None:
+def warn_if_machines_share_blocks(dataset: Dataset, order: Order, settings: Settings) -> None:
     """Judged by the middle machine, in an epoch's first steps."""
     machines = settings.world_size // ranks_on_this_machine()
     if machines < 2 or settings.rank or not order.request.shuffle or not order.steps:

@@ -6,16 +6,3 @@ from loaderspec.trainer._checkpoints.resuming import overrides_of
 from loaderspec.trainer._checkpoints.settings import Override
 from loaderspec.trainer._checkpoints.together import patiently_together
 from loaderspec.trainer._checkpoints.trainer import SurvivingTrainer
-
-__all__ = [
-    "LATEST",
-    "Checkpoint",
-    "Override",
-    "SurvivingTrainer",
-    "export_model",
-    "find_checkpoint",
-    "overrides_of",
-    "patiently_together",
-    "read_checkpoint",
-    "write_hugging_face",
-]

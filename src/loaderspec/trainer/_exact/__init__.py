@@ -4,5 +4,3 @@ from loaderspec.trainer._exact.buffers import Statistics
 from loaderspec.trainer._exact.hashing import weights_hash
 from loaderspec.trainer._exact.step import ExactStep, Losses
 from loaderspec.trainer._exact.trainer import ExactTrainer, one_thread
-
-__all__ = ["ExactStep", "ExactTrainer", "Losses", "Statistics", "one_thread", "weights_hash"]

@@ -1,5 +1,3 @@
 """`loss_scope`: taking a loss over the whole global batch, or checking that there is no need to."""
 
 from loaderspec.trainer._scope.trainer import ScopedTrainer
-
-__all__ = ["ScopedTrainer"]

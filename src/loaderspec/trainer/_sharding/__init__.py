@@ -4,5 +4,3 @@ from loaderspec.trainer._sharding.norms import gradient_norm
 from loaderspec.trainer._sharding.shards import local_part, replicated_parameters, whole_state_dict
 from loaderspec.trainer._sharding.trainer import ShardedTrainer
 from loaderspec.trainer._sharding.units import Unit
-
-__all__ = ["ShardedTrainer", "Unit", "gradient_norm", "local_part", "replicated_parameters", "whole_state_dict"]
