@@ -16,7 +16,7 @@ from support import Noisy, global_batches, invoke, no_warnings, on_ranks, spec_o
 from writers import write_tars
 
 from loaderspec import DataError, DataWarning, Loader
-from loaderspec._formats import arrays
+from loaderspec._formats import budget
 from loaderspec._storage import File, fingerprint
 from loaderspec.datasets import hdf5, imagefolder, mapped, tabular, tokens, translation, webdataset
 
@@ -156,7 +156,7 @@ def test_clearing_the_cache_under_a_run_is_named(tmp_path, monkeypatch, which):
 
 
 def test_more_files_than_may_be_mapped_are_all_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "_MOST_MAPPINGS", len(arrays._mapped) + 5)
+    monkeypatch.setattr(budget, "_MOST_MAPPED_FILES", len(budget._mapped_files) + 5)
     for number in range(40):
         np.full(4, number, "u2").tofile(tmp_path / f"{number:02}.bin")
     spec = tokens.spec(tmp_path, max_seq_len=4)

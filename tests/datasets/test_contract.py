@@ -8,8 +8,10 @@ import json
 import pickle
 import threading
 import warnings
+from collections.abc import Mapping
 from itertools import chain
 
+import numpy as np
 import pytest
 import torch
 from cases import CASES
@@ -20,6 +22,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from loaderspec import Loader, verify
 from loaderspec.config._names import built_ins
+from loaderspec.extend import Rows, check_contract
 from loaderspec.specs._contract import Dataset, plan_of, reader_of, traits_of
 from loaderspec.specs._runtime import Dealing, Driver, cursor_of
 
@@ -172,7 +175,11 @@ def test_a_loader_describes_itself_in_a_line(made, name):
 
 
 def test_verify_agrees(spec):
-    assert "3 ranks" in verify(spec, BATCH, worker_counts=[1])
+    assert "3 ranks" in verify(spec, BATCH, worker_counts=[])
+
+
+def test_the_contract_that_extensions_are_given_holds(spec):
+    assert check_contract(lambda: spec) is None
 
 
 def test_the_stored_order_and_augmentation_never_change(request, spec):
@@ -184,7 +191,7 @@ def test_the_stored_order_and_augmentation_never_change(request, spec):
     assert rounded_digest(found) == golden[name]
 
 
-def check_traits_are_kept(source, wrapped, keeps_plan=True):
+def check_traits_are_kept(source, wrapped, keeps_blocks=True):
     ours, theirs = reader_of(wrapped.dataset, wrapped.collate_fn), reader_of(source.dataset, source.collate_fn)
     kept, had = ours.dataset.traits, theirs.dataset.traits
     assert (kept.padding, kept.learned, kept.masks_loss) == (had.padding, had.learned, had.masks_loss)
@@ -194,11 +201,14 @@ def check_traits_are_kept(source, wrapped, keeps_plan=True):
     given = {name: value for name, value in (had.model_options or dict)().items() if value is not None}
     assert kept.model_options() == given
     assert Loader(wrapped, BATCH).output_schema == Loader(source, BATCH).output_schema
-    if keeps_plan:
-        plan, before = plan_of(wrapped.dataset), plan_of(source.dataset)
-        assert (plan.bucket, plan.max_tokens) == (before.bucket, before.max_tokens)
-        assert (plan.blocks is None, plan.lengths is None) == (before.blocks is None, before.lengths is None)
-        assert plan.draws is not None or before.draws is None
+    plan, before = plan_of(ours.dataset), plan_of(theirs.dataset)
+    assert (plan.bucket, plan.max_tokens, plan.lengths is None) == (
+        before.bucket,
+        before.max_tokens,
+        not before.lengths,
+    )
+    assert (plan.blocks is None) == (before.blocks is None) or not keeps_blocks
+    assert plan.draws is not None or before.draws is None
 
 
 @pytest.mark.parametrize("name", WRAPPED)
@@ -213,34 +223,40 @@ def test_an_operation_keeps_what_its_source_has(made, name):
         assert readers[1].batched or not readers[0].batched
 
 
-@pytest.mark.filterwarnings("ignore:torch's")
+@pytest.mark.filterwarnings("ignore:torch's", "ignore:A Subset")
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize("wrapper", ["torch_subset", "torch_concat"])
-def test_torchs_wrappers_keep_what_a_source_has_but_its_order(made, wrapper, source):
-    wrapped = OLDER_WRAPPERS[wrapper](made(source))
-    check_traits_are_kept(made(source), wrapped, keeps_plan=False)
-    readers = [reader_of(spec.dataset, spec.collate_fn) for spec in (made(source), wrapped)]
+def test_torchs_wrappers_keep_what_a_source_has(made, wrapper, source):
+    spec = made(source)
+    wrapped = OLDER_WRAPPERS[wrapper](spec)
+    check_traits_are_kept(spec, wrapped, keeps_blocks=wrapper == "torch_concat")
+    readers = [reader_of(each.dataset, each.collate_fn) for each in (spec, wrapped)]
     assert readers[0].thread_safe == readers[1].thread_safe
-    assert Loader(wrapped, BATCH).state_dict()["order"] == "shuffled"
-    by_item = wrapped._replace(dataset=Indexed(wrapped.dataset), drop_last=False)
-    expected = [rows_of(batch, pads_of(wrapped)) for batch in Loader(by_item, BATCH, seed=5)]
-    assert global_batches(wrapped._replace(drop_last=False), BATCH) == expected
+    # Both wrappers put the source's last row among their first.
+    last, keys = len(spec.dataset) - 1, np.array([7], np.uint64)
+    at = 0 if wrapper == "torch_subset" else len(wrapped.dataset.datasets[0]) - 1
+    found, expected = (reader.read(Rows(np.array([row]), keys)) for reader, row in zip(readers[::-1], (at, last)))
+    assert rows_of(found, pads_of(spec)) == rows_of(expected, pads_of(spec))
 
 
-class Indexed:
-    """Hides a dataset behind `__getitem__`."""
-
-    def __init__(self, dataset):
-        self.dataset = dataset
-
-    def __len__(self):
-        return len(self.dataset)
-
-    def __getitem__(self, index):
-        return self.dataset[index]
+def types_of(batch):
+    if isinstance(batch, Mapping):
+        return {name: types_of(part) for name, part in batch.items()}
+    if isinstance(batch, tuple) or (isinstance(batch, list) and torch.is_tensor(batch[0])):
+        return type(batch).__name__, [types_of(part) for part in batch]
+    return type(batch).__name__, getattr(batch, "dtype", None)
 
 
-@pytest.mark.filterwarnings("ignore:torch's")
+@pytest.mark.filterwarnings("ignore:torch's", "ignore:A Subset")
+@pytest.mark.parametrize("source", SOURCES)
+def test_no_wrapper_changes_a_batchs_types(made, source):
+    spec = made(source)._replace(drop_last=False)
+    expected = types_of(Loader(spec, BATCH).peek())
+    found = {name: types_of(Loader(wrap(spec), BATCH).peek()) for name, wrap in (OPERATIONS | OLDER_WRAPPERS).items()}
+    assert found == dict.fromkeys(found, expected)
+
+
+@pytest.mark.filterwarnings("ignore:torch's", "ignore:A Subset")
 @settings(max_examples=120)
 @given(
     source=strategies.sampled_from(SOURCES),

@@ -80,7 +80,7 @@ def record_vocabularies():
 
 
 def record_cases():
-    batches, states = {"merlin": digests.merlin_golden()}, {}
+    batches, states = {}, {}
     for name, case in CASES.items():
         folder = Path(name).absolute()
         folder.mkdir()

@@ -7,9 +7,7 @@ from itertools import islice
 
 import numpy as np
 import torch
-from released_inputs import DATA, HERE
-
-from loaderspec.datasets import tabular
+from released_inputs import HERE
 
 STATE_EPOCH = 1
 
@@ -83,18 +81,3 @@ def state_at_middle(case, spec):
         start = 0 if case.stream_steps else middle - 1
         loader.seek(STATE_EPOCH, start)
         return [loader.state_dict() for _ in islice(loader, middle - start)][-1]
-
-
-def merlin_golden():
-    """The digests of whole passes through Merlin's interface, which has its own way to a seed and a window."""
-    spec = tabular.spec(DATA / "table.parquet", columns=["id", "seen"], labels="y")
-
-    def loader(**options):
-        return tabular.Loader(spec, 25, shuffle=True, device="cpu", **options)
-
-    return {
-        "default seed": digest(list(loader())),
-        "wider window": digest(list(loader(seed_fn=lambda: 9, parts_per_chunk=2))),
-        "second of two ranks": digest(list(loader(global_size=2, global_rank=1))),
-        "two passes as one": digest(list(loader().epochs(2))),
-    }

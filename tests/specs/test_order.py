@@ -10,7 +10,7 @@ from loaderspec import Loader
 from loaderspec.specs._order.base import OrderRequest, Share
 from loaderspec.specs._order.blocks import BlockOrder, Blocks
 from loaderspec.specs._order.permutation import permute, permuted_range
-from loaderspec.specs._order.quotas import Stage, assign
+from loaderspec.specs._order.quotas import Dealer
 
 
 @pytest.mark.parametrize("size", sorted({1, 2, 3} | {2**k + d for k in range(2, 18) for d in (-1, 0, 1)}))
@@ -55,7 +55,7 @@ def test_golden_values_pin_the_stored_order():
         batch_at(4097, 17, 1, 3),
         batch_at(10**10, 2**63, 5, 10**9),
         blocks.select(2, [Share(16, 24, 0, 8)])[0].indices.tolist(),
-        assign(np.arange(10), [Stage(0, (0.5, 0.3, 0.2))])[0].tolist(),
+        Dealer((0.5, 0.3, 0.2)).deal(np.arange(10))[0].tolist(),
         (Loader(spec_of(Noisy(9)), 1, seed=17).peek()[1][0] * 1000).long().tolist(),
     ]
     assert found == [

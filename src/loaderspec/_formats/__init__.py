@@ -1,11 +1,19 @@
 """How bytes become rows. A format knows nothing of what the rows are for."""
 
-from loaderspec._formats.array_rows import ArrayRows, bring_to_hand
+from loaderspec._formats.array_rows import ArrayRows, bring_to_hand, find_array_files
 from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray
 from loaderspec._formats.arrow import ArrowColumn, is_list, is_number, is_text, list_offsets
-from loaderspec._formats.blocks import Ordering, room_ahead_unheld, rows_read_together
+from loaderspec._formats.blocks import (
+    SHUFFLED_FULLY_UP_TO,
+    MappedBlocks,
+    Ordering,
+    rows_read_together,
+)
+from loaderspec._formats.budget import room_ahead_unheld
 from loaderspec._formats.cell_types import as_parquet
+from loaderspec._formats.columns import Column, Columns, take
 from loaderspec._formats.conventions import Coding, decoded
+from loaderspec._formats.decoded_blocks import DecodedBlocks
 from loaderspec._formats.delimited import (
     DELIMITED_SUFFIXES,
     JSON_SUFFIXES,

@@ -1,16 +1,18 @@
 """A dataset's rows of joined arrays, in either order and wherever their files lie."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
 from loaderspec._formats.arrays import JoinedArray
-from loaderspec._formats.blocks import HeldBlocks, Ordering, rows_per_block
-from loaderspec._formats.hdf5 import fetch_headers, hdf5_blocks
-from loaderspec._storage import File, fingerprint_files, mirror, name_files
+from loaderspec._formats.blocks import MappedBlocks, Ordering, rows_per_block
+from loaderspec._formats.hdf5 import bounds_of_large_chunks, fetch_headers
+from loaderspec._storage import File, Paths, find_files, fingerprint_files, mirror, name_files, natural
 from loaderspec.specs._batch import empty
 from loaderspec.specs._contract import Fetch
-from loaderspec.specs._order import Blocks, group_by
+from loaderspec.specs._order import Plan
 
 
 class ArrayRows:
@@ -23,8 +25,10 @@ class ArrayRows:
         ordering: Ordering,
         stride: int = 0,
         length: int = 1,
+        files_as_text: Sequence[File] | None = None,
     ) -> None:
         self.files, self.arrays, self._ordering = list(files), dict(arrays), ordering
+        self.files_as_text = files_as_text
         self._is_windows, self._stride, self._length = stride > 0, max(1, stride), length
         self._elements = len(next(iter(arrays.values())))
         row_bytes = self._stride * sum(array.row_bytes for array in arrays.values())
@@ -35,10 +39,12 @@ class ArrayRows:
         self._bounds = np.append(np.arange(0, rows, self._block_rows), rows)
         for array in arrays.values():
             array.cold.reads_around = ordering.is_by_blocks
-        self._held: HeldBlocks[dict[str, np.ndarray]] | None = None
-        if not all(file.is_at_hand for file in files):
-            held = HeldBlocks(self._load, np.diff(self._bounds) * row_bytes)
-            self._held = held.in_window(ordering.blocks(self._bounds).window, name_files(files))
+        self.is_fetched = not all(file.is_at_hand for file in files)
+        window, sizes = ordering.blocks(self._bounds).window, np.diff(self._bounds) * row_bytes
+        # Arrays that are at hand are gathered from where they lie.
+        self._reader = MappedBlocks(
+            self._bounds, sizes, self._load, window, name_files(files) if self.is_fetched else None
+        )
 
     def _load(self, blocks: list[int]) -> list[dict[str, np.ndarray]]:
         starts = [block * self._block_rows * self._stride for block in blocks]
@@ -49,13 +55,11 @@ class ArrayRows:
 
     def take(self, name: str, rows: np.ndarray) -> np.ndarray:
         array = self.arrays[name]
-        if self._held is None:
+        if not self.is_fetched:
             return array.windows(rows * self._stride, self._length) if self._is_windows else array.take(rows)
         out = empty((len(rows), *((self._length,) if self._is_windows else array.shape[1:])), array.dtype)
-        blocks, within = np.divmod(rows, self._block_rows)
-        for block, slots in group_by(blocks):
-            data = self._held[block][name]
-            out[slots] = (self._as_windows(data) if self._is_windows else data)[within[slots]]
+        for block, slots, within in self._reader.parts(rows):
+            out[slots] = (self._as_windows(block[name]) if self._is_windows else block[name])[within]
         return out
 
     def _as_windows(self, data: np.ndarray) -> np.ndarray:
@@ -63,25 +67,39 @@ class ArrayRows:
         return np.ndarray(shape, data.dtype, data, strides=(self._stride * data.itemsize, data.itemsize))
 
     @property
-    def is_fetched(self) -> bool:
-        return self._held is not None
-
-    @property
     def is_mapped(self) -> bool:
         return all(array.is_mapped for array in self.arrays.values())
 
     def fetches(self, rows: np.ndarray) -> Iterator[Fetch]:
-        return iter(()) if self._held is None else self._held.fetches(rows // self._block_rows)
+        return self._reader.fetches(rows)
 
-    def blocks(self, kept: Sequence[range]) -> Blocks | None:
-        """For a dataset of the `kept` rows."""
+    def plan(self, kept: Sequence[range]) -> Plan:
+        """For a dataset of the `kept` rows. By default only large compressed chunks are shuffled in blocks."""
+        plan = Plan(sum(map(len, kept)))
         if self._ordering.is_by_blocks:
-            return self._ordering.blocks(self._bounds).within(kept)
+            return replace(plan, blocks=self._ordering.blocks(self._bounds).within(kept))
         starts = [range(part.start * self._stride, part.stop * self._stride, self._stride) for part in kept]
-        return hdf5_blocks(list(self.arrays.values()), starts)
+        bounds = bounds_of_large_chunks(list(self.arrays.values()), starts)
+        chunks = None if bounds is None else self._ordering.blocks(bounds, "group")
+        return replace(plan, blocks=chunks) if self._ordering.is_default else replace(plan, unused_blocks=chunks)
+
+    def records(self) -> np.ndarray | None:
+        """Each row's number if the files are sorted as text. A `split` deals by these, so they are a stored format."""
+        if self.files_as_text is None:
+            return None
+        sizes = dict(zip(self.files, np.diff(next(iter(self.arrays.values())).bounds).tolist()))
+        firsts = dict(zip(self.files_as_text, accumulate(map(sizes.__getitem__, self.files_as_text), initial=0)))
+        return np.concatenate([firsts[file] + np.arange(rows) for file, rows in sizes.items()])
 
     def fingerprint(self) -> str:
         return fingerprint_files(self.files, is_spread=self._ordering.is_by_blocks)
+
+
+def find_array_files(path: Paths, *suffix_groups: tuple[str, ...]) -> tuple[list[File], list[File] | None]:
+    """The files in the order of their numbers; and sorted as text, if that is another order."""
+    files = find_files(path, *suffix_groups, key=natural)
+    as_text = files if files == sorted(files, key=str) else find_files(path, *suffix_groups, key=str)
+    return files, None if as_text == files else as_text
 
 
 def bring_to_hand(files: Sequence[File], ordering: Ordering) -> None:

@@ -1,7 +1,6 @@
 """Arrays on disk, read by rows or by windows, and joined across files."""
 
 import math
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from loaderspec._errors import DataError
+from loaderspec._formats.budget import may_keep_mapping
 from loaderspec._formats.shards import Shard, Shards
 from loaderspec._storage import (
     ColdReads,
@@ -22,16 +22,6 @@ from loaderspec._storage import (
 )
 from loaderspec.specs._batch import empty
 from loaderspec.specs._order import group_by, part_of
-
-# Linux gives a process 65,530 mappings. Files beyond these are mapped anew for each read.
-_MOST_MAPPINGS = 30_000
-_mapped: weakref.WeakSet[Shard] = weakref.WeakSet()
-
-
-def may_keep_mapping(shard: Shard) -> bool:
-    if len(_mapped) < _MOST_MAPPINGS:
-        _mapped.add(shard)
-    return shard in _mapped
 
 
 class StoredArray(Shard):

@@ -1,4 +1,4 @@
-"""`order="blocks"`: cutting data into blocks, and having at hand those that are being read.
+"""Reading data in blocks: choosing the order, and having at hand the blocks that are being read.
 
 Blocks follow from sizes and counts alone, so the order is the same wherever the data lies.
 """
@@ -9,49 +9,50 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from loaderspec._errors import check_choice, check_count, refuse_idle_options
+from loaderspec._formats.budget import Share, room_ahead
 from loaderspec._storage import Memo, cache_limit, in_units, too_small
 from loaderspec.specs._contract import Fetch
-from loaderspec.specs._order import Blocks
-from loaderspec.specs._runtime import ranks_on_this_machine
+from loaderspec.specs._order import Blocks, Unit, group_by, part_of
 
 # These decide the order, and so are a stored format.
-_BLOCKS_BY_DEFAULT_ABOVE = 256 << 20
+SHUFFLED_FULLY_UP_TO = 256 << 20
 _SMALLEST_BYTES, _USUAL_BYTES, _LARGEST_BYTES = 16 << 10, 1 << 20, 16 << 20
 _FEWEST_BLOCKS, _MOST_BLOCKS = 1 << 10, 1 << 18
 _FEWEST_ROWS = 4
-_LANES = 64
-# From how many whole shards on, how many lanes.
-_LANES_OF_SHARDS = {128: 16, 32: 8, 0: 4}
+# The default window, by the kind of block and from how many of them on.
+_WINDOWS: dict[Unit, dict[int, int]] = {"run": {0: 64}, "group": {0: 16}, "shard": {128: 32, 32: 16, 0: 8}}
 
-_LEAST_AHEAD_BYTES = 64 << 20
 # A read has a cost for each block that it touches, and fetched blocks are small and many.
 _READ_BYTES, _FETCHED_READ_BYTES = 4 << 20, 8 << 20
-_MOST_MAPPED = 8192
 _Block = TypeVar("_Block")
 
 
 class Ordering(NamedTuple):
-    """A spec's `order` and `window`."""
+    """A spec's `order` and `window`.
+
+    Attributes:
+        is_default: The order was not asked for, but `decided`.
+    """
 
     order: Literal["full", "blocks"] | None
     window: int | None
+    is_default: bool = False
 
     def decided(self, total_bytes: int = 0) -> "Ordering":
-        """By default a full shuffle, unless there are many bytes."""
+        """This ordering with its options checked and its order chosen: by default in blocks only above 256 MiB."""
         check_choice("order", self.order, (None, "full", "blocks"))
-        order = self.order or ("blocks" if total_bytes > _BLOCKS_BY_DEFAULT_ABOVE else "full")
+        order = self.order or ("blocks" if total_bytes > SHUFFLED_FULLY_UP_TO else "full")
         refuse_idle_options('without order="blocks"', window=order == "full" and self.window is not None)
-        return Ordering(order, None if self.window is None else check_count("window", self.window))
+        window = None if self.window is None else check_count("window", self.window)
+        return Ordering(order, window, self.is_default or self.order is None)
 
     @property
     def is_by_blocks(self) -> bool:
         return self.order == "blocks"
 
-    def blocks(self, bounds: np.ndarray, are_shards: bool = False) -> Blocks:
-        default = (
-            next(lanes for least, lanes in _LANES_OF_SHARDS.items() if len(bounds) > least) if are_shards else _LANES
-        )
-        return Blocks(bounds, self.window or default, keeps_lanes=True, is_spread=True)
+    def blocks(self, bounds: np.ndarray, unit: Unit = "run") -> Blocks:
+        default = next(window for least, window in _WINDOWS[unit].items() if len(bounds) > least)
+        return Blocks(bounds, self.window or default, unit, is_default=self.window is None)
 
 
 def rows_per_block(row_bytes: int | np.ndarray, total_bytes: int) -> np.ndarray:
@@ -64,57 +65,80 @@ def rows_per_block(row_bytes: int | np.ndarray, total_bytes: int) -> np.ndarray:
     return np.maximum(_FEWEST_ROWS, size // np.maximum(1, row_bytes))
 
 
-def room_ahead(window_bytes: int = 0) -> int:
-    """What a rank may fetch before it is needed."""
-    spare = (cache_limit() - window_bytes) // 2
-    return min(max(window_bytes, _LEAST_AHEAD_BYTES), spare) // ranks_on_this_machine()
-
-
-def room_ahead_unheld() -> int:
-    """The same, where reads go to the cache again. That renews their entries, so as many read ones stay as unread."""
-    return min(_LEAST_AHEAD_BYTES, cache_limit() // 4) // ranks_on_this_machine()
-
-
 def rows_read_together(row_bytes: int, is_fetched: bool) -> int:
     """A few such reads are under way, and all their blocks must fit in the cache."""
     return (min(_FETCHED_READ_BYTES, room_ahead() // 8) if is_fetched else _READ_BYTES) // max(1, row_bytes)
 
 
-class HeldBlocks(Generic[_Block]):
-    """What `load` has made of the blocks that were used last. Threads that want the same one load it once.
+class BlockReader(Generic[_Block]):
+    """Finds rows in blocks, holds the blocks that were used last, and says what to fetch ahead.
 
-    `load` is given several at a time, and should not fetch one after another.
+    Every format is read through one. Threads that want the same block load it once.
+
+    Args:
+        bounds: Block i is rows `bounds[i]` to `bounds[i + 1]`.
+        load: Makes the blocks with these numbers. It should fetch them side by side.
+        held: Keeps the blocks, up to a total of their `weights`.
     """
 
-    def __init__(self, load: Callable[[list[int]], Iterable[_Block]], sizes: np.ndarray) -> None:
-        self._load, self._sizes = load, sizes
-        # Until `in_window`, blocks cost only a mapping each.
-        self._held, self._room = Memo(_MOST_MAPPED), room_ahead()
-        self._least_weight: int | None = None
+    is_fetched: bool
 
-    def in_window(self, lanes: int, place: str, takes_room: bool = True) -> "HeldBlocks[_Block]":
-        """Holds only a few windows: the space of a block in the cache is free again only once it is let go."""
-        lanes = min(lanes, len(self._sizes))
-        window = int(np.sort(self._sizes)[-lanes:].sum())
-        if takes_room and window > cache_limit():
-            raise too_small(
-                f"{place} is read in a window of {lanes} blocks, or {in_units(window)}", ", or lower window"
-            )
-        self._room = room_ahead(window)
-        self._held = Memo(2 * (window + max(0, self._room)))
-        self._least_weight = self._held.capacity // _MOST_MAPPED
-        return self
-
-    def __getitem__(self, block: int) -> _Block:
-        return self.several([block])[block]
+    def __init__(
+        self, bounds: np.ndarray, load: Callable[[list[int]], Iterable[_Block]], held: Memo | Share, weights: np.ndarray
+    ) -> None:
+        self.bounds, self._load, self._held, self._weights = bounds, load, held, weights
 
     def several(self, blocks: Iterable[int]) -> dict[int, _Block]:
-        return self._held.get_all({block: self._weight(block) for block in blocks}, self._load)
+        """These blocks by their numbers. All that are lacking are loaded together."""
+        return self._held.get_all({block: int(self._weights[block]) for block in blocks}, self._load)
 
-    def _weight(self, block: int) -> int:
-        return 1 if self._least_weight is None else max(self._least_weight, int(self._sizes[block]))
+    def places(self, rows: np.ndarray) -> list[tuple[int, np.ndarray, np.ndarray]]:
+        """The number of each block that has some of the rows, their slots among `rows`, and their numbers within it."""
+        numbers = part_of(self.bounds, rows)
+        within = rows - self.bounds[numbers]
+        return [(block, slots, within[slots]) for block, slots in group_by(numbers)]
 
-    def fetches(self, blocks: np.ndarray) -> Iterator[Fetch]:
-        distinct, firsts = np.unique(blocks, return_index=True)
-        for block in distinct[firsts.argsort()].tolist():
-            yield Fetch(block, int(self._sizes[block]), self._room, self.several)
+    def parts(self, rows: np.ndarray) -> list[tuple[_Block, np.ndarray, np.ndarray]]:
+        """Like `places`, with each block itself in place of its number."""
+        places = self.places(rows)
+        blocks = self.several(block for block, _, _ in places)
+        return [(blocks[block], slots, within) for block, slots, within in places]
+
+    def fetches(self, rows: np.ndarray) -> Iterator[Fetch]:
+        """What reading these rows would wait for, in the order in which it is needed."""
+        if self.is_fetched:
+            distinct, firsts = np.unique(part_of(self.bounds, rows), return_index=True)
+            yield from self._fetches_of(distinct[firsts.argsort()].tolist())
+
+    def _fetches_of(self, blocks: list[int]) -> Iterator[Fetch]:
+        raise NotImplementedError
+
+
+class MappedBlocks(BlockReader[_Block]):
+    """Blocks whose rows are gathered straight from their bytes, which are mapped from a file or from the cache.
+
+    Args:
+        sizes: Each block's bytes.
+        window: The blocks that are read at a time, or None for a full shuffle.
+        cached_for: The data's name, if its blocks take room in the cache, and so are fetched ahead.
+    """
+
+    def __init__(
+        self,
+        bounds: np.ndarray,
+        sizes: np.ndarray,
+        load: Callable[[list[int]], Iterable[_Block]],
+        window: int | None,
+        cached_for: str | None,
+    ) -> None:
+        lanes = min(window or 0, len(sizes))
+        window_bytes = int(np.sort(sizes)[len(sizes) - lanes :].sum())
+        if cached_for and window_bytes > cache_limit():
+            need = f"{cached_for} is read in a window of {lanes} blocks, or {in_units(window_bytes)}"
+            raise too_small(need, ", or lower window")
+        # Under a full shuffle all blocks stay in the cache anyway, so each costs only its mapping.
+        super().__init__(bounds, load, Share(window_bytes), sizes * bool(window))
+        self.is_fetched, self._sizes, self._room = cached_for is not None, sizes, room_ahead(window_bytes)
+
+    def _fetches_of(self, blocks: list[int]) -> Iterator[Fetch]:
+        return (Fetch(block, int(self._sizes[block]), self._room, self.several) for block in blocks)

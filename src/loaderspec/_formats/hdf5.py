@@ -9,12 +9,13 @@ import h5py
 import numpy as np
 
 from loaderspec._errors import DataError, listing, suggest
-from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray, may_keep_mapping
+from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray
+from loaderspec._formats.budget import HeldBlock, SpilledBlock, may_keep_mapping, within_budget
 from loaderspec._formats.conventions import CF_ATTRIBUTES
 from loaderspec._formats.hdf5_links import check_link, linked_files
 from loaderspec._storage import File, Memo, for_each_file
 from loaderspec.specs._batch import empty
-from loaderspec.specs._order import Blocks, group_by
+from loaderspec.specs._order import group_by
 
 try:
     from deflate import zlib_decompress as _inflate
@@ -41,7 +42,7 @@ _HEADER_PAGE_BYTES, _DATA_PAGE_BYTES = 8 << 10, 256 << 10
 
 
 def fetch_headers(files: Sequence[File]) -> None:
-    """Side by side, which h5py's own reads never are."""
+    """Fetches the start of each remote file side by side, since h5py would fetch one after another."""
     list(for_each_file(lambda file: file.read(_HEADER_PAGE_BYTES), [file for file in files if not file.is_at_hand]))
 
 
@@ -122,8 +123,8 @@ class Hdf5Reader:
         self.blocks.capacity = max(_SHUFFLED_IN_CACHE_BYTES, 3 * _LANES * sum(self._largest.values()))
 
 
-def hdf5_blocks(arrays: Sequence[JoinedArray], starts: Sequence[range]) -> Blocks | None:
-    """The blocks to shuffle by, if a full shuffle would decode a large chunk for every row.
+def bounds_of_large_chunks(arrays: Sequence[JoinedArray], starts: Sequence[range]) -> np.ndarray | None:
+    """The bounds of the blocks to shuffle by, if a full shuffle would decode a large chunk for every row.
 
     `starts` gives, range after range, where each of the dataset's rows starts in the arrays.
     """
@@ -132,8 +133,8 @@ def hdf5_blocks(arrays: Sequence[JoinedArray], starts: Sequence[range]) -> Block
         return None
     limits = max(chunked, key=lambda array: max(part.block_rows for part in array.parts)).block_bounds()
     rows_before = sum(np.clip(-((part.start - limits) // part.step), 0, len(part)) for part in starts)
-    blocks = Blocks(np.unique(rows_before), _LANES)
-    return blocks if blocks.bounds[-1] >= _LARGE_BLOCK_ROWS * blocks.number else None
+    bounds = np.unique(rows_before)
+    return bounds if bounds[-1] >= _LARGE_BLOCK_ROWS * (len(bounds) - 1) else None
 
 
 def _find(opened: h5py.File, file: File, key: str) -> h5py.Dataset:
@@ -162,7 +163,7 @@ def _load_filters(filters: Sequence[int], file: File, key: str) -> None:
 
 
 class _H5pyArray(StoredArray):
-    """Any layout. Filtered chunks of several rows are decoded whole and kept for their other rows."""
+    """An array of any layout, read by h5py. A filtered chunk is decoded whole, and kept for its other rows."""
 
     def __init__(self, reader: Hdf5Reader, file: File, key: str, dataset: h5py.Dataset, filters: list[int]) -> None:
         # An array type's axes follow the dataset's own, as h5py returns them.
@@ -188,9 +189,9 @@ class _H5pyArray(StoredArray):
     def _decode(self, block: int) -> np.ndarray:
         return self._dataset()[block * self.block_rows : (block + 1) * self.block_rows]
 
-    def _block(self, block: int) -> np.ndarray:
-        weight = self.block_rows * self.row_bytes
-        return self.reader.blocks.get((self.file, self.key, block), lambda: self._decode(block), weight)
+    def _block(self, block: int) -> HeldBlock | SpilledBlock:
+        key, weight = (self.file, self.key, block), self.block_rows * self.row_bytes
+        return self.reader.blocks.get(key, lambda: within_budget({"": self._decode(block)}, self.reader), weight)
 
     def span(self, start: int, stop: int) -> np.ndarray:
         self._check_unchanged()
@@ -198,14 +199,15 @@ class _H5pyArray(StoredArray):
             return self._dataset()[start:stop]
         size = self.block_rows
         blocks = range(start // size, (stop - 1) // size + 1)
-        return np.concatenate([self._block(at)[max(start - at * size, 0) : stop - at * size] for at in blocks])
+        bounds = ((at, max(start - at * size, 0), min(stop - at * size, size)) for at in blocks)
+        return np.concatenate([self._block(at).span(first, last) for at, first, last in bounds])
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         self._check_unchanged()
         out = empty((len(rows), *self.shape[1:]), self.dtype)
         if self.block_rows > 1:
             for block, slots in group_by(rows // self.block_rows):
-                out[slots] = self._block(block)[rows[slots] - block * self.block_rows]
+                out[slots] = self._block(block).take(rows[slots] - block * self.block_rows)[""]
             return out
         # One read for each run of neighbours: HDF5's own scattered selections are slower than that.
         dataset, order = self._dataset(), rows.argsort()

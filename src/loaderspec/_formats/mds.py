@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow
 
 from loaderspec._errors import DataError, MissingFileError, MissingShardError, NotTheRowsFaultError
-from loaderspec._formats.blocks import HeldBlocks, Ordering, rows_per_block
+from loaderspec._formats.blocks import MappedBlocks, Ordering, rows_per_block
 from loaderspec._formats.hashes import check_once, checked
 from loaderspec._formats.mds_index import CODECS, ShardEntry, Stored, read_indexes, shared_columns
 from loaderspec._formats.mds_values import RowLayout
@@ -33,7 +33,7 @@ from loaderspec._storage import (
 )
 from loaderspec.specs._batch import empty, offsets_of
 from loaderspec.specs._contract import Fetch, digest
-from loaderspec.specs._order import Blocks, group_by, part_of
+from loaderspec.specs._order import part_of
 
 # Up to so many shards are looked for at the start. Of more, each is when it is first read.
 _MOST_FOUND_AT_ONCE = 2048
@@ -85,7 +85,9 @@ class MdsRows:
         # Only a whole shard can be unpacked, or held against its hash.
         are_whole = self._is_compressed or (check_hashes and any(shard.raw.hash for shard in self._shards))
         bounds = self._shard_bounds if are_whole else _block_bounds(rows, sizes)
-        self.blocks: Blocks | None = self.ordering.blocks(bounds, are_whole) if self.ordering.is_by_blocks else None
+        self.blocks = (
+            self.ordering.blocks(bounds, "shard" if are_whole else "run") if self.ordering.is_by_blocks else None
+        )
 
         is_remote = any(index.is_remote for index in indexes)
         self.is_fetched = is_remote or self._is_compressed
@@ -95,14 +97,14 @@ class MdsRows:
             np.diff(bounds) * (sizes // rows)[part_of(self._shard_bounds, bounds[:-1])] if self._is_by_range else sizes
         )
         load = self._fetch_blocks if self._is_by_range else self._open_shards
-        self._regions, self._cold = HeldBlocks(load, region_sizes), ColdReads(self.ordering.is_by_blocks)
+        self._cold = ColdReads(self.ordering.is_by_blocks)
         self._files: dict[int, tuple[File, Stored]] = {}
         self._pages = Memo(_PAGES_HELD)
         if len(self._shards) <= _MOST_FOUND_AT_ONCE:
             self._find_shards()
-        if self.is_fetched and self.blocks is not None:
-            self._regions.in_window(self.blocks.window, self.place)
-        elif self.is_fetched:
+        window = self.blocks.window if self.blocks and self.is_fetched else None
+        self._regions = MappedBlocks(self._bounds, region_sizes, load, window, self.place if self.is_fetched else None)
+        if self.is_fetched and self.blocks is None:
             in_cache = filter(self._needs_cache, range(len(self._shards)))
             self._room = claim_room({self._name(number): int(sizes[number]) for number in in_cache}, self.place)
 
@@ -197,12 +199,8 @@ class MdsRows:
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[bytes]:
         """Each row's bytes: as one matrix, if all are equally long."""
-        numbers, wanted = part_of(self._bounds, rows), []
-        within = rows - self._bounds[numbers]
-        groups = dict(group_by(numbers))
-        for number, region in self._regions.several(groups).items():
-            slots = groups[number]
-            places = within[slots]
+        wanted = []
+        for region, slots, places in self._regions.parts(rows):
             region.file.check_unchanged()
             wanted.append(_Wanted(region, slots, region.offsets[places], region.offsets[1:][places]))
         spans = ((part.region.path, part.starts, part.stops) for part in wanted if part.region.path)
@@ -216,7 +214,7 @@ class MdsRows:
         ]
 
     def fetches(self, rows: np.ndarray) -> Iterator[Fetch]:
-        return self._regions.fetches(part_of(self._bounds, rows)) if self.is_fetched else iter(())
+        return self._regions.fetches(rows)
 
     def locate(self, row: int) -> str:
         number = int(part_of(self._shard_bounds, row))

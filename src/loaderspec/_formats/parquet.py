@@ -81,6 +81,17 @@ class ParquetShard(Shard):
             merged[-1:] = [(merged[-1][0], stop)] if is_near else [merged[-1], (start, stop)]
         return merged
 
+    def bytes_of(self, columns: Sequence[str]) -> int:
+        """The size of these columns' values, each of 4 bytes if it is stored so, and else of 8."""
+        schema = self.footer.schema
+        leaves = [
+            (at, 4 if schema.column(at).physical_type in ("INT32", "FLOAT", "BOOLEAN") else 8)
+            for path, at in self._leaves.items()
+            if path in columns or any(path.startswith(f"{name}.") for name in columns)
+        ]
+        groups = map(self.footer.row_group, range(self.footer.num_row_groups))
+        return sum(group.column(at).num_values * width for group in groups for at, width in leaves)
+
     def take_block(self, row: int, columns: Sequence[str]) -> pa.Table:
         """The row group that holds `row`."""
         group = int(part_of(self._bounds, row))

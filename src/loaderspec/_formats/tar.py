@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from loaderspec._errors import DataError, MissingFileError, MissingShardError, NotTheRowsFaultError, warn
-from loaderspec._formats.blocks import HeldBlocks, Ordering
+from loaderspec._formats.blocks import MappedBlocks, Ordering
 from loaderspec._formats.hashes import Hash, check_once, checked
 from loaderspec._formats.tar_index import Member, TarEntry, first_fields, read_wids_index, scan_tar, write_wids_index
 from loaderspec._progress import progress_bar
@@ -29,7 +29,7 @@ from loaderspec._storage import (
 )
 from loaderspec.specs._batch import offsets_of
 from loaderspec.specs._contract import Fetch, digest
-from loaderspec.specs._order import group_by, part_of
+from loaderspec.specs._order import part_of
 
 TAR_SUFFIXES = (*with_compression(".tar"), ".tgz")
 KEY = "__key__"
@@ -63,13 +63,12 @@ class TarRows:
             raise DataError(f"{self.place} holds no samples. Name their files as <key>.<field>, such as 0001.jpg.")
         rows, sizes = np.array([(entry.rows, entry.size) for entry in self._entries]).T
         self._bounds, self.ordering = offsets_of(rows), ordering.decided(int(sizes.sum()))
-        self.blocks = self.ordering.blocks(self._bounds, are_shards=True) if self.ordering.is_by_blocks else None
-        self._tars, self._cold = HeldBlocks(partial(in_parallel, self._load), sizes), ColdReads()
+        self.blocks = self.ordering.blocks(self._bounds, "shard") if self.ordering.is_by_blocks else None
         in_cache = {str(entry.file): entry.size for entry in self._entries if _needs_cache(entry.file)}
-        self.is_fetched = bool(in_cache)
-        if self.blocks is not None:
-            self._tars.in_window(self.blocks.window, self.place, takes_room=self.is_fetched)
-        elif in_cache:
+        self.is_fetched, self._cold = bool(in_cache), ColdReads()
+        window, load = self.blocks and self.blocks.window, partial(in_parallel, self._load)
+        self._tars = MappedBlocks(self._bounds, sizes, load, window, self.place if in_cache else None)
+        if in_cache and self.blocks is None:
             self._room = claim_room(in_cache, self.place)
 
     def __len__(self) -> int:
@@ -96,10 +95,10 @@ class TarRows:
         """Of `fields`, those that each sample has."""
         found: list[dict[str, bytes]] = [{} for _ in range(len(rows))]
         wanted = []
-        for number, slots in group_by(part_of(self._bounds, rows)):
-            tar, places = self._tars[number], []
+        for tar, slots, within in self._tars.parts(rows):
+            places = []
             tar.file.check_unchanged()
-            for slot, row in zip(slots.tolist(), (rows[slots] - self._bounds[number]).tolist()):
+            for slot, row in zip(slots.tolist(), within.tolist()):
                 key, members = tar.samples[row]
                 found[slot][KEY] = key.encode(errors="backslashreplace")
                 chosen = (name for name in members if fields is None or name in fields)
@@ -124,7 +123,7 @@ class TarRows:
         return first_fields(self._file(0))
 
     def fetches(self, rows: np.ndarray) -> Iterator[Fetch]:
-        return self._tars.fetches(part_of(self._bounds, rows)) if self.is_fetched else iter(())
+        return self._tars.fetches(rows)
 
     def locate(self, row: int) -> str:
         number = int(part_of(self._bounds, row))

@@ -6,10 +6,10 @@ import numpy as np
 
 from loaderspec.datasets._operations import source_of, spec_over
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import View, stated_facts
+from loaderspec.specs._contract import Selection, stated_facts
 
 
-class LabelledRows(View):
+class LabelledRows(Selection):
     """The rows of one source that have a label.
 
     A `split` deals out all of the source's rows, so that a row's part does not depend on which others have a label.

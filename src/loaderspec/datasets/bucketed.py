@@ -12,7 +12,7 @@ from loaderspec.datasets._operations import inherited_fields, source_of
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import Group, LengthsField, PadCollate, PaddedFields, Sample, named_fields
 from loaderspec.specs._contract import (
-    ItemView,
+    Selection,
     Traits,
     borrowed_generators,
     checked_lengths,
@@ -20,6 +20,7 @@ from loaderspec.specs._contract import (
     digest,
     fingerprint_of,
     plan_of,
+    reader_of,
     seed_host,
     traits_of,
 )
@@ -126,7 +127,7 @@ def _groups(pad_values: dict[str, float], source: Traits) -> tuple[Group, ...]:
 
 
 def _sample(dataset: Any, index: int) -> Sample:
-    """Seeded, so that all ranks measure the same."""
+    """Reads a row with the generators seeded, so that all ranks measure the same."""
     seed_host(index)
     return dataset[index]
 
@@ -168,44 +169,31 @@ def _measured(
 
 
 def _axes_to_report(sizes: np.ndarray, lengths: np.ndarray) -> list[int]:
-    """Those in which these rows differ. If they differ in none: the one that `lengths` measures, or else all."""
+    """The axes in which these rows differ. If they differ in none: the one that `lengths` measures, or else all."""
     varying = np.flatnonzero(np.ptp(sizes, axis=0)).tolist()
     measured = np.flatnonzero((sizes == lengths[:, None]).all(axis=0)).tolist()
     return varying or (measured if len(measured) == 1 else list(range(sizes.shape[1])))
 
 
-class _Bucketed(ItemView):
+class _Bucketed(Selection):
     def __init__(
         self, base: DataloaderSpec, rows: Lengths, max_tokens: int | None, padding: PaddedFields | None
     ) -> None:
-        super().__init__([base.dataset], base.collate_fn)
+        super().__init__([reader_of(base.dataset, base.collate_fn)])
         self.rows, self.max_tokens = rows, max_tokens
         self.padding = padding or self.padding
-        self._has_drawn_source = not super().plan().sees_each_once
-
-    @property
-    def dataset(self) -> Any:
-        return self.given_datasets[0]
-
-    def __getitem__(self, index: int) -> Sample:
-        return self.dataset[index]
-
-    def __getitems__(self, indices: list[int]) -> list[Sample]:
-        return [self.dataset[index] for index in indices]
 
     @property
     def traits(self) -> Traits:
         traits = super().traits
         if traits.count_tokens is None and "input_ids" in self.padding.pad_values:
             traits = replace(traits, count_tokens=self.padding.count_tokens)
-        return replace(traits, padding=self.padding, was_reordered=traits.was_reordered or self._has_drawn_source)
+        return replace(traits, padding=self.padding)
 
     def plan(self) -> Plan:
         plan = super().plan()
-        # That it starts from a full shuffle, unless order="blocks" was asked for, is part of the stored order.
-        blocks = plan.blocks if plan.blocks is not None and plan.blocks.keeps_lanes else None
         max_tokens = self.max_tokens or plan.max_tokens
-        return replace(plan, lengths=lambda: self.rows, bucket=True, max_tokens=max_tokens, blocks=blocks)
+        return replace(plan, lengths=lambda: self.rows, bucket=True, max_tokens=max_tokens)
 
     def fingerprint(self) -> dict[str, Any]:
-        return {**fingerprint_of(self.dataset), "lengths": digest(self.rows.lengths)}
+        return {**fingerprint_of(self.given_datasets[0]), "lengths": digest(self.rows.lengths)}

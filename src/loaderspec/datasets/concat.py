@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from loaderspec.datasets._operations import sources_of, spec_over
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import Reader, View
+from loaderspec.specs._contract import Selection
 
 __all__ = ["spec"]
 
@@ -18,14 +18,14 @@ def spec(
         shuffle: By default, if any source does.
         drop_last: By default, if all sources do.
     """
-    return spec_over(_Concat(sources_of(specs)), specs, shuffle, drop_last)
+    view = _Concat(sources_of(specs))
+    # Sources that cannot be batched together are refused now, not by the Loader.
+    view.plan()
+    return spec_over(view, specs, shuffle, drop_last)
 
 
-class _Concat(View):
-    def __init__(self, sources: Sequence[Reader]) -> None:
-        super().__init__(sources)
-        if self.collate_fn is None:
-            # torch's collate would drop a field or widen a dtype that sources disagree on. Joining batches refuses.
-            self._collates_samples, self.reads_batches = False, True
-        # Sources that cannot be batched together are refused now, not by the Loader.
-        self.plan()
+class _Concat(Selection):
+    @property
+    def reads_batches(self) -> bool:
+        """torch's collate would drop a field or widen a dtype that sources disagree on. Joining batches refuses."""
+        return self.collate_fn is None or super().reads_batches

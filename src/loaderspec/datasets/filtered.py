@@ -8,7 +8,7 @@ import numpy as np
 from loaderspec._errors import DataError
 from loaderspec.datasets._operations import as_array, row_values, source_of, spec_over
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import View, compared_on_resume
+from loaderspec.specs._contract import Selection, compared_on_resume
 
 __all__ = ["spec"]
 
@@ -34,7 +34,7 @@ def spec(
         kept = _checked_indices(as_array(keep, "keep"), len(source.dataset))
     if not len(kept):
         raise DataError(f"keep leaves none of the {len(source.dataset)} rows. Check it.")
-    return spec_over(View([source], kept), [spec], shuffle, drop_last)
+    return spec_over(Selection([source], kept), [spec], shuffle, drop_last)
 
 
 def _checked_mask(values: np.ndarray, is_from_function: bool) -> np.ndarray:

@@ -1,16 +1,25 @@
 """Named arrays in one HDF5 file or many."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from loaderspec._errors import DataError, refuse_idle_options
-from loaderspec._formats import HDF5_SUFFIXES, ArrayRows, Hdf5Reader, JoinedArray, Ordering, bring_to_hand, decoded
-from loaderspec._storage import Paths, find_files
+from loaderspec._formats import (
+    HDF5_SUFFIXES,
+    ArrayRows,
+    Hdf5Reader,
+    JoinedArray,
+    Ordering,
+    bring_to_hand,
+    decoded,
+    find_array_files,
+)
+from loaderspec._storage import Paths
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import Dataset, Fetch, Traits, compared_on_resume
+from loaderspec.specs._contract import Dataset, Traits, compared_on_resume
 from loaderspec.specs._order import Plan, Rows
 
 __all__ = ["spec"]
@@ -33,7 +42,7 @@ def spec(
     """Batches that map each of `keys` to its rows, in HDF5 or NetCDF-4.
 
     Args:
-        path: A file, folder, glob or list of them. Files are joined along the first axis.
+        path: A file, folder, glob or list of them. Files are joined along the first axis, part-2 before part-10.
         keys: Arrays with equal first axes. Strings come as lists of bytes, and compound types as a dict by field.
         decode: Apply each file's `scale_factor`, `add_offset`, `_Unsigned` and `units`, and give NaN for its
             `_FillValue` and `missing_value`. False gives the numbers as they are stored.
@@ -53,7 +62,7 @@ class _Hdf5(Dataset):
     ) -> None:
         if not keys:
             raise DataError("keys is empty. Name the arrays to read.")
-        files = find_files(path, HDF5_SUFFIXES, _NETCDF_SUFFIXES)
+        files, as_text = find_array_files(path, HDF5_SUFFIXES, _NETCDF_SUFFIXES)
         bring_to_hand(files, ordering)
         self.arrays: dict[str, JoinedArray] = {}
         self.units: dict[str, str] = {}
@@ -66,7 +75,8 @@ class _Hdf5(Dataset):
                 self.units[key] = unit
             if steps:
                 self.decoding[key] = [f"units: {unit}" if step == "units" else step for step in steps]
-        self.rows, self._first = ArrayRows(files, self.arrays, ordering), self.arrays[keys[0]]
+        self.rows, self._first = ArrayRows(files, self.arrays, ordering, files_as_text=as_text), self.arrays[keys[0]]
+        self.stored_in = self.rows
         self.options, self._given_units = {"order": ordering.order}, dict(units)
 
     def __len__(self) -> int:
@@ -75,13 +85,6 @@ class _Hdf5(Dataset):
     def read(self, rows: Rows) -> dict[str, Any]:
         indices = rows.indices
         return {key: _to_field(self.rows.take(key, indices)) for key in self.arrays}
-
-    @property
-    def is_fetched(self) -> bool:
-        return self.rows.is_fetched
-
-    def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
-        return self.rows.fetches(indices)
 
     @property
     def traits(self) -> Traits:
@@ -94,10 +97,13 @@ class _Hdf5(Dataset):
         )
 
     def _plan(self) -> Plan:
-        return Plan(len(self), blocks=self.rows.blocks([range(len(self))]))
+        return self.rows.plan([range(len(self))])
 
     def _values_of(self, name: str) -> np.ndarray | None:
         return self.arrays[name].span(0, len(self)).copy() if name in self.arrays else None
+
+    def source_records(self) -> np.ndarray | None:
+        return self.rows.records()
 
     def stored_files(self) -> Sequence[Any]:
         return self.rows.files

@@ -1,6 +1,6 @@
 """Images of one size held in HDF5, with the same augmentations as the other image datasets."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal
@@ -9,13 +9,20 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, check_count
-from loaderspec._formats import HDF5_SUFFIXES, ArrayRows, Hdf5Reader, JoinedArray, Ordering, bring_to_hand
-from loaderspec._storage import File, Paths, find_files, name_files
+from loaderspec._formats import (
+    HDF5_SUFFIXES,
+    ArrayRows,
+    Hdf5Reader,
+    JoinedArray,
+    Ordering,
+    bring_to_hand,
+    find_array_files,
+)
+from loaderspec._storage import File, Paths, name_files
 from loaderspec.datasets._labels import NO_LABEL
 from loaderspec.datasets._vision import ArrayImages, CropAndFlip, Normalize, ResizeAndCrop, Treatment, classes_to_cut
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import Fetch, Traits, compared_on_resume
-from loaderspec.specs._order import Plan
+from loaderspec.specs._contract import Traits, compared_on_resume
 
 __all__ = ["spec"]
 
@@ -58,7 +65,7 @@ def spec(
         labelled: False, for predicting, needs no labels, and gives each image -1.
         drop_last: Defaults to `train`, so that held-out data keeps its last batch.
     """
-    files, ordering = find_files(path, HDF5_SUFFIXES), Ordering(order, window).decided()
+    (files, as_text), ordering = find_array_files(path, HDF5_SUFFIXES), Ordering(order, window).decided()
     bring_to_hand(files, ordering)
     stored = _Stored(files, images, labels, labelled, needs_classes=data_subset is not None)
     is_random = train if augment is None else augment
@@ -75,7 +82,9 @@ def spec(
     elif is_random and (crop_padding or flip):
         crop = CropAndFlip(check_count("crop_padding", crop_padding, least=0), flip)
     normalize = Normalize.of(mean, std, is_chosen=mean is not _NO_MEAN or std is not _NO_STD)
-    dataset = _Hdf5Images(stored, labelled, Treatment(data_subset, crop, transform, normalize), ordering)
+    rows = ArrayRows(files, {"": stored.images}, ordering, files_as_text=as_text)
+    dataset = _Hdf5Images(stored, rows, labelled, Treatment(data_subset, crop, transform, normalize))
+    dataset.options = {**dataset.options, "order": ordering.order}
     drop_last = train if drop_last is None else drop_last
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=normalize)
 
@@ -84,7 +93,7 @@ class _Stored:
     """The arrays in the files, checked. With `needs_classes`, any labels are read even if they are not `labelled`."""
 
     def __init__(self, files: list[File], images: str, labels: str, labelled: bool, needs_classes: bool) -> None:
-        self.files, self.place = files, name_files(files)
+        self.place = name_files(files)
         arrays = Hdf5Reader().open(files, [images, labels] if labelled else [images])
         self.images, shape = arrays[images], arrays[images].shape
         self.channels_last = len(shape) == 4 and shape[3] in (1, 3, 4)
@@ -113,13 +122,12 @@ class _Stored:
 
 
 class _Hdf5Images(ArrayImages):
-    def __init__(self, stored: _Stored, labelled: bool, treatment: Treatment, ordering: Ordering) -> None:
+    def __init__(self, stored: _Stored, rows: ArrayRows, labelled: bool, treatment: Treatment) -> None:
         labels = stored.classes if labelled else np.full(len(stored.classes), NO_LABEL)
         classes = int(labels.max(initial=NO_LABEL)) + 1
         super().__init__(stored.place, labels, classes, treatment, classes_to_cut(stored.classes, treatment))
         self.array, self.channels_last, self.bands = stored.images, stored.channels_last, stored.bands
-        self.rows, self.labelled = ArrayRows(stored.files, {"": self.array}, ordering), labelled
-        self.options = {**self.options, "order": ordering.order}
+        self.rows, self.stored_in, self.labelled = rows, rows, labelled
 
     def labels_of(self, stored: np.ndarray) -> torch.Tensor:
         if self.labelled and (least := self.labels[stored].min(initial=0)) < 0:
@@ -139,20 +147,16 @@ class _Hdf5Images(ArrayImages):
 
     @property
     def traits(self) -> Traits:
-        return replace(super().traits, plan=lambda: Plan(len(self), blocks=self.rows.blocks(self.kept.ranges)))
+        return replace(super().traits, plan=lambda: self.rows.plan(self.kept.ranges))
+
+    def source_records(self) -> np.ndarray | None:
+        return self.rows.records() if len(self) == len(self.array) else None
 
     def stored_files(self) -> Sequence[Any]:
         return self.rows.files
 
     def content(self) -> str:
         return self.rows.fingerprint()
-
-    @property
-    def is_fetched(self) -> bool:
-        return self.rows.is_fetched
-
-    def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
-        return self.rows.fetches(self.kept.stored(indices))
 
     def locate(self, index: int) -> str:
         return self.array.locate(int(self.kept.stored(np.array([index]))[0]))

@@ -17,10 +17,8 @@ from loaderspec.specs._batch import (
     ARRAYS,
     Batch,
     BatchFunction,
-    PadCollate,
     Sample,
     children,
-    collate_ragged,
     copied,
     count_rows,
     is_dense,
@@ -88,7 +86,6 @@ def spec(
 
 class _Mapped(View):
     runs_user_code = is_random = True
-    documents = Dataset.documents
 
     def __init__(self, source: Reader, function: Callable[[Any], Any], collate_fn: Collate | None) -> None:
         super().__init__([source])
@@ -103,12 +100,12 @@ class _Mapped(View):
         return result
 
     def keys_of(self, rows: Rows) -> list[int]:
-        """Other keys than the source's, and than those of any function beneath this one."""
+        """A key for each row that differs from its source's, and from that of any function beneath this one."""
         return draw(rows.keys ^ np.uint64(make_key("mapped", self.depth)), 0).tolist()
 
     @property
     def traits(self) -> Traits:
-        return replace(super().traits, values_of=None, **self._outdated_traits | self.given_traits)
+        return replace(super().traits, **self._outdated_traits | self.given_traits)
 
     @cached_property
     def _outdated_traits(self) -> dict[str, Any]:
@@ -139,7 +136,7 @@ def _rows_all_along(reader: Reader, count: int) -> list[int]:
 
 
 def _rows_count_alike(source: Reader, count: Counter) -> bool:
-    """If so, as for windows of running text, a mean over rows is the mean over tokens."""
+    """Whether all rows have as many loss tokens, as windows of text do. A mean over rows is then one over tokens."""
     if source.dataset.traits.padding.groups:
         return False
     batches = (_batch_of(source, row) for row in _rows_all_along(source, _ROWS_COUNTED))
@@ -156,7 +153,7 @@ def _refuse_to_count(batch: Batch) -> int:
 
 
 def _refuse_unscaled_pixels(view: _Mapped, prefetch_fn: Callable[[Batch], Batch]) -> None:
-    """An image spec's `prefetch_fn` normalises bytes, and takes floats to be normalised already."""
+    """Refuses floats of up to 255, which an image spec's `prefetch_fn` would take to be normalised already."""
     source, mapped = view.sources[0], Reader(view, view.given_collate)
     for row in _rows_all_along(source, _PICTURES_TRIED):
         given = _batch_of(source, row)
@@ -178,7 +175,7 @@ def _first_field(batch: Batch) -> Any:
 
 
 def _largest_float(function: Callable[[Batch], Batch], batch: Batch) -> float:
-    """In the first field of the function's result. 0 if that has no floats."""
+    """The largest magnitude in the first field of the function's result, or 0 if that has no floats."""
     with borrowed_generators(), suppress(Exception):
         field = _first_field(function(copied(batch)))
         return float(field.abs().max()) if field.is_floating_point() else 0
@@ -193,13 +190,15 @@ def _fails(function: Callable[[Any], Any], argument: Any) -> bool:
 
 
 class _MappedSamples(_Mapped):
-    def __init__(self, source: Reader, function: Callable[[Any], Any], collate_fn: Collate | None) -> None:
-        super().__init__(source, function, collate_fn)
-        self.reads_batches, self._collates_samples = False, True
+    reads_batches = False
+
+    @cached_property
+    def collate_fn(self) -> Collate | None:
+        return self.sources[0].collate_fn
 
     def samples(self, rows: Rows) -> Iterable[Sample]:
         mapped, arrays_too = [], _gives_users_arrays(self.sources[0].dataset)
-        for sample, key in zip(list(super().samples(rows)), self.keys_of(rows)):
+        for sample, key in zip(list(self.source_samples(rows)), self.keys_of(rows)):
             seed_host(key, self.function)
             mapped.append(self.call(_editable(sample, arrays_too)))
         return mapped
@@ -208,11 +207,8 @@ class _MappedSamples(_Mapped):
 class _MappedBatches(_Mapped):
     def __init__(self, source: Reader, function: Callable[[Any], Any], collate_fn: Collate | None) -> None:
         super().__init__(source, function, collate_fn)
-        self.reads_batches, self._draws, self._count_rows = True, False, source.dataset.traits.count_rows
+        self._draws, self._count_rows = False, source.dataset.traits.count_rows
         self._batch_function = BatchFunction(self.call, "The mapped function")
-        if not source.batched:
-            # Its samples are rows of finished batches, which the source's collate_fn has never seen.
-            self.collate_fn = PadCollate(self.padding) if self.padding.groups else collate_ragged
 
     def read(self, rows: Rows) -> Batch:
         if not self._draws:
@@ -249,13 +245,13 @@ class _MappedBatches(_Mapped):
 
     def samples(self, rows: Rows) -> Iterable[Sample]:
         if not self.padding.groups:
-            return Dataset.samples(self, rows)
+            return super().samples(rows)
         # The function may leave no trace of where rows end, but a batch of one row has no padding.
         return [row_of(self.padding.trim_padding(single), 0) for single in self._singles(rows)]
 
 
 def _gives_users_arrays(dataset: Dataset) -> bool:
-    """If not, its samples' arrays are made anew at each read."""
+    """Whether its samples may hold arrays that a user's code keeps, rather than new ones at each read."""
     within = [source.dataset for source in dataset.sources] if isinstance(dataset, View) else []
     return isinstance(dataset, OwnDataset) or dataset.runs_user_code or any(map(_gives_users_arrays, within))
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from loaderspec.datasets._operations import (
     spec_over,
 )
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import Schedule, Traits, View, plan_of
+from loaderspec.specs._contract import Schedule, Selection, plan_of
 from loaderspec.specs._order import Plan, Stage, mixed
 
 __all__ = ["spec"]
@@ -68,18 +67,10 @@ def _schedule(stages: Sequence[Mapping[str, Any]], sources: int) -> Schedule:
     return schedule
 
 
-class _Mixture(View):
+class _Mixture(Selection):
     def __init__(self, specs: Sequence[DataloaderSpec], stages: Schedule, num_samples: int | None) -> None:
         super().__init__(sources_of(specs))
         self.stages, self.num_samples, self.shuffles = stages, num_samples, [item.shuffle for item in specs]
-        self._has_drawn_source = any(plan_of(source.dataset).draws is not None for source in self.sources)
-        # Even with users' sources it collates within `read`: what a random collate_fn then draws is a stored format.
-        self.reads_batches = True
-
-    @property
-    def traits(self) -> Traits:
-        traits = super().traits
-        return replace(traits, was_reordered=traits.was_reordered or self._has_drawn_source)
 
     def plan(self) -> Plan:
         return mixed([plan_of(source.dataset) for source in self.sources], self.shuffles, self.stages, self.num_samples)

@@ -1,6 +1,6 @@
 """Whole examples, several to a row, so that next to nothing of a batch is padding."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -30,7 +30,6 @@ from loaderspec.specs._batch import (
 from loaderspec.specs._contract import (
     Dataset,
     Deferred,
-    Fetch,
     Reader,
     Traits,
     View,
@@ -89,7 +88,7 @@ def spec(
 
 
 def _checked_examples(source: Reader) -> list[Sample]:
-    """The first, and a few from all along. Those others are left to `max_bad_rows` if they cannot be read."""
+    """Checks that the first example, and a few from all along, can be packed. Returns those that could be read."""
     first, *others = np.unique(np.linspace(0, len(source.dataset) - 1, _EXAMPLES_JUDGED).astype(np.int64))[:, None]
     samples = list(source.dataset.samples(row := Rows.keyed_by_index(first)))
     for index in others:
@@ -124,7 +123,7 @@ def _refuse_unknown_token_fields(samples: list[Mapping[str, Any]]) -> None:
 
 
 def _collated_labels(source: Reader, row: Rows, default: np.ndarray) -> np.ndarray:
-    """Whichever axis they lie along: torch collates a list of ids into one tensor for each position."""
+    """A row's labels once collated, along whichever axis: torch makes a list of ids one tensor for each position."""
     with suppress(Exception):
         return documents_of(source.read(row)).labels.values[: len(default)]
     return default
@@ -146,7 +145,7 @@ def _lengths_within(width: int, source: Dataset, plan: Plan) -> np.ndarray:
 
 
 def _groups(plan: Plan) -> np.ndarray:
-    """Examples may share a row if they are drawn equally often, and are fetched together."""
+    """Each example's group. Those that are drawn equally often and fetched together may share a row."""
     groups = np.zeros(plan.size, np.int64)
     if plan.draws is not None:
         if isinstance(plan.draws, Mixed) and plan.draws.has_stages:
@@ -165,12 +164,13 @@ def _groups(plan: Plan) -> np.ndarray:
 class _Packed(View):
     # What the examples' fields are, for those beyond the plain ones.
     roles: Mapping[str, str] = {}
+    # Every packed row has the same width.
+    padding, collate_fn = PaddedFields(), None
 
     def __init__(self, source: Reader, width: int) -> None:
         super().__init__([source])
-        self.width, self.pad_id = width, self.padding.pad_values.get("input_ids", 0)
-        self.padding, self.collate_fn, self.most_threads = PaddedFields(), None, 1
-        self.reads_batches = True
+        self.width, self.pad_id = width, source.dataset.traits.padding.pad_values.get("input_ids", 0)
+        self.most_threads = 1
         self.rows_read_together = None if self.is_fetched else _TOKENS_READ_TOGETHER // width
         plan = plan_of(source.dataset)
         self.lengths, groups = _lengths_within(width, source.dataset, plan), _groups(plan)
@@ -229,16 +229,11 @@ class _Packed(View):
                 "are packed"
             )
 
-    samples = Dataset.samples
-
-    def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
-        return super().fetches(self.store["examples"].take(indices).values)
-
     def rows_beneath(self, indices: np.ndarray | None) -> np.ndarray | None:
         return None if indices is None else self.store["examples"].take(indices).values
 
     def source_records(self) -> None:
-        if self.sources[0].dataset.source_records() is not None:
+        if (records := self.sources[0].dataset.source_records()) is not None and records.max() + 1 < len(records):
             raise DataError(
                 "Some conversations give several examples, which packing has put into different rows, so a split "
                 "of those would train on what it holds out. Split first, and put packed.spec around each part."

@@ -2,21 +2,27 @@
 
 import math
 from collections.abc import Callable, Sequence, Sized
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from loaderspec._errors import DataError, check_count
-from loaderspec.datasets._operations import as_array, row_classes, source_of, spec_over
+from loaderspec.datasets._operations import (
+    MOST_ROWS,
+    as_array,
+    check_not_too_many,
+    row_classes,
+    shared,
+    source_of,
+    spec_over,
+)
 from loaderspec.datasets._unlabelled import LabelledRows
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import Dataset, View, compared_on_resume, learning_from
-from loaderspec.specs._order import deal, make_key, sorted_permutation, uniform
+from loaderspec.specs._contract import Dataset, Selection, compared_on_resume, learning_from
+from loaderspec.specs._order import Dealer, in_chunks, lined_up, make_key, uniform
 
 __all__ = ["spec"]
-
-_MOST_ROWS = 1 << 30
-_ROWS_DEALT_AT_ONCE = 1 << 20
 
 
 @compared_on_resume(but=("fractions", "part", "seed", "stratify", "groups", "learn_from"))
@@ -45,21 +51,25 @@ def spec(
     source = source_of(spec)
     dataset, wanted = source.dataset, _checked_parts("part", part, len(_checked_fractions(fractions)))
     chosen = None if learn_from is None else _checked_parts("learn_from", learn_from, len(fractions))
-    if len(dataset) > _MOST_ROWS:
-        raise DataError(f"A split holds a number for each row, and {len(dataset)} are over 2^30. Use data_subset.")
+    check_not_too_many(dataset, "A split")
     key = make_key("split", check_count("seed", seed, least=0))
     dealt = _rows_to_deal(dataset, stratify, groups)
     parts = _parts_of(dealt, fractions, key, stratify, groups)
     parts = parts if dealt is dataset else parts[dataset.stored_rows(np.arange(len(dataset)))]
-    if not len(kept := np.flatnonzero(np.isin(parts, wanted))):
+    if not len(kept := _rows_in(parts, wanted)):
         too_few = f"{len(dataset)} rows are too few" if groups is None else "there are too few groups"
         raise DataError(f"Part {part} of the split has no rows: {too_few} for fractions={fractions}. Raise its share.")
     if any(dataset.traits.learned.values()):
-        training_rows = np.flatnonzero(np.isin(parts, chosen or _larger_side(fractions, wanted)))
+        training_rows = _rows_in(parts, chosen or _larger_side(fractions, wanted))
         source = source_of(spec._replace(dataset=learning_from(spec.dataset, training_rows, is_chosen=bool(chosen))))
-    view = View([source], kept)
+    view = Selection([source], kept)
     view.is_split = True
     return spec_over(view, [spec], shuffle, drop_last)
+
+
+def _rows_in(parts: np.ndarray, wanted: list[int]) -> np.ndarray:
+    is_kept = reduce(np.logical_or, (parts == part for part in wanted))
+    return shared(["kept", is_kept], np.count_nonzero(is_kept), np.int64, lambda: np.flatnonzero(is_kept))
 
 
 def _parts_of(dataset: Dataset, fractions: Sequence[float], key: int, stratify: Any, groups: Any) -> np.ndarray:
@@ -70,24 +80,29 @@ def _parts_of(dataset: Dataset, fractions: Sequence[float], key: int, stratify: 
     def classes(selector: Any, option: str) -> np.ndarray:
         if firsts is None:
             return row_classes(dataset, selector, option)
-        if isinstance(selector, Sized) and not isinstance(selector, str) and len(selector) == len(firsts):
+        if _number_listed(selector) == len(firsts) < len(dataset):
             selector = as_array(selector, option)[records]
         return np.unique(row_classes(dataset, selector, option)[firsts], return_inverse=True)[1]
 
     strata = None if stratify is None else classes(stratify, "stratify")
     if groups is None:
-        parts = _parts_of_rows(len(dataset if firsts is None else firsts), fractions, key, strata)
+        size, dtype = len(dataset if firsts is None else firsts), np.min_scalar_type(len(fractions))
+        recipe = size, list(map(float, fractions)), key, strata
+        parts = shared(["parts", recipe], size, dtype, lambda: _parts_of_rows(*recipe))
     else:
         parts = _parts_of_groups(classes(groups, "groups"), fractions, key, strata)
     return parts if records is None else parts[records]
 
 
 def _rows_to_deal(dataset: Dataset, *selectors: Any) -> Dataset:
-    """Rows without a label are dealt too, so that a row's part does not depend on which of the others have one."""
-    lists_the_labelled = any(
-        isinstance(given, Sized) and not isinstance(given, str) and len(given) == len(dataset) for given in selectors
-    )
+    """The dataset with its unlabelled rows, so that a row's part does not depend on which others have a label."""
+    lists_the_labelled = len(dataset) in map(_number_listed, selectors)
     return dataset.sources[0].dataset if isinstance(dataset, LabelledRows) and not lists_the_labelled else dataset
+
+
+def _number_listed(selector: Any) -> int | None:
+    """How many values the user has listed, or None for a field or a function."""
+    return len(selector) if isinstance(selector, Sized) and not isinstance(selector, str) else None
 
 
 def _larger_side(fractions: Sequence[float], wanted: list[int]) -> list[int]:
@@ -112,20 +127,13 @@ def _checked_parts(option: str, part: Any, number: int) -> list[int]:
     return wanted
 
 
-def _lined_up(size: int, key: int, strata: np.ndarray | None) -> np.ndarray:
-    """A random order, stratum after stratum."""
-    line = sorted_permutation(size, key)
-    return line if strata is None else line[strata[line].argsort(kind="stable")]
-
-
 def _parts_of_rows(size: int, fractions: Sequence[float], key: int, strata: np.ndarray | None) -> np.ndarray:
-    """Dealt as a mixture's draws are, which gives every stretch of the line, and so every stratum, its shares."""
-    line, parts = _lined_up(size, key, strata), np.empty(size, np.int32)
+    """Deals a shuffled line of rows as a mixture's draws are, so that every stretch and stratum gets its shares."""
+    line, parts = lined_up(size, key, strata), np.empty(size, np.min_scalar_type(len(fractions)))
     # A stratum of one row keeps its place in the line whatever the seed, so the seed also picks where dealing starts.
-    first = 0 if strata is None else key % _MOST_ROWS
-    for start in range(0, size, _ROWS_DEALT_AT_ONCE):
-        rows = line[start : start + _ROWS_DEALT_AT_ONCE]
-        parts[rows] = deal(first + start + np.arange(len(rows)), list(map(float, fractions)))[0]
+    first, dealer = 0 if strata is None else key % MOST_ROWS, Dealer(fractions)
+    for some in in_chunks(size):
+        parts[line[some]] = dealer.deal(first + np.arange(some.start, some.stop))[0]
     return parts
 
 
@@ -133,17 +141,18 @@ def _parts_of_groups(groups: np.ndarray, fractions: Sequence[float], key: int, s
     """Each stratum's groups are laid around a circle that is cut by the fractions. A group goes where its middle is."""
     sizes = np.bincount(groups)
     stratum_of = np.zeros(len(sizes), np.int64) if strata is None else _commonest(strata, groups)
-    line, totals = _lined_up(len(sizes), key, stratum_of), np.bincount(stratum_of, sizes)
+    line, totals = lined_up(len(sizes), key, stratum_of), np.bincount(stratum_of, sizes)
     middles = np.empty(len(sizes))
     middles[line] = np.cumsum(sizes[line]) - sizes[line] / 2
     # Turned at random, or a stratum of one group would always fall into the same part.
     places = (middles / totals[stratum_of] + uniform(make_key("turn", key), stratum_of)) % 1
-    return np.cumsum(fractions)[:-1].searchsorted(places, "right")[groups]
+    return np.cumsum(fractions)[:-1].searchsorted(places, "right").astype(np.min_scalar_type(len(fractions)))[groups]
 
 
 def _commonest(strata: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """The stratum that each group has most rows of."""
-    pairs, counts = np.unique(groups * (strata.max() + 1) + strata, return_counts=True)
-    group_of, stratum_of = np.divmod(pairs, strata.max() + 1)
+    number = np.int64(strata.max()) + 1
+    pairs, counts = np.unique(groups * number + strata, return_counts=True)
+    group_of, stratum_of = np.divmod(pairs, number)
     by_count = np.lexsort((-counts, group_of))
     return stratum_of[by_count][np.unique(group_of[by_count], return_index=True)[1]]

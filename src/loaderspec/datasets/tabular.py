@@ -6,7 +6,6 @@ from typing import Any, Literal
 from loaderspec._formats import TextOptions
 from loaderspec.datasets._compat import MerlinLoader
 from loaderspec.datasets._tables import (
-    WINDOW,
     Bucketize,
     Cast,
     Categories,
@@ -52,7 +51,7 @@ def spec(
     transforms: Sequence[Callable[[dict[str, Any]], dict[str, Any]] | Transform] | None = None,
     categories: Categories = None,
     statistics: Statistics = None,
-    window: int = WINDOW,
+    window: int | None = None,
     order: Literal["full", "blocks"] | None = None,
     decimal: str | None = None,
     encoding: str = "utf-8",
@@ -75,9 +74,8 @@ def spec(
         transforms: This module's, or functions from the dict of features to another.
         categories: What `Categorify` learned from the training data (that dataset's `categories`), or its JSON file.
         statistics: The same for `Normalize` and `Bucketize`.
-        window: The row groups that are shuffled together, and so held in memory, over all ranks.
-        order: "full" shuffles all rows together, and holds the whole table in memory on every rank. "blocks"
-            is the default's order, and also keeps each rank to its own row groups inside a mixture.
+        order, window: "full" shuffles all rows together, and holds the whole table in memory on every rank. That is the
+            default up to 256 MiB. "blocks" shuffles `window` row groups together, which are 16 by default.
         decimal: The decimal mark in a text file, for when the data leaves it in doubt.
         header: Whether a text file's first row names the columns. Without one they are "0", "1" and so on.
         separator: What stands between a text file's cells, in place of what is found. " " is any run of spaces.

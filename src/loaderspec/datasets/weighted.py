@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError, check_count
-from loaderspec.datasets._operations import row_classes, row_values, source_of, spec_over
+from loaderspec.datasets._operations import check_not_too_many, row_classes, row_values, shared, source_of, spec_over
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._contract import ROW_WEIGHTS, Reader, View, compared_on_resume, digest
-from loaderspec.specs._order import Plan, RowWeights, with_weights
+from loaderspec.specs._contract import ROW_WEIGHTS, Reader, Selection, Widened, compared_on_resume, digest
+from loaderspec.specs._order import Plan, RowWeights, in_chunks, with_weights
 
 __all__ = ["spec"]
 
@@ -37,27 +37,38 @@ def spec(
         raise DataError("Give either weights or balance_by. For both, put a balanced spec around a weighted one.")
     if weights is None and balance_by is None and num_samples is None:
         raise DataError("Give weights, balance_by or num_samples.")
-    rows = RowWeights(
-        np.ones(size) if weights is None else _relative(row_values(source.dataset, weights, "weights")),
-        None if balance_by is None else row_classes(source.dataset, balance_by, "balance_by"),
-    )
+    check_not_too_many(source.dataset, "weighted")
+    rows = RowWeights(np.broadcast_to(np.float32(1), size), share=shared)
+    if weights is not None:
+        rows = rows._replace(weights=_mapped(_relative(row_values(source.dataset, weights, "weights"))))
+    if balance_by is not None:
+        rows = rows._replace(classes=_mapped(row_classes(source.dataset, balance_by, "balance_by")))
     view = _Weighted(source, rows, None if num_samples is None else check_count("num_samples", num_samples))
     return spec_over(view, [spec], shuffle, drop_last)
 
 
 def _relative(weights: np.ndarray) -> np.ndarray:
-    """As shares of the largest, rounded so that equal weights draw the same rows however they are written."""
+    """Each weight over the largest, rounded so that equal weights draw the same rows however they are written."""
     if weights.dtype.kind not in "biuf":
         raise DataError(f"weights must be numbers, not such as {weights[0]!r:.40}. For classes, use balance_by.")
-    weights = weights.astype(np.float64)
     if len(unsound := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
-        raise DataError(f"weights must be finite and not negative, but row {unsound[0]} has {weights[unsound[0]]}.")
-    if not weights.any():
+        raise DataError(
+            f"weights must be finite and not negative, but row {unsound[0]} has {float(weights[unsound[0]])}."
+        )
+    if not (largest := float(weights.max())):
         raise DataError("weights are all 0, so no row can be drawn. Check them.")
-    return (weights / weights.max()).astype(np.float32).astype(np.float64)
+    relative = np.empty(len(weights), np.float32)
+    for part in in_chunks(len(weights)):
+        relative[part] = weights[part].astype(np.float64) / largest
+    return relative
 
 
-class _Weighted(View):
+def _mapped(values: np.ndarray) -> np.ndarray:
+    """The copy of these values that all ranks on the machine share."""
+    return shared(values, len(values), values.dtype, lambda: values)
+
+
+class _Weighted(Selection):
     def __init__(self, source: Reader, rows: RowWeights, num_samples: int | None) -> None:
         super().__init__([source])
         self.rows, self.num_samples = rows, num_samples
@@ -67,4 +78,6 @@ class _Weighted(View):
         return replace(plan, epoch_rows=self.num_samples or plan.epoch_rows)
 
     def fingerprint(self) -> dict[str, Any]:
-        return {**super().fingerprint(), ROW_WEIGHTS: digest(self.rows)}
+        classes = None if self.rows.classes is None else Widened(self.rows.classes, np.int64)
+        hashed = digest({"weights": Widened(self.rows.weights, np.float64), "classes": classes})
+        return {**super().fingerprint(), ROW_WEIGHTS: hashed}

@@ -9,7 +9,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from loaderspec._errors import DataError, check_count, refuse_idle_options, warn
-from loaderspec.datasets._tables import WINDOW, MemoryTable, Schema, Table, open_table
+from loaderspec._formats import Ordering
+from loaderspec.datasets._tables import MemoryTable, Schema, Table, open_table
 from loaderspec.specs import DataloaderSpec, Loader
 from loaderspec.specs._batch import ragged_pairs
 from loaderspec.specs._runtime import cursor_of
@@ -58,10 +59,12 @@ class MerlinLoader(IterableDataset[Any]):
             base = dataset.dataset
             if not isinstance(base, Table) or labels is not None:
                 raise DataError("Pass a tabular spec, with its labels given to it.")
-            window = base.lanes and base.lanes * parts_per_chunk
-            self.dataset = base.like(transforms=[*base.transforms, *(transforms or ())], window=window)
+            self.dataset = base.like(transforms=[*base.transforms, *(transforms or ())])
         else:
-            self.dataset = open_table(dataset, None, labels, transforms, window=WINDOW * parts_per_chunk)
+            self.dataset = open_table(dataset, None, labels, transforms)
+        if parts_per_chunk > 1 and self.dataset.given_ordering.order != "full":
+            window = self.dataset.reader.blocks.window * parts_per_chunk
+            self.dataset = self.dataset.like(ordering=Ordering("blocks", window))
         self._maps: list[Callable[[Any, Any], Any]] = []
         self._rebuild()
 

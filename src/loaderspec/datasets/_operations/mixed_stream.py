@@ -17,14 +17,14 @@ from loaderspec.specs._contract import (
     Schedule,
     Stream,
     Traits,
-    View,
     check_agree,
     draw_item_key,
     merged,
     plan_of,
     source_fingerprints,
 )
-from loaderspec.specs._order import OrderRequest, Plan, Rows, assign
+from loaderspec.specs._order import OrderRequest, Quotas, Rows
+from loaderspec.specs._runtime import KEEPS_BLOCKS, plan_beside_a_stream
 
 _TURNS_DEALT_AT_ONCE = 4096
 _FEWEST_ROWS_AHEAD, _MOST_ROWS_AHEAD = 64, 1 << 17
@@ -58,14 +58,15 @@ class MixedStream(Stream):
 
     def __iter__(self) -> Iterator[Sample]:
         # The Loader has just seeded torch by its seed and the epoch.
-        places = [{"seed": draw_item_key(), "pass": 0, "read": 0} for _ in self.parts]
+        places = [{"seed": draw_item_key(), "pass": 0, "read": 0, KEEPS_BLOCKS: True} for _ in self.parts]
         self._live, self._restored = self._restored or {"drawn": 0, "places": places}, None
         return self._rows(self._live)
 
     def _rows(self, live: dict[str, Any]) -> Iterator[Sample]:
         sources = [part.rows(place, self._epoch) for part, place in zip(self.parts, live["places"])]
+        quotas = Quotas(self.stages)
         for start in count(live["drawn"], _TURNS_DEALT_AT_ONCE):
-            for source in assign(np.arange(start, start + _TURNS_DEALT_AT_ONCE), self.stages)[0].tolist():
+            for source in quotas.deal(np.arange(start, start + _TURNS_DEALT_AT_ONCE))[0].tolist():
                 live["drawn"] += 1
                 yield next(sources[source])
 
@@ -104,8 +105,7 @@ class _Streamed:
 
     @property
     def traits(self) -> Traits:
-        traits = self.stream.traits
-        return replace(traits, was_reordered=traits.was_reordered or hasattr(self.stream.source, "set_epoch"))
+        return self.stream.traits
 
     def saved(self, place: _Place) -> _Place:
         """A restored state stays in the place until this stream's first turn."""
@@ -150,19 +150,14 @@ class _Indexed:
 
     @property
     def traits(self) -> Traits:
-        traits = self.reader.dataset.traits
-        return replace(traits, was_reordered=traits.was_reordered or plan_of(self.reader.dataset).draws is not None)
+        return self.reader.dataset.traits
 
     def saved(self, place: _Place) -> _Place:
         return dict(place)
 
     def rows(self, place: _Place, epoch: int) -> Iterator[Sample]:
-        dataset = self.reader.dataset
-        plan = plan_of(dataset)
-        # That a bare dataset is shuffled fully here, whatever its blocks, is part of the stored order.
-        order = (plan if isinstance(dataset, View) else Plan(plan.size)).order(
-            OrderRequest(place["seed"], self.shuffle)
-        )
+        plan = plan_beside_a_stream(self.reader.dataset, place)
+        order = plan.order(OrderRequest(place["seed"], self.shuffle))
         # Reading a block's worth of rows at once costs a block's memory, and decodes each block once for all of them.
         block_rows = 0 if plan.blocks is None else int(np.diff(plan.blocks.bounds).max())
         ahead = min(max(_FEWEST_ROWS_AHEAD, block_rows), _MOST_ROWS_AHEAD)

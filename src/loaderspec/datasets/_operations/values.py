@@ -10,19 +10,46 @@ import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, suggest
 from loaderspec._progress import progress_bar
+from loaderspec._storage import cache_limit, cached_bytes
 from loaderspec.datasets._labels import LABEL_FIELDS
 from loaderspec.specs._batch import Sample, children
-from loaderspec.specs._contract import Dataset, OwnGenerators, RowFault, borrowed_generators, name_row, seed_host
-from loaderspec.specs._order import Rows, make_key
+from loaderspec.specs._contract import (
+    Dataset,
+    OwnGenerators,
+    RowFault,
+    borrowed_generators,
+    digest,
+    name_row,
+    seed_host,
+)
+from loaderspec.specs._order import Rows, in_chunks, make_key
 
 # A field's name or place, a function of a sample, or the values themselves.
 Selector = str | int | Callable[[Sample], Any] | Sequence[Any] | np.ndarray
 
+MOST_ROWS = 1 << 30
+_SHARED_FROM_ROWS = 1 << 20
 _ROWS_READ_AT_ONCE = 256
 
 
+def check_not_too_many(dataset: Dataset, operation: str) -> None:
+    if len(dataset) > MOST_ROWS:
+        raise DataError(
+            f"{operation} holds a number for each row, and {len(dataset)} are over 2^30. Use data_subset, or mix "
+            "smaller specs."
+        )
+
+
+def shared(key: object, rows: int, dtype: Any, make: Callable[[], np.ndarray]) -> np.ndarray:
+    """The array that `make` gives. One of many `rows` is made once for each `key` on a machine, and mapped."""
+    if rows < _SHARED_FROM_ROWS or rows * np.dtype(dtype).itemsize > cache_limit():
+        return make()
+    entry = cached_bytes(["row values", digest(key)], "A number for each row", lambda: [make().view(np.uint8).data])
+    return entry.data.view(dtype)
+
+
 def row_values(dataset: Dataset, selector: Selector, option: str) -> np.ndarray:
-    """`option` is what the user called the selector."""
+    """The value that `selector` gives each row. `option` is the selector's name, for errors."""
     if isinstance(selector, bool):
         raise DataError(f"{option} is {selector}. Name the field instead, as in {option}='label'.")
     if isinstance(selector, (str, int)):
@@ -41,7 +68,11 @@ def row_classes(dataset: Dataset, selector: Selector, option: str) -> np.ndarray
     """Each row's value, as its rank from 0 among the distinct ones. All nulls are one value."""
     values = row_values(dataset, selector, option)
     if values.dtype.kind != "O":
-        return np.unique(values, return_inverse=True)[1]
+        distinct = np.unique(np.concatenate([np.unique(values[part]) for part in in_chunks(len(values))]))
+        ranks = np.empty(len(values), np.min_scalar_type(len(distinct)))
+        for part in in_chunks(len(values)):
+            ranks[part] = distinct.searchsorted(values[part])
+        return ranks
     try:
         encoded = pc.dictionary_encode(pa.array(values, from_pandas=True), null_encoding="encode")
         return pc.sort_indices(encoded.dictionary).to_numpy().argsort()[encoded.indices.fill_null(0).to_numpy()]
@@ -88,7 +119,7 @@ def _paths(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[Any, ...]]:
 
 
 def _scan(dataset: Dataset, function: Callable[[Sample], Any], option: str) -> np.ndarray:
-    """Seeded alike on every rank and in every run, so that all of them find the same."""
+    """Runs `function` on every sample, seeded alike on every rank and in every run."""
     values = []
     with (
         borrowed_generators(),

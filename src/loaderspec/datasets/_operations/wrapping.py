@@ -18,6 +18,12 @@ def check_specs(specs: Sequence[DataloaderSpec]) -> None:
 
 
 def source_of(spec: DataloaderSpec, name: str = "The source") -> Reader:
+    """Makes a spec ready to be a source of a `View`.
+
+    Args:
+        spec: Any spec whose rows have numbers. A stream, or a dataset without rows, is refused.
+        name: What errors call it.
+    """
     if not isinstance(spec, DataloaderSpec):
         raise DataError(
             f"Expected a DataloaderSpec, not {type(spec).__name__}. Wrap a dataset as "
@@ -39,9 +45,15 @@ def sources_of(specs: Sequence[DataloaderSpec]) -> list[Reader]:
 
 
 def spec_over(
-    view: View, specs: Sequence[DataloaderSpec], shuffle: bool | None, drop_last: bool | None
+    view: View, specs: Sequence[DataloaderSpec], shuffle: bool | None = None, drop_last: bool | None = None
 ) -> DataloaderSpec:
-    """Where sources differ, the defaults are to shuffle and to keep the last rows."""
+    """Makes the spec of a view.
+
+    Args:
+        specs: Those of its sources, whose `prefetch_fn`, `split_fn` and set-up of workers it takes over.
+        shuffle: By default, if any source does.
+        drop_last: By default, if all sources do.
+    """
     # Without torchvision there is no image dataset, and importing it takes seconds.
     if "torchvision" in sys.modules:
         from loaderspec.datasets._vision import editable
@@ -72,7 +84,7 @@ def common_field(specs: Sequence[DataloaderSpec], name: str) -> Any:
 
 
 def _set_up_sources(specs: Sequence[DataloaderSpec], worker_id: int) -> None:
-    """A `worker_init_fn` expects to find its own dataset in `get_worker_info()`."""
+    """Runs each source's `worker_init_fn`, which expects to find its own dataset in `get_worker_info()`."""
     info = get_worker_info()
     assert info is not None
     whole = info.dataset

@@ -19,7 +19,7 @@ from loaderspec.datasets._shards.pictures import Cropping, PictureOptions, as_st
 from loaderspec.datasets._vision import Transform, as_pixels, channels_first, stacked, transformed
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import Batch, Sample, stack
-from loaderspec.specs._contract import Dataset, Fetch, Traits
+from loaderspec.specs._contract import Dataset, Traits
 from loaderspec.specs._order import Plan, Rows, draw
 
 
@@ -70,6 +70,7 @@ def spec_of_columns(
 class _ShardRows(Dataset):
     def __init__(self, columns: Columns, cropping: Cropping | None, transform: Transform | None) -> None:
         self.columns, self.cropping, self.transform = columns, cropping, transform
+        self.stored_in = columns.rows
         # Decoding pictures lets go of the GIL, and little else does.
         self.most_threads = 2 if cropping is None else 32
         self.options = {"order": columns.rows.ordering.order, "augment": cropping and vars(cropping.crop)}
@@ -90,13 +91,6 @@ class _ShardRows(Dataset):
     @property
     def is_random(self) -> bool:
         return self.runs_user_code or self.is_augmented
-
-    @property
-    def is_fetched(self) -> bool:
-        return self.columns.rows.is_fetched
-
-    def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
-        return self.columns.rows.fetches(indices)
 
     @property
     def traits(self) -> Traits:

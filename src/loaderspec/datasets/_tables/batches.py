@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaderspec.datasets._tables.columns import Column
+from loaderspec._formats import Column
 from loaderspec.specs._batch import Field, Ragged, ragged_pairs
 
 

@@ -1,17 +1,11 @@
 """A table's columns as NumPy arrays, or as values with offsets, without changing any value."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
 import numpy as np
 import pyarrow as pa
 
 from loaderspec._errors import DataError
-from loaderspec._formats import is_list, is_number, is_text, list_offsets
+from loaderspec._formats import Column, is_list, is_number, is_text, list_offsets
 from loaderspec.specs._batch import Ragged
-
-Column = np.ndarray | Ragged
-Columns = dict[str, Column]
 
 
 def plain_array(array: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -85,37 +79,3 @@ def _type_error(name: str, kind: pa.DataType) -> DataError:
     else:
         fix = "Add a Cast transform for it, or a Categorify that names it"
     return DataError(f"Column {name!r} holds {kind}, which a tensor cannot. {fix}, or leave it out of columns.")
-
-
-class Narrowed(NamedTuple):
-    """Integers of `dtype`, held in the smallest type that fits them until they are `joined`."""
-
-    values: np.ndarray
-    dtype: np.dtype
-
-    def take(self, rows: np.ndarray, axis: int) -> "Narrowed":
-        return Narrowed(self.values.take(rows, axis), self.dtype)
-
-
-def narrowed(column: Column) -> Column | Narrowed:
-    """Ids are mostly stored in eight bytes and need one or two."""
-    if isinstance(column, Ragged) or column.dtype.kind != "i":
-        return column
-    # One pass, where the least and the greatest would take two. A negative number sets the highest bit.
-    bits = int(np.bitwise_or.reduce(column, axis=None))
-    return Narrowed(column if bits < 0 else column.astype(np.min_scalar_type(~bits), copy=False), column.dtype)
-
-
-def take(column: Column, rows: np.ndarray) -> Column:
-    return column.take(rows) if isinstance(column, Ragged) else column.take(rows, axis=0)
-
-
-def joined(stretches: Sequence[tuple[Any, int, int]]) -> Column:
-    """A copy of rows `start` to `stop` of each column, end to end."""
-    first = stretches[0][0]
-    if isinstance(first, Ragged):
-        return Ragged.joined(stretches)
-    if isinstance(first, Narrowed):
-        parts = [column.values[start:stop] for column, start, stop in stretches]
-        return np.concatenate(parts, dtype=first.dtype, casting="safe")
-    return np.concatenate([column[start:stop] for column, start, stop in stretches])

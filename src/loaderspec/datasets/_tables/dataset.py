@@ -3,7 +3,9 @@
 import copy
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -12,18 +14,16 @@ from loaderspec._errors import (
     DataError,
     calling,
     check_choice,
-    check_count,
     listing,
     refuse_idle_options,
     suggest,
     warn,
 )
-from loaderspec._formats import PLAIN_UTF8, TextOptions, unit_of
+from loaderspec._formats import PLAIN_UTF8, Column, Columns, DecodedBlocks, Ordering, TextOptions, unit_of
 from loaderspec._storage import File, read_json
 from loaderspec.datasets._labels import LABEL_FIELDS
 from loaderspec.datasets._tables.batches import Schema, schema_of_columns, to_columns, to_tensors
 from loaderspec.datasets._tables.categories import Categorify
-from loaderspec.datasets._tables.columns import Columns
 from loaderspec.datasets._tables.decoding import Decoder
 from loaderspec.datasets._tables.embeddings import EmbeddingOperator
 from loaderspec.datasets._tables.labels import Labels
@@ -38,12 +38,10 @@ from loaderspec.datasets._tables.transforms import (
     leaf_type,
     settings_of,
 )
-from loaderspec.datasets._tables.window import Window
 from loaderspec.specs._batch import Batch, Ragged, collate_ragged
 from loaderspec.specs._contract import Dataset, Fetch, Traits, digest, seed_host
-from loaderspec.specs._order import Blocks, Plan, Rows, part_of
+from loaderspec.specs._order import Plan, Rows
 
-WINDOW = 16
 Categories = Mapping[str, Sequence[Any]] | str | os.PathLike[str] | None
 Statistics = Mapping[str, Mapping[str, Any]] | str | os.PathLike[str] | None
 
@@ -56,8 +54,8 @@ def open_table(
     *,
     categories: Categories = None,
     statistics: Statistics = None,
-    window: int = WINDOW,
-    order: str | None = None,
+    window: int | None = None,
+    order: Literal["full", "blocks"] | None = None,
     decimal: str | None = None,
     reading: TextOptions = PLAIN_UTF8,
     labelled: bool = True,
@@ -65,7 +63,7 @@ def open_table(
 ) -> "Table":
     check_choice("missing_labels", missing_labels, ("refuse", "skip", "keep"))
     check_choice("order", order, (None, "blocks", "full"))
-    refuse_idle_options('with order="full"', window=order == "full" and window != WINDOW)
+    refuse_idle_options('with order="full"', window=order == "full" and window is not None)
     columns, labels = (None if names is None else column_names(names) for names in (columns, labels))
     transforms = [transforms] if isinstance(transforms, Transform) or callable(transforms) else transforms
     given = Learned(_by_column("categories", categories), _by_column("statistics", statistics))
@@ -78,17 +76,10 @@ def open_table(
     source = open_source(
         path, hints, [*text, *given.categories], decimal, reading, order, are_chosen=columns is not None
     )
-    window = check_count("window", window)
+    # A window that is asked for is one of blocks, however small the table.
+    ordering = Ordering(order or (None if window is None else "blocks"), window)
     return Table(
-        source,
-        columns,
-        labels,
-        transforms or (),
-        given,
-        None if order == "full" else window,
-        keeps_lanes=order == "blocks",
-        labelled=labelled,
-        missing_labels=missing_labels,
+        source, columns, labels, transforms or (), given, ordering, labelled=labelled, missing_labels=missing_labels
     )
 
 
@@ -101,7 +92,7 @@ def _by_column(name: str, given: Categories | Statistics) -> Mapping[str, Any]:
 
 
 class Table(Dataset):
-    """An epoch is `passes` passes over the rows, as for Merlin's `epochs`. Without a `window`, all is shuffled."""
+    """The rows of a `TableSource`, transformed. An epoch is `passes` passes over them, as for Merlin's `epochs`."""
 
     collate_fn = staticmethod(collate_ragged)
 
@@ -112,14 +103,13 @@ class Table(Dataset):
         labels: Sequence[str] | None,
         transforms: Sequence[Any],
         given: Learned,
-        window: int | None,
+        ordering: Ordering,
         passes: int = 1,
-        keeps_lanes: bool = False,
         labelled: bool = True,
         missing_labels: str = "refuse",
     ) -> None:
-        self.keeps_lanes, self.labelled, self.missing_labels = keeps_lanes, labelled, missing_labels
-        self.transforms, self.passes, self.lanes = list(transforms), passes, window
+        self.labelled, self.missing_labels = labelled, missing_labels
+        self.transforms, self.passes, self.given_ordering = list(transforms), passes, ordering
         unread = [] if labelled else list(_targets(source) if labels is None else labels)
         self.label_columns = [] if not labelled else _tagged_labels(source) if labels is None else list(labels)
         self.names = _checked_names(source, columns, self.label_columns, unread)
@@ -136,7 +126,8 @@ class Table(Dataset):
         self.source = source
         self.decoder = Decoder(source, self.names, _column_steps(self.transforms), given, targets)
         self.categories = self.decoder.categories
-        self.window = Window(source.bounds, self.decoder, window or len(source.bounds))
+        ranges_of = partial(source.ranges, columns=self.names) if source.is_fetched else None
+        self.reader = DecodedBlocks(source.bounds, self.decoder, ranges_of, ordering, source.bytes_of(self.names))
         self.options = {"labels": self.label_columns, "transforms": list(map(settings_of, transforms))}
 
     def like(self, source: TableSource | None = None, columns: Sequence[str] | None = None, **changes: Any) -> "Table":
@@ -146,7 +137,7 @@ class Table(Dataset):
         labels = [name for name in self.label_columns if name in columns] or self.decoder.labels.unread
         categories = {name: item for name, item in self.categories.items() if name in columns}
         statistics = {name: item for name, item in self.decoder.statistics.items() if name in columns}
-        kept: dict[str, Any] = {"transforms": self.transforms, "window": self.lanes, "passes": self.passes}
+        kept: dict[str, Any] = {"transforms": self.transforms, "ordering": self.given_ordering, "passes": self.passes}
         kept |= {"labelled": self.labelled, "missing_labels": self.missing_labels}
         return Table(source, columns, labels, given=Learned(categories, statistics), **kept | changes)
 
@@ -176,8 +167,8 @@ class Table(Dataset):
         return not all(isinstance(step, BatchTransform) for step in self.batch_steps)
 
     def read(self, rows: Rows) -> Batch:
-        features = self.window.gather(rows)
-        labels = to_tensors({name: features.pop(name) for name in self.label_columns})
+        features = self.reader.gather(rows)
+        labels = to_tensors({name: _own(features.pop(name)) for name in self.label_columns})
         for step in self.batch_steps:
             features = step.apply(features) if isinstance(step, BatchTransform) else _call(step, features, rows)
         return to_tensors(features), next(iter(labels.values())) if len(labels) == 1 else labels or None
@@ -187,11 +178,10 @@ class Table(Dataset):
         return self.source.is_fetched
 
     def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
-        return self.source.fetches(np.unique(part_of(self.source.bounds, indices)).tolist(), self.names)
+        return self.reader.fetches(indices)
 
     @property
     def traits(self) -> Traits:
-        blocks = None if self.lanes is None else Blocks(self.source.bounds, self.lanes, self.keeps_lanes)
         return Traits(
             learned=_by_option(Learned(self.categories, self.decoder.statistics)),
             meanings=self.decoder.steps.meanings,
@@ -199,11 +189,12 @@ class Table(Dataset):
             stored_schema=self.stored_schema,
             batch_schema=self._batch_schema,
             label_columns=self.label_columns,
-            plan=lambda: Plan(
-                len(self), blocks=blocks, epoch_rows=None if self.passes == 1 else self.passes * len(self)
-            ),
+            plan=self._plan,
             values_of=self._values_of,
         )
+
+    def _plan(self) -> Plan:
+        return replace(self.reader.plan(), epoch_rows=None if self.passes == 1 else self.passes * len(self))
 
     def stored_schema(self) -> Schema:
         return schema_of_columns(self.decoder.empty)
@@ -214,7 +205,7 @@ class Table(Dataset):
         return schema_of_columns(to_columns(features | labels))
 
     def _values_of(self, name: str) -> np.ndarray | None:
-        """Also of a column that batches leave out, such as an id to group by."""
+        """A whole column, also one that batches leave out, such as an id to group by."""
         stored = self.source.schema
         if name in (*LABEL_FIELDS, "1") and len(self.label_columns) == 1 and name not in self.names:
             [label] = self.label_columns
@@ -259,6 +250,11 @@ class Table(Dataset):
 
     def locate(self, index: int) -> str:
         return self.source.locate(index)
+
+
+def _own(labels: Column) -> Column:
+    """A copy. A batch's columns may share one array, all of which a program that collects labels would keep."""
+    return labels.copy() if isinstance(labels, np.ndarray) else labels
 
 
 def _by_option(learned: Learned) -> dict[str, Any]:

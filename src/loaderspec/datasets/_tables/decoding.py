@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError, listing, refuse_idle_options, suggest, warn
-from loaderspec._formats import is_text, unit_of
+from loaderspec._formats import Column, Columns, is_text, unit_of
 from loaderspec.datasets._tables.categories import Categorify, warn_of_like_categories
-from loaderspec.datasets._tables.columns import Column, Columns, nulls_error, to_column
+from loaderspec.datasets._tables.columns import nulls_error, to_column
 from loaderspec.datasets._tables.fitted import UNKNOWN_ID
 from loaderspec.datasets._tables.labels import Classes, Labels, refuse_like_classes
 from loaderspec.datasets._tables.sources import SomeRows, TableSource

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import DataError
+from loaderspec._formats import Column, take
 from loaderspec._storage import File
-from loaderspec.datasets._tables.columns import Column, take
 from loaderspec.datasets._tables.transforms import BatchTransform, ColumnTransform, feature_named, on_leaves
 from loaderspec.specs._batch import Ragged
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
@@ -15,6 +15,7 @@ from loaderspec._errors import DataError, listing, refuse_idle_options
 from loaderspec._formats import (
     DELIMITED_SUFFIXES,
     PARQUET_SUFFIXES,
+    SHUFFLED_FULLY_UP_TO,
     ParquetShard,
     Shards,
     TextOptions,
@@ -22,7 +23,6 @@ from loaderspec._formats import (
     common_type,
     essence,
     is_text,
-    room_ahead_unheld,
 )
 from loaderspec._storage import (
     File,
@@ -30,7 +30,6 @@ from loaderspec._storage import (
     Range,
     cache_key,
     entries_of,
-    fetched_together,
     find_files,
     fingerprint_files,
     for_each_file,
@@ -41,7 +40,7 @@ from loaderspec._storage import (
     with_compression,
 )
 from loaderspec.datasets._tables.merlin_schema import Described, find_schema
-from loaderspec.specs._contract import Fetch, digest, spread
+from loaderspec.specs._contract import digest, spread
 from loaderspec.specs._order import part_of
 
 # Files of these kinds are tables if they are named outright.
@@ -59,14 +58,18 @@ class TableSource(Protocol):
     is_fetched: bool
 
     def check(self, columns: Sequence[str], chosen: bool) -> None:
-        """That all files agree on `columns`, and unless the user has `chosen` those, have no others."""
+        """Refuses files that disagree on `columns`, or on any column unless the user has `chosen` those."""
 
     def has_nulls(self, name: str) -> bool:
-        """As far as can be told without reading the rows."""
+        """Whether a column has nulls, as far as can be told without reading the rows."""
+
+    def bytes_of(self, columns: Sequence[str]) -> int:
+        """The size of these columns as numbers, with text as ids. It decides the order, and so is a stored format."""
 
     def read(self, block: int, columns: Sequence[str]) -> dict[str, pa.Array | pa.ChunkedArray]: ...
 
-    def fetches(self, blocks: Iterable[int], columns: Sequence[str]) -> Iterator[Fetch]: ...
+    def ranges(self, block: int, columns: Sequence[str]) -> list[Range]:
+        """The bytes that `read` must fetch."""
 
     def locate(self, row: int) -> str: ...
 
@@ -170,6 +173,14 @@ class ParquetTable:
     def has_nulls(self, name: str) -> bool:
         return any(shard.has_nulls(name) for shard in [*spread(self.shards.parts), *self._unlike[1:]])
 
+    def bytes_of(self, columns: Sequence[str]) -> int:
+        # Counting can stop once the answer is "too many", which spares a large table's many footers.
+        total = 0
+        for shard in self.shards.parts:
+            if (total := total + shard.bytes_of(columns)) > SHUFFLED_FULLY_UP_TO:
+                break
+        return total
+
     def read(self, block: int, columns: Sequence[str]) -> dict[str, pa.Array | pa.ChunkedArray]:
         first, stop = self.bounds[block : block + 2].tolist()
         shard, row = self.shards.find(first)
@@ -180,11 +191,9 @@ class ParquetTable:
             for name in columns
         }
 
-    def fetches(self, blocks: Iterable[int], columns: Sequence[str]) -> Iterator[Fetch]:
-        room = room_ahead_unheld()
-        for shard, row in (self.shards.find(int(self.bounds[block])) for block in blocks):
-            for start, stop in shard.ranges(row, columns):
-                yield Fetch(Range(shard.file, start, stop), stop - start, room, fetched_together)
+    def ranges(self, block: int, columns: Sequence[str]) -> list[Range]:
+        shard, row = self.shards.find(int(self.bounds[block]))
+        return [Range(shard.file, start, stop) for start, stop in shard.ranges(row, columns)]
 
     def _as_common(self, column: pa.ChunkedArray, name: str, shard: ParquetShard) -> pa.ChunkedArray:
         if len(self._unlike) == 1 or essence(column.type) == (kind := essence(self.schema.field(name).type)):
@@ -246,16 +255,20 @@ class MemoryTable:
         self.schema, self.bounds = self.table.schema, np.array([0, len(self.table)])
 
     def check(self, columns: Sequence[str], chosen: bool) -> None:
-        """One table agrees with itself."""
+        """Does nothing: one table cannot disagree with itself."""
 
     def has_nulls(self, name: str) -> bool:
         return self.table[name].null_count > 0
 
+    def bytes_of(self, columns: Sequence[str]) -> int:
+        """Counts nothing, since they are in memory already."""
+        return 0
+
     def read(self, block: int, columns: Sequence[str]) -> dict[str, pa.Array | pa.ChunkedArray]:
         return {name: self.table[name] for name in columns}
 
-    def fetches(self, blocks: Iterable[int], columns: Sequence[str]) -> Iterator[Fetch]:
-        return iter(())
+    def ranges(self, block: int, columns: Sequence[str]) -> list[Range]:
+        return []
 
     def locate(self, row: int) -> str:
         return f"row {row} of the table"
@@ -284,8 +297,11 @@ class SomeRows:
         self.whole.check(columns, chosen)
 
     def has_nulls(self, name: str) -> bool:
-        """The whole table's statistics cannot tell, since its nulls may all be in other rows."""
+        """Says no: the whole table's statistics cannot tell, since its nulls may all be in other rows."""
         return False
+
+    def bytes_of(self, columns: Sequence[str]) -> int:
+        return self.whole.bytes_of(columns)
 
     def read(self, block: int, columns: Sequence[str]) -> dict[str, pa.Array | pa.ChunkedArray]:
         stored = int(self._blocks[block])
@@ -296,8 +312,8 @@ class SomeRows:
             name: (item.cast(essence(item.type)) if is_text(item.type) else item).take(rows) for name, item in arrays
         }
 
-    def fetches(self, blocks: Iterable[int], columns: Sequence[str]) -> Iterator[Fetch]:
-        return self.whole.fetches(self._blocks[list(blocks)].tolist(), columns)
+    def ranges(self, block: int, columns: Sequence[str]) -> list[Range]:
+        return self.whole.ranges(int(self._blocks[block]), columns)
 
     def locate(self, row: int) -> str:
         return self.whole.locate(int(self.kept[row]))

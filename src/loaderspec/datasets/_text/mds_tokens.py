@@ -17,7 +17,7 @@ from loaderspec.datasets._text.token_marks import CELL, batch_of_cells, check_fi
 from loaderspec.datasets._text.token_rows import Asked, Tokens, unpadded_batch
 from loaderspec.specs._batch import offsets_of
 from loaderspec.specs._contract import Fetch
-from loaderspec.specs._order import Blocks, part_of
+from loaderspec.specs._order import Plan, part_of
 
 
 class MdsWindows(Tokens):
@@ -32,6 +32,7 @@ class MdsWindows(Tokens):
         starts, stops = self.windows.before(np.array(self.kept.to_json())).T
         self._bounds = offsets_of(stops - starts)
         self._shifts = starts - self._bounds[:-1]
+        self.stored_in = rows
         self.options = {"order": rows.ordering.order}
 
     def __len__(self) -> int:
@@ -53,11 +54,11 @@ class MdsWindows(Tokens):
     def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
         return self.rows.fetches(self.windows.find(self.stored_rows(indices))[0])
 
-    def _blocks(self) -> Blocks | None:
+    def _plan_of_rows(self) -> Plan:
         if (blocks := self.rows.blocks) is None:
-            return None
+            return Plan(len(self))
         kept = [range(self.windows.before(part.start), self.windows.before(part.stop)) for part in self.kept.ranges]
-        return blocks._replace(bounds=self.windows.before(blocks.bounds)).within(kept)
+        return Plan(len(self), blocks=blocks._replace(bounds=self.windows.before(blocks.bounds)).within(kept))
 
     def _content(self) -> str:
         return self.rows.fingerprint

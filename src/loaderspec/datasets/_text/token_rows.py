@@ -1,6 +1,7 @@
 """Rows of token arrays: the windows of a flat corpus, and Cerebras' samples."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -24,8 +25,8 @@ from loaderspec.specs._batch import (
     count_shifted_labels,
     cut_into_documents,
 )
-from loaderspec.specs._contract import Dataset, Deferred, Fetch, Traits
-from loaderspec.specs._order import Blocks, Plan, Rows
+from loaderspec.specs._contract import Dataset, Deferred, Traits
+from loaderspec.specs._order import Plan, Rows
 
 _FEATURES = ["input_ids", "attention_mask", "labels"]
 _VSL_FEATURES = [*_FEATURES, "attention_span", "position_ids"]
@@ -93,7 +94,7 @@ class Tokens(Dataset):
     def _batch(self, gathered: np.ndarray) -> dict[str, torch.Tensor]:
         raise NotImplementedError
 
-    def _blocks(self) -> Blocks | None:
+    def _plan_of_rows(self) -> Plan:
         raise NotImplementedError
 
     def _content(self) -> str:
@@ -137,13 +138,6 @@ class Tokens(Dataset):
         # Widened, a batch is a dozen times the size: made ahead, it would only push the others out of the cache.
         return [Deferred(self._finished, gathered[a:b]) for a, b in pairwise(accumulate(map(len, batches), initial=0))]
 
-    @property
-    def is_fetched(self) -> bool:
-        return self.rows.is_fetched
-
-    def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
-        return self.rows.fetches(self.kept.stored(indices))
-
     def count_loss_tokens(self, batch: Batch) -> int:
         if self.features == "cerebras":
             return int(batch["attention_mask"].sum())
@@ -164,7 +158,7 @@ class Tokens(Dataset):
         return {"features": self.features, **(self.facts["tokenizer"].meanings() if "tokenizer" in self.facts else {})}
 
     def _plan(self) -> Plan:
-        return Plan(len(self), blocks=self._blocks(), epoch_rows=self.num_samples)
+        return replace(self._plan_of_rows(), epoch_rows=self.num_samples)
 
     def fingerprint(self) -> dict[str, Any]:
         said = {
@@ -203,7 +197,7 @@ class _ArrayTokens(Tokens):
         facts = {**facts, "vocab_size": facts.get("vocab_size") or (256 if data.dtype == np.uint8 else None)}
         super().__init__(name_files(data.files), facts, asked, rows, length)
         self.data, self.stride = data, length if len(data.shape) == 1 else 0
-        self.rows = ArrayRows(data.files, arrays, asked.ordering, self.stride, self._read_length)
+        self.rows = self.stored_in = ArrayRows(data.files, arrays, asked.ordering, self.stride, self._read_length)
         self.options = {"dtype": data.dtype.name, "order": asked.ordering.order}
         # A mapped gather is too quick to share out: more threads would only queue for the GIL.
         if self.rows.is_mapped:
@@ -217,8 +211,8 @@ class _ArrayTokens(Tokens):
     def _gather(self, stored: np.ndarray) -> np.ndarray:
         return self.rows.take("", stored)
 
-    def _blocks(self) -> Blocks | None:
-        return self.rows.blocks(self.kept.ranges)
+    def _plan_of_rows(self) -> Plan:
+        return self.rows.plan(self.kept.ranges)
 
     def stored_files(self) -> Sequence[Any]:
         return self.rows.files

@@ -7,7 +7,7 @@ from typing import Any
 from torchvision.datasets import VisionDataset
 from torchvision.transforms import Compose
 
-from loaderspec.specs._contract import Dataset, OwnDataset, Reader, View, fingerprint_of
+from loaderspec.specs._contract import Dataset, OwnDataset, Reader, Selection, View, fingerprint_of
 
 
 def editable(view: View) -> View:
@@ -17,7 +17,7 @@ def editable(view: View) -> View:
     return _VisionView(view) if are_editable and len({id(leaf.transform) for leaf in leaves}) == 1 else view
 
 
-class _VisionView(View, VisionDataset):
+class _VisionView(Selection, VisionDataset):
     """Edits copies of its sources, which a validation set may share."""
 
     root = None

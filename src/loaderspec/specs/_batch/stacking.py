@@ -24,7 +24,7 @@ in_our_worker = threading.Event()
 
 def stack(samples: Sequence[Sample], name: str = "") -> Batch:
     """`name` is the field that the samples are of."""
-    by_type = _for_worker() if in_our_worker.is_set() else default_collate_fn_map
+    by_type = {**default_collate_fn_map, torch.Tensor: _stacked}
     try:
         return collate(list(samples), collate_fn_map=by_type)
     except (RuntimeError, TypeError, KeyError, AttributeError) as error:
@@ -33,8 +33,11 @@ def stack(samples: Sequence[Sample], name: str = "") -> Batch:
         raise StackingError(fault) from error
 
 
-def _for_worker() -> dict[Any, Any]:
-    return {**default_collate_fn_map, torch.Tensor: _stacked_in_worker}
+def _stacked(cells: list[Any], **options: Any) -> torch.Tensor:
+    """Stacks tensors, among which rows of another source may be numbers or arrays."""
+    if len(set(map(type, cells))) > 1:
+        cells = [cell if torch.is_tensor(cell) else collate([cell], **options)[0] for cell in cells]
+    return (_stacked_in_worker if in_our_worker.is_set() else collate_tensor_fn)(cells, **options)
 
 
 def _stacked_in_worker(tensors: list[torch.Tensor], **options: Any) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """What a dataset is: the spec, the traits that it declares, views of it, and how it is read and recognised."""
 
-from loaderspec.specs._contract.adapting import ItemView, reader_of
+from loaderspec.specs._contract.adapting import reader_of
 from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BuiltIn, Collate, Dataset, Deferred, Fetch, draw_item_key, finish
 from loaderspec.specs._contract.evaluating import as_evaluated, check_learned_as_saved, facts_named
@@ -11,6 +11,7 @@ from loaderspec.specs._contract.fingerprint import (
     Change,
     Fingerprint,
     Schedule,
+    Widened,
     as_saved,
     changes,
     digest,
@@ -23,12 +24,12 @@ from loaderspec.specs._contract.fingerprint import (
 )
 from loaderspec.specs._contract.held_out import check_held_out, has_same_source
 from loaderspec.specs._contract.options import compared_on_resume
-from loaderspec.specs._contract.origins import origins_of
+from loaderspec.specs._contract.origins import datasets_within, origins_of
 from loaderspec.specs._contract.own_data import OwnData
 from loaderspec.specs._contract.own_dataset import OwnDataset, name_row
 from loaderspec.specs._contract.own_generators import Owned, OwnGenerators, owns_generators, restore_states
 from loaderspec.specs._contract.reading import Reader, Step, StepReader
-from loaderspec.specs._contract.remaking import learning_from, with_learned
+from loaderspec.specs._contract.remaking import learning_from, with_each_source, with_learned
 from loaderspec.specs._contract.seeding import (
     borrowed_generators,
     next_draws,
@@ -48,8 +49,9 @@ from loaderspec.specs._contract.traits import (
     check_agree,
     checked_lengths,
     merged,
+    padded,
     plan_of,
     to_json,
     traits_of,
 )
-from loaderspec.specs._contract.view import View
+from loaderspec.specs._contract.view import Selection, View

@@ -1,27 +1,26 @@
 """Reading any indexed dataset as a built-in one: a user's own, or torch's `Subset` and `ConcatDataset` of ours."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from loaderspec._errors import DataError, warn
 from loaderspec.specs._batch import ARRAYS, Batch
 from loaderspec.specs._contract.collating import Collator
-from loaderspec.specs._contract.dataset import Collate, Dataset, draw_item_key
+from loaderspec.specs._contract.dataset import Collate, Dataset
 from loaderspec.specs._contract.fingerprint import fingerprint_of
 from loaderspec.specs._contract.own_arrays import OwnArrays, layout_of
 from loaderspec.specs._contract.own_dataset import OwnDataset
 from loaderspec.specs._contract.reading import Reader
 from loaderspec.specs._contract.traits import FIELD_READERS, Traits, plan_of
-from loaderspec.specs._contract.view import View
-from loaderspec.specs._order import Plan, Rows, draw
+from loaderspec.specs._contract.view import Selection
+from loaderspec.specs._order import Plan, Rows, concatenated
 
 
 def reader_of(dataset: Any, collate_fn: Collate | None = None) -> Reader:
+    """The way to read any indexed dataset. Its `dataset` is ours, or else an adapter around the given one."""
     if isinstance(dataset, Dataset):
         return Reader(dataset, collate_fn)
     if type(dataset) in (Subset, ConcatDataset) and _holds_built_in(dataset):
@@ -42,87 +41,53 @@ def _holds_built_in(dataset: Any) -> bool:
     return isinstance(dataset, Dataset)
 
 
-class ItemView(View):
-    """A view whose batches are what `dataset[index]` and a collate_fn would make of a seeded row, but read at once.
-
-    The draws of wrappers that index their source are a stored format, and they differ from those of a plain `View`.
-    """
-
-    def __init__(self, datasets: Sequence[Any], collate_fn: Collate | None, kept: np.ndarray | None = None) -> None:
-        readers = [reader_of(dataset, collate_fn) for dataset in datasets]
-        super().__init__(
-            [
-                Reader(OwnDataset(dataset), reader.collate_fn) if reader.dataset.runs_user_code else reader
-                for dataset, reader in zip(datasets, readers)
-            ],
-            kept,
-        )
-        self._has_torchs_collate = collate_fn is None
-        self._has_other_collate = any(reader.dataset.reads_batches and not reader.keeps_collate for reader in readers)
-
-    @property
-    def given_datasets(self) -> list[Any]:
-        """The sources as a user's code knows them, without the adapters that read them."""
-        return [_unwrapped(source.dataset) for source in self.sources]
-
-    def _by_source(self, rows: Rows) -> list[tuple[Reader, np.ndarray | slice, Rows]]:
-        return [(source, slots, _item_rows(source.dataset, own)) for source, slots, own in super()._by_source(rows)]
-
-    def read(self, rows: Rows) -> Batch:
-        return self._as_collated(super().read(rows))
-
-    def read_many(self, batches: Sequence[Rows]) -> Sequence[Batch]:
-        return list(map(self._as_collated, super().read_many(batches)))
-
-    def _as_collated(self, batch: Batch) -> Batch:
-        return list(batch) if self._has_torchs_collate and type(batch) is tuple else batch
-
-
-def _unwrapped(dataset: Dataset) -> Any:
-    if isinstance(dataset, _TorchWrapper):
-        return dataset.wrapper
-    return dataset.dataset if isinstance(dataset, OwnDataset) else dataset
-
-
-def _item_rows(dataset: Dataset, rows: Rows) -> Rows:
-    """With the keys that `dataset[index]` would draw for itself, once torch was seeded by each row's key."""
-    if isinstance(dataset, (OwnDataset, ItemView)) or not dataset.is_random:
-        return rows
-    generator = torch.Generator()
-    drawn = [draw_item_key(generator.manual_seed(key)) for key in rows.keys.tolist()]
-    return Rows(rows.indices, draw(np.array(drawn, np.uint64), 0), rows.in_order)
-
-
-class _TorchWrapper(ItemView):
-    """It has every trait of its sources but their plan: its order, a plain shuffle, is a stored format."""
+class _TorchWrapper(Selection):
+    """torch's `Subset` or `ConcatDataset`, with every trait of its sources."""
 
     def __init__(self, wrapper: Subset[Any] | ConcatDataset[Any], collate_fn: Collate | None) -> None:
         self.wrapper = wrapper
-        super().__init__(_wrapped(wrapper), collate_fn, _indices_of(wrapper) if isinstance(wrapper, Subset) else None)
-        plans = [plan_of(source.dataset) for source in self.sources]
-        if any(plan.bucket or plan.max_tokens or not plan.sees_each_once or _has_blocks(plan) for plan in plans):
-            better = "split.spec or filtered.spec" if isinstance(wrapper, Subset) else "concat.spec"
-            warn(
-                f"torch's {type(wrapper).__name__} is ordered as a plain dataset, without its source's bucketing, "
-                f"max_tokens, weights or blocks. To keep those, use {better}."
-            )
+        sources = [reader_of(dataset, collate_fn) for dataset in _wrapped(wrapper)]
+        super().__init__(sources, _indices_of(wrapper) if isinstance(wrapper, Subset) else None)
+        whole = self.plan_of_sources()
+        self._is_plainly_shuffled = not (whole.draws or whole.bucket or whole.max_tokens or whole.blocks)
 
     @property
     def traits(self) -> Traits:
         # What another collate_fn makes of the samples may lack the fields that the source's counters look for.
-        unknown: dict[str, Any] = dict.fromkeys(FIELD_READERS if self._has_other_collate else ())
+        has_other_collate = any(item.dataset.reads_batches and not item.keeps_collate for item in self.sources)
+        unknown: dict[str, Any] = dict.fromkeys(FIELD_READERS if has_other_collate else ())
         return replace(super().traits, **unknown)
 
     def _source_rows(self, indices: Any) -> Any:
-        """A Subset's are looked up at each read, because programs change them between epochs."""
+        """A Subset's indices are looked up at each read, because programs change them between epochs."""
         if not isinstance(self.wrapper, Subset):
             return indices
         chosen = self.wrapper.indices
         found = chosen[indices] if isinstance(chosen, ARRAYS) else [chosen[at] for at in np.ravel(indices).tolist()]
         return np.asarray(found, np.int64).reshape(np.shape(indices)) % self.bounds[-1]
 
+    def plan_of_sources(self) -> Plan:
+        try:
+            return super().plan_of_sources()
+        except DataError as error:
+            plans = [replace(plan_of(source.dataset), bucket=False, max_tokens=None) for source in self.sources]
+            warn(f"torch's ConcatDataset is not batched by length. {error}")
+            return concatenated(plans)
+
     def plan(self) -> Plan:
-        return Plan(len(self))
+        whole = self.plan_of_sources()
+        if self.kept is None:
+            return whole
+        plan = whole.taking(self.kept)
+        if plan.blocks is None and whole.blocks and whole.blocks.number > whole.blocks.window:
+            warn("A Subset whose indices are out of order reads blocks again and again. Sort them, or use split.spec.")
+        # An epoch of a subset is as long as it is.
+        return replace(plan, epoch_rows=None)
+
+    def has_other_rows(self) -> bool:
+        if self._is_plainly_shuffled or not isinstance(self.wrapper, Subset):
+            return False
+        return not np.array_equal(_indices_of(self.wrapper), np.asarray(self.kept))
 
     def read(self, rows: Rows) -> Batch:
         try:
@@ -135,10 +100,6 @@ class _TorchWrapper(ItemView):
 
     def fingerprint(self) -> dict[str, Any]:
         return fingerprint_of(self.wrapper)
-
-
-def _has_blocks(plan: Plan) -> bool:
-    return plan.blocks is not None and plan.blocks.number > plan.blocks.window
 
 
 def _indices_of(subset: Subset[Any]) -> np.ndarray:

@@ -1,10 +1,10 @@
-"""The bases of built-in datasets."""
+"""The base of every dataset that is read a batch at a time, ours or anyone's."""
 
 import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ import torch
 from loaderspec.specs._batch import (
     Batch,
     Documents,
+    PadCollate,
     PaddedFields,
     Sample,
     document_of,
@@ -27,7 +28,6 @@ from loaderspec.specs._order import Rows, draw
 
 Collate = Callable[[list[Sample]], Batch]
 
-_TRAITS_SHOWN = ("count_rows", "count_tokens", "count_loss_tokens", "decode", "model_options")
 _LEARNED_SHOWN = ("src_vocab", "tgt_vocab", "label_names", "categories", "statistics")
 
 
@@ -49,6 +49,14 @@ class Fetch(NamedTuple):
     bring: Callable[[list[Any]], object]
 
 
+class BlockSource(Protocol):
+    """Rows in files, which may have to be fetched or unpacked before they are read."""
+
+    is_fetched: bool
+
+    def fetches(self, rows: np.ndarray) -> Iterable[Fetch]: ...
+
+
 class Lesson(NamedTuple):
     """The rows that a split has had a dataset learn its vocabularies and statistics from.
 
@@ -67,13 +75,14 @@ def finish(batch: Batch | Deferred) -> Batch:
 
 
 class BuiltIn:
-    """A dataset of ours, indexed or a stream: it declares its traits, and what to compare on resume."""
+    """What a `Dataset` and a `Stream` share: they declare their traits, and what to compare on resume."""
 
     # The options that shape its rows, which `compared_on_resume` fills in.
     options: Mapping[str, Any] = {}
 
     @property
     def traits(self) -> Traits:
+        """All that it declares beyond its rows. Every operation passes these on."""
         return Traits()
 
     def fingerprint(self) -> dict[str, Any]:
@@ -91,12 +100,8 @@ class BuiltIn:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            """Users' code reads traits as attributes, the way that their own datasets give them."""
-            if name == "learned":
-                return self.traits.learned
-            if name == "pad_values":
-                return self.traits.padding.pad_values
-            if name in _TRAITS_SHOWN and (found := getattr(self.traits, name)) is not None:
+            """Gives `decode`, `learned` and each thing that was learned as attributes."""
+            if name in ("decode", "learned") and (found := getattr(self.traits, name)) is not None:
                 return found
             if name in _LEARNED_SHOWN and name in (learned := self.traits.learned):
                 return learned[name]
@@ -104,14 +109,16 @@ class BuiltIn:
 
 
 class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
-    """Rows that are read a batch at a time. A subclass defines `__len__` and `read`, which threads may share."""
+    """Rows that are read a batch at a time, on several threads. A subclass defines `__len__` and `read`.
 
-    # Makes of this dataset's samples what `read` returns. None is torch's default.
-    collate_fn: Collate | None = None
-    # The padded fields of what `read` returns.
-    padding = PaddedFields()
-    # If not, `samples` and a collate_fn stand in for `read`.
-    reads_batches = True
+    `read` gives the same row for the same number and key, whatever else is in the batch and whatever was read before.
+    All other members are optional.
+    """
+
+    # Where its `stored_rows` lie, if that is in files which may need fetching.
+    stored_in: BlockSource | None = None
+    # Whether samples that are tuples make a batch that is a tuple. torch's collation makes a list.
+    keeps_tuples = True
     # The prefetch threads that are worth starting, if there are cores for them.
     most_threads = 8
     # The rows to give `read_many`, if its speed is no guide to that: it may be waiting for a disk or a store.
@@ -128,21 +135,54 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
         raise NotImplementedError
 
     def read(self, rows: Rows) -> Batch:
+        """Reads some rows.
+
+        Args:
+            rows: Their `indices`, in any order and maybe repeated, and a key for each one's random draws.
+
+        Returns:
+            Tensors, or dicts and tuples of them, with one entry along the first axis for each of `rows`, in that order.
+        """
         raise NotImplementedError
 
+    @property
+    def reads_batches(self) -> bool:
+        """Whether it is read by `read`. If not, its `samples` are collated."""
+        return True
+
+    @cached_property
+    def padding(self) -> PaddedFields:
+        """The padded fields of its batches."""
+        return self.traits.padding
+
+    @cached_property
+    def collate_fn(self) -> Collate | None:
+        """Makes of its samples what `read` returns. None stands for torch's default."""
+        return PadCollate(self.padding) if self.padding.groups else None
+
     def read_many(self, batches: Sequence[Rows]) -> Sequence[Batch | Deferred]:
-        """Worth overriding where one long read costs less than several short ones."""
+        """Reads several batches. Override it where one long read costs less than several short ones."""
         return [self.read(rows) for rows in batches]
 
     @property
     def runs_user_code(self) -> bool:
-        """If so, a read seeds the global generators, and so never runs on a prefetch thread."""
+        """Whether a read calls code that may use the global generators. It then never runs on a prefetch thread."""
         return False
 
     @property
     def is_random(self) -> bool:
-        """Whether a read uses the rows' keys."""
-        return self.runs_user_code
+        """Whether a read uses the rows' keys. An extension is taken to, unless it says otherwise."""
+        return self.runs_user_code or self.is_extension
+
+    @property
+    def is_extension(self) -> bool:
+        """Whether its class was written outside this package."""
+        return not type(self).__module__.startswith("loaderspec.")
+
+    @property
+    def has_extension(self) -> bool:
+        """Whether it, or a dataset that it is made of, `is_extension`."""
+        return self.is_extension
 
     def samples(self, rows: Rows) -> Iterable[Sample]:
         """The rows one by one and without padding, for another `collate_fn`."""
@@ -158,20 +198,24 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
         return Documents.of(map(document_of, self.samples(rows)))
 
     def to_collate(self, rows: Rows, collate_fn: Collate | None) -> list[Sample]:
-        """What that function is given."""
+        """What `collate_fn` is given for these rows."""
         return list(self.samples(rows))
 
     @property
     def is_fetched(self) -> bool:
         """Whether it has any `fetches`."""
-        return False
+        return self.stored_in is not None and self.stored_in.is_fetched
 
     def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
         """What reading these rows needs from a store, or needs unpacked."""
-        return ()
+        return () if self.stored_in is None else self.stored_in.fetches(self.stored_rows(indices))
 
     def begin_pass(self) -> None:
         """Refuses what has changed since the dataset was made, if it cannot follow."""
+
+    def has_other_rows(self) -> bool:
+        """Whether rows that its plan was made for have been exchanged for others, although it is as long as before."""
+        return False
 
     def learn(self, indices: np.ndarray) -> dict[str, Any]:
         """The vocabularies, categories and statistics of these rows alone, which are given in ascending order.
@@ -190,7 +234,10 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
         return indices
 
     def source_records(self) -> np.ndarray | None:
-        """Where one stored record gives several rows, as a conversation may: each row's record, numbered in order."""
+        """For each row, the number of the record that a `split` deals it with. None if that is the row's own number.
+
+        A conversation that gives several rows is one record.
+        """
         return None
 
     def stored_files(self) -> Sequence[Any]:
@@ -198,7 +245,7 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
         return ()
 
     def locate(self, index: int) -> str | None:
-        """Where a row is stored."""
+        """Says where a row is stored, for errors and for `inspect`."""
         return None
 
     def __getitem__(self, index: int) -> Sample:
@@ -215,9 +262,18 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
             return list(self.samples(Rows(chosen % size, draw(key, np.arange(len(chosen))))))
 
     def as_spec(self, *, shuffle: bool, drop_last: bool, **fields: Any) -> DataloaderSpec:
-        fields = {"collate_fn": self.collate_fn, "split_fn": split_batch, **fields}
+        """Makes this dataset's spec.
+
+        Args:
+            shuffle: Visit the rows in a new seeded order each epoch.
+            drop_last: Leave out an epoch's last batch when it is short.
+            fields: Any other fields of the `DataloaderSpec`, such as `prefetch_fn`.
+        """
+        split_fn = self.padding if self.padding.groups else split_batch
+        fields = {"collate_fn": self.collate_fn, "split_fn": split_fn, **fields}
         return DataloaderSpec(dataset=self, drop_last=drop_last, shuffle=shuffle, **fields)
 
 
-def draw_item_key(generator: torch.Generator | None = None) -> int:
-    return int(torch.randint(2**62, (), generator=generator))
+def draw_item_key() -> int:
+    """A key from torch's global generator."""
+    return int(torch.randint(2**62, ()))

@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from loaderspec.specs._batch import ARRAYS, children, is_dense
 from loaderspec.specs._contract.dataset import BuiltIn
-from loaderspec.specs._order import Stage, draws_by_source, shares_of
+from loaderspec.specs._order import Dealer, Quotas, Stage, in_chunks
 
 _ROWS_SAMPLED = 256
 # An option is compared only if both sides have it, so that a later release may add one.
@@ -29,9 +29,16 @@ class Schedule(list[Stage]):
 
     def agrees(self, saved: Any, drawn: int) -> bool:
         def begun(stages: Any) -> list[Any]:
-            return [(start, shares_of(weights)) for start, weights in stages if start < max(1, drawn)]
+            return [(start, Dealer(weights).shares()) for start, weights in stages if start < max(1, drawn)]
 
         return isinstance(saved, list) and begun(saved) == begun(self)
+
+
+class Widened(NamedTuple):
+    """An array that `digest` hashes as if it had this dtype, without making that copy."""
+
+    array: np.ndarray
+    dtype: type[np.generic]
 
 
 class Change(NamedTuple):
@@ -111,7 +118,11 @@ def changes(saved: Mapping[str, Any], current: Fingerprint, drawn: int, keeps_sh
         return
     options, schedule = current.get(OPTIONS, {}), current.get("weights")
     keeps_shares = keeps_shares and not current.keys() & {CHOICE_OF_ROWS, ROW_WEIGHTS}
-    counts = draws_by_source(drawn, schedule) if isinstance(schedule, Schedule) and keeps_shares else []
+    counts = (
+        Quotas(schedule).counts(np.array([drawn]))[0].tolist()
+        if isinstance(schedule, Schedule) and keeps_shares
+        else []
+    )
     drawn_from = {f"source {index}": count for index, count in enumerate(counts)}
     compared = [(key, saved.get(key), current.get(key)) for key in {**saved, **current} if key != OPTIONS]
     compared += [(name, value, options[name]) for name, value in saved.get(OPTIONS, {}).items() if name in options]
@@ -163,8 +174,13 @@ def _feed(hasher: Any, value: Any) -> None:
         hasher.update(value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
     elif isinstance(value, np.ndarray) and value.dtype.hasobject:
         _feed(hasher, value.tolist())
-    elif isinstance(value, (np.ndarray, np.generic)):
+    elif isinstance(value, np.generic):
         hasher.update(f"{value.dtype}{value.shape}".encode() + value.tobytes())
+    elif isinstance(value, (np.ndarray, Widened)):
+        array = value.array if isinstance(value, Widened) else value
+        hasher.update(f"{np.dtype(value.dtype)}{array.shape}".encode())
+        for part in in_chunks(len(cells := np.asarray(array).reshape(-1))):
+            hasher.update(cells[part].astype(value.dtype, copy=False).tobytes())
     elif value is None or isinstance(value, (str, bytes, int, float, range)):
         hasher.update(repr(value).encode() + b",")
     elif (parts := children(value)) is not None:

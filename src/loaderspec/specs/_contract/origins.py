@@ -85,3 +85,9 @@ def _is_wrapped(inner: Any, wrapper: Any) -> bool:
     if not isinstance(inner, (Dataset, Subset, ConcatDataset)):
         return False
     return not isinstance(wrapper, Sized) or len(wrapper) == len(inner)
+
+
+def datasets_within(dataset: Any) -> list[Any]:
+    """A dataset and all that it wraps, each once."""
+    found = {id(each): each for origin in origins_of(dataset) for each in (*origin.wrappers, origin.dataset)}
+    return list(found.values())

@@ -51,7 +51,7 @@ class OwnData:
             self.facts["settings"] |= _settings(attributes)
 
     def changes(self, saved: Mapping[str, Any]) -> Iterator[Change]:
-        """Only what both sides have is compared: the code may have changed, and a cache may have filled."""
+        """Compares the facts that both sides have. Others may come of changed code, or of a cache that has filled."""
         for name, now in self.facts["data"].items():
             if (before := saved.get("data", {}).get(name, now)) != now:
                 yield Change(f"the hash of {name}", before, now)
@@ -67,8 +67,12 @@ class OwnData:
 
 
 def _own_datasets(dataset: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """Outermost first. One that has a `fingerprint` of its own is known by that alone."""
+    """Yields users' datasets, the outermost first. One that has a `fingerprint` of its own is known by that alone."""
     parts: dict[str, Any] = {}
+    if getattr(type(dataset), "fingerprint", None) in (BuiltIn.fingerprint, View.fingerprint) and (
+        getattr(dataset, "is_extension", False)
+    ):
+        yield path, dataset
     if isinstance(dataset, OwnDataset):
         parts = {path: dataset.dataset}
     elif isinstance(dataset, View):
@@ -95,7 +99,7 @@ def _is_hugging_faces(value: Any) -> bool:
 
 
 def _settings(attributes: Mapping[Any, Any], is_outermost: bool = True) -> dict[str, Any]:
-    """Those that are a number, a few numbers, a word such as "train", or a group of these, such as a config.
+    """The attributes that are a number, a few numbers, a word such as "train", or a group of these, as a config is.
 
     Other text is not stored, since it may be a secret.
     """
@@ -137,7 +141,7 @@ def _with_setting(value: Any, setting: Any) -> Any:
 
 
 def _hashes(attributes: dict[str, Any], rows: int) -> dict[str, str]:
-    """Of those that hold data for each row, or name files."""
+    """A hash of each attribute that holds data for every row, or that names files."""
     paths = {name: os.fspath(value) for name, value in attributes.items() if isinstance(value, (str, os.PathLike))}
     folders = {name: path for name, path in paths.items() if os.path.isdir(path)}
     found = {}
@@ -154,14 +158,14 @@ def _hashes(attributes: dict[str, Any], rows: int) -> dict[str, str]:
 
 
 def _commonest_kind(names: list[str]) -> list[str]:
-    """In order, and without strays such as a README."""
+    """The sorted names that have the commonest ending, which leaves out strays such as a README."""
     suffixes = {name: os.path.splitext(name)[1] for name in sorted(names)}
     commonest = [suffix for suffix, _ in Counter(suffixes.values()).most_common(1)]
     return [name for name, suffix in suffixes.items() if suffix in commonest]
 
 
 def _sample_of(value: Any, rows: int) -> Any:
-    """None for what is not data."""
+    """Some of an attribute's rows, or None if it is not data."""
     if isinstance(value, (str, os.PathLike)):
         return value if _is_data_file(os.fspath(value)) else None
     if _is_hugging_faces(value):
@@ -196,7 +200,7 @@ def _is_data_file(path: Any) -> bool:
 
 
 def _wherever_it_lies(value: Any, folders: list[str]) -> Any:
-    """With probes of each file in place of its path, and with no folder or query in any other path or URL."""
+    """`value` with probes of each file in place of its path, and no folder or query in any other path or URL."""
     if isinstance(value, (str, os.PathLike)):
         path = next(filter(_is_data_file, (os.path.join(folder, value) for folder in folders)), None)
         if path is None:
@@ -211,7 +215,7 @@ def _wherever_it_lies(value: Any, folders: list[str]) -> Any:
 
 
 def _chooses_rows(dataset: Any, attribute: str, before: Any, now: Any) -> bool:
-    """Whether a setting bears on the rows, as a fold's number does and `verbose` does not. Copies are asked."""
+    """Whether a setting bears on the rows, as a fold's number does and `verbose` does not. It reads copies."""
 
     def rows_with(value: Any) -> str:
         twin = copy.copy(dataset)

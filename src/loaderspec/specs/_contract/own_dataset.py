@@ -35,7 +35,8 @@ class OwnDataset(Dataset):
     One that says it draws nothing is not seeded until it is seen to, since seeding costs more than a light row does.
     """
 
-    reads_batches = False
+    reads_batches = keeps_tuples = False
+    collate_fn = None
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError, FunctionError, NotTheRowsFaultError, RemoteError
-from loaderspec.specs._batch import Batch, Sample
+from loaderspec.specs._batch import Batch, Sample, rows_if_clear
 from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import Collate, Dataset
 from loaderspec.specs._contract.faults import RowFault, UnreadableRowError
 from loaderspec.specs._contract.own_dataset import OwnDataset, name_row
 from loaderspec.specs._contract.own_generators import OwnGenerators
-from loaderspec.specs._contract.seeding import borrowed_generators, seed_host
+from loaderspec.specs._contract.seeding import borrowed_generators, mark_of_host, seed_host
 from loaderspec.specs._contract.traits import plan_of
 from loaderspec.specs._order import Rows, make_key, uniform
 
@@ -55,8 +55,7 @@ class Reader:
         self.dataset, self.collate_fn = dataset, collate_fn or dataset.collate_fn
         self.keeps_collate = self.collate_fn == dataset.collate_fn
         self.batched = dataset.reads_batches and self.keeps_collate
-        padding = dataset.traits.padding if isinstance(dataset, OwnDataset) else dataset.padding
-        self.collator = Collator(self.collate_fn, padding)
+        self.collator = Collator(self.collate_fn, dataset.padding)
 
     @property
     def thread_safe(self) -> bool:
@@ -73,7 +72,7 @@ class Reader:
         return self.dataset.read(rows) if self.batched else self.dataset.to_collate(rows, self.collate_fn)
 
     def read(self, rows: Rows) -> Batch:
-        """For a view, which knows of no step to seed a `collate_fn` by."""
+        """A whole batch, for a view. That knows of no step, so a `collate_fn` is seeded by the first row."""
         fetched = self.fetch(rows)
         if self.batched:
             return fetched
@@ -88,9 +87,10 @@ class Reader:
 
     def collate(self, fetched: Any, rows: Rows) -> Batch:
         is_finished = isinstance(self.dataset, OwnDataset) and self.dataset.makes_batches
-        return self.collator(
-            fetched, len(rows), (lambda slots: self.fetch(rows[np.array(slots)])) if is_finished else None
-        )
+        pick = (lambda slots: self.fetch(rows[np.array(slots)])) if is_finished else None
+        batch = self.collator(fetched, len(rows), pick)
+        is_tuple = self.collate_fn is None and self.dataset.keeps_tuples and type(fetched[0]) is tuple
+        return tuple(batch) if is_tuple else batch
 
 
 class StepReader:
@@ -101,7 +101,7 @@ class StepReader:
         self._own_generators = OwnGenerators()
 
     def begin_pass(self) -> None:
-        """The dataset may have changed since the last pass."""
+        """Forgets what it knew of the dataset, which may have changed since the last pass."""
         self.reader.dataset.begin_pass()
         self._own_generators = OwnGenerators()
 
@@ -110,6 +110,24 @@ class StepReader:
             return step, self._fetch(step)
         with borrowed_generators() if self.reader.seeds_generators else nullcontext():
             return step, self._own_generators.run(self._batch, step)
+
+    def watched(self, step: Step) -> tuple[Step, Batch]:
+        """Reads a step on this thread, and refuses the two slips of an extension that would otherwise go unseen."""
+        dataset, before = self.reader.dataset, mark_of_host()
+        step, batch = self(step)
+        if self.reader.thread_safe and mark_of_host() != before:
+            raise DataError(
+                f"The read of {dataset} draws from a global generator, so its rows would differ from run to run. Draw "
+                "from each row's key, as in numpy.random.default_rng(key) for key in rows.keys."
+            )
+        assert step.rows is not None
+        is_countable = self.reader.batched and dataset.traits.count_rows is None
+        if is_countable and (found := rows_if_clear(batch, len(step.rows))) not in (None, len(step.rows)):
+            raise DataError(
+                f"The read of {dataset} gave {found} rows for {len(step.rows)}. Give one for each of rows.indices, or "
+                "declare Traits(count_rows=...) if they are not along the first axis."
+            )
+        return step, batch
 
     def _batch(self, step: Step) -> Batch:
         fetched = self._fetch(step)
@@ -124,7 +142,7 @@ class StepReader:
         return batch
 
     def many(self, steps: list[Step]) -> Iterator[tuple[Step, Batch]]:
-        """Several steps of a `thread_safe` reader, in one read. Batches may be `Deferred`."""
+        """Reads several steps at once, which only a `thread_safe` reader can. Batches may be `Deferred`."""
         try:
             return zip(steps, self.reader.dataset.read_many([step.rows for step in steps if step.rows is not None]))
         except RemoteError:

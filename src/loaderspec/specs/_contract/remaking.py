@@ -25,12 +25,12 @@ def with_learned(dataset: Any, learned: Mapping[str, Any]) -> Any:
         taken = {name: value for name, value in learned.items() if value and name in source.remake.keywords}
         return source if all(_is_alike(taken[name], own.get(name)) for name in taken) else _remade(source, taken)
 
-    return _with_each_source(dataset, change)
+    return with_each_source(dataset, change)
 
 
 def without_augmentation(dataset: Any) -> Any:
     """`dataset`, without the random crops and flips that built-in datasets within it make by themselves."""
-    return _with_each_source(dataset, lambda each: _remade(each, {"augment": False}) if each.is_augmented else each)
+    return with_each_source(dataset, lambda each: _remade(each, {"augment": False}) if each.is_augmented else each)
 
 
 def learning_from(dataset: Any, indices: np.ndarray, is_chosen: bool) -> Any:
@@ -65,7 +65,7 @@ def _taught(dataset: Any, learned: Mapping[str, Any], first: Dataset, lesson: Le
             other.lesson = lesson
         return other
 
-    return _with_each_source(dataset, change)
+    return with_each_source(dataset, change)
 
 
 def _remade(dataset: Dataset, options: Mapping[str, Any]) -> Dataset:
@@ -81,7 +81,7 @@ def _remade(dataset: Dataset, options: Mapping[str, Any]) -> Dataset:
     return other
 
 
-def _with_each_source(dataset: Any, change: Callable[[Dataset], Dataset]) -> Any:
+def with_each_source(dataset: Any, change: Callable[[Dataset], Dataset]) -> Any:
     """Applies `change` to each dataset within that can be made again. The wrappers above those are copied."""
     done: dict[int, Any] = {}
 

@@ -30,24 +30,26 @@ class UncountedError(DataError):
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    """Whatever takes time to find is a function, so that asking for the traits costs nothing.
+    """What a dataset declares beyond its rows. What takes time to find is a function, so that asking costs nothing.
 
     Attributes:
-        count_rows, count_tokens, count_loss_tokens: A batch's rows, its tokens less padding, and what the loss
-            averages over.
+        count_rows: Gives a batch's number of rows, if those are not along its first axis.
+        count_tokens: Gives a batch's number of tokens, without padding.
+        count_loss_tokens: Gives the number of things in a batch that the loss averages over. By default it is the rows.
+        padding: The fields that are padded to a batch's longest row. See `padded`.
         masks_loss: `attention_mask` marks the loss, not the padding.
         is_packed: Rows hold several documents, which `position_ids` tell apart.
-        tokenizer: The Hugging Face tokenizer that made the ids, if that is known.
+        tokenizer: Gives the Hugging Face tokenizer that made the ids.
         learned: Vocabularies, classes and categories, by the name of the option that passes them to another spec.
-        meanings: What else fixes the meaning of an id. A tuple is a table by id, which agrees with a longer one.
-        model_options: Sizes that a YAML's model takes from the data.
-        decode: A sample as text.
-        stored_schema, batch_schema: For fields that a batch's shapes do not describe.
+        meanings: Gives all else that fixes the meaning of an id. Specs that disagree on a key are not mixed. A tuple is
+            a table by id, which agrees with a longer one.
+        model_options: Gives the sizes that a YAML's model takes from the data, such as `num_classes`.
+        decode: Makes text of a sample.
+        stored_schema, batch_schema: Describe the fields that a batch's shapes do not.
         label_columns: The names of the labels in a batch of `(features, labels)`.
-        plan: The lengths, blocks and weights that decide the order. Without one it is a plain shuffle.
-        values_of: A field's value in every row, if that can be had without reading the rows.
-        is_endless: For a stream.
-        was_reordered: Release 0.1 ignored a source's weights or epochs here, so its states belong to another order.
+        plan: Gives the lengths, blocks and weights that decide the order. Without one it is a plain shuffle.
+        values_of: Gives a field's value in every row without reading the rows, or None if it cannot.
+        is_endless: It is a stream that never ends.
     """
 
     count_rows: Counter | None = None
@@ -67,7 +69,6 @@ class Traits:
     plan: Callable[[], Plan] | None = None
     values_of: Callable[[str], np.ndarray | None] | None = None
     is_endless: bool = False
-    was_reordered: bool = False
 
     def count_padding(self, batch: Batch) -> tuple[int, int]:
         """A batch's cells of padding, and all its cells. Both are 0 if the dataset is not known to pad."""
@@ -79,8 +80,17 @@ class Traits:
         return self.padding.count_padding(batch)
 
 
+def padded(pad_values: Mapping[str, float]) -> PaddedFields:
+    """Declares the fields that are padded at their ends, for `Traits.padding`.
+
+    Args:
+        pad_values: The value that pads each field, by its key, or by its place in a tuple as "0".
+    """
+    return PaddedFields(tuple(Group((item,)) for item in pad_values.items()))
+
+
 def traits_of(dataset: Any) -> Traits:
-    """The one place where a dataset is asked what it has."""
+    """The traits of any dataset. A user's own gives them as methods and attributes."""
     traits = getattr(dataset, "traits", None)
     if isinstance(traits, Traits) and hasattr(type(dataset), "traits"):
         return traits
@@ -95,7 +105,7 @@ def traits_of(dataset: Any) -> Traits:
     if getattr(dataset, "is_endless", None) is True:
         own["is_endless"] = True
     if not traits.padding.groups and isinstance(pad_values := getattr(dataset, "pad_values", None), Mapping):
-        own["padding"] = PaddedFields(tuple(Group((item,)) for item in pad_values.items()))
+        own["padding"] = padded(pad_values)
     # Looked for without running it: `lengths` may be a property that reads every row.
     if traits.plan is None and inspect.getattr_static(dataset, "lengths", None) is not None:
         own["plan"] = lambda: Plan(len(dataset), lengths=lambda: checked_lengths(dataset.lengths, len(dataset)))

@@ -1,4 +1,4 @@
-"""Rows of other datasets, renumbered: the base of every operation on specs."""
+"""Datasets that are made of other datasets: the bases of every operation on specs."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -8,14 +8,21 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError
-from loaderspec.specs._batch import Batch, Documents, Sample, join_batches, offsets_of
-from loaderspec.specs._contract.collating import Collator
-from loaderspec.specs._contract.dataset import Dataset, Fetch
+from loaderspec.specs._batch import (
+    Batch,
+    Documents,
+    PadCollate,
+    PaddedFields,
+    Sample,
+    collate_ragged,
+    join_batches,
+    offsets_of,
+)
+from loaderspec.specs._contract.dataset import Collate, Dataset, Fetch
 from loaderspec.specs._contract.fingerprint import CHOICE_OF_ROWS, digest, source_fingerprints
 from loaderspec.specs._contract.own_arrays import OwnArrays, layout_of
 from loaderspec.specs._contract.own_dataset import OwnDataset
 from loaderspec.specs._contract.reading import Reader
-from loaderspec.specs._contract.seeding import seed_host
 from loaderspec.specs._contract.traits import Traits, check_agree, merged, plan_of
 from loaderspec.specs._order import Plan, Rows, concatenated, group_by, part_of
 
@@ -23,10 +30,14 @@ _DEEPEST_NESTING = 32
 
 
 class View(Dataset):
-    """The rows of `sources`, end to end; or of those, the ones that `kept` lists in ascending order.
+    """A dataset made of the rows of other datasets, which are numbered end to end.
 
-    It reads, locates and fingerprints its sources, and has all their traits. So a subclass only chooses rows, changes
-    the `plan`, or transforms what is read. A row's key passes down untouched.
+    It has its sources' traits, order, fetching and fingerprints. `read` gives their batch, so a subclass overrides
+    that to change it. A row's key reaches its source untouched.
+
+    Args:
+        sources: What `source_of` makes of each spec.
+        kept: The only rows to have, as ascending int64.
     """
 
     # Whether it is a part of a `split`, and so promises rows that the other parts lack.
@@ -38,42 +49,76 @@ class View(Dataset):
         if self.depth > _DEEPEST_NESTING:
             raise DataError(f"Specs are nested more than {_DEEPEST_NESTING} deep. Join them in one step, as a list.")
         self.bounds = offsets_of(np.array([len(source.dataset) for source in sources]))
-        traits = [source.dataset.traits for source in sources]
-        check_agree(traits)
-        self.padding = merged(traits).padding
-        self.collate_fn = sources[0].collate_fn
+        check_agree([source.dataset.traits for source in sources])
+        self.keeps_tuples = all(source.dataset.keeps_tuples for source in sources)
         self.most_threads = max(source.dataset.most_threads for source in sources)
-        self.rows_read_together = sources[0].dataset.rows_read_together if len(sources) == 1 else None
-        # Only a user's collate_fn knows how to pad that user's samples, so it must see all of a batch's.
-        self._collates_samples = not _give_like_batches(sources) and all(
-            source.collate_fn == self.collate_fn for source in sources
-        )
-        self.reads_batches = not self._collates_samples
-
-    def __repr__(self) -> str:
-        if type(self) is not View:
-            return super().__repr__()
-        return f"<Part: {len(self):,} rows of {', '.join(repr(source.dataset) for source in self.sources)}>"
 
     def __len__(self) -> int:
         return int(self.bounds[-1]) if self.kept is None else len(self.kept)
 
+    def read(self, rows: Rows) -> Batch:
+        parts = self._by_source(rows)
+        batches = [source.read(own) for source, _, own in parts]
+        return batches[0] if len(batches) == 1 else join_batches(batches, _places_of(parts), self.padding)
+
+    @property
+    def has_extension(self) -> bool:
+        return self.is_extension or any(source.dataset.has_extension for source in self.sources)
+
+    def source_samples(self, rows: Rows) -> Iterable[Sample]:
+        """The rows one by one, each as its own source gives it."""
+        owners, each = np.empty(len(rows), np.int64), []
+        for owner, (source, slots, own) in enumerate(self._by_source(rows)):
+            owners[slots] = owner
+            each.append(iter(source.dataset.samples(own)))
+        return (next(each[owner]) for owner in owners.tolist())
+
+    def _by_source(self, rows: Rows) -> list[tuple[Reader, np.ndarray | slice, Rows]]:
+        """Each source that has some of the rows, their slots, and the rows as that source numbers them."""
+        rows = rows if self.kept is None else rows.renumbered(self._source_rows)
+        if len(self.sources) == 1:
+            return [(self.sources[0], slice(None), rows)]
+        return [(self.sources[source], slots, own) for source, slots, own in rows.by_part(self.bounds)]
+
+    def _source_rows(self, indices: Any) -> Any:
+        return indices if self.kept is None else self.kept[indices]
+
+    def rows_beneath(self, indices: np.ndarray | None) -> np.ndarray | None:
+        """The sources' rows that these rows are made of. None stands for all rows, in the argument and the result."""
+        if indices is None:
+            return None if self.kept is None else self._source_rows(np.arange(len(self)))
+        return self._source_rows(indices)
+
+    @cached_property
+    def padding(self) -> PaddedFields:
+        return PaddedFields.of_all([source.dataset.traits.padding for source in self.sources])
+
+    @cached_property
+    def collate_fn(self) -> Collate | None:
+        """Its samples are rows of finished batches, which a user's own `collate_fn` has never seen."""
+        first = self.sources[0].collate_fn
+        if all(source.batched and source.collate_fn == first for source in self.sources):
+            return first
+        return PadCollate(self.padding) if self.padding.groups else collate_ragged
+
     @property
     def runs_user_code(self) -> bool:
-        return self._collates_samples or not all(source.thread_safe for source in self.sources)
+        return not all(source.thread_safe for source in self.sources)
 
     @property
     def is_random(self) -> bool:
-        return any(source.dataset.is_random for source in self.sources)
+        return self.is_extension or any(source.dataset.is_random for source in self.sources)
 
     @property
     def traits(self) -> Traits:
-        inherited = merged([source.dataset.traits for source in self.sources])
-        return replace(inherited, plan=self.plan, values_of=self._values_of)
+        return replace(merged([source.dataset.traits for source in self.sources]), plan=self.plan)
+
+    def plan_of_sources(self) -> Plan:
+        plans = [plan_of(source.dataset) for source in self.sources]
+        return plans[0] if len(plans) == 1 else concatenated(plans)
 
     def plan(self) -> Plan:
-        plans = [plan_of(source.dataset) for source in self.sources]
-        plan = plans[0] if len(plans) == 1 else concatenated(plans)
+        plan = self.plan_of_sources()
         return plan if self.kept is None else plan.among(self.kept)
 
     @property
@@ -81,7 +126,8 @@ class View(Dataset):
         return any(source.dataset.is_fetched for source in self.sources)
 
     def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
-        rows = self._source_rows(indices)
+        rows = self.rows_beneath(indices)
+        assert rows is not None
         for source, slots in group_by(part_of(self.bounds, rows)):
             yield from self.sources[source].dataset.fetches(rows[slots] - self.bounds[source])
 
@@ -94,16 +140,6 @@ class View(Dataset):
                 )
             source.dataset.begin_pass()
 
-    def _values_of(self, name: str) -> np.ndarray | None:
-        parts = []
-        for source in self.sources:
-            values_of = source.dataset.traits.values_of
-            if values_of is None or (found := values_of(name)) is None:
-                return None
-            parts.append(found)
-        values = np.concatenate(parts)
-        return values if self.kept is None else values[self.kept]
-
     def source_records(self) -> np.ndarray | None:
         each = [source.dataset.source_records() for source in self.sources]
         if all(records is None for records in each):
@@ -112,55 +148,6 @@ class View(Dataset):
         spans = zip(each, self.bounds, self.bounds[1:])
         joined = np.concatenate([np.arange(start, stop) if own is None else start + own for own, start, stop in spans])
         return np.unique(joined[self._source_rows(np.arange(len(self)))], return_inverse=True)[1]
-
-    def _by_source(self, rows: Rows) -> list[tuple[Reader, np.ndarray | slice, Rows]]:
-        """Each source that has some of the rows, their slots, and the rows as that source knows them."""
-        rows = rows if self.kept is None else rows.renumbered(self._source_rows)
-        if len(self.sources) == 1:
-            return [(self.sources[0], slice(None), rows)]
-        return [(self.sources[source], slots, own) for source, slots, own in rows.by_part(self.bounds)]
-
-    def _source_rows(self, indices: Any) -> Any:
-        return indices if self.kept is None else self.kept[indices]
-
-    def rows_beneath(self, indices: np.ndarray | None) -> np.ndarray | None:
-        """The sources' rows, numbered end to end, that these rows are made of. None stands for all."""
-        if indices is None:
-            return None if self.kept is None else self._source_rows(np.arange(len(self)))
-        return self._source_rows(indices)
-
-    @cached_property
-    def _collator(self) -> Collator:
-        return Collator(self.collate_fn, self.padding)
-
-    def read(self, rows: Rows) -> Batch:
-        if self._collates_samples:
-            seed_host(int(rows.keys[0]), self.collate_fn)
-            return self._collator(list(self.samples(rows)), len(rows))
-        parts = self._by_source(rows)
-        batches = [source.read(own) for source, _, own in parts]
-        if len(batches) == 1:
-            return batches[0]
-        return join_batches(batches, np.concatenate([slots for _, slots, _ in parts]).argsort(), self.padding)
-
-    def read_many(self, batches: Sequence[Rows]) -> Sequence[Batch]:
-        if len(self.sources) > 1 or self.runs_user_code:
-            return super().read_many(batches)
-        return self.sources[0].dataset.read_many([own for rows in batches for _, _, own in self._by_source(rows)])
-
-    def samples(self, rows: Rows) -> Iterable[Sample]:
-        owners, each = np.empty(len(rows), np.int64), []
-        for owner, (source, slots, own) in enumerate(self._by_source(rows)):
-            owners[slots] = owner
-            each.append(iter(source.dataset.samples(own)))
-        return (next(each[owner]) for owner in owners.tolist())
-
-    def documents(self, rows: Rows) -> Documents:
-        parts = self._by_source(rows)
-        each = [source.dataset.documents(own) for source, _, own in parts]
-        if len(each) == 1:
-            return each[0]
-        return Documents.joined(each).take(np.concatenate([slots for _, slots, _ in parts]).argsort())
 
     def locate(self, index: int) -> str | None:
         index = int(self._source_rows(index))
@@ -171,11 +158,73 @@ class View(Dataset):
             return f"source {source}: {place or f'row {row}'}"
         return place or (None if self.kept is None else f"row {row} of the source")
 
+    @property
+    def given_datasets(self) -> list[Any]:
+        """The sources' datasets as their specs had them, without the adapter that reads a user's."""
+        return [item.dataset.dataset if isinstance(item.dataset, OwnDataset) else item.dataset for item in self.sources]
+
     def fingerprint(self) -> dict[str, Any]:
-        datasets = [source.dataset for source in self.sources]
-        given = [dataset.dataset if isinstance(dataset, OwnDataset) else dataset for dataset in datasets]
-        facts = source_fingerprints(given)
+        facts = source_fingerprints(self.given_datasets)
         return facts if self.kept is None else {**facts, CHOICE_OF_ROWS: digest(self.kept)}
+
+
+class Selection(View):
+    """A view that chooses rows or their order, and changes none. So it is read in whatever way its sources are."""
+
+    def __init__(self, sources: Sequence[Reader], kept: np.ndarray | None = None) -> None:
+        super().__init__(sources, kept)
+        self.rows_read_together = sources[0].dataset.rows_read_together if len(sources) == 1 else None
+
+    def __repr__(self) -> str:
+        if type(self) is not Selection:
+            return super().__repr__()
+        return f"<Part: {len(self):,} rows of {', '.join(repr(source.dataset) for source in self.sources)}>"
+
+    @cached_property
+    def _shares_collate(self) -> bool:
+        return all(source.collate_fn == self.sources[0].collate_fn for source in self.sources)
+
+    @cached_property
+    def collate_fn(self) -> Collate | None:
+        needs_padding = self.padding.groups and not self._shares_collate and _give_like_batches(self.sources)
+        return PadCollate(self.padding) if needs_padding else self.sources[0].collate_fn
+
+    @property
+    def reads_batches(self) -> bool:
+        """Only a user's `collate_fn` knows how to pad that user's samples, so it must see all of a batch's."""
+        return _give_like_batches(self.sources) or not self._shares_collate
+
+    def read_many(self, batches: Sequence[Rows]) -> Sequence[Batch]:
+        if len(self.sources) > 1 or self.runs_user_code:
+            return super().read_many(batches)
+        return self.sources[0].dataset.read_many([own for rows in batches for _, _, own in self._by_source(rows)])
+
+    def samples(self, rows: Rows) -> Iterable[Sample]:
+        return self.source_samples(rows)
+
+    def documents(self, rows: Rows) -> Documents:
+        parts = self._by_source(rows)
+        each = [source.dataset.documents(own) for source, _, own in parts]
+        return each[0] if len(each) == 1 else Documents.joined(each).take(_places_of(parts))
+
+    @property
+    def traits(self) -> Traits:
+        return replace(super().traits, values_of=self._values_of)
+
+    def _values_of(self, name: str) -> np.ndarray | None:
+        parts = []
+        for source in self.sources:
+            values_of = source.dataset.traits.values_of
+            if values_of is None or (found := values_of(name)) is None:
+                return None
+            parts.append(found)
+        values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return values if self.kept is None else values[self.kept]
+
+
+def _places_of(parts: list[tuple[Reader, Any, Rows]]) -> np.ndarray:
+    """For each slot of a batch, the place of its row among those of the parts, end to end."""
+    return np.concatenate([slots for _, slots, _ in parts]).argsort()
 
 
 def _give_like_batches(sources: Sequence[Reader]) -> bool:

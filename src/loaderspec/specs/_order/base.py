@@ -9,6 +9,7 @@ import numpy as np
 from loaderspec.specs._order.hashing import draw, make_key
 from loaderspec.specs._order.permutation import permute
 from loaderspec.specs._order.rows import Rows, group_by
+from loaderspec.specs._order.seating import InTurns, Seating, seated
 
 ORDER_VERSION = 1
 # Steps of this size around a circle never bunch up.
@@ -57,8 +58,8 @@ def count_steps(rows: int, batch_size: int, drop_last: bool) -> int:
 class Order:
     """Every row once an epoch, cut into batches of equal size. Other orders override parts of this."""
 
-    # If so, each batch is arranged lane by lane, so that a rank's slice keeps to its own lanes' blocks.
-    has_lanes = False
+    # Set where rows are read in blocks. Without it, a batch's rows stand in the order of their positions.
+    seating: Seating | None = None
 
     def __init__(self, size: int, request: OrderRequest) -> None:
         self.size, self.request, self.batch_size = size, request, request.batch_size or 1
@@ -101,10 +102,6 @@ class Order:
         """The rows at any positions, whatever the batches."""
         return permute(positions, self.size, self.key("order", epoch)) if self.request.shuffle else positions
 
-    def lanes_at(self, draws: np.ndarray) -> np.ndarray:
-        """Where the lane of each draw, counted through all epochs, lies from 0 to 1. Without lanes, spread evenly."""
-        return draws % self.size * GOLDEN_STEP % 1
-
     def rows_across_epochs(self, draws: np.ndarray) -> np.ndarray:
         """The rows at `draws`, counted through one epoch after another."""
         epochs, positions = np.divmod(draws, self.size)
@@ -115,19 +112,14 @@ class Order:
 
     def select(self, epoch: int, shares: Sequence[Share]) -> list[Rows]:
         """The rows of several batches at once, which spreads the permutation's fixed cost."""
-        positions = self._by_lane(epoch, shares) if self.has_lanes else self._positions(shares)
+        positions = self._positions(shares) if self.seating is None else self._seated(self.seating, epoch, shares)
         rows = Rows(self.rows_at(epoch, positions), self._keys(epoch, positions), in_order=not self.request.shuffle)
         return [rows[batch] for batch in self._slices(shares)]
 
-    def _by_lane(self, epoch: int, shares: Sequence[Share]) -> np.ndarray:
-        """The positions in the slots of `shares`, once each global batch is sorted by lane."""
-        first = shares[0].start
-        lanes = self.lanes_at(epoch * self.size + np.arange(first, shares[-1].stop))
-        arranged = {
-            start: start + lanes[start - first : stop - first].argsort(kind="stable")
-            for start, stop in dict.fromkeys(share[:2] for share in shares)
-        }
-        return np.concatenate([arranged[share.start][share.first : share.last] for share in shares])
+    def _seated(self, seating: Seating, epoch: int, shares: Sequence[Share]) -> np.ndarray:
+        """The positions that sit in the slots of `shares`, end to end."""
+        before = epoch * self.size
+        return seated(seating, np.array(shares) + [before, before, 0, 0]) - before
 
     @staticmethod
     def _positions(shares: Sequence[Share]) -> np.ndarray:
@@ -150,7 +142,7 @@ class ResizedOrder(Order):
     def __init__(self, inner: Order, size: int) -> None:
         super().__init__(size, inner.request)
         self.inner, self.passes = inner, -(-size // inner.size)
-        self.has_lanes = inner.has_lanes
+        self.seating = inner.seating.restarting(size) if isinstance(inner.seating, InTurns) else None
 
     @property
     def name(self) -> OrderName:
@@ -158,7 +150,3 @@ class ResizedOrder(Order):
 
     def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         return self.inner.rows_across_epochs(epoch * self.passes * self.inner.size + positions)
-
-    def lanes_at(self, draws: np.ndarray) -> np.ndarray:
-        epochs, positions = np.divmod(draws, self.size)
-        return self.inner.lanes_at(epochs * self.passes * self.inner.size + positions)

@@ -14,11 +14,13 @@ from loaderspec.specs._order.blocks import Blocks
 from loaderspec.specs._order.hashing import make_key
 from loaderspec.specs._order.lengths import Lengths
 from loaderspec.specs._order.plan import Draws, Plan, RowWeights
-from loaderspec.specs._order.quotas import Stage, assign, draws_by_source
+from loaderspec.specs._order.quotas import Quotas, Stage
 from loaderspec.specs._order.rows import group_by, part_of
-from loaderspec.specs._order.weights import with_weights
+from loaderspec.specs._order.seating import InTurns, Seating, spread_turns
+from loaderspec.specs._order.weights import Weighted, with_weights
 
-_NUDGE = 2.0**-32
+# A source without blocks is spread evenly over a batch, by so many benches.
+_BENCHES = 64
 # More draws than any run makes.
 _NEVER = 1 << 48
 
@@ -59,15 +61,14 @@ def _side_by_side(parts: Sequence[Plan]) -> Plan:
 
 
 def _joined_blocks(parts: Sequence[Plan]) -> Blocks | None:
-    window = max((part.blocks.window for part in parts if part.blocks), default=0)
-    if not window:
+    if (
+        widest := max((part.blocks for part in parts if part.blocks), key=lambda blocks: blocks.window, default=None)
+    ) is None:
         return None
     # A source without blocks is cut into a window's worth, so that it is spread over the lanes like the others.
-    bounds = [part.blocks.bounds if part.blocks else even_bounds(part.size, window) for part in parts]
+    bounds = [part.blocks.bounds if part.blocks else even_bounds(part.size, widest.window) for part in parts]
     bases = offsets_of(np.array([part.size for part in parts]))
-    joined = np.unique(np.concatenate([base + np.array(own) for base, own in zip(bases, bounds)]))
-    kinds = [(part.blocks.keeps_lanes, part.blocks.is_spread) for part in parts if part.blocks]
-    return Blocks(joined, window, *map(any, zip(*kinds)))
+    return widest._replace(bounds=np.unique(np.concatenate([base + np.array(own) for base, own in zip(bases, bounds)])))
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,15 @@ class Mixed:
         each = zip(self.parts, np.split(rows, rows.searchsorted(self.bounds[1:-1])), self.bounds)
         return replace(self, parts=tuple(part.among(own - base) for part, own, base in each))
 
+    def taking(self, rows: np.ndarray) -> Draws:
+        """Each source keeps its share, as a weight on those of its rows that are taken."""
+        if self.has_stages:
+            raise DataError(
+                "A mixture's stages cannot be kept for rows that are out of order. Use split.spec, or sort them."
+            )
+        distinct, places, copies = np.unique(rows, return_inverse=True, return_counts=True)
+        return Weighted(RowWeights((self.among(distinct).chances() / copies)[places]))
+
     def chances(self) -> np.ndarray:
         """On average over the stages."""
         shares = sum(np.divide(stage.weights, sum(stage.weights) or 1) for stage in self.schedule)
@@ -126,7 +136,7 @@ class Mixed:
         means = [math.fsum(part.chances() * own) for part, own in each]
         return replace(
             self,
-            parts=tuple(with_weights(part, RowWeights(own)) for part, own in each),
+            parts=tuple(with_weights(part, RowWeights(own, share=weights.share)) for part, own in each),
             stages=tuple(Stage(start, tuple(np.multiply(shares, means).tolist())) for start, shares in self.schedule),
         )
 
@@ -151,7 +161,12 @@ class _MixedOrder(Order):
             if part.has_rows_to_draw
         }
         self.stages = list(map(self._without_empty_sources, mix.schedule))
-        self.has_lanes = any(order.has_lanes for order in self.sources.values())
+        self.quotas = Quotas(self.stages)
+        if any(order.seating for order in self.sources.values()):
+            evenly = InTurns((spread_turns(_BENCHES) + 0.5) / _BENCHES, np.ones(_BENCHES, np.int64))
+            self.seating = _SeatedTogether(
+                self.quotas, {at: order.seating or evenly for at, order in self.sources.items()}
+            )
 
     def _without_empty_sources(self, stage: Stage) -> Stage:
         empty = [source for source, weight in enumerate(stage.weights) if weight and source not in self.sources]
@@ -179,29 +194,44 @@ class _MixedOrder(Order):
 
     def _draws_until(self, source: int, own_draws: int) -> int:
         """How many draws it takes until a source has had so many. 0 if it never does."""
-        draws = bisect_left(range(_NEVER), own_draws, key=lambda total: draws_by_source(total, self.stages)[source])
+        draws = bisect_left(
+            range(_NEVER), own_draws, key=lambda total: self.quotas.counts(np.array([total]))[0, source]
+        )
         return draws % _NEVER
 
     def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         draws = epoch * self.size + positions
-        sources, earlier = self._in_turns(draws) if self.is_end_to_end else assign(draws, self.stages)
+        sources, earlier = self._in_turns(draws) if self.is_end_to_end else self.quotas.deal(draws)
         rows = np.empty(len(draws), np.int64)
         for source, slots in group_by(sources):
             rows[slots] = self.bounds[source] + self.sources[source].rows_across_epochs(earlier[slots])
         return rows
 
-    def lanes_at(self, draws: np.ndarray) -> np.ndarray:
-        sources, earlier = self._in_turns(draws) if self.is_end_to_end else assign(draws, self.stages)
-        lanes = np.empty(len(draws))
-        for source, slots in group_by(sources):
-            # With the sources of a lane in a fixed order, two neighbouring ranks share the blocks of fewer.
-            lanes[slots] = self.sources[source].lanes_at(earlier[slots]) + source * _NUDGE
-        return lanes
-
     def _in_turns(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Like `assign`, but each source gives a whole epoch before the next has its turn."""
+        """Like `Quotas.deal`, but each source gives a whole epoch before the next has its turn."""
         sizes = np.array(self.stages[0].weights, np.int64)
         starts = offsets_of(sizes)
         rounds, within = np.divmod(draws, starts[-1])
         sources = part_of(starts, within)
         return sources, rounds * sizes[sources] + within - starts[sources]
+
+
+class _SeatedTogether:
+    """The benches of all sources. At one place they go by source, so neighbouring ranks share the blocks of few."""
+
+    def __init__(self, quotas: Quotas, sources: dict[int, Seating]) -> None:
+        self._quotas, self._sources = quotas, list(sources.items())
+        self.places = np.concatenate([seating.places for seating in sources.values()])
+        self._first_benches = offsets_of(np.array([len(seating.places) for seating in sources.values()]))
+
+    def counts(self, draws: np.ndarray) -> np.ndarray:
+        by_source = self._quotas.counts(draws)
+        return np.concatenate([seating.counts(by_source[:, source]) for source, seating in self._sources], axis=1)
+
+    def draws(self, benches: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+        draws = np.empty(len(benches), np.int64)
+        for at, slots in group_by(part_of(self._first_benches, benches)):
+            source, seating = self._sources[at]
+            own = seating.draws(benches[slots] - self._first_benches[at], earlier[slots])
+            draws[slots] = self._quotas.draws(source, own)
+        return draws

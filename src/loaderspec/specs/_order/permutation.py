@@ -1,5 +1,7 @@
 """A keyed permutation of range(size) that is evaluated anywhere in constant time and memory."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from loaderspec.specs._order.hashing import draw, mix
@@ -7,6 +9,7 @@ from loaderspec.specs._order.hashing import draw, mix
 # A Feistel network mixes poorly when its halves have few bits. Up to this size, sorting hashes is uniform and as quick.
 _SORTED_UP_TO = 4096
 _ROUNDS = 6
+_CHUNK_ROWS = 1 << 20
 
 
 def permuted_range(size: int, key: int) -> np.ndarray:
@@ -43,11 +46,36 @@ def _feistel(values: np.ndarray, width: int, round_keys: np.ndarray) -> np.ndarr
     return high << np.uint64(low_bits) | low
 
 
+def in_chunks(size: int) -> Iterator[slice]:
+    """Slices that cover so many rows, each short enough for the arrays made of it to cost little memory."""
+    return (slice(start, min(size, start + _CHUNK_ROWS)) for start in range(0, size, _CHUNK_ROWS))
+
+
 def sorted_permutation(size: int, key: int) -> np.ndarray:
-    """Another permutation, several times cheaper when all of it is wanted."""
+    """Another permutation than `permute`'s, several times cheaper when all of it is wanted."""
     # With its own number in the low bits, each hash is distinct, so every sorting algorithm agrees.
-    low_bits = np.uint64(2 ** (size - 1).bit_length() - 1)
-    numbers = np.arange(size, dtype=np.uint64)
-    tagged = draw(key, numbers) & ~low_bits | numbers
+    low_bits, tagged = np.uint64(2 ** (size - 1).bit_length() - 1), np.empty(size, np.uint64)
+    for part in in_chunks(size):
+        numbers = np.arange(part.start, part.stop, dtype=np.uint64)
+        tagged[part] = draw(key, numbers) & ~low_bits | numbers
     tagged.sort()
-    return (tagged & low_bits).view(np.int64)
+    tagged &= low_bits
+    return tagged.view(np.int64)
+
+
+def lined_up(size: int, key: int, ranks: np.ndarray | None) -> np.ndarray:
+    """`sorted_permutation` as uint32, then sorted stably by the rows' `ranks`, which are below 2^32.
+
+    It takes 12 bytes a row at its peak.
+    """
+    line = sorted_permutation(size, key).astype(np.uint32)
+    if ranks is None:
+        return line
+    tagged = np.empty(size, np.uint64)
+    for part in in_chunks(size):
+        tagged[part] = ranks[line[part]].astype(np.uint64) << 32 | np.arange(part.start, part.stop, dtype=np.uint64)
+    tagged.sort()
+    for part in in_chunks(size):
+        tagged[part] = line[tagged[part].astype(np.uint32)]
+    line[:] = tagged
+    return line

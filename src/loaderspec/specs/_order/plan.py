@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from loaderspec._errors import DataError
 from loaderspec.specs._order.base import Order, OrderRequest, ResizedOrder
-from loaderspec.specs._order.blocks import BlockOrder, Blocks, SpreadOrder
+from loaderspec.specs._order.blocks import Blocks
 from loaderspec.specs._order.lengths import BucketOrder, BudgetOrder, DrawnBudgetOrder, Lengths
+from loaderspec.specs._order.permutation import in_chunks
 
 
 class Draws(Protocol):
@@ -30,6 +31,9 @@ class Draws(Protocol):
     def among(self, rows: np.ndarray) -> "Draws":
         """The same rule over a dataset that consists of `rows`, which ascend."""
 
+    def taking(self, rows: np.ndarray) -> "Draws":
+        """The same for rows in any order."""
+
     def chances(self) -> np.ndarray:
         """How often each row is drawn, in any unit."""
 
@@ -40,21 +44,44 @@ class Draws(Protocol):
         """The row that `chance`, from 0 to 1, picks in place of `row`. `allowed` masks those that may be picked."""
 
 
+def _unshared(key: object, rows: int, dtype: Any, make: Callable[[], np.ndarray]) -> np.ndarray:
+    return make()
+
+
 class RowWeights(NamedTuple):
-    """A weight for each row. With `classes`, each row's class from 0, all classes then get the same total."""
+    """A weight for each row. With `classes`, each row's class from 0, all classes then get the same total.
+
+    Attributes:
+        share: Given a key, a length and a dtype, it gives the array that a function makes, mapped once for a machine.
+    """
 
     weights: np.ndarray
     classes: np.ndarray | None = None
+    share: Callable[[object, int, Any, Callable[[], np.ndarray]], np.ndarray] = _unshared
 
     def take(self, rows: np.ndarray | slice) -> "RowWeights":
-        return RowWeights(self.weights[rows], None if self.classes is None else self.classes[rows])
+        return self._replace(weights=self.weights[rows], classes=None if self.classes is None else self.classes[rows])
 
-    def balanced(self, chances: np.ndarray | int = 1) -> np.ndarray:
+    def balanced(self, chances: np.ndarray | None = None) -> np.ndarray:
         """The weights that give all classes the same total, if the rows are already drawn with these `chances`."""
+        return self.balanced_at(slice(None), self.class_totals(chances))
+
+    def class_totals(self, chances: np.ndarray | None = None) -> np.ndarray:
         if self.classes is None:
-            return self.weights
-        totals = np.bincount(self.classes, self.weights * chances)[self.classes]
-        return np.divide(self.weights, totals, out=np.zeros(len(totals)), where=totals > 0)
+            return np.ones(1)
+        totals = np.zeros(int(self.classes.max(initial=0)) + 1)
+        for part in in_chunks(len(self.weights)):
+            weights = self.weights[part].astype(np.float64)
+            np.add.at(totals, self.classes[part], weights if chances is None else weights * chances[part])
+        return totals
+
+    def balanced_at(self, rows: np.ndarray | slice, class_totals: np.ndarray) -> np.ndarray:
+        """Some rows of `balanced`."""
+        weights, totals = (
+            self.weights[rows].astype(np.float64),
+            class_totals[0 if self.classes is None else self.classes[rows]],
+        )
+        return np.divide(weights, totals, out=np.zeros(len(weights)), where=totals > 0)
 
 
 @dataclass(frozen=True)
@@ -64,7 +91,8 @@ class Plan:
     Attributes:
         lengths: Gives each row's length, if that is known.
         bucket, max_tokens: Batch rows of similar length; cap a batch's tokens.
-        blocks: Set when rows can only be decoded in large blocks.
+        blocks: Set when rows are shuffled block by block.
+        unused_blocks: The blocks that are decoded together, of data that is shuffled fully all the same.
         draws: Set when training does not see each row equally often.
         epoch_rows: Set when a training epoch has another number of rows than the dataset.
     """
@@ -74,6 +102,7 @@ class Plan:
     bucket: bool = False
     max_tokens: int | None = None
     blocks: Blocks | None = None
+    unused_blocks: Blocks | None = None
     draws: Draws | None = None
     epoch_rows: int | None = None
 
@@ -118,7 +147,7 @@ class Plan:
             return self.draws.order(self, request)
         order = Order(self.size, request)
         if request.shuffle and self.blocks is not None and self.blocks.number > 1:
-            order = (SpreadOrder if self.blocks.is_spread else BlockOrder)(self.blocks, request)
+            order = self.blocks.ordered(request)
         return order if self.epoch_size == self.size else ResizedOrder(order, self.epoch_size)
 
     def among(self, rows: np.ndarray) -> "Plan":
@@ -131,6 +160,13 @@ class Plan:
             blocks=self.blocks and self.blocks.among(rows),
             draws=self.draws and self.draws.among(rows),
         )
+
+    def taking(self, rows: np.ndarray) -> "Plan":
+        """The same for rows in any order, and with repeats. Unless they ascend, their blocks are lost."""
+        if (np.diff(rows) > 0).all():
+            return self.among(rows)
+        lengths, draws = self.lengths, self.draws and self.draws.taking(rows)
+        return Plan(len(rows), lengths and (lambda: lengths().take(rows)), self.bucket, self.max_tokens, draws=draws)
 
     def replacement(self, row: int, chance: float, batch_rows: int) -> int:
         """The row that `chance`, from 0 to 1, picks in place of an unreadable one, in a batch of `batch_rows`."""

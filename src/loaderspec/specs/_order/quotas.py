@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loaderspec.specs._order.rows import group_by, part_of
+
 _LARGEST_DENOMINATOR = 2**30
 
 
@@ -19,62 +21,92 @@ class Stage(NamedTuple):
     weights: tuple[float, ...]
 
 
-def _left_share(weights: Sequence[float], half: int) -> Fraction:
-    total = sum(map(Fraction, weights))
-    share = sum(map(Fraction, weights[:half])) / total if total else Fraction(0)
-    return share.limit_denominator(_LARGEST_DENOMINATOR)
+class Dealer:
+    """Deals draws among sources of fixed weights: `share` of them to the first half, and the rest to the second."""
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        self._half = len(weights) // 2
+        self._sides = [Dealer(weights[: self._half]), Dealer(weights[self._half :])] if self._half else []
+        self.total: Fraction = self._sides[0].total + self._sides[1].total if self._half else Fraction(weights[0])
+        share = self._sides[0].total / self.total if self._half and self.total else Fraction(0)
+        self._share = share.limit_denominator(_LARGEST_DENOMINATOR)
+
+    def shares(self) -> list[Fraction]:
+        """The share of every split: all of the weights that the draws depend on."""
+        return [self._share, *self._sides[0].shares(), *self._sides[1].shares()] if self._sides else []
+
+    def _to_first_half(self, draws: np.ndarray) -> np.ndarray:
+        """How many of so many draws go to the first half."""
+        part, whole = self._share.as_integer_ratio()
+        rounds, rest = np.divmod(draws, whole)
+        return rounds * part + (rest * part + whole // 2) // whole
+
+    def deal(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each draw's source, and how many draws that source has had before it."""
+        sources, earlier = np.zeros(len(draws), np.int64), draws.copy()
+        if self._sides and len(draws):
+            before, after = self._to_first_half(np.stack([draws, draws + 1]))
+            is_first = after > before
+            sources[is_first], earlier[is_first] = self._sides[0].deal(before[is_first])
+            sources[~is_first], earlier[~is_first] = self._sides[1].deal((draws - before)[~is_first])
+            sources[~is_first] += self._half
+        return sources, earlier
+
+    def counts(self, draws: np.ndarray) -> list[np.ndarray]:
+        """For each source, how many of so many draws it has."""
+        if not self._sides:
+            return [draws]
+        first = self._to_first_half(draws)
+        return self._sides[0].counts(first) + self._sides[1].counts(draws - first)
+
+    def draws(self, source: int, earlier: np.ndarray) -> np.ndarray:
+        """The reverse of `deal`: the draws that go to a source after it has had so many `earlier` ones."""
+        if not self._sides:
+            return earlier
+        part, whole = self._share.as_integer_ratio()
+        if source < self._half:
+            rounds, rest = np.divmod(self._sides[0].draws(source, earlier), part)
+            return rounds * whole + ((rest + 1) * whole - whole // 2 - 1) // part
+        rounds, rest = np.divmod(self._sides[1].draws(source - self._half, earlier), whole - part)
+        return rounds * whole + (rest * whole + whole // 2) // (whole - part)
 
 
-def shares_of(weights: Sequence[float]) -> list[Fraction]:
-    """The share of every split: all of the weights that the draws depend on."""
-    if len(weights) == 1:
-        return []
-    half = len(weights) // 2
-    return [_left_share(weights, half), *shares_of(weights[:half]), *shares_of(weights[half:])]
+class Quotas:
+    """The same through stages of different weights. Nothing is worked out for a stage before it has begun."""
 
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self.stages, self._starts = stages, np.array([stage.start for stage in stages])
+        # For each stage that has been reached: its dealer, and each source's draws before it.
+        self._reached = {0: (Dealer(stages[0].weights), np.zeros(len(stages[0].weights), np.int64))}
 
-def _left_count(draws: np.ndarray, weights: Sequence[float], half: int) -> np.ndarray:
-    share = _left_share(weights, half)
-    whole, rest = np.divmod(draws, share.denominator)
-    return whole * share.numerator + (rest * share.numerator + share.denominator // 2) // share.denominator
+    def _stage(self, number: int) -> tuple[Dealer, np.ndarray]:
+        for at in range(len(self._reached), number + 1):
+            dealer, used = self._reached[at - 1]
+            length = self._starts[at] - self._starts[at - 1]
+            self._reached[at] = Dealer(self.stages[at].weights), used + dealer.counts(length)
+        return self._reached[number]
 
+    def deal(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each draw's source, and how many draws that source has had before it."""
+        sources, earlier = np.empty((2, len(draws)), np.int64)
+        for number, slots in group_by(part_of(self._starts, draws)):
+            dealer, used = self._stage(number)
+            sources[slots], within = dealer.deal(draws[slots] - self._starts[number])
+            earlier[slots] = used[sources[slots]] + within
+        return sources, earlier
 
-def deal(draws: np.ndarray, weights: Sequence[float]) -> tuple[np.ndarray, np.ndarray]:
-    """Each draw's source, and how many draws that source has had before it."""
-    sources, earlier = np.zeros(len(draws), np.int64), draws.copy()
-    if len(weights) > 1 and len(draws):
-        half = len(weights) // 2
-        before, after = _left_count(np.stack([draws, draws + 1]), weights, half)
-        left = after > before
-        sources[left], earlier[left] = deal(before[left], weights[:half])
-        sources[~left], earlier[~left] = deal((draws - before)[~left], weights[half:])
-        sources[~left] += half
-    return sources, earlier
+    def counts(self, draws: np.ndarray) -> np.ndarray:
+        """For each of `draws`, a row with the number of earlier draws that each source has had."""
+        counts = np.empty((len(draws), len(self.stages[0].weights)), np.int64)
+        for number, slots in group_by(part_of(self._starts, draws)):
+            dealer, used = self._stage(number)
+            counts[slots] = used + np.stack(dealer.counts(draws[slots] - self._starts[number]), axis=1)
+        return counts
 
-
-def _counts(draws: int, weights: Sequence[float]) -> list[int]:
-    if len(weights) == 1:
-        return [draws]
-    half = len(weights) // 2
-    left = int(_left_count(np.array(draws), weights, half))
-    return _counts(left, weights[:half]) + _counts(draws - left, weights[half:])
-
-
-def draws_by_source(draws: int, stages: Sequence[Stage]) -> list[int]:
-    """How many of the first `draws` each source has."""
-    ends = [min(draws, stage.start) for stage in stages[1:]] + [draws]
-    counts = [_counts(max(0, end - stage.start), stage.weights) for stage, end in zip(stages, ends)]
-    return list(map(sum, zip(*counts)))
-
-
-def assign(draws: np.ndarray, stages: Sequence[Stage]) -> tuple[np.ndarray, np.ndarray]:
-    """Like `deal`, through stages of different weights."""
-    sources, earlier = np.empty((2, len(draws)), np.int64)
-    used = np.zeros(len(stages[0].weights), np.int64)
-    for stage, following in zip(stages, [*stages[1:], None]):
-        chosen = (draws >= stage.start) & (following is None or draws < following.start)
-        sources[chosen], within = deal(draws[chosen] - stage.start, stage.weights)
-        earlier[chosen] = used[sources[chosen]] + within
-        if following is not None:
-            used += _counts(following.start - stage.start, stage.weights)
-    return sources, earlier
+    def draws(self, source: int, earlier: np.ndarray) -> np.ndarray:
+        """The reverse of `deal`, for draws that `counts` has already been asked about."""
+        used = np.array([self._reached[at][1][source] for at in range(len(self._reached))])
+        draws = np.empty(len(earlier), np.int64)
+        for number, slots in group_by(part_of(used, earlier)):
+            draws[slots] = self._starts[number] + self._reached[number][0].draws(source, earlier[slots] - used[number])
+        return draws

@@ -89,11 +89,12 @@ class Piece:
 
 
 class Stretch(NamedTuple):
-    """Places `start` to `stop` of a piece."""
+    """Places `start` to `stop` of a piece, and the slots of a batch that they fill."""
 
     piece: Piece
     start: int
     stop: int
+    slots: slice | np.ndarray
 
 
 class PieceRows(Rows):
@@ -111,7 +112,10 @@ class PieceRows(Rows):
 
     @property
     def indices(self) -> np.ndarray:
-        return np.concatenate([piece.keep("indices", piece.find_indices)[a:b] for piece, a, b in self.stretches])
+        indices = np.empty(len(self), np.int64)
+        for piece, start, stop, slots in self.stretches:
+            indices[slots] = piece.keep("indices", piece.find_indices)[start:stop]
+        return indices
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Rows, (self.indices, self.keys)
@@ -121,15 +125,27 @@ class PieceRows(Rows):
         return self._through(renumber, name=renumber)
 
     def _through(self, renumber: Renumbering, name: Hashable) -> Rows:
-        stretches = [Stretch(piece.renumbered(renumber, name), a, b) for piece, a, b in self.stretches]
+        stretches = [stretch._replace(piece=stretch.piece.renumbered(renumber, name)) for stretch in self.stretches]
         return PieceRows(stretches, [piece.renumbered(renumber, name) for piece in self.upcoming], self.keys, self)
 
     def by_part(self, bounds: np.ndarray) -> list[tuple[int, np.ndarray, Rows]]:
         owners = part_of(bounds, [stretch.piece.first for stretch in self.stretches])
-        sizes, found = [stop - start for _, start, stop in self.stretches], []
-        for part, slots in group_by(np.repeat(owners, sizes)):
-            stretches = [stretch for stretch, owner in zip(self.stretches, owners) if owner == part]
+        owner_of_slot, found = np.empty(len(self), np.int64), []
+        for stretch, owner in zip(self.stretches, owners):
+            owner_of_slot[stretch.slots] = owner
+        for part, slots in group_by(owner_of_slot):
+            own_slots = np.cumsum(owner_of_slot == part) - 1
+            stretches = [
+                stretch._replace(slots=_as_slice(own_slots[stretch.slots]))
+                for stretch, owner in zip(self.stretches, owners)
+                if owner == part
+            ]
             upcoming = [piece for piece in self.upcoming if part_of(bounds, piece.first) == part]
             own, base = PieceRows(stretches, upcoming, self.keys[slots]), bounds[part]
             found.append((part, slots, own._through(partial(np.add, -base), name=("counted from", base))))
         return found
+
+
+def _as_slice(slots: np.ndarray) -> slice | np.ndarray:
+    """A slice is several times quicker to fill, where ascending slots have no gaps."""
+    return slice(slots[0], slots[-1] + 1) if slots[-1] - slots[0] == len(slots) - 1 else slots

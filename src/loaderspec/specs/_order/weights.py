@@ -4,19 +4,20 @@ An epoch first decides how often each row comes, which is its expected number ro
 stored order, are then shuffled as any dataset's rows are. So a block is still decoded once an epoch.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 
 import numpy as np
 
+from loaderspec.specs._batch import even_bounds
 from loaderspec.specs._order.base import GOLDEN_STEP, Order, OrderName, OrderRequest, Share
 from loaderspec.specs._order.blocks import Blocks
 from loaderspec.specs._order.hashing import uniform
-from loaderspec.specs._order.permutation import sorted_permutation
+from loaderspec.specs._order.permutation import in_chunks, lined_up
 from loaderspec.specs._order.plan import Draws, Plan, RowWeights
-from loaderspec.specs._order.rows import Rows, group_by
+from loaderspec.specs._order.rows import Rows
 
 
 def with_weights(plan: Plan, weights: RowWeights) -> Plan:
@@ -42,6 +43,8 @@ class Weighted:
     def among(self, rows: np.ndarray) -> Draws:
         return Weighted(self.rows.take(rows))
 
+    taking = among
+
     def chances(self) -> np.ndarray:
         return self.rows.balanced()
 
@@ -59,8 +62,9 @@ class Weighted:
 class _Copies:
     """An epoch's rows, each as often as it is drawn, and the order in which the copies come."""
 
-    def __init__(self, counts: np.ndarray, blocks: Blocks | None, request: OrderRequest) -> None:
-        self.ends = np.cumsum(counts)
+    def __init__(self, ends: np.ndarray, blocks: Blocks | None, request: OrderRequest) -> None:
+        # For each row, the number of copies of it and of all rows before it.
+        self.ends = ends
         self.order = Plan(int(self.ends[-1]), blocks=blocks and self._blocks_of_copies(blocks)).order(request)
 
     def _blocks_of_copies(self, blocks: Blocks) -> Blocks:
@@ -70,8 +74,10 @@ class _Copies:
         return blocks._replace(bounds=np.unique(np.concatenate([bounds, *cuts])))
 
     def rows_of(self, copies: np.ndarray) -> np.ndarray:
+        # With another dtype than theirs, NumPy would convert all the ends.
+        copies = copies.astype(self.ends.dtype, copy=False)
         # Sought among the ends that they span, which for a block's copies stay in the processor's cache.
-        low, high = self.ends.searchsorted([copies.min(), copies.max()], "right")
+        low, high = self.ends.searchsorted(np.array([copies.min(), copies.max()]), "right")
         return low + self.ends[low:high].searchsorted(copies, "right")
 
 
@@ -80,38 +86,67 @@ class _WeightedOrder(Order):
 
     def __init__(self, plan: Plan, rows: RowWeights, request: OrderRequest) -> None:
         super().__init__(plan.epoch_size, request)
-        weights, self.blocks = rows.balanced(), plan.blocks
-        # Shuffled, so that no pattern in the file beats against the marks; by class, so that each gets its exact share.
-        line = sorted_permutation(plan.size, self.key("line"))
-        self.line = line[(weights if rows.classes is None else rows.classes)[line].argsort(kind="stable")]
-        ends = np.cumsum(weights[self.line])
-        self.ends = ends / ends[-1] * self.size
+        self.rows, self.blocks = rows, plan.blocks
         self._copies = lru_cache(maxsize=2)(self._draw)
-        self.has_lanes = request.shuffle and self.blocks is not None and self.blocks.keeps_lanes
+        # Each epoch's copies have blocks of their own, but as a rule the same lanes as these.
+        evenly = self.blocks and self.blocks._replace(bounds=np.array(even_bounds(self.size, self.blocks.number)))
+        self._lanes = evenly.ordered(request) if evenly and request.shuffle else None
+        self.seating = self._lanes.seating if self._lanes else None
 
     @property
     def name(self) -> OrderName:
-        blocks = f" in a window of {self.blocks.window}" if self.blocks and self.request.shuffle else ""
+        blocks = f" in {self._lanes.window_name}" if self._lanes else ""
         return OrderName(f"{super().name} by weight{blocks}, {self.size} rows an epoch")
 
+    @cached_property
+    def _line(self) -> np.ndarray:
+        """The rows in shuffled order, so that no pattern in the file beats against the marks.
+
+        They are then sorted by class or by weight, so that each class gets its exact share.
+        """
+        rows, key, size = self.rows, self.key("line"), len(self.rows.weights)
+        ranks = _ranks_of(rows.weights) if rows.classes is None else rows.classes
+        return rows.share(["line", key, ranks], size, np.uint32, lambda: lined_up(size, key, ranks))
+
+    def _along_the_line(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields the line in parts: their rows, and how far along the line each row ends."""
+        totals, reached = self.rows.class_totals(), 0.0
+        for part in in_chunks(len(self._line)):
+            lengths = self.rows.balanced_at(self._line[part], totals)
+            lengths[0] += reached
+            ends = np.cumsum(lengths)
+            reached = ends[-1]
+            yield self._line[part], ends
+
+    @cached_property
+    def _length(self) -> float:
+        return max(ends[-1] for _, ends in self._along_the_line())
+
     def _draw(self, epoch: int) -> _Copies:
-        # So a row that is drawn in few epochs comes at even intervals.
+        # The marks move on by a step each epoch, so a row that is drawn in few epochs comes at even intervals.
         offset = (uniform(self.key("marks"), 0)[0] + epoch * GOLDEN_STEP) % 1
-        marks_passed = np.minimum((self.ends + offset).astype(np.int64), self.size)
-        counts = np.empty(len(self.line), np.int64)
-        counts[self.line] = np.diff(marks_passed, prepend=0)
-        return _Copies(counts, self.blocks, self.request)
+        rows, dtype = self.rows, np.uint32 if self.size < 1 << 32 else np.int64
+
+        def count() -> np.ndarray:
+            counts, passed = np.empty(len(rows.weights), dtype), 0
+            for some, ends in self._along_the_line():
+                marks = np.minimum((ends / self._length * self.size + offset).astype(np.int64), self.size)
+                counts[some], passed = np.diff(marks, prepend=passed), marks[-1]
+            return np.cumsum(counts, dtype=dtype, out=counts)
+
+        key = ["copies", self.key("line"), offset, self.size, rows.weights, rows.classes]
+        return _Copies(rows.share(key, len(rows.weights), dtype, count), self.blocks, self.request)
 
     def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
         copies = self._copies(epoch)
         return copies.rows_of(copies.order.rows_at(epoch, positions))
 
-    def lanes_at(self, draws: np.ndarray) -> np.ndarray:
-        lanes = np.empty(len(draws))
-        for epoch, slots in group_by(draws // self.size):
-            lanes[slots] = self._copies(epoch).order.lanes_at(draws[slots])
-        return lanes
-
     def select(self, epoch: int, shares: Sequence[Share]) -> list[Rows]:
         copies = self._copies(epoch)
         return [rows.renumbered(copies.rows_of) for rows in copies.order.select(epoch, shares)]
+
+
+def _ranks_of(weights: np.ndarray) -> np.ndarray:
+    """Whole numbers that sort as the weights do. A float32's own bits are such, if it has no sign."""
+    are_bits = weights.dtype == np.float32 and not np.signbit(weights).any()
+    return weights.view(np.uint32) if are_bits else np.unique(weights, return_inverse=True)[1]

@@ -5,7 +5,12 @@ from loaderspec.specs._runtime.device import to_device
 from loaderspec.specs._runtime.indexed import IndexedSource
 from loaderspec.specs._runtime.loader import Loader, cursor_of
 from loaderspec.specs._runtime.microbatches import Dealing, Microbatches, microbatches_of
-from loaderspec.specs._runtime.migration import PREDATES_LOSS_CHECK, predates_loss_check
+from loaderspec.specs._runtime.migration import (
+    KEEPS_BLOCKS,
+    PREDATES_LOSS_CHECK,
+    plan_beside_a_stream,
+    predates_loss_check,
+)
 from loaderspec.specs._runtime.other_trainers import check_can_be_run_by
 from loaderspec.specs._runtime.ranks import find_rank, ranks_on_this_machine
 from loaderspec.specs._runtime.skipping import Skips

@@ -18,7 +18,7 @@ from loaderspec.specs._batch import Batch, unmarked_unless_misread
 from loaderspec.specs._contract import DataloaderSpec, Fingerprint, OwnData, Reader, Step, fingerprint_of
 from loaderspec.specs._runtime.indexed import IndexedSource
 from loaderspec.specs._runtime.microbatches import Dealing
-from loaderspec.specs._runtime.migration import earlier_plan_of
+from loaderspec.specs._runtime.migration import earlier_plan_of, with_files_as_saved
 from loaderspec.specs._runtime.passes import Pass, report_bad_rows
 from loaderspec.specs._runtime.ranks import find_rank
 from loaderspec.specs._runtime.skipping import Skips
@@ -193,9 +193,12 @@ class Cursor:
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool) -> None:
         position, before = saved_position(state), self._earlier_plan
+        if (as_saved := with_files_as_saved(self.spec, state["fingerprint"])) is not self.spec:
+            self.spec = as_saved
+            self.__dict__.pop("_fingerprint", None)
         try:
             self._earlier_plan = None
-            self._earlier_plan = earlier_plan_of(state, self.source.name)
+            self._earlier_plan = earlier_plan_of(state, self.source)
             position = check_state(state, position, self.source, self._fingerprint, self._own_data, strict)
         except DataError:
             self._earlier_plan = before

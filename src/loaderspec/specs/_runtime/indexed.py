@@ -8,12 +8,12 @@ import numpy as np
 
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Batch
-from loaderspec.specs._contract import DataloaderSpec, Step, StepReader, Traits, finish, plan_of, reader_of, traits_of
+from loaderspec.specs._contract import DataloaderSpec, Step, StepReader, Traits, finish, traits_of
 from loaderspec.specs._order import OrderName, Share
 from loaderspec.specs._runtime.device import pin
 from loaderspec.specs._runtime.fetching import FetchAhead, warn_if_machines_share_blocks
 from loaderspec.specs._runtime.microbatches import MicrobatchReader, bundled
-from loaderspec.specs._runtime.migration import as_planned
+from loaderspec.specs._runtime.migration import reading_by
 from loaderspec.specs._runtime.source import Batches, Position, Settings
 from loaderspec.specs._runtime.threads import end_background_work, map_ahead, usable_cores
 from loaderspec.specs._runtime.workers import Workers
@@ -23,15 +23,17 @@ _STEPS_PLANNED_AT_ONCE = 256
 
 
 class IndexedSource:
+    """Plans this rank's steps by the order, and reads them on threads, in workers or in place."""
+
     is_used_up = False
 
     def __init__(self, spec: DataloaderSpec, settings: Settings) -> None:
-        self.spec, self.reader, self.settings = spec, reader_of(spec.dataset, spec.collate_fn), settings
-        plan = as_planned(plan_of(self.reader.dataset), settings.earlier_plan)
-        self.order = plan.order(settings.order_request(spec))
+        self.spec, self.settings = spec, settings
+        self.reader, self.plan = reading_by(settings.earlier_plan, spec)
+        self.order = self.plan.order(settings.order_request(spec))
         self._read_rows = StepReader(self.reader, settings.replace_bad_rows)
         self._read = MicrobatchReader(self._read_rows) if settings.dealing else self._read_rows
-        self._size = len(spec.dataset)
+        self._size, self._is_untried = len(spec.dataset), self.reader.dataset.has_extension
         self._workers: Workers | None = None
         if self.order.size == 0:
             raise DataError("The dataset has 0 rows, so there is no batch to load. Check its path and filters.")
@@ -57,7 +59,7 @@ class IndexedSource:
 
     @property
     def is_outgrown(self) -> bool:
-        return len(self.spec.dataset) != self._size
+        return len(self.spec.dataset) != self._size or self.reader.dataset.has_other_rows()
 
     @property
     def steps(self) -> int:
@@ -113,7 +115,11 @@ class IndexedSource:
         settings = self.settings
         if self.uses_processes:
             yield from self._read_in_workers(steps)
-        elif self.reader.thread_safe and settings.prefetch_factor and (most := self.reader.dataset.most_threads):
+            return
+        if self._is_untried and not settings.dealing and (first := next(steps, None)) is not None:
+            watched, self._is_untried = self._read_rows.watched(first), False
+            yield watched
+        if self.reader.thread_safe and settings.prefetch_factor and (most := self.reader.dataset.most_threads):
             threads = settings.num_workers or min(usable_cores(), most)
             read = self._read_pinned if settings.pin_memory else self._read.many
             with closing(map_ahead(read, steps, threads, settings.prefetch_factor, **self._group_sizes())) as batches:
@@ -136,7 +142,7 @@ class IndexedSource:
         return ((step, pin(finish(batch))) for step, batch in self._read.many(steps))
 
     def _read_in_workers(self, steps: Iterator[Step]) -> Batches:
-        """Workers hold a copy of the dataset, so they end with the pass unless they were asked to stay."""
+        """Reads in processes. They hold a copy of the dataset, so they end with the pass unless asked to stay."""
         settings, workers = self.settings, self._workers
         if workers is None or not workers.alive:
             workers = self._workers = Workers(

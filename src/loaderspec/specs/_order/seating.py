@@ -1,0 +1,94 @@
+"""Where in its global batch each draw sits, so that a rank's slice keeps to the same few blocks.
+
+Draws are dealt to benches. A batch is sorted by the place of each draw's bench, and within a bench by the draws' own
+order. A rank finds its slice by counting, and so never lists the rows of the other ranks.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from loaderspec.specs._batch import offsets_of, ragged_places
+
+_COUNTS_AT_ONCE = 1 << 20
+
+
+class Seating(Protocol):
+    """Draws are counted through all epochs. `places` has each bench's place in a batch, from 0 to 1."""
+
+    places: np.ndarray
+
+    def counts(self, draws: np.ndarray) -> np.ndarray:
+        """For each of `draws`, a row with the number of earlier draws that each bench has had."""
+
+    def draws(self, benches: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+        """The draw that goes to each of `benches` after it has had so many `earlier` ones."""
+
+
+class InTurns:
+    """Each bench in turn takes as many draws as its width. The turns start anew after each of the `periods`."""
+
+    def __init__(self, places: np.ndarray, widths: np.ndarray, periods: Sequence[int] = ()) -> None:
+        self.places, self._widths, self._periods = places, widths, tuple(periods)
+        self._first_turns = offsets_of(widths)[:-1]
+        # From the longest: a period, and the draws that each bench has in it.
+        self._cycles = [(int(widths.sum()), widths)]
+        for period in periods:
+            self._cycles.insert(0, (period, self.counts(np.array([period]))[0]))
+
+    def restarting(self, period: int) -> "InTurns":
+        """The same seating for epochs of `period` draws, each of which begins as this one does."""
+        return InTurns(self.places, self._widths, (*self._periods, period))
+
+    def counts(self, draws: np.ndarray) -> np.ndarray:
+        counts = np.zeros((len(draws), len(self.places)), np.int64)
+        for period, in_period in self._cycles:
+            whole, draws = np.divmod(draws, period)
+            counts += whole[:, None] * in_period
+        return counts + np.clip(draws[:, None] - self._first_turns, 0, self._widths)
+
+    def draws(self, benches: np.ndarray, earlier: np.ndarray) -> np.ndarray:
+        draws = self._first_turns[benches]
+        for period, in_period in self._cycles:
+            whole, earlier = np.divmod(earlier, in_period[benches])
+            draws += whole * period
+        return draws + earlier
+
+    def runs(self, start: int, stop: int, first: int, last: int) -> Iterator[tuple[int, int, range]]:
+        """The slots `first` to `last` of a batch within the first period, by turn.
+
+        It yields a turn, the number of the first round in which it fills one of those slots, and all that it fills.
+        """
+        before, after = self.counts(np.array([start, stop])).tolist()
+        slot = -first
+        for bench in self.places.argsort(kind="stable").tolist():
+            width, end = int(self._widths[bench]), slot + after[bench] - before[bench]
+            slots = range(max(0, slot), min(last - first, end))
+            for own in filter(None, (slots[member::width] for member in range(width))):
+                rounds, member = divmod(before[bench] + own.start - slot, width)
+                yield int(self._first_turns[bench]) + member, rounds, own
+            slot = end
+
+
+def spread_turns(count: int) -> np.ndarray:
+    """The numbers below `count` as 0, 4, 2, 6, 1, 5, 3, 7, so that any run of them is spread evenly over all."""
+    return np.argsort([f"{turn:032b}"[::-1] for turn in range(count)]).argsort()
+
+
+def seated(seating: Seating, batches: np.ndarray) -> np.ndarray:
+    """The draws in some slots of some batches, end to end.
+
+    Each row of `batches` has the draws at which a batch starts and stops, and the slots that start and stop a slice.
+    """
+    by_place, found = seating.places.argsort(kind="stable"), []
+    at_once = max(1, _COUNTS_AT_ONCE // len(by_place))
+    for at in range(0, len(batches), at_once):
+        starts, stops, firsts, lasts = batches[at : at + at_once].T
+        before, after = (seating.counts(draws)[:, by_place].ravel() for draws in (starts, stops))
+        # The batches' slots are numbered end to end, and so are their benches.
+        ends = np.cumsum(after - before)
+        slots = ragged_places(offsets_of(stops - starts)[:-1] + firsts, lasts - firsts)[0]
+        benches = ends.searchsorted(slots, "right")
+        found.append(seating.draws(by_place[benches % len(by_place)], after[benches] - (ends[benches] - slots)))
+    return np.concatenate(found)
