@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import pyarrow
@@ -30,8 +30,10 @@ from loaderspec._errors import (
 from loaderspec._storage.cache_folder import is_derived
 from loaderspec._storage.locks import unfinished_beside
 from loaderspec._storage.urls import is_url, local_path_of
+from loaderspec._threads import in_parallel
 
 Location = str | os.PathLike[str]
+_Result = TypeVar("_Result")
 
 _PIECE_BYTES = 4 << 20
 COMPRESSED_SUFFIXES = (".gz", ".zst", ".bz2")
@@ -381,3 +383,8 @@ class Folder(_Entry):
     def scratch_file(self) -> IO[bytes]:
         """A nameless file on this folder's disk, which is gone once it is closed."""
         return tempfile.TemporaryFile(dir=self._path)
+
+
+def for_each_file(function: Callable[[File], _Result], files: Sequence[File]) -> Iterator[_Result]:
+    """Like `map`, but on threads if any of the files would have to be fetched."""
+    return map(function, files) if all(file.is_at_hand for file in files) else in_parallel(function, files, 16)

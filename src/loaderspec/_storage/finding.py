@@ -13,8 +13,8 @@ from loaderspec._errors import DataError, MissingFileError, RemoteError, listing
 from loaderspec._storage.data_files import data_among, data_in, refuse_unpacked_copies
 from loaderspec._storage.file import COMPRESSED_SUFFIXES, File, Folder, Location
 from loaderspec._storage.splits import refuse_mixed_splits
-from loaderspec._storage.threads import in_parallel
 from loaderspec._storage.urls import before_pattern, is_url
+from loaderspec._threads import in_parallel
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 

@@ -5,8 +5,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
-from loaderspec._storage.file import File
-from loaderspec._storage.threads import for_each_file, in_parallel
+from loaderspec._storage.file import File, for_each_file
+from loaderspec._threads import in_parallel
 
 # These decide a fingerprint, and so are part of the stored format.
 _HASHED_WHOLE_BYTES = 32 << 20

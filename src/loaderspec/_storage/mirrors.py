@@ -8,7 +8,7 @@ from loaderspec._progress import progress_bar
 from loaderspec._storage.block_cache import KEPT_SHARE, cache_limit, in_units, too_small
 from loaderspec._storage.file import File
 from loaderspec._storage.remote import RemoteFile
-from loaderspec._storage.threads import in_parallel
+from loaderspec._threads import in_parallel
 
 _FILES_AT_ONCE = 8
 

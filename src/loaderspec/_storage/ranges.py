@@ -14,7 +14,7 @@ from loaderspec._storage.block_cache import cached_together
 from loaderspec._storage.client import carry_out
 from loaderspec._storage.file import File
 from loaderspec._storage.remote import RemoteFile
-from loaderspec._storage.threads import in_parallel
+from loaderspec._threads import in_parallel
 
 # Each holds a file open until all have arrived.
 _MOST_TOGETHER = 16

@@ -23,8 +23,8 @@ from loaderspec._storage.file import File, Folder, Location
 from loaderspec._storage.listing import Listing
 from loaderspec._storage.locks import temporary_folder
 from loaderspec._storage.remote_reader import PagedReader, RangeReader
-from loaderspec._storage.threads import in_parallel
 from loaderspec._storage.urls import without_secrets
+from loaderspec._threads import in_parallel
 
 _REQUEST_BYTES = 4 << 20
 _REQUESTS_AT_ONCE = 8

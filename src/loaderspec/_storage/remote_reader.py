@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderspec._storage.threads import in_parallel
+from loaderspec._threads import in_parallel
 
 _PAGES_KEPT = 4
 

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice, zip_longest
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 
 from loaderspec._errors import DataError, check_count, warn
 from loaderspec._formats import BLOCK_ROWS, TABLE_SUFFIXES, ColumnKey, RecordReader, TextOptions
-from loaderspec._storage import File, Paths, find_split_files, read_lines
+from loaderspec._storage import File, Paths, find_split_files, in_parallel, read_lines
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text.cerebras import is_table
 from loaderspec.datasets._text.dataset import TextDataset
@@ -126,16 +126,14 @@ def _tokenised(source: PairSource, models: Sequence[Any]) -> Store:
     def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         words = [_Words(), _Words()]
 
-        def encode(side: int, texts: list[str]) -> Ragged:
-            model = models[side]
+        def encode(side: int, blocks: list[tuple[Sequence[str], Sequence[str]]]) -> Ragged:
+            model, texts = models[side], list(chain.from_iterable(block[side] for block in blocks))
             return words[side](texts) if model is None else Ragged.of(model.encode(texts))
 
         found = source.blocks(reader)
-        with ThreadPoolExecutor(2) as pool:
-            # Each distinct word of a block costs a Python call, so larger blocks cost less.
-            while group := list(islice(found, _BLOCKS_AT_ONCE)):
-                sides = [list(chain.from_iterable(side)) for side in zip(*group)]
-                yield dict(zip(_SIDES, pool.map(encode, range(2), sides)))
+        # Each distinct word of a block costs a Python call, so larger blocks cost less.
+        while group := list(islice(found, _BLOCKS_AT_ONCE)):
+            yield dict(zip(_SIDES, in_parallel(partial(encode, blocks=group), range(2))))
         facts["words"] = [[list(side.ids), side.counts[: len(side.ids)].tolist()] for side in words]
 
     protos = [None if model is None else digest(model.serialized_model_proto()) for model in models]

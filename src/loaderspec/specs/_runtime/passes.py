@@ -4,24 +4,29 @@ import atexit
 import os
 import weakref
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import Literal
 
 import torch
 
 from loaderspec._errors import DataError, warn
+from loaderspec._threads import ordered_map
 from loaderspec.specs._batch import Batch, count_rows, slice_rows
 from loaderspec.specs._contract import Step, UnreadableRowError
-from loaderspec.specs._runtime.device import Preparer, pin, pin_ahead, prepare_ahead
+from loaderspec.specs._runtime.device import Preparer, pin, prepare_ahead
 from loaderspec.specs._runtime.source import Batches, Position, Source
+from loaderspec.specs._runtime.threads import with_own_background
 
 Ending = Literal["stop", "another pass"]
 
 
 class Pass:
+    """The batches from `start` to its epoch's end. With `roll_over`, a start at the end gives the next epoch's."""
+
     def __init__(self, source: Source, start: Position, roll_over: bool, device: torch.device | None) -> None:
         self.start = start
         self.ended_by: Ending | None = None
-        self._batches = _finished(source, start, roll_over, device)
+        self._batches = with_own_background(_finished(source, start, roll_over, device))
         self._peeked: tuple[Step, Batch] | None = None
         _passes.add(self)
 
@@ -45,7 +50,7 @@ os.register_at_fork(after_in_child=_passes.clear)
 
 @atexit.register
 def _close_all() -> None:
-    """Left to the garbage collector, they would be closed when the modules that they need have already gone."""
+    """Closes the open passes. The garbage collector would do so only after the modules that they need have gone."""
     for each in list(_passes):
         # A daemon thread may be in the middle of it.
         with suppress(ValueError):
@@ -57,14 +62,20 @@ def _finished(source: Source, start: Position, roll_over: bool, device: torch.de
     with ExitStack() as stack:
         batches = stack.enter_context(closing(_on_host(source, start, roll_over)))
         if settings.pin_memory and settings.prefetch_factor:
-            batches = stack.enter_context(closing(pin_ahead(batches)))
+            pinned = ordered_map(_pinned, batches, threads=1, ahead=1, set_up=partial(torch.set_num_threads, 1))
+            batches = stack.enter_context(closing(pinned))
         elif settings.pin_memory:
-            batches = ((step, pin(batch)) for step, batch in batches)
+            batches = (_pinned(item) for item in batches)
         if device is not None and device.type == "cuda":
             yield from prepare_ahead(batches, device, prepare)
         else:
             for step, batch in batches:
                 yield step, prepare(step, batch)
+
+
+def _pinned(item: tuple[Step, Batch]) -> tuple[Step, Batch]:
+    step, batch = item
+    return step, pin(batch)
 
 
 def _on_host(source: Source, start: Position, roll_over: bool) -> Batches:
@@ -90,7 +101,7 @@ def _emptied(batch: Batch) -> Batch:
 
 
 def report_bad_rows(step: Step, seen: dict[int, str], limit: int) -> None:
-    """Warn of each replaced row, and stop once an epoch has had more than `limit`."""
+    """Warns of each replaced row, and raises once an epoch has had more than `limit`."""
     for index, fault in step.bad_rows.items():
         seen[index] = fault
         if len(seen) > limit:

@@ -1,15 +1,16 @@
-"""Reading ahead on threads, for datasets whose reads release the GIL."""
+"""A pass's threads: those that read batches ahead, and those on which a dataset prepares for later reads."""
 
 import os
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from contextvars import ContextVar
+from functools import cache, partial
 from itertools import islice
 from typing import TypeVar
 
+from loaderspec._threads import close_pool, ordered_map
 from loaderspec.specs._runtime.ranks import ranks_on_this_machine
 
 _Task = TypeVar("_Task")
@@ -19,9 +20,12 @@ _Result = TypeVar("_Result")
 _GROUP_SECONDS = 0.006
 _LARGEST_GROUP = 64
 
+# The background threads of the pass that this thread is reading for.
+_pool_of_pass: ContextVar[ThreadPoolExecutor | None] = ContextVar("pool_of_pass", default=None)
+
 
 def usable_cores() -> int:
-    """This rank's share of the machine."""
+    """Returns this rank's share of the machine's cores."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, cores // ranks_on_this_machine())
 
@@ -34,7 +38,7 @@ def map_ahead(
     least_group: int = 1,
     largest_group: int = _LARGEST_GROUP,
 ) -> Generator[_Result, None, None]:
-    """The results of `function` on groups of `tasks`, `depth` groups ahead per thread. An error arrives in its turn.
+    """Yields what `function` yields for groups of `tasks`, in order, with `depth` groups ahead for each thread.
 
     Groups grow from one task to `least_group`, and on from there while they are quick.
     """
@@ -53,62 +57,54 @@ def map_ahead(
         group_size = max(1, min(_LARGEST_GROUP, largest_group, 4 * len(group), wanted))
         return results, None
 
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="loaderspec")
-    ahead: deque[Future[tuple[list[_Result], Exception | None]]] = deque()
-    try:
-        while True:
-            while len(ahead) <= threads * depth and (group := list(islice(tasks, group_size))):
-                ahead.append(pool.submit(run, group))
-            if not ahead:
-                return
-            results, error = ahead.popleft().result()
+    groups = iter(lambda: list(islice(tasks, group_size)), [])
+    join_pass = partial(_pool_of_pass.set, _pool_of_pass.get())
+    with closing(ordered_map(run, groups, threads=threads, ahead=threads * depth, set_up=join_pass)) as outcomes:
+        for results, error in outcomes:
+            # Popped, so that each is freed as soon as the caller has done with it.
             results.reverse()
             while results:
                 yield results.pop()
             if error is not None:
                 raise error
-    finally:
-        for future in ahead:
-            future.cancel()
-        # The garbage collector may close this generator from one of the pool's own threads, which cannot join itself.
-        pool.shutdown(wait=not threading.current_thread().name.startswith("loaderspec"))
 
 
-class _Background:
-    """Threads that last only while there is work, so that an idle Loader holds none."""
-
-    def __init__(self) -> None:
-        self.lock, self.threads = threading.Lock(), set[threading.Thread]()
-        self.tasks: deque[Callable[[], object]] = deque()
-
-    def work(self) -> None:
-        while True:
-            with self.lock:
-                if not self.tasks:
-                    self.threads.discard(threading.current_thread())
-                    return
-                task = self.tasks.popleft()
-            with suppress(Exception):
-                task()
+def _background_pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(8, usable_cores()), "loaderspec-background")
 
 
-_background = _Background()
-os.register_at_fork(after_in_child=_background.__init__)  # type: ignore[misc]
+_pool_outside_passes = cache(_background_pool)
+# A forked child has none of its parent's threads.
+os.register_at_fork(after_in_child=_pool_outside_passes.cache_clear)
+os.register_at_fork(after_in_child=partial(_pool_of_pass.set, None))
 
 
 def run_in_background(task: Callable[[], object]) -> None:
-    """For work that is only a head start: its result and its errors are dropped, and it may never run."""
-    with _background.lock:
-        _background.tasks.append(task)
-        if len(_background.threads) < min(8, usable_cores()):
-            thread = threading.Thread(target=_background.work, name="loaderspec-background")
-            _background.threads.add(thread)
-            thread.start()
+    """Starts work that a later read would otherwise do itself. Its result and errors are dropped; it may never run."""
+    # The pool has been closed, or the program is ending.
+    with suppress(RuntimeError):
+        (_pool_of_pass.get() or _pool_outside_passes()).submit(task)
+
+
+def with_own_background(batches: Generator[_Result, None, None]) -> Generator[_Result, None, None]:
+    """Yields a pass's batches. The background work that reading them starts is the pass's own, and ends with it."""
+    pool = _background_pool()
+    try:
+        while True:
+            outer = _pool_of_pass.set(pool)
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            finally:
+                _pool_of_pass.reset(outer)
+            yield batch
+    finally:
+        batches.close()
+        close_pool(pool)
 
 
 def end_background_work() -> None:
-    with _background.lock:
-        _background.tasks.clear()
-        running = list(_background.threads)
-    for thread in running:
-        thread.join()
+    """Ends the background work that reads outside any pass have started, such as the one that finds a schema."""
+    close_pool(_pool_outside_passes())
+    _pool_outside_passes.cache_clear()
