@@ -1,5 +1,14 @@
 """Where bytes are. Nothing above this package touches a data file but through it, and it imports no torch."""
 
+from loaderspec._storage.atomic import (
+    cleared,
+    discard,
+    flush,
+    put_contents_in_place,
+    put_in_place,
+    temporary_folder,
+    written_atomically,
+)
 from loaderspec._storage.block_cache import (
     block_files,
     cache_limit,
@@ -28,7 +37,7 @@ from loaderspec._storage.finding import (
     with_compression,
 )
 from loaderspec._storage.fingerprint import cache_key, fingerprint_files, fingerprint_spread
-from loaderspec._storage.locks import temporary_folder, unfinished_beside
+from loaderspec._storage.locks import NoLocksError, locked
 from loaderspec._storage.memo import Memo
 from loaderspec._storage.mirrors import claim_room, mirror
 from loaderspec._storage.ranges import Range, fetch_for_reading, fetched_together

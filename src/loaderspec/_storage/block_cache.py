@@ -1,53 +1,55 @@
-"""Downloaded and unpacked bytes, which the ranks and jobs of a machine share, up to a size.
+"""The cache's downloaded and unpacked bytes, which the ranks and jobs of a machine share, up to a size.
 
-An entry is one file: its bytes, then a trailer by which damage is noticed. Whoever makes it holds a lock on its
-unfinished file, and the others wait for that. Readers map it, so removing it never harms them, and a process that is
-killed leaves nothing that another must clean up.
+An entry is one file: its bytes, then its seal. Its unfinished file is also its lock. Readers map it, so removing it
+never harms them.
 """
 
-import hashlib
 import os
 import re
 import shutil
 import struct
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow
-import xxhash
 
-from loaderspec._errors import DataError, NotTheRowsFaultError, ShortageError, disk_fault, shortage, warn
-from loaderspec._storage.cache_folder import cache_root, make_private, waiting_for_a_writer
-from loaderspec._storage.locks import holding, locked
+from loaderspec._errors import DataError, NotTheRowsFaultError
+from loaderspec._storage.cache_folder import cache_root, make_private
+from loaderspec._storage.entries import (
+    ALWAYS_CHECKED_BYTES,
+    UNFINISHED,
+    Seal,
+    blaming_the_cache,
+    found_or_locked,
+    hashed,
+    waiting_for_a_writer,
+)
+from loaderspec._storage.locks import locked
 
-# The size of the bytes, the file's date, and their checksum.
+# How a `Seal` is stored.
 _TRAILER = struct.Struct("<QQQ")
-# A larger entry is read only if its date has changed, so that opening stays quick.
-ALWAYS_CHECKED_BYTES = 16 << 20
-_UNFINISHED = ".unfinished"
 _ENTRY = re.compile(r"[0-9a-f]{32}(\.unfinished)?")
 # Room is made for many entries at a time, since finding the oldest means looking at all.
 KEPT_SHARE = 0.9
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
-
-# Fills the file at a path. Before it writes up to a size, it passes that to the function that it is given.
+# Fills the file at a path. Before it writes, it calls the given function with the size that the file will then have.
 Write = Callable[[str, Callable[[int], None]], None]
 
 
 class Entry(NamedTuple):
+    """A block's bytes, and the file that holds them. In the file they are followed by their seal."""
+
     data: np.ndarray
-    # With the trailer.
     path: str
 
 
-class Wanted(NamedTuple):
-    """An entry whose size is known. `name` is its source, for errors."""
+class WantedBlock(NamedTuple):
+    """A block whose size is known before it is made. Errors call its source `name`."""
 
     key: object
     name: object
@@ -64,7 +66,7 @@ def in_units(size: float) -> str:
 
 
 def cache_limit() -> int:
-    """By default, half of the disk's space that is free or that the entries already have."""
+    """Returns the cap on all blocks, in bytes. By default it is half of the space that is free or already theirs."""
     folder, total = blocks_folder(), 0
     with suppress(OSError, ValueError):
         total = int((folder / "total").read_bytes())
@@ -81,6 +83,7 @@ def _limit_on(disk: Path | str, total: int) -> int:
 
 
 def too_small(need: str, remedy: str = "") -> NotTheRowsFaultError:
+    """Words the error for a `need` that is above the cap. `remedy` adds to the usual ones, and opens with a comma."""
     limit = f"{need}, but the cache may hold only {in_units(cache_limit())}"
     if os.environ.get("LOADERSPEC_CACHE_LIMIT", "").strip():
         return NotTheRowsFaultError(f"{limit}. Raise LOADERSPEC_CACHE_LIMIT{remedy}.")
@@ -91,7 +94,7 @@ def too_small(need: str, remedy: str = "") -> NotTheRowsFaultError:
 
 
 def cached_bytes(key: object, name: object, produce: Callable[[], Iterable[bytes | memoryview]]) -> Entry:
-    """The bytes that `produce` gives in pieces, made once for each `key`. `name` is their source, for errors."""
+    """Returns the bytes that `produce` gives in pieces, once for each `key`. Errors call their source `name`."""
 
     def write(path: str, reserve: Callable[[int], None]) -> None:
         with open(path, "r+b") as file:
@@ -103,26 +106,29 @@ def cached_bytes(key: object, name: object, produce: Callable[[], Iterable[bytes
 
 
 def cached_file(key: object, name: object, write: Write) -> Entry:
-    """The same, for bytes that something else writes."""
-    path = _path_in(folder := str(blocks_folder()), key)
-    with _keeping(name), ExitStack() as locks:
+    """Like `cached_bytes`, for bytes that `write` puts into a file itself, or has the fetcher put there."""
+    folder = str(blocks_folder())
+    path = _path_in(folder, key)
+    with _keeping(name, folder), ExitStack() as locks:
+        make_private(folder)
         if isinstance(found := _found_or_begun(path, locks), np.ndarray):
             return Entry(found, path)
-        write(path + _UNFINISHED, lambda size: _grow(folder, {found: Wanted(key, name, size)}))
+        write(path + UNFINISHED, lambda size: _grow(folder, {found: WantedBlock(key, name, size)}))
         [data] = _finish(folder, {path: found})
         return Entry(data, path)
 
 
-def cached_together(wanted: Sequence[Wanted], write: Callable[[dict[int, str]], None]) -> list[np.ndarray | None]:
-    """The same for several. `write` fills all that are lacking: it gets their paths, by their places in `wanted`.
+def cached_together(wanted: Sequence[WantedBlock], write: Callable[[dict[int, str]], None]) -> list[np.ndarray | None]:
+    """Returns several blocks. `write` fills all that are missing: it gets their paths, by their places in `wanted`.
 
-    None stands for an entry that someone else is making. To wait for it while holding the others could deadlock.
+    None stands for a block that someone else is making. To wait for it while holding the others could deadlock.
     """
     folder = str(blocks_folder())
     paths = [_path_in(folder, entry.key) for entry in wanted]
     found: list[np.ndarray | None] = [None] * len(wanted)
     descriptors: dict[int, int] = {}
-    with _keeping(wanted[0].name), ExitStack() as locks:
+    with _keeping(wanted[0].name, folder), ExitStack() as locks:
+        make_private(folder)
         for at, path in enumerate(paths):
             with suppress(BlockingIOError):
                 if isinstance(entry := _found_or_begun(path, locks, waits=False), np.ndarray):
@@ -131,7 +137,7 @@ def cached_together(wanted: Sequence[Wanted], write: Callable[[dict[int, str]], 
                     descriptors[at] = entry
         if descriptors:
             _grow(folder, {descriptor: wanted[at] for at, descriptor in descriptors.items()})
-            write({at: paths[at] + _UNFINISHED for at in descriptors})
+            write({at: paths[at] + UNFINISHED for at in descriptors})
             made = _finish(folder, {paths[at]: descriptor for at, descriptor in descriptors.items()})
             for at, data in zip(descriptors, made):
                 found[at] = data
@@ -140,19 +146,12 @@ def cached_together(wanted: Sequence[Wanted], write: Callable[[dict[int, str]], 
 
 def _path_in(folder: str, key: object) -> str:
     # Plain strings, since pathlib's cost adds up over many small blocks.
-    return f"{folder}/{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}"
+    return f"{folder}/{hashed(repr(key), 32)}"
 
 
-@contextmanager
-def _keeping(name: object) -> Iterator[None]:
-    try:
-        yield
-    except DataError:
-        raise
-    except OSError as error:
-        remedy = "Free some space, or lower LOADERSPEC_CACHE_LIMIT" if disk_fault(error) else shortage(error)
-        remedy = remedy or "Point LOADERSPEC_CACHE elsewhere"
-        raise ShortageError(f"Cannot keep {name} in the cache {blocks_folder()}: {error}. {remedy}.") from error
+def _keeping(name: object, folder: str) -> AbstractContextManager[None]:
+    if_full = "Free some space, or lower LOADERSPEC_CACHE_LIMIT"
+    return blaming_the_cache(f"Cannot keep {name} in the cache {folder}", if_full)
 
 
 def _mapped(path: str) -> np.ndarray:
@@ -160,72 +159,55 @@ def _mapped(path: str) -> np.ndarray:
         return np.frombuffer(mapping.read_buffer(), np.uint8)
 
 
-def _opened(path: str, removes_damaged: bool = False) -> np.ndarray | None:
+def _opened(path: str) -> np.ndarray | None:
     try:
         status, whole = os.stat(path), _mapped(path)
-    except FileNotFoundError:
+        data, seal = whole[: -_TRAILER.size], Seal(*_TRAILER.unpack(whole[-_TRAILER.size :].data))
+    except (FileNotFoundError, struct.error):
         return None
-    data, trailer = whole[: -_TRAILER.size], whole[-_TRAILER.size :].tobytes()
-    size, date, checksum = _TRAILER.unpack(trailer) if len(trailer) == _TRAILER.size else (-1, 0, 0)
-    is_trusted = size > ALWAYS_CHECKED_BYTES and status.st_mtime == date
-    if size == len(data) and (is_trusted or xxhash.xxh3_64_intdigest(data.data) == checksum):
-        with suppress(OSError):
-            os.utime(path, (time.time(), date))
-        return data
-    if removes_damaged:
-        warn(f"A file in the cache {blocks_folder()} is damaged, and is being fetched again.")
-        Path(path).unlink(missing_ok=True)
-    return None
-
-
-def _locked(path: str, waits: bool = True) -> AbstractContextManager[int]:
-    return locked(path, waiting_for_a_writer if waits else None)
+    if not seal.fits(len(data), status.st_mtime, [data.data]):
+        return None
+    with suppress(OSError):
+        seal.set_date_of(path)
+    return data
 
 
 def _found_or_begun(path: str, locks: ExitStack, waits: bool = True) -> np.ndarray | int:
-    """An entry's bytes. If it is lacking, a descriptor of its unfinished file, whose lock is added to `locks`."""
-    if (data := _opened(path)) is not None:
-        return data
-    make_private(os.path.dirname(path))
-    descriptor = locks.enter_context(_locked(path + _UNFINISHED, waits))
-    if (data := _opened(path, removes_damaged=True)) is not None:
-        return data
-    # A killed process may have left more. Not cut to nothing, which would make ext4 flush the file as it closes.
-    os.ftruncate(descriptor, _TRAILER.size)
-    return descriptor
+    """Returns a block's bytes, or else the descriptor of its unfinished file, whose lock is added to `locks`."""
+    if_damaged = f"A file in the cache {os.path.dirname(path)} is damaged, and is being fetched again."
+    if isinstance(found := found_or_locked(path, _opened, path + UNFINISHED, locks, if_damaged, waits), int):
+        # A killed process may have left more. Not cut to nothing, which would make ext4 flush the file as it closes.
+        os.ftruncate(found, _TRAILER.size)
+    return found
 
 
 def _seal(path: str, descriptor: int) -> np.ndarray:
-    data, date = _mapped(path + _UNFINISHED)[: -_TRAILER.size], int(time.time()) - 2
-    os.pwrite(descriptor, _TRAILER.pack(len(data), date, xxhash.xxh3_64_intdigest(data.data)), len(data))
+    data = _mapped(path + UNFINISHED)[: -_TRAILER.size]
+    seal = Seal.of(len(data), [data.data])
+    os.pwrite(descriptor, _TRAILER.pack(*seal), len(data))
+    # A smaller block that a power cut has damaged is noticed by its checksum.
     if len(data) > ALWAYS_CHECKED_BYTES:
         os.fsync(descriptor)
-    os.utime(descriptor, (time.time(), date))
+    seal.set_date_of(descriptor)
     return data
 
 
 def _finish(folder: str, descriptors: dict[str, int]) -> list[np.ndarray]:
-    """Makes entries at these paths of the files that were written for them. Returns their bytes."""
+    """Seals the unfinished files of these paths and renames them. Returns their bytes."""
     sealed = list(starmap(_seal, descriptors.items()))
     # Not during a count, which would miss a file that changed its name.
     with _ledger(folder):
         for path in descriptors:
-            os.rename(path + _UNFINISHED, path)
+            os.rename(path + UNFINISHED, path)
     return sealed
 
 
-@contextmanager
-def _ledger(folder: Path | str) -> Iterator[int]:
-    """The file with the running total, locked. A killed process leaves that too high, which the next count mends."""
-    descriptor = os.open(f"{folder}/total", os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        with holding(descriptor, waiting_for_a_writer):
-            yield descriptor
-    finally:
-        os.close(descriptor)
+def _ledger(folder: Path | str) -> AbstractContextManager[int]:
+    """Locks the file with the blocks' total size. A killed process leaves that too high, which the next count mends."""
+    return locked(f"{folder}/total", waiting_for_a_writer, keeps_file=True)
 
 
-def _grow(folder: str, entries: dict[int, Wanted]) -> None:
+def _grow(folder: str, entries: dict[int, WantedBlock]) -> None:
     """Makes room for entries, by their descriptors, and takes it at once, so that another's count includes it."""
     with _ledger(folder) as ledger:
         noted, more = os.pread(ledger, 20, 0), 0
@@ -234,7 +216,7 @@ def _grow(folder: str, entries: dict[int, Wanted]) -> None:
             had, size = os.fstat(descriptor).st_size, entry.size + _TRAILER.size
             if size > limit:
                 raise too_small(f"{entry.name} needs {in_units(entry.size)} or more at once")
-            # Its first bytes were taken without being noted.
+            # The few bytes that an unfinished file begins with are not yet in the total.
             more += size - had * (had > _TRAILER.size)
         total = int(noted) if noted.isdigit() else limit
         if total + more > limit:
@@ -245,6 +227,7 @@ def _grow(folder: str, entries: dict[int, Wanted]) -> None:
 
 
 def block_files() -> list[tuple[Path, os.stat_result]]:
+    """Returns the path and the status of every block, finished or not."""
     found = []
     for path in blocks_folder().glob("*"):
         with suppress(FileNotFoundError):
@@ -261,8 +244,8 @@ def _evict(kept_bytes: int) -> int:
             path.unlink(missing_ok=True)
             total -= status.st_size
         elif path.suffix:
-            # Unless someone is still at work on it.
-            with suppress(BlockingIOError), _locked(str(path), waits=False) as abandoned:
+            # An unfinished file goes too, unless someone is still writing it.
+            with suppress(BlockingIOError), locked(path, waiting=None) as abandoned:
                 total -= os.fstat(abandoned).st_size
     return total
 

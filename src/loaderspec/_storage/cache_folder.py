@@ -1,20 +1,17 @@
-"""The cache's folder: where it is, what in it is derived data, and waiting for others who write to it."""
+"""The cache's folder: where it is, who may read it, and what in it is prepared data."""
 
 import os
 import re
 import tempfile
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import platformdirs
 
 from loaderspec._errors import DataError
-from loaderspec._progress import saying_if_slow
 
 DERIVED_ENTRY = re.compile(r"[a-z]+-[0-9a-f]{16}(\.unfinished)?")
-
-
 # Removing a file there breaks another machine's mapping of it, and locks may not reach other machines.
 _SHARED_FILE_SYSTEMS = re.compile(r"nfs4?|lustre|gpfs|cifs|smb3|ceph|beegfs|wekafs|panfs|afs|9p|fuse\..*")
 
@@ -28,7 +25,7 @@ def cache_root() -> Path:
 
 @cache
 def _on_this_machine(usual: Path) -> Path:
-    """The usual folder, unless other machines have it too."""
+    """Returns the usual folder, or a temporary one if other machines share the usual one."""
     mounts = [line.split()[1:3] for line in Path("/proc/self/mounts").read_text().splitlines()]
     above = {place: kind for place, kind in mounts if usual.resolve().is_relative_to(place.replace("\\040", " "))}
     if not _SHARED_FILE_SYSTEMS.fullmatch(above.get(max(above, key=len, default=""), "")):
@@ -43,7 +40,7 @@ def _on_this_machine(usual: Path) -> Path:
 
 
 def make_root() -> None:
-    """A folder that the user has named, and that already exists, keeps its permissions."""
+    """Makes the cache's folder. One that the user has named, and that already exists, keeps its permissions."""
     cache_root().mkdir(0o700, parents=True, exist_ok=True)
     if not os.environ.get("LOADERSPEC_CACHE"):
         _close_to_others(cache_root())
@@ -64,12 +61,5 @@ def _close_to_others(folder: str | Path) -> None:
 
 
 def is_derived(path: Path) -> bool:
+    """Whether a file lies in an entry of prepared data."""
     return any(DERIVED_ENTRY.fullmatch(folder.name) and folder.parent == cache_root() for folder in path.parents)
-
-
-def waiting_for_a_writer() -> AbstractContextManager[None]:
-    """A process that is killed gives up its locks, but one that is suspended keeps them."""
-    return saying_if_slow(
-        f"Waiting for a file that is being written to the cache {cache_root()}. If a suspended process is writing it, "
-        "continue or end that process."
-    )

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
 from loaderspec._errors import DataError, MissingFileError
+from loaderspec._storage.atomic import cleared, put_contents_in_place
 from loaderspec._storage.file import File, Folder
+from loaderspec._storage.locks import locked
 
 
 def find_published(root: Folder, folders: Sequence[str], names: Sequence[str]) -> File | None:
+    """Returns the first file that has one of these names in one of these folders of `root`."""
     places = (root.folder(folder).file(name) for folder in folders for name in names)
     return next((place for place in places if place.exists()), None)
 
@@ -19,7 +20,7 @@ def missing(root: Folder, name: str) -> MissingFileError:
 
 
 def fetch(urls: Sequence[str], target: Folder, download: Callable[[str, str], object]) -> None:
-    """From the first mirror that works, by `download(url, folder)`, which checks and perhaps unpacks it.
+    """Downloads a file from the first of `urls` that works. `download(url, folder)` also checks and may unpack it.
 
     Ranks take turns, and a file that is already whole is not fetched again.
     """
@@ -27,16 +28,14 @@ def fetch(urls: Sequence[str], target: Folder, download: Callable[[str, str], ob
         raise DataError(f"download=True needs a local folder, not {target}. Upload the files there yourself.")
     folder = Path(str(target))
     folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".download.lock"):
+    with locked(folder / ".download.lock"):
         for url in urls:
-            archive = folder / url.rpartition("/")[2]
-            staging = folder / ".unfinished"
+            archive = url.rpartition("/")[2]
             try:
-                if not archive.exists():
-                    download(url, str(staging))
-                    for item in sorted(staging.iterdir(), key=lambda item: item.name == archive.name):
-                        item.replace(folder / item.name)
-                    staging.rmdir()
+                if not (folder / archive).exists():
+                    with cleared(folder / ".unfinished") as unfinished:
+                        download(url, str(unfinished))
+                        put_contents_in_place(unfinished, folder, last=archive)
                 return
             except (OSError, RuntimeError) as error:
                 cause = error

@@ -27,8 +27,8 @@ from loaderspec._errors import (
     warn,
     writing,
 )
+from loaderspec._storage.atomic import written_atomically
 from loaderspec._storage.cache_folder import is_derived
-from loaderspec._storage.locks import unfinished_beside
 from loaderspec._storage.urls import is_url, local_path_of
 from loaderspec._threads import in_parallel
 
@@ -313,11 +313,8 @@ class File(_Entry):
     @contextmanager
     def written_atomically(self) -> Iterator["File"]:
         """A temporary file that replaces this one only if the block succeeds."""
-        with writing(self), unfinished_beside(self._path) as temporary:
-            yield File(temporary)
-            with temporary.open("rb") as written:
-                os.fsync(written.fileno())
-            temporary.replace(self._path)
+        with writing(self), written_atomically(self._path) as unfinished:
+            yield File(unfinished)
 
     def upload(self, source: Path) -> None:
         """Replaces it with a copy of a local file."""

@@ -1,77 +1,79 @@
-"""Locks on files, which end with the process that holds them, and the files and folders that they guard."""
+"""The lock that keeps threads and processes apart. It is on a file, and ends with the process that holds it."""
 
 import errno
 import fcntl
 import os
-import shutil
-import tempfile
 import threading
-import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-_UNSUPPORTED = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP)
-# By inode. Where there is no `flock`, POSIX's locks stand in, and those do not keep a process's threads apart.
-_of_threads: dict[int, threading.Lock] = defaultdict(threading.Lock)
-os.register_at_fork(after_in_child=_of_threads.clear)
-
-# Is entered for as long as a lock has to be waited for.
 Waiting = Callable[[], AbstractContextManager[None]]
 
+_descriptors: set[int] = set()
+# By inode. Where there is no `flock`, POSIX's locks stand in, and those do not keep a process's threads apart.
+_of_threads: dict[int, threading.Lock] = defaultdict(threading.Lock)
+
+
+class NoLocksError(BlockingIOError):
+    """The file system has no `flock`, so it cannot tell whether another process holds a lock."""
+
+
+def _leave_to_the_parent() -> None:
+    """A lock lasts while any process has its descriptor, and a forked child may outlive the holder."""
+    _of_threads.clear()
+    while _descriptors:
+        os.close(_descriptors.pop())
+
+
+os.register_at_fork(after_in_child=_leave_to_the_parent)
+
 
 @contextmanager
-def holding(descriptor: int, waiting: Waiting | None = nullcontext) -> Iterator[None]:
-    """Locks an open file. With no `waiting`, it raises BlockingIOError unless it is sure that nobody else has."""
-    if not _flocked(descriptor, waiting):
-        with _of_threads[os.fstat(descriptor).st_ino]:
+def locked(path: str | Path, waiting: Waiting | None = nullcontext, keeps_file: bool = False) -> Iterator[int]:
+    """Locks the file at `path`, which is made if it is missing, and gives its descriptor.
+
+    Args:
+        waiting: It is entered for as long as another holds the lock. With None, `BlockingIOError` is raised instead.
+        keeps_file: Whether the file stays. Otherwise it is removed afterwards, unless the block has renamed it.
+    """
+    process = os.getpid()
+    while True:
+        release = ExitStack()
+        try:
+            _descriptors.add(descriptor := os.open(path, os.O_RDWR | os.O_CREAT, 0o666))
+            release.callback(_close, descriptor)
+            _acquire(descriptor, waiting, release)
+            if not keeps_file:
+                # The holder before may have renamed or removed it.
+                if not _is_at(descriptor, path):
+                    continue
+                release.callback(_unlink, descriptor, path)
+            yield descriptor
+            return
+        finally:
+            if os.getpid() == process:
+                release.close()
+
+
+def _acquire(descriptor: int, waiting: Waiting | None, release: ExitStack) -> None:
+    try:
+        # Not `lockf`, which ends when the process closes the file anywhere, as in copying its folder.
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        is_held = error.errno in (errno.EAGAIN, errno.EACCES)
+        if waiting is None:
+            raise (BlockingIOError if is_held else NoLocksError)(*error.args) from error
+        if not is_held:
+            release.enter_context(_of_threads[os.fstat(descriptor).st_ino])
             with suppress(OSError):
                 fcntl.lockf(descriptor, fcntl.LOCK_EX)
-            yield
-        return
-    try:
-        yield
-    finally:
-        # Closing would not be enough, if a child that was forked meanwhile has the descriptor too.
-        fcntl.flock(descriptor, fcntl.LOCK_UN)
-
-
-def _flocked(descriptor: int, waiting: Waiting | None) -> bool:
-    """False if the file system has no such locks."""
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        if waiting is None:
-            raise
+            return
         with waiting():
             fcntl.flock(descriptor, fcntl.LOCK_EX)
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:
-            raise
-        if waiting is None:
-            raise BlockingIOError from error
-        return False
-    return True
-
-
-@contextmanager
-def locked(path: str | Path, waiting: Waiting | None = nullcontext) -> Iterator[int]:
-    """A descriptor of a locked file that is removed afterwards, unless the block has renamed it."""
-    while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            with holding(descriptor, waiting):
-                # The holder before may have renamed or removed it.
-                if _is_at(descriptor, path):
-                    try:
-                        yield descriptor
-                        return
-                    finally:
-                        if _is_at(descriptor, path):
-                            os.unlink(path)
-        finally:
-            os.close(descriptor)
+    # Closing would not be enough while a child that has just been forked has the descriptor too.
+    release.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
 
 
 def _is_at(descriptor: int, path: str | Path) -> bool:
@@ -80,37 +82,11 @@ def _is_at(descriptor: int, path: str | Path) -> bool:
     return False
 
 
-@contextmanager
-def unfinished_beside(path: Path) -> Iterator[Path]:
-    """Where to make a file or a folder that is then renamed to `path`. What a killed process left there is removed."""
-    unfinished = path.with_name(f".{path.name}.unfinished")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with locked(path.with_name(f".{path.name}.lock")):
-        _remove(unfinished)
-        try:
-            yield unfinished
-        finally:
-            _remove(unfinished)
+def _unlink(descriptor: int, path: str | Path) -> None:
+    if _is_at(descriptor, path):
+        os.unlink(path)
 
 
-@contextmanager
-def temporary_folder() -> Iterator[Path]:
-    """A private folder for the length of the block. Those of processes that were killed are removed first."""
-    place = Path(tempfile.gettempdir())
-    for lock in place.glob(f"loaderspec-{'[0-9a-f]' * 12}.lock"):
-        with suppress(OSError), locked(lock, waiting=None):
-            _remove(lock.with_suffix(""))
-    folder = place / f"loaderspec-{uuid.uuid4().hex[:12]}"
-    with locked(folder.with_suffix(".lock")):
-        folder.mkdir(0o700)
-        try:
-            yield folder
-        finally:
-            _remove(folder)
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
+def _close(descriptor: int) -> None:
+    _descriptors.discard(descriptor)
+    os.close(descriptor)

@@ -16,12 +16,12 @@ import pyarrow
 
 from loaderspec._errors import MissingShardError, warn, writing
 from loaderspec._progress import progress_bar
-from loaderspec._storage.block_cache import Entry, Wanted, cache_limit, cached_file
+from loaderspec._storage.atomic import temporary_folder
+from loaderspec._storage.block_cache import Entry, WantedBlock, cache_limit, cached_file
 from loaderspec._storage.cache import cached
 from loaderspec._storage.client import DeniedError, Request, carry_out, has_granted, request
 from loaderspec._storage.file import File, Folder, Location
 from loaderspec._storage.listing import Listing
-from loaderspec._storage.locks import temporary_folder
 from loaderspec._storage.remote_reader import PagedReader, RangeReader
 from loaderspec._storage.urls import without_secrets
 from loaderspec._threads import in_parallel
@@ -149,8 +149,8 @@ class RemoteFile(_Remote, File):
         """The request that writes a range into a local file."""
         return Request(self._origin, "get", (self._key, start, stop, *self._status), (path, offset))
 
-    def in_cache(self, start: int, stop: int) -> Wanted:
-        return Wanted((self.identity, start, stop), self, stop - start)
+    def in_cache(self, start: int, stop: int) -> WantedBlock:
+        return WantedBlock((self.identity, start, stop), self, stop - start)
 
     def takes_one_request(self, start: int, stop: int) -> bool:
         return not self.is_at_hand and 0 < stop - start <= _REQUEST_BYTES and stop <= self.size

@@ -1,4 +1,4 @@
-"""A checkpoint's model as a folder that is used without Composer."""
+"""Exporting a checkpoint's model as a folder that can be used without Composer."""
 
 import json
 from pathlib import Path
@@ -10,19 +10,22 @@ from composer.models import HuggingFaceModel
 
 from loaderspec._errors import DataError, import_extra, listing, warn, writing
 from loaderspec._secrets import without_secrets
-from loaderspec._storage import File, temporary_folder, unfinished_beside
+from loaderspec._storage import File, temporary_folder, written_atomically
 from loaderspec._weight_names import OF_REFERENCE
 from loaderspec.trainer._checkpoints.adapters import for_its_base, merged
 from loaderspec.trainer._checkpoints.reading import Checkpoint, find_checkpoint, read_checkpoint
 
-# They rebuild a model's layers, which its config then no longer describes.
+# These algorithms rebuild a model's layers, which its config then no longer describes.
 _SURGERY = ("Alibi", "GatedLinearUnits", "Factorize")
 # The files that say how to turn data into the model's inputs, and its outputs into classes.
 _LEARNED = ("src_vocab", "tgt_vocab", "label_names", "categories", "statistics", "units")
 
 
 def export_model(location: str, folder: str, adapter: bool, dtype: str | None) -> tuple[str, list[str]]:
-    """Returns the checkpoint's place and the files' names. The folder appears only when it is whole."""
+    """Writes the model at `location` into `folder`, which appears only when it is whole.
+
+    With `adapter`, a PEFT adapter is written alone instead of merged. Returns the checkpoint's place and the files.
+    """
     target = Path(folder).expanduser().resolve()
     if "://" in folder:
         raise DataError(f"{folder} is not on a disk. Export to a local folder, and upload that.")
@@ -31,16 +34,15 @@ def export_model(location: str, folder: str, adapter: bool, dtype: str | None) -
     checkpoint = read_checkpoint(find_checkpoint(location))
     if adapter and "peft_config" not in (checkpoint.hugging_face or {}).get("model", {}):
         raise DataError(f"{checkpoint.place} was trained without peft_config, so it has no adapter. Drop --adapter.")
-    with writing(target), unfinished_beside(target) as unfinished:
+    with writing(target), written_atomically(target) as unfinished:
         unfinished.mkdir()
         write = _write_plain if checkpoint.hugging_face is None else write_hugging_face
         write(checkpoint, unfinished, adapter, dtype and getattr(torch, dtype))
-        unfinished.replace(target)
     return checkpoint.place, sorted(path.name for path in target.iterdir())
 
 
 def _write_plain(checkpoint: Checkpoint, folder: Path, _: bool, dtype: Any) -> None:
-    """The state dict, with the config's `model` and what the run learned from its data, where it has kept them."""
+    """Writes the state dict and, if the run kept them, its config's `model` and what it learned from its data."""
     warn("This is not a Hugging Face model. Load model.pt with its class's load_state_dict.")
     weights = {
         name: value.to(dtype) if dtype and torch.is_tensor(value) and value.is_floating_point() else value
@@ -56,6 +58,7 @@ def _write_plain(checkpoint: Checkpoint, folder: Path, _: bool, dtype: Any) -> N
 
 
 def write_hugging_face(checkpoint: Checkpoint, folder: Path, adapter: bool, dtype: Any) -> None:
+    """Writes the model, or only its adapter, and the tokenizer, as `from_pretrained` reads them."""
     assert checkpoint.hugging_face is not None
     described = checkpoint.hugging_face["model"]
     model = _rebuilt(checkpoint, described)

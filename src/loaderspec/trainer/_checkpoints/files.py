@@ -1,11 +1,10 @@
-"""Finding the newest whole checkpoint in a local folder."""
+"""Checkpoints in a local folder: which are whole, which is the newest, and the link to that one."""
 
 import errno
 import glob
 import lzma
 import os
 import re
-import shutil
 import stat
 import tarfile
 import zipfile
@@ -16,31 +15,20 @@ import torch
 from composer.utils import dist
 
 from loaderspec._errors import DataError, listing, warn
+from loaderspec._storage import discard, written_atomically
 from loaderspec.trainer._checkpoints.names import NamePattern
 from loaderspec.trainer._checkpoints.sharded import shard_sizes
 
 
 def aside(path: Path) -> Path:
-    """Where a checkpoint is until it is whole. The name stays, because Composer picks the format by the suffix."""
+    """Returns where a checkpoint lies until it is whole. It keeps its name, by which Composer picks the format."""
     return path.parent / ".unfinished" / path.name
 
 
-def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 def point_link(link: Path, target: Path) -> None:
-    if link.absolute() == target.absolute():
-        return
-    link.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = link.with_name(f".{link.name}.{dist.get_global_rank()}.unfinished")
-    unfinished.unlink(missing_ok=True)
-    unfinished.symlink_to(os.path.relpath(target, link.parent))
-    unfinished.replace(link)
+    if link.absolute() != target.absolute():
+        with written_atomically(link, writer=str(dist.get_global_rank())) as unfinished:
+            unfinished.symlink_to(os.path.relpath(target, link.parent))
 
 
 def is_whole(path: Path) -> bool:
@@ -74,7 +62,7 @@ def is_whole(path: Path) -> bool:
 
 
 def checkpoints_in(patterns: list[NamePattern]) -> list[Path]:
-    """Newest first."""
+    """Returns the checkpoints whose names fit any of the patterns, newest first."""
     clocks = {
         name: (pattern.clock(name), os.path.getmtime(name))
         for pattern in patterns
@@ -85,7 +73,7 @@ def checkpoints_in(patterns: list[NamePattern]) -> list[Path]:
 
 
 def repair_latest(patterns: list[NamePattern], link: Path) -> Path | None:
-    """The newest whole checkpoint. It points `link` at that, and sets damaged later ones aside."""
+    """Returns the newest whole checkpoint, points `link` at it, and renames later ones that are damaged."""
     if link.is_symlink() and not link.exists() and is_whole(aside(link.resolve())):
         # A folder cannot replace another in one move, and the run was killed between the two.
         aside(link.resolve()).rename(link.resolve())
@@ -101,7 +89,7 @@ def repair_latest(patterns: list[NamePattern], link: Path) -> Path | None:
         if is_whole(path):
             for broken in damaged:
                 warn(f"{broken} is damaged; renamed to *.damaged. Resuming from {path}.")
-                shutil.rmtree(f"{broken}.damaged", ignore_errors=True)
+                discard(Path(f"{broken}.damaged"))
                 broken.rename(f"{broken}.damaged")
             if linked != path.resolve():
                 point_link(link, path)

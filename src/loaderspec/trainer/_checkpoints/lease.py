@@ -1,4 +1,4 @@
-"""One job at a time in a bucket's folder. Its holder writes a small object again and again, and others watch that."""
+"""Keeps a second job out of a save folder in a bucket. The holder keeps rewriting a small object that others watch."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from typing import Any
 
 from loaderspec._errors import ChangedFileError, DataError, MissingFileError, RemoteError
 from loaderspec._storage import Folder
+from loaderspec.trainer._checkpoints.lock import in_use
 
 _RENEWAL_SECONDS, _LAPSE_SECONDS = 3.0, 15.0
 # Of two jobs that start at once, the one that wrote first sees within this time that the other has too.
@@ -20,14 +21,14 @@ _SETTLING_SECONDS = 0.3
 
 
 class Lease:
-    """The Trainers of one process share a lease, or they would refuse each other."""
+    """A job's hold on a folder. It names the process, so that the Trainers of one process do not refuse each other."""
 
     def __init__(self, folder: str) -> None:
         self._folder, self._ended = folder, threading.Event()
         self._renewals: threading.Thread | None = None
 
     def acquire(self) -> None:
-        """Waits for a dead job's lease to lapse, and refuses if it is renewed."""
+        """Takes the lease. It waits for another job's to lapse, and raises if that is renewed meanwhile."""
         if self._renewals is not None:
             return
         if (first := self._read()) and not _is_ours(first) and not _is_known_dead(first):
@@ -45,7 +46,7 @@ class Lease:
         self._renewals.start()
 
     def check(self) -> None:
-        """Raises if another job has it, as one may after this job was suspended or cut off."""
+        """Raises if another job has the lease, as one may after this job was suspended or cut off."""
         if (found := self._read()) and not _is_ours(found):
             raise self._taken(found)
 
@@ -67,7 +68,7 @@ class Lease:
                     self._write()
 
     def _read(self) -> dict[str, Any]:
-        """Empty if there is none."""
+        """Returns what the lease says, which is empty if there is no lease."""
         while True:
             try:
                 return dict(json.loads(b"".join(Folder(self._folder).file(".lease").pieces())))
@@ -83,10 +84,7 @@ class Lease:
             file.write_text(json.dumps(lease))
 
     def _taken(self, lease: dict[str, Any]) -> DataError:
-        return _TakenError(
-            f"{self._folder} is in use by another job ({_holder(lease)}), and each would overwrite the other's "
-            "checkpoints. End it, or use another run_name or save_folder."
-        )
+        return _TakenError(in_use(self._folder, _holder(lease)))
 
 
 class _TakenError(DataError):
@@ -94,7 +92,7 @@ class _TakenError(DataError):
 
 
 def _this_process() -> dict[str, Any]:
-    """Within one `processes`, which is a boot of a machine and a container on it, a number names one process."""
+    """Names this process. A `pid` is unique only within `processes`: one boot of a machine, and one container."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return {"host": socket.gethostname(), "processes": f"{boot} {os.readlink('/proc/self/ns/pid')}", "pid": os.getpid()}
 

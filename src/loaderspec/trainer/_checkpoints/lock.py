@@ -1,31 +1,23 @@
-"""One job at a time in a save folder."""
+"""Keeps a second job out of a save folder on a disk."""
 
-import errno
-import fcntl
 import os
 import socket
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from loaderspec._errors import DataError, warn, writing
+from loaderspec._storage import NoLocksError, locked
 
-# The Trainers of one process share a lock, or they would refuse each other.
-_descriptors: dict[Path, int] = {}
+# The Trainers of one process share a lock, or they would refuse each other. A forked child holds none.
+_locks: dict[Path, ExitStack] = {}
 _holders: Counter[Path] = Counter()
-
-
-def _disown() -> None:
-    """A lock lasts while any process has its descriptor, and a forked worker may outlive the job."""
-    while _descriptors:
-        os.close(_descriptors.popitem()[1])
-    _holders.clear()
-
-
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_holders.clear)
 
 
 class FolderLock:
+    """One Trainer's hold on its save folder. To acquire or release it a second time does nothing."""
+
     def __init__(self) -> None:
         self._path: Path | None = None
 
@@ -35,7 +27,7 @@ class FolderLock:
         path = folder.resolve() / ".lock"
         if not _holders[path]:
             with writing(path):
-                _descriptors[path] = _locked(path)
+                _locks[path] = _signed_lock(path)
         _holders[path] += 1
         self._path = path
 
@@ -45,35 +37,30 @@ class FolderLock:
             return
         _holders[path] -= 1
         if not _holders[path]:
-            path.unlink(missing_ok=True)
-            os.close(_descriptors.pop(path))
+            _locks.pop(path).close()
 
 
-def _locked(path: Path) -> int:
-    while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            # Not `lockf`, which ends when the process closes the file anywhere, as in copying the folder.
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                holder = os.read(descriptor, 200).decode(errors="replace") or "just started"
-                os.close(descriptor)
-                raise DataError(
-                    f"{path.parent} is in use by another job ({holder}), and each would overwrite the other's "
-                    "checkpoints. End it, or use another run_name or save_folder."
-                ) from None
-            warn(f"{path} cannot be locked ({error}), so a second job there would go unnoticed.")
-            return descriptor
-        # The job before may have removed the file between our opening and locking it.
-        with suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(descriptor), path.stat()):
-                _sign(descriptor)
-                return descriptor
-        os.close(descriptor)
+def in_use(folder: object, holder: str) -> str:
+    """Words the refusal of a second job."""
+    return (
+        f"{folder} is in use by another job ({holder}), and each would overwrite the other's checkpoints. End it, or "
+        "use another run_name or save_folder."
+    )
 
 
-def _sign(descriptor: int) -> None:
+def _signed_lock(path: Path) -> ExitStack:
+    """Locks the file, and writes this process's name in it for the jobs that are refused."""
+    lock, holder = ExitStack(), ""
+    try:
+        descriptor = lock.enter_context(locked(path, waiting=None))
+    except NoLocksError as error:
+        warn(f"{path} cannot be locked ({error}), so a second job there would go unnoticed.")
+        return lock
+    except BlockingIOError:
+        with suppress(OSError):
+            holder = path.read_text(errors="replace")
+        raise DataError(in_use(path.parent, holder[:200] or "just started")) from None
     with suppress(OSError):
         os.ftruncate(descriptor, 0)
         os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+    return lock

@@ -1,6 +1,5 @@
 """Checkpoints that a logger or an object store holds."""
 
-import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +8,7 @@ from composer.loggers import LoggerDestination, RemoteUploaderDownloader
 from composer.utils import ObjectStore, dist, get_file
 
 from loaderspec._errors import writing
+from loaderspec._storage import cleared, put_contents_in_place, put_in_place
 from loaderspec.trainer._checkpoints.files import aside, is_whole
 from loaderspec.trainer._checkpoints.names import NamePattern
 from loaderspec.trainer._checkpoints.sharded import INDEX, shard_sizes
@@ -18,11 +18,14 @@ _ABSENT = (FileNotFoundError, NotImplementedError)
 
 
 class Store:
+    """Reads checkpoints from one of Composer's object stores or loggers."""
+
     def __init__(self, source: ObjectStore | LoggerDestination, is_sharded: bool, progress_bar: bool) -> None:
         self._source = source.remote_backend if isinstance(source, RemoteUploaderDownloader) else source
         self._is_sharded, self._progress_bar = is_sharded, progress_bar
 
     def pointed_at(self, latest: str) -> str | None:
+        """Returns the name that the pointer `latest` holds, or None if there is no such pointer."""
         is_bucket = isinstance(self._source, ObjectStore)
         with tempfile.TemporaryDirectory() as folder, suppress(*_ABSENT):
             # Not `get_file`, which would go on to fetch what it points at.
@@ -37,7 +40,7 @@ class Store:
             self._source.upload_object(f"{latest}.symlink", Path(folder, "pointer"))
 
     def listed(self, pattern: NamePattern) -> list[str]:
-        """Its checkpoints, if it can list them. The pointer to the latest is uploaded last, and so may be behind."""
+        """Returns the names of its checkpoints, or none if it cannot list them."""
         if not isinstance(self._source, ObjectStore):
             return []
         with suppress(*_ABSENT):
@@ -55,18 +58,21 @@ class Store:
         return False
 
     def download(self, name: str, path: Path) -> bool:
-        """Whether it had all of the checkpoint. Only then does `path` appear."""
+        """Returns whether the store had the whole checkpoint. Only then does `path` appear."""
         # Machines that share the folder each download a copy.
-        unfinished = aside(path).parent / f"from rank {dist.get_global_rank()}" / path.name
+        own = aside(path).parent / f"from rank {dist.get_global_rank()}"
         try:
-            with writing(path), suppress(*_ABSENT):
-                self._get_checkpoint(name, unfinished)
-                if is_whole(unfinished):
-                    _put_in_place(unfinished, path)
-                    return True
+            with writing(path), suppress(*_ABSENT), cleared(own):
+                self._get_checkpoint(name, unfinished := own / path.name)
+                if not is_whole(unfinished):
+                    return False
+                if unfinished.is_dir():
+                    put_contents_in_place(unfinished, path, last=INDEX)
+                else:
+                    put_in_place(unfinished, path)
+                return True
             return False
         finally:
-            shutil.rmtree(unfinished.parent, ignore_errors=True)
             with suppress(OSError):
                 aside(path).parent.rmdir()
 
@@ -81,12 +87,3 @@ class Store:
     def _get(self, name: str, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         get_file(name, str(path), self._source, overwrite=True, progress_bar=self._progress_bar)
-
-
-def _put_in_place(unfinished: Path, path: Path) -> None:
-    if not unfinished.is_dir():
-        unfinished.replace(path)
-        return
-    path.mkdir(exist_ok=True)
-    for file in sorted(unfinished.iterdir(), key=lambda file: file.name == INDEX):
-        file.replace(path / file.name)

@@ -1,8 +1,7 @@
 """Sending checkpoints to a bucket while training goes on."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,7 +18,7 @@ from loaderspec.trainer._checkpoints.writing import save_to
 
 
 class Uploads:
-    """One checkpoint at a time is under way. Its copy on the disk goes when it has arrived.
+    """Uploads one checkpoint at a time, from a copy on the disk that is removed once it has arrived.
 
     A sharded checkpoint's index and the link to the latest are sent last, so that what they name is always whole.
     """
@@ -65,10 +64,12 @@ class Uploads:
             if not is_sharded:
                 conclude()
 
-        self._url, self._conclude, self._sending = url, conclude if is_sharded else None, _in_a_thread(send)
+        thread = ThreadPoolExecutor(1, "loaderspec-upload")
+        self._url, self._conclude, self._sending = url, conclude if is_sharded else None, thread.submit(send)
+        thread.shutdown(wait=False)
 
     def finish(self) -> None:
-        """All ranks wait until the checkpoint has arrived, and hear of it if it has not."""
+        """All ranks wait until the checkpoint has arrived. If any rank's upload failed, all raise."""
         (sending, self._sending), (conclude, self._conclude) = (self._sending, None), (self._conclude, None)
         if sending is None:
             return
@@ -79,21 +80,7 @@ class Uploads:
                 conclude()
 
     def wait(self) -> None:
-        """For a run that has failed, whose ranks can no longer be asked."""
+        """Waits for this rank's upload alone and ignores its errors, for a run whose other ranks may have failed."""
         if self._sending is not None:
             self._sending.exception()
         self._sending = self._conclude = None
-
-
-def _in_a_thread(work: Callable[[], None]) -> Future[None]:
-    outcome: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-            outcome.set_result(None)
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="loaderspec-upload").start()
-    return outcome

@@ -1,7 +1,7 @@
 """Writing and removing checkpoints so that each is whole or absent, whenever the job is killed."""
 
 import shutil
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,8 @@ from composer.utils import checkpoint, dist
 from torch.distributed.checkpoint import CheckpointException
 
 from loaderspec._errors import WriteError, cannot_write, disk_fault, writing
-from loaderspec.trainer._checkpoints.files import aside, flush
+from loaderspec._storage import cleared, flush, put_in_place
+from loaderspec.trainer._checkpoints.files import aside
 from loaderspec.trainer._checkpoints.sharded import shard_of
 from loaderspec.trainer._checkpoints.together import together
 
@@ -19,10 +20,9 @@ def write_checkpoint(state: State, path: Path, **options: Any) -> Path | None:
     """All ranks write the file, or the sharded folder, at `path`. Returns the file that this rank wrote, if any."""
     unfinished, is_first = aside(path), dist.get_global_rank() == 0
     shard = shard_of(dist.get_global_rank()) if state.fsdp_sharded_state_dict_enabled else ""
-    try:
+    with cleared(unfinished.parent) if is_first else nullcontext():
         with together(), writing(path):
             if is_first:
-                shutil.rmtree(unfinished.parent, ignore_errors=True)
                 (unfinished / shard).parent.mkdir(parents=True)
         has_written, fault = save_to(state, unfinished / shard, path, options)
         with together():
@@ -31,11 +31,8 @@ def write_checkpoint(state: State, path: Path, **options: Any) -> Path | None:
         with together(), writing(path):
             if is_first:
                 _move_into_place(unfinished, path)
-    finally:
-        if is_first:
-            shutil.rmtree(unfinished.parent, ignore_errors=True)
     if has_written and not is_first:
-        # Still there only on a machine with a disk of its own, from which it is uploaded.
+        # Rank 0 has moved this shard, unless this machine has a disk of its own, from which it will be uploaded.
         with suppress(FileNotFoundError):
             path.mkdir(parents=True, exist_ok=True)
             (unfinished / shard).replace(path / shard)
@@ -43,7 +40,7 @@ def write_checkpoint(state: State, path: Path, **options: Any) -> Path | None:
 
 
 def save_to(state: State, file: Path, path: Path, options: dict[str, Any]) -> tuple[bool, WriteError | None]:
-    """Whether this rank wrote its `file`, and what stopped it. Errors call the checkpoint `path`."""
+    """Has Composer save to `file`. Returns whether this rank wrote it, and any failure, which names `path`."""
     try:
         return checkpoint._save_checkpoint(state, str(file), **options) is not None, None
     except CheckpointException as error:
@@ -54,7 +51,7 @@ def save_to(state: State, file: Path, path: Path, options: dict[str, Any]) -> tu
         if (refusal := disk_fault(error)) is None:
             raise
         fault = cannot_write(path, refusal)
-    # Composer's, at which the ranks that did not fail are waiting.
+    # The ranks that did not fail are waiting at a barrier in Composer's save.
     dist.barrier()
     return False, fault
 
@@ -62,12 +59,14 @@ def save_to(state: State, file: Path, path: Path, options: dict[str, Any]) -> tu
 def _move_into_place(unfinished: Path, path: Path) -> None:
     flush(unfinished)
     if path.is_dir():
+        # A folder cannot replace another in one move.
         path.rename(aside(path).with_name(".retired"))
-    unfinished.replace(path)
+    put_in_place(unfinished, path)
     flush(path.parent)
 
 
 def remove_checkpoint(path: Path) -> None:
+    """Removes a checkpoint. A folder is first moved away, so that a kill cannot leave half of it under its name."""
     if not path.is_dir():
         path.unlink(missing_ok=True)
         return
