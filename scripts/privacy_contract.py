@@ -4,7 +4,12 @@ from importlinter import Contract, ContractCheck, output
 
 
 def may_import(importer, imported, packages):
-    """A private package's modules, and a public package's private ones, are for that package alone."""
+    """A private package's modules, and a public package's private ones, are for that package alone.
+
+    No module imports its own package's `__init__`: the contract against circles compares only siblings.
+    """
+    if importer.startswith(f"{imported}."):
+        return False
     parts = imported.split(".")
     for depth in range(2, len(parts)):
         owner, child = ".".join(parts[:depth]), ".".join(parts[: depth + 1])
@@ -28,4 +33,4 @@ class Privacy(Contract):
 
     def render_broken_contract(self, check):
         for breach in check.metadata["breaches"]:
-            output.print_error(f"{breach}: import it from the package's __init__, and offer it there.")
+            output.print_error(f"{breach}: use a package's __init__ from outside it, and its modules from inside.")

@@ -26,6 +26,13 @@ LINTER = ROOT / ".venv/linter/bin/lint-imports"
         ("specs/_order/base.py", "import loaderspec.specs._contract", "Within specs too, imports run one way"),
         ("datasets/split.py", "import composer.core", "Only the plugin, the models and the config import Composer"),
         ("_storage/file.py", "import loaderspec.specs._batch", "Storage imports no torch"),
+        ("_storage/file.py", "import loaderspec._storage.remote", "No imports run in a circle"),
+        ("datasets/_text/dataset.py", "import loaderspec.datasets._text.pairs", "No imports run in a circle"),
+        (
+            "datasets/_text/dataset.py",
+            "from loaderspec.datasets._text import Pairs",
+            "No package reaches past another's __init__",
+        ),
         ("datasets/hdf5.py", "from pathlib import Path", "Data is reached through File and Folder"),
         ("datasets/bert.py", "import loaderspec.datasets._text.masking", "No package reaches past another's __init__"),
         ("cli/_train.py", "from loaderspec.config._yaml import RECIPES", "No package reaches past another's __init__"),

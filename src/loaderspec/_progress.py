@@ -20,25 +20,25 @@ os.register_at_fork(after_in_child=lambda: tqdm.set_lock(threading.RLock()))
 
 
 def is_watched(stream: Any) -> bool:
-    """A notebook redraws a line, as a terminal does."""
+    """Whether a stream can redraw a line, as a terminal or a notebook can and a log cannot."""
     return "ipykernel" in sys.modules or bool(getattr(stream, "isatty", bool)())
 
 
 class _Lines:
-    """A file for tqdm, which keeps its words and drops its movements."""
+    """A file for tqdm that prints each update as a line of its own."""
 
     def write(self, text: str) -> None:
         if text.strip():
             print(text.strip(), file=sys.stderr, flush=True)
 
     def flush(self) -> None:
-        """Each line already is."""
+        """Does nothing: `write` has already flushed each line."""
 
 
 def progress_bar(
     what: str, items: Iterable[Any] | None = None, *, total: int | None = None, unit: str = "B", delay: float = 1
 ) -> "tqdm[Any]":
-    """It shows only after `delay` seconds."""
+    """Returns a bar labelled `what`, which shows only after `delay` seconds."""
     options: dict[str, Any] = {"total": total, "unit": unit, "unit_scale": unit == "B", "delay": delay}
     if not is_watched(sys.stderr):
         options |= {"file": _Lines(), "ncols": 0, "position": 0, "mininterval": SECONDS_BETWEEN_LINES, "miniters": 1}

@@ -102,6 +102,7 @@ def test_a_folder_gives_every_compression(tmp_path, suffix):
         (".parquet", "more/b.csv", "more/b.csv beside a.parquet"),
         (".bin", "b.h5", "a.bin beside b.h5"),
         (".tsv", "a.tsv.gz", "both a.tsv and a.tsv.gz"),
+        (".jsonl", "a.jsonl.zst", "both a.jsonl and a.jsonl.zst"),
     ],
 )
 def test_data_that_would_be_lost_or_doubled_is_refused(tmp_path, suffix, other, cause):

@@ -2,20 +2,24 @@
 
 import errno
 import fcntl
+import multiprocessing
 import os
 import signal
 import stat
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
 from support import global_batches, on_ranks
 from writers import numbered_ids, write_mds_tokens
 
-from loaderspec._storage import File, cache_folder, cache_root, temporary_folder
+from loaderspec import DataWarning
+from loaderspec._storage import File, cache_folder, cache_root, locked, temporary_folder
 from loaderspec.datasets import tabular, tokens
+from loaderspec.trainer._checkpoints.lock import FolderLock
 
 
 def killed_within(block):
@@ -46,6 +50,27 @@ def test_a_killed_process_temporary_folder_goes_and_a_living_ones_stays(tmp_path
     assert not os.listdir(tmp_path)
 
 
+def test_a_killed_holders_lock_is_free_even_while_its_child_lives(tmp_path):
+    def die():
+        with locked(tmp_path / "lock"):
+            if not os.fork():
+                (tmp_path / "pid").write_text(str(os.getpid()))
+                (tmp_path / "pid").rename(tmp_path / "child")
+                time.sleep(60)
+                os._exit(0)
+            while not (tmp_path / "child").exists():
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    (holder := multiprocessing.get_context("fork").Process(target=die)).start()
+    os.waitpid(holder.pid, 0)
+    try:
+        with locked(tmp_path / "lock", waiting=None):
+            pass
+    finally:
+        os.kill(int((tmp_path / "child").read_text()), signal.SIGKILL)
+
+
 @pytest.mark.parametrize("exists", [False, True])
 def test_others_can_read_nothing_in_the_cache(tmp_path, bucket, monkeypatch, exists):
     cache = tmp_path / "cache"
@@ -72,7 +97,7 @@ def test_the_default_cache_leaves_a_shared_home(tmp_path, monkeypatch, request, 
     assert cache_root() == tmp_path / (f"loaderspec-cache-{os.getuid()}" if is_moved else "home/loaderspec")
 
 
-def test_a_cache_works_where_there_is_no_flock(tmp_path, bucket, monkeypatch):
+def test_a_cache_works_and_a_save_folder_warns_where_there_is_no_flock(tmp_path, bucket, monkeypatch):
     def flock(*_):
         raise OSError(errno.ENOSYS, "not implemented")
 
@@ -80,6 +105,9 @@ def test_a_cache_works_where_there_is_no_flock(tmp_path, bucket, monkeypatch):
     url = bucket.upload(write_mds_tokens(tmp_path, numbered_ids(200, 64), size_limit=30_000))
     remote, local = (tokens.spec(path, order="blocks") for path in (url, tmp_path))
     assert global_batches(remote, 8) == global_batches(local, 8)
+    with pytest.warns(DataWarning, match="cannot be locked .*a second job there would go unnoticed"):
+        (lock := FolderLock()).acquire(tmp_path)
+    lock.release()
 
 
 def test_a_program_that_ends_in_mid_pass_prints_nothing(tmp_path, bucket):

@@ -14,7 +14,7 @@ from loaderspec import DataError
 from loaderspec._storage import File, Memo, Range, fetched_together
 from loaderspec._storage.block_cache import WantedBlock, cached_bytes, cached_together
 from loaderspec.specs._contract import Fetch
-from loaderspec.specs._runtime.fetch_queue import FetchQueue
+from loaderspec.specs._runtime.fetching import FetchQueue
 
 DATA = np.random.default_rng(0).bytes(5 << 20)
 
@@ -65,7 +65,7 @@ def test_a_group_does_not_wait_for_an_entry_that_another_is_making(new_cache):
 
     def make_meanwhile():
         first, held, last = cached_together([WantedBlock(key, "a block", 1) for key in "abc"], write)
-        assert (first.tolist(), held, last.tolist()) == ([0], None, [2])
+        assert (first.data.tolist(), held, last.data.tolist()) == ([0], None, [2])
         yield b"\7"
 
     assert cached_bytes("b", "a block", make_meanwhile).data.tolist() == [7]
@@ -81,7 +81,7 @@ def test_room_is_made_for_a_whole_group_before_any_of_it_is_written(new_cache, m
 
     for group in range(5):
         found = cached_together([WantedBlock((group, at), "a block", 1000) for at in range(4)], write)
-        assert list(map(len, found)) == [1000] * 4
+        assert [len(entry.data) for entry in found] == [1000] * 4
     with pytest.raises(DataError, match=r"the second needs 10 KiB or more at once"):
         cached_together([WantedBlock("a", "the first", 1), WantedBlock("b", "the second", 10 << 10)], write)
     assert not list(blocks.glob("*.unfinished"))

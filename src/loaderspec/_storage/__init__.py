@@ -1,4 +1,4 @@
-"""Where bytes are. Nothing above this package touches a data file but through it, and it imports no torch."""
+"""Local and remote files, and the cache. All data files are reached through this package, which imports no torch."""
 
 from loaderspec._storage.atomic import (
     cleared,
@@ -9,14 +9,7 @@ from loaderspec._storage.atomic import (
     temporary_folder,
     written_atomically,
 )
-from loaderspec._storage.block_cache import (
-    block_files,
-    cache_limit,
-    cached_bytes,
-    clear_blocks,
-    in_units,
-    too_small,
-)
+from loaderspec._storage.block_cache import block_files, cache_limit, cached_bytes, clear_blocks, in_units, too_small
 from loaderspec._storage.cache import cached, clear_derived, derived_sizes
 from loaderspec._storage.cache_folder import cache_root
 from loaderspec._storage.client import DeniedError
@@ -39,8 +32,7 @@ from loaderspec._storage.finding import (
 from loaderspec._storage.fingerprint import cache_key, fingerprint_files, fingerprint_spread
 from loaderspec._storage.locks import NoLocksError, locked
 from loaderspec._storage.memo import Memo
-from loaderspec._storage.mirrors import claim_room, mirror
-from loaderspec._storage.ranges import Range, fetch_for_reading, fetched_together
+from loaderspec._storage.ranges import Range, claim_room, fetch_for_reading, fetched_together, mirror
 from loaderspec._storage.scratch import Scratch
 from loaderspec._storage.splits import (
     HELD_OUT_NAMES,

@@ -37,9 +37,6 @@ _ENTRY = re.compile(r"[0-9a-f]{32}(\.unfinished)?")
 KEPT_SHARE = 0.9
 _UNITS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
-# Fills the file at a path. Before it writes, it calls the given function with the size that the file will then have.
-Write = Callable[[str, Callable[[int], None]], None]
-
 
 class Entry(NamedTuple):
     """A block's bytes, and the file that holds them. In the file they are followed by their seal."""
@@ -61,6 +58,7 @@ def blocks_folder() -> Path:
 
 
 def in_units(size: float) -> str:
+    """Words a number of bytes, such as "1.5 GiB"."""
     power = min(4, max(0, int(size).bit_length() - 1) // 10)
     return f"{size / 1024**power:.4g} {['bytes', 'KiB', 'MiB', 'GiB', 'TiB'][power]}"
 
@@ -95,43 +93,33 @@ def too_small(need: str, remedy: str = "") -> NotTheRowsFaultError:
 
 def cached_bytes(key: object, name: object, produce: Callable[[], Iterable[bytes | memoryview]]) -> Entry:
     """Returns the bytes that `produce` gives in pieces, once for each `key`. Errors call their source `name`."""
-
-    def write(path: str, reserve: Callable[[int], None]) -> None:
-        with open(path, "r+b") as file:
-            for piece in produce():
-                reserve(file.tell() + len(piece))
-                file.write(piece)
-
-    return cached_file(key, name, write)
-
-
-def cached_file(key: object, name: object, write: Write) -> Entry:
-    """Like `cached_bytes`, for bytes that `write` puts into a file itself, or has the fetcher put there."""
     folder = str(blocks_folder())
     path = _path_in(folder, key)
     with _keeping(name, folder), ExitStack() as locks:
         make_private(folder)
-        if isinstance(found := _found_or_begun(path, locks), np.ndarray):
-            return Entry(found, path)
-        write(path + UNFINISHED, lambda size: _grow(folder, {found: WantedBlock(key, name, size)}))
-        [data] = _finish(folder, {path: found})
-        return Entry(data, path)
+        if isinstance(found := _found_or_begun(path, locks), Entry):
+            return found
+        with open(path + UNFINISHED, "r+b") as file:
+            for piece in produce():
+                _grow(folder, {found: WantedBlock(key, name, file.tell() + len(piece))})
+                file.write(piece)
+        return _finish(folder, {path: found})[0]
 
 
-def cached_together(wanted: Sequence[WantedBlock], write: Callable[[dict[int, str]], None]) -> list[np.ndarray | None]:
+def cached_together(wanted: Sequence[WantedBlock], write: Callable[[dict[int, str]], None]) -> list[Entry | None]:
     """Returns several blocks. `write` fills all that are missing: it gets their paths, by their places in `wanted`.
 
-    None stands for a block that someone else is making. To wait for it while holding the others could deadlock.
+    Among several, None stands for one that someone else is making: to wait while holding the others could deadlock.
     """
     folder = str(blocks_folder())
     paths = [_path_in(folder, entry.key) for entry in wanted]
-    found: list[np.ndarray | None] = [None] * len(wanted)
+    found: list[Entry | None] = [None] * len(wanted)
     descriptors: dict[int, int] = {}
     with _keeping(wanted[0].name, folder), ExitStack() as locks:
         make_private(folder)
         for at, path in enumerate(paths):
             with suppress(BlockingIOError):
-                if isinstance(entry := _found_or_begun(path, locks, waits=False), np.ndarray):
+                if isinstance(entry := _found_or_begun(path, locks, waits=len(paths) == 1), Entry):
                     found[at] = entry
                 else:
                     descriptors[at] = entry
@@ -139,8 +127,8 @@ def cached_together(wanted: Sequence[WantedBlock], write: Callable[[dict[int, st
             _grow(folder, {descriptor: wanted[at] for at, descriptor in descriptors.items()})
             write({at: paths[at] + UNFINISHED for at in descriptors})
             made = _finish(folder, {paths[at]: descriptor for at, descriptor in descriptors.items()})
-            for at, data in zip(descriptors, made):
-                found[at] = data
+            for at, entry in zip(descriptors, made):
+                found[at] = entry
     return found
 
 
@@ -159,7 +147,7 @@ def _mapped(path: str) -> np.ndarray:
         return np.frombuffer(mapping.read_buffer(), np.uint8)
 
 
-def _opened(path: str) -> np.ndarray | None:
+def _opened(path: str) -> Entry | None:
     try:
         status, whole = os.stat(path), _mapped(path)
         data, seal = whole[: -_TRAILER.size], Seal(*_TRAILER.unpack(whole[-_TRAILER.size :].data))
@@ -169,11 +157,11 @@ def _opened(path: str) -> np.ndarray | None:
         return None
     with suppress(OSError):
         seal.set_date_of(path)
-    return data
+    return Entry(data, path)
 
 
-def _found_or_begun(path: str, locks: ExitStack, waits: bool = True) -> np.ndarray | int:
-    """Returns a block's bytes, or else the descriptor of its unfinished file, whose lock is added to `locks`."""
+def _found_or_begun(path: str, locks: ExitStack, waits: bool = True) -> Entry | int:
+    """Returns a block, or else the descriptor of its unfinished file, whose lock is added to `locks`."""
     if_damaged = f"A file in the cache {os.path.dirname(path)} is damaged, and is being fetched again."
     if isinstance(found := found_or_locked(path, _opened, path + UNFINISHED, locks, if_damaged, waits), int):
         # A killed process may have left more. Not cut to nothing, which would make ext4 flush the file as it closes.
@@ -181,7 +169,7 @@ def _found_or_begun(path: str, locks: ExitStack, waits: bool = True) -> np.ndarr
     return found
 
 
-def _seal(path: str, descriptor: int) -> np.ndarray:
+def _seal(path: str, descriptor: int) -> Entry:
     data = _mapped(path + UNFINISHED)[: -_TRAILER.size]
     seal = Seal.of(len(data), [data.data])
     os.pwrite(descriptor, _TRAILER.pack(*seal), len(data))
@@ -189,11 +177,11 @@ def _seal(path: str, descriptor: int) -> np.ndarray:
     if len(data) > ALWAYS_CHECKED_BYTES:
         os.fsync(descriptor)
     seal.set_date_of(descriptor)
-    return data
+    return Entry(data, path)
 
 
-def _finish(folder: str, descriptors: dict[str, int]) -> list[np.ndarray]:
-    """Seals the unfinished files of these paths and renames them. Returns their bytes."""
+def _finish(folder: str, descriptors: dict[str, int]) -> list[Entry]:
+    """Seals the unfinished files of these paths and renames them."""
     sealed = list(starmap(_seal, descriptors.items()))
     # Not during a count, which would miss a file that changed its name.
     with _ledger(folder):

@@ -1,4 +1,4 @@
-"""Asking this process's fetcher, and wording what goes wrong."""
+"""Sending requests to the fetcher, the child process that talks to stores, and turning its failures into errors."""
 
 import fcntl
 import itertools
@@ -41,7 +41,7 @@ class DeniedError(RemoteError):
 
 
 class _Fetcher:
-    """It ends when this process does, since its input then closes."""
+    """A running fetcher. It ends when this process does, since its input then closes."""
 
     def __init__(self) -> None:
         if find_spec("obstore") is None:
@@ -98,12 +98,14 @@ class _Fetcher:
 
 
 def _settings() -> list[tuple[str, str]]:
-    """A fetcher reads these once, so a change to them needs a new one."""
+    """Returns the variables that configure stores. A fetcher reads them once, so a change needs a new fetcher."""
     prefixes = ("AWS_", "S3_", "GOOGLE_", "AZURE_", "HF_", "SSL_")
     return [(name, os.environ[name]) for name in os.environ if name.startswith(prefixes)]
 
 
 class _Connection:
+    """Holds this process's fetcher, and starts another if that has died or its settings have changed."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._fetcher: _Fetcher | None = None
@@ -142,13 +144,13 @@ def has_granted(origin: str) -> bool:
 
 
 def request(origin: str, operation: str, *arguments: Any) -> Any:
-    """The result of one of the fetcher's operations."""
+    """Has the fetcher carry out one operation, and returns its result."""
     [head], body = carry_out([Request(origin, operation, arguments)])
     return body if operation == "get" else head["result"]
 
 
 def carry_out(requests: Sequence[Request]) -> _Answer:
-    """Side by side. The first that has failed is raised once all have ended, so that none writes afterwards."""
+    """Runs requests side by side. A failure is raised only once all have ended, so that none writes afterwards."""
     patience = _patience()
     for _ in range(3):
         with suppress(BrokenPipeError):

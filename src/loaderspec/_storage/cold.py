@@ -26,13 +26,14 @@ _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 def read_only_what_is_used(data: np.ndarray) -> np.ndarray:
+    """Turns off the kernel's read-ahead for a mapped array, and returns that array."""
     skew = data.ctypes.data % mmap.PAGESIZE
     _madvise(data.ctypes.data - skew, data.nbytes + skew, mmap.MADV_RANDOM)
     return data
 
 
 def ask_for(path: str, starts: np.ndarray | Sequence[int], stops: np.ndarray | Sequence[int]) -> None:
-    """Only a hint: a file that has left the cache, or a system without the call, is read all the same."""
+    """Asks the kernel to begin reading these ranges of a file. It is only a hint, so failures are ignored."""
     starts, stops = np.sort(starts) // mmap.PAGESIZE * mmap.PAGESIZE, np.sort(stops)
     is_apart = starts[1:] > stops[:-1]
     with suppress(OSError, AttributeError), open(path, "rb", buffering=0) as file:
@@ -49,9 +50,10 @@ def _disk_reads() -> int:
 
 
 class ColdReads:
-    """Asking costs as much as reading a row that is in memory, so it stops as soon as a read needs no disk.
+    """Runs a read, after asking the kernel for all its bytes at once if the read before went to the disk.
 
-    If it `reads_around`, it also asks for each row's neighbours, which an order by blocks will soon want.
+    Asking costs as much as reading a row that is in memory. If it `reads_around`, it also asks for each row's
+    neighbours, which an order by blocks will soon want.
     """
 
     def __init__(self, reads_around: bool = False) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from loaderspec._errors import DataError, MissingFileError, listing, warn
 from loaderspec._storage.file import COMPRESSED_SUFFIXES, File, Folder
 
+# The kinds of file that a caller reads, each as its suffixes, the preferred kind first.
 Kinds = Sequence[tuple[str, ...]]
 
 _ARCHIVE_SUFFIX = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz|lzma|lz4|br|sz|snappy|zip|7z|z)$", re.I)
@@ -24,7 +25,7 @@ _OFTEN_NOTES = (".txt", ".json")
 
 
 def data_in(folder: Folder, kinds: Kinds, counts_all_others: bool = False) -> list[File]:
-    """The data files in a folder and its subfolders. It is refused if it holds data that would not be read."""
+    """Returns the data files in a folder and its subfolders, or raises if it also holds data that would not be read."""
     files = _files_below(folder)
     candidates = [file for file in files if not _NOTE.fullmatch(file.name)]
     if not (chosen := _first_kind(candidates, kinds) or _first_kind(files, kinds)):
@@ -48,7 +49,7 @@ def data_in(folder: Folder, kinds: Kinds, counts_all_others: bool = False) -> li
 
 
 def data_among(matches: list[File | Folder], root: Folder, kinds: Kinds) -> list[File | Folder]:
-    """A glob's matches, less markers, notes and the companions of data files, such as a tar's `00000_stats.json`."""
+    """Returns a glob's matches without markers, notes and data files' companions, such as `00000_stats.json`."""
     suffixes = _all_of(kinds)
     stems = {_stem(match) for match in matches if match.name.lower().endswith(suffixes)}
     visible = {match.suffix for match in matches if isinstance(match, File) and not is_hidden(match.name)} - {""}
@@ -79,12 +80,12 @@ def refuse_unpacked_copies(place: object, names: Sequence[str]) -> None:
 
 
 def is_hidden(name: str) -> bool:
-    """Writers keep unfinished files and their own records under such names."""
+    """Whether this is the kind of name under which writers keep unfinished files and their own records."""
     return name.startswith((".", "_"))
 
 
 def _files_below(folder: Folder) -> list[File]:
-    """Links to folders are followed, and a folder that can be reached in two ways counts once."""
+    """Returns the files that are not hidden. Links are followed, and a folder reached in two ways counts once."""
     files: dict[str, list[File]] = {}
     for inner, names in folder.walk(is_hidden):
         real = str(inner) if inner.is_remote else os.path.realpath(str(inner))
@@ -98,7 +99,7 @@ def _first_kind(files: list[File], kinds: Kinds) -> list[File]:
 
 
 def _data_among_others(others: list[File], chosen: list[File], kinds: Kinds) -> list[File]:
-    """Those that the caller could read in place of the chosen ones, or could read if they were unpacked."""
+    """Returns the other files that the caller could read too, as they are or once they were unpacked."""
     if not others:
         return []
     endings = {os.path.splitext(_unpacked(file.name))[1] for file in chosen}
@@ -120,7 +121,7 @@ def _stem(entry: File | Folder) -> str:
 
 
 def _ending(file: File) -> str:
-    """Its suffix, with that of its compression."""
+    """Returns a file's suffix together with its compression's, such as ".csv.gz"."""
     return file.name[len(os.path.splitext(_unpacked(file.name))[0]) :]
 
 

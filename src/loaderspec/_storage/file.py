@@ -1,4 +1,4 @@
-"""Files and folders: all that the formats and datasets know of where bytes are."""
+"""`File` and `Folder`, through which formats and datasets reach bytes. This module has the local kind of each."""
 
 import errno
 import glob
@@ -39,6 +39,8 @@ _PIECE_BYTES = 4 << 20
 COMPRESSED_SUFFIXES = (".gz", ".zst", ".bz2")
 # By the bytes that each format opens with: browsers unpack a download and keep its name.
 _CODECS = {"gzip": rb"\x1f\x8b", "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", "bz2": rb"BZh[1-9]1AY&SY"}
+# What `File(url)` and `Folder(url)` make. `remote.py`, which builds on this module, enters its subclasses here.
+CLASSES_FOR_URLS: dict[type, type] = {}
 
 
 class _UnreadableFileError(DataError, OSError):
@@ -61,17 +63,13 @@ class _Stamp(NamedTuple):
         return cls(status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns, access)
 
 
-class _Entry:
-    """Given a URL, `File` and `Folder` make their remote subclasses."""
+class _Place:
+    """What files and folders have in common. Two are equal if they are of one kind and have the same location."""
 
     is_remote = False
 
     def __new__(cls, location: Location = "", *_: Any) -> Any:
-        if cls.is_remote or not is_url(location):
-            return super().__new__(cls)
-        from loaderspec._storage.remote import RemoteFile, RemoteFolder
-
-        return super().__new__(RemoteFile if cls is File else RemoteFolder)
+        return super().__new__(CLASSES_FOR_URLS.get(cls, cls) if is_url(location) else cls)
 
     def __init__(self, location: Location) -> None:
         self._path = Path(local_path_of(location))
@@ -101,45 +99,50 @@ class _Entry:
 
     @property
     def version(self) -> str:
-        """Changes with a file's bytes, or with a folder's names, even if its date is kept.
-
-        It is for caches: a copy of the same data has another.
-        """
+        """A text that changes with a file's bytes or a folder's names, even if the date is kept. A copy has another."""
         stamp = _Stamp.of(self._path.stat())
         return f"{stamp.date} {stamp.inode} {stamp.changed}"
 
     def parts_below(self, folder: "Folder | None") -> tuple[str, ...] | None:
-        """The names that lead here from `folder`, or else from the top. None if it lies elsewhere."""
+        """Returns the names that lead here from `folder`, or from the top. Returns None if this lies elsewhere."""
         if folder is None:
             return self._path.parts
         return self._path.relative_to(str(folder)).parts if self._path.is_relative_to(str(folder)) else None
 
 
-class File(_Entry):
-    # Set when it is pinned.
+class File(_Place):
+    """A file on a disk, in a bucket or on a web server. Making one reads nothing.
+
+    A read that fails raises a `DataError` with the file, the cause and the remedy. What is read from a URL goes through
+    the cache. A file can be pickled, and used from several threads. `is_remote` tells whether it has a URL.
+
+    Args:
+        location: A path, or a URL such as `s3://bucket/key`, `https://host/name` or `hf://datasets/owner/name/file`.
+    """
+
+    # What the system said of it when it was pinned, and the checksum of its bytes if `note_bytes` has taken it.
     _stamp: _Stamp | None = None
-    # And if it is known, the checksum of its bytes then.
     _checksum: int | None = None
 
     @property
     def is_at_hand(self) -> bool:
-        """Whether all of it can be mapped without a download."""
+        """Whether the whole file can be mapped without a download."""
         return True
 
     @property
     def identity(self) -> tuple[str, int, str]:
-        """Names what is made of these very bytes."""
+        """Its absolute location, size and version: a key for caching what is made from its present bytes."""
         return str(self.absolute()), self.size, self.version
 
     def pinned(self) -> "File":
-        """This file as it is now. Any use of it after a change is an error."""
+        """Returns a `File` for the bytes that are there now. Once they change, reading it raises a `DataError`."""
         pinned = File(self._path)
         with self.reading():
             pinned._stamp = _Stamp.of(self._path.stat())
         return pinned
 
     def note_bytes(self) -> None:
-        """From now on, writing the same bytes again is no change."""
+        """Takes a pinned file's checksum, so that writing the same bytes again does not count as a change."""
         with suppress(DataError, OSError):
             self._checksum = xxhash.xxh3_64_intdigest(self.read())
 
@@ -149,6 +152,7 @@ class File(_Entry):
         return False
 
     def check_unchanged(self) -> None:
+        """Raises if a pinned file has been changed or removed. Call it before using what `mapped` gave earlier."""
         if (pinned := self._stamp) is None:
             return
         try:
@@ -163,7 +167,7 @@ class File(_Entry):
             self._stamp = now
 
     def _check_same_bytes(self, pinned: _Stamp, now: _Stamp) -> None:
-        """For a file that something has been done to since it was pinned."""
+        """Raises if a file whose status has changed since it was pinned may now hold other bytes."""
         if self._checksum is not None:
             if now.size != pinned.size or not self._has_noted_bytes():
                 raise replaced_in_use(self)
@@ -177,7 +181,7 @@ class File(_Entry):
             )
 
     def _check_not_cleared(self) -> None:
-        """For a file that is gone."""
+        """Raises a more helpful error if this missing file was prepared data in the cache."""
         if is_derived(self._path):
             raise ChangedFileError(
                 f"{self} was cleared from the cache while it was in use. Run again, which prepares it anew."
@@ -185,7 +189,7 @@ class File(_Entry):
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        """Names the causes of a failure within the block that lie outside the file's bytes."""
+        """Wraps a read, so that a missing, changed or unreadable file raises a `DataError` that says so."""
         self.check_unchanged()
         try:
             yield
@@ -203,12 +207,13 @@ class File(_Entry):
 
     @property
     def suffix(self) -> str:
-        """Its format's, in lower case: ".csv" for `Books.CSV.gz`."""
+        """The suffix of its format, in lower case and without its compression's: ".csv" for `Books.CSV.gz`."""
         name = Path(self.name.lower())
         return Path(name.stem).suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
 
     @property
     def size(self) -> int:
+        """The number of bytes that it takes as it is stored."""
         with self.reading():
             return self._path.stat().st_size
 
@@ -216,42 +221,44 @@ class File(_Entry):
         return self._path.is_file()
 
     def is_same(self, other: "File") -> bool:
-        """Also through links."""
+        """Whether both are one file, even if links or different spellings lead to it."""
         return self.exists() and not other.is_remote and self._path.samefile(str(other))
 
     def sibling(self, name: str) -> "File":
         return self.parent.file(name)
 
     def local_path(self) -> str:
-        """For a library that opens files itself."""
+        """Returns a path on this machine, for a library that opens files itself. A remote file is copied there."""
         self.check_unchanged()
         return str(self._path)
 
     def mirror_path(self) -> str:
-        """Cheaper than `local_path`, but its bytes may be followed by others."""
+        """Like `local_path`, but for a remote file it is the cache's own block, which has extra bytes at its end."""
         return self.local_path()
 
     def open(self) -> io.BufferedReader:
-        """Its bytes as they are stored."""
+        """Returns a seekable stream of its bytes as they are stored, which the caller closes."""
         with self.reading():
             return self._path.open("rb")
 
     def open_uncached(self) -> io.BufferedReader:
-        """The same, for bytes that are read once, and of which no copy may stay."""
+        """Like `open`, but leaves no copy of a remote file in the cache."""
         return self.open()
 
     def read(self, most: int = -1) -> bytes:
+        """Returns its first `most` bytes as they are stored, or all of them by default."""
         with self.reading(), self._path.open("rb") as stream:
             return stream.read(most)
 
     def read_ranges(self, starts: Iterable[int], length: int) -> Iterator[bytes]:
+        """Yields `length` bytes from each offset in `starts`, or fewer where the file ends."""
         with self.reading(), self._path.open("rb", buffering=0) as stream:
             for start in starts:
                 stream.seek(start)
                 yield stream.read(length)
 
     def read_rows(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """A matrix of `length` bytes from each of `starts`. Quicker than a mapping, if they are read only once."""
+        """Reads `length` bytes at each of a local file's `starts` into a matrix. For one read it beats a mapping."""
         rows = np.empty((len(starts), length), np.uint8)
         with self.reading(), self._path.open("rb", buffering=0) as stream:
             descriptor = stream.fileno()
@@ -261,16 +268,32 @@ class File(_Entry):
         return rows
 
     def pieces(self) -> Iterator[bytes]:
-        """All its bytes, which no cache keeps."""
+        """Yields all its stored bytes, a few MiB at a time, and leaves no copy in the cache."""
         with self.open() as stream:
             yield from iter(lambda: stream.read(_PIECE_BYTES), b"")
 
     def fetched(self, start: int, stop: int) -> np.ndarray:
-        """A range of its bytes."""
+        """Returns a range of its stored bytes. Of a remote file, only that range is downloaded, and it is cached.
+
+        Args:
+            start: The offset of the first byte.
+            stop: The offset after the last byte. A shorter file is refused as truncated.
+
+        Returns:
+            A read-only `uint8` array, mapped from the disk.
+        """
         return self.mapped(stop)[start:stop]
 
     def random_access(self, page: int, ranges: Sequence[tuple[int, int]] = ()) -> str | IO[bytes]:
-        """For a library that takes a path or a stream. A stream fetches `ranges` whole, and all else by pages."""
+        """Opens it for a library that seeks in files, such as h5py or Arrow.
+
+        Args:
+            page: How many bytes of a remote file are fetched at a time.
+            ranges: The starts and stops of bytes that will be needed. Each range is fetched at once, as one piece.
+
+        Returns:
+            A local file's path, or a seekable stream of a remote one.
+        """
         return self.local_path()
 
     def truncated(self, size: int, needed: int) -> NotTheRowsFaultError:
@@ -279,7 +302,14 @@ class File(_Entry):
         )
 
     def mapped(self, least_size: int = 0) -> np.ndarray:
-        """All its bytes, read as they are used. Arrow's mappings, unlike `mmap`'s, hold no file descriptor open."""
+        """Maps the whole file into memory. A remote one is first downloaded into the cache.
+
+        Args:
+            least_size: A file with fewer bytes is refused as truncated.
+
+        Returns:
+            A read-only `uint8` array, which is read from the disk as it is used and holds no file open.
+        """
         with self.reading(), pyarrow.memory_map(str(self)) as mapping:
             if mapping.size() < least_size:
                 raise self.truncated(mapping.size(), least_size)
@@ -290,7 +320,11 @@ class File(_Entry):
 
     @contextmanager
     def stream(self) -> Iterator[tuple[io.BufferedReader, Callable[[], int]]]:
-        """Its bytes, decompressed, and a function that tells how many stored ones have been read."""
+        """Opens it for reading from start to end, and unpacks it if it is gzip, zstd or bzip2.
+
+        Yields:
+            The stream of unpacked bytes, and a function that returns how many stored bytes have been read.
+        """
         with self.open() as stored:
             opening = stored.peek(16)
             codec = next((name for name, mark in _CODECS.items() if re.match(mark, opening)), None)
@@ -302,6 +336,7 @@ class File(_Entry):
         self.check_unchanged()
 
     def create(self) -> IO[bytes]:
+        """Opens a local file for writing. To write to any location, use the file that `written_atomically` gives."""
         return self._path.open("wb")
 
     def write_text(self, text: str) -> None:
@@ -312,7 +347,7 @@ class File(_Entry):
 
     @contextmanager
     def written_atomically(self) -> Iterator["File"]:
-        """A temporary file that replaces this one only if the block succeeds."""
+        """Gives a local `File` to write, which replaces this one only if the `with` block succeeds."""
         with writing(self), written_atomically(self._path) as unfinished:
             yield File(unfinished)
 
@@ -322,7 +357,9 @@ class File(_Entry):
             shutil.copyfile(source, temporary.local_path())
 
 
-class Folder(_Entry):
+class Folder(_Place):
+    """A folder on a disk, or a prefix in a store. It takes the same locations as `File`."""
+
     def exists(self) -> bool:
         return self._path.is_dir()
 
@@ -330,6 +367,7 @@ class Folder(_Entry):
         return str(self._path)
 
     def glob(self, parts: Sequence[str]) -> list["File | Folder"]:
+        """Returns what lies below it and matches a pattern, which is given as its parts between slashes."""
         # Only `parts` are a pattern: this folder's name may have brackets.
         matches = glob.glob(os.path.join(glob.escape(str(self)), *parts), recursive=True)
         return [Folder(match) if os.path.isdir(match) else File(match) for match in matches]
@@ -361,10 +399,10 @@ class Folder(_Entry):
             return [Folder(entry.path) for entry in entries if entry.is_dir()]
 
     def walk(self, is_stray: Callable[[str], bool], follows_links: bool = True) -> Iterator[tuple["Folder", list[str]]]:
-        """This folder and, in sorted order, those within it that are not stray, each with the names of its files."""
+        """Yields it and, in sorted order, its subfolders whose names are not stray, each with its files' names."""
 
         def refuse(error: OSError) -> None:
-            """Or the rows in a folder that cannot be listed would go missing."""
+            # To pass over a folder that cannot be listed would lose its rows.
             if not os.path.basename(error.filename).startswith((".", "_", "lost+found")):
                 with self._listing():
                     raise error
@@ -378,7 +416,7 @@ class Folder(_Entry):
             yield Folder(folder), names
 
     def scratch_file(self) -> IO[bytes]:
-        """A nameless file on this folder's disk, which is gone once it is closed."""
+        """Returns a nameless file on this folder's disk, which is gone once it is closed."""
         return tempfile.TemporaryFile(dir=self._path)
 
 

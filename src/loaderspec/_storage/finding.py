@@ -1,4 +1,4 @@
-"""From a user's `path` to files."""
+"""Finding the files that a user's `path` names."""
 
 import glob
 import os
@@ -42,7 +42,7 @@ def find_files(
     key: Callable[[File | Folder], Any] = str,
     counts_all_others: bool = False,
 ) -> list[File]:
-    """The data files that a file, a folder, a glob or a list of them gives, each pinned as it is now.
+    """Returns the data files that a file, a folder, a glob or a list of them gives, each pinned as it is now.
 
     Args:
         suffix_groups: The kinds of file that the caller reads. A folder must hold only one kind.
@@ -88,7 +88,7 @@ def _matches_of(entries: list[Location]) -> Iterable[list[File | Folder]]:
 
 
 def matches_of(path: Paths) -> list[File | Folder]:
-    """The files and folders that a path names, without looking into those."""
+    """Returns the files and folders that a path names, without looking into those folders."""
     return [match for matches in _matches_of(entries_of(path)) for match in sorted(matches, key=natural)]
 
 
@@ -97,7 +97,7 @@ def _matches(entry: Location, file: File) -> list[File | Folder]:
     if file.is_remote and before_pattern(str(entry)) is None:
         if file.exists():
             return [file]
-        # Listed whole, so that a refusal is named.
+        # `exists` would hide a denial, whereas listing the folder raises it.
         is_folder = not str(entry).startswith("http") and bool(folder.files() or folder.folders())
         matches: list[File | Folder] = [folder] * is_folder
     elif not file.is_remote and os.path.lexists(str(file)):
@@ -112,7 +112,7 @@ def _matches(entry: Location, file: File) -> list[File | Folder]:
 
 
 def root_of(path: Paths) -> Folder:
-    """The deepest folder that holds all that a path names. No name above it means anything."""
+    """Returns the deepest folder that holds all that a path names. Only names below it can mark a split."""
     entries = entries_of(path)
     root = _fixed_folder(entries[0])
     for entry in entries[1:]:
@@ -122,7 +122,7 @@ def root_of(path: Paths) -> Folder:
 
 
 def _fixed_folder(entry: Location) -> Folder:
-    """A local folder that exists is meant as it is spelled, whatever brackets it has."""
+    """Returns the folder in which an entry or its pattern begins. A local name that exists is never a pattern."""
     folder = Folder(entry).absolute()
     if folder.is_remote:
         fixed = before_pattern(str(entry))
@@ -133,11 +133,12 @@ def _fixed_folder(entry: Location) -> Folder:
 
 
 def find_split_files(path: Paths, *suffix_groups: tuple[str, ...]) -> list[File]:
+    """Like `find_files`, but sorts numbered files by their numbers."""
     return find_files(path, *suffix_groups, key=natural)
 
 
 def as_pattern(file: File) -> str:
-    """A glob that matches this file alone."""
+    """Returns a glob that matches this file alone."""
     return glob.escape(file.local_path())
 
 

@@ -16,9 +16,9 @@ _SPREAD_PROBES = 32
 
 
 def fingerprint_files(files: Sequence[File], is_spread: bool = False) -> str:
-    """Hashes every byte of small data. Of large data: each file's size, and probes spread through it.
+    """Hashes every byte of small data, and of large data each file's size and probes spread through it.
 
-    If it `is_spread`, as under order="blocks", it is `fingerprint_spread` instead.
+    With `is_spread`, as under order="blocks", it returns `fingerprint_spread`, which reads far less.
     """
     sizes = [file.size for file in files]
     if is_spread:
@@ -49,7 +49,7 @@ def fingerprint_spread(sizes: Sequence[int], file_at: Callable[[int], File]) -> 
 
 
 def cache_key(files: Sequence[File]) -> list[object]:
-    """Names derived data. Where the fingerprint only samples the content, the versions catch an edit that it misses."""
+    """Returns a key for what is prepared from these files. It has their versions if a fingerprint only samples them."""
     if any(file.is_remote for file in files):
         return [file.identity for file in files]
     is_sampled = sum(file.size for file in files) > _HASHED_WHOLE_BYTES

@@ -1,4 +1,4 @@
-"""A bounded cache that threads share and that no other process inherits."""
+"""A bounded cache in memory, which threads share and no other process inherits."""
 
 import os
 import threading
@@ -32,7 +32,7 @@ class Memo:
         return self.get_all({key: weight}, lambda _: [compute()])[key]
 
     def get_all(self, weights: Mapping[_Key, int], compute: Callable[[list[_Key]], Iterable[Any]]) -> dict[_Key, Any]:
-        """The value of each key. Those that nobody has asked for before come from one call of `compute`."""
+        """Returns the value of each key. Those that nobody has asked for before come from one call of `compute`."""
         if self._pid != os.getpid():
             self.clear()
         found, new = {}, {}
@@ -78,7 +78,7 @@ class Memo:
                 self._weight -= self._entries.pop(key)[1]
 
     def forget_all_if_idle(self, is_unwanted: Callable[[Any], bool]) -> None:
-        """For a finalizer, which may interrupt the very thread that has the lock."""
+        """Forgets the unwanted keys unless the lock is held, since a finalizer may have interrupted its holder."""
         if self._lock.acquire(blocking=False):
             for key in list(filter(is_unwanted, self._entries)):
                 self._weight -= self._entries.pop(key)[1]

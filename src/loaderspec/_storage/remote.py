@@ -14,37 +14,71 @@ from typing import IO, Any, Self, TypeVar
 import numpy as np
 import pyarrow
 
-from loaderspec._errors import MissingShardError, warn, writing
+from loaderspec._errors import MissingShardError, RemoteError, warn, writing
 from loaderspec._progress import progress_bar
 from loaderspec._storage.atomic import temporary_folder
-from loaderspec._storage.block_cache import Entry, WantedBlock, cache_limit, cached_file
+from loaderspec._storage.block_cache import Entry, WantedBlock, cache_limit, cached_together
 from loaderspec._storage.cache import cached
 from loaderspec._storage.client import DeniedError, Request, carry_out, has_granted, request
-from loaderspec._storage.file import File, Folder, Location
-from loaderspec._storage.listing import Listing
+from loaderspec._storage.file import CLASSES_FOR_URLS, File, Folder, Location
 from loaderspec._storage.remote_reader import PagedReader, RangeReader
 from loaderspec._storage.urls import without_secrets
 from loaderspec._threads import in_parallel
 
 _REQUEST_BYTES = 4 << 20
 _REQUESTS_AT_ONCE = 8
+_KEYS_A_PAGE = 1000
 # What stands for the version of an object whose server gives neither a tag nor a date.
 _NO_VERSIONS = ("", "1970-01-01 00:00:00+00:00")
 _Piece = TypeVar("_Piece")
 
 
+class _Listing:
+    """What a store held below a prefix at one time: each folder's subfolders, and its files' sizes and versions."""
+
+    def __init__(self, origin: str, prefix: str) -> None:
+        self.prefix = prefix
+        self.files: dict[str, dict[str, tuple[int, str]]] = {}
+        self.folders: dict[str, set[str]] = {}
+        after = None
+        while page := _page(origin, prefix, after):
+            for key, size, version in page:
+                self._add(key, size, version)
+            after = page[-1][0]
+            if len(page) < _KEYS_A_PAGE:
+                break
+
+    def _add(self, key: str, size: int, version: str) -> None:
+        folder, _, name = key.rpartition("/")
+        self.files.setdefault(folder, {})[name] = size, version
+        while len(folder) > len(self.prefix):
+            folder, _, name = folder.rpartition("/")
+            self.folders.setdefault(folder, set()).add(name)
+
+    def covers(self, folder: str) -> bool:
+        return not self.prefix or f"{folder}/".startswith(f"{self.prefix}/")
+
+    def names_in(self, folder: str) -> list[str]:
+        """Returns the names of a folder's files, without the empty object that consoles make for each subfolder."""
+        return sorted(self.files.get(folder, {}).keys() - self.folders.get(folder, set()))
+
+
+def _page(origin: str, prefix: str, after: str | None) -> list[Any]:
+    if (page := request(origin, "list", prefix, after, _KEYS_A_PAGE)) is None:
+        raise RemoteError(f"{origin}/{prefix} is on a web server, which lists no folders. Name each file.")
+    return page
+
+
 class _Remote:
-    """Entries that come from a folder share its listing, and so need no request to know their size."""
+    """A place in a store. Those that come from a folder share its listing, and so know their size without a request."""
 
     is_remote = True
 
-    def __init__(self, location: Location, listing: Listing | None = None) -> None:
+    def __init__(self, location: Location, listing: _Listing | None = None) -> None:
         scheme, _, rest = without_secrets(str(location)).partition("://")
         host, _, key = rest.partition("/")
-        self._origin, self._key = (
-            f"{scheme}://{host}",
-            "/".join(part for part in key.split("/") if part not in ("", ".")),
-        )
+        self._origin = f"{scheme}://{host}"
+        self._key = "/".join(part for part in key.split("/") if part not in ("", "."))
         self._path, self._shared = Path(str(self)), listing
 
     def __str__(self) -> str:
@@ -59,9 +93,9 @@ class _Remote:
 
 
 class RemoteFile(_Remote, File):
-    """It is pinned when its size is first needed: a request for any other version of it then fails."""
+    """An object in a store. It is pinned when its size is first needed, and reading it fails once it has changed."""
 
-    # Set once all of it is in the cache, to the claim on that space.
+    # The claim on the cache's space, once the whole object has been fetched.
     _claim: object = None
     # Not a cached_property, whose lock all files would share, and a fork could inherit.
     _known_status: tuple[int, str] | None = None
@@ -88,7 +122,7 @@ class RemoteFile(_Remote, File):
 
     @property
     def version(self) -> str:
-        """If the server gives none, nothing that was cached for an earlier dataset is known to be of these bytes."""
+        """The object's tag or date. If the server gives neither it is random, so that no earlier copy is trusted."""
         if self._status[1] not in _NO_VERSIONS:
             return self._status[1]
         self._made_up_version = self._made_up_version or uuid.uuid4().hex
@@ -146,7 +180,7 @@ class RemoteFile(_Remote, File):
         return io.BufferedReader(RangeReader(lambda *bounds: b"".join(self._uncached(*bounds)), self.size), 256 << 10)
 
     def download(self, start: int, stop: int, path: str, offset: int = 0) -> Request:
-        """The request that writes a range into a local file."""
+        """Returns the request that writes a range into a local file."""
         return Request(self._origin, "get", (self._key, start, stop, *self._status), (path, offset))
 
     def in_cache(self, start: int, stop: int) -> WantedBlock:
@@ -156,14 +190,15 @@ class RemoteFile(_Remote, File):
         return not self.is_at_hand and 0 < stop - start <= _REQUEST_BYTES and stop <= self.size
 
     def _entry(self, start: int, stop: int) -> Entry:
-        def write(path: str, reserve: Callable[[int], None]) -> None:
+        def write(paths: dict[int, str]) -> None:
             def save(first: int, last: int) -> None:
-                carry_out([self.download(first, last, path, first - start)])
+                carry_out([self.download(first, last, paths[0], first - start)])
 
-            reserve(stop - start)
             list(self._in_pieces(save, start, stop))
 
-        return cached_file(self.in_cache(start, stop).key, self, write)
+        [entry] = cached_together([self.in_cache(start, stop)], write)
+        assert entry is not None
+        return entry
 
     def fetched(self, start: int, stop: int) -> np.ndarray:
         if stop > self.size:
@@ -176,7 +211,7 @@ class RemoteFile(_Remote, File):
         return self._entry(0, self.size).data
 
     def mirror(self, claim: object) -> int:
-        """Fetches all of it, which other reads then use. Returns its size."""
+        """Fetches the whole object into the cache, from where all later reads take it. Returns its size."""
         size, self._claim = len(self.mapped()), claim
         return size
 
@@ -218,7 +253,7 @@ class RemoteFile(_Remote, File):
 
 
 def _copy_of(files: Sequence[File], root: Folder) -> Folder:
-    """Under their own names, for a library that opens files itself."""
+    """Copies files into the cache under their own names, for a library that opens files itself."""
 
     def copy(file: File, folder: Folder) -> None:
         target = folder.file("/".join(("copy", *(file.parts_below(root) or ()))))
@@ -237,9 +272,9 @@ class RemoteFolder(_Remote, Folder):
         return self._shared is not None and self._shared.covers(self._key)
 
     @property
-    def _contents(self) -> Listing:
+    def _contents(self) -> _Listing:
         if self._shared is None or not self._is_listed:
-            self._shared = Listing(self._origin, self._key)
+            self._shared = _Listing(self._origin, self._key)
         return self._shared
 
     @property
@@ -293,3 +328,6 @@ class RemoteFolder(_Remote, Folder):
 
     def scratch_file(self) -> IO[bytes]:
         return tempfile.TemporaryFile()
+
+
+CLASSES_FOR_URLS.update({File: RemoteFile, Folder: RemoteFolder})

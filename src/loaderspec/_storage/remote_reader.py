@@ -11,27 +11,9 @@ from loaderspec._threads import in_parallel
 _PAGES_KEPT = 4
 
 
-class PagedReader(io.RawIOBase):
-    """Fetches whole pages, so that other readers find the same ones in the cache.
-
-    Args:
-        ranges: Are fetched at once, each as one piece, and spare their pages.
-        pages_ahead: Are fetched side by side, once it is being read from start to end.
-    """
-
-    def __init__(
-        self,
-        fetch: Callable[[int, int], np.ndarray],
-        size: int,
-        page: int,
-        ranges: Sequence[tuple[int, int]] = (),
-        pages_ahead: int = 1,
-    ) -> None:
-        self._fetch, self._size, self._page, self._pages_ahead, self._position = fetch, size, page, pages_ahead, 0
-        self._pages: dict[int, np.ndarray] = {}
-        self._coming: Generator[tuple[int, np.ndarray], None, None] | None = None
-        self._last_page = -1
-        self._ranges = list(in_parallel(lambda bounds: (bounds[0], fetch(*bounds)), ranges))
+class _Seekable(io.RawIOBase):
+    def __init__(self, size: int) -> None:
+        self._size, self._position = size, 0
 
     def readable(self) -> bool:
         return True
@@ -43,8 +25,45 @@ class PagedReader(io.RawIOBase):
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
 
+
+class RangeReader(_Seekable):
+    """Fetches exactly what is read, and keeps nothing."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        super().__init__(size)
+        self._fetch = fetch
+
     def readinto(self, buffer: Any) -> int:
-        """Fills it whole: h5py does not ask again."""
+        start, stop = self._position, max(self._position, min(self._size, self._position + len(buffer)))
+        buffer[: stop - start], self._position = self._fetch(start, stop), stop
+        return stop - start
+
+
+class PagedReader(_Seekable):
+    """Fetches whole pages, so that other readers find the same ones in the cache.
+
+    Args:
+        ranges: These are fetched at once, each as one piece, and reads within them need no page.
+        pages_ahead: How many pages are fetched side by side while the stream is read in order.
+    """
+
+    def __init__(
+        self,
+        fetch: Callable[[int, int], np.ndarray],
+        size: int,
+        page: int,
+        ranges: Sequence[tuple[int, int]] = (),
+        pages_ahead: int = 1,
+    ) -> None:
+        super().__init__(size)
+        self._fetch, self._page, self._pages_ahead = fetch, page, pages_ahead
+        self._pages: dict[int, np.ndarray] = {}
+        self._coming: Generator[tuple[int, np.ndarray], None, None] | None = None
+        self._last_page = -1
+        self._ranges = list(in_parallel(lambda bounds: (bounds[0], fetch(*bounds)), ranges))
+
+    def readinto(self, buffer: Any) -> int:
+        """Fills the whole buffer, since h5py does not ask again for the rest."""
         out, filled = memoryview(buffer).cast("B"), 0
         while filled < len(out) and self._position < self._size:
             piece = self._from_position()[: len(out) - filled]
@@ -76,25 +95,3 @@ class PagedReader(io.RawIOBase):
     def close(self) -> None:
         self._coming, self._pages, self._ranges = None, {}, []
         super().close()
-
-
-class RangeReader(io.RawIOBase):
-    """Fetches exactly what is read, and keeps nothing."""
-
-    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
-        self._fetch, self._size, self._place = fetch, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._place = offset + (0, self._place, self._size)[whence]
-        return self._place
-
-    def readinto(self, buffer: Any) -> int:
-        start, stop = self._place, max(self._place, min(self._size, self._place + len(buffer)))
-        buffer[: stop - start], self._place = self._fetch(start, stop), stop
-        return stop - start

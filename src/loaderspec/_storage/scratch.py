@@ -12,7 +12,7 @@ from loaderspec._storage.cache_folder import cache_root, make_root
 
 
 class _ScratchFile:
-    """Its places are a power of two long, so that one which is given up suits the next of that size."""
+    """A process's one scratch file. Its slots are a power of two long, so that a freed one can be used again."""
 
     def __init__(self) -> None:
         make_root()
@@ -33,6 +33,8 @@ os.register_at_fork(after_in_child=_scratch_file.cache_clear)
 
 
 class Scratch:
+    """A copy of some bytes on the disk, for as long as this object lives."""
+
     def __init__(self, data: memoryview) -> None:
         self._shared, room = _scratch_file(), 1 << len(data).bit_length()
         self._start = self._shared.place_for(room)
@@ -42,6 +44,6 @@ class Scratch:
             written += os.pwrite(self._shared.file.fileno(), data[written:], self._start + written)
 
     def read(self, starts: Iterable[int], lengths: Iterable[int]) -> bytearray:
-        """The ranges, end to end."""
+        """Returns these ranges of the bytes, joined."""
         file, base = self._shared.file.fileno(), self._start
         return bytearray().join([os.pread(file, length, base + start) for start, length in zip(starts, lengths)])

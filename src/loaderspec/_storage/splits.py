@@ -22,14 +22,14 @@ def _words(name: str) -> Counter[str]:
 
 
 def own_words(names: Iterable[str]) -> dict[str, Counter[str]]:
-    """Each name's words and numbers, less what all share: a corpus's name, or "train_test_split", tells none apart."""
+    """Returns each name's words and numbers, without those that all share, such as a corpus's name."""
     words = {name: _words(name) for name in names}
     shared = reduce(and_, words.values()) if words else Counter()
     return {name: found - shared for name, found in words.items()}
 
 
 def named_for_split(names: Sequence[str], split: str) -> list[str]:
-    """By that very name if any has it, and else by another name for validation data."""
+    """Returns the names that contain `split`. If none does, "val", "dev" and the like stand for one another."""
     own = own_words(names)
     has_splits = any(word in (*TRAINING_NAMES, *HELD_OUT_NAMES) for words in own.values() for word in words)
     words = own if has_splits else {name: _words(name) for name in names}

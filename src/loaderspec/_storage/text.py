@@ -22,11 +22,12 @@ _MARKS = {
 _UNDECODED = "\udcff"
 codecs.register_error("loaderspec", lambda error: (_UNDECODED, error.end))  # type: ignore[attr-defined]
 
+# Is told how many more of the stored bytes have been read.
 Progress = Callable[[int], object]
 
 
 def read_pieces(file: File, encoding: str = "utf-8", progress: Progress | None = None) -> Iterator[str]:
-    """A file's text, a million characters at a time, with CRLF as LF. A lone CR is text, unless there is no LF."""
+    """Yields a file's text in large pieces, with CRLF as LF. A lone CR stays, unless the file has no LF."""
     with file.stream() as (data, bytes_read):
         encoding = next((name for mark, name in _MARKS.items() if data.peek(4).startswith(mark)), encoding)
         lines, reported, is_old_mac = 0, 0, None
@@ -47,7 +48,7 @@ def read_pieces(file: File, encoding: str = "utf-8", progress: Progress | None =
 
 
 def _decoded(file: File, data: io.BufferedReader, encoding: str) -> Iterator[str]:
-    """No piece ends between a CR and its LF."""
+    """Yields the decoded text in pieces, of which none ends between a CR and its LF."""
     try:
         with io.TextIOWrapper(data, encoding, errors="loaderspec", newline="\n") as reader:
             while text := reader.read(_PIECE):
@@ -68,7 +69,7 @@ def _not_decodable(file: File, line: int, encoding: str) -> DataError:
 
 
 def read_line_blocks(file: File, encoding: str = "utf-8", progress: Progress | None = None) -> Iterator[list[str]]:
-    """A file's lines, many at a time. Only a line feed ends one: tabs and U+2028 are text."""
+    """Yields a file's lines, many at a time. Only a line feed ends one: tabs and U+2028 are text."""
     unfinished, count = io.StringIO(), 0
     for text in read_pieces(file, encoding, progress):
         *lines, rest = text.split("\n")

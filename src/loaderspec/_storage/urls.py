@@ -17,7 +17,7 @@ def local_path_of(location: str | os.PathLike[str]) -> str:
 
 
 def without_secrets(url: str) -> str:
-    """Refuses a URL that holds a password or a signature, which messages and `config.yaml` would then show."""
+    """Returns a URL with its scheme in lower case. It refuses a password or a signature, which logs would show."""
     match = _URL.match(url)
     assert match is not None
     scheme, host = match["scheme"].lower(), match["host"]
@@ -32,6 +32,6 @@ def without_secrets(url: str) -> str:
 
 
 def before_pattern(url: str) -> str | None:
-    """The folder in which a URL's pattern begins, if it has one."""
+    """Returns the folder in which a URL's glob pattern begins, or None if it has no pattern."""
     match = re.match(r"([^/]+//[^/]*(?:/[^/*?[]*)*)/[^/]*[*?[]", url)
     return match and match[1]

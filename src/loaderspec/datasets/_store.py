@@ -21,7 +21,7 @@ Fill = Callable[[RecordReader, dict[str, Any]], Iterable[Mapping[str, Ragged]]]
 
 
 class Store:
-    """The columns and facts that `fill` gives for these files and options. Each process maps them on first use."""
+    """The columns and facts that `fill` makes of some files, once for these `options`. Messages call it `place`."""
 
     def __init__(
         self, files: Sequence[File], options: object, fill: Fill, reading: TextOptions = PLAIN_UTF8, place: str = ""
@@ -65,14 +65,16 @@ class Store:
 
     @cached_property
     def content(self) -> str:
+        """The fingerprint of the source files."""
         return fingerprint_files(self.files)
 
     def locate(self, index: int) -> str:
-        """For rows that were stored with `places_of`."""
+        """Returns the file and the line or record that a row came from. It needs the column from `places_of`."""
         file, number = self["place"][index].tolist()
         return f"{self.files[file]}, {self.facts['units'][str(file)]} {number}"
 
     def report(self, notes: Mapping[str, int]) -> None:
+        """Warns once of all the notes, such as "rows were skipped", whose count is not zero."""
         if counted := [f"{count} {what}" for what, count in notes.items() if count]:
             warn(f"{self.place}: {'; '.join(counted)}.")
 
@@ -101,7 +103,7 @@ def mark(facts: dict[str, Any], name: str, value: str) -> None:
 
 
 def places_of(block: Records, rows: Iterable[int], file_number: int, facts: dict[str, Any]) -> dict[str, Ragged]:
-    """The column that says where these rows of the block stand in their file."""
+    """Returns the column that says where these rows of the block stand in their file."""
     facts.setdefault("units", {})[str(file_number)] = block.unit
     return {"place": Ragged.of([(file_number, block.numbers[row]) for row in rows], np.int64)}
 

@@ -37,7 +37,7 @@ _FAULTS_BY_TYPE = {
 
 
 def _describe(error: Exception) -> tuple[str, str]:
-    """Its kind ("outage" if another try may help), and its cause in a line without any signature."""
+    """Returns an error's kind ("outage" if another try may help), and its cause in one line without secrets."""
     text = re.sub(r"\?\S*", "", str(error))
     summary, _, details = text.partition("\n\nDebug source")
     status = re.search(r"status code: (\d{3}[\w ]*)", summary)
@@ -64,7 +64,7 @@ def _describe(error: Exception) -> tuple[str, str]:
 
 
 class _Outages:
-    """Once a request has been given up on, those that follow at once do not each wait all over again."""
+    """Remembers which stores are failing, so that after one request has given up the next do not wait as long again."""
 
     def __init__(self) -> None:
         # By store and by object, since one object may fail while the rest of its store works.
@@ -85,7 +85,7 @@ async def _call(store: Any, operation: str, arguments: list[Any]) -> Any:
 
 
 async def _as_whoever_may(store: Any, operation: str, arguments: list[Any]) -> Any:
-    """A bucket that turns out not to be public is tried as the machine, whose identity is kept if that is let in."""
+    """Runs an operation. If a bucket denies it, it tries the cloud machine's identity, and keeps that if it works."""
     try:
         return await _call(store, operation, arguments)
     except Exception as denial:

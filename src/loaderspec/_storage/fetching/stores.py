@@ -23,11 +23,11 @@ Status = tuple[str, int, str]
 
 
 class ChangedError(Exception):
-    pass
+    """An object is no longer the version that was asked for."""
 
 
 class HttpError(Exception):
-    """`wait` is how many seconds the server has asked to be left alone."""
+    """A web server has refused a request. `wait` is how many seconds it has asked to be left alone."""
 
     def __init__(self, status: int, reason: str | None, wait: float) -> None:
         super().__init__(f"status code: {status} {reason or ''}")
@@ -66,7 +66,7 @@ class Bucket:
         return from_url(self._origin, client_options=client, retry_config={"max_retries": retries}, **self._options)
 
     def as_the_machine(self) -> "Bucket | None":
-        """The same bucket under a cloud machine's own identity. None if there is nothing further to try."""
+        """Returns this bucket under the cloud machine's own identity, or None if there is nothing further to try."""
         is_barred = any(
             os.environ.get(name, "").lower() == "true" for name in ("AWS_EC2_METADATA_DISABLED", "NO_GCE_CHECK")
         )
@@ -90,7 +90,7 @@ class Bucket:
         return list(map(self._status, next(iter(self._store.list(prefix or None, offset=after, chunk_size=most)), [])))
 
     async def get(self, key: str, start: int, stop: int, size: int, version: str) -> Any:
-        """Awaited, since a thread that waited would be woken for every few kilobytes that arrive."""
+        """Fetches a range. It is a coroutine, since a thread would be woken for every few kilobytes that arrive."""
         options: Any = {} if (start, stop) == (0, size) else {"range": (start, stop)}
         if version.startswith('"'):
             options["if_match"] = version
@@ -102,7 +102,7 @@ class Bucket:
 
     @cached_property
     def _writer(self) -> Any:
-        """It repeats a part that fails, where the fetcher would repeat the whole of a large upload."""
+        """A client that repeats a part that fails, where the fetcher would repeat the whole of a large upload."""
         return self._client(retries=5)
 
     def put(self, key: str, path: str) -> None:
@@ -114,7 +114,7 @@ class Bucket:
 
 
 def options_for(origin: str, asks_machine: bool) -> dict[str, Any]:
-    """What obstore is told about a bucket, beyond what it reads from the environment itself."""
+    """Returns what obstore is told about a bucket, beyond what it reads from the environment itself."""
     scheme = origin.partition(":")[0]
     if scheme in _S3:
         return _aws_options(asks_machine)
@@ -126,7 +126,7 @@ def options_for(origin: str, asks_machine: bool) -> dict[str, Any]:
 
 
 def _aws_options(asks_machine: bool) -> dict[str, Any]:
-    """Only boto3 knows profiles, with their endpoints, and single sign-on."""
+    """Returns S3's options. Unless the environment has them all it asks boto3, which knows profiles and sign-on."""
     variables = os.environ
     names = "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "S3_ENDPOINT_URL"
     endpoint = next(filter(None, map(variables.get, names)), None)
@@ -153,7 +153,7 @@ def _aws_options(asks_machine: bool) -> dict[str, Any]:
 
 
 class Web:
-    """Plain HTTP, whoever's host it is. No request is signed."""
+    """A web server, or a store that is named by its HTTP address. No request is signed."""
 
     def __init__(self, origin: str, patience: float) -> None:
         import urllib3
@@ -195,7 +195,7 @@ class Web:
             return self._status(key, answer)
 
     def list(self, prefix: str, after: str | None, most: int) -> None:
-        """A web server lists no folders."""
+        """Returns None, since a web server lists no folders."""
 
     def get(self, key: str, start: int, stop: int, size: int, version: str) -> bytes:
         # A plain web server may know no ranges.
@@ -209,7 +209,7 @@ class Web:
 
 
 def _seconds_in(retry_after: str) -> float:
-    """It is a number of seconds or a date."""
+    """Returns the seconds that a Retry-After header asks for. It holds either a number or a date."""
     try:
         return (
             int(retry_after) if retry_after.isdigit() else parsedate_to_datetime(retry_after).timestamp() - time.time()
@@ -219,7 +219,7 @@ def _seconds_in(retry_after: str) -> float:
 
 
 class Fsspec:
-    """Other schemes. They have no conditional request, so the version is asked for after each read."""
+    """Any other store, through fsspec. That has no conditional request, so the version is checked after each read."""
 
     def __init__(self, origin: str) -> None:
         import fsspec
@@ -260,7 +260,7 @@ class Fsspec:
 
 
 class Hub(Fsspec):
-    """hf://, where a file is read from one commit. A push then changes nothing, and no read needs a second request."""
+    """Hugging Face's hub. Each file is read from one commit, so a push changes nothing and needs no checking for."""
 
     def __init__(self, origin: str) -> None:
         super().__init__(origin)

@@ -30,12 +30,12 @@ _ROWS_COUNTED_AT_ONCE = 1 << 16
 _SIDES = ("src", "tgt")
 _LINES_SEARCHED_FOR_A_HEADER = 100
 _LONGEST_BY_DEFAULT = 512
-# Shares of <unk>. A few hundred words of any language come to the first, and only text without spaces to the second.
+# Shares of <unk>. A tiny corpus in any language can reach the first, but only text without spaces reaches the second.
 _MOSTLY, _NEARLY_ALL = 0.5, 0.8
 
 
 class PairSource:
-    """Two columns of tables, or two lists of parallel files."""
+    """Reads sentence pairs from two columns of tables, or from two lists of parallel files."""
 
     def __init__(self, path: Paths, tgt_path: Paths | None, columns: Sequence[ColumnKey], reading: TextOptions) -> None:
         self.columns, self.reading, self.parallel = list(columns), reading, tgt_path is not None
@@ -79,7 +79,7 @@ class PairSource:
 
 
 class SourcesAlone(PairSource):
-    """The source side with empty targets. It keeps empty rows, so that outputs line up with the file."""
+    """Reads the source side, with empty targets. It keeps empty rows, so that outputs line up with the file."""
 
     def __init__(self, path: Paths, tgt_path: Paths | None, columns: Sequence[ColumnKey], reading: TextOptions) -> None:
         self.columns, self.reading, self.parallel = list(columns[:1]), reading, tgt_path is not None
@@ -121,7 +121,7 @@ class _Words:
 
 
 def _tokenised(source: PairSource, models: Sequence[Any]) -> Store:
-    """Columns `src` and `tgt`: a side's SentencePiece ids, or without a model its words' numbers in `facts`."""
+    """Stores the columns `src` and `tgt`. Each has its model's ids, or else numbers of the words in `facts`."""
 
     def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         words = [_Words(), _Words()]
@@ -141,7 +141,7 @@ def _tokenised(source: PairSource, models: Sequence[Any]) -> Store:
 
 
 def _ids_of(words: Sequence[str], vocab: Vocabulary) -> np.ndarray:
-    """A literal "<pad>" in the text is a word like any unknown one, not padding."""
+    """Returns the words' ids. A special token that is spelled out in the text, such as "<pad>", counts as unknown."""
     ids = np.array(vocab.tokens_to_indices(words), np.int64)
     return np.where(np.isin(ids, vocab.special_ids), vocab.unk_idx, ids)
 
@@ -151,7 +151,7 @@ def _numbers_in(side: Ragged, indices: np.ndarray) -> np.ndarray:
 
 
 def _counted(side: Ragged, indices: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The numbers of the words in these rows, in order of first appearance, and how often each is there."""
+    """Returns the numbers of the words in these rows, in order of first appearance, and the count of each."""
     counts, in_order = np.zeros(size, np.int64), [np.empty(0, np.int64)]
     for start in range(0, len(indices), _ROWS_COUNTED_AT_ONCE):
         numbers = _numbers_in(side, indices[start : start + _ROWS_COUNTED_AT_ONCE])
@@ -221,7 +221,7 @@ class Pairs(TextDataset):
         return f"{self.store.place}, {_SIDES[side]} side"
 
     def _check_unknown_tokens(self, side: int) -> float:
-        """Returns the side's share of <unk>."""
+        """Refuses or warns of a side with too many <unk>, and returns their share."""
         sample, table, unknown = sample_of(self.sides[side].values), self.tables[side], self.vocabularies[side].unk_idx
         share = unknown_share(sample if table is None else table[sample], unknown)
         if table is None:
@@ -283,13 +283,13 @@ class Pairs(TextDataset):
     def row_lengths(self) -> Lengths:
         source, target = map(self.side_lengths, self.sides)
         longer = np.maximum(source, target)
-        # Ties by the difference between the sides, turning at each length, keep the shorter side even too.
+        # Ties are sorted by the sides' difference, up and down in turn, so that the other side needs little padding.
         return Lengths(longer, np.where(longer % 2, source - target, target - source))
 
     def _side(self, side: int, indices: np.ndarray, sizes: list[int]) -> Iterator[torch.Tensor]:
         stored, table, vocab = self.sides[side], self.tables[side], self.vocabularies[side]
         starts, lengths = stored.bounds(indices)
-        # With a neighbour's token at each end, which SOS and EOS then replace.
+        # Each row is taken with one more token at each end, which SOS and EOS then replace.
         places, offsets = ragged_places(starts - 1, np.minimum(lengths + 2, self.max_seq_len))
         if len(stored.values):
             ids = stored.values.take(places, mode="clip")

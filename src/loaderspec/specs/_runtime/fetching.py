@@ -1,7 +1,11 @@
-"""Fetching blocks before they are read, by the known order."""
+"""Fetching blocks before they are read, by looking along the order of the steps to come."""
 
+import threading
+import time
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
@@ -9,17 +13,64 @@ import numpy as np
 
 from loaderspec._errors import warn
 from loaderspec.specs._batch import even_bounds
-from loaderspec.specs._contract import Dataset, Step
+from loaderspec.specs._contract import Dataset, Fetch, Step
 from loaderspec.specs._order import Order, Share
-from loaderspec.specs._runtime.fetch_queue import FetchQueue
 from loaderspec.specs._runtime.ranks import ranks_on_this_machine
 from loaderspec.specs._runtime.source import Settings
 
+_AT_ONCE = 32
+# A group costs hardly more to wait for than one fetch, but is only as quick as its slowest.
+_LARGEST_GROUP, _GROUP_BYTES = 16, 16 << 20
+_CLOSING_SECONDS = 2
 # A pass looks this many times as far ahead as it has come, so that a first batch waits for its own blocks alone.
 _GROWTH = 4
 _MOST_STEPS_AT_ONCE, _MOST_STEPS_AHEAD, _MOST_ROWS_AHEAD = 64, 8192, 1 << 20
 _KEYS_REMEMBERED = 4096
 _STEPS_JUDGED, _DOUBTFUL_FACTOR, _TRIFLING_BYTES = 32, 2, 256 << 20
+
+
+class FetchQueue:
+    """Runs fetches in order, in groups, so many at a time. It drops errors, which the reads then meet again."""
+
+    def __init__(self) -> None:
+        self._threads = threads = set[threading.Thread]()
+        self._pool = ThreadPoolExecutor(_AT_ONCE, "loaderspec-fetch", lambda: threads.add(threading.current_thread()))
+        self._lock, self._waiting, self._under_way = threading.Lock(), deque[Fetch](), 0
+
+    def add(self, fetches: Iterable[Fetch]) -> None:
+        with self._lock:
+            self._waiting.extend(fetches)
+            while group := self._next_group():
+                # The queue has been closed, or the program is ending.
+                with suppress(RuntimeError):
+                    self._pool.submit(self._work, group)
+
+    def _next_group(self) -> list[Fetch]:
+        if not self._waiting or self._under_way >= _AT_ONCE:
+            return []
+        group = [self._waiting.popleft()]
+        size = group[0].size
+        while self._waiting and len(group) < _LARGEST_GROUP and self._waiting[0].bring == group[0].bring:
+            if (size := size + self._waiting[0].size) > _GROUP_BYTES:
+                break
+            group.append(self._waiting.popleft())
+        self._under_way += len(group)
+        return group
+
+    def _work(self, group: list[Fetch]) -> None:
+        try:
+            group[0].bring([fetch.key for fetch in group])
+        finally:
+            with self._lock:
+                self._under_way -= len(group)
+            self.add(())
+
+    def close(self) -> None:
+        """Drops the waiting fetches, and waits briefly for the others. A long download is left to finish by itself."""
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for thread in self._threads - {threading.current_thread()}:
+            thread.join(max(0, deadline - time.monotonic()))
 
 
 class _Run(NamedTuple):
@@ -31,6 +82,8 @@ class _Run(NamedTuple):
 
 
 class FetchAhead:
+    """Queues the fetches of a pass's coming steps, as far ahead as the dataset has room for."""
+
     def __init__(self, dataset: Dataset, steps: Iterator[Step]) -> None:
         self._dataset, self._steps, self._queue = dataset, steps, FetchQueue()
         self._asked: OrderedDict[Hashable, None] = OrderedDict()
@@ -40,13 +93,13 @@ class FetchAhead:
         self._run_length = 1
 
     def steps(self) -> Iterator[Step]:
-        """The same steps, each only after its blocks have been asked for."""
+        """Yields the pass's steps, each only after its blocks have been asked for."""
         while self._ahead or self._look_further():
             self._count(run := self._ahead.popleft(), sign=-1)
             yield from run.steps
 
     def advance(self) -> None:
-        """Call this for each batch that is handed out."""
+        """Notes that a batch has been handed out, and looks further ahead if there is room."""
         self._handed_out += 1
         reach = min(_GROWTH * (self._handed_out - 1), _MOST_STEPS_AHEAD)
         for _ in range(_GROWTH):
@@ -60,7 +113,7 @@ class FetchAhead:
         self._bytes_ahead += sign * run.size
 
     def _look_further(self) -> bool:
-        """False at the end of the steps."""
+        """Asks for the blocks of the next run of steps. Returns False if no step is left."""
         if not (steps := list(islice(self._steps, self._run_length))):
             return False
         parts = (part for step in steps for part in step.microbatches or [step])
@@ -75,7 +128,7 @@ class FetchAhead:
         return True
 
     def _ask_for(self, indices: np.ndarray) -> int:
-        """Returns the bytes that had not been asked for."""
+        """Queues these rows' fetches that have not been queued lately, and returns their size in bytes."""
         new = []
         for fetch in self._dataset.fetches(indices):
             if (name := (fetch.bring, fetch.key)) not in self._asked:
@@ -93,7 +146,7 @@ class FetchAhead:
 
 
 def warn_if_machines_share_blocks(dataset: Dataset, order: Order, settings: Settings) -> None:
-    """Judged by the middle machine, in an epoch's first steps."""
+    """Warns if machines would fetch much of the data several times. It judges by the middle one's first steps."""
     machines = settings.world_size // ranks_on_this_machine()
     if machines < 2 or settings.rank or not order.request.shuffle or not order.steps:
         return

@@ -57,6 +57,7 @@ class _Job:
         key = make_key("worker", self.seed, self.rank, worker_id)
         seed_host(key)
         in_our_worker.set()
+        # Users' code must find its own dataset and seed in torch's worker info, which is frozen.
         for name, value in ("dataset", self.dataset), ("seed", key >> 1):
             object.__setattr__(get_worker_info(), name, value)
         try:
@@ -116,7 +117,7 @@ def _shut_down(loader: Any) -> None:
 
 
 class Workers:
-    """Processes that run `work(task)` in order, or, for a stream, one that iterates `work()`."""
+    """Processes that give `work(task)` for each task, in order. For a stream, one process iterates `work()`."""
 
     def __init__(
         self,

@@ -25,18 +25,18 @@ def is_in_a_bucket(location: object) -> bool:
 
 
 def origin_of(url: str) -> str:
-    """Its scheme and its bucket."""
+    """Returns a URL's scheme and bucket, such as "s3://my-bucket"."""
     return "/".join(url.split("/")[:3])
 
 
 def pointed_at(link: str) -> str | None:
-    """The URL of the checkpoint that a link names. None if there is no such link."""
+    """Returns the URL of the checkpoint that a link names, or None if there is no such link."""
     while True:
         try:
             pointer = File(link + POINTER)
             return f"{origin_of(link)}/{b''.join(pointer.pieces()).decode().strip()}" if pointer.exists() else None
         except ChangedFileError:
-            # A run has just moved it on.
+            # A running job has just rewritten the link.
             continue
 
 
@@ -60,7 +60,7 @@ def has_arrived(url: str) -> bool:
 
 
 def listed(origin: str, patterns: list[NamePattern]) -> dict[str, list[int]]:
-    """The URL of each checkpoint that fits a pattern, with its clock. Empty without the right to list."""
+    """Returns the URL and the clock of each checkpoint that fits a pattern, or none without the right to list."""
     found: dict[str, list[int]] = {}
     with suppress(DeniedError, MissingFileError):
         for file in Folder(f"{origin}/{os.path.dirname(patterns[0].prefix)}").files(recursive=True):
@@ -70,7 +70,7 @@ def listed(origin: str, patterns: list[NamePattern]) -> dict[str, list[int]]:
 
 
 def newest_first(link: str, patterns: list[NamePattern], is_overwriting: bool) -> list[str]:
-    """A run's checkpoints. The link is written last, and so may be behind."""
+    """Returns the URLs of a run's checkpoints. It lists them, since the link is written last and may be behind."""
     clocks, pointed = listed(origin_of(link), patterns), pointed_at(link)
     if pointed is not None:
         known = clocks.setdefault(pointed, max(clocks.values(), default=[]))
@@ -81,7 +81,7 @@ def newest_first(link: str, patterns: list[NamePattern], is_overwriting: bool) -
 
 @contextmanager
 def downloaded(url: str) -> Iterator[Path]:
-    """A copy on each machine's disk, for the length of the block. All ranks call it."""
+    """Gives a copy of a checkpoint on each machine's disk, for the length of the block. All ranks must call it."""
     leader = dist.get_global_rank() - dist.get_local_rank()
     with temporary_folder() as own:
         path = Path(dist.all_gather_object(str(own))[leader], File(url).name)

@@ -28,7 +28,7 @@ class NamePattern:
         return self._expression.fullmatch(name) is not None
 
     def clock(self, name: str) -> list[int]:
-        """Greater for a later checkpoint. Empty if the name does not tell."""
+        """Returns the counts in a name, which are greater for a later checkpoint. There may be none."""
         match = self._expression.fullmatch(name)
         values = dict(zip(self._fields, match.groups())) if match else {}
         return [int(values[clock]) for clock in _CLOCKS if clock in values]
@@ -45,7 +45,7 @@ class Names:
         )
 
     def of_both_kinds(self, place: Literal["local", "remote"]) -> list[NamePattern]:
-        """A run may have saved files at one time, and sharded folders at another."""
+        """Returns the patterns of single files and of sharded folders, since a run may have saved both."""
         return [self._patterns(is_sharded)[place == "remote"] for is_sharded in (False, True)]
 
     def _patterns(self, is_sharded: bool) -> tuple[NamePattern, NamePattern]:

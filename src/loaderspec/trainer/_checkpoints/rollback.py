@@ -1,4 +1,4 @@
-"""What a `load_path` means for a run that autoresume has found checkpoints of."""
+"""Taking a run back to an earlier checkpoint, when it is given a new `load_path` although it could autoresume."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ class Start(NamedTuple):
     skipped: list[Any]
 
     def is_news(self, recorded: list[Any] | None, is_own: bool) -> bool:
-        """False for a command that is only being repeated. `is_own` says that it names a checkpoint of this run."""
+        """Whether this is a new instruction, not a repeated one. `is_own` says that it names this run's checkpoint."""
         if recorded is None:
             return is_own
         return self.load_path != recorded[0] or (is_own and self.skipped != recorded[1])

@@ -1,4 +1,4 @@
-"""Work that only some ranks do, or that takes some much longer, and whose failure must stop them all."""
+"""Keeping ranks in step around work that only some of them do, so that a failure on one stops them all."""
 
 import itertools
 import sys
@@ -33,7 +33,7 @@ def together() -> Iterator[None]:
 
 @contextmanager
 def patiently_together(work: str) -> Iterator[None]:
-    """The same for `work` that may take longer than a collective waits. A rank is waited for as long as it lives."""
+    """Like `together`, but waits for as long as the slow rank lives. Messages name the `work`, as "upload x"."""
     if dist.get_world_size() == 1:
         yield
         return
@@ -49,7 +49,7 @@ def patiently_together(work: str) -> Iterator[None]:
 
 
 class _Meeting:
-    """It goes through the store at which the ranks first met, since a collective can only wait for a fixed time."""
+    """A barrier without a time limit. Collectives have one, so it uses the store at which the ranks first met."""
 
     def __init__(self, work: str) -> None:
         self._work = work
@@ -71,7 +71,7 @@ class _Meeting:
             ended.set()
 
     def wait(self) -> None:
-        """For one late rank at a time."""
+        """Waits until all ranks have arrived. It watches the first late one, and exits if that shows no life."""
         store, began, has_said = self._store, time.monotonic(), dist.get_local_rank() > 0
         store.add(f"arrival of {dist.get_global_rank()}", 1)
         store.add("arrivals", 1)
