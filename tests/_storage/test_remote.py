@@ -121,9 +121,9 @@ def test_globs_lists_odd_names_and_folder_markers(bucket):
 
 
 def test_a_listing_of_several_pages_loses_no_file(bucket, monkeypatch):
-    from loaderspec._storage import Folder, listing
+    from loaderspec._storage import Folder, remote
 
-    monkeypatch.setattr(listing, "_KEYS_A_PAGE", 3)
+    monkeypatch.setattr(remote, "_KEYS_A_PAGE", 3)
     urls = [bucket.put(f"data/{name}", b"") for name in ("a", "a-b/c", "a.b", "b/c", "b/d", "c", "d", "e", "f")]
     assert sorted(map(str, Folder(f"{bucket.url}/data").files(recursive=True))) == sorted(urls)
     assert len(bucket.relay.requests()) > 2

@@ -47,7 +47,7 @@ class Seal(NamedTuple):
         return size == self.size and (is_trusted or _checksum(pieces) == self.checksum)
 
     def set_date_of(self, file: str | Path | int) -> None:
-        """Also marks the file as just used, by its time of access."""
+        """Gives the file this seal's date, and marks it as just used by its time of access."""
         os.utime(file, (time.time(), self.date))
 
 

@@ -21,7 +21,7 @@ class NoLocksError(BlockingIOError):
 
 
 def _leave_to_the_parent() -> None:
-    """A lock lasts while any process has its descriptor, and a forked child may outlive the holder."""
+    """Closes a forked child's copies of the locks, which would otherwise last until the child too had ended."""
     _of_threads.clear()
     while _descriptors:
         os.close(_descriptors.pop())

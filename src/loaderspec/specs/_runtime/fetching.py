@@ -30,7 +30,7 @@ _STEPS_JUDGED, _DOUBTFUL_FACTOR, _TRIFLING_BYTES = 32, 2, 256 << 20
 
 
 class FetchQueue:
-    """Runs fetches in order, in groups, so many at a time. It drops errors, which the reads then meet again."""
+    """Runs a limited number of fetches at a time, in order and in groups. Their errors are left for the reads."""
 
     def __init__(self) -> None:
         self._threads = threads = set[threading.Thread]()
