@@ -1,20 +1,22 @@
-"""Where bytes are. Nothing above this package touches a data file but through it, and it imports no torch."""
+"""Local and remote files, and the cache. All data files are reached through this package, which imports no torch."""
 
-from loaderspec._storage.block_cache import (
-    block_files,
-    cache_limit,
-    cached_bytes,
-    clear_blocks,
-    in_units,
-    too_small,
+from loaderspec._storage.atomic import (
+    cleared,
+    discard,
+    flush,
+    put_contents_in_place,
+    put_in_place,
+    temporary_folder,
+    written_atomically,
 )
+from loaderspec._storage.block_cache import block_files, cache_limit, cached_bytes, clear_blocks, in_units, too_small
 from loaderspec._storage.cache import cached, clear_derived, derived_sizes
 from loaderspec._storage.cache_folder import cache_root
 from loaderspec._storage.client import DeniedError
 from loaderspec._storage.cold import ColdReads, Spans, ask_for, read_only_what_is_used
 from loaderspec._storage.data_files import data_in, is_hidden
 from loaderspec._storage.downloads import fetch, find_published, missing
-from loaderspec._storage.file import File, Folder, Location
+from loaderspec._storage.file import File, Folder, Location, for_each_file
 from loaderspec._storage.finding import (
     Paths,
     as_pattern,
@@ -28,10 +30,9 @@ from loaderspec._storage.finding import (
     with_compression,
 )
 from loaderspec._storage.fingerprint import cache_key, fingerprint_files, fingerprint_spread
-from loaderspec._storage.locks import temporary_folder, unfinished_beside
+from loaderspec._storage.locks import NoLocksError, locked
 from loaderspec._storage.memo import Memo
-from loaderspec._storage.mirrors import claim_room, mirror
-from loaderspec._storage.ranges import Range, fetch_for_reading, fetched_together
+from loaderspec._storage.ranges import Range, claim_room, fetch_for_reading, fetched_together, mirror
 from loaderspec._storage.scratch import Scratch
 from loaderspec._storage.splits import (
     HELD_OUT_NAMES,
@@ -50,5 +51,5 @@ from loaderspec._storage.text import (
     read_lines,
     read_pieces,
 )
-from loaderspec._storage.threads import for_each_file, in_parallel
 from loaderspec._storage.urls import is_url
+from loaderspec._threads import in_parallel
