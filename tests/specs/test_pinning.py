@@ -11,7 +11,7 @@ from support import Counter, Noisy, global_batches, spec_of
 from loaderspec import DataError, Loader
 from loaderspec.datasets import stream, synthetic
 from loaderspec.specs._runtime import Driver, cursor_of, device
-from loaderspec.trainer._precision import default_precision
+from loaderspec.trainer._trainer import default_precision
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from composer.core import Callback, Event, State, Time
 from composer.loggers import Logger
 from composer.utils import create_interval_scheduler, dist
 
+from loaderspec._composer import device_of
 from loaderspec._errors import DataError, import_extra, suggest
 from loaderspec._secrets import shown
 from loaderspec.callbacks._plugin import hugging_face_model, in_place_of_forward, without_a_trace
@@ -86,7 +87,7 @@ class LmEval(Callback):
 
         def evaluate(_: Any) -> None:
             subject = import_extra("lm_eval.models.huggingface", "harness").HFLM(
-                _AsPublished(model, state.device._device),
+                _AsPublished(model, device_of(state)),
                 tokenizer=copy.deepcopy(model.tokenizer),
                 batch_size=self._batch_size,
             )

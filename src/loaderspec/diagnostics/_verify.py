@@ -70,18 +70,18 @@ class _Replay:
         with Loader(spec, self.size, **{"rank": 0, "world_size": 1, **self.options, **options}) as loader:
             cursor = cursor_of(loader)
             # Nothing changes the dataset between these passes, so workers need not start anew for each.
-            cursor.keeps_marks = cursor.persistent_workers = True
+            cursor.persistent_workers = True
             start, last = 0, None if cursor.is_stream else len(loader) - 1
             if resume_after is not None:
                 loader.load_state_dict(json.loads(json.dumps(self.states[resume_after])))
                 start = resume_after + 1
             count = min(self.steps, self.steps if last is None else last)
-            for number, batch in enumerate(islice(loader, max(0, count - start)), start):
+            for number, batch in enumerate(islice(cursor.batches(), max(0, count - start)), start):
                 batches[number] = cursor.step, copied(batch)
                 self.states.setdefault(number, loader.state_dict())
             for epoch, step in [(0, last), (1, 0)] if last is not None else ():
                 loader.seek(epoch, step)
-                batch = copied(next(iter(loader)))
+                batch = copied(next(cursor.batches()))
                 batches[(last or 0) + epoch] = cursor.step, batch
         return batches  # type: ignore[return-value]
 

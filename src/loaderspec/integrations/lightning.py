@@ -2,7 +2,6 @@
 
 import copy
 import os
-from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from torchmetrics import Metric
 
 from loaderspec._errors import DataError
 from loaderspec.specs import Loader
-from loaderspec.specs._runtime import Skips, cursor_of
+from loaderspec.specs._runtime import Lookahead, Skips, attachments_of, cursor_of
 
 __all__ = ["EachRowOnce"]
 
@@ -44,7 +43,7 @@ class EachRowOnce(Callback, _TwinCallback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         vars(trainer.strategy).pop("process_dataloader", None)
         for loader in _loaders_in(trainer.train_dataloader):
-            cursor_of(loader).fetched = None
+            attachments_of(loader).pop(Lookahead, None)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and (loop := checkpoint.get("loops", {}).get("fit_loop")):
@@ -52,7 +51,7 @@ class EachRowOnce(Callback, _TwinCallback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         for loader in _loaders_in(trainer.train_dataloader):
-            cursor_of(loader).begin_step()
+            attachments_of(loader)[Lookahead].begin_step()
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         loaders = _loaders_in(trainer.train_dataloader)
@@ -72,7 +71,7 @@ class EachRowOnce(Callback, _TwinCallback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if isinstance(loader := self._evaluated[dataloader_idx], Loader):
-            cursor_of(loader).begin_step()
+            attachments_of(loader)[Lookahead].begin_step()
             vars(pl_module)["log"] = partial(_log_by_rows, pl_module, loader.real_rows)
             self._metric_states = [] if loader.real_rows else list(_states_of_metrics(pl_module))
 
@@ -109,7 +108,7 @@ def _take_over(trainer: Trainer, dataloader: Any) -> Any:
             vars(dataloader)["drop_last"], cursor_of(dataloader).each_once = False, True
             cursor_of(dataloader).max_bad_rows, cursor_of(dataloader).skips = 0, Skips()
         cursor = cursor_of(dataloader)
-        cursor.filler, cursor.fetched = True, deque(maxlen=2)
+        cursor.filler, attachments_of(dataloader)[Lookahead] = True, Lookahead(cursor)
         cursor.inherit_seed(int(os.environ.get("PL_GLOBAL_SEED", 0)))
     return type(trainer.strategy).process_dataloader(trainer.strategy, dataloader)
 

@@ -1,7 +1,6 @@
 """The Composer plugin."""
 
-from loaderspec.trainer._dataspec import to_dataspec
 from loaderspec.trainer._schedule import WarmupStableDecayScheduler
-from loaderspec.trainer._trainer import Trainer
+from loaderspec.trainer._trainer import Trainer, to_dataspec
 
 __all__ = ["Trainer", "WarmupStableDecayScheduler", "to_dataspec"]

@@ -11,6 +11,7 @@ from composer.core import State
 from composer.loggers import ConsoleLogger, Logger, LoggerDestination, ProgressBarLogger
 from composer.utils import dist, ensure_tuple
 
+from loaderspec._composer import set_step_label
 from loaderspec._progress import SECONDS_BETWEEN_LINES, is_watched
 from loaderspec._secrets import shown
 
@@ -33,7 +34,7 @@ def quieten(loggers: Iterable[LoggerDestination], shows_hyperparameters: bool) -
             logger.hparams_already_logged_to_console = not shows_hyperparameters
         if isinstance(logger, ConsoleLogger):
             logger.stream = _Nowhere() if dist.get_local_rank() > 0 else logger.stream
-            logger._get_progress_string = _step_label  # noqa: SLF001
+            set_step_label(logger, _step_label)
 
 
 def _step_label(state: State) -> str:

@@ -38,6 +38,12 @@ def on_any_rank(flags: Sequence[bool], device: torch.device) -> list[bool]:
     return found.bool().tolist()
 
 
+def drop_unused_gradients(parameters: Sequence[torch.Tensor], used: set[torch.Tensor], device: torch.device) -> None:
+    """Leaves no gradient on a parameter that no rank has among its `used`."""
+    for parameter, is_used in zip(parameters, on_any_rank([item in used for item in parameters], device)):
+        parameter.grad = parameter.grad if is_used else None
+
+
 def average_gradients(parameters: Sequence[torch.Tensor], device: torch.device) -> None:
     """Does what DDP does at the end of a backward pass. A parameter that no rank has used keeps no gradient."""
     if dist.get_world_size() == 1:

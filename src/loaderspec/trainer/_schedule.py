@@ -5,8 +5,8 @@ from typing import Literal
 
 from composer.core import State, Time
 from composer.optim import ComposerScheduler, LinearScheduler
-from composer.optim.scheduler import _convert_time
 
+from loaderspec._composer import convert_time
 from loaderspec._errors import DataError, check_choice
 
 # What is left of the decay, once a share of its time has passed.
@@ -34,8 +34,8 @@ class WarmupStableDecayScheduler(ComposerScheduler):
         self.t_warmup, self.t_decay, self.alpha_f, self.shape = t_warmup, t_decay, alpha_f, shape
 
     def __call__(self, state: State, ssr: float = 1.0) -> float:
-        warmup, end = _convert_time(self.t_warmup, state), _convert_time("1dur", state, ssr)
-        decay = _convert_time(self.t_decay, state, ssr)
+        warmup, end = convert_time(self.t_warmup, state), convert_time("1dur", state, ssr)
+        decay = convert_time(self.t_decay, state, ssr)
         if decay.unit != end.unit:
             raise DataError(f"t_decay is {self.t_decay}, and the run ends at {end}. Give it in that unit, or in dur.")
         rising = LinearScheduler(0.0, 1.0, warmup)(state) if warmup.value else 1.0

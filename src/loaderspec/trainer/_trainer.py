@@ -2,10 +2,11 @@
 
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from composer.core import Evaluator, TimeUnit
+import torch
+from composer.core import DataSpec, Evaluator
 from composer.utils import dist, ensure_tuple
 
 from loaderspec._errors import DataError
@@ -14,14 +15,45 @@ from loaderspec.callbacks import SpecCallback
 from loaderspec.callbacks._plugin import LoaderData, ranks_per_batch
 from loaderspec.specs import DataloaderSpec, Loader
 from loaderspec.specs._runtime import cursor_of
-from loaderspec.trainer._checkpoints import SurvivingTrainer
+from loaderspec.trainer._checkpoints import going_on_after_failure
 from loaderspec.trainer._console import console_arguments, quieten
-from loaderspec.trainer._dataspec import to_dataspec
-from loaderspec.trainer._precision import default_precision
-from loaderspec.trainer._scope import ScopedTrainer
+from loaderspec.trainer._loop import CorrectedTrainer
 
 
-class Trainer(ScopedTrainer, SurvivingTrainer):
+def to_dataspec(
+    loader: Loader,
+    *,
+    count_rows: Callable[[Any], int] | None = None,
+    count_loss_tokens: Callable[[Any], int] | None = None,
+) -> DataSpec:
+    """Wrap a Loader for a Trainer that has a `SpecCallback`.
+
+    Args:
+        count_rows: The rows in a batch. Defaults to the dataset's method of that name, else the first axis.
+        count_loss_tokens: What the model's loss averages over. Defaults to the dataset's method of that name.
+            Composer's own Trainer weighs by it only with `accumulate_train_batch_on_tokens=True`.
+    """
+    if not isinstance(loader, Loader):
+        raise TypeError(f"to_dataspec takes a Loader, not {type(loader).__name__}. Use Loader(spec, batch_size).")
+    data = LoaderData.of(loader) or LoaderData(loader)
+    data.row_counter, data.token_counter = count_rows or data.row_counter, count_loss_tokens or data.token_counter
+    data.was_given_a_counter |= count_loss_tokens is not None
+    return data
+
+
+def default_precision(arguments: Mapping[str, Any]) -> str | None:
+    """bf16 on a GPU that has it. None leaves it to Composer, which takes fp16 on a GPU and fp32 elsewhere."""
+    device = arguments.get("device")
+    if getattr(device, "name", device) not in (None, "gpu") or not torch.cuda.is_available():
+        return None
+    if torch.cuda.get_device_capability()[0] >= 8:
+        return "amp_bf16"
+    # Loss scaling, which fp16 needs, refuses weights that are in half precision themselves.
+    is_half = any(item.requires_grad and item.element_size() == 2 for item in arguments["model"].parameters())
+    return "fp32" if is_half else None
+
+
+class Trainer(CorrectedTrainer):
     """`composer.Trainer`, with a spec or a Loader wherever it takes a dataloader. Other arguments are Composer's.
 
     Args:
@@ -85,7 +117,7 @@ class Trainer(ScopedTrainer, SurvivingTrainer):
         super().__init__(
             train_dataloader=train_data,
             eval_dataloader=self._evaluators(eval_dataloader, composer_kwargs.get("eval_subset_num_batches", -1)),
-            accumulate_train_batch_on_tokens=accumulate_train_batch_on_tokens,
+            by_tokens=accumulate_train_batch_on_tokens,
             loss_scope=loss_scope,
             bit_exact=bit_exact,
             **{**composer_kwargs, "callbacks": callbacks, **console_arguments(composer_kwargs)},
@@ -100,11 +132,6 @@ class Trainer(ScopedTrainer, SurvivingTrainer):
         if isinstance(data, LoaderData) and self.state.tp_config is not None:
             shares = dist.get_world_size() // ranks_per_batch(self.state)
             self.state.device_train_microbatch_size = -(-data.dataloader.global_batch_size // shares)
-
-    def _train_loop(self) -> None:
-        if isinstance(data := self._train_data_spec, LoaderData):
-            data.steps_schedulers_by_batch = self._scheduler_step_frequency == TimeUnit.BATCH
-        super()._train_loop()
 
     def _train_data(self, data: Any) -> Any:
         if isinstance(data, DataloaderSpec):
@@ -160,19 +187,23 @@ class Trainer(ScopedTrainer, SurvivingTrainer):
         autoresumed, self._autoresumed = self._autoresumed, False
         limit = self.state.max_duration
         extends = kwargs.get("duration") is not None or kwargs.get("reset_time")
-        was_stopped = self._spec_callback.was_stopped and self._is_as_long_as_before
-        if autoresumed and not extends and limit is not None and (was_stopped or self.state.timestamp >= limit):
-            self._check_same_data(self.state.train_dataloader if train_dataloader is None else None)
-            self._make_owed_evaluations()
-            if self._saver is not None:
-                self._saver.let_go()
+        was_stopped = SpecCallback.of(self.state).was_stopped and self._resuming.is_as_long_as_before
+        is_over = autoresumed and not extends and limit is not None and (was_stopped or self.state.timestamp >= limit)
+        if is_over and train_dataloader is None:
+            self._check_same_data(self.state.train_dataloader)
+        with going_on_after_failure(self.state, self.logger, self._resuming.saver):
+            self._evaluations.make_owed(self._evaluate)
+        if is_over:
+            if self._resuming.saver is not None:
+                self._resuming.saver.let_go()
             return
-        self._make_owed_evaluations()
         if train_dataloader is not None:
             kwargs["train_dataloader"] = self._train_data(train_dataloader)
             if self.state.device_train_microbatch_size is None:
                 self._default_to_a_ranks_share(kwargs["train_dataloader"])
         evaluators = self._evaluators(eval_dataloader, kwargs.get("eval_subset_num_batches", -1))
+        if self._exact is not None:
+            self._exact.take_arguments(kwargs)
         super().fit(eval_dataloader=evaluators, **kwargs)
 
     def _check_same_data(self, loader: Any) -> None:
@@ -183,8 +214,12 @@ class Trainer(ScopedTrainer, SurvivingTrainer):
 
     def eval(self, eval_dataloader: Any = None, subset_num_batches: int = -1) -> None:
         """Evaluate on each row exactly once."""
-        super().eval(self._evaluators(eval_dataloader, subset_num_batches), subset_num_batches)
+        evaluators = self._evaluators(eval_dataloader, subset_num_batches)
+        with going_on_after_failure(self.state, self.logger, self._resuming.saver):
+            super().eval(evaluators, subset_num_batches)
 
     def predict(self, dataloader: Any, subset_num_batches: int = -1, *, return_outputs: bool = True) -> list[Any]:
         """This rank's outputs for each step, in the dataset's order. A step that left it no rows gives zero rows."""
-        return super().predict(self._eval_data(dataloader), subset_num_batches, return_outputs=return_outputs)
+        data = self._eval_data(dataloader)
+        with going_on_after_failure(self.state, self.logger, self._resuming.saver):
+            return super().predict(data, subset_num_batches, return_outputs=return_outputs)

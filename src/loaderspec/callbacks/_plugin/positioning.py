@@ -1,13 +1,24 @@
 """Putting a Loader where Composer's clock is, on the right rank."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from composer.core import State
 from composer.utils import dist
 
+from loaderspec._composer import device_of
 from loaderspec._errors import DataError
-from loaderspec.specs._contract import Step
-from loaderspec.specs._runtime import Cursor, Dealing, Driver, Position, find_rank
+from loaderspec.specs._runtime import Cursor, Dealing, Driver, find_rank
+
+
+@dataclass
+class TrainerFacts:
+    """What `loaderspec.Trainer` tells the callback, since Composer's state does not. The defaults suit Composer's."""
+
+    keeps_loss_scope: bool = False
+    is_bit_exact: bool = False
+    # The size of the whole microbatches that ranks take in the evaluation under way.
+    exact_eval_size: int | None = None
+    steps_schedulers_by_batch: bool | None = None
 
 
 def ranks_per_batch(state: State) -> int:
@@ -29,18 +40,8 @@ def take_over(cursor: Cursor, state: State, microbatch_size: int | None = None) 
             f"{world_size}, so rows would be lost or repeated. Leave out rank and world_size."
         )
     dealing = None if microbatch_size is None else Dealing(microbatch_size, in_turn=state.fsdp_enabled)
-    cursor.driver = Driver(rank, world_size, state.device._device, dealing)
+    cursor.driver = Driver(rank, world_size, device_of(state), dealing)
     cursor.inherit_seed(state.rank_zero_seed)
-
-
-def follow_length(cursor: Cursor, state: State) -> None:
-    """Composer takes a loader's length once, and would cut later epochs of a dataset that has grown."""
-
-    def take_length() -> None:
-        state.dataloader_len = cursor.source.steps
-
-    if cursor.driver is not None and not cursor.is_stream and cut_epoch_steps(cursor, state) is None:
-        cursor.driver = cursor.driver._replace(before_pass=take_length)
 
 
 def hand_back(cursor: Cursor) -> None:
@@ -55,33 +56,3 @@ def cut_epoch_steps(cursor: Cursor, state: State) -> int | None:
     if state.dataloader_len is None or (steps is not None and int(state.dataloader_len) >= steps):
         return None
     return int(state.dataloader_len)
-
-
-def is_past_the_cut(cursor: Cursor, state: State) -> bool:
-    """Composer does not notice this itself, because it restarts its count of an epoch's steps on resume."""
-    steps = cut_epoch_steps(cursor, state)
-    return steps is not None and int(state.timestamp.batch_in_epoch) >= steps
-
-
-def set_steps_tokens(state: State, tokens: int) -> None:
-    """For the step that has just ended. Composer counts a batch before algorithms such as SeqLengthWarmup cut it."""
-    clock = state.timestamp
-    if excess := int(clock.token) - int(state.previous_timestamp.token) - tokens:
-        names = "token", "token_in_epoch", "token_in_iteration"
-        state.timestamp = clock.copy(**{name: int(getattr(clock, name)) - excess for name in names})
-
-
-class Bookmark(NamedTuple):
-    """Where the clock and the cursor were before a batch was asked for."""
-
-    clock: int
-    step: Step | None
-    position: Position
-
-    @classmethod
-    def of(cls, cursor: Cursor, state: State) -> "Bookmark":
-        return cls(int(state.timestamp.batch), cursor.step, cursor.position)
-
-    def is_unfinished(self, cursor: Cursor, state: State) -> bool:
-        """Whether that batch was handed out, but has not been trained on."""
-        return cursor.step is not self.step and int(state.timestamp.batch) == self.clock

@@ -7,21 +7,21 @@ from typing import Any
 import torch
 from composer.core import State, get_precision_context
 
-from loaderspec.specs._contract import restore_generators, save_generators
+from loaderspec.specs._contract import borrowed_generators
 
 
 @contextmanager
 def without_a_trace(model: torch.nn.Module, state: State) -> Iterator[None]:
     """In evaluation mode and the run's precision. The modes and the random generators are put back afterwards."""
-    generators, modes = save_generators(device=True), [(module, module.training) for module in model.modules()]
+    modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.no_grad(), get_precision_context(state.precision, state.precision_config):
+        precision = get_precision_context(state.precision, state.precision_config)
+        with borrowed_generators(device=True), torch.no_grad(), precision:
             yield
     finally:
         # Casts that autocast keeps from a pass without gradients would cut the next pass off from the weights.
         torch.clear_autocast_cache()
-        restore_generators(generators)
         for module, was_training in modes:
             module.training = was_training
 

@@ -12,6 +12,7 @@ from composer.core import DataSpec, State
 from composer.utils import dist
 from torch import Tensor, strided
 
+from loaderspec._composer import default_token_count, device_of
 from loaderspec._errors import DataError
 from loaderspec.callbacks._plugin.agreement import Tally, check_bad_rows, tally_all_ranks
 from loaderspec.callbacks._plugin.cutting import Cutter
@@ -22,7 +23,7 @@ from loaderspec.specs import Loader
 from loaderspec.specs._batch import Batch, RowLists, copied, map_tensors, marked, row_lists_of, unmarked
 from loaderspec.specs._contract import Counter, Step, UncountedError, seed_all
 from loaderspec.specs._order import make_key
-from loaderspec.specs._runtime import Microbatches, cursor_of, to_device
+from loaderspec.specs._runtime import Microbatches, attachments_of, cursor_of, to_device
 
 # Part of the keys that seed the model, and so a stored format.
 Purpose = Literal["train", "eval", "predict"]
@@ -52,9 +53,8 @@ class LoaderData(DataSpec):
             get_num_samples_in_batch=self._samples,
             get_num_tokens_in_batch=self._tokens,
         )
-        cursor = cursor_of(loader)
-        cursor.attachment = self
-        traits = cursor.source.traits
+        attachments_of(loader)[LoaderData] = self
+        traits = cursor_of(loader).source.traits
         self.row_counter: Counter | None = traits.count_rows
         self.token_counter: Counter | None = traits.count_loss_tokens
         self.was_given_a_counter = False
@@ -67,12 +67,8 @@ class LoaderData(DataSpec):
         self.guard = MetricGuard()
         self.microbatches: list[Microbatch] = []
         self.microbatch: Microbatch | None = None
-        self.twins: dict[Purpose, Loader] = {}
-        # `loaderspec.Trainer` sets these, which Composer's state does not tell.
-        self.is_bit_exact = self.is_scoped = False
+        # `loaderspec.Trainer` sets this while it trains a model that counts its own loss tokens.
         self.models_counter: Counter | None = None
-        self.exact_eval_size: int | None = None
-        self.steps_schedulers_by_batch: bool | None = None
         # The rows that all ranks have replaced in this epoch.
         self.bad_rows = 0
         # All ranks' tokens once algorithms have had their say on the batch, if they were counted.
@@ -84,8 +80,7 @@ class LoaderData(DataSpec):
     @staticmethod
     def of(loader: Loader) -> "LoaderData | None":
         """Composer shows callbacks the Loader alone, so its cursor is where they find the rest."""
-        attached = cursor_of(loader).attachment
-        return attached if isinstance(attached, LoaderData) else None
+        return attachments_of(loader).get(LoaderData)
 
     @property
     def loss_counter(self) -> Counter | None:
@@ -132,7 +127,7 @@ class LoaderData(DataSpec):
         self.guard.drop_filler_updates()
         self.microbatch = microbatch
         self.seed_model("microbatch", microbatch.offset)
-        return to_device(microbatch.data, self.state.device._device)
+        return to_device(microbatch.data, device_of(self.state))
 
     # Composer counts a microbatch to weigh its loss, and a rank's batch to move the clock.
 
@@ -207,7 +202,7 @@ class LoaderData(DataSpec):
         if self._all_token_counter is not None:
             return self._all_token_counter(batch)
         with suppress(AttributeError, IndexError, TypeError):
-            if total := self._default_get_num_tokens_in_batch(batch):
+            if total := default_token_count(self, batch):
                 return total
         with suppress(UncountedError):
             return int(self.token_counter(batch)) if self.token_counter else 0

@@ -1,7 +1,8 @@
 """Evaluation and prediction, on Loaders of their own that keep every row and leave training's position alone."""
 
+from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 from composer.core import State
 
@@ -13,41 +14,47 @@ from loaderspec.specs._contract import as_evaluated, check_held_out, restore_gen
 from loaderspec.specs._runtime import Cursor, cursor_of
 
 
+@dataclass
+class _Twin:
+    """The Loader that is scored in place of the user's, with the training dataset that it was made for."""
+
+    loader: Loader
+    training: Any
+    is_agreed_on: bool = False
+
+
 class Scoring:
     def __init__(self) -> None:
         # Set while one of our Loaders is being scored.
         self.data: LoaderData | None = None
         self._driven: list[Cursor] = []
         self._generators: tuple[Any, ...] = ()
-        # The training dataset that each twin was made for, and the twins that all ranks are known to agree on.
-        self._trained_on: WeakKeyDictionary[Loader, Any] = WeakKeyDictionary()
-        self._agreed: WeakSet[Loader] = WeakSet()
+        self._twins: WeakKeyDictionary[LoaderData, dict[Purpose, _Twin]] = WeakKeyDictionary()
 
-    def prepare(self, state: State, data: LoaderData, purpose: Purpose, label: str) -> Loader:
+    def prepare(self, state: State, data: LoaderData, purpose: Purpose, label: str) -> _Twin:
         """The Loader that is scored in place of the user's. Data that would give a false score is refused."""
-        training, twin = getattr(state.train_dataloader, "dataset", None), data.twins.get(purpose)
-        if twin is None or self._trained_on.get(twin, self) is not training:
+        training, twins = getattr(state.train_dataloader, "dataset", None), self._twins.setdefault(data, {})
+        if purpose not in twins or twins[purpose].training is not training:
             if purpose == "eval":
                 check_held_out(data.dataloader.dataset, training, label)
             dataset = as_evaluated(data.dataloader.dataset, training, label)
-            twin = data.twins[purpose] = _twin_of(data.dataloader, dataset, purpose)
-            self._trained_on[twin] = training
-        return twin
+            twins[purpose] = _Twin(_twin_of(data.dataloader, dataset, purpose), training)
+        return twins[purpose]
 
-    def begin(self, state: State, data: LoaderData | None, purpose: Purpose) -> None:
-        """`data` is None for a dataloader that is not ours."""
+    def begin(self, state: State, data: LoaderData | None, purpose: Purpose, microbatch_size: int | None) -> None:
+        """Has Composer read the twin. `data` is None for a foreign dataloader; for the size, see `take_over`."""
         self.data, self._generators = data, save_generators(device=True)
         if data is None:
             return
-        data.loader, data.purpose = self.prepare(state, data, purpose, state.dataloader_label), purpose
-        twin = cursor_of(data.loader)
-        if twin.driver is None:
-            take_over(twin, state, data.exact_eval_size)
-            self._driven.append(twin)
-        twin.seek(0, 0)
-        if data.loader not in self._agreed:
-            check_ranks_agree(twin)
-            self._agreed.add(data.loader)
+        twin = self.prepare(state, data, purpose, state.dataloader_label)
+        data.loader, data.purpose, cursor = twin.loader, purpose, cursor_of(twin.loader)
+        if cursor.driver is None:
+            take_over(cursor, state, microbatch_size)
+            self._driven.append(cursor)
+        cursor.seek(0, 0)
+        if not twin.is_agreed_on:
+            check_ranks_agree(cursor)
+            twin.is_agreed_on = True
         steps = cut_epoch_steps(cursor_of(data.dataloader), state)
         state.set_dataloader(data.loader, state.dataloader_label, -1 if steps is None else steps)
 

@@ -1,14 +1,21 @@
 """What callbacks see of a rank's batch when each of its microbatches was made on its own."""
 
+import zlib
 from contextlib import suppress
 
 import numpy as np
 import torch
 
 from loaderspec._errors import DataError
-from loaderspec.callbacks._plugin.edits import edit_mark
 from loaderspec.specs._batch import Batch, PaddedFields, count_rows, join_batches, leaves, unmarked
 from loaderspec.specs._runtime import Microbatches
+
+
+def edit_mark(tensor: torch.Tensor, compares_values: bool) -> tuple[int, int]:
+    """Changes with every write that torch counts. Those through `.data` or NumPy show only in the values."""
+    if not compares_values or tensor.layout != torch.strided:
+        return tensor._version, 0
+    return tensor._version, zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 class WholeBatch:

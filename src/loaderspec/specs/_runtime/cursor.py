@@ -3,8 +3,7 @@
 import sys
 import time
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,15 +13,14 @@ import torch
 from torch.utils.data import IterableDataset
 
 from loaderspec._errors import DataError, warn
-from loaderspec.specs._batch import Batch, unmarked_unless_misread
+from loaderspec.specs._batch import Batch
 from loaderspec.specs._contract import DataloaderSpec, Fingerprint, OwnData, Reader, Step, fingerprint_of
 from loaderspec.specs._runtime.indexed import IndexedSource
 from loaderspec.specs._runtime.microbatches import Dealing
 from loaderspec.specs._runtime.migration import earlier_plan_of
 from loaderspec.specs._runtime.passes import Pass, report_bad_rows
 from loaderspec.specs._runtime.ranks import find_rank
-from loaderspec.specs._runtime.skipping import Skips
-from loaderspec.specs._runtime.source import Position, Settings, Source
+from loaderspec.specs._runtime.source import Position, Settings, Skips, Source
 from loaderspec.specs._runtime.state import check_state, saved_position, write_state
 from loaderspec.specs._runtime.stream import StreamSource
 
@@ -63,8 +61,6 @@ class Cursor:
     pin_memory: bool | None = None
     # For evaluation: see `OrderRequest`.
     each_once: bool = False
-    # Whether lists of one item a row are handed out with their marks, as they are to a driver.
-    keeps_marks: bool = False
 
     def __post_init__(self) -> None:
         self._inherited_seed = 0
@@ -84,16 +80,12 @@ class Cursor:
         # The step last handed out.
         self.step: Step | None = None
         self.driver: Driver | None = None
-        # Set by a trainer that may fetch a batch ahead of its use: the steps that it has yet to `begin_step`.
-        self.fetched: deque[tuple[Step, Position]] | None = None
-        # Whatever the plugin keeps with this Loader.
-        self.attachment: object = None
         self._source: Source | None = None
         self._primed: Pass | None = None
         self._live: weakref.ref[Pass] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        running = ("step", "driver", "fetched", "attachment", "_source", "_primed", "_live")
+        running = ("step", "driver", "_source", "_primed", "_live")
         return {**self.__dict__, **dict.fromkeys(running)}
 
     # What it runs on.
@@ -234,9 +226,14 @@ class Cursor:
             self._primed = None
         self._sought, self._stays_in_epoch = position, stay_in_epoch
 
+    def go_back_to(self, step: Step, is_latest: bool) -> None:
+        """Makes a step of this pass the last that was handed out, for a caller that takes batches ahead of use."""
+        done = is_latest and self._position.done
+        self.step, self._position, self._sought = step, Position(step.epoch, step.stop, step.stream_state, done), None
+
     # Passes.
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Generator[Batch, None, None]:
         """One pass."""
         current = self._prime()
         self._primed, self._sought, self._live = None, None, weakref.ref(current)
@@ -244,9 +241,7 @@ class Cursor:
             self.bad_rows = {}
         self._count_looks(current.start)
         self._position = self._after_a_break = current.start
-        hand_out, handed = self._handing_out(), 0
-        if self.fetched is not None:
-            self.fetched.clear()
+        handed = 0
         with closing(current):
             asked = time.perf_counter()
             while (item := current.take()) is not None:
@@ -257,9 +252,7 @@ class Cursor:
                 self.step, self._position = step, Position(step.epoch, step.stop, step.stream_state, step.is_last)
                 if (handed := handed + 1) == 2:
                     self._after_a_break, self._looks = Position(step.epoch + 1, 0), 0
-                if self.fetched is not None:
-                    self.fetched.append((step, self._position))
-                yield hand_out(batch)
+                yield batch
                 asked = time.perf_counter()
             if current.ended_by == "another pass":
                 raise DataError("Another pass over this Loader has begun. Use a Loader for each concurrent pass.")
@@ -275,12 +268,6 @@ class Cursor:
                 "not move a Loader on. Keep one iterator, such as iter(loader.epochs(n)), and call next on that."
             )
 
-    def begin_step(self) -> None:
-        """Makes the oldest of the `fetched` steps the one that is counted and saved, as if no later one were out."""
-        if self.fetched:
-            self.step, position = self.fetched.popleft()
-            self._position, self._sought = position._replace(done=self._position.done and not self.fetched), None
-
     def peek(self) -> Batch:
         running = self._running()
         item = None if running is None else running.peek()
@@ -289,7 +276,7 @@ class Cursor:
         item = item or self._opening()
         if item is None:
             raise DataError(f"There is no batch left in epoch {self.epoch} to peek at. Seek to an earlier step.")
-        return self._handing_out()(item[1])
+        return item[1]
 
     def _opening(self) -> tuple[Step, Batch] | None:
         """The next pass's first batch. The data may change before that pass, which therefore reads it again."""
@@ -300,11 +287,6 @@ class Cursor:
         else:
             opened.close()
         return item
-
-    def _handing_out(self) -> Callable[[Batch], Batch]:
-        has_no_marks = self.reader is not None and self.reader.thread_safe and self.spec.prefetch_fn is None
-        stays = has_no_marks or self.keeps_marks or self.driver is not None
-        return (lambda batch: batch) if stays else unmarked_unless_misread
 
     def _latest(self) -> Pass | None:
         """The pass last begun, unless its iterator was dropped."""

@@ -3,24 +3,36 @@
 import copy
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
 from typing import Any, NoReturn
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from loaderspec._errors import check_count
-from loaderspec.specs._batch import Batch, Field, schema_of
+from loaderspec.specs._batch import Batch, Field, schema_of, unmarked_unless_misread
 from loaderspec.specs._contract import BuiltIn, DataloaderSpec
 from loaderspec.specs._runtime.cursor import Cursor
 from loaderspec.specs._runtime.device import Preparer
-from loaderspec.specs._runtime.other_trainers import batches_for, check_is_not_rebuilt_by
+from loaderspec.specs._runtime.other_trainers import (
+    LIGHTNING,
+    LoaderSampler,
+    Lookahead,
+    check_can_be_run_by,
+    check_is_not_rebuilt_by,
+    refuse_lightning,
+)
 from loaderspec.specs._runtime.persistence import check_workers_can_persist
-from loaderspec.specs._runtime.sampler import LoaderSampler
-from loaderspec.specs._runtime.skipping import Skips
+from loaderspec.specs._runtime.source import Skips
 
 
 def cursor_of(loader: "Loader") -> Cursor:
     return loader._cursor
+
+
+def attachments_of(loader: "Loader") -> dict[type, Any]:
+    """Returns what trainers keep with a Loader, by class. A copy of the Loader has none of it."""
+    return loader._attachments
 
 
 def _caller() -> str:
@@ -85,6 +97,7 @@ class Loader(DataLoader[Any]):
         _check_spec(spec)
         if seed is None and spec.generator is not None:
             seed = spec.generator.initial_seed()
+        self._attachments: dict[type, Any] = {}
         self._cursor = Cursor(
             spec=spec,
             global_batch_size=check_count("global_batch_size", global_batch_size),
@@ -115,7 +128,7 @@ class Loader(DataLoader[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         # So that a shallow copy has a position of its own.
-        return {**self.__dict__, "_cursor": copy.copy(self._cursor)}
+        return {**self.__dict__, "_cursor": copy.copy(self._cursor), "_attachments": {}}
 
     def __repr__(self) -> str:
         steps, position = self._cursor.source.steps, self._cursor.position
@@ -181,7 +194,21 @@ class Loader(DataLoader[Any]):
         return True
 
     def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
-        return batches_for(_caller(), self._cursor)
+        check_can_be_run_by(caller := _caller(), self._cursor)
+        if (lookahead := self._attachments.get(Lookahead)) is not None:
+            return lookahead.follow(self._batches())
+        return refuse_lightning() if caller.startswith(LIGHTNING) else self._batches()
+
+    def _batches(self) -> Iterator[Batch]:
+        with closing(self._cursor.batches()) as batches:
+            yield from map(unmarked_unless_misread, batches) if self._removes_marks else batches
+
+    @property
+    def _removes_marks(self) -> bool:
+        """Whether batches may have marks on their lists of one item a row, and no trainer needs those to cut them."""
+        reader = self._cursor.reader
+        is_built_in = reader is not None and reader.thread_safe and self.spec.prefetch_fn is None
+        return not is_built_in and self._cursor.driver is None
 
     def __getitem__(self, index: Any) -> NoReturn:
         raise TypeError(
@@ -210,7 +237,8 @@ class Loader(DataLoader[Any]):
 
     def peek(self) -> Batch:
         """The next batch, without using it up."""
-        return self._cursor.peek()
+        batch = self._cursor.peek()
+        return unmarked_unless_misread(batch) if self._removes_marks else batch
 
     def stop(self) -> None:
         """End the pass, free threads and workers, and go to the start of `epoch`: a pass under way will run again."""

@@ -1,13 +1,14 @@
 """Where a cursor's batches come from: an indexed dataset or a stream, behind one interface."""
 
-from collections.abc import Generator
+import re
+from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple, Protocol
 
+from loaderspec._errors import DataError, check_count
 from loaderspec.specs._batch import Batch
 from loaderspec.specs._contract import DataloaderSpec, Step, Traits
 from loaderspec.specs._order import OrderName, OrderRequest
 from loaderspec.specs._runtime.microbatches import Dealing, slots_of
-from loaderspec.specs._runtime.skipping import Skips
 
 Batches = Generator[tuple[Step, Batch], None, None]
 
@@ -18,6 +19,37 @@ class Position(NamedTuple):
     stream_state: Any = None
     # Whether the epoch's last batch has been handed out.
     done: bool = False
+
+
+class Skips(NamedTuple):
+    """Step numbers, from 0 and across epochs."""
+
+    ranges: tuple[range, ...] = ()
+    # Set when a trainer cuts epochs short.
+    epoch_steps: int | None = None
+
+    @classmethod
+    def of(cls, steps: Iterable[int | str | range]) -> "Skips":
+        if isinstance(steps, (int, str)):
+            raise DataError(f"skip_steps must be a list, such as [{steps!r}].")
+        ranges = []
+        for item in steps:
+            if isinstance(item, str):
+                match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", item)
+                if not match or int(match[2] or match[1]) < int(match[1]):
+                    raise DataError(f'skip_steps: {item!r} is not a step, or a range such as "200-210".')
+                item = range(int(match[1]), int(match[2] or match[1]) + 1)
+            ranges.append(
+                item if isinstance(item, range) else range(check_count("A skipped step", item, least=0), item + 1)
+            )
+        return cls(tuple(ranges))
+
+    def has(self, epoch: int, step: int, steps: int | None) -> bool:
+        """Without a length for the epochs, only the first one's steps have numbers."""
+        length = self.epoch_steps or steps
+        if step >= (length or step + 1) or (length is None and epoch):
+            return False
+        return any(epoch * (length or 0) + step in skipped for skipped in self.ranges)
 
 
 class Settings(NamedTuple):

@@ -24,7 +24,7 @@ from loaderspec.trainer._checkpoints.unpickling import running_no_code
 
 LATEST = "latest-rank0.pt"
 _PARTS = ("model", "algorithms", "timestamp", "integrations")
-_OURS = ("state", "callbacks", "SpecCallback")
+CALLBACK_KEY = ("state", "callbacks", "SpecCallback")
 _NAME_IN_TAR = "composer_states.pt"
 
 
@@ -60,7 +60,7 @@ def find_checkpoint(location: str, latest: str = LATEST) -> str:
 
 def read_checkpoint(place: str) -> Checkpoint:
     """Every rank calls this together."""
-    state = _state_in(place, [*(("state", part) for part in _PARTS), _OURS])
+    state = _state_in(place, [*(("state", part) for part in _PARTS), CALLBACK_KEY])
     if "model" not in state:
         raise DataError(f"{place} holds no model that Composer saved. Name a checkpoint from a run's save_folder.")
     timestamp = state.get("timestamp", {})
@@ -76,7 +76,7 @@ def read_checkpoint(place: str) -> Checkpoint:
 
 def notes_in(place: str) -> dict[str, Any]:
     """What the Trainer has noted in a checkpoint about its run. Every rank calls this together."""
-    return dict(unboxed(_state_in(place, [_OURS]).get("callbacks", {}).get("SpecCallback", {})).get("notes", {}))
+    return dict(unboxed(_state_in(place, [CALLBACK_KEY]).get("callbacks", {}).get("SpecCallback", {})).get("notes", {}))
 
 
 def _state_in(place: str, parts: list[Key]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import inspect
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from composer.core import State
 from composer.loggers import Logger
 from composer.utils import checkpoint, dist, format_name_with_dist, parse_uri, partial_format
 
+from loaderspec._composer import HookedSaver
 from loaderspec._errors import UsedFolderError, writing
 from loaderspec.callbacks import SpecCallback
 from loaderspec.trainer._checkpoints import bucket
@@ -20,7 +22,6 @@ from loaderspec.trainer._checkpoints.lease import Lease
 from loaderspec.trainer._checkpoints.lock import FolderLock
 from loaderspec.trainer._checkpoints.names import Names
 from loaderspec.trainer._checkpoints.sharded import INDEX
-from loaderspec.trainer._checkpoints.termination import Termination
 from loaderspec.trainer._checkpoints.together import patiently_together, together
 from loaderspec.trainer._checkpoints.uploads import Uploads
 from loaderspec.trainer._checkpoints.writing import remove_checkpoint, write_checkpoint
@@ -29,6 +30,8 @@ from loaderspec.trainer._checkpoints.writing import remove_checkpoint, write_che
 OWED = "owed evaluations"
 # Composer's 30 s would use up all the time that a job has after SIGTERM.
 _UPLOAD_POLL_SECONDS = 1.0
+# Schedulers send the first. Slurm's scripts often ask for the second as a warning before the time is up.
+_SIGNALS = signal.SIGTERM, signal.SIGUSR1
 _SAVER_ARGUMENTS = {
     "save_filename": "filename",
     "save_latest_filename": "latest_filename",
@@ -51,7 +54,7 @@ def safe_saver(arguments: dict[str, Any]) -> "CheckpointSaver | None":
 
 
 # Checkpoints file a callback's state under its class name, so this shares its parent's.
-class CheckpointSaver(composer.callbacks.CheckpointSaver):
+class CheckpointSaver(HookedSaver):
     def __init__(self, folder: str, *, autoresume: bool, **options: Any) -> None:
         remote = Path(parse_uri(folder)[2])
         # The scheme and the bucket, if we upload to it ourselves. Composer does to the other stores that it knows.
@@ -64,7 +67,7 @@ class CheckpointSaver(composer.callbacks.CheckpointSaver):
         )
         # Made again only if a logger or Composer's uploader needs it, since a kill would leave it behind.
         Path(self.tmp_dir_for_symlink.name).rmdir()
-        self._autoresume, self._lock, self.termination = autoresume, FolderLock(), Termination()
+        self._autoresume, self._lock, self.termination = autoresume, FolderLock(), _Termination()
         self._given_folder, self._saved_as_stopped = folder, False
         self.uploads: Uploads | None = None
         # The Trainer takes this for its save_folder before `init`, and must know if that is a bucket.
@@ -136,8 +139,8 @@ class CheckpointSaver(composer.callbacks.CheckpointSaver):
         self._stop_if_terminated(state, logger)
 
     def fit_end(self, state: State, logger: Logger) -> None:
-        if _spec_callback(state).is_stopped and not self._saved_as_stopped:
-            self._save_checkpoint(state, logger)
+        if SpecCallback.of(state).is_stopped and not self._saved_as_stopped:
+            self.save(state, logger)
         self._finish_uploads(state, logger)
         came_too_late = self.termination.is_heard
         self.let_go()
@@ -164,8 +167,8 @@ class CheckpointSaver(composer.callbacks.CheckpointSaver):
     def _stop_if_terminated(self, state: State, logger: Logger) -> None:
         if not self.termination.is_agreed:
             return
-        if self.last_checkpoint_batch != state.timestamp.batch or _spec_callback(state).notes.get(OWED):
-            self._save_checkpoint(state, logger)
+        if self.last_checkpoint_batch != state.timestamp.batch or SpecCallback.of(state).notes.get(OWED):
+            self.save(state, logger)
         self._finish_uploads(state, logger)
         # No rank may exit before all have uploaded, or the launcher would end the others.
         dist.barrier()
@@ -177,8 +180,8 @@ class CheckpointSaver(composer.callbacks.CheckpointSaver):
         self.let_go()
         raise SystemExit(128 + signal.SIGTERM)
 
-    def _save_checkpoint(self, state: State, logger: Logger) -> None:
-        self._saved_as_stopped = _spec_callback(state).is_stopped
+    def save(self, state: State, logger: Logger) -> None:
+        self._saved_as_stopped = SpecCallback.of(state).is_stopped
         self._save_to_disk(state, logger) if self.uploads is None else self._save_to_bucket(state, self.uploads)
 
     def _save_to_bucket(self, state: State, uploads: Uploads) -> None:
@@ -248,8 +251,29 @@ class CheckpointSaver(composer.callbacks.CheckpointSaver):
         return pointer
 
 
-def _spec_callback(state: State) -> SpecCallback:
-    return next(callback for callback in state.callbacks if isinstance(callback, SpecCallback))
+class _Termination:
+    """Notes a signal that the job is to end, so that the run can stop where it can be saved."""
+
+    def __init__(self) -> None:
+        # By this rank; and by any, as of the ranks' last exchange.
+        self.is_heard = self.is_agreed = False
+        self._earlier_handlers: dict[int, Any] = {}
+
+    def listen(self) -> None:
+        """A handler that the program has for SIGUSR1 stays."""
+        if threading.current_thread() is threading.main_thread() and not self._earlier_handlers:
+            for number in _SIGNALS:
+                if number == signal.SIGTERM or signal.getsignal(number) == signal.SIG_DFL:
+                    self._earlier_handlers[number] = signal.signal(number, self._note) or signal.SIG_DFL
+
+    def stop_listening(self) -> None:
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in self._earlier_handlers.items():
+                signal.signal(number, handler)
+        self._earlier_handlers, self.is_heard, self.is_agreed = {}, False, False
+
+    def _note(self, *_: object) -> None:
+        self.is_heard = True
 
 
 def _checkpoint_of(file: str, state: State) -> Path:

@@ -33,7 +33,7 @@ class Override(NamedTuple):
         return f"{self.label} is given as {self.given!r}, but the checkpoint's {self.in_effect!r} is in effect"
 
 
-class Settings:
+class GivenSettings:
     """Made before a load."""
 
     def __init__(self, state: State, arguments: Mapping[str, Any]) -> None:
@@ -67,10 +67,10 @@ class Settings:
         }
         return without_secrets(hashed)
 
-    def has_same_duration(self, earlier: Mapping[str, Any] | None) -> bool:
-        return earlier is None or earlier.get(_DURATION) == self.recorded[_DURATION]
+    def has_same_duration(self, saved: Mapping[str, Any] | None) -> bool:
+        return saved is None or saved.get(_DURATION) == self.recorded[_DURATION]
 
-    def put_into_effect(self, earlier: Mapping[str, Any] | None, has_trained: bool) -> list[Override]:
+    def put_into_effect(self, saved: Mapping[str, Any] | None, has_trained: bool) -> list[Override]:
         """Sets those that differ from what the checkpoint's run was given, and returns those that cannot be set.
 
         What the run itself has changed stays. If the checkpoint does not say what was given, that cannot be told apart
@@ -79,19 +79,19 @@ class Settings:
         kept, recorded = [], self.recorded
         for owner, name, label, value in list(self._current()):
             given = self.given.get(label, value)
-            is_as_before = earlier is not None and earlier.get(label) == recorded.get(label)
+            is_as_before = saved is not None and saved.get(label) == recorded.get(label)
             if given == value or (owner is not None and is_as_before):
                 continue
             is_scheduler = any(owner is item for item in self._state.schedulers)
             if any(owner is item for item in self._optimizers):
                 self._set_in_groups(label)
-            elif owner is not None and (earlier is not None or is_scheduler):
+            elif owner is not None and (saved is not None or is_scheduler):
                 setattr(owner, name, self._attributes[id(owner)][name])
                 self._is_rate_stale |= is_scheduler
             else:
                 kept.append(Override(owner, name, label, given, value))
-        if earlier is not None and has_trained:
-            self._is_rate_stale |= any(earlier.get(key) != recorded[key] for key in (_SCHEDULE, _DURATION))
+        if saved is not None and has_trained:
+            self._is_rate_stale |= any(saved.get(key) != recorded[key] for key in (_SCHEDULE, _DURATION))
         return kept
 
     def _set_in_groups(self, label: str) -> None:

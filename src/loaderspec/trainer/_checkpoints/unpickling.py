@@ -14,9 +14,10 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from composer.core import State
+from composer import algorithms
 from torch._weights_only_unpickler import _get_allowed_globals
 
+from loaderspec._composer import checking_algorithms
 from loaderspec._errors import DataError
 
 _VARIABLE = "LOADERSPEC_SAFE_CLASSES"
@@ -69,18 +70,12 @@ _PICKLE = SimpleNamespace(__name__="safe", Unpickler=_Unpickler, load=_unpickled
 @contextmanager
 def running_no_code() -> Iterator[None]:
     """Within it, torch and Composer read checkpoints as data, and unpack archives only into their own folder."""
-    applied = State._apply_required_algorithms
-
-    def apply_algorithms(state: State, saved: dict[str, Any], *arguments: Any) -> None:
-        _check_algorithms(saved["algorithms"])
-        applied(state, saved, *arguments)
-
     with (
         patch.object(torch, "load", partial(_load, torch.load)),
         patch.object(torch.jit, "load", _refuse_program),
         patch("torch.distributed.checkpoint.filesystem.pickle", _PICKLE),
         patch.object(tarfile.TarFile, "extraction_filter", staticmethod(tarfile.data_filter)),
-        patch.object(State, "_apply_required_algorithms", apply_algorithms),
+        checking_algorithms(_check_algorithms),
     ):
         try:
             yield
@@ -99,10 +94,8 @@ def _refuse_program(*_: Any, **__: Any) -> None:
 
 def _check_algorithms(saved: Any) -> None:
     """Composer makes an algorithm again by evaluating the text that the checkpoint has for it."""
-    import composer.algorithms
-
     for name, state in saved if isinstance(saved, list) else ():
-        kind = getattr(composer.algorithms, name, None)
+        kind = getattr(algorithms, name, None)
         if kind is not None and kind.required_on_load() and not _is_a_plain_call(state.get("repr", f"{name}()"), name):
             raise DataError(
                 f"The checkpoint describes its algorithm {name} as {state['repr']!r:.200}, which is code and is not "

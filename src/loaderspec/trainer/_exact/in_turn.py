@@ -16,7 +16,7 @@ from torch.nn import functional
 from loaderspec.trainer._exact.exchange import NOTHING, Terms
 from loaderspec.trainer._exact.refusals import refusal
 from loaderspec.trainer._exact.tree import PartialSums
-from loaderspec.trainer._replicas import on_any_rank
+from loaderspec.trainer._replicas import drop_unused_gradients
 from loaderspec.trainer._sharding import Unit
 
 _Pairs = tuple[list[int], list[int]]
@@ -154,9 +154,7 @@ class ShardedGradients:
         for unit, sums in self._sums.items():
             if (shard := _add(sums.total(), self._shared.pop(unit, None))) is not None:
                 unit.set_gradient(shard)
-        parameters = [parameter for unit in self._sums for parameter in unit.parameters]
-        for parameter, is_used in zip(parameters, on_any_rank([item in self._used for item in parameters], device)):
-            parameter.grad = parameter.grad if is_used else None
+        drop_unused_gradients([item for unit in self._sums for item in unit.parameters], self._used, device)
 
     def close(self) -> None:
         self._diversions.close()

@@ -10,6 +10,7 @@ from composer.utils import dist
 from torch import nn
 from torch.distributed import get_process_group_ranks
 
+from loaderspec._composer import device_of
 from loaderspec._errors import DataError
 from loaderspec.specs import Loader
 from loaderspec.specs._contract import Stream
@@ -53,7 +54,7 @@ def check_run(state: State, units: list[Unit], has_microbatch_size: bool) -> Non
 
 
 def check_machines_alike(state: State) -> None:
-    device = state.device._device
+    device = device_of(state)
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     own = f"torch {torch.__version__} on {kind} with microbatches of {state.device_train_microbatch_size}"
     first, *others = dist.all_gather_object(own)

@@ -9,6 +9,7 @@ import torch
 from composer.core import State
 from composer.utils import dist
 
+from loaderspec._composer import Losses, device_of
 from loaderspec.callbacks._plugin import edit_mark
 from loaderspec.specs._runtime import Dealing
 from loaderspec.trainer._exact.buffers import OtherBuffers, Statistics
@@ -16,8 +17,6 @@ from loaderspec.trainer._exact.exchange import Terms, TermsInStretches, add_term
 from loaderspec.trainer._exact.in_turn import ShardedGradients, TermsInTurn
 from loaderspec.trainer._exact.refusals import refusal
 from loaderspec.trainer._sharding import Unit, local_part, replicated_parameters
-
-Losses = dict[str, torch.Tensor]
 
 
 class _Report(NamedTuple):
@@ -36,7 +35,7 @@ class ExactStep:
     def __init__(self, state: State, rows: int, units: list[Unit], compares_values: bool) -> None:
         dealing = Dealing(state.device_train_microbatch_size, in_turn=state.fsdp_enabled)
         self._count = count = -(-rows // dealing.microbatch_size)
-        self._device, self._compares_values = state.device._device, compares_values
+        self._device, self._compares_values = device_of(state), compares_values
         self._to_come = iter(dealing.indices(count, dist.get_global_rank(), dist.get_world_size()))
         self._trained = _trained_parameters(state)
         self._marks = list(map(self._mark_of, self._trained.values()))

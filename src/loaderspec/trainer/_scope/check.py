@@ -11,6 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from loaderspec._composer import device_of
 from loaderspec.specs._batch import Batch, copied
 from loaderspec.specs._contract import Counter, seed_all
 from loaderspec.specs._order import make_key
@@ -119,7 +120,7 @@ class LossTrial:
                 # Generators go on, so that what they add shows as noise.
                 start.restore(with_generators=False)
                 seed_all(make_key("loss trial", seed))
-                batch = copied(to_device(batch, state.device._device))
+                batch = copied(to_device(batch, device_of(state)))
                 with _WithoutNoise(), torch.autograd.graph.save_on_cpu() if self._offloads else nullcontext():
                     with get_precision_context(state.precision, state.precision_config), self._class_weights:
                         loss = model.loss(model(batch), batch)

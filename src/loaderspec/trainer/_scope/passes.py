@@ -11,6 +11,7 @@ from composer.core import State
 from composer.utils import dist
 from torchmetrics import Metric
 
+from loaderspec._composer import device_of
 from loaderspec._errors import DataError
 from loaderspec.callbacks._plugin import LoaderData
 from loaderspec.specs._batch import Batch, copied, is_dense, join_batches, leaves, map_tensors, slice_rows, unmarked
@@ -68,7 +69,7 @@ class Runner:
         return Part(slot, self._data.rows_in_hand, not microbatch.rows, value)
 
     def gathering(self, parts: list[Part], scale: int = 1) -> Gathering:
-        return Gathering(parts, self._layout or {}, self._data.padding, self._state.device._device, scale)
+        return Gathering(parts, self._layout or {}, self._data.padding, device_of(self._state), scale)
 
     def update_metrics(self, parts: list[Part], metrics: list[Metric], is_alone: bool, is_training: bool) -> None:
         """Once, with the whole batch. Every rank does, as fields are gathered when read, but only the first counts."""

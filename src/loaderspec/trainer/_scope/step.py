@@ -14,12 +14,13 @@ from composer.core import Engine, Event, State, get_precision_context
 from composer.utils import dist, ensure_tuple
 from torchmetrics import Metric
 
+from loaderspec._composer import Losses, device_of
 from loaderspec._errors import DataError
 from loaderspec.callbacks._plugin import LoaderData, Microbatch, ranks_per_batch
 from loaderspec.specs._batch import Batch, copied, map_tensors
 from loaderspec.specs._contract import restore_generators, save_generators
 from loaderspec.specs._runtime import to_device
-from loaderspec.trainer._exact import ExactStep, Losses, Statistics
+from loaderspec.trainer._exact import ExactStep, Statistics
 from loaderspec.trainer._replicas import on_any_rank, sum_in_place
 from loaderspec.trainer._scope.deferred import Unreadable
 from loaderspec.trainer._scope.gathering import Gathering, Part
@@ -127,7 +128,7 @@ class WholeBatchStep:
             if self._exact is not None:
                 self._exact.add(losses if part.slot == 0 else {})
         end.restore()
-        if checks_replay and on_any_rank([is_unfaithful], self._state.device._device)[0]:
+        if checks_replay and on_any_rank([is_unfaithful], device_of(self._state))[0]:
             raise DataError(
                 'With loss_scope="batch", each microbatch runs twice, but the second run gave other outputs. The model '
                 "changes a parameter in forward, or keeps a state or a random generator outside its attributes. Move "
@@ -162,14 +163,14 @@ class WholeBatchStep:
             moves = self._statistics.moves(gathering.own_span, gathering.count)
             for move in moves.values() if self._data.is_echo else ():
                 move.zero_()
-            sum_in_place(moves.values(), self._state.device._device)
+            sum_in_place(moves.values(), device_of(self._state))
             self._statistics.restore()
             self._statistics.add(moves)
 
     def _run_again(self, replay: _Replay, compares: bool) -> bool:
         """Returns False if it `compares` the outputs with the first run's, and they differ."""
         state, self._data.microbatch = self._state, replay.microbatch
-        state.batch = copied(to_device(replay.inputs, state.device._device))
+        state.batch = copied(to_device(replay.inputs, device_of(state)))
         restore_generators(replay.generators)
         with self._in_precision():
             state.outputs = state.model(state.batch)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from composer.core import State
 
+from loaderspec._composer import device_of
 from loaderspec.trainer._sharding.shards import first_copies, local_part
 
 _MOST_GATHERED_BYTES = 64 << 20
@@ -27,7 +28,7 @@ def clip_gradients(state: State, kind: str, threshold: float, to_the_bit: bool) 
 def gradient_norm(state: State) -> torch.Tensor:
     """From one sum over the ranks, whose rounding depends on how the model is sharded."""
     own = [part for part in _own_gradients(state) if len(part)]
-    square = torch.nn.utils.get_total_norm(own).to(state.device._device, torch.float64).square()
+    square = torch.nn.utils.get_total_norm(own).to(device_of(state), torch.float64).square()
     dist.all_reduce(square)
     return square.sqrt().float()
 
@@ -45,7 +46,7 @@ def _own_gradients(state: State) -> list[torch.Tensor]:
 
 def _norm_to_the_bit(state: State) -> torch.Tensor:
     """Puts each parameter's gradient together on one rank, so that torch's own norm sees what it sees on one device."""
-    own, device, world_size = _own_gradients(state), state.device._device, dist.get_world_size()
+    own, device, world_size = _own_gradients(state), device_of(state), dist.get_world_size()
     gathered = torch.empty(world_size * len(own), dtype=torch.int64, device=device)
     dist.all_gather_into_tensor(gathered, torch.tensor([part.nbytes for part in own], device=device))
     sizes = gathered.view(world_size, -1).cpu()

@@ -10,6 +10,7 @@ from composer.core import State
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.optim import Optimizer
 
+from loaderspec._composer import device_of
 from loaderspec._errors import DataError
 
 _STEPS = 3
@@ -28,7 +29,7 @@ def like(optimizer: Optimizer, parameters: Iterable[Any]) -> Optimizer:
 
 def check_optimizer(optimizer: Optimizer, state: State, to_the_bit: bool) -> None:
     """FSDP1 shows an optimizer flat stretches of each parameter, and FSDP2 DTensors, whose sums round by the world."""
-    device = state.device._device
+    device = device_of(state)
     try:
         expected = _movement(optimizer, lambda matrix: [matrix], device)
     except Exception:

@@ -11,6 +11,7 @@ from composer.core import State
 from composer.utils import dist
 from torch.distributed.tensor import DTensor, Replicate
 
+from loaderspec._composer.patches import device_of
 from loaderspec._errors import DataError
 from loaderspec._weight_names import OF_TRAINED_TABLE, WRAPPERS
 from loaderspec.specs._batch import map_tensors
@@ -84,7 +85,7 @@ def _own_part(tensor: torch.Tensor, state: State) -> torch.Tensor:
         return tensor
     *by_data, by_tensor = tensor.placements
     replicated = [Replicate()] * len(by_data)
-    part = cast(DTensor, tensor.to(state.device._device)).redistribute(placements=[*replicated, by_tensor])
+    part = cast(DTensor, tensor.to(device_of(state))).redistribute(placements=[*replicated, by_tensor])
     data_mesh = state.device_mesh[state.device_mesh.mesh_dim_names[:-1]]
     return DTensor.from_local(part.to_local(), data_mesh, replicated).redistribute(placements=by_data)
 

@@ -1,0 +1,179 @@
+"""Keeping a training Loader and Composer's clock in step, through resumes, skipped steps and interrupts."""
+
+import signal
+import threading
+import warnings
+from typing import Any
+
+from composer.core import State
+
+from loaderspec._errors import DataError
+from loaderspec.callbacks._plugin.agreement import check_ranks_agree
+from loaderspec.callbacks._plugin.positioning import TrainerFacts, cut_epoch_steps, hand_back, take_over
+from loaderspec.callbacks._plugin.reduction import LoaderData
+from loaderspec.specs._contract import Step, seed_all
+from loaderspec.specs._order import make_key
+from loaderspec.specs._runtime import IndexedSource, Position, cursor_of
+
+
+class Training:
+    """One `fit` on a Loader. Making it takes the Loader's cursor over, and `release` hands that back."""
+
+    def __init__(self, data: LoaderData, state: State, facts: TrainerFacts) -> None:
+        self.data, self._state, self._facts = data, state, facts
+        self.cursor = cursor = cursor_of(data.dataloader)
+        # A callback stops a run by replacing its `max_duration`.
+        self._planned_duration = state.max_duration
+        # The clock, and the cursor's step and position, before the latest batch was asked for.
+        self._bookmark: tuple[int, Step | None, Position] | None = None
+        self._idle_metrics: Any = None
+        self._interrupts = _InterruptHold()
+        # Composer's own Trainer does not tell whether it steps schedulers at every batch, so they are watched. Until
+        # a step has been seen its default is assumed: its own schedulers go by the batch, and torch's by the epoch.
+        functions = [getattr(scheduler, "lr_lambdas", [None])[0] for scheduler in state.schedulers]
+        self._schedulers_moved = all(getattr(f, "__module__", "") == "composer.optim.scheduler" for f in functions)
+        self._scheduler_counts: list[int] = []
+        # Algorithms have just edited the dataset's transform, of which running workers hold an old copy.
+        cursor.release()
+        take_over(cursor, state, state.device_train_microbatch_size if facts.is_bit_exact else None)
+        if cursor.driver is not None and not cursor.is_stream and cut_epoch_steps(cursor, state) is None:
+            cursor.driver = cursor.driver._replace(before_pass=self._take_length)
+        if cursor.skips.ranges:
+            cursor.skips = cursor.skips._replace(epoch_steps=cut_epoch_steps(cursor, state))
+
+    def _take_length(self) -> None:
+        """Gives Composer the epoch's length. It asks only once, and would cut short a dataset that has grown."""
+        self._state.dataloader_len = self.cursor.source.steps
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._planned_duration is not None and self._state.max_duration is not self._planned_duration
+
+    @property
+    def before_unfinished_step(self) -> Position | None:
+        """The position before a batch that has been handed out but not trained on, or None if there is none."""
+        if self._bookmark is None:
+            return None
+        clock, step, position = self._bookmark
+        return position if self.cursor.step is not step and int(self._state.timestamp.batch) == clock else None
+
+    @property
+    def _is_past_the_cut(self) -> bool:
+        """Whether an epoch that Composer cuts short is over. Composer restarts its own count on resume."""
+        steps = cut_epoch_steps(self.cursor, self._state)
+        return steps is not None and int(self._state.timestamp.batch_in_epoch) >= steps
+
+    def resume(self) -> None:
+        """Puts the cursor where the clock is."""
+        cursor, state = self.cursor, self._state
+        step = int(state.timestamp.batch_in_epoch)
+        cursor.resume_at(int(state.timestamp.epoch), step)
+        if self._is_past_the_cut:
+            cursor.end_epoch()
+        if step and cursor.next_start.done:
+            # Only the epoch's end is left, where Composer would compute metrics that have had no update.
+            self._idle_metrics, state.train_metrics = state.train_metrics, {}
+        check_ranks_agree(cursor)
+        self._check_step_numbers()
+        if step:
+            self._pass_skipped_steps()
+
+    def begin_epoch(self) -> None:
+        epoch = int(self._state.timestamp.epoch)
+        self.cursor.seek(epoch, 0)
+        seed_all(make_key("epoch start", self._state.rank_zero_seed, epoch))
+        self._pass_skipped_steps()
+
+    def before_batch(self) -> None:
+        # Composer would not end the pass here: it restarts its count on resume, and knows of no skipped steps.
+        if self._state.timestamp >= self._state.max_duration or self._is_past_the_cut:
+            self.cursor.end_epoch()
+        self._bookmark = int(self._state.timestamp.batch), self.cursor.step, self.cursor.position
+
+    def begin_step(self) -> None:
+        self._scheduler_counts = self._count_scheduler_steps()
+
+    def before_optimizer(self) -> None:
+        self.data.seed_model("optimizer")
+        self._interrupts.begin()
+
+    def end_step(self) -> None:
+        state, clock, tokens = self._state, self._state.timestamp, self.data.trained_tokens
+        # Composer has counted the batch's tokens before algorithms such as SeqLengthWarmup cut it.
+        if tokens is not None and (excess := int(clock.token) - int(state.previous_timestamp.token) - tokens):
+            names = "token", "token_in_epoch", "token_in_iteration"
+            state.timestamp = clock.copy(**{name: int(getattr(clock, name)) - excess for name in names})
+        self._schedulers_moved = self._count_scheduler_steps() != self._scheduler_counts
+        self._pass_skipped_steps()
+        self._interrupts.end()
+
+    def end_epoch(self) -> None:
+        if self._idle_metrics is not None:
+            self._state.train_metrics, self._idle_metrics = self._idle_metrics, None
+
+    def release(self) -> None:
+        if (position := self.before_unfinished_step) is not None:
+            self.cursor.go_to(position)
+        hand_back(self.cursor)
+        self._bookmark = None
+        self.end_epoch()
+        self._interrupts.end()
+
+    def _count_scheduler_steps(self) -> list[int]:
+        return [getattr(scheduler, "last_epoch", 0) for scheduler in self._state.schedulers]
+
+    def _check_step_numbers(self) -> None:
+        source, skips, start = self.cursor.source, self.cursor.skips, self.cursor.next_start
+        if not skips.ranges or not isinstance(source, IndexedSource):
+            return
+        steps, now = int(self._state.dataloader_len), int(self._state.timestamp.batch)
+        step = start.epoch * steps + min(steps, source.order.step_at(start.epoch, start.rows))
+        # The clock may already have passed steps that the Loader has yet to skip.
+        if step > now or not all(skips.has(*divmod(between, steps), steps) for between in range(step, now)):
+            raise DataError(
+                f"The run is at step {now} but its data at step {step}, as after a change of batch size, so skip_steps "
+                "would skip other batches. Resume with the earlier batch size."
+            )
+
+    def _pass_skipped_steps(self) -> None:
+        """Moves the clock and the schedulers past steps that the Loader leaves out, so that later ones do not shift."""
+        state, skips, told = self._state, self.cursor.skips, self._facts.steps_schedulers_by_batch
+        steps = None if state.dataloader_len is None else int(state.dataloader_len)
+        steps_schedulers = self._schedulers_moved if told is None else told
+        while skips.ranges and (now := state.timestamp) < state.max_duration:
+            if not skips.has(int(now.epoch), int(now.batch_in_epoch), steps):
+                return
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                for scheduler in state.schedulers if steps_schedulers else ():
+                    scheduler.step()
+            state.timestamp = now.copy(batch=now.batch + 1, batch_in_epoch=now.batch_in_epoch + 1)
+
+
+class _InterruptHold:
+    """Between the optimizer's update and the clock's, an interrupt would have the batch trained on twice."""
+
+    def __init__(self) -> None:
+        self._handler: Any = None
+        self._is_pending = False
+
+    def begin(self) -> None:
+        is_ours_to_set = threading.current_thread() is threading.main_thread() and self._handler is None
+        if is_ours_to_set and callable(signal.getsignal(signal.SIGINT)):
+            self._handler = signal.signal(signal.SIGINT, self._note)
+
+    def end(self) -> None:
+        """Lets through an interrupt that was held."""
+        if self._handler is None or threading.current_thread() is not threading.main_thread():
+            return
+        signal.signal(signal.SIGINT, self._handler)
+        is_pending, self._handler, self._is_pending = self._is_pending, None, False
+        if is_pending:
+            signal.raise_signal(signal.SIGINT)
+
+    def _note(self, *_: object) -> None:
+        if self._is_pending:
+            # Pressed twice: the step may never end.
+            self.end()
+        else:
+            self._is_pending = True
