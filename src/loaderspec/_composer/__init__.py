@@ -28,6 +28,8 @@ patches.py:
 
 optimizer_state.py, in `State`:
     load_optim_state, get_optim_state_dict: Composer saves some optimizer states that it cannot load.
+
+tests/test_composer_internals.py holds the source to this list, and names the few uses that lie elsewhere.
 """
 
 from loaderspec._composer.optimizer_state import mend_optimizer_load, sam_optimizer, save_optimizer_beneath

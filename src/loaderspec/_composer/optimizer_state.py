@@ -20,6 +20,8 @@ _OF_DDP = re.compile(r"^module\.(?=model\.)")
 
 
 def mend_optimizer_load(state: State) -> None:
+    """Has this state save and load its optimizer in the ways that the functions below make possible."""
+
     def load_optim_state(checkpoint: dict[str, Any], strict: bool = True) -> None:
         for saved in (checkpoint["optimizers"] or {}).values():
             if state.tp_config is None:
@@ -44,7 +46,7 @@ def mend_optimizer_load(state: State) -> None:
 
 @contextmanager
 def _unused_parameters_frozen(state: State) -> Iterator[None]:
-    """FSDP1 saves an optimizer only if every parameter has an entry in it, or is frozen."""
+    """Freezes parameters without optimizer state: FSDP1 saves an optimizer only if all others have some."""
     unused = []
     if state.fsdp_config_version == 1 and state.optimizers:
         optimizer = state.optimizers[0]
@@ -62,7 +64,7 @@ def _unused_parameters_frozen(state: State) -> Iterator[None]:
 
 
 def _add_tables_of_added_tokens(saved: dict[str, Any], state: State) -> None:
-    """To train some rows of a table, peft renames it and adds a parameter. A run may have begun without those."""
+    """Adds the parameters with which peft trains some rows of a table, if the run was saved without them."""
     groups = saved.get("param_groups") or []
     known = {name for group in groups for name in group["params"]}
     names = (_OF_DDP.sub("", WRAPPERS.sub("", name)) for name, _ in state.model.named_parameters())
@@ -74,13 +76,13 @@ def _add_tables_of_added_tokens(saved: dict[str, Any], state: State) -> None:
 
 
 def _add_unused_parameters(saved: dict[str, Any]) -> None:
-    """A parameter that has had no gradient yet has no entry, and torch's load asks for every one's."""
+    """Adds empty entries for parameters that have had no gradient yet, since torch's load asks for every one's."""
     for name in (name for group in saved.get("param_groups", ()) for name in group["params"]):
         saved["state"].setdefault(name, {})
 
 
 def _own_part(tensor: torch.Tensor, state: State) -> torch.Tensor:
-    """This tensor-parallel rank's, still sharded over the others. FSDP would give each the start of the whole."""
+    """Returns this tensor-parallel rank's part, sharded over the data ranks. FSDP would give each the first part."""
     if not isinstance(tensor, DTensor) or tensor.device_mesh != state.device_mesh:
         return tensor
     *by_data, by_tensor = tensor.placements
@@ -95,7 +97,7 @@ def sam_optimizer(state: State) -> SAMOptimizer | None:
 
 
 def save_optimizer_beneath(sam: SAMOptimizer, state: State) -> None:
-    """From now on checkpoints hold the real optimizer, which is the one that is loaded: SAM wraps it afterwards."""
+    """Has checkpoints hold the optimizer beneath SAM, which is the one that is loaded: SAM wraps it afterwards."""
     of_optimizer = state.get_optim_state_dict
     sams_own = sam.defaults.keys() - sam.base_optimizer.defaults.keys()
 

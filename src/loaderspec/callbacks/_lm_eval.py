@@ -25,8 +25,10 @@ class LmEval(Callback):
     """Scores a Hugging Face model on the harness's `tasks`, at each `interval` and at the end of training.
 
     Args:
+        tasks: The tasks' names, in a list or between commas.
+        interval: How often to score, as one of Composer's times, such as "1000ba".
         include_path: A folder with tasks of your own.
-        num_fewshot, limit, apply_chat_template, batch_size: As in the harness's own command.
+        num_fewshot, limit, apply_chat_template, batch_size: These mean what they do in the harness's own command.
     """
 
     def __init__(
@@ -57,22 +59,12 @@ class LmEval(Callback):
                 raise DataError(f"The harness has no task {name!r}. {hint} For your own, give include_path.")
         return known
 
-    def fit_start(self, state: State, logger: Logger) -> None:
-        """Refuses now what would otherwise fail after hours of training."""
-        _language_model(state)
-        _ = self._known
-
-    def batch_end(self, state: State, logger: Logger) -> None:
-        self._log_if_due(state, logger, Event.BATCH_END)
-
-    def epoch_end(self, state: State, logger: Logger) -> None:
-        self._log_if_due(state, logger, Event.EPOCH_END)
-
-    def fit_end(self, state: State, logger: Logger) -> None:
-        self._log_if_due(state, logger, Event.FIT_END)
-
-    def _log_if_due(self, state: State, logger: Logger, event: Event) -> None:
-        if not self._is_due(state, event):
+    def run_event(self, event: Event, state: State, logger: Logger) -> None:
+        if event == Event.FIT_START:
+            # These refuse now what would otherwise fail after hours of training.
+            _language_model(state)
+            _ = self._known
+        if event not in (Event.BATCH_END, Event.EPOCH_END, Event.FIT_END) or not self._is_due(state, event):
             return
         scores = self.scores(state)
         metrics = {f"metrics/{label}/{name}": value for label in scores for name, value in scores[label].items()}
@@ -82,7 +74,7 @@ class LmEval(Callback):
             print(shown(f"After {int(state.timestamp.batch)} steps: {values}"), file=sys.stderr, flush=True)
 
     def scores(self, state: State) -> dict[str, dict[str, float]]:
-        """Each task's metrics, under `lm_eval/<task>`. All ranks call it together, and get the same."""
+        """Returns each task's metrics, under `lm_eval/<task>`. All ranks call it together, and get the same."""
         model, results = _language_model(state), {}
 
         def evaluate(_: Any) -> None:
@@ -112,7 +104,7 @@ def _language_model(state: State) -> Any:
 
 
 class _AsPublished(torch.nn.Module):
-    """What the harness uses of a transformers model. Given the real one, it would tie its weights anew."""
+    """Offers what the harness uses of a transformers model. Given the real one, it would tie its weights anew."""
 
     def __init__(self, model: Any, device: torch.device) -> None:
         super().__init__()
@@ -127,7 +119,7 @@ class _AsPublished(torch.nn.Module):
 
 
 def _shared_among_ranks(answer: Callable[..., list[Any]], requests: list[Any]) -> list[Any]:
-    """Each rank answers a stretch of the requests, and all get all the answers."""
+    """Has each rank answer a stretch of the requests, and returns all the answers on every rank."""
     rank, ranks = dist.get_global_rank(), dist.get_world_size()
     start, stop = len(requests) * rank // ranks, len(requests) * (rank + 1) // ranks
     own = answer(requests[start:stop], disable_tqdm=True) if start < stop else []
@@ -135,6 +127,6 @@ def _shared_among_ranks(answer: Callable[..., list[Any]], requests: list[Any]) -
 
 
 def _numbers_in(found: dict[str, Any]) -> dict[str, float]:
-    """The harness names a metric with its filter, as in `acc,none`."""
+    """Returns the metrics among a task's results. The harness names each with its filter, as in `acc,none`."""
     metrics = {name: value for name, value in found.items() if "," in name and "_stderr," not in name}
     return {name.removesuffix(",none"): float(value) for name, value in metrics.items()}

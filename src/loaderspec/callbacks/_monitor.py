@@ -16,6 +16,7 @@ class DataMonitor(Callback):
     """Logs, at each step and over the last `window` steps, the wait for data, the rates and the share of padding.
 
     Args:
+        window: The number of steps that shares and rates are averaged over.
         starved_share: Warn, once, when more than this share of a whole window went on waiting.
     """
 

@@ -31,7 +31,7 @@ from loaderspec.specs._runtime import cursor_of
 
 
 class SpecCallback(Callback):
-    """Serves every `to_dataspec` loader of a Trainer. `loaderspec.Trainer` adds one itself.
+    """Positions, resumes and counts a Trainer's `to_dataspec` Loaders. `loaderspec.Trainer` adds one itself.
 
     Args:
         strict_resume: Refuse a checkpoint that was saved on other data.
@@ -91,7 +91,7 @@ class SpecCallback(Callback):
         self._is_sharded = state.fsdp_sharded_state_dict_enabled
         mend_optimizer_load(state)
         keep_integrations(state, False)
-        # Without a dataloader there is nothing to load it into, yet a sharded load would insist on it.
+        # Without a dataloader, a dataset's state has nowhere to go, yet a sharded load would insist on it.
         keep_dataset_state(state, state.train_dataloader is not None)
 
     def after_load(self, state: State, logger: Logger) -> None:
@@ -117,7 +117,7 @@ class SpecCallback(Callback):
         self._release()
         self._training, training_data = None, self._attach(state)
         ours = {each.label: each.dataloader for each in state.evaluators if isinstance(each.dataloader, LoaderData)}
-        # Now, so that a run is not refused only once it has trained.
+        # They are checked now, so that a run is not refused only once it has trained.
         for label, data in ours.items():
             self._scoring.prepare(state, data, "eval", label)
         state.dataset_resumption.setdefault("eval", {}).update(dict.fromkeys(ours, True))
@@ -237,7 +237,7 @@ class SpecCallback(Callback):
             self._release()
 
     def _release(self) -> None:
-        """Also after an interrupt, which leaves a step or an evaluation half done."""
+        """Hands back every Loader, and undoes a step or an evaluation that an interrupt has left half done."""
         self._scoring.end()
         self._scoring.release()
         if self._training is not None:

@@ -41,13 +41,16 @@ def verify(
     worker_counts: Sequence[int] = (1, 2),
     **loader_options: Any,
 ) -> list[str]:
-    """Check that a spec's batches do not depend on ranks, workers, a resume or microbatching.
+    """Checks that a spec's batches do not depend on ranks, workers, a resume or microbatching.
 
-    It reads the first `steps` steps, and the two around the end of the first epoch. Given a function that makes the
-    spec, it also checks that a second one is the same.
+    Args:
+        spec: The spec, or a function that makes it. A function also shows whether a second spec is the same.
+        global_batch_size, seed, loader_options: These are passed to each `Loader`.
+        steps: How many steps to read from the start. The two around the end of the first epoch are read too.
+        world_sizes, worker_counts: The numbers of ranks and of workers to compare with one plain process.
 
     Returns:
-        What was checked.
+        A few words for each check that was made.
 
     Raises:
         AssertionError: Names the first step, row and field that differ, and the likely cause.
@@ -88,21 +91,16 @@ class _Replay:
     def check_all(
         self, make: Callable[[], Any], world_sizes: Sequence[int], worker_counts: Sequence[int]
     ) -> Iterator[str]:
-        self.compare(
-            "on a second run", self.read(make()), "the spec is made differently each time, as by an unseeded split"
-        )
+        cause = "the spec is made differently each time, as by an unseeded split"
+        self.compare("on a second run", self.read(make()), cause)
         yield "a second run"
         for count in worker_counts:
-            self.compare(
-                f"with {count} workers",
-                self.read(self.spec, num_workers=count),
-                "rows depend on the worker or on worker_init_fn",
-            )
+            cause = "rows depend on the worker or on worker_init_fn"
+            self.compare(f"with {count} workers", self.read(self.spec, num_workers=count), cause)
             yield f"{count} workers"
         for after in list(self.states)[:1]:
-            self.compare(
-                "after a resume", self.read(self.spec, resume_after=after), "rows depend on those read before them"
-            )
+            cause = "rows depend on those read before them"
+            self.compare("after a resume", self.read(self.spec, resume_after=after), cause)
             yield "a resume"
         can_cut = all(
             rows_if_clear(batch) == step.count and not step.is_reshaped for step, batch in self.expected.values()
@@ -132,7 +130,7 @@ class _Replay:
                 )
 
     def check_split(self, number: int, step: Step, batch: Any) -> bool:
-        """False if it cannot be checked."""
+        """Checks that the `split_fn` keeps each row once, and returns False if that cannot be checked."""
         own_counter, lists = traits_of(self.spec.dataset).count_rows, row_lists_of(batch)
         for name, leaf in leaves(batch) if own_counter is None else ():
             if is_not_by_row(leaf):

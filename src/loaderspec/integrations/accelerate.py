@@ -17,13 +17,14 @@ __all__ = ["Loader"]
 
 
 class Loader(specs.Loader):
-    """Its batches are on the accelerator's device, and `save_state` and `load_state` keep its position.
+    """A Loader whose batches are on the accelerator's device, and whose position `save_state` and `load_state` keep.
 
     During a pass, `gather_for_metrics` gives the step's real rows, once each and in their order.
 
     Args:
+        accelerator: The Accelerator, which this Loader prepares itself with.
+        spec, global_batch_size, options: These mean what they do for `loaderspec.Loader`.
         evaluates: Give every row once and unshuffled, whatever the spec's `drop_last`, `shuffle` and weights.
-        options: Those of `loaderspec.Loader`.
     """
 
     # What Accelerate looks for on a DataLoader.
@@ -53,7 +54,7 @@ class Loader(specs.Loader):
 
     @property
     def loss_weight(self) -> float:
-        """Times this, a rank's mean loss over the batch last handed out gives the global batch's gradient."""
+        """The factor by which a rank's mean loss over the latest batch gives the global batch's gradient."""
         return self.real_rows * self.world_size / self.global_rows
 
     @property

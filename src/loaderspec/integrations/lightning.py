@@ -23,7 +23,7 @@ _TwinCallback: Any = pytorch_lightning.Callback
 
 
 class EachRowOnce(Callback, _TwinCallback):
-    """Lightning needs this to run a Loader, whether it is imported as `lightning` or as `pytorch_lightning`.
+    """The callback that Lightning needs to run a Loader, whether imported as `lightning` or `pytorch_lightning`.
 
     Validation and testing see every row once, whatever the spec's `drop_last` and weights. A Loader without a seed
     takes that of `seed_everything`.
@@ -87,7 +87,7 @@ class EachRowOnce(Callback, _TwinCallback):
 
 
 def _reopen_a_cut_epoch(loop: dict[str, Any]) -> None:
-    """Lightning counts an epoch as done when `max_steps` or `should_stop` ends it, and would skip the rest of it."""
+    """Marks an epoch that `max_steps` or `should_stop` ended as unfinished, or Lightning would skip its rest."""
     positions, batches = loop["state_dict"].get("combined_loader", ()), loop["epoch_loop.batch_progress"]
     if batches["is_last_batch"] or not any("order_version" in state and state["rows"] for state in positions):
         return
@@ -100,7 +100,7 @@ def _loaders_in(dataloaders: Any) -> list[Loader]:
 
 
 def _take_over(trainer: Trainer, dataloader: Any) -> Any:
-    """What Lightning is to read in that dataloader's place. Evaluation gets a copy, since training may share it."""
+    """Returns what Lightning reads in that dataloader's place. Evaluation gets a copy: training may share it."""
     if isinstance(dataloader, Loader):
         if not trainer.training:
             dataloader = copy.copy(dataloader)
@@ -119,7 +119,7 @@ def _states_of_metrics(module: LightningModule) -> Iterator[tuple[Metric, dict[s
 
 def _log_by_rows(module: LightningModule, rows: int, name: str, value: Any, *arguments: Any, **options: Any) -> None:
     if not isinstance(value, Metric):
-        # As a float, or Lightning rounds down the ranks' mean count, which it divides by.
+        # The size is a float, or Lightning would round down the ranks' mean count, which it divides by.
         options |= {"batch_size": float(rows and (options.get("batch_size") or rows)), "sync_dist": True}
         value = value * 0 if not rows and options.get("reduce_fx") in ("sum", torch.sum) else value
     type(module).log(module, name, value, *arguments, **options)

@@ -27,12 +27,12 @@ class _Share(NamedTuple):
 
 
 class _SharingLoader(Loader):
-    """The Trainer takes several batches before it runs the first, so each one's share is queued."""
+    """Queues each batch's `_Share`, since the Trainer takes several batches before it runs the first."""
 
     shares: deque[_Share]
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        # A subclass of the Trainer may never take them.
+        # The queue is bounded, since a subclass of the Trainer may never take from it.
         self.shares = deque(maxlen=1 << 16)
         for batch in super().__iter__():
             if not isinstance(batch, Mapping):
@@ -62,9 +62,10 @@ class _DataPosition(TrainerCallback, ExportableState):
 
 
 class Trainer(transformers.Trainer):
-    """It resumes exactly, weighs ranks by their rows, and evaluates each row once.
+    """A `transformers.Trainer` that resumes exactly, weighs ranks by their rows, and evaluates each row once.
 
-    The specs' own collation is used. The seed is `data_seed`, or else `seed`.
+    Its arguments are its parent's, with a spec for any dataset. A spec collates its own rows. The order's seed is
+    `data_seed`, or else `seed`.
     """
 
     def __init__(

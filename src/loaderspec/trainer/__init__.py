@@ -1,4 +1,4 @@
-"""The Composer plugin."""
+"""A Composer Trainer that takes specs, and `to_dataspec` for Composer's own."""
 
 from loaderspec.trainer._schedule import WarmupStableDecayScheduler
 from loaderspec.trainer._trainer import Trainer, to_dataspec

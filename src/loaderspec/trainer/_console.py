@@ -17,7 +17,7 @@ from loaderspec._secrets import shown
 
 
 def console_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Changes to Composer's arguments."""
+    """Returns the arguments that put plain lines in place of Composer's bar, if no terminal is watching."""
     stream, loggers = given.get("console_stream", "stderr"), list(ensure_tuple(given.get("loggers")))
     stream = getattr(sys, stream.lower(), stream) if isinstance(stream, str) else stream
     if is_watched(stream) or any(isinstance(logger, ProgressBarLogger) for logger in loggers):
@@ -30,7 +30,7 @@ def console_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
 def quieten(loggers: Iterable[LoggerDestination], shows_hyperparameters: bool) -> None:
     for logger in loggers:
         if isinstance(logger, (ConsoleLogger, ProgressBarLogger)):
-            # Unless more were asked for, they are only Composer's version and the lack of a NODENAME.
+            # Unless more were asked for, the hyperparameters are only Composer's version and the lack of a NODENAME.
             logger.hparams_already_logged_to_console = not shows_hyperparameters
         if isinstance(logger, ConsoleLogger):
             logger.stream = _Nowhere() if dist.get_local_rank() > 0 else logger.stream
@@ -38,7 +38,7 @@ def quieten(loggers: Iterable[LoggerDestination], shows_hyperparameters: bool) -
 
 
 def _step_label(state: State) -> str:
-    """For the step that has just ended. Composer would count batches from 1, and within each epoch."""
+    """Labels the step that has just ended. Composer would count batches from 1, and within each epoch."""
     return f"[step={max(0, int(state.timestamp.batch) - 1)}]"
 
 
@@ -48,7 +48,7 @@ class _Nowhere(io.StringIO):
 
 
 class ProgressLines(LoggerDestination):
-    """The first step, one every half minute, and each evaluation during training. Steps count from 0."""
+    """Prints a line for the first step, then one every half minute, and one for each evaluation in training."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream, self._due, self._is_standalone = stream, 0.0, False

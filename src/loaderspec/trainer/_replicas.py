@@ -11,7 +11,7 @@ _SENT_ALONE_BYTES = 2 << 20
 
 
 def saved_buffers(model: torch.nn.Module) -> list[torch.Tensor]:
-    """The buffers that a checkpoint holds. The others are caches, whose sizes may differ from rank to rank."""
+    """Returns the buffers that a checkpoint holds. The others are caches, whose sizes may differ between ranks."""
     return [
         buffer
         for module in model.modules()
@@ -31,7 +31,7 @@ def sum_in_place(tensors: Iterable[torch.Tensor], device: torch.device) -> None:
 
 
 def on_any_rank(flags: Sequence[bool], device: torch.device) -> list[bool]:
-    """For each flag, whether some rank has set it."""
+    """Returns, for each flag, whether some rank has set it."""
     found = torch.tensor(flags, dtype=torch.uint8, device=device)
     if flags:
         dist.all_reduce(found, reduce_operation="MAX")
@@ -76,7 +76,7 @@ def _in_buckets(
 
 
 def _buckets(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    """Groups of one dtype, so that many small tensors travel in one message."""
+    """Yields groups of one dtype, so that many small tensors travel in one message."""
     filling: dict[torch.dtype, list[torch.Tensor]] = {}
     sizes: dict[torch.dtype, int] = {}
     for tensor in tensors:

@@ -21,6 +21,7 @@ class WarmupStableDecayScheduler(ComposerScheduler):
     """The rate rises from 0 over `t_warmup`, stays, and falls to `alpha_f` times itself over the run's last `t_decay`.
 
     Only the decay depends on the run's length, so a checkpoint from before it suits a run of any other length.
+    Times are Composer's, such as "100ba", and `shape` is the curve of the decay.
     """
 
     def __init__(

@@ -26,11 +26,12 @@ def to_dataspec(
     count_rows: Callable[[Any], int] | None = None,
     count_loss_tokens: Callable[[Any], int] | None = None,
 ) -> DataSpec:
-    """Wrap a Loader for a Trainer that has a `SpecCallback`.
+    """Returns the `DataSpec` to give, in place of a Loader, to a Trainer that has a `SpecCallback`.
 
     Args:
-        count_rows: The rows in a batch. Defaults to the dataset's method of that name, else the first axis.
-        count_loss_tokens: What the model's loss averages over. Defaults to the dataset's method of that name.
+        loader: The Loader. Wrapping it again gives the same `DataSpec`.
+        count_rows: Counts a batch's rows. Defaults to the dataset's method of that name, else the first axis.
+        count_loss_tokens: Counts what the loss averages over. Defaults to the dataset's method of that name.
             Composer's own Trainer weighs by it only with `accumulate_train_batch_on_tokens=True`.
     """
     if not isinstance(loader, Loader):
@@ -42,7 +43,7 @@ def to_dataspec(
 
 
 def default_precision(arguments: Mapping[str, Any]) -> str | None:
-    """bf16 on a GPU that has it. None leaves it to Composer, which takes fp16 on a GPU and fp32 elsewhere."""
+    """Returns bf16 on a GPU that has it. None leaves it to Composer, which takes fp16 on a GPU and fp32 elsewhere."""
     device = arguments.get("device")
     if getattr(device, "name", device) not in (None, "gpu") or not torch.cuda.is_available():
         return None
@@ -57,15 +58,16 @@ class Trainer(CorrectedTrainer):
     """`composer.Trainer`, with a spec or a Loader wherever it takes a dataloader. Other arguments are Composer's.
 
     Args:
-        train_dataloader: A spec.
-        eval_dataloader: A spec, or a dict of them by label.
+        train_dataloader: The training data: a spec, a Loader, or anything that Composer takes.
+        eval_dataloader: The evaluation data, in the same forms, or a dict of specs or Loaders by label.
         global_train_batch_size: Rows in a training step, over all ranks.
         global_eval_batch_size: Rows in a step of `eval` or `predict`. Defaults to the training size.
-        device_eval_microbatch_size: Defaults to `device_train_microbatch_size`.
+        device_eval_microbatch_size: Rows that a rank evaluates at once. Defaults to `device_train_microbatch_size`.
         num_workers, prefetch_factor, persistent_workers, pin_memory, max_bad_rows, skip_steps: See `Loader`.
             Evaluation never replaces a row.
         strict_resume: Refuse a checkpoint that was saved on other data.
-        accumulate_train_batch_on_tokens: Defaults to whether the training data or the model counts loss tokens.
+        accumulate_train_batch_on_tokens: Weigh microbatches by their loss tokens, and not by their rows. Defaults to
+            whether the training data or the model counts such tokens.
         loss_scope: "batch" takes the model's loss over the whole global batch, and "microbatch" over each microbatch by
             itself. It defaults to the model's attribute of that name. Unset, the loss is checked to be a mean.
         bit_exact: Give the same bits on any number of ranks. It needs a `device_train_microbatch_size`.
@@ -111,7 +113,7 @@ class Trainer(CorrectedTrainer):
         self._strict_callback: SpecCallback | None = None
         callbacks = list(ensure_tuple(composer_kwargs.get("callbacks")))
         if not any(isinstance(callback, SpecCallback) for callback in callbacks):
-            # First, so that other callbacks see the position and the seeds that it sets.
+            # It comes first, so that other callbacks see the position and the seeds that it sets.
             callbacks.insert(0, SpecCallback(strict_resume))
             self._strict_callback = callbacks[0] if strict_resume else None
         super().__init__(
@@ -128,7 +130,7 @@ class Trainer(CorrectedTrainer):
         self._autoresumed = bool(composer_kwargs.get("autoresume")) and int(self.state.timestamp.batch) > 0
 
     def _default_to_a_ranks_share(self, data: Any) -> None:
-        """Composer's default, which it works out as if tensor-parallel ranks had rows of their own."""
+        """Sets the microbatch size to a rank's share, which Composer gets wrong under tensor parallelism."""
         if isinstance(data, LoaderData) and self.state.tp_config is not None:
             shares = dist.get_world_size() // ranks_per_batch(self.state)
             self.state.device_train_microbatch_size = -(-data.dataloader.global_batch_size // shares)
@@ -183,7 +185,10 @@ class Trainer(CorrectedTrainer):
         return evaluators
 
     def fit(self, *, train_dataloader: Any = None, eval_dataloader: Any = None, **kwargs: Any) -> None:
-        """Train. A run that autoresumed at its end, or where it was stopped, returns at once."""
+        """Trains. A run that autoresumed at its end, or where it was stopped, returns at once.
+
+        The arguments are Composer's, and the dataloaders may have any form that the constructor takes.
+        """
         autoresumed, self._autoresumed = self._autoresumed, False
         limit = self.state.max_duration
         extends = kwargs.get("duration") is not None or kwargs.get("reset_time")
@@ -207,19 +212,19 @@ class Trainer(CorrectedTrainer):
         super().fit(eval_dataloader=evaluators, **kwargs)
 
     def _check_same_data(self, loader: Any) -> None:
-        """Or a finished run would pass for one on other data, such as the next fold."""
+        """Refuses data other than the checkpoint's, or a finished run would pass for one on, say, the next fold."""
         saved = self._strict_callback and self._strict_callback.state_dict()["train"]
         if saved and isinstance(loader, Loader):
             copy.copy(loader).load_state_dict(saved)
 
     def eval(self, eval_dataloader: Any = None, subset_num_batches: int = -1) -> None:
-        """Evaluate on each row exactly once."""
+        """Evaluates on each row exactly once: of `eval_dataloader`, or else of the Trainer's own."""
         evaluators = self._evaluators(eval_dataloader, subset_num_batches)
         with going_on_after_failure(self.state, self.logger, self._resuming.saver):
             super().eval(evaluators, subset_num_batches)
 
     def predict(self, dataloader: Any, subset_num_batches: int = -1, *, return_outputs: bool = True) -> list[Any]:
-        """This rank's outputs for each step, in the dataset's order. A step that left it no rows gives zero rows."""
+        """Returns this rank's outputs for each step, in the dataset's order. A step without rows gives empty ones."""
         data = self._eval_data(dataloader)
         with going_on_after_failure(self.state, self.logger, self._resuming.saver):
             return super().predict(data, subset_num_batches, return_outputs=return_outputs)

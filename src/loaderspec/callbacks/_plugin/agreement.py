@@ -12,7 +12,7 @@ from loaderspec.specs._runtime import Cursor
 
 
 class Tally(NamedTuple):
-    """A rank's step: its microbatches, their loss tokens, this epoch's replaced rows, and its tokens for the clock."""
+    """A rank's counts for a step: microbatches, loss tokens, the epoch's replaced rows, and tokens for the clock."""
 
     microbatches: int
     tokens: int
@@ -21,7 +21,7 @@ class Tally(NamedTuple):
 
 
 def tally_all_ranks(own: Tally, state: State) -> Tally:
-    """The most microbatches on any rank, and the other counts summed. This is the plugin's one collective a step."""
+    """Returns the most microbatches on any rank, and the sums of the other counts, from one collective."""
     if dist.get_world_size() == 1:
         return own
     gathered = dist.all_gather(state.device.tensor_to_device(torch.tensor(own)))
@@ -30,7 +30,7 @@ def tally_all_ranks(own: Tally, state: State) -> Tally:
 
 
 def check_bad_rows(cursor: Cursor, count: int) -> None:
-    """Past the limit on the rows that all ranks have replaced in this epoch, they stop together."""
+    """Stops all ranks together once they have replaced more rows in this epoch than `max_bad_rows` allows."""
     if count > cursor.max_bad_rows:
         faults = [fault for found in dist.all_gather_object(cursor.bad_rows) for fault in found.values()]
         raise UnreadableRowError(

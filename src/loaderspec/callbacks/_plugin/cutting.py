@@ -36,7 +36,7 @@ class _ReshapedError(DataError):
 
 @dataclass
 class Cutter:
-    """For one step. It takes batches with their marks, and gives pieces without."""
+    """Cuts the batch of one step. It takes batches whose per-row lists are marked, and gives unmarked pieces."""
 
     spec: DataloaderSpec
     padding: PaddedFields
@@ -57,7 +57,7 @@ class Cutter:
         return rows
 
     def cut(self, batch: Batch, expected: int, size: int) -> tuple[list[Batch], list[int]]:
-        """Pieces of at most `size` rows, and the rows in each. `expected` rows went into the batch."""
+        """Returns pieces of at most `size` rows, and the rows in each. `expected` rows went into the batch."""
         if batch is None:
             raise DataError(_NO_ROWS)
         try:
@@ -95,19 +95,19 @@ class Cutter:
 
     @property
     def cuts_first_axis(self) -> bool:
-        """False where the spec has a `split_fn` of the user's."""
+        """Whether batches are cut along their first axis, and not by a `split_fn` of the user's."""
         return self._split_fn is split_batch or isinstance(self._split_fn, PaddedFields)
 
     @property
     def _split_fn(self) -> Callable[[Batch, int], Sequence[Batch]]:
-        """A spec of torch's wrappers that leaves the padding to the dataset within leaves the trimming to it too."""
+        """The spec's `split_fn`. Under torch's wrappers, the dataset within trims the padding that it has added."""
         spec = self.spec
         is_left_to_it = isinstance(spec.dataset, (Subset, ConcatDataset)) and spec.collate_fn is None
         return self.padding if self.padding.groups and is_left_to_it and spec.split_fn is split_batch else spec.split_fn
 
 
 def _check_first_axes(batch: Batch, rows: int) -> None:
-    """A dataset's `count_rows` may count another axis than the one that is cut."""
+    """Refuses a batch whose `rows`, as the dataset counts them, are not along the axis that is cut."""
     arrays = map_leaves(lambda leaf: leaf if isinstance(leaf, ARRAYS) else None, batch)
     if any(isinstance(leaf, ARRAYS) and leaf.ndim for _, leaf in leaves(arrays)) and count_rows(arrays, rows) != rows:
         raise DataError(

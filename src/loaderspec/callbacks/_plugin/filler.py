@@ -1,4 +1,4 @@
-"""Keeping filler out of losses, metrics and predictions."""
+"""Keeping filler, the rows that a rank runs only to stay in step, out of losses, metrics and predictions."""
 
 import math
 from collections.abc import Iterable
@@ -45,7 +45,7 @@ class MetricGuard:
         self._before_batch = None if metrics_to_retry is None else _MetricSnapshot(metrics_to_retry)
 
     def note_filler(self, metrics: Iterable[Metric]) -> None:
-        """The next updates come from filler."""
+        """Notes that the next updates come from filler, so that `drop_filler_updates` can take them back."""
         self._before_filler = _MetricSnapshot(metrics)
 
     def drop_filler_updates(self) -> None:
@@ -54,7 +54,7 @@ class MetricGuard:
             self._before_filler = None
 
     def undo_failed_try(self) -> None:
-        """After running out of memory, Composer evaluates a batch again from its first microbatch."""
+        """Takes back this batch's updates: out of memory, Composer evaluates it again from its first microbatch."""
         if self._before_batch is not None:
             self._before_filler = None
             self._before_batch.restore()
@@ -65,7 +65,7 @@ class MetricGuard:
 
 
 def finite_loss(loss: Any, outputs: Any, model: torch.nn.Module) -> Any:
-    """Replace a mean over nothing (NaN) by a zero whose backward pass still runs: DDP and FSDP communicate in it."""
+    """Replaces a mean over nothing (NaN) by a zero whose backward pass still runs: DDP and FSDP communicate in it."""
 
     def mend(part: torch.Tensor) -> torch.Tensor:
         if part.isfinite().all():
@@ -82,7 +82,7 @@ def finite_loss(loss: Any, outputs: Any, model: torch.nn.Module) -> Any:
 
 
 def _stop_nans_beneath(root: Node) -> None:
-    """The division by no tokens turns even a zero gradient into NaN, and may lie anywhere in the graph."""
+    """Zeroes NaN gradients throughout the graph. A division by no tokens makes them, and may lie anywhere in it."""
 
     def without_nans(gradients: tuple[Any, ...], _: object) -> tuple[Any, ...]:
         return map_tensors(lambda gradient: gradient.nan_to_num(0.0, math.inf, -math.inf), gradients)
@@ -98,7 +98,7 @@ def _stop_nans_beneath(root: Node) -> None:
 
 
 def without_rows(outputs: Any, row_lists: RowLists) -> Any:
-    """A model that is given lists of one item a row may also return some."""
+    """Cuts a batch or a model's outputs to zero rows, in its tensors and in any lists of one item a row."""
     for items in list(row_lists.values())[:1]:
         outputs = slice_rows(outputs, 0, 0, len(items))
     return map_tensors(lambda tensor: tensor[:0] if tensor.ndim else tensor, outputs)

@@ -9,12 +9,11 @@ import torch
 from composer.core import Precision, State
 
 from loaderspec._errors import DataError
-from loaderspec.callbacks._plugin.probing import without_a_trace
-from loaderspec.callbacks._plugin.tokenizers import unwrapped_model
+from loaderspec.callbacks._plugin.model import unwrapped_model, without_a_trace
 from loaderspec.specs._batch import IGNORED, PaddedFields, copied, join_batches, leaves, slice_rows
 
 _PACKED_FIELDS = {"input_ids", "labels", "position_ids"}
-# As shares of what a document's own tokens change. Kernels that route tokens to experts round by their neighbours.
+# These are shares of what a document's own tokens change. Experts' kernels round a token by its neighbours.
 _LEAST_NOISE, _MOST_NOISE = 1e-4, 2e-2
 _NOISE_MARGIN = 4
 
@@ -39,7 +38,7 @@ def check_documents_stay_apart(state: State, rows: int) -> None:
     is_float32 = state.precision == Precision.FP32 and all(item.element_size() > 2 for item in model.parameters())
 
     def gaps(batches: list[list[dict[str, Any]]]) -> list[float]:
-        """How far the first row's second document moves from what it is in the first batch."""
+        """Returns, for each later batch, how far the output for the second document is from the first batch's."""
         plain, *others = (
             _output_for(second, model, join_batches(each, np.arange(len(each)), PaddedFields())) for each in batches
         )
@@ -60,7 +59,10 @@ def check_documents_stay_apart(state: State, rows: int) -> None:
 
 
 def _two_documents(batch: Mapping[str, Any]) -> tuple[dict[str, Any], slice, slice, bool]:
-    """A row, two neighbours in it of which the second alone carries loss, and whether all its fields know of them."""
+    """Returns a row, two neighbouring documents in it, and whether a leak between them would be the model's fault.
+
+    Only the second carries loss. If no row has two, one is cut in half, which other fields would not know of.
+    """
     rows, width = batch["input_ids"].shape
     found = next(_neighbours(batch["position_ids"]), None)
     at, first, second = found or (0, slice(0, width // 2), slice(width // 2, width))
@@ -91,7 +93,7 @@ def _altered(row: dict[str, Any], part: slice) -> dict[str, Any]:
 
 
 def _output_for(document: slice, model: Any, row: dict[str, Any]) -> torch.Tensor:
-    """What the model gives at each of the document's positions in the first row, or else its loss."""
+    """Returns the model's output at each of the document's positions in the first row, or else its loss."""
     shape, outputs = row["input_ids"].shape, model(row)
     for _, output in leaves(outputs):
         if torch.is_tensor(output) and output.is_floating_point() and output.shape[:2] == shape:

@@ -1,4 +1,4 @@
-"""Putting a Loader where Composer's clock is, on the right rank."""
+"""Giving a Loader the rank, the device and the seed that Composer has for it."""
 
 from dataclasses import dataclass
 
@@ -22,12 +22,12 @@ class TrainerFacts:
 
 
 def ranks_per_batch(state: State) -> int:
-    """Under tensor parallelism, neighbouring ranks work on the same rows: Composer puts that axis last."""
+    """Returns how many neighbouring ranks work on the same rows, as they do under tensor parallelism."""
     return 1 if state.tp_config is None else state.device_mesh.size(-1)
 
 
 def take_over(cursor: Cursor, state: State, microbatch_size: int | None = None) -> None:
-    """Give a cursor its data-parallel rank, its device and, unless it has one, the Trainer's seed.
+    """Gives a cursor its data-parallel rank, its device and, unless it has one, the Trainer's seed.
 
     With a `microbatch_size`, ranks take whole microbatches.
     """
@@ -51,7 +51,7 @@ def hand_back(cursor: Cursor) -> None:
 
 
 def cut_epoch_steps(cursor: Cursor, state: State) -> int | None:
-    """The steps that Composer cuts each epoch to, if it takes fewer than there are."""
+    """Returns the steps that Composer cuts each epoch to, or None if it takes them all."""
     steps = cursor.source.steps
     if state.dataloader_len is None or (steps is not None and int(state.dataloader_len) >= steps):
         return None

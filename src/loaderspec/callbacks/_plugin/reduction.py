@@ -25,7 +25,7 @@ from loaderspec.specs._contract import Counter, Step, UncountedError, seed_all
 from loaderspec.specs._order import make_key
 from loaderspec.specs._runtime import Microbatches, attachments_of, cursor_of, to_device
 
-# Part of the keys that seed the model, and so a stored format.
+# These words are part of the keys that seed the model, and so are a stored format.
 Purpose = Literal["train", "eval", "predict"]
 _ALIGNMENT = 64
 
@@ -39,11 +39,13 @@ class Microbatch:
     offset: int
     rows: int
     tokens: int
-    # Weigh it as one token, for a global batch that has none: Composer divides by the total.
+    # Whether it weighs one token although the global batch has none, since Composer divides by the total.
     stands_in: bool = False
 
 
 class LoaderData(DataSpec):
+    """Cuts a Loader's batches into microbatches for Composer, and counts and seeds each of them."""
+
     def __init__(self, loader: Loader) -> None:
         super().__init__(
             loader,
@@ -74,17 +76,17 @@ class LoaderData(DataSpec):
         # All ranks' tokens once algorithms have had their say on the batch, if they were counted.
         self.trained_tokens: int | None = None
         self._whole: WholeBatch | None = None
-        # Where the batch in hand has lists of one item a row.
+        # Where the current batch has lists of one item a row.
         self.row_lists: RowLists = {}
 
     @staticmethod
     def of(loader: Loader) -> "LoaderData | None":
-        """Composer shows callbacks the Loader alone, so its cursor is where they find the rest."""
+        """Returns the LoaderData that wraps a Loader, if any. Composer shows callbacks the Loader alone."""
         return attachments_of(loader).get(LoaderData)
 
     @property
     def loss_counter(self) -> Counter | None:
-        """Counts what the loss averages over, if that is not rows."""
+        """The function that counts what the loss averages over, or None if it averages over rows."""
         return self.models_counter or self.token_counter
 
     @property
@@ -95,11 +97,11 @@ class LoaderData(DataSpec):
 
     @property
     def is_uncounted(self) -> bool:
-        """Whether metrics and predictions must leave out the microbatch in hand."""
+        """Whether metrics and predictions must leave out the current microbatch."""
         return self.microbatch is not None and (not self.microbatch.rows or self.is_echo)
 
     def seed_model(self, phase: str, offset: int | None = None) -> None:
-        """Seed by the step, or by a row's slot in the global batch, and so by nothing about the ranks."""
+        """Seeds the model's draws by the step, or by a row's slot in the global batch, and never by the rank."""
         step = self.step
         assert self.state is not None
         slot = 0 if offset is None else step.first + offset
@@ -119,7 +121,7 @@ class LoaderData(DataSpec):
 
     @property
     def _predicts(self) -> bool:
-        """Composer then runs a rank's batch as one microbatch, and counts it for the clock."""
+        """Whether this is a prediction, where Composer runs a rank's batch uncut and counts it for the clock."""
         return self.purpose == "predict"
 
     def _begin_microbatch(self, microbatch: Microbatch) -> Any:
@@ -152,13 +154,13 @@ class LoaderData(DataSpec):
 
     @property
     def step(self) -> Step:
-        """This rank's part of the global batch in hand."""
+        """This rank's part of the current global batch."""
         step = cursor_of(self.loader).step
         assert step is not None
         return step
 
     def as_read(self, batch: Batch) -> list[tuple[Batch, Step]]:
-        """The parts in which a rank's batch was made, each with the step that tells its rows."""
+        """Returns the parts in which a rank's batch was made, each with the step that tells its rows."""
         if self._whole is None:
             return [(batch, self.step)]
         return list(zip(self._whole.microbatches, self.step.microbatches))
@@ -169,23 +171,23 @@ class LoaderData(DataSpec):
         return Cutter(self.loader.spec, self.padding, self.row_counter, self.step, is_weighed_by_rows)
 
     def marked(self, piece: Batch) -> Batch:
-        """Some rows of the batch in hand, with marks on their lists of one item a row."""
+        """Returns a piece of the current batch with marks on its lists of one item a row."""
         return marked(piece, self.row_lists, any_length=True)
 
     def parts_of(self, batch: Batch) -> list[tuple[Batch, int]]:
-        """A rank's batch as it was made, with its marks and its real rows. Filler is left out."""
+        """Returns the parts in which a rank's batch was made, marked and with their real rows, but no filler."""
         return [(self.marked(part), rows) for part, rows in self._clocked(batch)]
 
     @property
     def rows_in_hand(self) -> int:
-        """Those of the microbatch in hand, even if it is filler."""
+        """The number of rows in the current microbatch, even if they are filler."""
         assert self.microbatch is not None
         with suppress(DataError):
             return self.microbatch.rows or self.cutter.rows_in(self.marked(self.microbatch.data), 2)
         return 2
 
     def begin_whole_loss(self) -> None:
-        """Seeds all ranks alike for a loss of the global batch. That batch is then the microbatch in hand."""
+        """Seeds all ranks alike for a loss of the global batch, which then counts as the current microbatch."""
         tokens = self._tally(self.microbatches, 0).tokens if self.loss_counter else 0
         self.microbatch = Microbatch(None, 0, self.loader.global_rows, tokens)
         self.seed_model("loss")
@@ -198,7 +200,7 @@ class LoaderData(DataSpec):
         return expected
 
     def _all_tokens_in(self, batch: Batch) -> int:
-        """What Composer's clock counts: tokens that are not padding."""
+        """Counts the tokens that are not padding, which are those that Composer's clock goes by."""
         if self._all_token_counter is not None:
             return self._all_token_counter(batch)
         with suppress(AttributeError, IndexError, TypeError):
@@ -231,12 +233,12 @@ class LoaderData(DataSpec):
         return self.microbatches
 
     def count_again(self) -> None:
-        """Weighs the microbatches in hand anew, after a change of `models_counter`."""
+        """Weighs the current microbatches anew, after a change of `models_counter`."""
         for microbatch in self.microbatches:
             microbatch.tokens = self._piece(microbatch.data, microbatch.offset, microbatch.rows).tokens
 
     def _uncut(self, batch: Batch) -> Iterator[Microbatch]:
-        """Microbatches as they were made. The `split_fn` sees each, since it may trim them."""
+        """Yields the microbatches as they were made. The `split_fn` sees each, since it may trim them."""
         for part, own in self.as_read(batch):
             pieces, counts = self.cutter.cut(part, own.count, sys.maxsize)
             if len(pieces) != 1:
@@ -256,7 +258,7 @@ class LoaderData(DataSpec):
         return total
 
     def _level(self, microbatches: list[Microbatch], trained_tokens: int) -> list[Microbatch]:
-        """Give all ranks equally many microbatches: DDP and FSDP may communicate in every one."""
+        """Adds filler until all ranks have equally many microbatches: DDP and FSDP may communicate in every one."""
         total, first = self._tally(microbatches, trained_tokens), microbatches[0]
         first.stands_in, self.trained_tokens = not total.tokens, total.trained_tokens
         # Copied, because models and algorithms may change a microbatch in place.
@@ -265,5 +267,5 @@ class LoaderData(DataSpec):
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    """Fresh memory is always aligned alike, and a kernel's rounding may go by alignment."""
+    """Copies a tensor that is not aligned as fresh memory is, since a kernel's rounding may go by alignment."""
     return copied(tensor) if tensor.layout != strided or tensor.data_ptr() % _ALIGNMENT else tensor

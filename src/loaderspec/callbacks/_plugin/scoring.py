@@ -24,6 +24,8 @@ class _Twin:
 
 
 class Scoring:
+    """Swaps a user's Loader for a twin while it is evaluated or predicted on."""
+
     def __init__(self) -> None:
         # Set while one of our Loaders is being scored.
         self.data: LoaderData | None = None
@@ -32,7 +34,7 @@ class Scoring:
         self._twins: WeakKeyDictionary[LoaderData, dict[Purpose, _Twin]] = WeakKeyDictionary()
 
     def prepare(self, state: State, data: LoaderData, purpose: Purpose, label: str) -> _Twin:
-        """The Loader that is scored in place of the user's. Data that would give a false score is refused."""
+        """Returns the twin for that purpose, and refuses data that would give a false score."""
         training, twins = getattr(state.train_dataloader, "dataset", None), self._twins.setdefault(data, {})
         if purpose not in twins or twins[purpose].training is not training:
             if purpose == "eval":

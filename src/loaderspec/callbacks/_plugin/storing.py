@@ -6,14 +6,14 @@ from typing import Any
 from composer.core import State
 
 from loaderspec._composer import set_integrations
-from loaderspec.callbacks._plugin.tokenizers import hugging_face_model
+from loaderspec.callbacks._plugin.model import hugging_face_model
 from loaderspec.specs import Loader
 
 _BOX = "boxed"
 
 
 def boxed(state: dict[str, Any]) -> dict[str, Any]:
-    """One key, whatever `state` holds: torch looks into mappings and lists, but stores a tuple whole."""
+    """Puts `state` under one key, whatever it holds: torch looks into mappings and lists, but stores a tuple whole."""
     return {_BOX: (state,)}
 
 
@@ -22,19 +22,19 @@ def unboxed(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def keep_dataset_state(state: State, keep: bool) -> None:
-    """Never for a Loader: Composer would call its dataset's state_dict with arguments that only Streaming's takes."""
+    """Sets whether Composer saves the dataset's state. For a Loader it never does: it expects Streaming's arguments."""
     names = [name for name in state.serialized_attributes if name != "dataset_state"]
     is_kept = keep and not isinstance(state.train_dataloader, Loader)
     state.serialized_attributes = [*names, "dataset_state"] if is_kept else names
 
 
 def keep_integrations(state: State, keep: bool) -> None:
-    """Not during a load: a sharded one insists on every key of the fresh state."""
+    """Sets whether the state describes its Hugging Face model. No load reads that, but a sharded one insists on it."""
     set_integrations(state, partial(_integrations, state) if keep else dict)
 
 
 def _integrations(state: State) -> dict[str, Any]:
-    """Composer's own misses a compiled model, and would give each token a key in a sharded checkpoint's index."""
+    """Describes a Hugging Face model, even if compiled, and without a key for each token in a sharded index."""
     if (model := hugging_face_model(state)) is None:
         return {}
     metadata = model.get_metadata()

@@ -151,7 +151,7 @@ class Training:
 
 
 class _InterruptHold:
-    """Between the optimizer's update and the clock's, an interrupt would have the batch trained on twice."""
+    """Holds back Ctrl-C between the optimizer's update and the clock's, or the batch would be trained on twice."""
 
     def __init__(self) -> None:
         self._handler: Any = None
@@ -173,7 +173,7 @@ class _InterruptHold:
 
     def _note(self, *_: object) -> None:
         if self._is_pending:
-            # Pressed twice: the step may never end.
+            # A second Ctrl-C goes through at once, since the step may never end.
             self.end()
         else:
             self._is_pending = True

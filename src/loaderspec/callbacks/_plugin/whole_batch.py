@@ -12,14 +12,14 @@ from loaderspec.specs._runtime import Microbatches
 
 
 def edit_mark(tensor: torch.Tensor, compares_values: bool) -> tuple[int, int]:
-    """Changes with every write that torch counts. Those through `.data` or NumPy show only in the values."""
+    """Returns a mark that changes with every write. One through `.data` or NumPy shows only with `compares_values`."""
     if not compares_values or tensor.layout != torch.strided:
         return tensor._version, 0
     return tensor._version, zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 class WholeBatch:
-    """`shown` is the microbatches joined, or their list if they do not join. Nothing trains on it."""
+    """Shows callbacks the microbatches joined, or else listed, and notices edits: nothing trains on `shown`."""
 
     def __init__(self, microbatches: Microbatches, padding: PaddedFields, compares_values: bool) -> None:
         self.microbatches, self._compares_values = microbatches, compares_values

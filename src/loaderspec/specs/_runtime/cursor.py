@@ -28,12 +28,12 @@ _MOST_LOOKS = 10
 
 
 class Driver(NamedTuple):
-    """What a trainer that positions a cursor knows better than the Loader does."""
+    """The rank and the device that a trainer gives a cursor while it positions that cursor itself."""
 
     rank: int
     world_size: int
     device: torch.device
-    # See `Settings`.
+    # If set, ranks take whole microbatches.
     dealing: Dealing | None = None
     # Called when the trainer is about to iterate, after all its callbacks have begun the epoch.
     before_pass: Callable[[], None] | None = None
@@ -59,7 +59,7 @@ class Cursor:
     prefetch_factor: int = 2
     persistent_workers: bool = False
     pin_memory: bool | None = None
-    # For evaluation: see `OrderRequest`.
+    # Whether an epoch has each row once, whatever the weights, as evaluation needs.
     each_once: bool = False
 
     def __post_init__(self) -> None:
@@ -95,7 +95,7 @@ class Cursor:
         return self._inherited_seed if self.given_seed is None else self.given_seed
 
     def inherit_seed(self, seed: int) -> None:
-        """A trainer's seed, which counts only while none was given or loaded."""
+        """Takes a trainer's seed, which counts only while none was given or loaded."""
         self._inherited_seed = seed
 
     @property
@@ -116,12 +116,12 @@ class Cursor:
 
     @property
     def reader(self) -> Reader | None:
-        """None for a stream."""
+        """What reads the rows of an indexed dataset, or None for a stream."""
         return source.reader if isinstance(source := self.source, IndexedSource) else None
 
     @property
     def source(self) -> Source:
-        """Made anew whenever the spec or the settings have changed, or between passes the dataset's length."""
+        """Where batches come from. It is made anew when the spec, the settings or the dataset's length change."""
         settings, source = self._settings(), self._source
         if source is not None and source.spec is self.spec and self._running() is None and source.is_outgrown:
             self.__dict__.pop("_fingerprint", None)
@@ -159,7 +159,7 @@ class Cursor:
 
     @property
     def next_start(self) -> Position:
-        """A pass uses up its epoch even if it is left early, unless it was only a look at one batch."""
+        """Where the next pass starts. A pass that is left early uses up its epoch, unless it took only one batch."""
         return self._sought or (Position(self._position.epoch + 1, 0) if self._position.done else self._after_a_break)
 
     @property
@@ -175,7 +175,7 @@ class Cursor:
 
     @property
     def position(self) -> Position:
-        """What a saved state holds."""
+        """The position that a saved state holds: the one sought, or else that after the last batch handed out."""
         return self._sought or self._position
 
     def state_dict(self, position: Position | None = None) -> dict[str, Any]:
@@ -206,7 +206,7 @@ class Cursor:
         self.go_to(self.next_start if self.next_start.epoch == epoch else Position(epoch, 0))
 
     def resume_at(self, epoch: int, step: int) -> None:
-        """Go where a trainer's clock says. A known position in that epoch wins: the batch size may have changed."""
+        """Goes where a trainer's clock says. A known position in that epoch wins: the batch size may have changed."""
         known = self.position
         if step and known.epoch == epoch and known.rows:
             self.go_to(known)
@@ -214,7 +214,7 @@ class Cursor:
             self.seek(epoch, step if self.is_stream else min(step, self.source.steps or 0))
 
     def end_epoch(self) -> None:
-        """Hand out no more batches in the pass under way, or else in the next."""
+        """Hands out no more batches in the pass under way, or else in the next."""
         if (running := self._running()) is not None:
             running.close()
         else:
@@ -234,7 +234,7 @@ class Cursor:
     # Passes.
 
     def batches(self) -> Generator[Batch, None, None]:
-        """One pass."""
+        """Yields the batches of one pass, with the marks on their lists of one item a row."""
         current = self._prime()
         self._primed, self._sought, self._live = None, None, weakref.ref(current)
         if current.start.rows == 0 or current.start.epoch != self._position.epoch:
@@ -260,7 +260,7 @@ class Cursor:
                 self._position = self._position._replace(done=True)
 
     def _count_looks(self, start: Position) -> None:
-        """A DataLoader gives another batch at each `next(iter(loader))`, and some loops train that way."""
+        """Warns a loop that trains on `next(iter(loader))`, where a DataLoader would give another batch each time."""
         self._looks = self._looks + 1 if start == self._after_a_break and self.spec.shuffle else 0
         if self._looks == _MOST_LOOKS and self.driver is None:
             warn(
@@ -279,7 +279,7 @@ class Cursor:
         return item[1]
 
     def _opening(self) -> tuple[Step, Batch] | None:
-        """The next pass's first batch. The data may change before that pass, which therefore reads it again."""
+        """Returns the next pass's first batch. That pass reads it again, since the data may change before then."""
         opened, self._primed = self._prime(), None
         item = opened.peek()
         if self.source.is_used_up:
@@ -289,7 +289,7 @@ class Cursor:
         return item
 
     def _latest(self) -> Pass | None:
-        """The pass last begun, unless its iterator was dropped."""
+        """Returns the pass last begun, unless its iterator was dropped."""
         return None if self._live is None else self._live()
 
     def _running(self) -> Pass | None:
@@ -297,7 +297,7 @@ class Cursor:
         return latest if latest is not None and latest.ended_by is None and not self._position.done else None
 
     def _prime(self) -> Pass:
-        """The next pass, which `peek` has already begun if the source cannot be read twice."""
+        """Returns the next pass, which `peek` has already begun if the source cannot be read twice."""
         if (earlier := self._latest()) is not None and earlier.ended_by is None:
             earlier.close("stop" if self._position.done else "another pass")
         source = self.source
@@ -306,14 +306,14 @@ class Cursor:
         return self._primed
 
     def close_passes(self) -> None:
-        """End the pass under way, and any that `peek` began. Persistent workers stay."""
+        """Ends the pass under way, and any that `peek` began. Persistent workers stay."""
         for current in (self._latest(), self._primed):
             if current is not None:
                 current.close()
         self._primed = None
 
     def release(self) -> None:
-        """End all passes, and free threads and workers. The position stays."""
+        """Ends all passes, and frees threads and workers. The position stays."""
         self.close_passes()
         if self._source is not None:
             self._source.close()

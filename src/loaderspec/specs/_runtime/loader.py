@@ -36,12 +36,12 @@ def attachments_of(loader: "Loader") -> dict[type, Any]:
 
 
 def _caller() -> str:
-    """The module that called the function that calls this."""
+    """Returns the name of the module that called the function that calls this."""
     return sys._getframe(2).f_globals.get("__name__", "")
 
 
 def _on_cursor(name: str) -> Any:
-    """An attribute of the Loader that its cursor holds."""
+    """Makes a property for an attribute that the Loader's cursor holds."""
     return property(
         lambda loader: getattr(loader._cursor, name), lambda loader, value: setattr(loader._cursor, name, value)
     )
@@ -55,8 +55,8 @@ class Loader(DataLoader[Any]):
         global_batch_size: Rows in a step, over all ranks.
         seed: Defaults to `spec.generator`'s, else the Trainer's, else 0.
         rank, world_size: Default to `torch.distributed`'s, else the launcher's variables, else 0 and 1.
-        num_workers: Processes for a Python dataset. For a built-in one, threads (0 picks by the cores).
-        prefetch_factor: Reads in hand per worker or thread. 0 reads a built-in dataset only when asked.
+        num_workers: Processes that read a dataset of your own, or threads that read a built-in one (0 picks a number).
+        prefetch_factor: Reads made ahead by each worker or thread. 0 reads a built-in dataset only when asked.
         persistent_workers: Keep worker processes from pass to pass, with the copy of the dataset that they first got.
             By default each pass starts new ones, which see whatever has changed.
         device: Where batches are moved before `prefetch_fn` runs. None leaves them on the host.
@@ -116,7 +116,7 @@ class Loader(DataLoader[Any]):
             generator=spec.generator,
             pin_memory=pin_memory,  # type: ignore[arg-type]
         )
-        # Set past DataLoader, which would wrap some datasets, batch the sampler and refuse some of these values.
+        # These bypass DataLoader, which would wrap some datasets, batch the sampler and refuse some values.
         self.__dict__.update(dataset=spec.dataset, batch_sampler=None)
         self.num_workers = check_count("num_workers", num_workers, least=0)
         self.prefetch_factor = check_count("prefetch_factor", prefetch_factor, least=0)
@@ -127,7 +127,7 @@ class Loader(DataLoader[Any]):
             check_workers_can_persist(source)
 
     def __getstate__(self) -> dict[str, Any]:
-        # So that a shallow copy has a position of its own.
+        # The cursor is copied, so that a shallow copy of the Loader has a position of its own.
         return {**self.__dict__, "_cursor": copy.copy(self._cursor), "_attachments": {}}
 
     def __repr__(self) -> str:
@@ -157,7 +157,7 @@ class Loader(DataLoader[Any]):
 
     @batch_size.setter
     def batch_size(self, _: int) -> None:
-        """DataLoader's constructor assigns this; afterwards DataLoader itself refuses."""
+        """Does nothing: DataLoader's constructor assigns this, and DataLoader itself refuses later changes."""
 
     @property
     def sampler(self) -> LoaderSampler:  # type: ignore[override]
@@ -166,7 +166,7 @@ class Loader(DataLoader[Any]):
 
     @sampler.setter
     def sampler(self, _: object) -> None:
-        """As for `batch_size`."""
+        """Does nothing: DataLoader's constructor assigns this, and DataLoader itself refuses later changes."""
 
     @property
     def epoch(self) -> int:
@@ -175,13 +175,13 @@ class Loader(DataLoader[Any]):
 
     @property
     def real_rows(self) -> int:
-        """The real rows in the batch last handed out: 0 when it is filler."""
+        """The number of real rows in the batch last handed out, which is 0 if that batch is filler."""
         step = self._cursor.step
         return 0 if step is None else step.count
 
     @property
     def global_rows(self) -> int:
-        """The rows of all ranks in the step last handed out."""
+        """The number of rows that all ranks together have in the step last handed out."""
         step = self._cursor.step
         return 0 if step is None else step.stop - step.start
 
@@ -217,31 +217,34 @@ class Loader(DataLoader[Any]):
         )
 
     def seek(self, epoch: int, step: int = 0) -> None:
-        """Start the next pass at `step` of `epoch`, reading nothing before it."""
+        """Starts the next pass at `step` of `epoch`, both counted from 0, and reads nothing before it."""
         self._cursor.seek(check_count("epoch", epoch, least=0), check_count("step", step, least=0))
 
     def set_epoch(self, epoch: int) -> None:
-        """Start the next pass at the start of `epoch`, unless `seek` or `load_state_dict` chose a place within it."""
+        """Starts the next pass at the start of `epoch`, unless `seek` or `load_state_dict` chose a place within it."""
         self._cursor.set_epoch(check_count("epoch", epoch, least=0))
 
     def state_dict(self) -> dict[str, Any]:
-        """The seed, the position and the data's fingerprint: small, JSON-safe, and the same on every rank.
+        """Returns the seed, the position and the data's fingerprint: small, JSON-safe, and alike on every rank.
 
         A resume goes on with the batch after the last that was handed out, also if the loop was left by a `break`.
         """
         return self._cursor.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
-        """Take a saved seed, and start the next pass where that state was saved. Refuses other data if `strict`."""
+        """Takes the seed of a `state` from `state_dict`, and starts the next pass where it was saved.
+
+        If the data has changed since, it raises `DataError`, or with `strict=False` warns and goes on.
+        """
         self._cursor.load_state_dict(state, strict)
 
     def peek(self) -> Batch:
-        """The next batch, without using it up."""
+        """Returns the next batch, without using it up."""
         batch = self._cursor.peek()
         return unmarked_unless_misread(batch) if self._removes_marks else batch
 
     def stop(self) -> None:
-        """End the pass, free threads and workers, and go to the start of `epoch`: a pass under way will run again."""
+        """Ends the pass, frees threads and workers, and goes to the start of `epoch`: that pass will run again."""
         self._cursor.stop()
 
     def __enter__(self) -> "Loader":
@@ -252,7 +255,7 @@ class Loader(DataLoader[Any]):
         self._cursor.release()
 
     def epochs(self, n: int) -> Iterable[Any]:
-        """The batches of the next `n` passes."""
+        """Returns an iterable over the batches of the next `n` passes."""
         return _Epochs(self, check_count("n", n, least=0))
 
     @property

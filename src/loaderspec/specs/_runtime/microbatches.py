@@ -15,7 +15,7 @@ class Microbatches(list[Batch]):
 
 
 def microbatches_of(count: int, rank: int, world_size: int) -> range:
-    """Which of a global batch's microbatches a rank takes. Twice the ranks halve each share."""
+    """Returns which of `count` microbatches a rank takes. Doubling the ranks cuts each share in two."""
     return range(-(-count * rank // world_size), -(-count * (rank + 1) // world_size))
 
 
@@ -26,14 +26,14 @@ class Dealing(NamedTuple):
     in_turn: bool = False
 
     def indices(self, count: int, rank: int, world_size: int) -> range:
-        """A rank's, of `count` microbatches. From `count` on they are filler, so that no rank sits out a round."""
+        """Returns a rank's among `count` microbatches. Those from `count` on are filler, so that no rank idles."""
         if self.in_turn:
             return range(rank, count + -count % world_size, world_size)
         return microbatches_of(count, rank, world_size) or range(count, count + 1)
 
 
 def slots_of(rows: int, rank: int, world_size: int, dealing: Dealing | None) -> list[tuple[int, int]]:
-    """The stretches of a global batch that a rank reads one by one. Filler has one that is empty."""
+    """Returns the stretches of a global batch that a rank reads one by one. Filler's stretch is empty."""
     if dealing is None:
         return [share_of(rows, rank, world_size)]
     size = dealing.microbatch_size
@@ -46,7 +46,7 @@ def with_microbatches(step: Step, slots: list[tuple[int, int]]) -> Step:
 
 
 def bundled(microbatches: Iterable[Step]) -> Iterator[Step]:
-    """One step for all the microbatches of each global batch."""
+    """Yields one step for all the microbatches of each global batch."""
     for _, group in groupby(microbatches, lambda step: step.start):
         yield _bundle(list(group))
 
@@ -64,7 +64,7 @@ def _bundle(microbatches: list[Step]) -> Step:
 
 
 class MicrobatchReader:
-    """A `StepReader` for bundled steps."""
+    """Reads each microbatch of a bundled step by itself, and gives them together as `Microbatches`."""
 
     def __init__(self, read: StepReader) -> None:
         self._read = read

@@ -26,7 +26,7 @@ def _storage_of(data: bytes) -> torch.UntypedStorage:
 
 
 class Packed:
-    """A result that is already pickled: the queue does that on a thread, where a failure would hang the trainer."""
+    """A result that is pickled at once. A queue would do that on a thread, where a failure hangs the trainer."""
 
     def __init__(self, result: Any) -> None:
         buffer = io.BytesIO()

@@ -27,7 +27,7 @@ def check_workers_can_persist(source: Source) -> None:
 
 
 def _with_set_epoch(dataset: Any) -> Any:
-    """The dataset, or one within it, that has a `set_epoch`. None if there is none."""
+    """Returns the dataset, or one within it, that has a `set_epoch`, or None if there is none."""
     if hasattr(type(dataset), "set_epoch"):
         return dataset
     parts: list[Any]

@@ -12,7 +12,7 @@ def has_process_group() -> bool:
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """Fill in a missing rank or world size from the process group, else the launcher's variables, else 0 and 1."""
+    """Fills in a missing rank or world size from the process group, else the launcher's variables, else 0 and 1."""
     if has_process_group():
         found = dist.get_rank(), dist.get_world_size()
     else:
@@ -29,7 +29,7 @@ def ranks_on_this_machine() -> int:
 
 
 def share_of(rows: int, rank: int, world_size: int) -> tuple[int, int]:
-    """The slots of a global batch that a rank takes. The first ranks take the remainder."""
+    """Returns the start and the stop of a rank's slots in a global batch. The first ranks take the remainder."""
     size, extra = divmod(rows, world_size)
     first = rank * size + min(rank, extra)
     return first, first + size + (rank < extra)

@@ -22,7 +22,7 @@ class Position(NamedTuple):
 
 
 class Skips(NamedTuple):
-    """Step numbers, from 0 and across epochs."""
+    """The steps to leave out of a run, numbered from 0 and across epochs."""
 
     ranges: tuple[range, ...] = ()
     # Set when a trainer cuts epochs short.
@@ -45,7 +45,7 @@ class Skips(NamedTuple):
         return cls(tuple(ranges))
 
     def has(self, epoch: int, step: int, steps: int | None) -> bool:
-        """Without a length for the epochs, only the first one's steps have numbers."""
+        """Returns whether a step is left out. If epochs have no length, only the first one's steps have numbers."""
         length = self.epoch_steps or steps
         if step >= (length or step + 1) or (length is None and epoch):
             return False
@@ -77,7 +77,7 @@ class Settings(NamedTuple):
         return OrderRequest(self.seed, spec.shuffle, self.batch_size, spec.drop_last, self.each_once)
 
     def slots(self, rows: int) -> list[tuple[int, int]]:
-        """What this rank reads of a global batch of `rows`."""
+        """Returns the stretches that this rank reads of a global batch of `rows`."""
         return slots_of(rows, self.rank, self.world_size, self.dealing)
 
 
@@ -95,11 +95,11 @@ class Source(Protocol):
 
     @property
     def size(self) -> int | None:
-        """The dataset's rows. None for a stream without a length."""
+        """The number of rows in the dataset, or None for a stream without a length."""
 
     @property
     def steps(self) -> int | None:
-        """In a whole epoch. None for a stream without a length."""
+        """The number of steps in a whole epoch, or None for a stream without a length."""
 
     @property
     def is_outgrown(self) -> bool:
@@ -110,16 +110,16 @@ class Source(Protocol):
         """Whether a batch that has been read cannot be read again."""
 
     def start_of(self, epoch: int, step: int) -> int:
-        """The position at which a step begins."""
+        """Returns how many rows of its epoch come before a step."""
 
     def drawn_by(self, position: Position) -> int:
-        """The rows that were drawn to reach a position."""
+        """Returns how many rows were read to reach a position, with those that wait in a shuffle buffer."""
 
     def batches(self, position: Position) -> Batches:
-        """From a position to the end of its epoch."""
+        """Yields each step and its batch, from a position to the end of its epoch."""
 
     def probe(self) -> tuple[Step, Batch]:
-        """A batch to take the schema from, read aside from any pass."""
+        """Returns a batch to take the schema from, read aside from any pass."""
 
     def close(self) -> None:
-        """Free threads and workers."""
+        """Frees threads and workers."""

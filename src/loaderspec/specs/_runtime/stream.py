@@ -41,6 +41,8 @@ class _Take(NamedTuple):
 
 
 class StreamSource:
+    """The `Source` of a stream. Each rank reads it all and keeps a slice, unless the stream shards itself."""
+
     is_outgrown = False
 
     def __init__(self, spec: DataloaderSpec, settings: Settings) -> None:
@@ -104,7 +106,7 @@ class StreamSource:
             return step, next(takes)[1]
 
     def _takes(self, epoch: int, start: int, bookmark: Any) -> Generator[tuple[_Take, Batch], None, None]:
-        """Read and collate, in this process or in a worker."""
+        """Reads and collates this rank's batches, in this process or in a worker."""
         settings, sharded, size = self.settings, self.stream.sharded, self.stream.size
         rank, seed = settings.rank, settings.seed
         first, last = share_of(self.batch_size, rank, settings.world_size)
@@ -128,7 +130,7 @@ class StreamSource:
                     return
 
     def _collate(self, rows: list[Sample], epoch: int, taken: int) -> tuple[Batch, bool]:
-        """This rank's batch of a step's `rows`, and whether it was reshaped."""
+        """Returns this rank's batch of a step's `rows`, and whether its first axis no longer counts them."""
         settings, batches, is_reshaped = self.settings, Microbatches(), False
         for first, last in [(0, len(rows))] if self.stream.sharded else settings.slots(len(rows)):
             place = first if settings.dealing else settings.rank
@@ -139,7 +141,7 @@ class StreamSource:
         return batches if settings.dealing else batches[0], is_reshaped
 
     def _ends_at(self, stream: StreamRows, size: int, got: int) -> bool:
-        """Whether that was the last step. Trainers stop at `len`, so a wrong one would lose rows unseen."""
+        """Returns whether the step just taken was the last, and refuses a wrong `len`, at which trainers stop."""
         left = size - stream.taken
         if got == self.batch_size and left >= (self.batch_size if self.spec.drop_last else 1):
             return False
@@ -204,7 +206,7 @@ class StreamSource:
             yield with_microbatches(step, slots) if settings.dealing else step, batch
 
     def _join(self, position: Position, takes: Iterator[tuple[_Take, Batch]], own_place: list[Any]) -> Batches:
-        """Go on while any shard has rows; the ranks whose shards have run out get none."""
+        """Yields a sharded stream's steps while any shard has rows. Ranks whose shards have run out get filler."""
         settings, start = self.settings, position.rows
         for take, batch in chain(takes, repeat((_Take(), None))):
             own_place = [take.taken, take.bookmark] if take.rows else own_place
@@ -245,4 +247,4 @@ class StreamSource:
         return dict(gathered)
 
     def close(self) -> None:
-        """A stream's worker ends with its pass."""
+        """Does nothing: a stream's worker ends with its pass."""

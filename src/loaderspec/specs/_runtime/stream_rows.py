@@ -23,14 +23,13 @@ _END = object()
 
 
 class _StreamGenerators:
-    """A stream is read in order, so seeding it once is as repeatable as seeding each row.
+    """The generators that a stream owns, which are seeded once a pass and then run on from row to row.
 
-    It is also safer. A stream may draw once for many rows, as when it shuffles its files, and a resume at another row
-    must repeat that draw.
+    A stream may draw once for many rows, as when it shuffles its files, and a resume at any row must repeat that draw.
     """
 
     def __init__(self, owner: Any) -> None:
-        # Those that it held before the pass, and those that it holds now.
+        # These are the generators that the stream held before the pass, and those that it holds now.
         self._first = self._now = Owned(owner)
         self._inside: list[tuple[Any, Any]] = []
         self._as_seeded = self._after_a_row = ""
@@ -38,7 +37,7 @@ class _StreamGenerators:
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """The rest of the program may draw from the same generators between two reads."""
+        """Gives the generators the stream's states for the block. Other code may draw from them between reads."""
         outside = self._first.states()
         restore_states(self._inside)
         try:
@@ -52,7 +51,7 @@ class _StreamGenerators:
         self._as_seeded, self._after_a_row = self._first.mark(), ""
 
     def note_opened(self) -> None:
-        """Called after the stream's `set_epoch` and `load_state_dict`, which may seed or replace its generators."""
+        """Looks again after the stream's `set_epoch` and `load_state_dict`, which may seed or replace generators."""
         self._now = Owned(self._first.owner)
         self._seeds_itself = self._now.mark() != self._as_seeded
 
@@ -68,7 +67,7 @@ class _StreamGenerators:
         return self.mark() != self._after_a_row
 
     def part_from_other_shards(self, key: int) -> None:
-        """So that shards do not all augment alike. A stream that seeds itself may mean them to draw the same."""
+        """Reseeds so that shards do not all augment alike, unless the stream seeds itself and may mean them to."""
         if self.draws_as_it_goes and not self._seeds_itself:
             self._first.seed(key)
 
@@ -90,7 +89,7 @@ class StreamRows:
 
     @contextmanager
     def own_generators(self) -> Iterator[None]:
-        """`go_to`, `take` and `bookmark` belong within this block."""
+        """Lends the stream its generators. Call `go_to`, `take` and `bookmark` only within this block."""
         with self._by_pass.swapped_in(), self._by_row.lent():
             yield
 
@@ -141,7 +140,7 @@ class StreamRows:
         return self._buffer_start if self._waiting else self._place()
 
     def take(self, count: int) -> list[Any]:
-        """The next `count` rows, or fewer at the end."""
+        """Returns the next `count` rows, or fewer at the end."""
         rows: list[Any] = []
         while len(rows) < count and (self._waiting or self._refill(count - len(rows))):
             rows.append(self._waiting.pop())
@@ -187,6 +186,6 @@ class StreamRows:
         return row
 
     def close(self) -> None:
-        """Rewind a stream that has state, so that each pass depends on its epoch alone."""
+        """Rewinds a stream that has state, so that each pass depends on its epoch alone."""
         self._iterator = None
         self.stream.restore(self._starting_state)

@@ -15,7 +15,7 @@ _CHANGE_THE_BASE = ("pissa", "olora")
 
 
 def merged(model: Any) -> Any:
-    """In float32, since an adapter's changes are mostly below the rounding of bfloat16."""
+    """Merges the adapter into its base, in float32, since its changes are mostly below the rounding of bfloat16."""
     was_tied = getattr(model.float().config.get_text_config(), "tie_word_embeddings", False)
     # An adapter on one of two tied tables must not reach the other.
     if (head := model.get_output_embeddings()) is not None:
@@ -35,7 +35,7 @@ def merged(model: Any) -> Any:
 
 
 def for_its_base(model: Any, initialisation: object) -> Any:
-    """The same model, as an adapter on the weights that its base was published with."""
+    """Returns the same model as an adapter on the weights that its base was published with."""
     config = model.active_peft_config
     if not config.base_model_name_or_path:
         raise DataError("The adapter's base was built anew, so it exists nowhere else. Drop --adapter.")
@@ -56,7 +56,7 @@ def for_its_base(model: Any, initialisation: object) -> Any:
 
 
 def _twice_the_rank(config: Any) -> Any:
-    """With the same scale."""
+    """Returns a LoRA config with twice the rank and the same scale."""
     config, growth = copy.deepcopy(config), math.sqrt(2) if config.use_rslora else 2
     config.r, config.lora_alpha = 2 * config.r, growth * config.lora_alpha
     config.rank_pattern = {name: 2 * rank for name, rank in config.rank_pattern.items()}
@@ -65,7 +65,7 @@ def _twice_the_rank(config: Any) -> Any:
 
 
 def _with_what_was_moved(model: Any, published: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The model's weights, with each base weight as published, and the difference as further ranks of its adapter."""
+    """Returns the weights with the base's as published, and the difference as further ranks of each adapter."""
     weights = model.state_dict()
     for name in [found[1] for key in weights if (found := re.fullmatch(r"(.*)\.lora_A\.default\.weight", key))]:
         layer, stored = model.get_submodule(name), f"{name}.base_layer.weight"

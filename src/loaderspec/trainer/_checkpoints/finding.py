@@ -24,7 +24,7 @@ class _Candidate(NamedTuple):
 
 
 class _Search(NamedTuple):
-    """What rank 0 knows. With a `fault`, there has been a run, and so it must not start again from step 0."""
+    """What rank 0 has found. A `fault` means that there has been a run, which must not start again from step 0."""
 
     link: Path
     candidates: list[_Candidate]
@@ -41,7 +41,7 @@ class Autoresume:
         self._stores = self._buckets + [Store(item, self._is_sharded, progress_bar) for item in logger.destinations]
 
     def find(self) -> Path | None:
-        """The newest checkpoint that every machine has or can fetch, with the `latest` link pointing at it."""
+        """Returns the newest checkpoint that every machine has or can fetch, and points the `latest` link at it."""
         if self._is_sharded and self._buckets:
             # Composer reads these straight from the bucket, each rank only its part.
             with together():
@@ -81,7 +81,7 @@ class Autoresume:
         return _Search(link, candidates, fault or (str(none_whole(held[0])) if held else None))
 
     def _held_by(self, stores: list[Store]) -> list[str]:
-        """Newest first."""
+        """Returns the names of the checkpoints that the stores hold, newest first."""
         names = []
         for store in stores:
             pointed = store.pointed_at(self._latest)
@@ -93,7 +93,7 @@ class Autoresume:
         return sorted(dict.fromkeys(names), key=self._names.remote.clock, reverse=True)
 
     def _rank_without(self, candidate: _Candidate, link: Path) -> int | None:
-        """Has each machine fetch it, if need be."""
+        """Has each machine fetch the checkpoint if need be, and returns the first rank that still lacks it."""
         path = candidate.path
         with patiently_together(f"download {candidate.remote_name}"):
             is_here = dist.get_local_rank() > 0 or (path.exists() if candidate.is_local else is_whole(path))

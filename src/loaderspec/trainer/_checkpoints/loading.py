@@ -1,4 +1,4 @@
-"""Loading a checkpoint by what it is. Composer goes by the kind that the run will save."""
+"""Loading a checkpoint, sharded or full. Composer would expect the kind that the run will save."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +18,7 @@ from loaderspec.trainer._checkpoints.unpickling import running_no_code
 
 
 def load_any_kind(load: Callable[..., Any], path: str, *, state: State, **options: Any) -> Any:
-    """`load` is Composer's. `path` is on the disk, in a bucket, or in the `object_store` among the options."""
+    """Loads from the disk, a bucket, or the `object_store` among the options. `load` is Composer's function."""
     with running_no_code(), with_plain_errors(), filling_with(_fill):
         place = partial_format(path, run_name=state.run_name)
         if options.get("object_store") is not None or not (is_in_a_bucket(place) or Path(place).exists()):
@@ -30,7 +30,7 @@ def load_any_kind(load: Callable[..., Any], path: str, *, state: State, **option
 
 
 def _fill(fill: Callable[..., None], *, state_dict: dict[str, Any], storage_reader: StorageReader, **more: Any) -> None:
-    """A sharded load fills in the state of a fresh Trainer, and insists on every key of it."""
+    """Fits a fresh Trainer's state to a sharded checkpoint, since `fill` insists on every key, and then fills it."""
     index, fresh = storage_reader.read_metadata(), state_dict["state"]
     if "SpecCallback" in fresh.get("callbacks", {}):
         # Which keys it has depends on the checkpoint, and not on the kind that this run will save.

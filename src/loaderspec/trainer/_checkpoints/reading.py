@@ -42,7 +42,7 @@ class Checkpoint(NamedTuple):
 
 
 def find_checkpoint(location: str, latest: str = LATEST) -> str:
-    """`location` is a checkpoint, a link to one, or a run's folder, whose link `latest` is then followed."""
+    """Returns the checkpoint at `location`, which is one, a link to one, or a folder with the link `latest`."""
     if bucket.is_in_a_bucket(location):
         location = location.rstrip("/").removesuffix(bucket.POINTER)
         return bucket.pointed_at(f"{location}/{latest}") or bucket.pointed_at(location) or location
@@ -59,7 +59,7 @@ def find_checkpoint(location: str, latest: str = LATEST) -> str:
 
 
 def read_checkpoint(place: str) -> Checkpoint:
-    """Every rank calls this together."""
+    """Reads what a checkpoint holds of its model and its data. Every rank calls this together."""
     state = _state_in(place, [*(("state", part) for part in _PARTS), CALLBACK_KEY])
     if "model" not in state:
         raise DataError(f"{place} holds no model that Composer saved. Name a checkpoint from a run's save_folder.")
@@ -75,12 +75,12 @@ def read_checkpoint(place: str) -> Checkpoint:
 
 
 def notes_in(place: str) -> dict[str, Any]:
-    """What the Trainer has noted in a checkpoint about its run. Every rank calls this together."""
+    """Returns what the Trainer has noted in a checkpoint about its run. Every rank calls this together."""
     return dict(unboxed(_state_in(place, [CALLBACK_KEY]).get("callbacks", {}).get("SpecCallback", {})).get("notes", {}))
 
 
 def _state_in(place: str, parts: list[Key]) -> dict[str, Any]:
-    """At least those parts of it."""
+    """Returns a checkpoint's state, with at least those parts."""
     with at_hand(place) as (found, is_sharded):
         saved = read_parts(found, parts) if is_sharded else _read_file(Path(found))
     return saved["state"] if isinstance(saved, dict) and isinstance(saved.get("state"), dict) else {}
@@ -88,7 +88,7 @@ def _state_in(place: str, parts: list[Key]) -> dict[str, Any]:
 
 @contextmanager
 def at_hand(place: str) -> Iterator[tuple[str, bool]]:
-    """Where a whole checkpoint can be read, and whether it is sharded. Every rank calls this together."""
+    """Gives a place where a whole checkpoint can be read, and whether it is sharded. All ranks call it together."""
     damaged = DamagedError(f"{place} is damaged, or is not a checkpoint. Name another.")
     if bucket.is_in_a_bucket(place):
         with together():
@@ -110,7 +110,7 @@ def at_hand(place: str) -> Iterator[tuple[str, bool]]:
 def _read_file(path: Path) -> Any:
     is_tar = re.search(r"\.(tar|tgz)(\.\w+)?$", path.name)
     if not is_tar and not is_compressed_pt(path.name):
-        # Mapped, so that the optimizer's state is never read.
+        # The file is mapped, so that the optimizer's state is never read.
         return torch.load(path, map_location="cpu", mmap=True, weights_only=False)
     with temporary_folder() as folder:
         plain = Path(folder, _NAME_IN_TAR)

@@ -125,7 +125,7 @@ class Resuming:
         return str(self._after_any_rollback(latest))
 
     def _after_any_rollback(self, latest: Path) -> Path:
-        """A `load_path` that the run has not had before is an instruction: to go back to that checkpoint of its own."""
+        """Returns the checkpoint to load. A `load_path` that is new to the run rolls it back to that checkpoint."""
         start, saver = self._start, self._saver_in_use
         if start.load_path is None:
             return latest
@@ -146,7 +146,7 @@ class Resuming:
         return Path(start.load_path)
 
     def _load(self, load: Callable[..., Any], *, path: str, **options: Any) -> Any:
-        """In place of Composer's `load_checkpoint`."""
+        """Loads in place of Composer's `load`, and finds the checkpoint first if it is in a bucket."""
         if path != _OURS_TO_FIND:
             return load_any_kind(load, path, **options)
         found = self._found_in_bucket() if self._autoresumes_from_bucket else []
@@ -178,7 +178,7 @@ class Resuming:
         return dist.all_gather_object(found)[0]
 
     def _check_is_repeated(self, latest: str) -> None:
-        """Nothing in a bucket is moved or deleted, so a run there cannot be rolled back."""
+        """Refuses a `load_path` that is new to the run. Nothing in a bucket is moved, so there is no rolling back."""
         if (start := self._start).load_path not in (None, latest):
             patterns, key = Names(self.saver, self._state).of_both_kinds("remote"), parse_uri(start.load_path)[2]
             is_own = any(pattern.matches(key) for pattern in patterns)
@@ -187,5 +187,5 @@ class Resuming:
 
 
 def _keeps_files(logger: Any) -> bool:
-    """Autoresume would fetch later checkpoints back from a bucket that a logger uploads to."""
+    """Returns whether a logger uploads checkpoints, which autoresume would fetch back after a rollback."""
     return isinstance(logger, RemoteUploaderDownloader)

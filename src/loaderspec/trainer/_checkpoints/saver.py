@@ -44,7 +44,7 @@ _SAVER_ARGUMENTS = {
 
 
 def safe_saver(arguments: dict[str, Any]) -> "CheckpointSaver | None":
-    """Our saver, in place of the one that Composer would make from a Trainer's arguments."""
+    """Returns our saver in place of the one that Composer would make from these arguments, or None if none."""
     folder, callbacks = arguments.get("save_folder"), arguments["callbacks"]
     if folder is None or any(isinstance(item, composer.callbacks.CheckpointSaver) for item in callbacks):
         return None
@@ -65,7 +65,7 @@ class CheckpointSaver(HookedSaver):
             latest_remote_file_name=options["latest_filename"] and remote / options["latest_filename"],
             **options,
         )
-        # Made again only if a logger or Composer's uploader needs it, since a kill would leave it behind.
+        # The folder is made again only if a logger or Composer's uploader needs it: a kill would leave it behind.
         Path(self.tmp_dir_for_symlink.name).rmdir()
         self._autoresume, self._lock, self.termination = autoresume, FolderLock(), _Termination()
         self._given_folder, self._saved_as_stopped = folder, False
@@ -113,7 +113,7 @@ class CheckpointSaver(HookedSaver):
         self.termination.listen()
 
     def _check_bucket_has_no_later(self, state: State) -> None:
-        """What autoresume has passed over is a killed upload's remains."""
+        """Refuses to replace later checkpoints. Under autoresume, any later one is a killed upload's remains."""
         if self.overwrite or self._autoresume:
             return
         patterns, clocks = Names(self, state).of_both_kinds("remote"), {}
@@ -152,7 +152,7 @@ class CheckpointSaver(HookedSaver):
         self.let_go()
 
     def let_go(self) -> None:
-        """Of the folder and the signal, which it holds only while there is training to do."""
+        """Releases the folder's lock and the signals' handlers, which are held only while there is training to do."""
         self.termination.stop_listening()
         self._lock.release()
         if self.uploads is not None:
@@ -212,12 +212,12 @@ class CheckpointSaver(HookedSaver):
                 remove_checkpoint(oldest)
 
     def _upload(self, own: Path | None, state: State, logger: Logger) -> None:
-        """This rank's file to the bucket or the loggers; then, once all are there, the pointer to the latest."""
+        """Uploads this rank's file to the bucket or the loggers, and the `latest` pointer once all have arrived."""
         name, is_first = str(_checkpoint_of(self._remote_name(state), state)), dist.get_global_rank() == 0
         files = {} if own is None else {name: own}
         if own is not None and state.fsdp_sharded_state_dict_enabled:
             files = {f"{name}/{file}": own.with_name(file) for file in [own.name, *([INDEX] if is_first else [])]}
-        # What autoresume has passed over is a killed upload's remains.
+        # Under autoresume, anything already there is a killed upload's remains.
         overwrite = self.overwrite or self._autoresume
         for remote_name, file in files.items():
             if self.remote_uploader is None:
@@ -255,12 +255,12 @@ class _Termination:
     """Notes a signal that the job is to end, so that the run can stop where it can be saved."""
 
     def __init__(self) -> None:
-        # By this rank; and by any, as of the ranks' last exchange.
+        # Whether this rank has had a signal, and whether any had when the ranks last told each other.
         self.is_heard = self.is_agreed = False
         self._earlier_handlers: dict[int, Any] = {}
 
     def listen(self) -> None:
-        """A handler that the program has for SIGUSR1 stays."""
+        """Handles SIGTERM, and SIGUSR1 unless the program has a handler for that."""
         if threading.current_thread() is threading.main_thread() and not self._earlier_handlers:
             for number in _SIGNALS:
                 if number == signal.SIGTERM or signal.getsignal(number) == signal.SIG_DFL:
@@ -277,5 +277,5 @@ class _Termination:
 
 
 def _checkpoint_of(file: str, state: State) -> Path:
-    """Composer knows a sharded checkpoint by one rank's file in it."""
+    """Returns the checkpoint that a file belongs to. Composer knows a sharded one by one rank's file in it."""
     return Path(file).parent if state.fsdp_sharded_state_dict_enabled else Path(file)

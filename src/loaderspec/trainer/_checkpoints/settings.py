@@ -15,13 +15,13 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from loaderspec._secrets import without_secrets
 from loaderspec.specs._contract import digest
 
-# What a run counts, or schedules, in attributes that its constructors also take.
+# Constructors take these too, but they hold a run's progress and are no settings.
 _PROGRESS = ("last_epoch", "params", "initial_lr")
 _SCHEDULE, _DURATION = "the schedule", "max_duration"
 
 
 class Override(NamedTuple):
-    """`owner` is the optimizer, scheduler, algorithm or callback whose setting it is, or None for the Trainer."""
+    """A given setting that the checkpoint's has replaced. Its `owner` is None if it is the Trainer's own."""
 
     owner: object
     name: str
@@ -34,10 +34,10 @@ class Override(NamedTuple):
 
 
 class GivenSettings:
-    """Made before a load."""
+    """The settings of the optimizer, schedulers, algorithms and callbacks, noted before a load replaces them."""
 
     def __init__(self, state: State, arguments: Mapping[str, Any]) -> None:
-        # Kept, because SAM is about to hide the optimizer.
+        # The optimizers are kept, because SAM is about to hide them.
         self._state, self._optimizers = state, list(state.optimizers)
         self._has_seed = arguments.get("seed") is not None
         self._groups = [dict(group) for optimizer in self._optimizers for group in optimizer.param_groups]
@@ -50,7 +50,7 @@ class GivenSettings:
             if isinstance(item, LRScheduler) and item.last_epoch <= 0
         }
         described = [(type(item).__name__, _described(item)) for item in schedulers]
-        # Without the addresses of functions.
+        # The addresses of functions differ from run to run, and are left out.
         self.given[_SCHEDULE] = re.sub(r" at 0x\w+", "", repr([described, arguments.get("scale_schedule_ratio", 1.0)]))
         self.given[_DURATION] = str(state.max_duration)
         self._is_rate_stale = False
@@ -61,7 +61,7 @@ class GivenSettings:
 
     @property
     def recorded(self) -> dict[str, Any]:
-        """What a checkpoint keeps of the given settings: enough to notice a change. Any text may be a secret."""
+        """What a checkpoint keeps of the settings, to notice a change. Text is hashed, since it may be a secret."""
         hashed = {
             label: digest(value) if isinstance(value, (str, list)) else value for label, value in self.given.items()
         }
@@ -122,7 +122,7 @@ class GivenSettings:
                     scheduler.step()
 
     def _replay(self, steps: int) -> None:
-        """torch's schedulers work out each rate from the one before, and keep settings in the optimizer's groups."""
+        """Steps torch's schedulers again from the start, since they work out each rate from the one before."""
         for scheduler, unstepped in self._unstepped.items():
             scheduler.load_state_dict(copy.deepcopy(unstepped))
         for group, given in zip(self._optimizers[0].param_groups, self._groups if self._unstepped else ()):
@@ -146,7 +146,7 @@ class GivenSettings:
                 yield owner, name, f"{type(owner).__name__}.{name}", value
 
     def _unscheduled(self, group: dict[str, Any], index: int) -> dict[str, Any]:
-        """A group's settings, with the rate that the schedulers start from, not the one that they have reached."""
+        """Returns a group's settings, with the rate that the schedulers start from in place of the current one."""
         if not (schedulers := self._state.schedulers):
             return group
         base_rates = getattr(schedulers[0], "base_lrs", [])
@@ -161,7 +161,7 @@ def _described(scheduler: Any) -> dict[str, Any]:
 
 
 def _quietly() -> warnings.catch_warnings:
-    """torch warns of a scheduler that steps before its optimizer has."""
+    """Silences torch's warning of a scheduler that steps before its optimizer has."""
     return warnings.catch_warnings(action="ignore")
 
 

@@ -38,7 +38,7 @@ class _InFolder(FileSystem):
 
 
 def reader_of(folder: str | Path) -> FileSystemReader:
-    """Use it within `running_no_code`."""
+    """Returns a reader of a sharded checkpoint. It unpickles, so use it within `running_no_code`."""
     reader = FileSystemReader(".")
     reader.fs = _InFolder(folder)
     return reader
@@ -46,7 +46,7 @@ def reader_of(folder: str | Path) -> FileSystemReader:
 
 @running_no_code()
 def shard_sizes(folder: str | Path) -> dict[str, int] | None:
-    """The bytes that each of its files should have. None if it has no readable index."""
+    """Returns the bytes that each of a checkpoint's files should have, or None if its index cannot be read."""
     try:
         places = reader_of(folder).read_metadata().storage_data.values()
     except (FileNotFoundError, EOFError, pickle.UnpicklingError):
@@ -58,7 +58,7 @@ def shard_sizes(folder: str | Path) -> dict[str, int] | None:
 
 
 def _blanks(index: Metadata, parts: Sequence[Key]) -> Iterator[tuple[str, Key, torch.Tensor | None]]:
-    """Of everything beneath `parts`: its flat name, its nested one, and what a load can fill."""
+    """Yields each value beneath `parts`: its flat name, its nested key, and a blank that a load can fill."""
     for name, key in index.planner_data.items():
         if any(key[: len(part)] == part for part in parts):
             stored, blank = index.state_dict_metadata[name], None
@@ -69,7 +69,7 @@ def _blanks(index: Metadata, parts: Sequence[Key]) -> Iterator[tuple[str, Key, t
 
 @running_no_code()
 def read_parts(folder: str | Path, parts: Sequence[Key]) -> dict[str, Any]:
-    """Whole, in this process alone."""
+    """Reads those parts of a sharded checkpoint whole, in this process alone."""
     blanks = list(_blanks(reader_of(folder).read_metadata(), parts))
     flat = {name: blank for name, _, blank in blanks}
     with warnings.catch_warnings(action="ignore"), with_plain_errors():
@@ -82,7 +82,7 @@ def read_parts(folder: str | Path, parts: Sequence[Key]) -> dict[str, Any]:
 
 @contextmanager
 def with_plain_errors() -> Iterator[None]:
-    """torch wraps whatever a sharded load raises."""
+    """Raises our own errors as they were, since torch wraps whatever a sharded load raises."""
     try:
         yield
     except CheckpointException as error:
@@ -93,7 +93,7 @@ def with_plain_errors() -> Iterator[None]:
 
 
 def blank_of(index: Metadata, part: Key) -> dict[str, Any]:
-    """What a load can fill with everything beneath `part`."""
+    """Returns nested blanks that a load can fill with everything beneath `part`."""
     nested: dict[str, Any] = {}
     for _, key, blank in _blanks(index, [part]):
         set_element(nested, key[len(part) :], blank)

@@ -93,7 +93,7 @@ def _refuse_program(*_: Any, **__: Any) -> None:
 
 
 def _check_algorithms(saved: Any) -> None:
-    """Composer makes an algorithm again by evaluating the text that the checkpoint has for it."""
+    """Refuses an algorithm whose saved text is code, since Composer makes it again by evaluating that text."""
     for name, state in saved if isinstance(saved, list) else ():
         kind = getattr(algorithms, name, None)
         if kind is not None and kind.required_on_load() and not _is_a_plain_call(state.get("repr", f"{name}()"), name):
@@ -104,7 +104,7 @@ def _check_algorithms(saved: Any) -> None:
 
 
 def _is_a_plain_call(text: Any, name: str) -> bool:
-    """Also true of text that is no Python at all, which Composer only warns of."""
+    """Returns whether the text only calls `name` with constants, or is no Python at all, which is harmless."""
     try:
         call = ast.parse(f"{text}", mode="eval").body
     except SyntaxError:

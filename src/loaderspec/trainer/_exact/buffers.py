@@ -12,7 +12,7 @@ _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 class Statistics:
-    """Those of normalisation layers. They end as if one device had run the microbatches in turn.
+    """The running statistics of normalisation layers, which end as if one device had run the microbatches in turn.
 
     An update is linear, so what is left of a microbatch's move at the step's end is known, and can be summed.
     """
@@ -26,7 +26,7 @@ class Statistics:
         self.at_start: Terms = {name: _packed(norm) for name, norm in self._norms.items()}
 
     def moves(self, span: range, count: int) -> Terms:
-        """What the microbatches that have just run, `span` of `count`, will have added by the end of the step."""
+        """Returns what the microbatches that have just run, `span` of `count`, will have added by the step's end."""
         moves = {}
         for name, norm in self._norms.items():
             moves[name] = move = _packed(norm) - self.at_start[name]
@@ -53,14 +53,14 @@ def _keeps_statistics(module: nn.Module) -> TypeGuard[_NormBase]:
 
 
 def _packed(norm: _NormBase) -> torch.Tensor:
-    """In double precision, which holds the count exactly."""
+    """Returns a layer's statistics as one flat tensor, in double precision, which holds the count exactly."""
     return torch.cat([getattr(norm, key).reshape(-1).double() for key in _STATISTICS])
 
 
 def _unpack(packed: torch.Tensor, norm: _NormBase) -> None:
     buffers = [getattr(norm, key) for key in _STATISTICS]
     for buffer, values in zip(buffers, packed.split([buffer.numel() for buffer in buffers])):
-        # Through `data`, since a backward pass that is still to come would refuse a buffer that has changed.
+        # This goes through `data`, since a backward pass that is still to come would refuse a changed buffer.
         buffer.data.copy_(values.view_as(buffer))
 
 
@@ -82,7 +82,7 @@ class _Buffer(NamedTuple):
         return self.now is not None and self.at_start is not None and not torch.equal(self.now, self.at_start)
 
     def assign(self, value: torch.Tensor | None) -> None:
-        """In place where it fits, for other modules that hold the same tensor."""
+        """Sets the buffer, in place if the value fits, since other modules may hold the same tensor."""
         tensor = self.tensor
         if tensor is None or value is None or (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
             tensor = None if value is None else value.clone()
@@ -92,7 +92,7 @@ class _Buffer(NamedTuple):
 
 
 class OtherBuffers:
-    """Nothing is known of how they move, so the first microbatch's values stand, as rank 0's do under DDP."""
+    """All other buffers. How they move is unknown, so the first microbatch's values stand, like rank 0's in DDP."""
 
     def __init__(self, model: nn.Module) -> None:
         self._buffers = {

@@ -26,7 +26,7 @@ class _Segment(NamedTuple):
 
 
 def add_terms(earlier: Terms, later: Terms) -> Terms:
-    """In place."""
+    """Adds the later terms to the earlier ones in place, and returns those."""
     for name, term in later.items():
         earlier[name] = earlier[name].add_(term) if name in earlier else term
     return earlier
@@ -39,7 +39,7 @@ class TermsInStretches:
         self._count, self._tree = count, PartialSums(count, add_terms)
 
     def add(self, index: int | None, terms: Terms) -> None:
-        """Filler has no index."""
+        """Takes the terms of the microbatch at `index`, and drops those of filler, whose index is None."""
         if index is not None:
             self._tree.push(range(index, index + 1), terms)
 
@@ -49,7 +49,7 @@ class TermsInStretches:
 
 
 def sum_over_ranks(own: list[Terms], count: int, like: Mapping[str, torch.Tensor]) -> Terms:
-    """The sum of all `count` microbatches, from this rank's partial sums, the first of which it overwrites.
+    """Returns the sum of all `count` microbatches from this rank's partial sums, and overwrites the first of those.
 
     `like` is the same on all ranks: for each term that any of them has, a tensor of its size, dtype and device.
     """
@@ -63,7 +63,7 @@ def sum_over_ranks(own: list[Terms], count: int, like: Mapping[str, torch.Tensor
 
 
 def _buckets(terms: Terms, most_bytes: int) -> Iterator[list[_Segment]]:
-    """Each has one dtype. A large tensor spreads over several."""
+    """Yields the segments that travel together, which have one dtype. A large tensor spreads over several buckets."""
     for dtype in sorted({term.dtype for term in terms.values()}, key=str):
         bucket: list[_Segment] = []
         room = capacity = most_bytes // dtype.itemsize

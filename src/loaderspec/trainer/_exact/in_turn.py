@@ -1,4 +1,4 @@
-"""The same tree under FSDP, where no rank has room for a whole partial sum.
+"""Summing microbatches along the tree under FSDP, where no rank has room for a whole partial sum.
 
 Ranks take microbatches in turn, so each round of backward passes yields the tree's next leaves, in order. In place of a
 reduce-scatter, a rank is sent its own slice of every one of them, and builds the tree for that slice.
@@ -31,7 +31,7 @@ class _Branch(NamedTuple):
 
 @lru_cache(maxsize=256)
 def _additions(count: int, leaves: range) -> tuple[list[_Pairs], list[tuple[range, int]]]:
-    """Level by level, which of these leaves the tree adds to which. Then the spans left, and where they lie."""
+    """Plans the tree over these leaves: each level's pairs to add, then the spans left and the leaves holding them."""
     levels: dict[int, _Pairs] = {}
 
     def add(left: _Branch, right: _Branch) -> _Branch:
@@ -83,7 +83,7 @@ class SliceSums:
             self._tree.push(span, slices[at].clone())
 
     def total(self) -> torch.Tensor | None:
-        """This rank's whole shard, once every round has been pushed."""
+        """Returns this rank's whole shard of the sum, once every round has been pushed."""
         own = self._tree.sums.pop()
         if own is None or self._replicas is None or self._replicas.size() == 1:
             return own
@@ -102,7 +102,7 @@ class TermsInTurn:
         self._sums = {dtype: SliceSums(count, dtype, dist.group.WORLD) for dtype in self._by_dtype}
 
     def add(self, index: int | None, terms: Terms) -> None:
-        """Every rank calls it in every round, with filler too."""
+        """Takes this rank's terms of the next round. Every rank calls it in every round, with filler too."""
         for dtype, like in self._by_dtype.items():
             flat = [
                 terms[name] if name in terms else item.new_full([item.numel()], NOTHING) for name, item in like.items()
@@ -141,7 +141,7 @@ class ShardedGradients:
             self._sums[unit].push(shards)
 
     def end_pass(self, is_filler: bool) -> None:
-        """Follows every backward pass."""
+        """Notes which parameters a backward pass has used, and gives the units that it did not reach an empty leaf."""
         for unit, sums in self._sums.items():
             self._used |= set() if is_filler else unit.used
             unit.used.clear()

@@ -38,7 +38,7 @@ def refusal(fault: str, remedy: str) -> DataError:
 
 
 def check_arguments(arguments: Mapping[str, Any]) -> None:
-    """Those that Composer would act on, or refuse for other reasons, before there is a state to look at."""
+    """Refuses the arguments that Composer would act on, or fail on, before there is a state to look at."""
     for fault in _faults_in_arguments(arguments):
         raise refusal(*fault)
 
@@ -123,7 +123,7 @@ def _faults_in_model(state: State) -> Iterator[_Fault]:
 
 
 def _faults_in_sharding(units: list[Unit]) -> Iterator[_Fault]:
-    """The sums expect every copy of a unit on consecutive ranks, as Composer's mesh has them."""
+    """Finds units whose copies are not on consecutive ranks, as Composer's mesh has them and the sums expect."""
     world_size = dist.get_world_size()
     for unit in units:
         expected = list(range(dist.get_global_rank() % unit.shards, world_size, unit.shards))

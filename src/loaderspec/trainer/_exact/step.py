@@ -22,15 +22,15 @@ from loaderspec.trainer._sharding import Unit, local_part, replicated_parameters
 class _Report(NamedTuple):
     """What a rank tells the others, besides its sums."""
 
-    # For each term that it could have, whether it has: a parameter that no microbatch used keeps no gradient.
+    # For each possible term, whether this rank has it: a parameter that no microbatch used keeps no gradient.
     has_term: bytes
-    # By the microbatch's index.
+    # Each microbatch's losses, by its index.
     losses: dict[int, dict[str, float]]
     other_buffers: dict[str, torch.Tensor | None]
 
 
 class ExactStep:
-    """Made before the first forward pass of a global batch of `rows`. Without FSDP there are no `units`."""
+    """Sums the microbatches of a global batch of `rows`. Make it before the first forward pass."""
 
     def __init__(self, state: State, rows: int, units: list[Unit], compares_values: bool) -> None:
         dealing = Dealing(state.device_train_microbatch_size, in_turn=state.fsdp_enabled)
@@ -54,7 +54,7 @@ class ExactStep:
             parameter.grad = None
 
     def add(self, losses: Losses) -> None:
-        """Take in the microbatch that has just run, and leave the model as it found it."""
+        """Takes in the microbatch that has just run, and leaves the model as that found it."""
         self._check_parameters_unchanged()
         index, terms = next(self._to_come), self._take_gradients()
         self._sharded.end_pass(is_filler=index >= self._count)
@@ -69,7 +69,7 @@ class ExactStep:
 
     @contextmanager
     def shared_pass(self) -> Iterator[None]:
-        """Around a backward pass that is the same on all ranks. Its gradients are added once, after the tree's."""
+        """Surrounds a backward pass that is the same on all ranks. Its gradients are added once, after the tree's."""
         self._sharded.are_shared = True
         yield
         self._sharded.end_pass(is_filler=False)
@@ -80,7 +80,7 @@ class ExactStep:
         self._buffers.restore()
 
     def finish(self) -> Losses:
-        """Give the model the global batch's gradients and buffers, and return its losses."""
+        """Gives the model the global batch's gradients and buffers, and returns its losses."""
         self.close()
         losses = {index: {name: float(loss) for name, loss in each.items()} for index, each in self._losses.items()}
         has_term = bytes(name in self._found for name in self._like)
@@ -121,7 +121,7 @@ class ExactStep:
         return gradients
 
     def _mark_of(self, parameter: torch.Tensor) -> tuple[int, int]:
-        """FSDP2 itself writes to the tensor within a parameter, so of that only the values count."""
+        """Returns a mark that a write changes. FSDP2 itself writes to the inner tensor, so there only values count."""
         return parameter._version, edit_mark(local_part(parameter), self._compares_values)[1]
 
     def _check_parameters_unchanged(self) -> None:
@@ -131,7 +131,7 @@ class ExactStep:
 
 
 def _trained_parameters(state: State) -> dict[str, torch.Tensor]:
-    """The model's, a tied one once, and any that only the optimizer has."""
+    """Returns the trained parameters by name: the model's, a tied one once, and any that only the optimizer has."""
     names = {parameter: name for name, parameter in state.model.named_parameters()}
     optimized = (parameter for item in state.optimizers for group in item.param_groups for parameter in group["params"])
     for index, parameter in enumerate(optimized):

@@ -1,4 +1,4 @@
-"""Composer's training step, with its sums taken over."""
+"""Running a Trainer's steps and evaluations under `bit_exact`."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ from loaderspec.trainer._sharding import Unit, whole_state_dict
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Threads cut up a CPU's sums, and one is the only number that every machine and world size can give a rank."""
+    """Runs torch on one thread. Threads cut up a CPU's sums, and every machine and world size can give a rank one."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -32,7 +32,7 @@ def one_thread() -> Iterator[None]:
 
 @contextmanager
 def _deterministic_kernels(device: str) -> Iterator[None]:
-    """Only within it, since they are slower, and torch refuses the operations that have none."""
+    """Turns on deterministic kernels for the block alone: they are slower, and some operations have none."""
     cudnn, is_on = torch.backends.cudnn, torch.are_deterministic_algorithms_enabled()
     if device == "cpu" or is_on:
         yield

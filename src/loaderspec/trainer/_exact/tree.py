@@ -26,7 +26,7 @@ class PartialSums(Generic[_Sum]):
 
 @lru_cache(maxsize=64)
 def _siblings(count: int) -> frozenset[tuple[range, range]]:
-    """The tree's levels are the shares of 2, 4, 8... ranks, so on such a world each rank ends with a single sum."""
+    """Returns the pairs of spans that the tree adds. Its levels are the shares of 2, 4, 8... ranks."""
     worlds = [2**level for level in range(1, (count - 1).bit_length() + 1)]
     return frozenset(
         (microbatches_of(count, rank, world), microbatches_of(count, rank + 1, world))
@@ -37,7 +37,7 @@ def _siblings(count: int) -> frozenset[tuple[range, range]]:
 
 @lru_cache(maxsize=64)
 def spans_by_rank(count: int, world_size: int) -> list[list[range]]:
-    """The spans of the sums that each rank ends with."""
+    """Returns the spans of the sums that each rank ends with: one each, if the ranks are a power of two."""
     by_rank = [PartialSums[None](count, lambda *_: None) for _ in range(world_size)]
     for rank, sums in enumerate(by_rank):
         for index in microbatches_of(count, rank, world_size):

@@ -21,7 +21,7 @@ from loaderspec.trainer._scope.step import named_losses
 from loaderspec.trainer._scope.trials import Trial
 from loaderspec.trainer._sharding import gradient_norm
 
-# As a share of the gradient's norm. An auxiliary term, such as one that balances experts, stays below it.
+# These are shares of the gradient's norm. An auxiliary term, such as one that balances experts, stays below.
 _FLOAT32_TOLERANCE, _HALF_TOLERANCE = 0.05, 0.15
 # Mild class weights differ little on one batch, and more on the next.
 _CLASS_WEIGHTS_TOLERANCE = 0.01
@@ -66,7 +66,7 @@ class _ClassWeights(TorchFunctionMode):
 
 
 class LossTrial:
-    """All ranks run the same `trials`. With `spares_memory`, they are larger than a microbatch."""
+    """Compares whole batches' gradients with their pieces'. With `spares_memory`, activations wait on the host."""
 
     def __init__(self, state: State, model: Any, trials: list[Trial], spares_memory: bool) -> None:
         self._state, self._model, self._trials = state, model, trials
@@ -75,11 +75,11 @@ class LossTrial:
 
     @property
     def is_conclusive(self) -> bool:
-        """Class weights make no difference among rows that all have the same one, as before a rare class comes up."""
+        """Whether the rows could show a fault. They cannot if the loss has class weights and they all have one."""
         return not self._class_weights.are_used or len(self._class_weights.met) > 1
 
     def error(self, count_tokens: Counter | None) -> float:
-        """How far the pieces' gradient is from the whole's, as a share of it. 0 if that is tolerated or not known."""
+        """Returns how far the pieces' gradient is from the whole's, as a share of it, or 0 if tolerated or unknown."""
         wholes, pieces = self._terms(count_tokens)
         with self._accumulating() as add:
             size = add(wholes, 0)
@@ -117,7 +117,7 @@ class LossTrial:
 
         def add(terms: _Terms, seed: int) -> float:
             for batch, weight in terms:
-                # Generators go on, so that what they add shows as noise.
+                # The model's own generators are not put back, so that what they add shows as noise.
                 start.restore(with_generators=False)
                 seed_all(make_key("loss trial", seed))
                 batch = copied(to_device(batch, device_of(state)))

@@ -17,7 +17,7 @@ _DESCRIPTIONS = {
 
 
 class Deferred(torch.Tensor):
-    """Knows its shape, dtype and device. Any other use is passed on to the tensor that `fetch` gives."""
+    """A tensor that knows its shape, dtype and device, and passes any other use on to the one that `fetch` gives."""
 
     fetch: Callable[[], torch.Tensor]
 
@@ -37,13 +37,13 @@ class Deferred(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:  # type: ignore[override]
-        """For TorchScript, which passes by `__torch_function__`."""
+        """Fetches for TorchScript, which does not call `__torch_function__`."""
         arguments, keywords = tree_map_only(Deferred, lambda tensor: tensor.fetch().detach(), (arguments, keywords))
         return function(*arguments, **(keywords or {}))
 
 
 def fetched(node: Any) -> Any:
-    """With real tensors in place of deferred ones."""
+    """Returns a nested value with real tensors in place of deferred ones."""
     return tree_map_only(Deferred, lambda tensor: tensor.fetch(), node)
 
 
@@ -58,7 +58,7 @@ class Unreadable(Deferred):
         return Deferred.__new__(cls, refuse, (), torch.float32, torch.device("cpu"))
 
     def __getattr__(self, name: str) -> Any:
-        """It may stand for any kind of object."""
+        """Refuses any attribute, since the field that this stands for may be of any type."""
         if name.startswith("_"):
             raise AttributeError(name)
         return self.fetch()

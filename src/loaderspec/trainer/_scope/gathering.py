@@ -66,11 +66,11 @@ _Spot = tuple[int, int, tuple[slice, ...]]
 
 
 class _UnjoinableError(Exception):
-    """Its message completes a sentence about a field."""
+    """A field cannot be joined. The message completes the sentence "The field is read, but"."""
 
 
 class Gathering:
-    """All ranks make it together, and must then read the same fields of `value` in the same order.
+    """Joins all ranks' microbatches into `value`. Ranks make it together, and must read its fields in one order.
 
     Gradients flow back to this rank's own tensors, times `scale`.
     """
@@ -94,17 +94,17 @@ class Gathering:
 
     @property
     def count(self) -> int:
-        """The global batch's microbatches."""
+        """The number of microbatches in the global batch."""
         return len(self._members)
 
     @property
     def own_span(self) -> range:
-        """Which of them are this rank's, if it has a stretch."""
+        """The indices of this rank's microbatches in the global batch, if they are consecutive."""
         own = [at for at, member in enumerate(self._members) if member.rank == dist.get_global_rank()]
         return range(own[0], own[-1] + 1) if own else range(0)
 
     def close(self) -> None:
-        """From now on ranks may act differently, so nothing more can be fetched."""
+        """Refuses all later fetches, since from now on ranks may act differently."""
         self._is_open, self._fetched = False, {}
 
     def _joined(self, path: Path) -> Any:
@@ -142,17 +142,18 @@ class Gathering:
         return self._stacked(path, [piece.outline for piece in pieces], axis, has_rows=kind is not Kind.VALUES)
 
     def _with_tensors(self, path: Path, at: int, outline: Any) -> Any:
-        """A member's field as it is."""
+        """Returns one microbatch's field, with deferred tensors in place of its stubs."""
 
         def filled(leaf: Any) -> Any:
             if not isinstance(leaf, _Stub):
                 return leaf
-            return self._deferred(path, leaf.shape, leaf.dtype, [(at, leaf.index, ())], is_an_item=True)
+            spots: list[_Spot] = [(at, leaf.index, ())]
+            return self._linked(path, partial(self._assemble, path, leaf, spots), leaf, spots, is_an_item=True)
 
         return map_leaves(filled, outline)
 
     def _shared(self, path: Path, pieces: list[_Piece]) -> Any:
-        """The first microbatch's, through which alone its gradient flows."""
+        """Returns a field that all microbatches have alike. Its gradient flows through the first one's alone."""
         first, fault = pieces[0].outline, f"it differs between microbatches without having their rows. {_FROM_FORWARD}"
         if len({pickle.dumps(piece.outline) for piece in pieces}) > 1:
             raise _UnjoinableError(fault)
@@ -165,7 +166,7 @@ class Gathering:
                 Unreadable(f"{_name_of(path)} is read, but {fault}").fetch()
             return value.clone()
 
-        return self._linked(path, checked, first.shape, first.dtype, [(0, 0, ())])
+        return self._linked(path, checked, first, [(0, 0, ())])
 
     def _offsets(self, path: Path, pieces: list[_Piece]) -> torch.Tensor:
         def joined() -> torch.Tensor:
@@ -190,10 +191,11 @@ class Gathering:
             index[axis] = slice(stop - lengths[at], stop)
             spots.append((at, 0, tuple(index)))
         shape[axis] = sum(lengths)
-        return self._deferred(path, tuple(shape), stubs[0].dtype, spots, pad)
+        like = torch.empty(shape, dtype=stubs[0].dtype, device="meta")
+        return self._linked(path, partial(self._assemble, path, like, spots, pad), like, spots)
 
     def _padding_of(self, path: Path) -> tuple[float, bool]:
-        """A batch's field is padded as its dataset pads it, and outputs with zeros on the same side."""
+        """Returns a field's pad value, and whether it goes on the left. Outputs get zeros on the batch's side."""
         name, sides = ".".join(map(str, path[1:])), {group.left for group in self._padding.groups}
         if path[0] == "batch" and name in self._padding.pad_values:
             return self._padding.pad_values[name], self._padding.is_left(name)
@@ -204,35 +206,22 @@ class Gathering:
             "or pad to a fixed size."
         )
 
-    def _deferred(
-        self,
-        path: Path,
-        shape: tuple[int, ...],
-        dtype: torch.dtype,
-        spots: list[_Spot],
-        pad: float | None = None,
-        is_an_item: bool = False,
-    ) -> torch.Tensor:
-        def joined() -> torch.Tensor:
-            tensors, whole = self._tensors_of(path), torch.empty(shape, dtype=dtype, device=self._device)
-            if pad is not None:
-                whole.fill_(pad)
-            for at, index, spot in spots:
-                whole[spot] = tensors[at][index]
-            return whole
-
-        return self._linked(path, joined, shape, dtype, spots, is_an_item)
+    def _assemble(self, path: Path, like: Any, spots: list[_Spot], pad: float | None = None) -> torch.Tensor:
+        """Fetches a field's tensors, and lays them at their `spots` in one with the shape and the dtype of `like`."""
+        tensors, whole = self._tensors_of(path), torch.empty(like.shape, dtype=like.dtype, device=self._device)
+        if pad is not None:
+            whole.fill_(pad)
+        for at, index, spot in spots:
+            whole[spot] = tensors[at][index]
+        return whole
 
     def _linked(
-        self,
-        path: Path,
-        make: Callable[[], torch.Tensor],
-        shape: tuple[int, ...],
-        dtype: torch.dtype,
-        spots: list[_Spot],
-        is_an_item: bool = False,
+        self, path: Path, make: Callable[[], torch.Tensor], like: Any, spots: list[_Spot], is_an_item: bool = False
     ) -> torch.Tensor:
-        """Own tensors that have no spot get zeros, since under FSDP all ranks must run the same backward passes."""
+        """Returns a deferred tensor whose gradient flows back to this rank's own tensors at their `spots`.
+
+        Those without a spot get zeros, since under FSDP all ranks must run the same backward passes.
+        """
         rank = dist.get_global_rank()
         placed = {(self._members[at].place, index): spot for at, index, spot in spots if self._members[at].rank == rank}
         real = {member.place for member in self._members if member.rank == rank} if is_an_item else ()
@@ -243,7 +232,7 @@ class Gathering:
             if tensor.requires_grad and ((place, index) in placed or place not in real)
         ]
         if not links:
-            return Deferred(make, shape, dtype, self._device)
+            return Deferred(make, like.shape, like.dtype, self._device)
         tensors, own_spots = zip(*links)
 
         def link(result: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -251,10 +240,10 @@ class Gathering:
                 return _Link.apply(result, own_spots, self._scale, *tensors)
 
         # A custom autograd Function is given the deferred tensor itself, so that is linked too.
-        return link(lambda: Deferred(partial(link, make), shape, dtype, self._device))
+        return link(lambda: Deferred(partial(link, make), like.shape, like.dtype, self._device))
 
     def _tensors_of(self, path: Path) -> list[list[torch.Tensor]]:
-        """Every member's tensors in that field. The first call for a field is a collective."""
+        """Returns every microbatch's tensors in that field. The first call for a field is a collective."""
         if not self._is_open:
             raise DataError(
                 f'With loss_scope="batch", {_name_of(path)} is gathered only if loss reads it, and it was first read '
@@ -269,7 +258,7 @@ class Gathering:
         return self._fetched[path]
 
     def _exchanged(self, path: Path) -> dict[tuple[int, int], list[torch.Tensor]]:
-        """By rank and place. They travel as bytes, so that one message holds all of a rank's."""
+        """Returns all ranks' tensors in that field, by rank and place. Each rank's travel as one message of bytes."""
 
         def slots(members: list[_Member]) -> Iterator[tuple[_Member, _Stub, int]]:
             stubs = [(member, stub) for member in members for stub in member.pieces[path].stubs]
@@ -313,7 +302,7 @@ def _tensors_in(field: Any) -> list[torch.Tensor]:
 
 
 def _pieces_of(fields: dict[Path, list[Any]], rows: int) -> dict[Path, _Piece]:
-    """Less those that cannot be sent. An object among the outputs may hide tensors that need a gradient."""
+    """Outlines the fields that can be sent. An object among the outputs cannot: it may hide trained tensors."""
     pieces = {}
     for path, (kind, field) in fields.items():
         stubs: list[_Stub] = []

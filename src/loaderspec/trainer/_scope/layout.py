@@ -28,7 +28,7 @@ Layout = Mapping[Path, int | Kind]
 
 
 def layout_of(first: Any, second: Any, rows: tuple[int, int], path: Path = ()) -> dict[Path, int | Kind]:
-    """From the same thing made for two numbers of rows. Fields that this does not settle are left out."""
+    """Finds each field's rows by comparing one thing made for two numbers of rows. Unsettled fields are left out."""
     if isinstance(first, (list, tuple)) and isinstance(second, (list, tuple)) and (len(first), len(second)) == rows:
         return {path: Kind.LIST}
     if _is_array(first) and _is_array(second) and first.ndim == second.ndim:
@@ -42,7 +42,7 @@ def layout_of(first: Any, second: Any, rows: tuple[int, int], path: Path = ()) -
 
 
 def are_alike(first: Any, second: Any) -> bool:
-    """Whether two arrays are the same, to the rounding of a kernel that is not deterministic."""
+    """Returns whether two arrays are the same, to the rounding of a kernel that is not deterministic."""
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     if torch.is_tensor(first):
@@ -51,7 +51,7 @@ def are_alike(first: Any, second: Any) -> bool:
 
 
 def fields_of(node: Any, rows: int, layout: Layout, path: Path = ()) -> Iterator[tuple[Path, int | Kind, Any]]:
-    """Each field of something that has `rows` rows, with its kind. One that the layout lacks goes by its size."""
+    """Yields each field of something with `rows` rows, and its kind. One that the layout lacks goes by its size."""
     kind, parts = layout.get(path), children(node)
     if parts is None or kind is Kind.LIST or is_plain_list(node):
         yield path, _by_size(node, rows) if kind is None else kind, node
@@ -66,7 +66,7 @@ def fields_of(node: Any, rows: int, layout: Layout, path: Path = ()) -> Iterator
 
 
 def with_fields(node: Any, fields: Mapping[Path, Any], path: Path = ()) -> Any:
-    """Containers of the same types as `node`'s, which hold these fields."""
+    """Returns containers of the same types as `node`'s, which hold these fields."""
     if path in fields:
         return fields[path]
     return rebuild(node, {key: with_fields(part, fields, (*path, key)) for key, part in (children(node) or {}).items()})

@@ -29,7 +29,7 @@ class Runner:
         self._layout: Layout | None = None
 
     def forward(self, run: Any, batch: Batch, is_alone: bool) -> Any:
-        """`run` is the model, or a wrapper of it. A microbatch that `is_alone` will not be joined to others."""
+        """Returns the outputs of `run`, the model or its wrapper. A microbatch that `is_alone` needs no layout."""
         if self._layout is not None or is_alone:
             return run(batch)
         rows, given = self._data.rows_in_hand, copied(batch)
@@ -50,7 +50,7 @@ class Runner:
         return outputs
 
     def _with_other_rows(self, batch: Batch, rows: int) -> tuple[Batch, int]:
-        """With one row less, or its only row twice. If that cannot be done, the batch as it is."""
+        """Returns the batch less one row, or with its only row twice, or failing that as it is; and its rows."""
         data, whole = self._data, self._data.marked(copied(batch))
         with suppress(DataError):
             if not data.cutter.cuts_first_axis:
@@ -62,7 +62,7 @@ class Runner:
         return batch, rows
 
     def part(self, batch: Batch, outputs: Any) -> Part:
-        """Of the microbatch in hand."""
+        """Returns the current microbatch's part of the global batch and its outputs."""
         microbatch = self._data.microbatch
         assert microbatch is not None
         slot, value = self._data.step.first + microbatch.offset, {"batch": batch, "outputs": outputs}
@@ -72,7 +72,7 @@ class Runner:
         return Gathering(parts, self._layout or {}, self._data.padding, device_of(self._state), scale)
 
     def update_metrics(self, parts: list[Part], metrics: list[Metric], is_alone: bool, is_training: bool) -> None:
-        """Once, with the whole batch. Every rank does, as fields are gathered when read, but only the first counts."""
+        """Updates the metrics with the whole batch. All ranks do, to gather its fields, but only the first counts."""
         gathering = None if is_alone else self.gathering(parts)
         whole = parts[0].value if gathering is None else gathering.value
         batch, outputs = copied(whole["batch"]) if is_alone else whole["batch"], whole["outputs"]
@@ -100,7 +100,7 @@ def _answering(model: Any, batch: Batch, outputs: Any) -> Iterator[None]:
 
 
 def detached(outputs: Any) -> Any:
-    """Without their graph, and without the larger tensors that they may be views of."""
+    """Returns the outputs without their graph, and without the larger tensors that they may be views of."""
 
     def alone(tensor: torch.Tensor) -> torch.Tensor:
         is_a_part = is_dense(tensor) and tensor.untyped_storage().nbytes() > tensor.nbytes

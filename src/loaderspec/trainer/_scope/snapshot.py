@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from loaderspec.specs._contract import borrowed_generators
+from loaderspec.specs._contract import borrowed_generators, restore_states
 
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training", "_buffers"}
 _CONTAINERS = (list, dict, set, deque)
@@ -45,16 +45,16 @@ class Snapshot:
         for container, contents in self._contents.values():
             refill(container, contents)
         for tensor, values in self._values:
-            # Through `data`, since a backward pass that is still to come would refuse a tensor that has changed.
+            # This goes through `data`, since a backward pass that is still to come would refuse a changed tensor.
             if (tensor.shape, tensor.dtype) == (values.shape, values.dtype):
                 tensor.data.copy_(values)
             else:
                 tensor.data = values.clone()
-        for generator, saved in self._generators if with_generators else ():
-            _set_state(generator, saved)
+        if with_generators:
+            restore_states(self._generators)
 
     def changed_attributes(self) -> Iterator[tuple[nn.Module, str]]:
-        """Those that have since been set, or been given other items. Buffers are not among them."""
+        """Yields the attributes that have since been set, or been given other items. Buffers are not among them."""
         for module, attributes in self._attributes.items():
             for name, value in _attributes_of(module).items():
                 is_new = name not in attributes or value is not attributes[name]
@@ -69,7 +69,7 @@ class Snapshot:
 
 
 def refill(container: Any, contents: Any) -> None:
-    """In place, for whoever else holds the container."""
+    """Replaces a container's contents in place, since something else may hold it too."""
     container.clear()
     if isinstance(container, (list, deque)):
         container.extend(contents)
@@ -82,26 +82,17 @@ def _attributes_of(module: nn.Module) -> dict[str, Any]:
 
 
 def _is_a_plain_tensor(value: Any) -> bool:
-    """A view may be one of FSDP's, whose memory has been freed."""
+    """Returns whether this is a tensor that is neither trained nor a view, whose memory FSDP may have freed."""
     return isinstance(value, torch.Tensor) and not value.requires_grad and not value._is_view()
 
 
 def _state_of(value: Any) -> Any:
-    """None for anything but a random generator."""
+    """Returns the state of a random generator, or None for anything else."""
     if isinstance(value, (torch.Generator, np.random.RandomState)):
         return value.get_state()
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
     return value.getstate() if type(value) is random.Random else None
-
-
-def _set_state(generator: Any, saved: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = saved
-    elif isinstance(generator, random.Random):
-        generator.setstate(saved)
-    else:
-        generator.set_state(saved)
 
 
 @contextmanager

@@ -27,13 +27,13 @@ from loaderspec.trainer._scope.gathering import Gathering, Part
 from loaderspec.trainer._scope.passes import Runner, detached, tensors_in
 from loaderspec.trainer._scope.snapshot import Snapshot, refill
 
-# As a share of the outputs' norm. In half precision, kernels may round differently when they keep no graph.
+# This is a share of the outputs' norm. In half precision, kernels may round otherwise when they keep no graph.
 _REPLAY_TOLERANCE = 0.05
 _RETURN_IT = "which holds only one microbatch's values and no gradient. Return it from forward instead."
 
 
 def named_losses(loss: Any) -> Losses:
-    """As Composer names them. "total" is the one that is trained on."""
+    """Returns a loss's parts under the names that Composer gives them. "total" is the one that is trained on."""
     parts = ensure_tuple(loss)
     named = loss if isinstance(loss, dict) else {f"loss{at}": part for at, part in enumerate(parts) if len(parts) > 1}
     total = named["total"] if "total" in named else sum(part.mean().float() for part in parts)
@@ -65,7 +65,7 @@ class _Keeper:
 
 
 class WholeBatchStep:
-    """Made before the step's first forward pass. With `exact`, that takes the sums."""
+    """Runs one step. Make it before the first forward pass. Under `bit_exact`, `exact` sums its gradients."""
 
     def __init__(
         self, state: State, engine: Engine, model: Any, data: LoaderData, runner: Runner, exact: ExactStep | None
@@ -79,14 +79,14 @@ class WholeBatchStep:
         self._statistics = Statistics(model) if exact is None and dist.get_world_size() > 1 else None
         self._parts: list[Part] = []
         self._replays: list[_Replay] = []
-        # With each batch as it was loaded, which is how Composer gives it to metrics.
+        # These parts have each batch as it was loaded, which is how Composer gives it to metrics.
         self.parts_to_score: list[Part] = []
 
     def _in_precision(self) -> AbstractContextManager[Any]:
         return get_precision_context(self._state.precision, self._state.precision_config)
 
     def forward(self) -> None:
-        """Runs the microbatch in hand, with Composer's events up to the loss."""
+        """Runs the current microbatch, with Composer's events up to the loss."""
         state, microbatch = self._state, self._data.microbatch
         assert microbatch is not None
         as_loaded, state.batch = state.batch if self.is_alone else microbatch.data, copied(state.batch)
@@ -114,7 +114,7 @@ class WholeBatchStep:
             before_filler.restore()
 
     def backward(self, use_grad_scaling: bool, checks_replay: bool) -> Losses:
-        """Follows the last `forward`. Gradients are left for the ranks to average, or with `exact`."""
+        """Takes the loss after the last `forward`, and goes backward. The ranks' gradients are not yet combined."""
         losses = self._differentiate_loss(use_grad_scaling)
         if self._runs_once:
             self._data.microbatch = self._replays[0].microbatch
@@ -158,7 +158,7 @@ class WholeBatchStep:
         return {name: loss.detach() for name, loss in losses.items()}
 
     def _join_statistics(self, gathering: Gathering) -> None:
-        """Leaves BatchNorm's as if one device had run the microbatches in turn."""
+        """Leaves BatchNorm's statistics as if one device had run the microbatches in turn."""
         if self._statistics is not None:
             moves = self._statistics.moves(gathering.own_span, gathering.count)
             for move in moves.values() if self._data.is_echo else ():
@@ -168,7 +168,7 @@ class WholeBatchStep:
             self._statistics.add(moves)
 
     def _run_again(self, replay: _Replay, compares: bool) -> bool:
-        """Returns False if it `compares` the outputs with the first run's, and they differ."""
+        """Runs a microbatch forward and backward. Returns False if it `compares` the outputs, and they have changed."""
         state, self._data.microbatch = self._state, replay.microbatch
         state.batch = copied(to_device(replay.inputs, device_of(state)))
         restore_generators(replay.generators)
@@ -196,7 +196,7 @@ def _is_close(output: torch.Tensor, first: torch.Tensor) -> bool:
 
 
 def _without_additions(batch: Batch, given: list[torch.Tensor]) -> Batch:
-    """A loss must not read results that the forward pass has put into the batch."""
+    """Makes unreadable any results that the forward pass has put into the batch, since the loss must not use them."""
     known = set(map(id, given))
     if all(id(tensor) in known for tensor in tensors_in(batch)):
         return batch
@@ -206,7 +206,7 @@ def _without_additions(batch: Batch, given: list[torch.Tensor]) -> Batch:
 
 @contextmanager
 def _without_leftovers(start: Snapshot) -> Iterator[None]:
-    """Nor may it read results that the forward passes have left on the model."""
+    """Makes unreadable any results that the forward passes have left on the model, while the loss is taken."""
     hidden: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def hide(tensor: torch.Tensor, name: str) -> torch.Tensor:

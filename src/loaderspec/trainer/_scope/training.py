@@ -1,22 +1,23 @@
-"""Composer's training step and evaluation, with the loss taken over what it was meant to be taken over."""
+"""Running a Trainer's steps and evaluations under its `loss_scope`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from composer import algorithms
 from composer.core import Engine, Evaluator, State, get_precision_context
+from composer.models.huggingface import HuggingFaceModel, maybe_get_underlying_model
 from composer.utils import dist, model_eval_mode
 
 from loaderspec._composer import Losses
 from loaderspec._errors import DataError, warn
 from loaderspec.callbacks._plugin import LoaderData, ranks_per_batch
+from loaderspec.specs._batch import IGNORED, Batch, count_shifted_labels
 from loaderspec.specs._contract import Counter
 from loaderspec.trainer._checkpoints import excuse_loss
 from loaderspec.trainer._exact import ExactStep
 from loaderspec.trainer._scope.check import LossTrial
-from loaderspec.trainer._scope.counting import models_counter
 from loaderspec.trainer._scope.passes import Runner, WholeBatchScorer
 from loaderspec.trainer._scope.step import WholeBatchStep
 from loaderspec.trainer._scope.trials import group_size, trials_of
@@ -91,7 +92,7 @@ class LossScope:
         if isinstance(data, LoaderData) and data is not self._prepared:
             self._prepared, self._is_checked, self._runner = data, False, None
             first_part = data.as_read(self._state.batch)[0][0]
-            data.models_counter = self._models_counter = models_counter(self._model, data, first_part)
+            data.models_counter = self._models_counter = _models_counter(self._model, data, first_part)
 
     def begin_gradient(self, is_size_known: bool) -> None:
         """Checks the loss as soon as a batch is cut, and the microbatch size is known to fit in memory."""
@@ -169,3 +170,27 @@ def _require_spec(data: Any) -> None:
 
 def _refusal(fault: str, remedy: str) -> DataError:
     return DataError(f'loss_scope="batch" cannot be kept with {fault}. {remedy}.')
+
+
+def _models_counter(model: Any, data: LoaderData, batch: Batch) -> Counter | None:
+    """Returns the model's counter of loss tokens, or None if the data's count stands. `batch` shows the fields."""
+    if data.was_given_a_counter:
+        return None
+    if callable(own := getattr(model, "count_loss_tokens", None)):
+        return None if data.token_counter else own
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    if not isinstance(model, HuggingFaceModel) or not torch.is_tensor(labels) or labels.is_floating_point():
+        return None
+    if data.token_counter and not _has_transformers_loss(model):
+        return None
+    return count_shifted_labels if model.shift_labels and labels.ndim > 1 else _count_labels
+
+
+def _count_labels(batch: Batch) -> int:
+    return int((batch["labels"] != IGNORED).sum())
+
+
+def _has_transformers_loss(model: HuggingFaceModel) -> bool:
+    inner = maybe_get_underlying_model(getattr(model.model, "_fsdp_wrapped_module", model.model))
+    is_theirs = inner.forward.__module__.startswith("transformers.")
+    return is_theirs and getattr(model.loss, "__func__", None) is HuggingFaceModel.loss

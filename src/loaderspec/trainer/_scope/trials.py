@@ -24,12 +24,12 @@ class Trial(NamedTuple):
 
 
 def group_size(microbatch_size: int) -> int:
-    """No more than fits in a microbatch, unless that would leave pieces of one row where the run has none."""
+    """Returns the rows in a trial: a microbatch's, or more if halves would have one row and the run's never do."""
     return min(_MOST_ROWS_A_GROUP, max(microbatch_size, 4 if microbatch_size > 1 else 2))
 
 
 def trials_of(data: LoaderData, batch: Batch, size: int) -> list[Trial]:
-    """The same on every rank. `batch` is this rank's. There are none if no two rows can be put into one batch."""
+    """Returns the same trials on every rank, each of which gives its `batch`. None are made of unjoinable rows."""
     parts = data.parts_of(batch)
     if data.cutter.cuts_first_axis:
         offered = _shared(_unlike(_rows_of(data, parts), _quota(size)))
@@ -42,13 +42,13 @@ def trials_of(data: LoaderData, batch: Batch, size: int) -> list[Trial]:
 
 
 def _quota(size: int) -> int:
-    """The rows that this rank offers."""
+    """Returns how many rows this rank offers for the trials."""
     wanted = _GROUPS * size
     return max(2, -(-wanted // dist.get_world_size())) if dist.get_global_rank() < wanted else 0
 
 
 def _shared(own: list[Any]) -> list[list[Any]]:
-    """Every rank's list. One that cannot be pickled arrives empty."""
+    """Returns every rank's list. One that cannot be pickled arrives empty."""
     if dist.get_world_size() == 1:
         return [own]
     sent = pickle.dumps([])
@@ -58,7 +58,7 @@ def _shared(own: list[Any]) -> list[list[Any]]:
 
 
 def _rows_of(data: LoaderData, parts: list[tuple[Batch, int]]) -> list[Batch]:
-    """Each as a batch of one."""
+    """Returns each row as a batch of one, or nothing if the parts cannot be cut."""
     try:
         counted = [(part, data.cutter.rows_in(part, expected)) for part, expected in parts]
         return [slice_rows(part, at, at + 1, rows) for part, rows in counted for at in range(rows)]
@@ -67,13 +67,13 @@ def _rows_of(data: LoaderData, parts: list[tuple[Batch, int]]) -> list[Batch]:
 
 
 def _unlike(rows: list[Batch], count: int) -> list[Batch]:
-    """Evenly spaced in the order of their labels, ends included: a loss's weights show only between unlike rows."""
+    """Picks rows evenly in the order of their labels, ends included: a loss's weights show only in unlike rows."""
     ordered = sorted(rows, key=_label_of)
     return [ordered[at] for at in np.linspace(0, len(rows) - 1, min(count, len(rows))).round().astype(int)]
 
 
 def _label_of(row: Batch) -> float:
-    """The sum of the row's smallest tensor, or of the last among equals. This only decides which rows are tried."""
+    """Guesses a row's label as the sum of its smallest tensor. This only decides which rows are tried."""
     tensors = [leaf for _, leaf in leaves(row) if is_dense(leaf) and leaf.ndim]
     return float(min(reversed(tensors), key=torch.numel).sum().real) if tensors else 0
 
@@ -90,7 +90,7 @@ def _joined_trials(data: LoaderData, rows: list[Batch], size: int) -> list[Trial
 
 
 def _cut_trials(data: LoaderData, parts: list[tuple[Batch, int]], size: int) -> list[Trial]:
-    """For batches that only their `split_fn` understands."""
+    """Makes trials by cutting alone, for batches that only their `split_fn` understands."""
     trials = []
     with suppress(DataError):
         groups = [group for part, rows in parts[:_GROUPS] for group in zip(*data.cutter.cut(copied(part), rows, size))]

@@ -26,7 +26,7 @@ def clip_gradients(state: State, kind: str, threshold: float, to_the_bit: bool) 
 
 
 def gradient_norm(state: State) -> torch.Tensor:
-    """From one sum over the ranks, whose rounding depends on how the model is sharded."""
+    """Returns the whole gradient's norm from one sum over the ranks, whose rounding depends on the sharding."""
     own = [part for part in _own_gradients(state) if len(part)]
     square = torch.nn.utils.get_total_norm(own).to(device_of(state), torch.float64).square()
     dist.all_reduce(square)
@@ -34,7 +34,7 @@ def gradient_norm(state: State) -> torch.Tensor:
 
 
 def _own_gradients(state: State) -> list[torch.Tensor]:
-    """For each parameter, this rank's stretch of its flattened gradient. Only one rank has each value."""
+    """Returns this rank's stretch of each parameter's flattened gradient. Only one rank has each value."""
     counted = first_copies(state)
     return [
         local_part(item.grad).reshape(-1)
@@ -66,7 +66,7 @@ def _norm_to_the_bit(state: State) -> torch.Tensor:
 
 
 def _rounds(sizes: Sequence[int], world_size: int) -> Iterator[list[list[int]]]:
-    """For each round, the parameters that each rank receives: no more than a shard's worth, or else just one."""
+    """Yields, round by round, the parameters that each rank receives: at most a shard's worth, or else just one."""
     room = min(_MOST_GATHERED_BYTES, sum(sizes) // world_size)
     groups: list[list[int]] = []
     filled = 0

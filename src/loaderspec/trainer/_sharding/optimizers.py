@@ -21,14 +21,14 @@ Cut = Callable[[torch.Tensor], list[torch.Tensor]]
 
 
 def like(optimizer: Optimizer, parameters: Iterable[Any]) -> Optimizer:
-    """A new optimizer of the same class and settings."""
+    """Returns a new optimizer of the same class and settings."""
     accepted = inspect.signature(type(optimizer)).parameters
     settings = {name: value for name, value in optimizer.defaults.items() if name in accepted}
     return type(optimizer)(parameters, **settings)
 
 
 def check_optimizer(optimizer: Optimizer, state: State, to_the_bit: bool) -> None:
-    """FSDP1 shows an optimizer flat stretches of each parameter, and FSDP2 DTensors, whose sums round by the world."""
+    """Refuses an optimizer that moves a matrix otherwise in FSDP1's flat stretches or FSDP2's DTensors than whole."""
     device = device_of(state)
     try:
         expected = _movement(optimizer, lambda matrix: [matrix], device)
@@ -56,7 +56,7 @@ def _over_mesh(state: State) -> Cut:
 
 
 def _movement(optimizer: Optimizer, cut: Cut, device: torch.device) -> torch.Tensor:
-    """How far a few steps move a small matrix, each part of which has its own optimizer, as on a rank of its own."""
+    """Returns how far a few steps move a small matrix, each part of which has its own optimizer, as on a rank."""
     start, target = torch.randn(2, 8, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64).to(device)
     ends = []
     for values, goal in zip(cut(start), cut(target)):

@@ -18,29 +18,29 @@ from loaderspec.callbacks._plugin import ranks_per_batch
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's values. FSDP2 keeps them inside a DTensor."""
+    """Returns this rank's values of a tensor, which FSDP2 keeps inside a DTensor."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def fsdp1_wrappers(model: nn.Module) -> Iterator[Any]:
-    """The wrappers of FSDP1 that have parameters of their own, which they keep in one flat tensor."""
+    """Yields the wrappers of FSDP1 that have parameters of their own, which they keep in one flat tensor."""
     return (item for item in model.modules() if isinstance(item, FullyShardedDataParallel) and item._handle)
 
 
 def parameters_of(wrapper: Any) -> list[torch.Tensor]:
-    """What the optimizer sees of an FSDP1 wrapper's flat tensor."""
+    """Returns the parameters that the optimizer sees of an FSDP1 wrapper's flat tensor."""
     flat = wrapper._handle.flat_param
     return [flat] if flat._params is None else list(flat._params)
 
 
 def replicated_parameters(model: nn.Module) -> list[torch.Tensor]:
-    """Those that FSDP leaves alone, such as a temperature that the model holds directly. Without FSDP, all."""
+    """Returns the parameters that FSDP leaves whole, such as those that the model holds directly, or all without it."""
     sharded = {parameter for wrapper in fsdp1_wrappers(model) for parameter in parameters_of(wrapper)}
     return [item for item in model.parameters() if item not in sharded and not isinstance(item, DTensor)]
 
 
 def first_copies(state: State) -> set[torch.Tensor]:
-    """The parameters of which no earlier rank holds the same values. Over all ranks, they make up the model once."""
+    """Returns the parameters whose values no earlier rank holds. Over all ranks, they make up the model once."""
     found = set(replicated_parameters(state.model)) if dist.get_rank() == 0 else set()
     for wrapper in fsdp1_wrappers(state.model):
         is_sharded = wrapper._handle.uses_sharded_strategy
@@ -74,7 +74,7 @@ def reshard(model: nn.Module) -> None:
 
 
 def whole_state_dict(model: nn.Module) -> dict[str, Callable[[], Any]]:
-    """Under the names that they have without FSDP, a function that gathers each entry. All ranks call them alike."""
+    """Returns a function that gathers each entry, under its name without FSDP. All ranks must call them alike."""
     return {name: partial(_whole, value) for name, value in get_model_state_dict(model).items()}
 
 

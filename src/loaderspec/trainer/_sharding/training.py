@@ -102,7 +102,7 @@ class Sharding:
 
 @contextmanager
 def _leaving_other_types_whole(model: nn.Module, state: State) -> Iterator[None]:
-    """FSDP lays a block's parameters end to end, which float32 adapters on bfloat16 weights do not allow."""
+    """Keeps float32 adapters on bfloat16 weights out of FSDP, whose blocks must have one dtype."""
     frozen = {item.dtype for item in model.parameters() if not item.requires_grad and item.element_size() < 4}
     own = {module: list(module.parameters(recurse=False)) for module in model.modules()}
     others = [module for module, items in own.items() if items and all(item.dtype not in frozen for item in items)]
@@ -119,7 +119,7 @@ def _leaving_other_types_whole(model: nn.Module, state: State) -> Iterator[None]
 
 
 def _mend_handle(handle: Any) -> None:
-    """On one rank, FSDP1 leaves the views of a frozen unit in place of its parameters, and then fails on them."""
+    """Keeps FSDP1 on one rank from leaving views in place of a frozen unit's parameters, on which it then fails."""
     if handle._use_orig_params and not handle.uses_sharded_strategy and not handle.flat_param.requires_grad:
         use_views = handle._use_unsharded_views
         handle._use_unsharded_views = lambda as_params: use_views(as_params=True)

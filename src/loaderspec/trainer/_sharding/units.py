@@ -15,7 +15,7 @@ from torch.nn import functional
 from loaderspec.specs._batch import leaves
 from loaderspec.trainer._sharding.shards import fsdp1_wrappers, parameters_of
 
-# Is given a backward pass's whole gradient for a unit, with a row for each shard. It must not keep the tensor.
+# A receiver gets a backward pass's whole gradient for a unit, a row for each shard. It must not keep the tensor.
 Receiver = Callable[[torch.Tensor], None]
 
 
@@ -27,7 +27,7 @@ class Unit(ABC):
         used: Those that have had a gradient since the set was last cleared.
         shards: The number of ranks that hold one copy between them.
         replicas: The ranks that hold the same shard as this one. None if there is only one copy.
-        dtype: Of the gradient that the optimizer gets.
+        dtype: The dtype of the gradient that the optimizer gets.
     """
 
     parameters: list[torch.Tensor]
@@ -49,7 +49,7 @@ class Unit(ABC):
 
 
 def units_of(model: nn.Module) -> list[Unit]:
-    """Those with something to train."""
+    """Returns the model's units that have something to train."""
     groups = (
         module._get_fsdp_state()._fsdp_param_group for module in model.modules() if isinstance(module, FSDPModule)
     )
@@ -127,7 +127,7 @@ class _DTensorUnit(Unit):
             del group.post_backward, group._register_post_backward_hook
 
     def _await_backward(self, arguments: Any, keywords: Any) -> tuple[Any, Any]:
-        """FSDP2's own way puts a node before the inputs, which changes the order in which their gradients are added."""
+        """Hooks the end of the backward pass. FSDP2's own hook adds a node, which reorders the sums of gradients."""
         if torch.is_grad_enabled() and not self._is_awaited:
             # Of several calls, the first is the last to be differentiated.
             self._is_awaited = True

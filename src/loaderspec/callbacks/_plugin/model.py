@@ -1,21 +1,23 @@
-"""Holding a Hugging Face model's tokenizer against the one that made its data."""
+"""A Trainer's model: finding it, running it aside from the steps, and comparing its tokenizer with the data's."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from composer.core import State
+import torch
+from composer.core import State, get_precision_context
 from composer.models import ComposerModel, HuggingFaceModel
 
 from loaderspec._errors import DataError, warn
-from loaderspec.specs._contract import Traits
+from loaderspec.specs._contract import Traits, borrowed_generators
 
 # People give spare and special tokens, such as BERT's [unused0], names of their own.
 _RENAMEABLE = re.compile(r"<[^<>]{2,}>|<s>|\[[^][]{2,}]|madeupword\d+")
 
 
 def unwrapped_model(state: State) -> Any:
-    """Beneath DDP and torch.compile."""
+    """Returns the model that lies beneath DDP and torch.compile."""
     return next((module for module in state.model.modules() if isinstance(module, ComposerModel)), state.model)
 
 
@@ -23,8 +25,43 @@ def hugging_face_model(state: State) -> HuggingFaceModel | None:
     return model if isinstance(model := unwrapped_model(state), HuggingFaceModel) else None
 
 
+@contextmanager
+def without_a_trace(model: torch.nn.Module, state: State) -> Iterator[None]:
+    """Runs the block in evaluation mode and the run's precision, then puts back the modes and random generators."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        precision = get_precision_context(state.precision, state.precision_config)
+        with borrowed_generators(device=True), torch.no_grad(), precision:
+            yield
+    finally:
+        # Casts that autocast keeps from a pass without gradients would cut the next pass off from the weights.
+        torch.clear_autocast_cache()
+        for module, was_training in modes:
+            module.training = was_training
+
+
+@contextmanager
+def in_place_of_forward(model: torch.nn.Module, run: Callable[[Any], None]) -> Iterator[None]:
+    """Has a call of the model call `run`, since FSDP gathers the outermost weights only around `forward`."""
+
+    def forward(batch: Any) -> torch.Tensor:
+        del model.forward
+        try:
+            run(batch)
+        finally:
+            model.forward = forward
+        return torch.empty(0)
+
+    model.forward = forward
+    try:
+        yield
+    finally:
+        del model.forward
+
+
 def match_model_to_data(state: State, traits: Traits) -> None:
-    """Refuses data that the model would misread. One of our models then takes on what its checkpoints should carry."""
+    """Refuses data that the model would misread, and tells our own models the data's tokenizer and label names."""
     if (model := hugging_face_model(state)) is None:
         return
     meanings = traits.meanings() if traits.meanings else {}
