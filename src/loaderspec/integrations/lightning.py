@@ -2,7 +2,6 @@
 
 import copy
 import os
-from collections import deque
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -15,7 +14,7 @@ from torchmetrics import Metric
 
 from loaderspec._errors import DataError
 from loaderspec.specs import Loader
-from loaderspec.specs._runtime import Skips, cursor_of
+from loaderspec.specs._runtime import Lookahead, Skips, attachments_of, cursor_of
 
 __all__ = ["EachRowOnce"]
 
@@ -24,7 +23,7 @@ _TwinCallback: Any = pytorch_lightning.Callback
 
 
 class EachRowOnce(Callback, _TwinCallback):
-    """Lightning needs this to run a Loader, whether it is imported as `lightning` or as `pytorch_lightning`.
+    """The callback that Lightning needs to run a Loader, whether imported as `lightning` or `pytorch_lightning`.
 
     Validation and testing see every row once, whatever the spec's `drop_last` and weights. A Loader without a seed
     takes that of `seed_everything`.
@@ -44,7 +43,7 @@ class EachRowOnce(Callback, _TwinCallback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         vars(trainer.strategy).pop("process_dataloader", None)
         for loader in _loaders_in(trainer.train_dataloader):
-            cursor_of(loader).fetched = None
+            attachments_of(loader).pop(Lookahead, None)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and (loop := checkpoint.get("loops", {}).get("fit_loop")):
@@ -52,7 +51,7 @@ class EachRowOnce(Callback, _TwinCallback):
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
         for loader in _loaders_in(trainer.train_dataloader):
-            cursor_of(loader).begin_step()
+            attachments_of(loader)[Lookahead].begin_step()
 
     def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: torch.Tensor) -> None:
         loaders = _loaders_in(trainer.train_dataloader)
@@ -72,7 +71,7 @@ class EachRowOnce(Callback, _TwinCallback):
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if isinstance(loader := self._evaluated[dataloader_idx], Loader):
-            cursor_of(loader).begin_step()
+            attachments_of(loader)[Lookahead].begin_step()
             vars(pl_module)["log"] = partial(_log_by_rows, pl_module, loader.real_rows)
             self._metric_states = [] if loader.real_rows else list(_states_of_metrics(pl_module))
 
@@ -88,7 +87,7 @@ class EachRowOnce(Callback, _TwinCallback):
 
 
 def _reopen_a_cut_epoch(loop: dict[str, Any]) -> None:
-    """Lightning counts an epoch as done when `max_steps` or `should_stop` ends it, and would skip the rest of it."""
+    """Marks an epoch that `max_steps` or `should_stop` ended as unfinished, or Lightning would skip its rest."""
     positions, batches = loop["state_dict"].get("combined_loader", ()), loop["epoch_loop.batch_progress"]
     if batches["is_last_batch"] or not any("order_version" in state and state["rows"] for state in positions):
         return
@@ -101,7 +100,7 @@ def _loaders_in(dataloaders: Any) -> list[Loader]:
 
 
 def _take_over(trainer: Trainer, dataloader: Any) -> Any:
-    """What Lightning is to read in that dataloader's place. Evaluation gets a copy, since training may share it."""
+    """Returns what Lightning reads in that dataloader's place. Evaluation gets a copy: training may share it."""
     if isinstance(dataloader, Loader):
         if not trainer.training:
             dataloader = copy.copy(dataloader)
@@ -109,7 +108,7 @@ def _take_over(trainer: Trainer, dataloader: Any) -> Any:
             vars(dataloader)["drop_last"], cursor_of(dataloader).each_once = False, True
             cursor_of(dataloader).max_bad_rows, cursor_of(dataloader).skips = 0, Skips()
         cursor = cursor_of(dataloader)
-        cursor.filler, cursor.fetched = True, deque(maxlen=2)
+        cursor.filler, attachments_of(dataloader)[Lookahead] = True, Lookahead(cursor)
         cursor.inherit_seed(int(os.environ.get("PL_GLOBAL_SEED", 0)))
     return type(trainer.strategy).process_dataloader(trainer.strategy, dataloader)
 
@@ -120,7 +119,7 @@ def _states_of_metrics(module: LightningModule) -> Iterator[tuple[Metric, dict[s
 
 def _log_by_rows(module: LightningModule, rows: int, name: str, value: Any, *arguments: Any, **options: Any) -> None:
     if not isinstance(value, Metric):
-        # As a float, or Lightning rounds down the ranks' mean count, which it divides by.
+        # The size is a float, or Lightning would round down the ranks' mean count, which it divides by.
         options |= {"batch_size": float(rows and (options.get("batch_size") or rows)), "sync_dist": True}
         value = value * 0 if not rows and options.get("reduce_fx") in ("sum", torch.sum) else value
     type(module).log(module, name, value, *arguments, **options)

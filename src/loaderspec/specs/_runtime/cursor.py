@@ -3,8 +3,7 @@
 import sys
 import time
 import weakref
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,15 +13,14 @@ import torch
 from torch.utils.data import IterableDataset
 
 from loaderspec._errors import DataError, warn
-from loaderspec.specs._batch import Batch, unmarked_unless_misread
+from loaderspec.specs._batch import Batch
 from loaderspec.specs._contract import DataloaderSpec, Fingerprint, OwnData, Reader, Step, fingerprint_of
 from loaderspec.specs._runtime.indexed import IndexedSource
 from loaderspec.specs._runtime.microbatches import Dealing
 from loaderspec.specs._runtime.migration import earlier_plan_of, with_files_as_saved
 from loaderspec.specs._runtime.passes import Pass, report_bad_rows
 from loaderspec.specs._runtime.ranks import find_rank
-from loaderspec.specs._runtime.skipping import Skips
-from loaderspec.specs._runtime.source import Position, Settings, Source
+from loaderspec.specs._runtime.source import Position, Settings, Skips, Source
 from loaderspec.specs._runtime.state import check_state, saved_position, write_state
 from loaderspec.specs._runtime.stream import StreamSource
 
@@ -30,12 +28,12 @@ _MOST_LOOKS = 10
 
 
 class Driver(NamedTuple):
-    """What a trainer that positions a cursor knows better than the Loader does."""
+    """The rank and the device that a trainer gives a cursor while it positions that cursor itself."""
 
     rank: int
     world_size: int
     device: torch.device
-    # See `Settings`.
+    # If set, ranks take whole microbatches.
     dealing: Dealing | None = None
     # Called when the trainer is about to iterate, after all its callbacks have begun the epoch.
     before_pass: Callable[[], None] | None = None
@@ -61,10 +59,8 @@ class Cursor:
     prefetch_factor: int = 2
     persistent_workers: bool = False
     pin_memory: bool | None = None
-    # For evaluation: see `OrderRequest`.
+    # Whether an epoch has each row once, whatever the weights, as evaluation needs.
     each_once: bool = False
-    # Whether lists of one item a row are handed out with their marks, as they are to a driver.
-    keeps_marks: bool = False
 
     def __post_init__(self) -> None:
         self._inherited_seed = 0
@@ -84,16 +80,12 @@ class Cursor:
         # The step last handed out.
         self.step: Step | None = None
         self.driver: Driver | None = None
-        # Set by a trainer that may fetch a batch ahead of its use: the steps that it has yet to `begin_step`.
-        self.fetched: deque[tuple[Step, Position]] | None = None
-        # Whatever the plugin keeps with this Loader.
-        self.attachment: object = None
         self._source: Source | None = None
         self._primed: Pass | None = None
         self._live: weakref.ref[Pass] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        running = ("step", "driver", "fetched", "attachment", "_source", "_primed", "_live")
+        running = ("step", "driver", "_source", "_primed", "_live")
         return {**self.__dict__, **dict.fromkeys(running)}
 
     # What it runs on.
@@ -103,7 +95,7 @@ class Cursor:
         return self._inherited_seed if self.given_seed is None else self.given_seed
 
     def inherit_seed(self, seed: int) -> None:
-        """A trainer's seed, which counts only while none was given or loaded."""
+        """Takes a trainer's seed, which counts only while none was given or loaded."""
         self._inherited_seed = seed
 
     @property
@@ -124,12 +116,12 @@ class Cursor:
 
     @property
     def reader(self) -> Reader | None:
-        """None for a stream."""
+        """What reads the rows of an indexed dataset, or None for a stream."""
         return source.reader if isinstance(source := self.source, IndexedSource) else None
 
     @property
     def source(self) -> Source:
-        """Made anew whenever the spec or the settings have changed, or between passes the dataset's length."""
+        """Where batches come from. It is made anew when the spec, the settings or the dataset's length change."""
         settings, source = self._settings(), self._source
         if source is not None and source.spec is self.spec and self._running() is None and source.is_outgrown:
             self.__dict__.pop("_fingerprint", None)
@@ -167,7 +159,7 @@ class Cursor:
 
     @property
     def next_start(self) -> Position:
-        """A pass uses up its epoch even if it is left early, unless it was only a look at one batch."""
+        """Where the next pass starts. A pass that is left early uses up its epoch, unless it took only one batch."""
         return self._sought or (Position(self._position.epoch + 1, 0) if self._position.done else self._after_a_break)
 
     @property
@@ -183,7 +175,7 @@ class Cursor:
 
     @property
     def position(self) -> Position:
-        """What a saved state holds."""
+        """The position that a saved state holds: the one sought, or else that after the last batch handed out."""
         return self._sought or self._position
 
     def state_dict(self, position: Position | None = None) -> dict[str, Any]:
@@ -217,7 +209,7 @@ class Cursor:
         self.go_to(self.next_start if self.next_start.epoch == epoch else Position(epoch, 0))
 
     def resume_at(self, epoch: int, step: int) -> None:
-        """Go where a trainer's clock says. A known position in that epoch wins: the batch size may have changed."""
+        """Goes where a trainer's clock says. A known position in that epoch wins: the batch size may have changed."""
         known = self.position
         if step and known.epoch == epoch and known.rows:
             self.go_to(known)
@@ -225,7 +217,7 @@ class Cursor:
             self.seek(epoch, step if self.is_stream else min(step, self.source.steps or 0))
 
     def end_epoch(self) -> None:
-        """Hand out no more batches in the pass under way, or else in the next."""
+        """Hands out no more batches in the pass under way, or else in the next."""
         if (running := self._running()) is not None:
             running.close()
         else:
@@ -237,19 +229,22 @@ class Cursor:
             self._primed = None
         self._sought, self._stays_in_epoch = position, stay_in_epoch
 
+    def go_back_to(self, step: Step, is_latest: bool) -> None:
+        """Makes a step of this pass the last that was handed out, for a caller that takes batches ahead of use."""
+        done = is_latest and self._position.done
+        self.step, self._position, self._sought = step, Position(step.epoch, step.stop, step.stream_state, done), None
+
     # Passes.
 
-    def batches(self) -> Iterator[Batch]:
-        """One pass."""
+    def batches(self) -> Generator[Batch, None, None]:
+        """Yields the batches of one pass, with the marks on their lists of one item a row."""
         current = self._prime()
         self._primed, self._sought, self._live = None, None, weakref.ref(current)
         if current.start.rows == 0 or current.start.epoch != self._position.epoch:
             self.bad_rows = {}
         self._count_looks(current.start)
         self._position = self._after_a_break = current.start
-        hand_out, handed = self._handing_out(), 0
-        if self.fetched is not None:
-            self.fetched.clear()
+        handed = 0
         with closing(current):
             asked = time.perf_counter()
             while (item := current.take()) is not None:
@@ -260,9 +255,7 @@ class Cursor:
                 self.step, self._position = step, Position(step.epoch, step.stop, step.stream_state, step.is_last)
                 if (handed := handed + 1) == 2:
                     self._after_a_break, self._looks = Position(step.epoch + 1, 0), 0
-                if self.fetched is not None:
-                    self.fetched.append((step, self._position))
-                yield hand_out(batch)
+                yield batch
                 asked = time.perf_counter()
             if current.ended_by == "another pass":
                 raise DataError("Another pass over this Loader has begun. Use a Loader for each concurrent pass.")
@@ -270,19 +263,13 @@ class Cursor:
                 self._position = self._position._replace(done=True)
 
     def _count_looks(self, start: Position) -> None:
-        """A DataLoader gives another batch at each `next(iter(loader))`, and some loops train that way."""
+        """Warns a loop that trains on `next(iter(loader))`, where a DataLoader would give another batch each time."""
         self._looks = self._looks + 1 if start == self._after_a_break and self.spec.shuffle else 0
         if self._looks == _MOST_LOOKS and self.driver is None:
             warn(
                 f"{_MOST_LOOKS} passes in a row have taken only the same first batch, since a look at one batch does "
                 "not move a Loader on. Keep one iterator, such as iter(loader.epochs(n)), and call next on that."
             )
-
-    def begin_step(self) -> None:
-        """Makes the oldest of the `fetched` steps the one that is counted and saved, as if no later one were out."""
-        if self.fetched:
-            self.step, position = self.fetched.popleft()
-            self._position, self._sought = position._replace(done=self._position.done and not self.fetched), None
 
     def peek(self) -> Batch:
         running = self._running()
@@ -292,10 +279,10 @@ class Cursor:
         item = item or self._opening()
         if item is None:
             raise DataError(f"There is no batch left in epoch {self.epoch} to peek at. Seek to an earlier step.")
-        return self._handing_out()(item[1])
+        return item[1]
 
     def _opening(self) -> tuple[Step, Batch] | None:
-        """The next pass's first batch. The data may change before that pass, which therefore reads it again."""
+        """Returns the next pass's first batch. That pass reads it again, since the data may change before then."""
         opened, self._primed = self._prime(), None
         item = opened.peek()
         if self.source.is_used_up:
@@ -304,13 +291,8 @@ class Cursor:
             opened.close()
         return item
 
-    def _handing_out(self) -> Callable[[Batch], Batch]:
-        has_no_marks = self.reader is not None and self.reader.thread_safe and self.spec.prefetch_fn is None
-        stays = has_no_marks or self.keeps_marks or self.driver is not None
-        return (lambda batch: batch) if stays else unmarked_unless_misread
-
     def _latest(self) -> Pass | None:
-        """The pass last begun, unless its iterator was dropped."""
+        """Returns the pass last begun, unless its iterator was dropped."""
         return None if self._live is None else self._live()
 
     def _running(self) -> Pass | None:
@@ -318,7 +300,7 @@ class Cursor:
         return latest if latest is not None and latest.ended_by is None and not self._position.done else None
 
     def _prime(self) -> Pass:
-        """The next pass, which `peek` has already begun if the source cannot be read twice."""
+        """Returns the next pass, which `peek` has already begun if the source cannot be read twice."""
         if (earlier := self._latest()) is not None and earlier.ended_by is None:
             earlier.close("stop" if self._position.done else "another pass")
         source = self.source
@@ -327,14 +309,14 @@ class Cursor:
         return self._primed
 
     def close_passes(self) -> None:
-        """End the pass under way, and any that `peek` began. Persistent workers stay."""
+        """Ends the pass under way, and any that `peek` began. Persistent workers stay."""
         for current in (self._latest(), self._primed):
             if current is not None:
                 current.close()
         self._primed = None
 
     def release(self) -> None:
-        """End all passes, and free threads and workers. The position stays."""
+        """Ends all passes, and frees threads and workers. The position stays."""
         self.close_passes()
         if self._source is not None:
             self._source.close()

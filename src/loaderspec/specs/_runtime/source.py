@@ -1,13 +1,14 @@
 """Where a cursor's batches come from: an indexed dataset or a stream, behind one interface."""
 
-from collections.abc import Generator
+import re
+from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple, Protocol
 
+from loaderspec._errors import DataError, check_count
 from loaderspec.specs._batch import Batch
 from loaderspec.specs._contract import DataloaderSpec, Step, Traits
 from loaderspec.specs._order import OrderName, OrderRequest
 from loaderspec.specs._runtime.microbatches import Dealing, slots_of
-from loaderspec.specs._runtime.skipping import Skips
 
 Batches = Generator[tuple[Step, Batch], None, None]
 
@@ -18,6 +19,37 @@ class Position(NamedTuple):
     stream_state: Any = None
     # Whether the epoch's last batch has been handed out.
     done: bool = False
+
+
+class Skips(NamedTuple):
+    """The steps to leave out of a run, numbered from 0 and across epochs."""
+
+    ranges: tuple[range, ...] = ()
+    # Set when a trainer cuts epochs short.
+    epoch_steps: int | None = None
+
+    @classmethod
+    def of(cls, steps: Iterable[int | str | range]) -> "Skips":
+        if isinstance(steps, (int, str)):
+            raise DataError(f"skip_steps must be a list, such as [{steps!r}].")
+        ranges = []
+        for item in steps:
+            if isinstance(item, str):
+                match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", item)
+                if not match or int(match[2] or match[1]) < int(match[1]):
+                    raise DataError(f'skip_steps: {item!r} is not a step, or a range such as "200-210".')
+                item = range(int(match[1]), int(match[2] or match[1]) + 1)
+            ranges.append(
+                item if isinstance(item, range) else range(check_count("A skipped step", item, least=0), item + 1)
+            )
+        return cls(tuple(ranges))
+
+    def has(self, epoch: int, step: int, steps: int | None) -> bool:
+        """Returns whether a step is left out. If epochs have no length, only the first one's steps have numbers."""
+        length = self.epoch_steps or steps
+        if step >= (length or step + 1) or (length is None and epoch):
+            return False
+        return any(epoch * (length or 0) + step in skipped for skipped in self.ranges)
 
 
 class Settings(NamedTuple):
@@ -45,7 +77,7 @@ class Settings(NamedTuple):
         return OrderRequest(self.seed, spec.shuffle, self.batch_size, spec.drop_last, self.each_once)
 
     def slots(self, rows: int) -> list[tuple[int, int]]:
-        """What this rank reads of a global batch of `rows`."""
+        """Returns the stretches that this rank reads of a global batch of `rows`."""
         return slots_of(rows, self.rank, self.world_size, self.dealing)
 
 
@@ -63,11 +95,11 @@ class Source(Protocol):
 
     @property
     def size(self) -> int | None:
-        """The dataset's rows. None for a stream without a length."""
+        """The number of rows in the dataset, or None for a stream without a length."""
 
     @property
     def steps(self) -> int | None:
-        """In a whole epoch. None for a stream without a length."""
+        """The number of steps in a whole epoch, or None for a stream without a length."""
 
     @property
     def is_outgrown(self) -> bool:
@@ -78,16 +110,16 @@ class Source(Protocol):
         """Whether a batch that has been read cannot be read again."""
 
     def start_of(self, epoch: int, step: int) -> int:
-        """The position at which a step begins."""
+        """Returns how many rows of its epoch come before a step."""
 
     def drawn_by(self, position: Position) -> int:
-        """The rows that were drawn to reach a position."""
+        """Returns how many rows were read to reach a position, with those that wait in a shuffle buffer."""
 
     def batches(self, position: Position) -> Batches:
-        """From a position to the end of its epoch."""
+        """Yields each step and its batch, from a position to the end of its epoch."""
 
     def probe(self) -> tuple[Step, Batch]:
-        """A batch to take the schema from, read aside from any pass."""
+        """Returns a batch to take the schema from, read aside from any pass."""
 
     def close(self) -> None:
-        """Free threads and workers."""
+        """Frees threads and workers."""

@@ -5,13 +5,71 @@ from contextlib import contextmanager
 from typing import Any
 
 from loaderspec._errors import DataError, warn
-from loaderspec.specs._contract import SHUFFLE_BUFFER, OwnGenerators, RowFault, Stream, digest, seed_host
+from loaderspec.specs._contract import (
+    SHUFFLE_BUFFER,
+    Owned,
+    OwnGenerators,
+    RowFault,
+    Stream,
+    digest,
+    restore_states,
+    seed_host,
+)
 from loaderspec.specs._order import make_key, permuted_range
-from loaderspec.specs._runtime.stream_generators import StreamGenerators
 
 # Ranks compare this many rows to find out whether they read the same stream.
 _OPENING_ROWS = 8
 _END = object()
+
+
+class _StreamGenerators:
+    """The generators that a stream owns, which are seeded once a pass and then run on from row to row.
+
+    A stream may draw once for many rows, as when it shuffles its files, and a resume at any row must repeat that draw.
+    """
+
+    def __init__(self, owner: Any) -> None:
+        # These are the generators that the stream held before the pass, and those that it holds now.
+        self._first = self._now = Owned(owner)
+        self._inside: list[tuple[Any, Any]] = []
+        self._as_seeded = self._after_a_row = ""
+        self._seeds_itself = False
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """Gives the generators the stream's states for the block. Other code may draw from them between reads."""
+        outside = self._first.states()
+        restore_states(self._inside)
+        try:
+            yield
+        finally:
+            self._inside = self._first.states()
+            restore_states(outside)
+
+    def seed(self, key: int) -> None:
+        self._first.seed(key)
+        self._as_seeded, self._after_a_row = self._first.mark(), ""
+
+    def note_opened(self) -> None:
+        """Looks again after the stream's `set_epoch` and `load_state_dict`, which may seed or replace generators."""
+        self._now = Owned(self._first.owner)
+        self._seeds_itself = self._now.mark() != self._as_seeded
+
+    def note_first_row(self) -> None:
+        self._now = Owned(self._first.owner)
+        self._after_a_row = self._now.mark()
+
+    def mark(self) -> str:
+        return self._now.mark()
+
+    @property
+    def draws_as_it_goes(self) -> bool:
+        return self.mark() != self._after_a_row
+
+    def part_from_other_shards(self, key: int) -> None:
+        """Reseeds so that shards do not all augment alike, unless the stream seeds itself and may mean them to."""
+        if self.draws_as_it_goes and not self._seeds_itself:
+            self._first.seed(key)
 
 
 class StreamRows:
@@ -27,11 +85,11 @@ class StreamRows:
         self._starting_state = stream.starting_state()
         self._buffer_start: dict[str, Any] = {}
         self._row_owner, pass_owner = stream.owners
-        self._by_row, self._by_pass = OwnGenerators(), StreamGenerators(pass_owner)
+        self._by_row, self._by_pass = OwnGenerators(), _StreamGenerators(pass_owner)
 
     @contextmanager
     def own_generators(self) -> Iterator[None]:
-        """`go_to`, `take` and `bookmark` belong within this block."""
+        """Lends the stream its generators. Call `go_to`, `take` and `bookmark` only within this block."""
         with self._by_pass.swapped_in(), self._by_row.lent():
             yield
 
@@ -82,7 +140,7 @@ class StreamRows:
         return self._buffer_start if self._waiting else self._place()
 
     def take(self, count: int) -> list[Any]:
-        """The next `count` rows, or fewer at the end."""
+        """Returns the next `count` rows, or fewer at the end."""
         rows: list[Any] = []
         while len(rows) < count and (self._waiting or self._refill(count - len(rows))):
             rows.append(self._waiting.pop())
@@ -128,6 +186,6 @@ class StreamRows:
         return row
 
     def close(self) -> None:
-        """Rewind a stream that has state, so that each pass depends on its epoch alone."""
+        """Rewinds a stream that has state, so that each pass depends on its epoch alone."""
         self._iterator = None
         self.stream.restore(self._starting_state)

@@ -15,13 +15,13 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 from loaderspec._secrets import without_secrets
 from loaderspec.specs._contract import digest
 
-# What a run counts, or schedules, in attributes that its constructors also take.
+# Constructors take these too, but they hold a run's progress and are no settings.
 _PROGRESS = ("last_epoch", "params", "initial_lr")
 _SCHEDULE, _DURATION = "the schedule", "max_duration"
 
 
 class Override(NamedTuple):
-    """`owner` is the optimizer, scheduler, algorithm or callback whose setting it is, or None for the Trainer."""
+    """A given setting that the checkpoint's has replaced. Its `owner` is None if it is the Trainer's own."""
 
     owner: object
     name: str
@@ -33,11 +33,11 @@ class Override(NamedTuple):
         return f"{self.label} is given as {self.given!r}, but the checkpoint's {self.in_effect!r} is in effect"
 
 
-class Settings:
-    """Made before a load."""
+class GivenSettings:
+    """The settings of the optimizer, schedulers, algorithms and callbacks, noted before a load replaces them."""
 
     def __init__(self, state: State, arguments: Mapping[str, Any]) -> None:
-        # Kept, because SAM is about to hide the optimizer.
+        # The optimizers are kept, because SAM is about to hide them.
         self._state, self._optimizers = state, list(state.optimizers)
         self._has_seed = arguments.get("seed") is not None
         self._groups = [dict(group) for optimizer in self._optimizers for group in optimizer.param_groups]
@@ -50,7 +50,7 @@ class Settings:
             if isinstance(item, LRScheduler) and item.last_epoch <= 0
         }
         described = [(type(item).__name__, _described(item)) for item in schedulers]
-        # Without the addresses of functions.
+        # The addresses of functions differ from run to run, and are left out.
         self.given[_SCHEDULE] = re.sub(r" at 0x\w+", "", repr([described, arguments.get("scale_schedule_ratio", 1.0)]))
         self.given[_DURATION] = str(state.max_duration)
         self._is_rate_stale = False
@@ -61,16 +61,16 @@ class Settings:
 
     @property
     def recorded(self) -> dict[str, Any]:
-        """What a checkpoint keeps of the given settings: enough to notice a change. Any text may be a secret."""
+        """What a checkpoint keeps of the settings, to notice a change. Text is hashed, since it may be a secret."""
         hashed = {
             label: digest(value) if isinstance(value, (str, list)) else value for label, value in self.given.items()
         }
         return without_secrets(hashed)
 
-    def has_same_duration(self, earlier: Mapping[str, Any] | None) -> bool:
-        return earlier is None or earlier.get(_DURATION) == self.recorded[_DURATION]
+    def has_same_duration(self, saved: Mapping[str, Any] | None) -> bool:
+        return saved is None or saved.get(_DURATION) == self.recorded[_DURATION]
 
-    def put_into_effect(self, earlier: Mapping[str, Any] | None, has_trained: bool) -> list[Override]:
+    def put_into_effect(self, saved: Mapping[str, Any] | None, has_trained: bool) -> list[Override]:
         """Sets those that differ from what the checkpoint's run was given, and returns those that cannot be set.
 
         What the run itself has changed stays. If the checkpoint does not say what was given, that cannot be told apart
@@ -79,19 +79,19 @@ class Settings:
         kept, recorded = [], self.recorded
         for owner, name, label, value in list(self._current()):
             given = self.given.get(label, value)
-            is_as_before = earlier is not None and earlier.get(label) == recorded.get(label)
+            is_as_before = saved is not None and saved.get(label) == recorded.get(label)
             if given == value or (owner is not None and is_as_before):
                 continue
             is_scheduler = any(owner is item for item in self._state.schedulers)
             if any(owner is item for item in self._optimizers):
                 self._set_in_groups(label)
-            elif owner is not None and (earlier is not None or is_scheduler):
+            elif owner is not None and (saved is not None or is_scheduler):
                 setattr(owner, name, self._attributes[id(owner)][name])
                 self._is_rate_stale |= is_scheduler
             else:
                 kept.append(Override(owner, name, label, given, value))
-        if earlier is not None and has_trained:
-            self._is_rate_stale |= any(earlier.get(key) != recorded[key] for key in (_SCHEDULE, _DURATION))
+        if saved is not None and has_trained:
+            self._is_rate_stale |= any(saved.get(key) != recorded[key] for key in (_SCHEDULE, _DURATION))
         return kept
 
     def _set_in_groups(self, label: str) -> None:
@@ -122,7 +122,7 @@ class Settings:
                     scheduler.step()
 
     def _replay(self, steps: int) -> None:
-        """torch's schedulers work out each rate from the one before, and keep settings in the optimizer's groups."""
+        """Steps torch's schedulers again from the start, since they work out each rate from the one before."""
         for scheduler, unstepped in self._unstepped.items():
             scheduler.load_state_dict(copy.deepcopy(unstepped))
         for group, given in zip(self._optimizers[0].param_groups, self._groups if self._unstepped else ()):
@@ -146,7 +146,7 @@ class Settings:
                 yield owner, name, f"{type(owner).__name__}.{name}", value
 
     def _unscheduled(self, group: dict[str, Any], index: int) -> dict[str, Any]:
-        """A group's settings, with the rate that the schedulers start from, not the one that they have reached."""
+        """Returns a group's settings, with the rate that the schedulers start from in place of the current one."""
         if not (schedulers := self._state.schedulers):
             return group
         base_rates = getattr(schedulers[0], "base_lrs", [])
@@ -161,7 +161,7 @@ def _described(scheduler: Any) -> dict[str, Any]:
 
 
 def _quietly() -> warnings.catch_warnings:
-    """torch warns of a scheduler that steps before its optimizer has."""
+    """Silences torch's warning of a scheduler that steps before its optimizer has."""
     return warnings.catch_warnings(action="ignore")
 
 

@@ -10,6 +10,7 @@ from composer.utils import dist
 from torch import nn
 from torch.distributed import get_process_group_ranks
 
+from loaderspec._composer import device_of
 from loaderspec._errors import DataError
 from loaderspec.specs import Loader
 from loaderspec.specs._contract import Stream
@@ -37,7 +38,7 @@ def refusal(fault: str, remedy: str) -> DataError:
 
 
 def check_arguments(arguments: Mapping[str, Any]) -> None:
-    """Those that Composer would act on, or refuse for other reasons, before there is a state to look at."""
+    """Refuses the arguments that Composer would act on, or fail on, before there is a state to look at."""
     for fault in _faults_in_arguments(arguments):
         raise refusal(*fault)
 
@@ -53,7 +54,7 @@ def check_run(state: State, units: list[Unit], has_microbatch_size: bool) -> Non
 
 
 def check_machines_alike(state: State) -> None:
-    device = state.device._device
+    device = device_of(state)
     kind = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
     own = f"torch {torch.__version__} on {kind} with microbatches of {state.device_train_microbatch_size}"
     first, *others = dist.all_gather_object(own)
@@ -122,7 +123,7 @@ def _faults_in_model(state: State) -> Iterator[_Fault]:
 
 
 def _faults_in_sharding(units: list[Unit]) -> Iterator[_Fault]:
-    """The sums expect every copy of a unit on consecutive ranks, as Composer's mesh has them."""
+    """Finds units whose copies are not on consecutive ranks, as Composer's mesh has them and the sums expect."""
     world_size = dist.get_world_size()
     for unit in units:
         expected = list(range(dist.get_global_rank() % unit.shards, world_size, unit.shards))
