@@ -128,6 +128,9 @@ def test_short_first_rows_are_not_taken_for_one(tmp_path, content):
     [
         ("a.tsv", "src\ttgt\na\tb\na\tb\tc\n", "a.tsv, line 3: expected 2 cells"),
         ("a.csv", 'src,tgt\n"a,b\nc,d\n', "a.csv, line 2: a quoted cell"),
+        ("a.csv", 'src,tgt\n"a\nb",c\n"d"e,f\n', "a.csv, line 4: a quoted cell"),
+        ("a.csv", 'src,tgt\n"a\nb",c\n\nd\n', "a.csv, line 5: expected 2 cells"),
+        ("a.csv", 'src,tgt,"note\na,b,c\n', "a.csv, line 1: a quoted cell"),
         ("a.csv", "source,tgt\na,b\n", "no column 'src'. Its columns are: source, tgt"),
         ("a.csv", "src,src,tgt\na,b,c\n", "2 columns named"),
         ("a.csv", "", "is empty"),
@@ -136,7 +139,7 @@ def test_short_first_rows_are_not_taken_for_one(tmp_path, content):
         ("a.json", "[" * 100_000, "nested too deeply"),
         ("a.parquet", "text", "not Parquet"),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_bad_tables_are_named(tmp_path, name, content, message):
     with pytest.raises(DataError, match=message):
@@ -159,3 +162,22 @@ def test_rows_may_straddle_the_pieces_that_are_read(tmp_path, monkeypatch, piece
     assert (
         read(tmp_path / "a.csv", pandas.DataFrame(rows, columns=["src", "tgt"]).to_csv(lineterminator="\r\n")) == rows
     )
+
+
+@pytest.mark.parametrize("header", ['"first\nname",src,tgt', 'src,tgt,"last\nname"'])
+def test_a_header_may_span_lines(tmp_path, header):
+    assert read(tmp_path / "a.csv", f"{header}\na,a,a\n") == [["a", "a"]]
+
+
+@pytest.mark.parametrize("separator", [",", "::", "¦", "\\", "\0"])
+def test_what_arrow_would_take_for_syntax_stays_text(tmp_path, separator):
+    cells = ["\ufeffa", "b\rc", 'd"', "e\0f", "g\\h", f"i{separator}j", "k,l"]
+    spelled = [f' "{cell}"' if separator in cell else cell for cell in cells]
+    content = "".join(f"{cell}{separator}{cell}{separator}\n" for cell in spelled)
+    rows = read(tmp_path / "a.csv", f"src{separator}tgt\n{content}", separator=separator)
+    assert rows == [[cell, cell] for cell in cells]
+
+
+def test_long_cells_may_hold_nul(tmp_path):
+    rows = [["a long enough cell" + "x" * (row % 8) + "\0y", "another long cell"] for row in range(20_000)]
+    assert read(tmp_path / "a.csv", "src,tgt\n" + "".join(f"{a},{b}\n" for a, b in rows)) == rows

@@ -8,8 +8,7 @@ from hypothesis import given, settings, strategies
 from support import global_batches, whole
 
 from loaderspec import DataError
-from loaderspec._formats import TextOptions, as_parquet, cell_types
-from loaderspec._formats.delimited import regular_columns
+from loaderspec._formats import TextOptions, as_parquet, cell_types, delimited
 from loaderspec._storage import File, text
 from loaderspec.datasets import mixture, tabular
 from loaderspec.datasets._tables import budget
@@ -55,7 +54,7 @@ PLACES = strategies.tuples(strategies.integers(0, 29), strategies.integers(0, 2)
 @pytest.mark.filterwarnings("ignore")
 @settings(max_examples=120)
 @given(strategies.dictionaries(PLACES, strategies.sampled_from(ODD), max_size=4))
-def test_arrow_reads_csv_as_the_careful_parser_does(tmp_path_factory, odd):
+def test_csv_is_the_same_in_whole_blocks_as_line_by_line(tmp_path_factory, odd):
     rows = [[odd.get((row, at), cell) for at, cell in enumerate([str(row), f"{row}.25", "w"])] for row in range(30)]
 
     def converted():
@@ -73,7 +72,7 @@ def test_arrow_reads_csv_as_the_careful_parser_does(tmp_path_factory, odd):
             blocks.setattr(text, "_PIECE", 90)
             quick = converted()
         patch.setenv("LOADERSPEC_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setattr(cell_types, "split_by_arrow", regular_columns)
+        patch.setattr(delimited, "parse_standard_lines", lambda *arguments: None)
         patch.setattr(cell_types, "plain_numbers", lambda cells, kind: None)
         assert quick == converted()
 

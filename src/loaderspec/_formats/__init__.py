@@ -4,6 +4,7 @@ from loaderspec._formats.array_rows import ArrayRows, bring_to_hand
 from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray
 from loaderspec._formats.arrow import ArrowColumn, is_list, is_number, is_text, list_offsets
 from loaderspec._formats.blocks import Ordering, room_ahead_unheld, rows_read_together
+from loaderspec._formats.cell_spellings import NUMBER
 from loaderspec._formats.cell_types import as_parquet
 from loaderspec._formats.conventions import Coding, decoded
 from loaderspec._formats.delimited import (
@@ -14,7 +15,6 @@ from loaderspec._formats.delimited import (
     TextOptions,
     match_column,
 )
-from loaderspec._formats.doubtful_rows import NUMBER
 from loaderspec._formats.hdf5 import HDF5_SUFFIXES, Hdf5Reader, open_hdf5
 from loaderspec._formats.mds import MdsRows
 from loaderspec._formats.mds_index import find_indexes, refuse_as_not_mds
@@ -28,7 +28,7 @@ from loaderspec._formats.mds_values import (
 from loaderspec._formats.megatron import megatron_index_of, open_megatron
 from loaderspec._formats.parquet import PARQUET_SUFFIXES, ParquetShard
 from loaderspec._formats.pictures import Picture, has_unnamed_band, read_picture, turn_of, upright
-from loaderspec._formats.records import BLOCK_ROWS, TABLE_SUFFIXES, Record, RecordReader, Records
+from loaderspec._formats.records import BLOCK_ROWS, TABLE_SUFFIXES, Record, RecordReader, Records, has_surrogate
 from loaderspec._formats.schemas import common_schema, common_type, essence
 from loaderspec._formats.shard_sizes import ShardSizes
 from loaderspec._formats.shards import Shards

@@ -1,8 +1,10 @@
-"""CSV and TSV as Parquet in the cache, with each column's type found from all of its rows."""
+"""Converts CSV and TSV to Parquet in the cache, with each column's type found from all of its rows."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -10,16 +12,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from loaderspec._errors import DataError, check_choice, warn
-from loaderspec._formats.arrow_cells import plain_numbers, split_by_arrow
+from loaderspec._formats.cell_spellings import NULL_MARKS, NULLS, plain_numbers
 from loaderspec._formats.delimited import Layout, TextOptions, column_index, match_column
-from loaderspec._formats.doubtful_rows import NULL_MARKS, NULLS
 from loaderspec._formats.layouts import find_layout, refuse_uncertain_header
-from loaderspec._formats.records import RecordReader, Records
 from loaderspec._formats.times import ISO_TIMES, parsed_times
+from loaderspec._formats.totals import data_rows
 from loaderspec._progress import progress_bar
-from loaderspec._storage import File, Folder, cache_key, cached, name_files, read_json
+from loaderspec._storage import File, Folder, Progress, cache_key, cached, name_files, read_json
 
-_VERSION = 3
+_VERSION = 4
 _ROW_GROUP = 1 << 16
 # A leading zero marks a code, such as a postcode, which a number would change.
 _WHOLE = r"[-+]?(0|[1-9]\d*)"
@@ -38,13 +39,13 @@ _LIKE_A_DATE = (
 
 
 class _Guess:
-    """The types that a column could still have."""
+    """Narrows down one column's type as its cells are read. `kinds` are those that still fit, the best first."""
 
     def __init__(self, name: str, is_text: bool, marks: str, reads_times: bool) -> None:
         self.name = name
         self.kinds = [] if is_text else ["whole", "bool", *marks, *(ISO_TIMES if reads_times else ())]
         self.integers = [pa.int64(), pa.uint64()]
-        # Whether every cell with a mark could also be a whole number in groups of thousands, and the first such.
+        # Whether every cell with a decimal mark could also be a number in thousands, and the first such cell.
         self.grouped, self.example = True, ""
         # Whether any cell so far had a value, and whether any stood for none by a mark such as "?".
         self.has_values = self.has_null_marks = False
@@ -52,7 +53,7 @@ class _Guess:
         self.odd = ""
 
     def typed(self, cells: pa.Array, place: Callable[[int], str]) -> pa.Array:
-        """As the type that these cells and all earlier ones leave."""
+        """Returns the cells as the best type that fits them and all earlier ones. `place` names a row's line."""
         if (numbers := self._as_before(cells)) is not None:
             return numbers
         cells = pc.utf8_trim_whitespace(cells)
@@ -66,7 +67,7 @@ class _Guess:
         return pa.field(self.name, kind, metadata={"odd": self.odd, "respelled": "yes" * is_respelled})
 
     def _as_before(self, cells: pa.Array) -> pa.Array | None:
-        """The quick way, for numbers that have nothing to add to what is known."""
+        """Casts the cells directly if they are plain numbers of the type found so far, and otherwise returns None."""
         if self.kinds[:1] == ["whole"] and "bool" not in self.kinds and self.integers[:1] == [pa.int64()]:
             kind = pa.int64()
         elif self.kinds == ["."] and not self.grouped:
@@ -83,13 +84,14 @@ class _Guess:
         return numbers
 
     def _noting_marks(self, cells: pa.Array) -> pa.Array:
-        """The cells with nulls for those that stand for no value."""
+        """Replaces cells that stand for no value by nulls, and notes whether any was a mark such as "?"."""
         present = _present(cells)
         absent = pc.utf8_lower(cells.filter(present.is_null()))
         self.has_null_marks |= bool(pc.any(pc.is_in(absent, pa.array(NULL_MARKS))).as_py())
         return present
 
     def _see(self, cells: pa.Array, place: Callable[[int], str]) -> None:
+        """Drops the kinds that these cells do not fit."""
         if not self.kinds:
             return
         cells, before = self._noting_marks(cells), self.kinds
@@ -126,11 +128,11 @@ class _Guess:
 
 
 def _present(cells: pa.Array) -> pa.Array:
-    return pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array([*NULLS, *NULL_MARKS])), None, cells)
+    return pc.if_else(pc.is_in(pc.utf8_lower(cells), pa.array(NULLS)), None, cells)
 
 
 def _fits(cells: pa.Array, kind: str) -> pa.Array:
-    """Whether each cell can be of that kind. It is null for a null."""
+    """Returns for each cell whether it can be of that kind, or null for a null."""
     if kind in ISO_TIMES:
         return pc.if_else(cells.is_null(), None, parsed_times(cells, kind).is_valid())
     fits = pc.match_substring_regex(cells, f"^(?:{_PATTERNS[kind]})$")
@@ -139,9 +141,12 @@ def _fits(cells: pa.Array, kind: str) -> pa.Array:
 
 
 def _odd_cell(cells: pa.Array, kinds: list[str], had_values: bool, place: Callable[[int], str]) -> str:
-    """Names the cell that makes text of numbers or times. It is empty for plain text, and for codes of one length."""
+    """Returns a sentence that names the cell which keeps a column of numbers or times from being read as such.
+
+    It is empty if the column is plain text, or codes of one length.
+    """
     fits = {kind: _fits(cells, kind) for kind in kinds}
-    # The kind that fits most cells, or for the longest.
+    # Take the kind that fits most cells. In a tie, take the one whose first misfit comes latest.
     kind = max(kinds, key=lambda kind: (pc.sum(fits[kind]).as_py(), pc.index(fits[kind], False).as_py()))
     numbers, dates = (pc.mean(pc.match_substring_regex(cells, like)).as_py() for like in (_LIKE_A_NUMBER, _LIKE_A_DATE))
     are_codes = pc.all(pc.utf8_is_decimal(cells)).as_py() and len(pc.utf8_length(cells.drop_null()).unique()) == 1
@@ -179,7 +184,8 @@ def as_parquet(
     which is set if the column holds times, or marks such as "?" that became nulls.
 
     Args:
-        hints: Columns that must be there.
+        hints: Columns that must be there, and by which the header is found.
+        decimal: The decimal mark, or None to find it.
         text: Columns to keep as text.
         are_chosen: Only named columns will be read, so that nothing is lost with a column that has no name.
         reads_times: ISO 8601 dates and times become timestamps, and do not stay text.
@@ -225,39 +231,37 @@ def _checked_layouts(files: Sequence[File], hints: Sequence[str], options: TextO
 def _write(
     table: File, layouts: dict[File, Layout], guesses: list[_Guess], options: TextOptions
 ) -> tuple[dict[str, Any], bool]:
-    """Returns what the user should know of the rows, and whether the first rows' types held for all."""
+    """Writes the Parquet file. Returns notes for the user, and whether the first block's types held for all rows.
+
+    If they did not, the file is incomplete, and a second call writes it with the types that `guesses` then have.
+    """
     names, nameless = [guess.name for guess in guesses], []
     schemas: list[pa.Schema] = []
+    notes: Counter[str] = Counter()
 
-    def blocks(reader: RecordReader) -> Iterator[pa.Table]:
+    def blocks(progress: Progress) -> Iterator[pa.Table]:
         for file, layout in layouts.items():
             # Columns without a name at the front are an index, such as pandas writes.
             header = layout.names_or_numbers
-            others = [at for at, name in enumerate(header) if not name and any(header[:at])]
-            for block in _read_ahead(reader.blocks([file], [*names, *others])):
-                texts = [part if isinstance(part, pa.Array) else pa.array(part, pa.string()) for part in block.columns]
-                for at, cells in zip(others, texts[len(names) :]):
-                    if (row := pc.index(pc.match_substring_regex(cells, r"\S"), True).as_py()) >= 0:
-                        nameless.append(f"{block.place(row)}: column {at + 1} holds data but has no name")
-                columns = [guess.typed(cells, block.place) for guess, cells in zip(guesses, texts)]
+            nameless_columns = [at for at, name in enumerate(header) if not name and any(header[:at])]
+            # The first file's names now mark the header in every file.
+            by_names = find_layout(file, [*names, *nameless_columns], options)
+            positions = [column_index(file, key, by_names.names_or_numbers) for key in (*names, *nameless_columns)]
+            for rows in data_rows(file, by_names, options, progress, notes):
+                cells, place = rows.cells, partial(rows.place, file)
+                for at in nameless_columns:
+                    if (row := pc.index(pc.match_substring_regex(cells[at], r"\S"), True).as_py()) >= 0:
+                        nameless.append(f"{place(row)}: column {at + 1} holds data but has no name")
+                columns = [guess.typed(cells[at], place) for guess, at in zip(guesses, positions)]
                 if not schemas or [column.type for column in columns] != schemas[-1].types:
                     schemas.append(_schema(guesses))
                 if len(schemas) == 1:
                     yield pa.table(columns, schemas[0])
 
     with progress_bar("Converting", total=sum(file.size for file in layouts)) as bar:
-        reader = RecordReader(options, bar.update, split_by_arrow)
-        _write_row_groups(table, blocks(reader), _schema(guesses))
-    facts = {"notes": [f"{count} {what}" for what, count in reader.notes.items()], "nameless": next(iter(nameless), "")}
+        _write_row_groups(table, blocks(bar.update), _schema(guesses))
+    facts = {"notes": [f"{count} {what}" for what, count in notes.items()], "nameless": next(iter(nameless), "")}
     return facts, all(schema.equals(_schema(guesses), check_metadata=True) for schema in schemas)
-
-
-def _read_ahead(blocks: Iterator[Records]) -> Iterator[Records]:
-    with ThreadPoolExecutor(1) as pool:
-        following = pool.submit(next, blocks, None)
-        while (block := following.result()) is not None:
-            following = pool.submit(next, blocks, None)
-            yield block
 
 
 def _schema(guesses: list[_Guess]) -> pa.Schema:
@@ -265,7 +269,7 @@ def _schema(guesses: list[_Guess]) -> pa.Schema:
 
 
 def _write_row_groups(table: File, blocks: Iterator[pa.Table], schema_if_empty: pa.Schema) -> None:
-    """Each is written while the next is parsed. Their size is part of the order of rows."""
+    """Writes each row group on a thread while the next is parsed. The order of rows depends on their size."""
     waiting = next(blocks, schema_if_empty.empty_table())
     # Floats seldom repeat, and looking for those that do would double the time.
     repeating = [field.name for field in waiting.schema if not pa.types.is_floating(field.type)]

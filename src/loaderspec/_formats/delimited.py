@@ -1,37 +1,40 @@
-"""Reading the rows of CSV, TSV and other delimited text, once their layout is known."""
+"""The options of text files, and the rows of CSV, TSV and other delimited text whose layout is known."""
 
-import csv
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice, repeat
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, check_choice, check_count, listing, refuse_idle_options, suggest
+from loaderspec._formats.csv_parser import CUT, QuoteError, marked_row, parse_marked_rows, parse_standard_lines
 from loaderspec._formats.parquet import PARQUET_SUFFIXES
-from loaderspec._storage import File, Progress, read_line_blocks
+from loaderspec._storage import File, Progress, in_parallel, read_line_blocks
 
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # A column's name, or its number from 0.
 ColumnKey = str | int
-# The csv module takes a lone CR for a line break, and knows no separator of several characters. No decoded text holds
-# these surrogates, so they can stand in.
-_CR, _LONG_SEPARATOR = "\udc0d", "\udc1f"
+_BLOCKS_AT_ONCE = 2
 _RAGGED = "rows with too many or too few cells were skipped"
 
 
 @dataclass(frozen=True)
 class TextOptions:
-    """How to read text files.
+    """The options of every spec that reads text files, which are checked here once.
 
     Attributes:
-        max_ragged_rows: Rows with too many or too few cells to skip. None where users have no such option.
-        header: Whether the first row names the columns. None leaves that to the columns that are asked for.
+        encoding: The encoding of a file that has no byte-order mark.
+        max_ragged_rows: How many rows with too many or too few cells may be skipped. None allows none, and keeps
+            errors from suggesting the option where users cannot set it.
+        header: Whether the first row names the columns. With None, the columns that are asked for decide.
         separator: What stands between cells. A space means any run of spaces and tabs. None finds it from the file.
         quoting: Whether a double quote encloses a cell, or else is text. None finds that from the file.
-        totals: "auto" skips rows of totals and refuses those in doubt, "skip" skips both, and "keep" neither. None is
-            "auto" where users have no such option.
+        totals: "auto" skips rows of totals and refuses those in doubt, "skip" skips both, and "keep" neither. None acts
+            as "auto", and keeps errors from suggesting the option.
     """
 
     encoding: str = "utf-8"
@@ -79,7 +82,7 @@ class TextOptions:
 
 
 def _can_separate(given: object) -> bool:
-    """A word or a pattern, such as "tab" or pandas' "\\s+", would be looked for as it is spelled."""
+    """Whether this can be a separator. Words and patterns, such as "tab" or pandas' "\\s+", cannot."""
     return isinstance(given, str) and bool(given) and not any(char.isalnum() or char in '"\r\n' for char in given)
 
 
@@ -87,10 +90,20 @@ PLAIN_UTF8 = TextOptions()
 
 
 class Layout(NamedTuple):
+    """How a delimited file is laid out.
+
+    Attributes:
+        names: The header's cells, or None if there is no header.
+        table_start: The line on which the header, or else the first row, begins. Lines count from 0.
+        data_start: The first line below the header.
+        width: The number of cells in a row.
+        quoted: Whether double quotes enclose cells, or else are text.
+    """
+
     separator: str
-    # The header's cells (None without one), the lines up to and including it, and the cells in a row.
     names: list[str] | None
-    skip: int
+    table_start: int
+    data_start: int
     width: int
     quoted: bool = True
 
@@ -99,19 +112,31 @@ class Layout(NamedTuple):
         return self.names or [str(index) for index in range(self.width)]
 
 
-# Some rows' line numbers, and their cells by column.
-Block = tuple[Sequence[int], Sequence[Any]]
-# Lines as their cells by column, or None if some need a second look.
-Split = Callable[[list[str], Layout], Sequence[Any] | None]
+class DelimitedRows(NamedTuple):
+    """Some rows of a delimited file: the line on which each begins, counted from 1, and their cells as text."""
+
+    lines: Sequence[int]
+    cells: pa.RecordBatch
+
+    def place(self, file: File, row: int) -> str:
+        return f"{file}, line {self.lines[row]}"
+
+    def without(self, rows: np.ndarray) -> "DelimitedRows":
+        """Returns this block less the rows at these positions."""
+        if not len(rows):
+            return self
+        kept = np.delete(np.arange(len(self.lines)), rows)
+        return DelimitedRows(np.take(self.lines, kept).tolist(), self.cells.take(kept))
 
 
 def match_column(wanted: ColumnKey, names: Sequence[str]) -> list[int]:
-    """The columns of that name: exactly, or else apart from case and spaces."""
+    """Returns the positions of the columns with exactly that name, or else with it apart from case and spaces."""
     exact = [index for index, name in enumerate(names) if name == wanted]
     return exact or [index for index, name in enumerate(names) if name.strip().lower() == str(wanted).strip().lower()]
 
 
 def column_index(place: object, wanted: ColumnKey, names: Sequence[str]) -> int:
+    """Returns the position of one column, and refuses a name that is missing or repeated. Errors begin with `place`."""
     found = [wanted] if isinstance(wanted, int) and 0 <= wanted < len(names) else match_column(wanted, names)
     if not found:
         if isinstance(wanted, int):
@@ -124,94 +149,115 @@ def column_index(place: object, wanted: ColumnKey, names: Sequence[str]) -> int:
     return found[0]
 
 
-def cells_of(lines: Iterable[str], separator: str, quoted: bool, strict: bool = True) -> list[str]:
-    """The cells of the row that begins with the first of `lines`. A quoted cell may take in those that follow."""
-    lines = iter(lines)
-    if separator == " ":
-        lines = (line.replace("\t", " ").strip(" ") for line in lines)
-    first = next(lines)
-    if not quoted or '"' not in first:
-        return list(filter(None, first.split(" "))) or [""] if separator == " " else first.split(separator)
-    delimiter = separator if len(separator) == 1 else _LONG_SEPARATOR
-    record = (line.replace("\r", _CR).replace(separator, delimiter) + "\n" for line in chain([first], lines))
-    cells = next(csv.reader(record, delimiter=delimiter, strict=strict, skipinitialspace=separator != "\t"))
-    return [cell.replace(_CR, "\r").replace(delimiter, separator) for cell in cells]
-
-
 def read_blocks(
-    file: File, layout: Layout, options: TextOptions, progress: Progress | None, notes: Counter[str], split: Split
-) -> Iterator[Block]:
-    """Yields many rows at a time. Blank rows and repeated headers hold nothing, and are passed over."""
-    blocks, number = read_line_blocks(file, options.encoding, progress), 1
-    waiting: deque[str] = deque()
+    file: File, layout: Layout, options: TextOptions, progress: Progress | None, notes: Counter[str]
+) -> Iterator[DelimitedRows]:
+    """Yields a file's rows, many at a time, less blank rows and repeats of the header.
 
-    def following() -> Iterator[tuple[int, str]]:
-        nonlocal number
+    Titles and ragged rows that it skips are counted in `notes`.
+    """
+    blocks = _lines_below_header(read_line_blocks(file, options.encoding, progress), layout, notes)
+    for block in _BlockParser(file, layout, options, notes, blocks):
+        block = block.without(_blank_rows(block.cells))
+        block = block.without(_repeated_headers(block.cells, layout))
+        if block.lines:
+            yield block
+
+
+def _lines_below_header(blocks: Iterator[list[str]], layout: Layout, notes: Counter[str]) -> Iterator[list[str]]:
+    start = 0
+    for lines in blocks:
+        if titles := sum(bool(line.strip()) for line in lines[: max(0, layout.table_start - start)]):
+            notes["lines above the header were skipped"] += titles
+        if below := lines[max(0, layout.data_start - start) :]:
+            yield below
+        start += len(lines)
+
+
+class _BlockParser:
+    """Parses blocks of lines. Threads take those of standard CSV, and any other is checked here line by line."""
+
+    def __init__(
+        self, file: File, layout: Layout, options: TextOptions, notes: Counter[str], blocks: Iterator[list[str]]
+    ) -> None:
+        self.file, self.layout, self.options, self.notes = file, layout, options, notes
+        self._blocks = in_parallel(self._with_standard_cells, blocks, _BLOCKS_AT_ONCE)
+        self._waiting: deque[str] = deque()
+        self._lines_read = layout.data_start
+
+    def _with_standard_cells(self, lines: list[str]) -> tuple[list[str], pa.RecordBatch | None]:
+        return lines, parse_standard_lines(lines, self.layout.separator, self.layout.quoted, self.layout.width)
+
+    def __iter__(self) -> Iterator[DelimitedRows]:
+        for lines, cells in self._blocks:
+            if cells is None:
+                self._waiting.extend(lines)
+            else:
+                yield DelimitedRows(range(self._lines_read + 1, self._lines_read + 1 + len(lines)), cells)
+                self._lines_read += len(lines)
+            while self._waiting:
+                if rows := dict(self._marked_rows()):
+                    yield DelimitedRows(
+                        list(rows), parse_marked_rows(list(rows.values()), self.layout.quoted, self.layout.width)
+                    )
+
+    def _lines(self) -> Iterator[str]:
+        """Yields the waiting lines, and then those of later blocks, into which a quoted cell may run."""
         while True:
-            waiting.extend(() if waiting else next(blocks, ()))
-            if not waiting:
+            while self._waiting:
+                self._lines_read += 1
+                yield self._waiting.popleft()
+            if (block := next(self._blocks, None)) is None:
                 return
-            number += 1
-            yield number - 1, waiting.popleft()
+            self._waiting.extend(block[0])
 
-    lines = following()
-    if titles := sum(bool(line.strip()) for _, line in islice(lines, layout.skip)) - (layout.names is not None):
-        notes["lines above the header were skipped"] += titles
-    while block := list(waiting) or next(blocks, []):
-        waiting.clear()
-        if (columns := _split_quickly(block, layout, split)) is not None:
-            yield range(number, number + len(block)), columns
-            number += len(block)
-            continue
-        waiting.extend(block)
-        if records := list(_records(file, layout, lines, number + len(block), options, notes)):
-            numbers, rows = zip(*records)
-            yield numbers, list(zip(*rows))
-
-
-def _split_quickly(lines: list[str], layout: Layout, split: Split) -> Sequence[Any] | None:
-    if layout.separator != " ":
-        return split(lines, layout)
-    if layout.quoted and any('"' in line for line in lines):
-        return None
-    return split([" ".join(filter(None, line.replace("\t", " ").split(" "))) for line in lines], layout)
+    def _marked_rows(self) -> Iterator[tuple[int, str]]:
+        """Yields the line number and the marked text of each row that begins in the waiting lines."""
+        separator, width = self.layout.separator, self.layout.width
+        lines, stop = self._lines(), self._lines_read + len(self._waiting)
+        while self._lines_read < stop:
+            line, number = next(lines), self._lines_read
+            try:
+                row = marked_row(line, lines, separator, self.layout.quoted)
+            except QuoteError as error:
+                raise error.at(self.file, number) from None
+            if (found := row.count(CUT) + 1) == width:
+                yield number, row
+            elif _lacks_or_adds_nothing(cells := row.split(CUT), self.layout):
+                yield number, CUT.join((cells + [""] * width)[:width])
+            else:
+                fault = f"expected {width} cells separated by {separator!r}, found {found} in {line!r:.60}"
+                _skip_ragged_row(self.file, number, fault, self.options.max_ragged_rows, self.notes)
 
 
-def regular_columns(lines: list[str], layout: Layout) -> list[list[str]] | None:
-    """The cells of lines that need no second look, split without a Python step for each."""
-    separator, width = layout.separator, layout.width
-    text = "\n".join(lines)
-    if (layout.quoted and '"' in text) or set(map(str.count, lines, repeat(separator))) != {width - 1}:
-        return None
-    cells = text.replace(separator, "\n").split("\n")
-    columns = [cells[index::width] for index in range(width)]
-    has_header = layout.names is not None and layout.names[0] in columns[0]
-    return None if has_header or not all(map(str.strip, columns[0])) else columns
+def _lacks_or_adds_nothing(cells: list[str], layout: Layout) -> bool:
+    """Whether a row of the wrong width is blank, or differs from the header only by separators at the end of either."""
+
+    def is_blank(cell: str) -> bool:
+        return not (cell[1:-1] if layout.quoted and cell.startswith('"') else cell).strip()
+
+    if len(cells) > layout.width:
+        return all(map(is_blank, cells[layout.width :]))
+    return (layout.names is not None and not any(layout.names[len(cells) :])) or all(map(is_blank, cells))
 
 
-def _records(
-    file: File, layout: Layout, lines: Iterator[tuple[int, str]], stop: int, options: TextOptions, notes: Counter[str]
-) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line number and cells, up to line `stop` or the first row after it."""
-    separator, width, names, quoted = layout.separator, layout.width, layout.names, layout.quoted
-    first_name, number = names[0] if names and width > 1 else None, 0
-    while number + 1 < stop and (found := next(lines, None)) is not None:
-        number, line = found
-        is_plain = separator != " " and not (quoted and '"' in line)
-        cells = line.split(separator) if is_plain else _row_from(file, number, line, lines, layout)
-        if len(cells) != width or not cells[0].strip():
-            if not "".join(cells).strip():
-                continue
-            # Separators at the end of a row, or of the header, hold nothing.
-            missing = "".join((names or ["?"] * width)[len(cells) :])
-            if missing or "".join(cells[width:]).strip():
-                fault = f"expected {width} cells separated by {separator!r}, found {len(cells)} in {line!r:.60}"
-                _skip_ragged_row(file, number, fault, options.max_ragged_rows, notes)
-                continue
-            cells = (cells + [""] * width)[:width]
-        if cells[0] == first_name and [cell.strip() for cell in cells] == names:
-            continue
-        yield number, cells
+def _blank_rows(cells: pa.RecordBatch) -> np.ndarray:
+    return _rows_that_hold(cells, [""] * cells.num_columns, np.arange(len(cells)))
+
+
+def _repeated_headers(cells: pa.RecordBatch, layout: Layout) -> np.ndarray:
+    # In a single column, the header's word may well be a value too.
+    if layout.names is None or layout.width == 1:
+        return np.arange(0)
+    return _rows_that_hold(cells, layout.names, np.flatnonzero(pc.equal(cells[0], layout.names[0])))
+
+
+def _rows_that_hold(cells: pa.RecordBatch, texts: Sequence[str], rows: np.ndarray) -> np.ndarray:
+    """Returns those of `rows` whose cells are these texts, apart from spaces around them."""
+    for column, text in zip(cells.columns, texts):
+        if len(rows):
+            rows = rows[np.asarray(pc.equal(pc.utf8_trim_whitespace(column.take(rows)), text))]
+    return rows
 
 
 def _skip_ragged_row(file: File, line: int, fault: str, most: int | None, notes: Counter[str]) -> None:
@@ -223,13 +269,3 @@ def _skip_ragged_row(file: File, line: int, fault: str, most: int | None, notes:
             f"{file}, line {line}: {fault}. Mend the row, or quote a cell that holds the separator or a line break."
             + way_out
         )
-
-
-def _row_from(file: File, number: int, line: str, lines: Iterator[tuple[int, str]], layout: Layout) -> list[str]:
-    try:
-        return cells_of(chain([line], (following for _, following in lines)), layout.separator, layout.quoted)
-    except csv.Error as error:
-        raise DataError(
-            f"{file}, line {number}: a quoted cell is not closed properly ({error}). Close it, and double the quotes "
-            "inside it. If quotes are only text in this file, set quoting to false."
-        ) from None

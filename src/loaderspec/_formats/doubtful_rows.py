@@ -1,14 +1,11 @@
-"""Whether a table's first row is a header or data, judged by the rows below it."""
+"""Judges whether a table's first row is a header or data, by comparing it with the rows below it."""
 
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
-# In a column of numbers or times these stand for no value, in any letter case. In a column of text they are words.
-NULLS = ("", "na", "n/a", "#n/a", "null", "none", "nan")
-NULL_MARKS = ("?", "\\n", "<na>", "nat", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!")
+from loaderspec._formats.cell_spellings import NULLS
 
 # A number, an amount or a time, however it is written: digits, and no letter but an exponent's or ISO 8601's.
 _VALUE = re.compile(r"\W*\d[\d\W]*([eET][\d\W]+)?Z?")
@@ -25,13 +22,13 @@ Row = Sequence[str]
 
 
 def _columns(first: Row, below: Sequence[Row]) -> list[tuple[str, list[str]]]:
-    """Each cell of the first row, with the cells below it that hold something. Rows that repeat it are left out."""
+    """Pairs each cell of the first row with the filled cells below it, leaving out rows that repeat the first."""
     others = [row for row in below if len(row) == len(first) and row != first]
     return [(name, [row[at] for row in others if not _is_null(row[at])]) for at, name in enumerate(first)]
 
 
 def _is_null(cell: str) -> bool:
-    return cell.lower() in NULLS or cell.lower() in NULL_MARKS
+    return cell.lower() in NULLS
 
 
 def _mostly(test: Callable[[str], object], cells: Sequence[str]) -> bool:
@@ -58,7 +55,7 @@ def has_word_above_values(first: Row, below: Sequence[Row]) -> bool:
 
 
 def sign_of_data(first: Row, below: Sequence[Row]) -> str | None:
-    """Says what makes the first row look like the rows below it, if anything does."""
+    """Returns a clause for an error that says why the first row looks like data, or None if it does not."""
     columns = _columns(first, below)
     values = [(name, cells) for name, cells in columns if _VALUE.fullmatch(name)]
     if values and not _counts_columns(values, len(first)):
@@ -105,5 +102,5 @@ def may_be_header(first: Row, below: Sequence[Row]) -> bool:
 
 
 def _holds_classes(cells: Sequence[str]) -> bool:
-    """Whether nearly every cell comes again, so that one that does not is out of place."""
+    """Whether nearly every value occurs more than once, as in a column of class labels."""
     return 20 * list(Counter(cells).values()).count(1) < len(cells)

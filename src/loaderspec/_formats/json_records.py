@@ -14,7 +14,10 @@ _LARGEST_JSON = 1 << 30
 def json_records(
     file: File, columns: Sequence[ColumnKey], encoding: str, progress: Progress | None
 ) -> Iterator[tuple[str, int, Any]]:
-    """Yields "line" or "record", its number, and its value. `columns` tell a lone record from a wrapper of many."""
+    """Yields each record as its unit ("line" or "record"), its number from 1, and its value.
+
+    The wanted `columns` decide whether a document that is one object is a record itself, or wraps a list of them.
+    """
     lines = ((at, line) for at, line in enumerate(read_lines(file, encoding, progress), 1) if line.strip())
     opening = list(islice(lines, 2))
     if _are_lines(file, [line.strip() for _, line in opening]):
@@ -23,7 +26,7 @@ def json_records(
 
 
 def _are_lines(file: File, opening: list[str]) -> bool:
-    """Either suffix is found on either kind of file, so the first two lines decide."""
+    """Whether a file is JSON Lines. Its first two lines decide, since people give either suffix to either kind."""
     if not opening:
         return True
     if opening[0].startswith("["):
@@ -41,7 +44,7 @@ def _document(file: File, encoding: str) -> Any:
 
 
 def _records_in(document: Any, columns: Sequence[ColumnKey]) -> list[Any]:
-    """An object with one list wraps its records, unless it has the wanted columns itself and they do not."""
+    """Returns a document's records. An object with one list wraps them, unless only the object has a wanted column."""
 
     def has_column(value: Any) -> bool:
         names = list(value) if isinstance(value, dict) else []

@@ -1,28 +1,37 @@
 """Finding a delimited file's separator, header and quoting."""
 
-import csv
 import re
 from collections import Counter
 from collections.abc import Sequence
-from itertools import chain, islice
+from itertools import islice
+from typing import NamedTuple
 
 from loaderspec._errors import DataError, listing
-from loaderspec._formats.delimited import ColumnKey, Layout, TextOptions, cells_of, match_column
-from loaderspec._formats.doubtful_rows import NUMBER, are_names, has_word_above_values, may_be_header, sign_of_data
+from loaderspec._formats.cell_spellings import NUMBER
+from loaderspec._formats.csv_parser import QuoteError, cells_of, marked_row
+from loaderspec._formats.delimited import ColumnKey, Layout, TextOptions, match_column
+from loaderspec._formats.doubtful_rows import are_names, has_word_above_values, may_be_header, sign_of_data
 from loaderspec._formats.quoting import quotes_are_syntax
-from loaderspec._storage import LONGEST_LINE, File, read_lines, read_pieces
+from loaderspec._storage import File, read_lines, read_pieces
 
 _LINES_SEARCHED = 100
 # Text is full of these, so they are never taken for the separator unasked.
 _RARE_SEPARATORS = ("::", " ", ":", "^", "~", "¦", "\x01", "\x1f")
 
-# A line's number from 0, and its stripped cells.
-_Row = tuple[int, list[str]]
+
+class _Row(NamedTuple):
+    """A row's first line and the line after its last, both counted from 0, and its stripped cells."""
+
+    start: int
+    stop: int
+    cells: list[str]
+
+
+_EMPTY_ROW = _Row(0, 1, [""])
 
 
 def find_layout(file: File, wanted: Sequence[ColumnKey], options: TextOptions) -> Layout:
     """Finds from the first lines whatever the options leave open. The names in `wanted` mark the header."""
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
     lines = _first_lines(file, options)
     if not any(map(str.strip, lines)):
         raise DataError(f"{file} is empty. Remove it, or write it again.")
@@ -35,7 +44,17 @@ def find_layout(file: File, wanted: Sequence[ColumnKey], options: TextOptions) -
         _refuse_other_separator(file, lines, layout, options)
     if headless and options.header is None:
         layout = _with_evident_header(file, lines, layout, options)
+    _refuse_unclosed_header(file, lines, layout)
     return layout._replace(quoted=_is_quoted(file, layout, options))
+
+
+def _refuse_unclosed_header(file: File, lines: list[str], layout: Layout) -> None:
+    """Refuses a header that spans lines only because of a stray quote, and so would swallow rows."""
+    if layout.data_start > layout.table_start + 1:
+        try:
+            marked_row(lines[layout.table_start], lines[layout.table_start + 1 :], layout.separator, quoted=True)
+        except QuoteError as error:
+            raise error.at(file, layout.table_start + 1) from None
 
 
 def _first_lines(file: File, options: TextOptions) -> list[str]:
@@ -43,16 +62,16 @@ def _first_lines(file: File, options: TextOptions) -> list[str]:
 
 
 def _with_evident_header(file: File, lines: list[str], layout: Layout, options: TextOptions) -> Layout:
-    """Numbered columns stand for a file without a header, but people also number those of a file that has one."""
-    rows = _rows(lines, layout.separator, quoted=options.quoting is not False) or [(0, [""])]
+    """Returns the layout with a header if the file plainly has one, though its columns were asked for by number."""
+    rows = _rows(lines, layout.separator, quoted=options.quoting is not False) or [_EMPTY_ROW]
     # A title would otherwise hide the header below it.
-    for at, first in rows[0], _first_below_titles(rows, layout.width):
-        below = [cells for line, cells in rows if line > at and len(cells) == layout.width]
+    for at, stop, first in rows[0], _first_below_titles(rows, layout.width):
+        below = [row.cells for row in rows if row.start > at and len(row.cells) == layout.width]
         if len(first) != layout.width or not below:
             continue
         is_unlike = has_word_above_values(first, below)
         if is_unlike and are_names(first) and not sign_of_data(first, below):
-            return layout._replace(names=first, skip=at + 1)
+            return layout._replace(names=first, table_start=at, data_start=stop)
         if is_unlike or may_be_header(first, below):
             raise DataError(
                 f"{file}, line {at + 1} ({listing(first, 5):.100}) may be a header, though the columns are given by "
@@ -62,19 +81,19 @@ def _with_evident_header(file: File, lines: list[str], layout: Layout, options: 
 
 
 def refuse_uncertain_header(file: File, layout: Layout, options: TextOptions) -> None:
-    """For a header that neither an option nor the name of a column has confirmed."""
+    """Refuses a header that may be data or a title. Call it when no option or column name has confirmed the header."""
     header, rows = layout.names or [], _rows(_first_lines(file, options), layout.separator, layout.quoted)
-    below = [cells for at, cells in rows if at >= layout.skip]
+    below = [row.cells for row in rows if row.start >= layout.data_start]
     if sign := sign_of_data(header, below):
         raise DataError(
             f"{file}: the first row ({listing(header, 5):.100}) may be data and no header, since {sign}. Set header to "
             "true if it names the columns, or to false to read it as a row."
         )
-    rivals = _partly_named([row for row in rows if row[0] < layout.skip - 1], layout.width)
+    rivals = _partly_named([row for row in rows if row.start < layout.table_start], layout.width)
     if rivals and not has_word_above_values(header, below) and not any(map(NUMBER.fullmatch, header)):
         raise DataError(
-            f"{file}: either line {rivals[-1][0] + 1} or line {layout.skip} could be the header. List the columns to "
-            "read, or remove the lines above the header."
+            f"{file}: either line {rivals[-1].start + 1} or line {layout.table_start + 1} could be the header. List "
+            "the columns to read, or remove the lines above the header."
         )
 
 
@@ -85,55 +104,56 @@ def _is_quoted(file: File, layout: Layout, options: TextOptions) -> bool:
         return True
     if not any('"' in piece for piece in read_pieces(file, options.encoding)):
         return False
-    table = islice(read_lines(file, options.encoding), max(0, layout.skip - 1), None)
+    table = islice(read_lines(file, options.encoding), layout.table_start, None)
     return quotes_are_syntax(table, layout.width, has_header=layout.names is not None)
 
 
 def _rows(lines: list[str], separator: str, quoted: bool) -> list[_Row]:
-    """The rows that hold anything, by their first lines, less Excel's line that names the separator."""
-    numbered, rows = enumerate(lines), []
+    """Parses the rows that hold anything, less Excel's line that names the separator."""
+    numbered, marked = enumerate(lines), {}
     for at, line in numbered:
         if line.strip(f" \t{separator}") and not re.fullmatch(r'"?sep=.?"?', line):
             # A quoted cell may go on in the next lines. Between tabs, a quote is too often mere text to go by.
             following = () if separator == "\t" else (later for _, later in numbered)
-            rows.append(
-                (at, [cell.strip() for cell in cells_of(chain([line], following), separator, quoted, strict=False)])
-            )
-    return rows
+            marked[at] = marked_row(line, following, separator, quoted, strict=False)
+    return [
+        _Row(at, at + 1 + row.count("\n"), [cell.strip() for cell in cells])
+        for (at, row), cells in zip(marked.items(), cells_of(list(marked.values()), quoted))
+    ]
 
 
 def _candidate(
     lines: list[str], separator: str, names: list[str], headless: bool, quoting: bool | None
 ) -> tuple[tuple[float, ...], Layout]:
-    """How well one separator fits, and the layout under it."""
+    """Returns a score for how well this separator fits, where higher is better, and the layout that it gives."""
     quoted = not (separator == "\t" and headless) if quoting is None else quoting
-    rows = _rows(lines, separator, quoted) or [(0, [""])]
-    widths = Counter(len(cells) for _, cells in rows)
+    rows = _rows(lines, separator, quoted) or [_EMPTY_ROW]
+    widths = Counter(len(row.cells) for row in rows)
     width = max(widths, key=lambda count: (widths[count], count))
     evenness = widths[width] / len(rows) if width > 1 else 0.5 * (separator in ",\t")
     if headless:
-        return (evenness,), Layout(separator, None, rows[0][0], width)
-    named = [row for row in rows if names and all(match_column(name, row[1]) for name in names)]
-    at, header = named[0] if named else _first_below_titles(rows, width)
+        return (evenness,), Layout(separator, None, rows[0].start, rows[0].start, width)
+    named = [row for row in rows if names and all(match_column(name, row.cells) for name in names)]
+    start, stop, header = named[0] if named else _first_below_titles(rows, width)
     if not named and len(header) == 1 == width:
         evenness /= 2
-    return (bool(named), len(header) > 1, evenness), Layout(separator, header, at + 1, len(header))
+    return (bool(named), len(header) > 1, evenness), Layout(separator, header, start, stop, len(header))
 
 
 def _first_below_titles(rows: list[_Row], width: int) -> _Row:
-    """A title has one cell, or is filled out with empty ones. Unnamed index columns leave the first ones empty."""
-    filled = max(sum(map(bool, cells)) for _, cells in rows[:20])
+    """Returns the first row that is no title. A title fills few cells, whereas a header lacks only an index's name."""
+    filled = max(sum(map(bool, row.cells)) for row in rows[:20])
     least = min(filled, max(2, min(width, filled) - 1))
-    full = [row for row in rows if sum(map(bool, row[1])) >= least or _lacks_only_index_names(row[1], width)]
-    at, first = (full or rows)[0]
+    full = [row for row in rows if sum(map(bool, row.cells)) >= least or _lacks_only_index_names(row.cells, width)]
+    first = (full or rows)[0]
     # A header that leaves several columns unnamed looks like a title too, but has data right below it.
-    above = _partly_named([row for row in rows if row[0] < at], width)
-    is_data = above and sign_of_data(first, [cells for line, cells in rows if line > at])
-    return above[-1] if is_data else (at, first)
+    above = _partly_named([row for row in rows if row.start < first.start], width)
+    is_data = above and sign_of_data(first.cells, [row.cells for row in rows if row.start > first.start])
+    return above[-1] if is_data else first
 
 
 def _partly_named(rows: list[_Row], width: int) -> list[_Row]:
-    return [row for row in rows if len(row[1]) == width and sum(map(bool, row[1])) > 1]
+    return [row for row in rows if len(row.cells) == width and sum(map(bool, row.cells)) > 1]
 
 
 def _lacks_only_index_names(cells: list[str], width: int) -> bool:
@@ -146,7 +166,7 @@ def _refuse_other_separator(file: File, lines: list[str], layout: Layout, option
     if options.separator:
         return
     for separator in _RARE_SEPARATORS:
-        rows = [cells for _, cells in _rows(lines[max(0, layout.skip - 1) :], separator, quoted=True)]
+        rows = [row.cells for row in _rows(lines[layout.table_start :], separator, quoted=True)]
         if len(rows) < 2 or len(set(map(len, rows))) > 1 or len(rows[0]) == 1:
             continue
         # Without a header to go by, these could be short sentences or addresses.

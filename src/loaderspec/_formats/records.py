@@ -1,9 +1,7 @@
 """One reader for the records of TSV, CSV, JSON, JSON Lines, Parquet and plain lines, compressed or not."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -16,29 +14,29 @@ from loaderspec._formats.delimited import (
     JSON_SUFFIXES,
     PLAIN_UTF8,
     ColumnKey,
-    Layout,
-    Split,
     TextOptions,
     column_index,
     match_column,
-    read_blocks,
-    regular_columns,
 )
 from loaderspec._formats.json_records import json_records
 from loaderspec._formats.layouts import find_layout
 from loaderspec._formats.parquet import PARQUET_SUFFIXES, decoding, open_parquet
-from loaderspec._formats.totals import without_totals
+from loaderspec._formats.totals import data_rows
 from loaderspec._storage import File, Progress, read_lines, with_compression
 
 TABLE_SUFFIXES = with_compression(*DELIMITED_SUFFIXES, *JSON_SUFFIXES) + PARQUET_SUFFIXES
 BLOCK_ROWS = 8192
 _PARQUET_BLOCK_BYTES = 4 << 20
 _RECORDS_FOR_NAMES = 16
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Record(NamedTuple):
-    """One row, with where it came from. Its `cells` are a dict by name, or in JSON whatever value stands there."""
+    """One row, and where it came from.
+
+    Attributes:
+        unit: What `number` counts: "line", "row" or "record".
+        cells: A dict by column name, or in JSON whatever value stands there.
+    """
 
     file: File
     unit: str
@@ -51,7 +49,7 @@ class Record(NamedTuple):
 
 
 class Records(NamedTuple):
-    """Some rows, by column, with where each came from."""
+    """Some rows, column by column, with each row's number in its file. `unit` is what those numbers count."""
 
     file: File
     unit: str
@@ -62,10 +60,10 @@ class Records(NamedTuple):
         return f"{self.file}, {self.unit} {self.numbers[row]}"
 
     def texts(self, column: int) -> list[str]:
-        """A column's cells as stripped text. Only a real null is empty: `NA` and `None` are words."""
+        """Returns a column's cells as stripped text. Only a real null becomes empty: `NA` and `None` stay words."""
         texts = self._stripped(column)
-        if self.file.suffix in JSON_SUFFIXES and _SURROGATE.search("".join(texts)):
-            row = next(row for row, text in enumerate(texts) if _SURROGATE.search(text))
+        if self.file.suffix in JSON_SUFFIXES and has_surrogate("".join(texts)):
+            row = next(row for row, text in enumerate(texts) if has_surrogate(text))
             raise DataError(
                 f"{self.place(row)}: this holds half of a surrogate pair, as a cut emoji leaves. Correct or remove it."
             )
@@ -86,16 +84,14 @@ class Records(NamedTuple):
 
 
 class RecordReader:
-    """Counts in `notes` whatever it passes over that could have been data."""
+    """Reads the rows of files in any of these formats. It counts in `notes` what it skips that may be data."""
 
-    def __init__(
-        self, options: TextOptions = PLAIN_UTF8, progress: Progress | None = None, split: Split = regular_columns
-    ) -> None:
-        self.options, self.encoding, self.progress, self.split = options, options.encoding, progress, split
+    def __init__(self, options: TextOptions = PLAIN_UTF8, progress: Progress | None = None) -> None:
+        self.options, self.encoding, self.progress = options, options.encoding, progress
         self.notes: Counter[str] = Counter()
 
     def column_names(self, file: File, hints: Sequence[ColumnKey] = ()) -> list[str]:
-        """`hints` are names that would mark the header."""
+        """Returns a file's column names. In delimited text, a row that has all of `hints` is taken for the header."""
         if file.suffix in PARQUET_SUFFIXES:
             return open_parquet(file).schema_arrow.names
         if file.suffix in JSON_SUFFIXES:
@@ -105,6 +101,7 @@ class RecordReader:
         return find_layout(file, hints, self.options).names or []
 
     def blocks(self, files: Sequence[File], columns: Sequence[ColumnKey]) -> Iterator[Records]:
+        """Yields these columns of the files' rows, many rows at a time."""
         for file in files:
             if file.suffix in JSON_SUFFIXES:
                 yield from self._json(file, columns)
@@ -114,11 +111,11 @@ class RecordReader:
     def records(
         self, file: File, named: Sequence[ColumnKey], usual: Sequence[str], optional: Sequence[ColumnKey]
     ) -> Iterator[Record]:
-        """Whole rows, for data whose columns may differ from row to row. It also reads Arrow's streams.
+        """Yields whole rows one by one, for data whose columns may differ from row to row. It also reads Arrow streams.
 
         Args:
             named: The columns that the file must have.
-            usual: Those of which it may have any.
+            usual: Columns that it may have, and by which a row is known in JSON.
             optional: Others to read. Parquet and Arrow give None for any column that is not among the three.
         """
         if file.suffix in JSON_SUFFIXES:
@@ -136,8 +133,8 @@ class RecordReader:
         _positions(file, wanted, names)
         # A column keeps its number, even if it has no name or another's.
         keys = [name if name and name not in names[:at] else f"column {at}" for at, name in enumerate(names)]
-        for block in self._cells(file, layout, range(layout.width)):
-            for number, cells in zip(block.numbers, zip(*block.columns)):
+        for block in data_rows(file, layout, self.options, self.progress, self.notes):
+            for number, cells in zip(block.lines, zip(*map(_python_texts, block.cells.columns))):
                 yield Record(file, "line", number, dict(zip(keys, cells)))
 
     def _arrow_records(self, file: File, wanted: Sequence[ColumnKey]) -> Iterator[Record]:
@@ -160,6 +157,7 @@ class RecordReader:
                     number += 1
 
     def lines(self, files: Sequence[File]) -> Iterator[Records]:
+        """Yields the lines of plain text files, many at a time, as one column."""
         for file in files:
             lines, start = read_lines(file, self.encoding, self.progress), 1
             while block := _bounded(lines, len):
@@ -169,13 +167,8 @@ class RecordReader:
     def _delimited(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:
         layout = find_layout(file, columns, self.options)
         indices = [column_index(file, column, layout.names_or_numbers) for column in columns] or range(layout.width)
-        return self._cells(file, layout, indices)
-
-    def _cells(self, file: File, layout: Layout, indices: Sequence[int]) -> Iterator[Records]:
-        read = partial(read_blocks, file, layout, self.options, split=self.split)
-        blocks = read(self.progress, self.notes)
-        for numbers, by_column in without_totals(file, layout, self.options, blocks, lambda: read(None, Counter())):
-            yield Records(file, "line", numbers, [by_column[index] for index in indices])
+        for lines, cells in data_rows(file, layout, self.options, self.progress, self.notes):
+            yield Records(file, "line", lines, [_python_texts(cells[index]) for index in indices])
 
     def _parquet(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:
         opened, start = open_parquet(file), 0
@@ -222,15 +215,28 @@ class RecordReader:
             yield unit, at, record
 
 
+def has_surrogate(text: str) -> bool:
+    """Whether text holds half of a surrogate pair, which JSON can spell but no tokenizer can take."""
+    try:
+        return not (text.isascii() or text.encode())
+    except UnicodeError:
+        return True
+
+
+def _python_texts(column: pa.Array) -> list[str]:
+    # Going through NumPy is quicker than `to_pylist`.
+    return column.to_numpy(zero_copy_only=False).tolist()
+
+
 def _positions(file: File, wanted: Sequence[ColumnKey], names: Sequence[str]) -> list[int]:
-    """Where the file has any of these columns, or the objects that `a.b` leads into. Each must be there only once."""
+    """Returns the positions of those wanted columns that the file has. A column `a.b` also selects `a`."""
     keys = [key for column in wanted for key in (column, str(column).split(".")[0])]
     found = [key for key in keys if (key < len(names) if isinstance(key, int) else match_column(key, names))]
     return sorted({column_index(file, key, names) for key in found})
 
 
 def _bounded(rows: Iterator[Any], size_of: Callable[[Any], int]) -> list[Any]:
-    """The next block: many short rows, or fewer long ones. One row in 16 is measured."""
+    """Takes the next block from `rows`: many short rows, or fewer long ones. Only one row in 16 is measured."""
     block: list[Any] = []
     size = 0
     while len(block) < BLOCK_ROWS and size < 1 << 20 and (more := list(islice(rows, 16))):

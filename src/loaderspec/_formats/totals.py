@@ -1,4 +1,4 @@
-"""Rows of totals in delimited text, which are no data.
+"""Finds the rows of totals in delimited text, so that they are not read as data.
 
 A label such as "Total" only makes a row a suspect, since a shop or a film may be called that. Its numbers decide.
 Adding them up takes a second pass over the file, which is made only when there is a suspect.
@@ -6,7 +6,7 @@ Adding them up takes a second pass over the file, which is made only when there 
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain, compress, pairwise
 from typing import Any, NamedTuple
 
@@ -15,10 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, listing
-from loaderspec._formats.arrow_cells import plain_numbers
-from loaderspec._formats.delimited import Block, Layout, TextOptions
-from loaderspec._formats.doubtful_rows import NUMBER
-from loaderspec._storage import File
+from loaderspec._formats.cell_spellings import NUMBER, plain_numbers
+from loaderspec._formats.delimited import DelimitedRows, Layout, TextOptions, read_blocks
+from loaderspec._storage import File, Progress
 
 _TOTAL = (
     "(?:grand|sub|sous)?[- ]?(?:totals?|total[eit]|totales|totaal|totaux|sum|summ[ae]|suma|somm?[ae]|gesamt|insgesamt"
@@ -35,39 +34,31 @@ _COLUMNS_SEARCHED, _ROWS_COMPARED, _SUBTOTALS_KEPT = 4, 64, 32
 _TOLERANCE = 1e-3
 
 
-def without_totals(
-    file: File, layout: Layout, options: TextOptions, blocks: Iterator[Block], again: Callable[[], Iterator[Block]]
-) -> Iterator[Block]:
-    """Yields `blocks` less the rows of totals, and refuses a row that is in doubt. `again` reads the file anew."""
+def data_rows(
+    file: File, layout: Layout, options: TextOptions, progress: Progress | None, notes: Counter[str]
+) -> Iterator[DelimitedRows]:
+    """Yields what `read_blocks` does, less the rows of totals. It refuses a row that is in doubt."""
     totals: set[int] | None = set() if options.totals == "keep" else None
-    for (lines, columns), is_last in _marking_last(blocks):
+    for block, is_last in _marking_last(read_blocks(file, layout, options, progress, notes)):
+        columns = block.cells.columns
         if totals is None and (_labelled_rows(columns, is_last) or (is_last and _ends_large(columns, layout))):
-            totals = _lines_of_totals(file, layout, options, again())
-        if not totals or totals.isdisjoint(lines):
-            yield lines, columns
-        elif any(kept := [line not in totals for line in lines]):
-            yield list(compress(lines, kept)), [_filtered(cells, kept) for cells in columns]
+            totals = _lines_of_totals(file, layout, options)
+        kept = block.without(np.flatnonzero(np.isin(block.lines, list(totals)))) if totals else block
+        if kept.lines:
+            yield kept
 
 
-def _marking_last(blocks: Iterator[Block]) -> Iterator[tuple[Any, bool]]:
+def _marking_last(blocks: Iterator[DelimitedRows]) -> Iterator[tuple[Any, bool]]:
+    """Yields each block, and whether it is the last."""
     return ((block, following is None) for block, following in pairwise(chain(blocks, [None])))
 
 
-def _filtered(cells: Any, kept: list[bool]) -> Any:
-    return cells.filter(kept) if isinstance(cells, pa.Array) else list(compress(cells, kept))
+def _matches(cells: pa.Array, pattern: str) -> np.ndarray:
+    return pc.match_substring_regex(cells, pattern).to_numpy(zero_copy_only=False)
 
 
-def _as_array(cells: Any) -> pa.Array:
-    return cells if isinstance(cells, pa.Array) else pa.array(cells, pa.string())
-
-
-def _matches(cells: Any, pattern: str) -> np.ndarray:
-    return pc.match_substring_regex(_as_array(cells), pattern).to_numpy(zero_copy_only=False)
-
-
-def _amounts(cells: Any, layout: Layout) -> np.ndarray:
-    """The cells as numbers, whatever their currency sign, thousands separator and decimal mark. The rest are NaN."""
-    cells = _as_array(cells)
+def _amounts(cells: pa.Array, layout: Layout) -> np.ndarray:
+    """Reads cells as numbers, whatever their currency sign, thousands separator and decimal mark. Others give NaN."""
     # Plain numbers are many times quicker. Beside semicolons, a point may stand between thousands.
     if layout.separator != ";" and (plain := plain_numbers(cells, pa.float64())) is not None:
         return plain.to_numpy(zero_copy_only=False)
@@ -82,8 +73,8 @@ def _amounts(cells: Any, layout: Layout) -> np.ndarray:
     return numbers.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
-def _labelled_rows(columns: Sequence[Any], is_last: bool) -> dict[int, int]:
-    """The rows that have a label of totals, with its column. A row that has only text beside its label is data."""
+def _labelled_rows(columns: Sequence[pa.Array], is_last: bool) -> dict[int, int]:
+    """Maps each row with a label such as "Total" to that label's column, unless all else in the row is words."""
     searched = [at for at, cells in enumerate(columns) if at < 2 or not NUMBER.fullmatch(str(cells[0]))]
     found: dict[int, int] = {}
     for at in searched[:_COLUMNS_SEARCHED]:
@@ -100,9 +91,9 @@ def _labelled_rows(columns: Sequence[Any], is_last: bool) -> dict[int, int]:
     return found
 
 
-def _ends_large(columns: Sequence[Any], layout: Layout) -> bool:
+def _ends_large(columns: Sequence[pa.Array], layout: Layout) -> bool:
     """Whether half of the last row's numbers are well above those before them, as sums without a label would be."""
-    cells = pa.concat_arrays([_as_array(cells[-_ROWS_COMPARED:]) for cells in columns])
+    cells = pa.concat_arrays([cells[-_ROWS_COMPARED:] for cells in columns])
     sizes = np.abs(np.nan_to_num(_amounts(cells, layout))).reshape(len(columns), -1)
     large = np.count_nonzero(sizes[:, -1] > 1.2 * sizes[:, :-1].max(axis=1, initial=0))
     return 2 * large >= np.count_nonzero(sizes[:, -1]) > 0
@@ -130,19 +121,19 @@ class _Suspect(NamedTuple):
 
     @property
     def amounts(self) -> np.ndarray:
-        """Its numbers, less any ids or keys to the left of its label."""
+        """The row's numbers, less any ids or keys to the left of its label."""
         right = np.where(np.arange(len(self.values)) > (self.label or 0), self.values, np.nan)
         return self.values if self.label is None or np.isnan(right).all() else right
 
 
 def _tally(values: np.ndarray) -> np.ndarray:
-    """What each row adds to each column's sum, and to its count of numbers other than 0."""
+    """Returns what each row adds to each column's sum, and to the column's count of numbers other than 0."""
     numbers = np.nan_to_num(values)
     return np.stack([numbers, numbers != 0], axis=-2)
 
 
 class _Ordinary:
-    """What the rows that are under no suspicion hold, by column."""
+    """Sums and counts, by column, of the rows that are not suspected of holding totals."""
 
     def __init__(self, width: int) -> None:
         self.rows, self.tally, self.largest = 0, np.zeros((2, width)), np.zeros(width)
@@ -158,11 +149,11 @@ class _Ordinary:
         self.words += [_matches(cells, r"^\s*\pL|\pL\pL").sum() for cells in others]
 
 
-def _survey(blocks: Iterator[Block], layout: Layout) -> tuple[list[_Suspect], _Ordinary]:
-    """The rows with a label of totals and the last row, in order, and all the other rows together."""
+def _survey(blocks: Iterator[DelimitedRows], layout: Layout) -> tuple[list[_Suspect], _Ordinary]:
+    """Reads a whole file, and returns the suspects (the labelled rows and the last one) and sums of the others."""
     suspects, ordinary = [], _Ordinary(layout.width)
-    for (lines, columns), is_last in _marking_last(blocks):
-        columns = list(map(_as_array, columns))
+    for block, is_last in _marking_last(blocks):
+        lines, columns = block.lines, block.cells.columns
         labels = {**({len(lines) - 1: None} if is_last else {}), **_labelled_rows(columns, is_last)}
         values = np.stack([_amounts(cells, layout) for cells in columns], axis=1)
         is_ordinary = ~np.isin(np.arange(len(lines)), list(labels))
@@ -176,8 +167,8 @@ def _survey(blocks: Iterator[Block], layout: Layout) -> tuple[list[_Suspect], _O
     return suspects, ordinary
 
 
-def _lines_of_totals(file: File, layout: Layout, options: TextOptions, blocks: Iterator[Block]) -> set[int]:
-    suspects, ordinary = _survey(blocks, layout)
+def _lines_of_totals(file: File, layout: Layout, options: TextOptions) -> set[int]:
+    suspects, ordinary = _survey(read_blocks(file, layout, options, None, Counter()), layout)
     # True is a row of totals, False is data, and None is in doubt.
     verdicts: list[bool | None] = []
     labelled = [row for row in suspects if row.label is not None]
@@ -197,13 +188,16 @@ def _lines_of_totals(file: File, layout: Layout, options: TextOptions, blocks: I
 
 
 def _addends(amounts: np.ndarray, spans: Sequence[np.ndarray]) -> np.ndarray:
-    """By column, how many numbers add up to the amount in one of these tallies, or else 0."""
+    """Returns for each column how many numbers add up to its amount in one of these tallies, or 0 if none matches."""
     sums, counts = np.stack(spans, axis=1)
     return np.where((np.abs(sums - amounts) <= _TOLERANCE * np.abs(amounts)) & (amounts != 0), counts, 0).max(axis=0)
 
 
 def _judge_unlabelled(last: _Suspect, ordinary: _Ordinary) -> bool | None:
-    """Only sums speak for a last row without a known label, and small numbers often add up by chance."""
+    """Whether a last row without a label holds totals, or None if that is in doubt.
+
+    Its sums are the only evidence, and it takes several, because small numbers often add up by chance.
+    """
     addends = _addends(last.values, [ordinary.tally])
     is_sum = (addends >= 3) & (np.abs(last.values) > ordinary.largest)
     if not 2 * is_sum.sum() >= np.count_nonzero(np.nan_to_num(last.values)) > 0:
@@ -216,7 +210,7 @@ def _judge_unlabelled(last: _Suspect, ordinary: _Ordinary) -> bool | None:
 
 
 def _addends_of_each(rows: list[_Suspect], ordinary: _Ordinary) -> np.ndarray:
-    """A total sums the rows since the start or since a subtotal, or else the rows below it."""
+    """Returns each row's `_addends`. It may sum the rows since the start, since a subtotal, or those below it."""
     nothing = np.zeros_like(ordinary.tally)
     found, subtotals, as_data, as_any = [], [nothing], nothing, nothing
     for row, below in zip(rows, [*(row.above for row in rows[1:]), ordinary.tally]):
@@ -233,6 +227,7 @@ def _addends_of_each(rows: list[_Suspect], ordinary: _Ordinary) -> np.ndarray:
 
 
 def _judge_labelled(rows: list[_Suspect], ordinary: _Ordinary) -> list[bool | None]:
+    """Returns for each labelled row whether it holds totals, or None if that is in doubt."""
     addends, times = _addends_of_each(rows, ordinary), Counter(row.name for row in rows)
     # Subtotals vouch for each other: most of them add up in the same column, which chance does not do.
     hits, sure_hits = (addends > 0).sum(axis=0), (addends > 1).sum(axis=0)
@@ -260,7 +255,7 @@ def _is_plainly_totals(row: _Suspect, addends: np.ndarray, ordinary: _Ordinary) 
     is_misplaced = not ordinary.words[at] and 2 * ordinary.blanks[at] < ordinary.rows
     if is_misplaced and (is_bare or is_at_end) and row.name != "all":
         return True
-    if is_at_end and _matches([row.name], _MEAN)[0]:
+    if is_at_end and pc.match_substring_regex(row.name, _MEAN).as_py():
         is_mean = np.isclose(amounts, ordinary.tally[0] / ordinary.numbers.clip(1), rtol=0.01, atol=0.05)
         return is_number.any() and is_mean[is_number].all()
     if is_bare and is_at_end:
