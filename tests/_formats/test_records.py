@@ -181,3 +181,7 @@ def test_what_arrow_would_take_for_syntax_stays_text(tmp_path, separator):
 def test_long_cells_may_hold_nul(tmp_path):
     rows = [["a long enough cell" + "x" * (row % 8) + "\0y", "another long cell"] for row in range(20_000)]
     assert read(tmp_path / "a.csv", "src,tgt\n" + "".join(f"{a},{b}\n" for a, b in rows)) == rows
+
+
+def test_a_nul_does_not_hide_that_a_tsv_is_quoted(tmp_path):
+    assert read(tmp_path / "a.tsv", 'src\ttgt\n"a ""b"""\tc\0d\n') == [['a "b"', "c\0d"]]

@@ -12,7 +12,7 @@ from loaderspec._formats import TextOptions, as_parquet, cell_types, delimited
 from loaderspec._storage import File, text
 from loaderspec.datasets import mixture, tabular
 from loaderspec.datasets._tables import budget
-from loaderspec.datasets._text import stretches, tokenizers
+from loaderspec.datasets._text import tokenizers
 
 ODD = [
     "",
@@ -115,7 +115,6 @@ def test_tables_past_the_shared_budget_give_the_same_rows(tmp_path, monkeypatch)
 def test_a_long_line_is_tokenised_in_stretches_to_the_same_ids(monkeypatch, name):
     encoder, lines = tokenizers.Encoder(name), ["short", "It's  a naïve_film, 東京 3 . 14 was\tgood! " * 20, "end"]
     expected = [row.ids for row in encoder.backend().encode_batch(lines, add_special_tokens=False)]
-    for module in stretches, tokenizers:
-        monkeypatch.setattr(module, "STRETCH_CHARACTERS", 20)
-    assert len(list(stretches.stretches_of(lines[1]))) > 20
+    monkeypatch.setattr(tokenizers, "STRETCH_CHARACTERS", 20)
+    assert len(list(tokenizers.stretches_of(lines[1]))) > 20
     assert [rows[at].tolist() for rows in encoder.plain_ids([lines]) for at in range(len(rows))] == expected

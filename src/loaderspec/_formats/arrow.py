@@ -1,4 +1,4 @@
-"""Gathering rows of a memory-mapped Arrow column without making Python objects of its values."""
+"""Helpers for Arrow's types, and a reader that gathers a column's rows without making Python objects of its values."""
 
 import json
 from contextlib import suppress
@@ -27,14 +27,14 @@ def is_text(kind: pa.DataType) -> bool:
 
 
 def list_offsets(array: pa.Array) -> np.ndarray:
-    """Where each row starts in `array.values`."""
+    """Returns where each row of a list array starts in `array.values`, and where the last one ends."""
     if pa.types.is_fixed_size_list(array.type):
         return (np.arange(len(array) + 1) + array.offset) * array.type.list_size
     return array.offsets.to_numpy()
 
 
 def plain_values(array: pa.Array) -> list[Any]:
-    """An array's values as JSON would hold them.
+    """Returns an array's values as JSON would hold them.
 
     Arrow gives every object the keys of all the others in its column, as nulls. Those are left out.
     """
@@ -55,7 +55,7 @@ def _plain(value: Any, kind: pa.DataType) -> Any:
 
 
 class ArrowColumn:
-    """Numbers, text, or lists of numbers. Integers come as int64, as `set_format` gives them."""
+    """Takes rows from a column of numbers, text, or lists of numbers. Integers come as int64, as in Hugging Face."""
 
     def __init__(self, name: str, column: pa.ChunkedArray, floats: type[np.floating[Any]]) -> None:
         self.name, self.chunks, self.is_list = name, column.chunks, is_list(column.type)
@@ -80,11 +80,9 @@ class ArrowColumn:
         offsets = list_offsets(chunk).data if self.is_list else None
         has_nulls = chunk.null_count or values.null_count
         # With nulls, NumPy would turn integers into floats. Such a chunk is checked row by row instead.
-        view = self._views[index] = (
-            None if has_nulls or self.is_text else values.to_numpy(zero_copy_only=False),
-            offsets,
-        )
-        return view
+        numbers = None if has_nulls or self.is_text else values.to_numpy(zero_copy_only=False)
+        self._views[index] = numbers, offsets
+        return numbers, offsets
 
     def _checked(self, chunk: int, row: int) -> Any:
         value = self.chunks[chunk][row].as_py()
@@ -95,7 +93,7 @@ class ArrowColumn:
         raise DataError(f"its {self.name!r} is null or holds a null. Filter or fill it, or leave out the column")
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[str] | Ragged:
-        """An array, a list of text, or a `Ragged`."""
+        """Returns these rows as an array of numbers, a list of texts, or a `Ragged` of lists."""
         chunks = part_of(self.bounds, rows)
         found, views = [], self._views
         for chunk, row in zip(chunks.tolist(), (rows - self.bounds[chunks]).tolist()):
@@ -112,7 +110,7 @@ class ArrowColumn:
         return pc.list_value_length(self._column).fill_null(0).to_numpy().astype(np.int64)
 
     def sums(self) -> np.ndarray:
-        """Each list's sum: of an attention mask, the real length."""
+        """Returns the sum of each row's list, which for an attention mask is the row's real length."""
         sums = []
         for chunk in self.chunks:
             totals = np.cumsum(np.append(0, chunk.values.fill_null(0).to_numpy(zero_copy_only=False)), dtype=np.int64)

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from loaderspec._errors import DataError, check_choice, warn
 from loaderspec._formats.cell_spellings import NULL_MARKS, NULLS, plain_numbers
-from loaderspec._formats.delimited import Layout, TextOptions, column_index, match_column
+from loaderspec._formats.delimited import ColumnKey, Layout, TextOptions, column_index, match_column
 from loaderspec._formats.layouts import find_layout, refuse_uncertain_header
 from loaderspec._formats.times import ISO_TIMES, parsed_times
 from loaderspec._formats.totals import data_rows
@@ -245,8 +245,9 @@ def _write(
             header = layout.names_or_numbers
             nameless_columns = [at for at, name in enumerate(header) if not name and any(header[:at])]
             # The first file's names now mark the header in every file.
-            by_names = find_layout(file, [*names, *nameless_columns], options)
-            positions = [column_index(file, key, by_names.names_or_numbers) for key in (*names, *nameless_columns)]
+            wanted: list[ColumnKey] = [*names, *nameless_columns]
+            by_names = find_layout(file, wanted, options)
+            positions = [column_index(file, key, by_names.names_or_numbers) for key in wanted]
             for rows in data_rows(file, by_names, options, progress, notes):
                 cells, place = rows.cells, partial(rows.place, file)
                 for at in nameless_columns:

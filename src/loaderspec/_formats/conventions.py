@@ -1,4 +1,4 @@
-"""Arrays that say how their numbers are to be read, by NetCDF's Climate and Forecast (CF) conventions."""
+"""Decodes arrays whose attributes say how to read their numbers, by NetCDF's Climate and Forecast (CF) conventions."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -62,7 +62,7 @@ class Coding(NamedTuple):
         return self.unpacked if self.conversion is None else self.conversion.dtype_for(self.unpacked)
 
     def steps(self, stored: np.dtype[Any]) -> list[str]:
-        """The attributes that change the values of an array of that type."""
+        """Returns the names of the attributes that change the values of an array that is stored in that type."""
         applies = {
             "_Unsigned": self.packed != stored,
             "_FillValue": bool(self.fills),
@@ -98,7 +98,7 @@ def _text(array: StoredArray, name: str) -> str:
 
 
 def units_of(array: StoredArray) -> str | None:
-    """A time's units end with its calendar, unless that is the usual one."""
+    """Returns an array's units, or None. Those of a time end with its calendar, unless that is the usual one."""
     units, calendar = _text(array, "units"), _text(array, "calendar").lower()
     is_usual = calendar in ("", "standard", "gregorian", "proleptic_gregorian")
     return (units if is_usual else f"{units} ({calendar})") or None
@@ -131,7 +131,7 @@ class Decoded(NamedTuple):
 
 
 def decoded(parts: Sequence[StoredArray], key: str, given_units: Mapping[str, str | None]) -> Decoded:
-    """Each file's values by its own attributes, in the units that are given for `key`, or else in the first file's."""
+    """Decodes each file's part by its own attributes, into the units given for `key`, or else into the first file's."""
     stated = next((part for part in parts if units_of(part)), parts[0])
     units = given_units.get(key, units_of(stated))
     codings = []

@@ -1,4 +1,4 @@
-"""Opening a picture so that none of it is lost. Pillow alone drops pages, bands and bits in silence."""
+"""Opens pictures so that none of their data is lost. Pillow alone silently drops pages, bands and bits."""
 
 import io
 import re
@@ -74,7 +74,7 @@ def has_unnamed_band(picture: Image.Image) -> bool:
 
 
 def turn_of(picture: Image.Image) -> Image.Transpose | None:
-    """What EXIF asks for. Pillow's `exif_transpose` also writes the tags back, and fails on any that is malformed."""
+    """Returns the turn that EXIF asks for, or None. Pillow's `exif_transpose` would fail on any malformed tag."""
     try:
         return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:
@@ -109,7 +109,7 @@ def _opened(stream: IO[bytes], frame: int | None) -> ImageFile.ImageFile:
 
 
 def _has_several_frames(picture: Image.Image) -> bool:
-    # A large stack of ImageJ's has only its first page's tags.
+    # ImageJ writes tags for only the first page of a large stack, and gives the count in the description.
     description = getattr(picture, "tag_v2", {}).get(ExifTags.Base.ImageDescription, "")
     if (stack := _IMAGEJ_STACK.match(str(description))) and int(stack[1]) > 1:
         return True
@@ -151,10 +151,8 @@ def _refuse_extra_bands(picture: Image.Image) -> None:
 def _refuse_odd_grey(tiff: TiffImagePlugin.TiffImageFile) -> None:
     """Refuses the kinds of grey that Pillow opens, but gives other values for."""
     tags = tiff.tag_v2
-    bits, is_signed = (
-        np.max(tags.get(ExifTags.Base.BitsPerSample, 1)),
-        np.max(tags.get(ExifTags.Base.SampleFormat, 1)) == 2,
-    )
+    bits = np.max(tags.get(ExifTags.Base.BitsPerSample, 1))
+    is_signed = np.max(tags.get(ExifTags.Base.SampleFormat, 1)) == 2
     kinds = {
         "0 for white, at over 8 bits": bits > 8 and tags.get(ExifTags.Base.PhotometricInterpretation) == 0,
         "signed bytes": bits == 8 and is_signed,
@@ -165,7 +163,7 @@ def _refuse_odd_grey(tiff: TiffImagePlugin.TiffImageFile) -> None:
 
 
 def _tiles(picture: ImageFile.ImageFile) -> list[_Tile]:
-    """Each with a tuple of arguments. For the formats that may be deep, the first of those is the raw mode."""
+    """Returns a picture's tiles, each with a tuple of arguments. In formats of 16 bits, the first is the raw mode."""
     tiles = [_Tile(*tile[:3], tile[3] if isinstance(tile[3], tuple) else (tile[3],)) for tile in picture.tile]
     # Pillow's own decoder would round these to bytes.
     return [

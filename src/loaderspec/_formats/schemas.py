@@ -1,4 +1,4 @@
-"""One type for a column that several Parquet files store in different ways."""
+"""Finds one type for a column that several Parquet files store in different ways."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from loaderspec._formats.parquet import ParquetShard
 
 
 def essence(kind: pa.DataType) -> pa.DataType:
-    """A type, less what differs between writers of the same data."""
+    """Returns a type less what differs between writers of the same data: dictionaries, offsets' width and time zone."""
     if pa.types.is_dictionary(kind):
         return essence(kind.value_type)
     if pa.types.is_fixed_size_list(kind):
@@ -24,7 +24,7 @@ def essence(kind: pa.DataType) -> pa.DataType:
 
 
 def common_type(shards: Sequence[ParquetShard], name: str) -> pa.DataType:
-    """The first shard's, unless another's is wider. A column of nothing but nulls fits any."""
+    """Returns the column's type in the first shard, unless another's is wider. A column of only nulls fits any type."""
     if lacking := [shard for shard in shards if name not in shard.types]:
         raise _disagreement(name, next(shard for shard in shards if name in shard.types), lacking[0])
     widest, kind = shards[0], shards[0].types[name]

@@ -1,4 +1,4 @@
-"""Times as ISO 8601 writes them, and the ticks of any time in a chosen unit."""
+"""Parses times as ISO 8601 writes them, and counts any time in ticks of a chosen unit."""
 
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ def _spelling(unit: str, digits: int, is_zoned: bool) -> _Spelling:
     return _Spelling(rf"^\d{{4}}-\d\d-\d\d{rest}$", pa.timestamp(unit, "UTC" if is_zoned else None))
 
 
-# A column has one of these. A time without a zone cannot be compared with one that has a zone.
+# All cells of a column must have the same one of these, since times with and without a zone cannot be compared.
 ISO_TIMES = {
     "time": _spelling("us", 6, is_zoned=False),
     "zoned time": _spelling("us", 6, is_zoned=True),
@@ -32,7 +32,7 @@ ISO_TIMES = {
 
 
 def parsed_times(texts: pa.Array, kind: str) -> pa.Array:
-    """The texts as times of that kind, with a null for each that is not one."""
+    """Parses texts as times of that kind, with a null for each that is not one."""
     pattern, time = ISO_TIMES[kind]
     spelled = pc.if_else(pc.match_substring_regex(texts, pattern), texts, None)
     try:
@@ -46,7 +46,7 @@ def parsed_times(texts: pa.Array, kind: str) -> pa.Array:
 
 
 def times_in(texts: pa.Array) -> pa.Array | None:
-    """The texts as times, if there are any and all are spelled in one way."""
+    """Parses texts as times if there are any and all are of one kind, and otherwise returns None."""
     first = texts.drop_null()[:1]
     for kind in ISO_TIMES:
         is_alike = len(first) and not parsed_times(first, kind).null_count
@@ -56,14 +56,14 @@ def times_in(texts: pa.Array) -> pa.Array | None:
 
 
 def unit_of(kind: pa.DataType) -> str | None:
-    """The unit in which this type stores its ticks, if it is a date, a time or a duration."""
+    """Returns the unit in which a type of date, time or duration stores its ticks, or None for any other type."""
     if pa.types.is_date(kind):
         return "D" if pa.types.is_date32(kind) else "ms"
     return getattr(kind, "unit", None)
 
 
 def ticks_of(times: pa.Array, unit: str, rounds_down: bool) -> pa.Array:
-    """As int64. An instant counts from 1970 in UTC, and one without a zone is taken to be in UTC."""
+    """Counts times in `unit`, as int64. Instants count from 1970 in UTC, and one without a zone is taken for UTC."""
     ticks = times.view(pa.int32() if times.type.bit_width == 32 else pa.int64()).cast(pa.int64())
     stored, wanted = TIME_UNITS[unit_of(times.type) or ""], TIME_UNITS[unit]
     if stored >= wanted:

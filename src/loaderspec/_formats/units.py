@@ -1,4 +1,4 @@
-"""The units of NetCDF's arrays: knowing two spellings of one, and converting times such as "hours since 1900-01-01"."""
+"""Compares the units of NetCDF's arrays, and converts between times such as "hours since 1900-01-01"."""
 
 import re
 from datetime import date
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-# A tick's length in seconds. Months and years have none.
+# Each tick's length in seconds. Months and years are left out, since their lengths vary.
 _TICKS = {
     name: seconds
     for names, seconds in {
@@ -46,7 +46,7 @@ _GREGORIAN_FROM = date(1582, 10, 15)
 
 
 class Conversion(NamedTuple):
-    """A value in the new units is the old one times `factor`, plus `shift`."""
+    """Converts values to other units: it multiplies them by `factor`, and adds `shift`."""
 
     factor: Fraction
     shift: Fraction
@@ -71,7 +71,7 @@ class _Clock(NamedTuple):
 
 
 def conversion_between(old: str, new: str) -> Conversion | None:
-    """None if the units are the same. Raises a ValueError, with the cause, if they cannot be converted."""
+    """Returns the conversion, or None if the units are the same. If there is none, a ValueError gives the cause."""
     if _spelled_plainly(old) == _spelled_plainly(new):
         return None
     source, target = _clock(old), _clock(new)
@@ -83,7 +83,7 @@ def conversion_between(old: str, new: str) -> Conversion | None:
 
 
 def _spelled_plainly(units: str) -> list[str]:
-    """The same for "m/s", "m s**-1" and "m s-1"."""
+    """Returns one spelling for equal units, such as "m/s", "m s**-1" and "m s-1"."""
     units = re.sub(r"\*\*|\^", "", units)
     units = re.sub(r"\s*/\s*([A-Za-z]+)(\d*)", lambda match: f" {match[1]}-{match[2] or 1}", units)
     return [_SYNONYMS.get(word.lower(), word) for word in units.split()]

@@ -1,4 +1,4 @@
-"""Writing tables as they come, to Parquet or JSON Lines."""
+"""Writes tables one after another into a Parquet or JSON Lines file."""
 
 import json
 import math
@@ -25,7 +25,7 @@ def check_writable(file: File) -> None:
 
 @contextmanager
 def table_writer(file: File) -> Iterator[Write]:
-    """The file appears, or replaces an earlier one, only when the block has succeeded."""
+    """Gives a function that appends a table. The file appears, or is replaced, only if the `with` block succeeds."""
     writer = next(writer for suffix, writer in _WRITERS.items() if file.name.lower().endswith(suffix))
     with file.written_atomically() as temporary, temporary.create() as stream, writer(stream) as write:
         yield write
@@ -66,7 +66,7 @@ def _json_lines(stream: IO[bytes]) -> Iterator[Write]:
 
 
 def to_strict_json(value: Any) -> str:
-    """JSON has no NaN or infinity, so they become null."""
+    """Returns a value as JSON, with null for NaN and infinity, which JSON does not have."""
     return json.dumps(_finite(value), ensure_ascii=False)
 
 

@@ -12,15 +12,15 @@ from loaderspec._errors import DataError, suggest
 from loaderspec._formats import NUMBER
 from loaderspec._storage import File, read_json
 
-# What stands for a class in data that is read without its labels.
+# The label of every row in data that is read without its labels.
 NO_LABEL = -1
 
 LabelNames = Sequence[str] | str | os.PathLike[str] | None
 Unlabelled = str | int | Sequence[str | int]
-# What users may call the labels of any dataset.
+# The names by which users may refer to the labels of any dataset, whatever its column is called.
 LABEL_FIELDS = ("label", "labels")
 _ENTAILMENT = ["entailment", "neutral", "contradiction"]
-# How writers spell a missing value. "None" is left out, since it is mostly a class.
+# Labels that may be missing values, in any letter case. "None" and "?" are left out, since they are mostly classes.
 _NULL_WORDS = {"nan", "na", "n/a", "#n/a", "<na>", "null", "\\n"}
 _WHOLE_FLOAT = re.compile(r"(-?\d+)\.0+")
 _NONE_OR_CLASS = "If it stands for no label, list it in unlabelled. If it is a class, list all in label_names"
@@ -36,12 +36,12 @@ def _is_entailment(found: Collection[str]) -> bool:
 
 
 def _identity(label: str) -> str:
-    """What the spellings of one label share. A word has two Unicode forms, and pandas writes 1.0 for 1 beside a gap."""
+    """Returns one form for all spellings of a label: a word has two Unicode forms, and pandas may write 1 as 1.0."""
     return whole[1] if (whole := _WHOLE_FLOAT.fullmatch(label)) else unicodedata.normalize("NFC", label)
 
 
 def missing_labels(found: Collection[str], given: LabelNames, unlabelled: Unlabelled) -> set[str]:
-    """Those of `found` that stand for no label: empty ones, those in `unlabelled`, and marks that can be no class."""
+    """Returns the labels that mean "no label": empty ones, those in `unlabelled`, and marks that cannot be a class."""
     listed = {_identity(str(label)) for label in ([unlabelled] if np.ndim(unlabelled) == 0 else unlabelled)}  # type: ignore[union-attr]
     missing = {label for label in found if not label.strip() or _identity(label) in listed}
     names = _names_in(given)
@@ -66,7 +66,7 @@ def refuse_doubtful_labels(found: Mapping[str, str]) -> None:
 
 
 def number_labels(found: Mapping[str, str], given: LabelNames) -> tuple[np.ndarray, list[str] | None]:
-    """The value of each label in `found` (which gives where it first stands), and the classes' names if not numbers."""
+    """Returns each label's value, and the classes' names unless they are numbers. `found` maps labels to places."""
     if (names := _names_in(given)) is None:
         numeric = [label for label in found if NUMBER.fullmatch(label)]
         if len(numeric) == len(found):
@@ -90,14 +90,14 @@ def number_labels(found: Mapping[str, str], given: LabelNames) -> tuple[np.ndarr
 
 
 def distinct_labels(labels: Iterable[str]) -> list[str]:
-    """The labels in their order, less those that repeat an earlier one in another Unicode form."""
+    """Returns the labels in order, less those that repeat an earlier one in another Unicode form."""
     spellings: dict[str, str] = {}
     for label in labels:
         spellings.setdefault(unicodedata.normalize("NFC", label), label)
     return list(spellings.values())
 
 
-def refuse_like_labels(found: Mapping[str, str]) -> None:
+def refuse_like_labels(found: Mapping[str, str], option: str = "label_names") -> None:
     """Refuses two labels that may be one class spelt in two ways. `found` gives where each label first stands."""
     spellings: dict[str, str] = {}
     for label in distinct_labels(found):
@@ -107,5 +107,5 @@ def refuse_like_labels(found: Mapping[str, str]) -> None:
         if (first := spellings.setdefault(plain, label)) != label:
             raise DataError(
                 f"{found[label]}: the labels {label!r} and {first!r} differ only in case, spacing or encoding, or by "
-                "a full stop. Spell them alike, or if they are two classes, list all in label_names."
+                f"a full stop. Spell them alike, or if they are two classes, list all in {option}."
             )

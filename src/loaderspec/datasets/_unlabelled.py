@@ -1,4 +1,4 @@
-"""Leaving out the rows that have no label."""
+"""A view that leaves out the rows that have no label."""
 
 from typing import Any
 

@@ -21,6 +21,8 @@ _SPECIALS = {"pad": "<pad>", "unk": "<unk>", "sos": "<sos>", "eos": "<eos>"}
 
 
 class Vocabulary:
+    """Maps tokens to ids. Keywords such as `pad_idx` and `unk_token`, or a `config` that has them, set the specials."""
+
     pad_idx: int
     unk_idx: int
     sos_idx: int
@@ -65,11 +67,12 @@ class Vocabulary:
         return [self.idx_to_token(int(index)) for index in indices]
 
     def encode(self, sentence: str, add_special_tokens: bool = True) -> list[int]:
+        """Returns a sentence's ids, between SOS and EOS if `add_special_tokens`."""
         ids = self._ids(sentence)
         return [self.sos_idx, *ids, self.eos_idx] if add_special_tokens else ids
 
     def decode(self, indices: Any, skip_special_tokens: bool = True) -> Any:
-        """The text of a row of ids, or a list of texts for a batch. `<unk>` counts as special."""
+        """Returns the text of a row of ids, or a list of texts for a batch. `<unk>` counts as a special token."""
         ids = indices.tolist() if hasattr(indices, "tolist") else list(indices)
         if ids and not isinstance(ids[0], int) and getattr(ids[0], "ndim", 1):
             return [self.decode(row, skip_special_tokens) for row in ids]
@@ -77,12 +80,13 @@ class Vocabulary:
         return self._text([int(index) for index in ids if int(index) not in skipped])
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the vocabulary to a JSON file, which `load_vocab` reads."""
         with File(path).written_atomically() as temporary:
             temporary.write_text(json.dumps(self.to_json(), ensure_ascii=False))
 
 
 class SimpleVocab(Vocabulary):
-    """Words between spaces, case kept. Those seen `min_freq` times get ids in order of first appearance.
+    """A vocabulary of words between spaces, case kept. Those seen `min_freq` times get ids in order of appearance.
 
     Ids start from 4, and pass over those of the special tokens. Its length is what an embedding needs. A word is the
     same in any Unicode form, and keeps the spelling that it first had.
@@ -103,6 +107,7 @@ class SimpleVocab(Vocabulary):
         return max(len(self.token2idx) - 1, next(reversed(self.idx2token)), *self.special_ids) + 1
 
     def build_vocab(self, sentences: Iterable[str]) -> None:
+        """Counts the words of these sentences, and gives ids to those that have now been seen `min_freq` times."""
         counts = Counter(word for sentence in sentences for word in sentence.split())
         add_counts(self, list(counts), list(counts.values()))
 
@@ -189,7 +194,7 @@ class SentencePieceVocab(Vocabulary):
 
 
 def load_vocab(source: Any) -> Vocabulary:
-    """A vocabulary from a saved `.json` file or a SentencePiece `.model` file."""
+    """Returns the vocabulary in `source`: a saved `.json` file, a SentencePiece `.model` file, or a vocabulary."""
     if isinstance(source, Vocabulary):
         return source
     if not isinstance(source, (str, os.PathLike)):

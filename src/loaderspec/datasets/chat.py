@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal
 
 from loaderspec._errors import DataError, check_choice, refuse_idle_options
@@ -9,11 +10,11 @@ from loaderspec._formats import TextOptions
 from loaderspec._storage import Paths
 from loaderspec.datasets import packed
 from loaderspec.datasets._chat import (
+    ChatFiles,
+    DialectOptions,
     Examples,
     Labeller,
-    Options,
-    Source,
-    checked_optional_cols,
+    TemplateOptions,
     read_chat,
     store_examples,
 )
@@ -58,20 +59,21 @@ def spec(
         path: Tables of any format, a saved Hugging Face dataset, or MDS. Each row may be of another dialect.
         tokenizer: A Hugging Face tokenizer or its name.
         max_seq_len: A longer row loses its end. Rows that are left with no target are skipped. Both are counted.
-        messages_col, prompt_col, response_col: For columns that do not have the usual names.
-        optional_cols: Leads from the usual name of another column, such as `system` or `label`, to yours, or to None
-            to leave that column out.
-        train_on: Every turn of the assistant's, only the last, or all tokens.
-        pack: Several examples to a row, as `packed.spec` gives them.
+        messages_col, prompt_col, response_col: The names or numbers of columns that do not have the usual names.
+        optional_cols: Maps the usual name of another column, such as `system` or `label`, to its name in your data, or
+            to None to ignore that column.
+        train_on: The tokens that carry loss: those of every assistant's turn, of only the last, or all.
+        pack: Whether to put several examples in each row, as `packed.spec` does.
         as_chat: Whether a prompt and its response go through the template, or are joined as they are and end in EOS.
-            By default an instruction or a question does, and a column that is called `prompt` or is named does not.
+            By default they go through it, unless the prompt's column is called `prompt` or is named in `prompt_col`.
         chat_template: Jinja text or its file, in place of the tokenizer's.
         template_options: Variables for the template, such as `enable_thinking`.
         parse_specials: True reads text that spells a control token as that token, and False as text. By default it is
             text, unless it is in a plain prompt that opens with such a token, or in that prompt's response.
-        prompts_only: For generating: every row up to where its last answer would begin, and no labels.
+        prompts_only: True, for generating, gives every row up to where its last answer would begin, and no labels.
         train: False takes the held-out split of a saved dataset that has several.
-        header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
+        bucket, max_tokens: They batch rows by length, as in `translation.spec`.
+        encoding, max_ragged_rows, header, separator, quoting: How text files are read, as in `tabular.spec`.
     """
     check_choice("train_on", train_on, ("assistant", "last", "all"))
     if pack and prompts_only:
@@ -81,21 +83,15 @@ def spec(
     named = None if messages_col == "messages" else messages_col
     reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
     wanted = Wanted(None, train, labelled=not prompts_only)
-    source = Source(path, wanted, reading, [named, prompt_col, response_col], checked_optional_cols(optional_cols))
-    labeller = Labeller(
-        tokenizer, max_seq_len, None if prompts_only else train_on, chat_template, template_options, parse_specials
-    )
-    options = Options(named, prompt_col, as_chat, has_template=bool(labeller.tokenizer.chat_template))
-    store = store_examples(
-        source,
-        lambda row: [read_chat(row, options, response_col, prompts_only)],
-        [""],
-        labeller,
-        [options, response_col],
-    )
-    examples = Examples(store, [""], labeller, bucket, max_tokens, source.facts)
+    files = ChatFiles(path, wanted, reading, [named, prompt_col, response_col], optional_cols)
+    template = TemplateOptions(chat_template, template_options, parse_specials)
+    labeller = Labeller(tokenizer, max_seq_len, None if prompts_only else train_on, template)
+    dialect = DialectOptions(named, prompt_col, as_chat, has_template=bool(labeller.tokenizer.chat_template))
+    read = partial(read_chat, options=dialect, response_col=response_col, is_to_answer=prompts_only)
+    store = store_examples(files, lambda row: [read(row)], [""], labeller, [dialect, response_col])
+    examples = Examples(store, [""], labeller, bucket, max_tokens, files.facts)
     unpacked = examples.as_spec(shuffle=shuffle, drop_last=drop_last)
     made = packed.spec(unpacked, max_seq_len=max_seq_len) if pack else unpacked
-    # What the default comes to shows in the hash of the ids.
+    # None is recorded as False. Where they give different rows, the hash of the ids tells them apart.
     made.dataset.options = {**made.dataset.options, "as_chat": bool(as_chat)}
     return made

@@ -29,7 +29,7 @@ from loaderspec.specs._order import Lengths, Rows
 
 __all__ = ["spec"]
 
-# GLUE's MNLI, MRPC, RTE and SST-2, then common names.
+# The text columns that are looked for: those of GLUE's MNLI, MRPC, RTE and SST-2, and then other common names.
 _TEXT_COLUMNS = [
     ["sentence1", "sentence2"],
     ["#1 String", "#2 String"],
@@ -39,7 +39,7 @@ _TEXT_COLUMNS = [
 ]
 _LABEL_COLUMNS = ["gold_label", "Quality", "label"]
 _SKIPPED = "rows without a label or any text were skipped (label_col=False keeps them)"
-# What the test files of GLUE and its like have beside their text.
+# Columns that cannot be labels. A file with only these beside its text, such as GLUE's test files, is unlabelled.
 _NO_LABEL = re.compile(r"|(.*[ _#])?(index|idx|id|ID)|.*[a-z]ID|genre|.*parse")
 
 
@@ -67,16 +67,18 @@ def spec(
     """Batches of a tokenizer's model inputs, padded to the longest row, and `labels`.
 
     Args:
+        path: A table, or a folder, glob or list of them.
         tokenizer: A Hugging Face tokenizer or its name, or a WordPiece vocabulary file.
         text_cols, label_col: One or two columns of text, and the labels. GLUE's layouts are found by their headers.
             With `label_col=False`, batches have no labels.
-        unlabelled: Labels that stand for none, such as -1. Those rows are skipped, as SNLI's "-" and empty ones are.
-        max_seq_len: Defaults to the tokenizer's. A pair is shortened at the end of its longer text.
+        unlabelled: Labels that mean "no label", such as -1. Those rows are skipped, as SNLI's "-" and empty ones are.
+        max_seq_len: A row's most tokens, by default the tokenizer's limit. A pair loses the end of its longer text.
         label_names: The classes in order, or a JSON file of them, which labels are matched to by name. By default
-            numbers stay numbers, MNLI's names get their usual ids, and other names are sorted; the dataset has them
-            under this name.
-        do_lower: For a vocabulary file. Defaults to whether it is uncased.
-        header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
+            numbers stay numbers, MNLI's names get their usual ids, and other names are sorted. The result is the
+            dataset's `label_names`.
+        do_lower: Whether to lower-case text for a vocabulary file. By default it is done if the vocabulary is uncased.
+        bucket, max_tokens: They batch rows by length, as in `translation.spec`.
+        encoding, max_ragged_rows, header, separator, quoting: How text files are read, as in `tabular.spec`.
     """
     files = find_split_files(path, TABLE_SUFFIXES)
     reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
@@ -162,7 +164,7 @@ class _Classification(TextDataset):
             refuse_doubtful_labels(places)
         values, self.label_names = number_labels(places, label_names)
         is_label = np.array([label in places for label in found], bool)
-        # By each label's number in the store.
+        # The store numbers labels in order of appearance. This maps those numbers to the values in batches.
         self.label_values = np.zeros(len(found), values.dtype)
         self.label_values[is_label] = values
         self.kept = None if is_label.all() else np.flatnonzero(is_label[store["labels"].values])

@@ -20,6 +20,7 @@ from loaderspec.datasets._chat import (
     Labeller,
     Preprocess,
     Targets,
+    TemplateOptions,
     by_column,
     plain_rows,
     preprocessor,
@@ -66,17 +67,19 @@ def spec(
 
     Args:
         path: A folder of MDS, or with `split`, `train` and `config` whatever `huggingface.spec` opens.
-        preprocessing_fn: Makes such a row of any other: a function, a mapping from those names to columns, or the name
-            of a dataset that Foundry knows. Your function runs over all rows at each start, in case it has changed.
+        tokenizer: A Hugging Face tokenizer or its name. One without a chat template is given ChatML.
+        max_seq_len: A longer row loses its end.
+        preprocessing_fn: Converts rows of other columns. It is a function, a mapping from those names to your columns,
+            or the name of a dataset that Foundry knows. A function runs on all rows at each start, as it may change.
         target_prompts: The prompts that carry loss: none, all, or those of `length>=N` tokens.
-        target_responses: The last, or all.
-        encoder_decoder: The labels are the last response, and the input is all before it.
-        header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
+        target_responses: The responses that carry loss: the last, or all.
+        encoder_decoder: True makes the last response the labels, and all before it the input.
+        encoding, max_ragged_rows, header, separator, quoting: How text files are read, as in `tabular.spec`.
         labelled: False, for predicting, gives each row up to where its last response would begin.
     """
     tokenizer, targets = load_tokenizer(tokenizer), Targets.of(target_prompts, target_responses, encoder_decoder)
     template = None if getattr(tokenizer, "chat_template", True) else CHATML
-    labeller = Labeller(tokenizer, max_seq_len, "last" if labelled else None, template)
+    labeller = Labeller(tokenizer, max_seq_len, "last" if labelled else None, TemplateOptions(template))
     if labeller.tokenizer.eos_token_id is None:
         raise DataError("A response must end in an end token, and the tokenizer has none. Set its eos_token.")
     reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
@@ -96,23 +99,25 @@ def spec(
     return kind(store, [""], labeller).as_spec(shuffle=shuffle, drop_last=drop_last)
 
 
-class _Source(NamedTuple):
+class _FoundryRows(NamedTuple):
+    """The rows to label, with their name for errors and a key that identifies them in the cache."""
+
     place: str
     key: str
     rows: Callable[[], Iterable[dict[str, Any]]]
 
 
-def _open(path: Paths, wanted: Wanted, config: str | None, reading: TextOptions) -> _Source:
+def _open(path: Paths, wanted: Wanted, config: str | None, reading: TextOptions) -> _FoundryRows:
     place = f"{path}, split {wanted.split}" if wanted.split else str(path)
     if wanted.split is None and (indexes := find_indexes(path)):
         reading.refuse_unless_delimited(())
         stored = mds.spec(path).dataset
-        return _Source(place, digest([cache_key(indexes), stored.fingerprint()]), lambda: plain_rows(stored))
+        return _FoundryRows(place, digest([cache_key(indexes), stored.fingerprint()]), lambda: plain_rows(stored))
     table = open_hub_dataset(path, wanted, config, False, (), reading)
-    return _Source(place, table._fingerprint, lambda: table)
+    return _FoundryRows(place, table._fingerprint, lambda: table)
 
 
-def _preprocessed(source: _Source, preprocess: Preprocess) -> Iterator[tuple[int, Mapping[str, Any]]]:
+def _preprocessed(source: _FoundryRows, preprocess: Preprocess) -> Iterator[tuple[int, Mapping[str, Any]]]:
     for number, row in enumerate(source.rows()):
         try:
             yield number, dict(preprocess(row))
@@ -122,7 +127,7 @@ def _preprocessed(source: _Source, preprocess: Preprocess) -> Iterator[tuple[int
 
 
 def _labelled(
-    source: _Source, preprocess: Preprocess, labeller: Labeller, targets: Targets, notes: Counter[str]
+    source: _FoundryRows, preprocess: Preprocess, labeller: Labeller, targets: Targets, notes: Counter[str]
 ) -> Iterator[tuple[int, Labelled]]:
     for number, row in progress_bar("Tokenising", _preprocessed(source, preprocess), unit=" rows"):
         try:
@@ -147,6 +152,8 @@ def _labelled(
 
 
 class _Examples(Examples):
+    """Examples that come from a dataset, and so are identified and located without files."""
+
     def fingerprint(self) -> dict[str, Any]:
         columns = self.store["input_ids"], self.store["labels"]
         return {

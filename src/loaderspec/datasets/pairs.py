@@ -24,7 +24,7 @@ _SIDES = ("anchor_", "positive_", "negative_")
 _ANCHORS = ("anchor", "query", "question")
 _POSITIVES = ("positive", "answer", "passage", "document")
 _NEGATIVE = "negative"
-# Beside one of these, some rows may be pairs that do not belong together.
+# A file with one of these columns may also hold pairs that do not belong together.
 _JUDGEMENTS = ("label", "labels", "score", "gold_label", "is_duplicate", "similarity", "relevance")
 
 
@@ -49,12 +49,12 @@ def spec(
     """Batches of a tokenizer's model inputs for each text by itself, as `anchor_…`, `positive_…` and any `negative_…`.
 
     Args:
-        tokenizer: A Hugging Face tokenizer or its name, or a WordPiece vocabulary file.
+        path, tokenizer, do_lower: The tables and how their text is tokenised, as in `classification.spec`.
         text_cols: The anchor's column, the positive's, and perhaps a negative's. They are found under the usual names,
             or if the file has only two. A row in which one of them is empty is skipped.
-        max_seq_len: For each text. Defaults to the tokenizer's.
-        do_lower: For a vocabulary file. Defaults to whether it is uncased.
-        header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
+        max_seq_len: Each text's most tokens, by default the tokenizer's limit.
+        bucket, max_tokens: They batch rows by length, as in `translation.spec`.
+        encoding, max_ragged_rows, header, separator, quoting: How text files are read, as in `tabular.spec`.
     """
     files = find_split_files(path, TABLE_SUFFIXES)
     reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)

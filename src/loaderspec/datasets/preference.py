@@ -9,12 +9,12 @@ from loaderspec._errors import refuse_idle_options
 from loaderspec._formats import TextOptions
 from loaderspec._storage import Paths
 from loaderspec.datasets._chat import (
+    ChatFiles,
+    DialectOptions,
     Examples,
     Labeller,
-    Options,
     PairOptions,
-    Source,
-    checked_optional_cols,
+    TemplateOptions,
     read_pair,
     store_examples,
 )
@@ -55,28 +55,25 @@ def spec(
 ) -> DataloaderSpec:
     """Batches of `input_ids`, `attention_mask` and `labels`, each as `chosen_…` and `rejected_…`. A row is one pair.
 
-    Rows are read as `chat.spec` reads them, and the other options are its own. Only the answers have labels.
+    Only the answers have labels. Rows are read as by `chat.spec`, which describes the arguments that are not listed.
 
     Args:
-        prompt_col, chosen_col, rejected_col: For columns that do not have the usual names. With `prompt_col=None`, both
-            sides begin with the prompt.
-        prompt_end: For two texts that begin with the prompt: its last words. Transcripts of `Human:` and `Assistant:`
-            need none, and "" says that there is no prompt.
+        prompt_col, chosen_col, rejected_col: The names or numbers of columns that do not have the usual names.
+            `prompt_col=None` says that both answers begin with the prompt.
+        prompt_end: The prompt's last words, where both answers are texts that begin with it. Transcripts of `Human:`
+            and `Assistant:` need none, and "" says that there is no prompt.
     """
     refuse_idle_options("with prompt_col", prompt_end=prompt_end is not None and prompt_col not in ("prompt", None))
     usual = {"prompt": prompt_col, "chosen": chosen_col, "rejected": rejected_col}
     prompt, chosen, rejected = (None if column == name else column for name, column in usual.items())
     reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
-    source = Source(
-        path, Wanted(None, train), reading, [prompt, chosen, rejected], checked_optional_cols(optional_cols)
-    )
-    labeller = Labeller(tokenizer, max_seq_len, "assistant", chat_template, template_options, parse_specials)
-    options = Options(None, prompt, as_chat, has_template=bool(labeller.tokenizer.chat_template))
-    pair = PairOptions(
-        chosen, rejected, has_prompts=prompt_col is not None and prompt_end is None, prompt_end=prompt_end
-    )
-    store = store_examples(source, partial(read_pair, options=options, pair=pair), _SIDES, labeller, [options, pair])
-    examples = Examples(store, _SIDES, labeller, bucket, max_tokens, source.facts)
-    # What the default comes to shows in the hash of the ids.
+    files = ChatFiles(path, Wanted(None, train), reading, [prompt, chosen, rejected], optional_cols)
+    template = TemplateOptions(chat_template, template_options, parse_specials)
+    labeller = Labeller(tokenizer, max_seq_len, "assistant", template)
+    dialect = DialectOptions(None, prompt, as_chat, has_template=bool(labeller.tokenizer.chat_template))
+    pair = PairOptions(chosen, rejected, prompt_col is not None and prompt_end is None, prompt_end)
+    store = store_examples(files, partial(read_pair, options=dialect, pair=pair), _SIDES, labeller, [dialect, pair])
+    examples = Examples(store, _SIDES, labeller, bucket, max_tokens, files.facts)
+    # None is recorded as False. Where they give different rows, the hash of the ids tells them apart.
     examples.options = {"as_chat": bool(as_chat)}
     return examples.as_spec(shuffle=shuffle, drop_last=drop_last)

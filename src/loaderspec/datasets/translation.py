@@ -53,19 +53,19 @@ def spec(
     Args:
         path: Tables, or with `tgt_path` the source side of parallel text files.
         src_col, tgt_col: Column names, or numbers from 0 for a table without a header.
-        src_vocab, tgt_vocab: A vocabulary, a saved one, or a SentencePiece model's path. By default, words seen
-            `min_freq` times in this data; the dataset has them under these names.
+        src_vocab, tgt_vocab: A vocabulary, a saved one, or a SentencePiece model's path. By default each is built from
+            the words seen `min_freq` times in this data, and becomes the dataset's attribute of that name.
         max_seq_len: A longer row is cut, and keeps its EOS. Without it, a row of over 512 tokens is refused.
         bucket: When shuffling, batch rows of similar length.
         max_tokens: Cap each global batch at this many rows times its longest side.
-        header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
+        encoding, max_ragged_rows, header, separator, quoting: How text files are read, as in `tabular.spec`.
         labelled: False, for predicting, reads the source side alone. Each target is then empty, and no row is skipped.
     """
     reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
     if tgt_path is not None:
-        idle = {"src_col": src_col != "src", "tgt_col": tgt_col != "tgt", "max_ragged_rows": max_ragged_rows}
-        idle |= {"header": header is not None, "separator": separator is not None, "quoting": quoting is not None}
-        refuse_idle_options("with tgt_path, where each line is a sentence", **idle)
+        reason = "with tgt_path, where each line is a sentence"
+        refuse_idle_options(reason, src_col=src_col != "src", tgt_col=tgt_col != "tgt")
+        reading.refuse_unless_delimited((), reason)
     source = (PairSource if labelled else SourcesAlone)(path, tgt_path, [src_col, tgt_col], reading)
     reading.refuse_unless_delimited(source.files)
     given = [None if vocab is None else load_vocab(vocab) for vocab in (src_vocab, tgt_vocab)]

@@ -1,4 +1,4 @@
-"""For one answer: the text that a model has before it when it generates, and the text that it is to write."""
+"""Cuts a template's text into what a model sees before an answer, and what it must then write."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _ANSWERING, _CALLING = Message("assistant", ANSWER), Message("assistant", calls=
 
 
 class Exchange(NamedTuple):
-    """An answer through its end token, with the text before it, and what the template writes after that token."""
+    """The text before an answer, the answer with its end token, and what the template adds after that token."""
 
     context: str
     answer: str
@@ -47,7 +47,7 @@ class Answers:
         return Exchange(context, answer.removesuffix(surplus) + end.lacking, surplus)
 
     def _opening(self, conversation: Conversation) -> str:
-        """The context of an answer that opens its conversation. Templates cannot write that of no messages."""
+        """Returns the context of an answer that comes first, which a template cannot write without any message."""
         before_words = self.template.text(conversation.with_messages([_ANSWERING])).partition(ANSWER)[0]
         return (
             before_words.removesuffix(self._alone(_ANSWERING).partition(ANSWER)[0]) + self._prompt[len(self._header) :]
@@ -63,7 +63,7 @@ class Answers:
         return keeps_tags and message.has_reasoning_in(answer)
 
     def _is_reasoning(self, context: str) -> bool:
-        """Whether a prompt has already opened the answer's reasoning."""
+        """Whether a prompt ends with the tag that opens the answer's reasoning."""
         opening = self._tags[0].strip()
         return bool(opening) and context[-len(opening) - 8 :].rstrip().endswith(opening)
 
@@ -84,23 +84,23 @@ class Answers:
         return space + thought + rest.removeprefix(space) if space.isspace() else thought + rest
 
     def _alone(self, message: Message) -> str:
-        """What the template writes for an answer after its header, when it follows a stand-in question."""
+        """Returns what the template writes for an answer after its header, when it follows a stand-in question."""
         text = self.template.text(Conversation([ASKING, message])).partition(QUESTION)[2]
         return text[len(_shared_start(self._header, text)) :]
 
     @cached_property
     def _prompt(self) -> str:
-        """What stands between a question's words and the model's first token."""
+        """The text that the template puts between a question's words and the model's first token."""
         return self.template.trial(asks_for_answer=True).partition(QUESTION)[2]
 
     @cached_property
     def _header(self) -> str:
-        """As much of the prompt as also stands before a finished answer."""
+        """The start of `_prompt` that also stands before a finished answer."""
         return _shared_start(self._prompt, self.template.trial(_ANSWERING).partition(QUESTION)[2])
 
     @cached_property
     def _writes_reasoning(self) -> dict[bool, bool]:
-        """Whether reasoning that is given apart is written, for an answer without calls and for one with."""
+        """Whether the template writes an answer's `reasoning` field, keyed by whether the answer has tool calls."""
         return {
             bool(item.calls): REASON in self.template.trial(item._replace(reasoning=REASON))
             for item in (_ANSWERING, _CALLING)
@@ -108,7 +108,7 @@ class Answers:
 
     @cached_property
     def _tags(self) -> tuple[str, str]:
-        """What stands before an answer's reasoning, and what after it."""
+        """The texts that open and close an answer's reasoning."""
         if opened := _OPEN_REASONING.search(self._prompt):
             return opened[0], f"\n</{opened[1]}>\n\n"
         for message in _ANSWERING, _CALLING:
@@ -147,7 +147,7 @@ class Answers:
 
     @cached_property
     def _end_of_call(self) -> AnswerEnd:
-        """Where an answer ends by opening the next message, a call ends by opening its result."""
+        """How a tool call ends. If an answer ends by opening the next message, a call ends by opening its result."""
         if not self._end.lacking:
             return self._end
         called = self.template.trial(_CALLING)
@@ -159,6 +159,6 @@ class Answers:
 
 
 def _shared_start(prompt: str, text: str) -> str:
-    """As much of a prompt as a text also begins with, but never half of a tag."""
+    """Returns the start that a prompt and a text have in common, less any half of a tag at its end."""
     shared = os.path.commonprefix([prompt, text])
     return shared if shared == prompt else _UNFINISHED_TAG.sub("", shared)

@@ -1,4 +1,4 @@
-"""A row's cells, found by name, and the values that they hold as they are or as JSON text."""
+"""Finds a row's cells by name, and reads their values, which a file may hold as JSON text."""
 
 import ast
 import json
@@ -30,12 +30,12 @@ def text_of(value: Any, what: str) -> str:
 
 
 def truth_of(value: Any) -> bool | None:
-    """True or false, from those words or from 1 or 0. Anything else gives None."""
+    """Reads "true", "false", 1 or 0 as a boolean, and anything else as None."""
     return _TRUTHS.get(str(value).strip().lower())
 
 
 def from_text(text: str) -> list[Any] | dict[str, Any] | None:
-    """The list or object that a text spells, in JSON or as pandas writes it to CSV. Any other text gives None."""
+    """Returns the list or object that a text spells, in JSON or as pandas writes it to CSV, or else None."""
     if not (text := text.strip()).startswith(("[", "{")):
         return None
     with suppress(ValueError, RecursionError):
@@ -49,7 +49,7 @@ def from_text(text: str) -> list[Any] | dict[str, Any] | None:
 
 
 def parsed(value: Any, what: str) -> Any:
-    """A value that should be a list or an object, which a file may hold as text."""
+    """Returns a value that should be a list or an object, parsed if it is text. `what` names it in errors."""
     if not isinstance(value, str):
         return value
     if value.strip() in ("", "null"):
@@ -68,7 +68,7 @@ def object_of(value: Any, what: str) -> dict[str, Any]:
 
 
 def objects_of(value: Any, what: str) -> list[dict[str, Any]]:
-    """A list of objects, of which the whole or each item may be text. A single object is a list of one."""
+    """Reads a list of objects, of which the whole or each item may be text. A single object gives a list of one."""
     found = parsed(value, what)
     listed = [] if is_blank(found) else found if isinstance(found, list) else [found]
     items: list[Any] = [from_text(item) if isinstance(item, str) else item for item in listed]
@@ -83,7 +83,7 @@ class Row:
     """A row's cells, by a column's name in any case, by its number, or by `a.b` for a key within an object.
 
     Args:
-        renamed: Leads from a column's usual name to the one that it has in this data, or to None to leave it out.
+        renamed: Maps a column's usual name to the one that it has in this data, or to None to leave it out.
         is_delimited: Whether the row is of CSV, where a list can only be held as text.
     """
 
@@ -92,7 +92,7 @@ class Row:
         self._folded = {str(name).strip().lower(): cell for name, cell in reversed(list(cells.items()))}
 
     def find(self, column: ColumnKey) -> list[Any]:
-        """The cell in a list, which is empty if the row has no such column."""
+        """Returns a list of the one cell, or an empty list if the row has no such column."""
         if isinstance(column, int):
             return list(self.cells.values())[column : column + 1]
         if column in self.cells:
@@ -108,7 +108,7 @@ class Row:
         return Row(inner if isinstance(inner, dict) else {}, {}, self.is_delimited)
 
     def beside(self, column: ColumnKey) -> "Row":
-        """This row, with the other keys of the object that `a.b` leads into as columns too."""
+        """Returns this row, with the other keys of the object `a` as columns too if `column` is `a.b`."""
         outer = str(column).rpartition(".")[0]
         if not outer or column in self.cells:
             return self
@@ -126,14 +126,14 @@ class Row:
         return found[0]
 
     def get(self, name: str) -> Any:
-        """The cell of a column that the row may lack, by its usual name."""
+        """Returns the cell of an optional column, given its usual name, or None if the row lacks it."""
         column = self.renamed.get(name, name)
         return None if column is None else next(iter(self.find(column)), None)
 
     def filled(self, names: Iterable[str]) -> list[str]:
-        """Those of these columns that hold something."""
+        """Returns those of these columns that hold something."""
         return [name for name in names if not is_blank(self.get(name))]
 
     def present(self, names: Iterable[str]) -> list[str]:
-        """Those of these columns that the row has, even if they are empty."""
+        """Returns those of these columns that the row has, even if they are empty."""
         return [name for name in names if (column := self.renamed.get(name, name)) is not None and self.find(column)]

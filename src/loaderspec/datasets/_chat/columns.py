@@ -1,10 +1,9 @@
 """The usual names of a row's columns, and the rules for columns that rule a row out or repeat one another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from loaderspec._errors import DataError, check_choice
-from loaderspec._formats import ColumnKey
+from loaderspec._errors import DataError
 from loaderspec.datasets._chat.cells import Row, truth_of
 from loaderspec.datasets._chat.conversation import Message
 from loaderspec.datasets._chat.messages import MEDIA_KEYS, REASONING_KEYS
@@ -23,18 +22,8 @@ _VERDICTS = ("label", "kto_tag", "train")
 OPTIONAL = (*FOR_A_TEMPLATE, *INPUTS, *_VERDICTS, "weight", *MEDIA_KEYS)
 
 
-def checked_optional_cols(given: Mapping[str, ColumnKey | None] | None) -> dict[str, ColumnKey | None]:
-    if not isinstance(given, Mapping | None):
-        raise DataError(
-            f"optional_cols maps usual names to yours or to None, such as {{'label': None}}, not {given!r}."
-        )
-    for name in given or ():
-        check_choice("A key of optional_cols", name, OPTIONAL)
-    return dict(given or {})
-
-
 def leaving_out(name: str) -> str:
-    """The remedy for a column that is in the way."""
+    """Returns the words with which an error tells users how to ignore a column."""
     return f"leave it out with optional_cols={{{name!r}: None}}"
 
 
@@ -53,7 +42,10 @@ def refuse_media(row: Row) -> None:
 
 
 def only_of(row: Row, names: Sequence[str], remedy: str) -> str | None:
-    """The first of these columns that the row has. It must hold the words of any other, which `remedy` is told."""
+    """Returns the first of these columns that the row has, and refuses another that says something else.
+
+    The error ends with `remedy`, in which OTHER stands for that other column's name.
+    """
     names = [name for name in names if name not in row.renamed.values()]
     filled = row.filled(names)
     for other in (other for other in filled[1:] if not repeats(row.get(filled[0]), row.get(other))):
@@ -62,7 +54,7 @@ def only_of(row: Row, names: Sequence[str], remedy: str) -> str | None:
 
 
 def repeats(whole: Any, part: Any) -> bool:
-    """Whether some text or some messages already hold the words of others, however those are spaced."""
+    """Whether the words of `part` are all within `whole`, however they are spaced. Either is text or messages."""
     return _squeezed(part) in _squeezed(whole)
 
 

@@ -1,4 +1,4 @@
-"""Keeping a row's text as text where it spells one of the chat template's control tokens.
+"""Keeps a row's text as text where it spells one of the chat template's control tokens.
 
 Such a spelling gets a mark within it, so that neither the template nor the tokenizer knows it. The tokenizer then
 takes the mark out again, before it cuts the text into ordinary tokens.
@@ -12,7 +12,7 @@ from loaderspec._answer_ends import any_of
 from loaderspec._errors import DataError
 from loaderspec.datasets._chat.conversation import END_OF_THINKING, THINK, Conversation, Message
 
-# Letters and digits, which no filter of a template changes.
+# The mark has only letters and digits, so that a template's filters do not change it.
 MARK = "zq4k7w1x9j"
 # Special tokens that are controls even if a template does not spell them: it may put a role's together from parts, and
 # a tokenizer names only one of those that end a text.
@@ -56,7 +56,7 @@ class Controls:
         return self._starts.sub(lambda first: first[0] + MARK, text) if self._spellings.search(text) else text
 
     def in_conversation(self, conversation: Conversation) -> Conversation:
-        """The conversation, with a mark in every spelling but the tags around reasoning, calls and results."""
+        """Marks every spelling in a conversation, except the tags around reasoning, calls and their results."""
         return conversation._replace(
             messages=list(map(self._in_message, conversation.messages)),
             tools=self._in_value(conversation.tools),

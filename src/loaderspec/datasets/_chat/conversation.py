@@ -1,4 +1,4 @@
-"""What every dialect is read into: a conversation, or a plain text and its completion."""
+"""The two forms that every dialect is read into: a conversation, or a plain text and its completion."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -10,9 +10,9 @@ class Message(NamedTuple):
     """One turn of a conversation.
 
     Attributes:
-        reasoning: An answer's reasoning, if the row gives it apart. Otherwise `content` may open with it.
+        reasoning: An answer's reasoning, if the row has it in a field of its own. Otherwise `content` may open with it.
         calls: Tool calls, each with a `function` that has a `name` and any `arguments` as an object.
-        is_taught: False for an answer that is flagged to carry no loss. True for another turn that is flagged to.
+        is_taught: False for an answer that is flagged to carry no loss. True for any turn that is flagged to carry it.
         extras: Any other keys, such as `tool_call_id`, which go to the template as they are.
     """
 
@@ -29,7 +29,7 @@ class Message(NamedTuple):
 
     @property
     def said(self) -> tuple[object, ...]:
-        """Who says what, without flags and other keys."""
+        """The parts by which two messages are compared: all but the loss flag and the extra keys."""
         return self.role, self.content, self.reasoning, self.calls
 
     @property
@@ -57,7 +57,7 @@ class Conversation(NamedTuple):
 
     Attributes:
         variables: The row's own variables for the template, such as `enable_thinking`.
-        prompt_length: So many of the first messages are a prompt and no answers to learn, whoever speaks them.
+        prompt_length: How many messages at the start are the prompt, and carry no loss even if they are answers.
     """
 
     messages: Sequence[Message]
@@ -73,7 +73,7 @@ class Conversation(NamedTuple):
         return self.with_messages(self.messages[:stop])
 
     def answers(self) -> list[int]:
-        """The places of the assistant's messages."""
+        """Returns the positions of the assistant's messages."""
         return [at for at, message in enumerate(self.messages) if message.is_answer]
 
 

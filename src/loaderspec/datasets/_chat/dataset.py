@@ -1,4 +1,4 @@
-"""Labelled examples, read back from the cache."""
+"""The dataset of the chat specs, which reads labelled examples back from the cache."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,7 +16,7 @@ from loaderspec.specs._order import Lengths, Rows
 
 
 class Examples(TextDataset):
-    """Rows of ids and labels, with a side for each answer of a pair. Each side is padded on the right."""
+    """Rows of ids and labels, padded on the right. `sides` are the fields' prefixes, one for each answer of a pair."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class Examples(TextDataset):
     def traits(self) -> Traits:
         return replace(
             super().traits,
-            # A preference's loss averages over pairs.
+            # Pairs have no field called "labels", and count no tokens: their loss is a mean over pairs.
             count_loss_tokens=count_shifted_labels if "labels" in self.padding.pad_values else None,
             tokenizer=self.encoder.tokenizer,
             meanings=self.encoder.meanings,
@@ -89,7 +89,7 @@ class Examples(TextDataset):
 
     def fingerprint(self) -> dict[str, Any]:
         content = digest([self.store.content, self._source_facts]) if self._source_facts else self.store.content
-        # Whatever the options and the release make of the rows shows in these.
+        # Hashing the results catches any change of labelling, whether an option or a release caused it.
         made = [
             spread(part)
             for name, rows in self.store.columns.items()

@@ -1,4 +1,4 @@
-"""Reading a row of any dialect as a conversation, or as plain text and its completion. Each row may have its own."""
+"""Reads a row as a conversation, or as plain text and its completion. Each row may be of another dialect."""
 
 import re
 from typing import Any, NamedTuple
@@ -14,12 +14,12 @@ from loaderspec.datasets._chat.messages import REASONING_KEYS, is_message, messa
 _FOR_TWO_PROMPTS = "Join them with optional_cols={'input': 'OTHER'}, or name one in prompt_col and set as_chat=True"
 _LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
-# A cell that asks or answers.
+# The content of a prompt or a response.
 Said = str | list[Message]
 
 
-class Options(NamedTuple):
-    """What a spec's options say of its rows. A column that is None is found by its usual names.
+class DialectOptions(NamedTuple):
+    """The options of a spec that say how its rows are read. A column that is None is found by its usual names.
 
     Attributes:
         has_template: Whether there is a chat template, which a question and its answer then go through by default.
@@ -31,16 +31,16 @@ class Options(NamedTuple):
     has_template: bool = True
 
     def is_chat(self, is_formatted: bool) -> bool:
-        """Whether two texts are turns. A prompt that may already be formatted is by default left as it is."""
+        """Whether a prompt and a response go through the template. By default one that may be formatted does not."""
         return self.has_template and not is_formatted if self.as_chat is None else self.as_chat
 
 
-class Asked(NamedTuple):
-    """What a row asks.
+class Request(NamedTuple):
+    """The part of a row that a model is given: its prompt or its messages.
 
     Attributes:
         row: The row, with the keys that stand beside its messages as columns too.
-        is_whole: The prompt is a column of messages, whose answers are there to be learned.
+        is_whole: Whether the prompt is a whole conversation, whose own answers are to be learned.
     """
 
     row: Row
@@ -52,20 +52,20 @@ class Asked(NamedTuple):
     def messages(self) -> list[Message]:
         return [Message("user", self.prompt)] if isinstance(self.prompt, str) else self.prompt
 
-    def without_answer(self, answer: Said) -> "Asked":
-        """The same, less a last message that is this very answer, which the row then has twice."""
+    def without_answer(self, answer: Said) -> "Request":
+        """Returns this request less its last message, if that merely repeats `answer`."""
         last = self.messages[-1:]
         is_twice = self.is_whole and last and last[0].is_answer and repeats(last, answer) and repeats(answer, last)
         return self._replace(prompt=self.messages[:-1]) if is_twice else self
 
 
 def read_chat(
-    row: Row, options: Options, response_col: ColumnKey | None, is_to_answer: bool
+    row: Row, options: DialectOptions, response_col: ColumnKey | None, is_to_answer: bool
 ) -> Conversation | Completion:
-    """Reads a row for `chat`. One that `is_to_answer` is not trained on, and needs no response."""
+    """Reads a row for `chat.spec`. With `is_to_answer` it is for generating, and needs no response."""
     if not is_to_answer:
         columns.refuse_bad_example(row)
-    asked = asked_in(row, options)
+    asked = request_in(row, options)
     is_answered = asked is not None and asked.is_whole and all(item.is_answer for item in asked.messages[-1:])
     if response_col is None and not is_answered:
         response_col = only_of(row, columns.RESPONSES, "Name the one to read in response_col")
@@ -76,13 +76,15 @@ def read_chat(
     return answered(asked, "")
 
 
-def _with_response(asked: Asked | None, row: Row, column: ColumnKey, options: Options) -> Conversation | Completion:
+def _with_response(
+    asked: Request | None, row: Row, column: ColumnKey, options: DialectOptions
+) -> Conversation | Completion:
     cell = row.required(column)
     response = said_in(cell, row, column, options)
     if isinstance(response, list) and response and not response[0].is_answer:
-        # A whole conversation, which the prompt only repeats. Otherwise the model is being asked to write one.
+        # The response is a conversation. Either the prompt is part of it, or the model is being asked to write it.
         if asked is None or repeats(response, asked.messages):
-            return answered(Asked(row, response, True, is_whole=True), "")
+            return answered(Request(row, response, True, is_whole=True), "")
         if not isinstance(cell, str):
             raise DataError(f"its {column!r} is a whole conversation, but not of its prompt. Name it in messages_col")
         response = cell
@@ -91,7 +93,7 @@ def _with_response(asked: Asked | None, row: Row, column: ColumnKey, options: Op
     return answered(asked.without_answer(response), response)
 
 
-def _without_usual_columns(row: Row, asked: Asked | None) -> str:
+def _without_usual_columns(row: Row, asked: Request | None) -> str:
     if row.present(["chosen"]):
         has_prompt = asked is not None or isinstance(row.get("chosen"), list)
         to_teach = ", or teach the better with response_col='chosen'" * has_prompt
@@ -102,10 +104,10 @@ def _without_usual_columns(row: Row, asked: Asked | None) -> str:
     )
 
 
-def said_in(cell: Any, row: Row, column: ColumnKey, options: Options, is_side: bool = False) -> Said:
-    """A cell that holds text, or messages in any form.
+def said_in(cell: Any, row: Row, column: ColumnKey, options: DialectOptions, is_side: bool = False) -> Said:
+    """Reads a cell that holds text, or messages in any form.
 
-    Text is taken for messages if it is the JSON of a list of them. Only a side of a pair may be that of a single one.
+    Text is taken for messages if it is the JSON of a list of them. A side of a pair may also be a single one.
     """
     if isinstance(cell, list) or (isinstance(cell, dict) and cell.keys() & {"role", "from"}):
         return messages_of(cell, repr(column))
@@ -119,7 +121,7 @@ def said_in(cell: Any, row: Row, column: ColumnKey, options: Options, is_side: b
     return text_of(cell, repr(column))
 
 
-def asked_in(row: Row, options: Options) -> Asked | None:
+def request_in(row: Row, options: DialectOptions) -> Request | None:
     """Finds what a row asks: in the column that the options name, or else in one of the usual names."""
     columns.refuse_media(row)
     if options.messages_col is not None:
@@ -127,7 +129,7 @@ def asked_in(row: Row, options: Options) -> Asked | None:
     if options.prompt_col is not None:
         return _prompted(row, options.prompt_col, row.required(options.prompt_col), options, is_formatted=True)
     for name in row.filled(columns.MESSAGES):
-        if name in columns.MESSAGES[:2] or isinstance(said_in(row.get(name), row, name, Options()), list):
+        if name in columns.MESSAGES[:2] or isinstance(said_in(row.get(name), row, name, DialectOptions()), list):
             return _whole(row, name, row.get(name))
     is_alpaca = len(row.filled(["instruction", "output"])) == 2
     # Beside Alpaca's columns, `prompt` is their formatted copy.
@@ -135,18 +137,18 @@ def asked_in(row: Row, options: Options) -> Asked | None:
     found = only_of(row, names, _FOR_TWO_PROMPTS) if row.filled(names) or not row.filled(["input"]) else "input"
     if found is not None:
         return _prompted(row, found, row.get(found), options, is_formatted=found == "prompt")
-    return Asked(row, [], True, is_whole=True) if row.present(columns.MESSAGES[:2]) else None
+    return Request(row, [], True, is_whole=True) if row.present(columns.MESSAGES[:2]) else None
 
 
-def _whole(row: Row, column: ColumnKey, cell: Any) -> Asked:
+def _whole(row: Row, column: ColumnKey, cell: Any) -> Request:
     row, messages = row.beside(column), messages_of(cell)
     for name in (name for name in row.filled(columns.INPUTS) if isinstance(row.get(name), str)):
         if not repeats(messages, row.get(name)):
             raise DataError(f"its {name!r} is not in its messages. Put it there, or {leaving_out(name)}")
-    return Asked(row, messages, True, is_whole=True)
+    return Request(row, messages, True, is_whole=True)
 
 
-def _prompted(row: Row, column: ColumnKey, cell: Any, options: Options, is_formatted: bool) -> Asked:
+def _prompted(row: Row, column: ColumnKey, cell: Any, options: DialectOptions, is_formatted: bool) -> Request:
     # OpenAI's pairs keep their messages and tools in an object.
     if row.filled([inner := f"{column}.messages"]):
         column, cell = inner, row.get(inner)
@@ -158,10 +160,10 @@ def _prompted(row: Row, column: ColumnKey, cell: Any, options: Options, is_forma
         if not isinstance(prompt, str) or isinstance(row.get(name), (list, dict)):
             raise DataError(f"its {name!r} cannot be joined to its prompt. Put it there, or {leaving_out(name)}")
         prompt = "\n".join(filter(None, [prompt, text_of(row.get(name), repr(name))]))
-    return Asked(row, prompt, options.is_chat(is_formatted))
+    return Request(row, prompt, options.is_chat(is_formatted))
 
 
-def answered(asked: Asked, response: Said) -> Conversation | Completion:
+def answered(asked: Request, response: Said) -> Conversation | Completion:
     """Joins what a row asks, an answer, and the row's optional columns."""
     row, prompt = asked.row, asked.prompt
     if isinstance(prompt, str) and isinstance(response, str) and not asked.is_chat:
@@ -187,7 +189,7 @@ def answered(asked: Asked, response: Said) -> Conversation | Completion:
 
 
 def _system(row: Row, opening: list[Message]) -> list[Message]:
-    """The system prompt, from the messages' own opening or from a column."""
+    """Returns the system prompt, from the messages' own opening or from a column, as a list of one or none."""
     for name in row.filled(columns.SYSTEM):
         text = text_of(row.get(name), repr(name))
         if opening and not repeats(opening, text):
@@ -199,7 +201,7 @@ def _system(row: Row, opening: list[Message]) -> list[Message]:
 
 
 def _history(row: Row) -> list[Message]:
-    """The earlier turns, as messages or as pairs of a question and its answer."""
+    """Reads the earlier turns from the column `history`, which has messages or pairs of a question and its answer."""
     if is_blank(history := parsed(row.get("history"), "'history'")):
         return []
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
@@ -210,7 +212,7 @@ def _history(row: Row) -> list[Message]:
 
 
 def _with_reasoning(row: Row, answers: list[Message]) -> list[Message]:
-    """Gives the answer the reasoning that has a column of its own."""
+    """Adds to the last answer any reasoning that the row has in a column of its own."""
     for name in row.filled(REASONING_KEYS) if answers else ():
         text = text_of(row.get(name), repr(name))
         if not repeats(answers[-1].reasoning + answers[-1].content, text):

@@ -1,4 +1,4 @@
-"""A conversation's examples: as few as teach each answer after the very text that a model would have before it.
+"""Cuts a conversation into the fewest examples that put each answer after the very text a model would see before it.
 
 Answers share an example for as long as the template only appends. Where it rewrites earlier turns, the next begins.
 """
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from loaderspec.datasets._chat.answers import Answers
 from loaderspec.datasets._chat.conversation import Conversation
 
-# The most answers that are written out with all the turns between them, as long as that is seen to change nothing.
+# How many answers are written from one abridged copy of a long conversation.
 _ANSWERS_AT_ONCE = 8
 
 
@@ -28,9 +28,10 @@ class Example(NamedTuple):
 
 
 def examples_of(conversation: Conversation, answers: Sequence[int], writer: Answers) -> Iterator[Example]:
-    """Writing a conversation out for each answer takes the square of its length, so long ones are abridged for that.
+    """Yields the examples that teach the answers at these positions.
 
-    Each example that results is held against the unabridged conversation, and is made again from that if it differs.
+    Writing a whole conversation for each answer takes quadratic time, so long ones are abridged. Each example is then
+    compared with the unabridged text, and is made again from that if it differs.
     """
     unabridged = set(answers[:_ANSWERS_AT_ONCE])
     for example in _examples(conversation, answers, writer, _ANSWERS_AT_ONCE):
@@ -49,7 +50,7 @@ def _examples(conversation: Conversation, answers: Sequence[int], writer: Answer
     messages, example = conversation.messages, None
     opening = next((at for at in conversation.answers() if at and messages[at - 1].role == "user"), len(messages))
     for start in range(0, len(answers), at_once):
-        # All between the first question and the answer before these is left out.
+        # The abridged copy leaves out the turns between the first question and the answer that precedes these.
         stop = answers[start : start + at_once][-1] + 1
         omitted = max(0, answers[start - 1] - opening) if start else 0
         abridged = conversation.with_messages([*messages[: min(opening, stop)], *messages[opening + omitted : stop]])

@@ -1,9 +1,10 @@
-"""From a conversation, or plain text and its completion, to ids with a label on each token that carries loss."""
+"""Turns a conversation, or plain text and its completion, into ids with a label on each token that carries loss."""
 
 import copy
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain, takewhile
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loaderspec._errors import DataError, check_choice, check_count
+from loaderspec._formats import has_surrogate
 from loaderspec.datasets._chat.answers import Answers
 from loaderspec.datasets._chat.controls import MARK, Controls
 from loaderspec.datasets._chat.conversation import Completion, Conversation
@@ -26,11 +28,23 @@ LABELLING_VERSION = 2
 _TEMPLATES_KEPT = 64
 
 
+@dataclass(frozen=True)
+class TemplateOptions:
+    """The options of `chat.spec` and `preference.spec` that say how a conversation is written as text."""
+
+    chat_template: str | os.PathLike[str] | None = None
+    variables: Mapping[str, Any] | None = None
+    parse_specials: bool | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("parse_specials", self.parse_specials, (None, True, False))
+
+
 class Written(NamedTuple):
     """An example as pieces of text, each of which carries loss or not.
 
     Attributes:
-        is_plain: No template has written it, so it lacks what the tokenizer puts before any text.
+        is_plain: Whether it was joined without a template, and so still needs the tokenizer's start token.
         reference: For a prompt that is to be answered, the answer that its row has.
     """
 
@@ -55,53 +69,45 @@ class Labelled(NamedTuple):
 
 
 class Labeller:
-    """Call `write` for each row, `tokenise` for many at once, and then `label`. `train_on=None` keeps only prompts."""
+    """Makes ids and labels in three steps: `write` for each row, `tokenise` for many at once, and then `label`.
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        max_seq_len: int,
-        train_on: str | None,
-        chat_template: str | os.PathLike[str] | None = None,
-        template_options: Mapping[str, Any] | None = None,
-        parse_specials: bool | None = None,
-    ) -> None:
+    `train_on` is the option of `chat.spec`, or None to keep only the prompts.
+    """
+
+    def __init__(self, tokenizer: Any, max_seq_len: int, train_on: str | None, options: TemplateOptions) -> None:
         self.encoder, self.limit = Encoder(tokenizer), check_count("max_seq_len", max_seq_len, least=2)
         if self.encoder.source is None:
             raise DataError(f"{self.encoder.name} is only a vocabulary. Give the model's Hugging Face tokenizer.")
-        check_choice("parse_specials", parse_specials, (None, True, False))
-        self.train_on, self.parse_specials, self._options = train_on, parse_specials, dict(template_options or {})
-        if chat_template is not None:
+        self.train_on, self.parse_specials = train_on, options.parse_specials
+        self._variables = dict(options.variables or {})
+        if options.chat_template is not None:
             # The model carries this copy into its checkpoints, and so is later asked the way that it was taught.
             self.encoder.source = copy.deepcopy(self.encoder.source)
-            self.encoder.source.chat_template = read_template(chat_template)
+            self.encoder.source.chat_template = read_template(options.chat_template)
         self.tokenizer: Any = self.encoder.source
-        self.controls = Controls(self.tokenizer, self._options, all_specials=parse_specials is False)
+        self.controls = Controls(self.tokenizer, self._variables, all_specials=self.parse_specials is False)
+        self._specials = special_spellings(self.tokenizer)
         self.pieces = PieceTokenizer(self.encoder, self.controls, self.limit)
         self._writers = lru_cache(_TEMPLATES_KEPT)(self._new_writer)
 
     @property
     def key(self) -> str:
-        """Identifies the tokenizer, the template and the options. Saved states hold it, so its form is fixed."""
-        template = [self.tokenizer.chat_template, self.tokenizer.special_tokens_map, self._options]
+        """A hash of the tokenizer, the template and the options. Saved states hold it, so its form is fixed."""
+        template = [self.tokenizer.chat_template, self.tokenizer.special_tokens_map, self._variables]
         return digest([1, self.encoder.key, template, self.limit, self.train_on])
 
     def writer_for(self, conversation: Conversation) -> Answers:
-        """A tokenizer may have another template for tools, and a row may bring variables of its own."""
+        """Returns the writer for a conversation, whose tools and variables may call for a template of their own."""
         return self._writers(bool(conversation.tools), json.dumps(conversation.variables, default=str))
 
     def _new_writer(self, has_tools: bool, variables: str) -> Answers:
-        return Answers(Template(self.tokenizer, self._options | json.loads(variables), has_tools))
+        return Answers(Template(self.tokenizer, self._variables | json.loads(variables), has_tools))
 
     def write(self, given: Conversation | Completion) -> Iterator[Written]:
         """Yields a row's examples. There is always one, even if it teaches nothing."""
         for written in [self._plain(given)] if isinstance(given, Completion) else self._templated(given):
-            try:
-                "".join([*written.pieces, written.reference]).encode()
-            except UnicodeError:
-                raise DataError(
-                    "this holds half of a surrogate pair, as a cut emoji leaves. Correct or remove it"
-                ) from None
+            if has_surrogate("".join([*written.pieces, written.reference])):
+                raise DataError("this holds half of a surrogate pair, as a cut emoji leaves. Correct or remove it")
             yield written
 
     def _plain(self, given: Completion) -> Written:
@@ -136,10 +142,6 @@ class Labeller:
         context, answer, _ = writer.exchange(conversation, len(conversation.messages) - 1)
         return Written([context], [False], reference=self._specials.sub("", answer).replace(MARK, ""))
 
-    @cached_property
-    def _specials(self) -> Any:
-        return special_spellings(self.tokenizer)
-
     def _answers_taught(self, conversation: Conversation, writer: Answers) -> Iterator[Written]:
         messages = conversation.messages
         _refuse_flagged_questions(conversation, True, "Take the flag off, or set train_on='all'")
@@ -149,7 +151,7 @@ class Labeller:
             yield Written([*example.texts, example.surplus], [False, True] * len(example.answers) + [False])
 
     def _all_taught(self, conversation: Conversation, writer: Answers) -> Iterator[Written]:
-        """The last example is taught whole. Others are only for reasoning that the template has dropped by then."""
+        """Yields a last example in which all carries loss, after any for reasoning that the template later drops."""
         messages, answers = conversation.messages, conversation.answers()
         _refuse_flagged_questions(conversation, False, "Take the flag off, or set train_on='assistant'")
         flagged = {at for at in answers if messages[at].is_taught is False}
@@ -179,7 +181,7 @@ class Labeller:
                 return
 
     def tokenise(self, examples: Sequence[Written]) -> list[list[list[int]]]:
-        """The ids of each piece of each example."""
+        """Returns the ids of each piece of each example."""
         return self.pieces.ids([example.pieces for example in examples], from_end=self.train_on is None)
 
     def label(self, written: Written, ids_by_piece: list[list[int]]) -> Labelled:
@@ -196,13 +198,13 @@ class Labeller:
 
     @cached_property
     def _start(self) -> list[int]:
-        """What the tokenizer puts before any text."""
+        """The ids that the tokenizer puts before any text, such as a start token."""
         encoding = self.encoder.backend().encode("a")
         return encoding.ids[: len(list(takewhile(bool, encoding.special_tokens_mask)))]
 
 
 def _refuse_flagged_questions(conversation: Conversation, flag: bool, remedy: str) -> None:
-    """Only an answer can be told apart in a template's text, so the other turns are taught all or none."""
+    """Refuses this loss flag on a turn that is no answer, since such turns cannot be found in a template's text."""
     for number, message in enumerate(conversation.messages, 1):
         if message.is_taught is flag and not message.is_answer:
             raise DataError(

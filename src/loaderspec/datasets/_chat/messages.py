@@ -1,4 +1,4 @@
-"""Messages and tools as OpenAI, ShareGPT, LLaMA-Factory, Axolotl and torchtune spell them."""
+"""Reads messages and tools as OpenAI, ShareGPT, LLaMA-Factory, Axolotl and torchtune spell them."""
 
 import json
 from contextlib import suppress
@@ -30,7 +30,7 @@ _FLAGS = {
     **dict.fromkeys(("loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask"), True),
     **dict.fromkeys(("masked", "no_loss"), False),
 }
-# Writers fill these in for every turn, so their yes on a question asks for nothing.
+# Programs write these on every turn, so a yes on a turn that is no answer is ignored.
 _FLAGS_BY_DEFAULT = ("weight", "masked", "no_loss", "step_loss_mask")
 _PARTIAL_FLAGS = ("train_detail", "training_detail", "reasoning_train_detail", "reasoning_training_detail")
 _KINDS_OF_PART = {
@@ -66,7 +66,7 @@ def tools_of(cell: Any, what: str) -> list[dict[str, Any]]:
 
 
 def _with_schema(function: dict[str, Any]) -> dict[str, Any]:
-    """Templates look for a JSON schema in `parameters`. Some files call it otherwise, or give its properties alone."""
+    """Returns the function with a JSON schema in `parameters`. Some files rename that, or give only its properties."""
     function = {"parameters" if key == "input_schema" else key: value for key, value in function.items()}
     given = function.get("parameters")
     are_bare = (
@@ -120,7 +120,7 @@ def _message(given: dict[str, Any], place: str) -> Message:
 
 
 def _only(given: dict[str, Any], keys: tuple[str, ...], place: str) -> Any:
-    """The value that a message has under any of these keys, which must not differ."""
+    """Returns the value that a message has under any of these keys, and refuses two that differ."""
     filled = [key for key in keys if not is_blank(given.get(key))]
     for other in (key for key in filled if given[key] != given[filled[0]]):
         raise DataError(f"{place} has both {filled[0]!r} and {other!r}, and they differ. Keep one")
@@ -128,7 +128,7 @@ def _only(given: dict[str, Any], keys: tuple[str, ...], place: str) -> Any:
 
 
 def _are_parts(content: list[Any] | dict[str, Any]) -> bool:
-    """Tells a tool's result that comes in parts from one that is data."""
+    """Whether a tool's result is a list of content parts, as opposed to data that happens to be a list."""
     kinds = (*_KINDS_OF_PART, *MEDIA_KEYS)
     return bool(content) and all(
         isinstance(part, dict) and part.get("type") in kinds and len(part) == 2 for part in content
@@ -171,7 +171,7 @@ def _call(given: dict[str, Any], place: str) -> dict[str, Any]:
 
 
 def _flag(given: dict[str, Any], role: str, place: str) -> bool | None:
-    """Whether a message or a part says that it carries loss. It does not if any of its flags says so."""
+    """Whether a message or a part is flagged to carry loss, or None if it has no flag. Any flag that says no wins."""
     for key in (key for key in _PARTIAL_FLAGS if not is_blank(given.get(key))):
         raise DataError(f"{place} has {key!r}, but a turn is taught whole. Flag it as one, with 'train'")
     if not is_blank(given.get("mask")):

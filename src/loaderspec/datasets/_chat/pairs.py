@@ -1,4 +1,4 @@
-"""Reading a row of any dialect as a prompt with a chosen and a rejected answer."""
+"""Reads a row of any dialect as a prompt with a chosen and a rejected answer."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from loaderspec._formats import ColumnKey
 from loaderspec.datasets._chat.cells import Row
 from loaderspec.datasets._chat.columns import CHOSEN, REJECTED, leaving_out, refuse_media, repeats
 from loaderspec.datasets._chat.conversation import Completion, Conversation, Message
-from loaderspec.datasets._chat.dialects import Asked, Options, Said, answered, asked_in, said_in
+from loaderspec.datasets._chat.dialects import DialectOptions, Request, Said, answered, request_in, said_in
 from loaderspec.datasets._chat.messages import REASONING_KEYS
 
 # Anthropic's transcripts name the speaker before each turn.
@@ -17,7 +17,7 @@ _SPEAKER, _BEFORE_ANSWER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?"), "\n
 
 
 class PairOptions(NamedTuple):
-    """What `preference.spec`'s options say of its rows, beyond where the prompt is."""
+    """The options of `preference.spec` that say where the answers are. Without `has_prompts`, they hold the prompt."""
 
     chosen_col: ColumnKey | None
     rejected_col: ColumnKey | None
@@ -25,8 +25,8 @@ class PairOptions(NamedTuple):
     prompt_end: str | None
 
 
-def read_pair(row: Row, options: Options, pair: PairOptions) -> list[Conversation | Completion]:
-    """Gives the prompt with the chosen answer, and with the rejected one."""
+def read_pair(row: Row, options: DialectOptions, pair: PairOptions) -> list[Conversation | Completion]:
+    """Returns the prompt with the chosen answer, and the prompt with the rejected one."""
     refuse_media(row)
     for name in row.filled(REASONING_KEYS):
         raise DataError(f"its {name!r} may belong to either answer. Put it in that one, or {leaving_out(name)}")
@@ -46,15 +46,15 @@ def read_pair(row: Row, options: Options, pair: PairOptions) -> list[Conversatio
     return [_with_prompt_unscored(answered(asked, answer), answer) for answer in answers]
 
 
-def _side(row: Row, column: ColumnKey | None, usual: tuple[str, ...], option: str, options: Options) -> Said:
+def _side(row: Row, column: ColumnKey | None, usual: tuple[str, ...], option: str, options: DialectOptions) -> Said:
     column = next(iter(row.filled(usual) or row.present(usual)), None) if column is None else column
     if column is None:
         raise DataError(f"there is no column {usual[0]!r}. The columns are: {listing(row.cells)}. Name one in {option}")
     return said_in(row.required(column), row, column, options, is_side=True)
 
 
-def _prompt_in(row: Row, options: Options, chosen: Said) -> Asked | None:
-    if (asked := asked_in(row, options)) is None or not asked.is_whole:
+def _prompt_in(row: Row, options: DialectOptions, chosen: Said) -> Request | None:
+    if (asked := request_in(row, options)) is None or not asked.is_whole:
         return asked
     _refuse_other_prompt(row, "prompt", asked.prompt)
     # Many files' `messages` end with the chosen answer.
@@ -62,23 +62,23 @@ def _prompt_in(row: Row, options: Options, chosen: Said) -> Asked | None:
 
 
 def _with_prompt_unscored(side: Conversation | Completion, answer: Said) -> Conversation | Completion:
-    """In a pair, the answers within the prompt are the same on both sides, and so are not scored."""
+    """Marks all before `answer` as the prompt. Earlier answers are the same on both sides, and so are not scored."""
     if isinstance(side, Completion):
         return side
     return side._replace(prompt_length=len(side.messages) - (len(answer) if isinstance(answer, list) else bool(answer)))
 
 
-def _cut_conversations(row: Row, chosen: list[Message], rejected: list[Message]) -> tuple[Asked, list[Said]]:
-    """Two whole conversations: the prompt is the messages that they share."""
+def _cut_conversations(row: Row, chosen: list[Message], rejected: list[Message]) -> tuple[Request, list[Said]]:
+    """Cuts two whole conversations into a prompt, which is the messages that they share, and two answers."""
     alike = [one.said == two.said for one, two in zip(chosen, rejected)]
     shared = min([*alike, False].index(False), len(chosen) - 1)
     if rejected and not (shared and all(side[shared].is_answer for side in (chosen, rejected) if shared < len(side))):
         raise DataError("chosen and rejected ask different things, so they answer no one prompt. Correct the row")
-    return Asked(row, chosen[:shared], is_chat=True), [chosen[shared:], rejected[shared:]]
+    return Request(row, chosen[:shared], is_chat=True), [chosen[shared:], rejected[shared:]]
 
 
 def _refuse_other_prompt(row: Row, column: str, shared: Said) -> None:
-    prompt = said_in(row.get(column), row, column, Options())
+    prompt = said_in(row.get(column), row, column, DialectOptions())
     if not all(repeats(shared, part) for part in ([prompt] if isinstance(prompt, str) else prompt)):
         raise DataError(
             f"its {column!r} is not in its conversation. Name the column to read in prompt_col, or give None if chosen "
@@ -86,8 +86,10 @@ def _refuse_other_prompt(row: Row, column: str, shared: Said) -> None:
         )
 
 
-def _cut_texts(row: Row, chosen: str, rejected: str, is_chat: bool, prompt_end: str | None) -> tuple[Asked, list[Said]]:
-    """Two texts that begin with the prompt. Words that both answers begin with must not be taken for a part of it."""
+def _cut_texts(
+    row: Row, chosen: str, rejected: str, is_chat: bool, prompt_end: str | None
+) -> tuple[Request, list[Said]]:
+    """Cuts two texts after their prompt. Their common start will not do, since both answers may begin alike."""
     shared = os.path.commonprefix([chosen, rejected])
     if prompt_end is None and _SPEAKER.match(shared) and _BEFORE_ANSWER in shared and is_chat:
         return _cut_conversations(row, _turns(chosen), _turns(rejected))
@@ -98,7 +100,7 @@ def _cut_texts(row: Row, chosen: str, rejected: str, is_chat: bool, prompt_end: 
             "prompt_col, or give its last words in prompt_end"
         )
     cut = shared.rindex(end) + len(end) if end else 0
-    return Asked(row, chosen[:cut], is_chat), [chosen[cut:], rejected[cut:]]
+    return Request(row, chosen[:cut], is_chat), [chosen[cut:], rejected[cut:]]
 
 
 def _turns(transcript: str) -> list[Message]:

@@ -1,4 +1,4 @@
-"""LLM Foundry's `preprocessing_fn`: from a dataset's own columns to messages, or to a prompt and its response."""
+"""LLM Foundry's `preprocessing_fn`, which turns a dataset's own columns into messages, or a prompt and a response."""
 
 from collections.abc import Callable, Mapping
 from functools import partial

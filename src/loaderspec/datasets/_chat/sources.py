@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, check_choice
 from loaderspec._formats import TABLE_SUFFIXES, ColumnKey, Record, RecordReader, TextOptions, find_indexes
 from loaderspec._storage import File, Paths, find_split_files
 from loaderspec.datasets import mds
@@ -19,8 +19,8 @@ from loaderspec.specs._order import Rows
 _MDS_ROWS_AT_ONCE = 256
 
 
-class Source:
-    """Some files, and their rows one by one.
+class ChatFiles:
+    """Finds the files of a chat spec's path, and reads their rows one by one.
 
     Args:
         wanted: The split to take of a saved dataset that has several.
@@ -34,9 +34,14 @@ class Source:
         wanted: Wanted,
         reading: TextOptions,
         named: Sequence[ColumnKey | None],
-        renamed: Mapping[str, ColumnKey | None],
+        renamed: Mapping[str, ColumnKey | None] | None,
     ) -> None:
-        self.reading, self.renamed = reading, renamed
+        if not isinstance(renamed, Mapping | None):
+            example = "{'label': None}"
+            raise DataError(f"optional_cols maps usual names to yours or to None, such as {example}, not {renamed!r}.")
+        self.reading, self.renamed = reading, dict(renamed or {})
+        for name in self.renamed:
+            check_choice("A key of optional_cols", name, OPTIONAL)
         self.named = [column for column in named if column is not None]
         self._shards: dict[File, Any] = {}
         if is_saved_dataset(path):
@@ -51,7 +56,7 @@ class Source:
 
     @property
     def facts(self) -> dict[str, Any]:
-        """What identifies the rows beyond `files`, since an index of MDS does not hold them."""
+        """Fingerprints of any MDS shards, whose `files` are only indexes and so do not identify the rows."""
         return {"shards": [shards.fingerprint() for shards in self._shards.values()]} if self._shards else {}
 
     def records(self, file: File, reader: RecordReader) -> Iterator[Record]:
@@ -71,7 +76,7 @@ class Source:
 
 
 def _with_bare_messages(records: Iterator[Record], columns: Collection[ColumnKey]) -> Iterator[Record]:
-    """A JSON document that is a list of messages is one conversation."""
+    """Yields the records, but as one conversation if they are the bare messages of a JSON document."""
     first = list(islice(records, 1))
     if (
         first
@@ -85,7 +90,7 @@ def _with_bare_messages(records: Iterator[Record], columns: Collection[ColumnKey
 
 
 def plain_rows(shards: Any) -> Iterator[dict[str, Any]]:
-    """The rows of an MDS dataset, with lists in place of arrays."""
+    """Yields the rows of an MDS dataset, with lists in place of arrays."""
     for start in range(0, len(shards), _MDS_ROWS_AT_ONCE):
         for row in shards.samples(Rows.keyed_by_index(np.arange(start, min(start + _MDS_ROWS_AT_ONCE, len(shards))))):
             yield {name: value.tolist() if hasattr(value, "tolist") else value for name, value in row.items()}

@@ -1,10 +1,10 @@
-"""Labelling a source's rows once, into the cache. Only a bounded amount of text is held at a time."""
+"""Labels rows once and keeps the result in the cache. Only a bounded amount of text is in memory at a time."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import groupby, islice
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,13 +14,14 @@ from loaderspec.datasets._chat.cells import Row
 from loaderspec.datasets._chat.controls import MARK
 from loaderspec.datasets._chat.conversation import Completion, Conversation
 from loaderspec.datasets._chat.labelling import LABELLING_VERSION, Labelled, Labeller, Written
-from loaderspec.datasets._chat.sources import Source
+from loaderspec.datasets._chat.sources import ChatFiles
 from loaderspec.datasets._store import Store
+from loaderspec.datasets._text import batched
 from loaderspec.specs._batch import Ragged
 from loaderspec.specs._contract import REFERENCE
 
 _CHARACTERS_AT_ONCE, _TOKENS_AT_ONCE = 1 << 19, 1 << 18
-# Fewer rows than this may well speak of a token. More suggest that the token itself is meant.
+# If fewer rows than this spell a control token, they probably just mention it, and no warning is given.
 _MANY_ROWS = 16
 _STAYS_TEXT = "rows spell a control token, which stays text (set parse_specials=True if the token is meant)"
 _IS_TOKEN = (
@@ -34,7 +35,6 @@ _REASONS_UNASKED = (
 
 # Gives a row's conversation, or its two for a pair.
 Read = Callable[[Row], list[Conversation | Completion]]
-_Item = TypeVar("_Item")
 
 
 class _Example(NamedTuple):
@@ -45,14 +45,17 @@ class _Example(NamedTuple):
     labelled: Sequence[Labelled] = ()
 
 
-def store_examples(source: Source, read: Read, sides: Sequence[str], labeller: Labeller, options: object) -> Store:
-    """The `sides` are the names that go before `input_ids` and `labels`. `options` are all that `read` goes by."""
+def store_examples(source: ChatFiles, read: Read, sides: Sequence[str], labeller: Labeller, options: object) -> Store:
+    """Returns the cached ids and labels of the source's rows, and makes them first if need be.
+
+    `sides` are the prefixes of `input_ids` and `labels`. `options` must hold all that affects what `read` gives.
+    """
 
     def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         for number, file in enumerate(source.files):
             written = _written_rows(source.records(file, reader), source, read, labeller, reader.notes)
             kept = _with_targets(_labelled(written, labeller), labeller, reader.notes)
-            for block in _batched(kept, lambda example: len(example.labelled[0].ids), _TOKENS_AT_ONCE):
+            for block in batched(kept, lambda example: len(example.labelled[0].ids), _TOKENS_AT_ONCE):
                 facts.setdefault("units", {})[str(number)] = block[0].record.unit
                 columns = {"place": Ragged.of([(number, example.record.number) for example in block], np.int64)}
                 for side, labelled in zip(sides, zip(*(example.labelled for example in block))):
@@ -74,7 +77,7 @@ def _naming(record: Record) -> Iterator[None]:
 
 
 def _written_rows(
-    records: Iterable[Record], source: Source, read: Read, labeller: Labeller, notes: Counter[str]
+    records: Iterable[Record], source: ChatFiles, read: Read, labeller: Labeller, notes: Counter[str]
 ) -> Iterator[_Example]:
     for record in records:
         with _naming(record):
@@ -103,22 +106,11 @@ def _written(
     yield [examples[0] for examples in each]
 
 
-def _batched(items: Iterable[_Item], size_of: Callable[[_Item], int], most: int) -> Iterator[list[_Item]]:
-    batch, size = [], 0
-    for item in items:
-        batch.append(item)
-        # Even an empty item takes room.
-        if (size := size + size_of(item) + 64) >= most:
-            yield batch
-            batch, size = [], 0
-    yield from [batch] if batch else []
-
-
 def _labelled(examples: Iterable[_Example], labeller: Labeller) -> Iterator[_Example]:
     def characters(example: _Example) -> int:
         return sum(len(piece) for side in example.written for piece in side.pieces)
 
-    for batch in _batched(examples, characters, _CHARACTERS_AT_ONCE):
+    for batch in batched(examples, characters, _CHARACTERS_AT_ONCE):
         ids = iter(labeller.tokenise([side for example in batch for side in example.written]))
         for example in batch:
             with _naming(example.record):
@@ -127,9 +119,9 @@ def _labelled(examples: Iterable[_Example], labeller: Labeller) -> Iterator[_Exa
 
 
 def _with_targets(examples: Iterable[_Example], labeller: Labeller, notes: Counter[str]) -> Iterator[_Example]:
-    """Yields the examples that teach something, and counts in `notes` what has befallen each source row."""
+    """Yields the examples that have something to learn, and counts in `notes` the rows that were cut or skipped."""
     for _, of_row in groupby(examples, lambda example: example.record.number):
-        befell: set[str] = set()
+        remarks: set[str] = set()
         is_kept = is_truncated = False
         for example in of_row:
             first, *others = example.labelled
@@ -140,8 +132,8 @@ def _with_targets(examples: Iterable[_Example], labeller: Labeller, notes: Count
                 is_kept = True
                 yield example._replace(written=())
             is_truncated |= is_cut
-            befell.update(_notes_on_spellings(example, labeller))
-        notes.update(befell)
+            remarks.update(_notes_on_spellings(example, labeller))
+        notes.update(remarks)
         notes[f"rows were truncated to {labeller.limit} tokens"] += is_truncated
         notes["rows had no target" + " within that length" * is_truncated + " and were skipped"] += not is_kept
 
@@ -155,7 +147,7 @@ def _notes_on_spellings(example: _Example, labeller: Labeller) -> Iterator[str]:
 
 
 def by_column(examples: Sequence[Labelled], side: str, labeller: Labeller) -> dict[str, Ragged]:
-    """One side of some examples, as the columns that `Examples` reads."""
+    """Returns one side of some examples as the columns that `Examples` reads."""
     columns = {f"{side}input_ids": [item.ids for item in examples], f"{side}labels": [item.labels for item in examples]}
     if labeller.train_on is None:
         columns[REFERENCE] = [np.frombuffer(item.reference.encode(), np.uint8) for item in examples]

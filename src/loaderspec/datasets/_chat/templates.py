@@ -1,4 +1,4 @@
-"""A chat template, given each message in the form that it can write, and held to leaving none of them out."""
+"""Runs a chat template: gives it each message in a form that it can write, and checks that it leaves none out."""
 
 import json
 import os
@@ -31,7 +31,7 @@ _RESERVED = {"messages", "conversations", "tools", "documents", "chat_template",
 
 
 def read_template(given: str | os.PathLike[str]) -> str:
-    """A template's text, or its file."""
+    """Returns a template's text, given either that text or its file."""
     if isinstance(given, str) and re.search(r"\{[{%]", given):
         return given
     if not File(given).exists():
@@ -54,7 +54,7 @@ def _with_clock_stopped(source: str, date_string: Any) -> str:
 
 
 class Template:
-    """One template with its variables. Its errors leave the row's place to the caller."""
+    """A tokenizer's chat template with its variables. Callers put the row's file and line before its errors."""
 
     def __init__(self, tokenizer: Any, variables: Mapping[str, Any], has_tools: bool = False) -> None:
         if not tokenizer.chat_template:
@@ -71,11 +71,11 @@ class Template:
         self._kinds_shown: set[object] = set()
 
     def text(self, conversation: Conversation, asks_for_answer: bool = False) -> str:
-        """What `apply_chat_template` gives."""
+        """Returns the text that the tokenizer's `apply_chat_template` would give."""
         return self._text(list(map(self._spelled, conversation.messages)), conversation, asks_for_answer)
 
     def trial(self, *messages: Message, asks_for_answer: bool = False) -> str:
-        """The text of a stand-in question and these messages, or none if the template refuses them."""
+        """Returns the text of a stand-in question followed by these messages, or "" if the template refuses them."""
         return self._trial(*map(self._spelled, [ASKING, *messages]), asks_for_answer=asks_for_answer)
 
     def _text(self, messages: list[dict[str, Any]], given: Conversation, asks_for_answer: bool) -> str:
@@ -119,13 +119,13 @@ class Template:
 
     @cached_property
     def _takes_only_parts(self) -> bool:
-        """The templates of many vision models pass over content that is not a list."""
+        """Whether the template drops content that is not a list of parts, as those of many vision models do."""
         forms = QUESTION, [{"type": "text", "text": QUESTION}]
         return [QUESTION in self._trial({"role": "user", "content": form}) for form in forms] == [False, True]
 
     @cached_property
     def _form_of_calls(self) -> tuple[Any, bool]:
-        """What stands for no content beside a call, and whether the arguments are wanted as an object or as text."""
+        """What the template wants for empty content beside a call, and whether it wants arguments as objects."""
         for takes_objects, no_content in product([True, False], [self._content(""), None]):
             call = self._spelled_call(CALL, takes_objects)
             text = self._trial(
@@ -142,7 +142,7 @@ class Template:
         return not self._trial(self._spelled(ASKING), {"role": "assistant", "content": "", "tool_calls": [call]})
 
     def adapted(self, conversation: Conversation) -> Conversation:
-        """The conversation, with a developer's role and an answer's reasoning in the form that this template knows."""
+        """Returns the conversation with a developer's role and any reasoning in the form that this template knows."""
         return conversation.with_messages(list(map(self._adapted, conversation.messages)))
 
     def _adapted(self, message: Message) -> Message:
@@ -160,7 +160,7 @@ class Template:
 
     @cached_property
     def _takes_reasoning_only_apart(self) -> bool:
-        """Whether the template writes reasoning that it is given apart, but takes its tags in an answer for text."""
+        """Whether the template writes a message's `reasoning` field, but takes reasoning tags in content for text."""
         apart = (Message("assistant", ANSWER, REASON), Message("assistant", "", REASON, [CALL]))
         if not any(REASON in self.trial(message) for message in apart):
             return False
@@ -169,7 +169,7 @@ class Template:
         return tagged == plain.replace(ANSWER, within)
 
     def check_shows_all(self, conversation: Conversation) -> None:
-        """Refuses what the template passes over in silence. Each kind of message is tried once."""
+        """Refuses a message, tools or documents that the template would silently drop. Each kind is tried once."""
         messages = conversation.messages
         for at, message in enumerate(messages):
             before = messages[at - 1].role if at else None
@@ -207,7 +207,7 @@ class Template:
         if message.content:
             variants["content"] = message._replace(content=ANSWER)
         for call in message.calls[-1:]:
-            # Its arguments are what there is to lose, if it has any.
+            # If changing the call's arguments, or else its name, changes no text, the template drops the call.
             other = {"arguments": {"key": ARGUMENT}} if call["function"].get("arguments") else {"name": ANSWER}
             changed_call = call | {"function": call["function"] | other}
             variants["tool_calls"] = message._replace(calls=[*message.calls[:-1], changed_call])

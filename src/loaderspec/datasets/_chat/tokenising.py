@@ -1,4 +1,4 @@
-"""Tokenising a text in pieces, so that no token reaches from a prompt into its answer and no space is gained."""
+"""Tokenises a text in pieces, so that no token reaches from a prompt into its answer and no space is gained."""
 
 import json
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from loaderspec._errors import DataError
 from loaderspec.datasets._chat.controls import MARK, Controls
 from loaderspec.datasets._text import Encoder
 
-# Tokens within this many of where a text is cut might be others in the whole text.
+# The last tokens before a cut may differ from those of the whole text, so this many more are read than are kept.
 _MARGIN = 64
 # A long text is first cut at this many characters for each token that is wanted of it.
 _CHARACTERS_PER_TOKEN = 8
@@ -29,7 +29,7 @@ class PieceTokenizer:
         return len(text) > 4 * self._limit and len(self.ids([[text]])[0][0]) >= self._limit
 
     def ids(self, texts: Sequence[Sequence[str]], from_end: bool = False) -> list[list[list[int]]]:
-        """The ids of each text, piece by piece. With `from_end`, a text is one piece, and it is its end that counts."""
+        """Returns each text's ids, piece by piece. With `from_end`, a text is one piece, and its end is kept."""
         found = self._encoded([_cut(pieces, self._first_cut, from_end) for pieces in texts])
         for at, pieces in enumerate(texts):
             size, whole = self._first_cut, sum(map(len, pieces))
@@ -59,7 +59,7 @@ class PieceTokenizer:
                 for text, skipped, is_within_text in self._stretches(before, piece):
                     waiting.setdefault((is_within_text, MARK in piece), []).append((text, skipped, ids))
                 before = piece or before
-        # A piece's stretch that goes on within text comes before its other one.
+        # A piece's ids must be appended in order, and its stretch that continues earlier text is always the first.
         for kind in sorted(waiting, reverse=True):
             stretches = [text for text, _, _ in waiting[kind]]
             encodings = self._backend(*kind).encode_batch_fast(stretches, add_special_tokens=False)
@@ -68,7 +68,7 @@ class PieceTokenizer:
         return found
 
     def _stretches(self, before: str, piece: str) -> list[tuple[str, int, bool]]:
-        """A tokenizer may treat a text's start, and what follows an added token, in ways of their own."""
+        """Cuts a piece so that it is tokenised as it would be after `before`, and not as the start of a text."""
         if not before or not piece:
             return [(piece, 0, False)]
         if token := next((token for token in self._controls.tokens if before.endswith(token)), None):
@@ -99,7 +99,7 @@ def _cut(pieces: Sequence[str], size: int, from_end: bool) -> list[str]:
 
 
 def _without_first_space(described: dict[str, Any]) -> dict[str, Any]:
-    """A tokenizer's description, less the space that those of SentencePiece's kind put before any text."""
+    """Changes a tokenizer's JSON so that it puts no space before a text, as those of SentencePiece's kind do."""
 
     def changed(step: Any) -> Any:
         if isinstance(step, list):
@@ -118,7 +118,7 @@ def _without_first_space(described: dict[str, Any]) -> dict[str, Any]:
 
 
 def _removing_marks(described: dict[str, Any], controls: Sequence[str]) -> dict[str, Any]:
-    """A tokenizer's description, changed to find the control tokens first, and then to take out the marks."""
+    """Changes a tokenizer's JSON so that it finds the control tokens first, and then takes out the marks."""
     steps = [{"type": "Replace", "pattern": {"String": MARK}, "content": ""}, described["normalizer"]]
     added = [
         token | {"normalized": False} if token["content"] in controls else token for token in described["added_tokens"]

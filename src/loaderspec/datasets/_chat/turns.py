@@ -22,9 +22,9 @@ Turn = tuple[list[int], list[int]]
 
 
 def _stored_tokens(row: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, bool]:
-    """A tokenised row's ids and labels, less padding, and whether it has a label for each id.
+    """Returns a tokenised row's ids and labels, less padding, and whether it has a label for each id.
 
-    If not, they are a prompt and its response, as Foundry stores them.
+    If it has not, the ids are a prompt and the labels its response, as Foundry stores them.
     """
 
     def array(cell: Any) -> np.ndarray:
@@ -38,7 +38,7 @@ def _stored_tokens(row: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray, bool
 
 
 def stored_example(row: Mapping[str, Any], labeller: Labeller) -> Labelled | None:
-    """The row as it is stored, if it already has a label for each of its ids."""
+    """Returns the row as it is stored if it already has a label for each of its ids, and otherwise None."""
     if "turns" in row or not {"input_ids", "labels"} <= row.keys():
         return None
     ids, labels, are_aligned = _stored_tokens(row)
@@ -49,7 +49,7 @@ def stored_example(row: Mapping[str, Any], labeller: Labeller) -> Labelled | Non
 
 
 def turns_of(row: Mapping[str, Any], labeller: Labeller, targets: "Targets") -> list[Turn]:
-    """A row's turns. For predicting, the last response may be empty."""
+    """Returns a row's tokenised turns. For predicting, the last response may be empty."""
     if labeller.train_on is None and not isinstance(row.get("response") or row.get("completion"), str):
         row = {**row, "response": ""}
     tokenizer, response = labeller.tokenizer, next((name for name in ("response", "completion") if name in row), None)
@@ -74,7 +74,7 @@ def turns_of(row: Mapping[str, Any], labeller: Labeller, targets: "Targets") -> 
 
 
 def prompt_of(turns: list[Turn], labeller: Labeller) -> Labelled:
-    """All before the last response, which becomes the reference. A long prompt loses its start."""
+    """Returns all before the last response, with that response as the reference. A long prompt loses its start."""
     limit, reference = labeller.limit, labeller.tokenizer.decode(turns[-1][1], skip_special_tokens=True)
     ids = [token for part in [part for turn in turns for part in turn][:-1] for token in part]
     kept = np.array(ids[-limit:], np.int32)
@@ -117,7 +117,7 @@ def _check_is_taught_whole(message: Message, at: int, text: str) -> None:
 
 
 class Targets(NamedTuple):
-    """A prompt carries loss if it has at least `shortest_prompt` tokens."""
+    """Says which parts of a conversation carry loss. A prompt does if it has at least `shortest_prompt` tokens."""
 
     shortest_prompt: float
     every_response: bool

@@ -28,12 +28,12 @@ _DEFAULTS = {
     **{"use_bucketing": False, "bucket_boundaries": None, "use_sentencepiece": False},
     **{"sentencepiece_model": None, "sentencepiece_src_model": None, "sentencepiece_tgt_model": None},
 }
-# For too few distinct lengths: the boundaries to use, by the longest row that they are for.
+# The boundaries for data with too few distinct lengths, keyed by the longest row that each list serves.
 _FIXED_BOUNDARIES = {20: [10, 15], 50: [10, 20, 30, 40], 100: [10, 20, 40, 60, 80], np.inf: [10, 20, 40, 80, 120, 200]}
 
 
 class Config:
-    """Defaults for the functions here. Other settings, such as a model's, are kept as attributes for your own code."""
+    """Holds defaults for the functions here. Other `settings`, such as a model's, become attributes for your code."""
 
     def __init__(self, **settings: Any) -> None:
         for name in settings.keys() - _DEFAULTS.keys():
@@ -65,7 +65,15 @@ def _setting(value: Any, config: Any, name: str) -> Any:
 
 
 class NMTDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
-    """Pairs from a table. An item is two int64 vectors, each SOS, ids, EOS."""
+    """Sentence pairs from the table `data_file`. An item is two int64 vectors, each of SOS, ids and EOS.
+
+    Args:
+        src_col, tgt_col, src_tok_col, tgt_tok_col: The columns of raw text, and of any text that is already split.
+        src_vocab, tgt_vocab: Vocabularies or their files. By default they are built from this data.
+        max_length, eos_idx: A longer item is cut to this length, and ends in this id.
+        config: A `Config`, for the arguments that are left out.
+        separator, quoting: How a text file is read, as in `tabular.spec`.
+    """
 
     def __init__(
         self,
@@ -93,10 +101,8 @@ class NMTDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         self.src_col, self.tgt_col = _setting(src_col, config, "src_col"), _setting(tgt_col, config, "tgt_col")
         self.src_tok_col = _setting(src_tok_col, config, "src_tok_col")
         self.tgt_tok_col = _setting(tgt_tok_col, config, "tgt_tok_col")
-        self.max_length, self.eos_idx = (
-            _setting(max_length, config, "max_seq_length"),
-            _setting(eos_idx, config, "eos_idx"),
-        )
+        self.max_length = _setting(max_length, config, "max_seq_length")
+        self.eos_idx = _setting(eos_idx, config, "eos_idx")
         reading = TextOptions(separator=separator, quoting=quoting)
         self._source = PairSource(data_file, None, [self.src_col, self.tgt_col], reading)
         reading.refuse_unless_delimited(self._source.files)
@@ -149,14 +155,17 @@ class NMTDataset(Dataset[tuple[torch.Tensor, torch.Tensor]]):
 def collate_fn(
     batch: Sequence[Any], pad_idx: int | None = None, config: Any = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """`(src, tgt)`, each padded on the right to its own longest row."""
+    """Returns a batch of items as `(src, tgt)`, each padded on the right with `pad_idx` to its own longest row."""
     pad = _setting(pad_idx, config, "pad_idx")
     source, target = PadCollate(PaddedFields((Group((("0", pad), ("1", pad))),)))(batch)
     return source, target
 
 
 class BucketBatchSampler(Sampler[list[int]]):
-    """Whole batches from buckets of source length, shuffled by `random`. Each bucket's remainder is dropped."""
+    """Yields whole batches from buckets of source length, shuffled by `random`. Each bucket's remainder is dropped.
+
+    `bucket_boundaries` are the longest lengths in the buckets, by default percentiles of the dataset's lengths.
+    """
 
     def __init__(self, dataset: Any, batch_size: int, bucket_boundaries: Sequence[int] | None = None) -> None:
         self.dataset, self.batch_size = dataset, check_count("batch_size", batch_size)
@@ -191,15 +200,13 @@ def _boundaries(lengths: np.ndarray) -> list[int]:
         return [10, 20, 40]
     ordered = np.sort(lengths)
     found = sorted({int(ordered[(len(ordered) - 1) * percent // 100]) for percent in (20, 40, 60, 80, 95)})
-    return (
-        found
-        if len(found) >= 3
-        else next(list(fixed) for most, fixed in _FIXED_BOUNDARIES.items() if ordered[-1] <= most)
-    )
+    if len(found) >= 3:
+        return found
+    return next(list(fixed) for most, fixed in _FIXED_BOUNDARIES.items() if ordered[-1] <= most)
 
 
 def _sentencepieces(source_path: Any, target_path: Any, config: Any) -> tuple[SentencePieceVocab, SentencePieceVocab]:
-    """The source's and the target's, which are one object if they have one file."""
+    """Loads the source's and the target's vocabularies, which are one object if they have one file."""
     if source_path is None:
         shared = _setting(None, config, "sentencepiece_model")
         source_path = _setting(None, config, "sentencepiece_src_model") or shared
@@ -225,7 +232,15 @@ def create_dataloaders(
     pad_idx: int | None = None,
     config: Any = None,
 ) -> tuple[DataLoader[Any], DataLoader[Any] | None, Any, Any]:
-    """`(train_loader, val_loader or None, src_vocab, tgt_vocab)`. Either file may be an `NMTDataset`."""
+    """Returns `(train_loader, val_loader or None, src_vocab, tgt_vocab)`.
+
+    Args:
+        train_file, val_file: Tables or `NMTDataset`s. The second is given the first one's vocabularies.
+        use_sentencepiece, sp_model_path, sp_tgt_model_path: Whether to use SentencePiece models, and their files.
+        use_bucketing, bucket_boundaries: Whether training batches come from a `BucketBatchSampler`, and its buckets.
+        device: With "cuda", batches are in pinned memory.
+        config: A `Config`, for the arguments that are None.
+    """
     batch_size = _setting(batch_size, config, "batch_size")
     is_ready = isinstance(train_file, NMTDataset)
     refuse_idle_options(
@@ -262,9 +277,5 @@ def create_dataloaders(
         val_file._use(train.src_vocab, train.tgt_vocab)
     elif val_file is not None:
         val_file = NMTDataset(val_file, src_vocab=train.src_vocab, tgt_vocab=train.tgt_vocab, config=config)
-    return (
-        train_loader,
-        None if val_file is None else loader(val_file, batch_size=batch_size),
-        train.src_vocab,
-        train.tgt_vocab,
-    )
+    val_loader = None if val_file is None else loader(val_file, batch_size=batch_size)
+    return train_loader, val_loader, train.src_vocab, train.tgt_vocab

@@ -1,4 +1,4 @@
-"""Numbering a column's categories, and finding them again in data that spells or stores them otherwise."""
+"""Numbers a column's categories, and finds them again in data that spells or stores them otherwise."""
 
 import copy
 import unicodedata
@@ -16,16 +16,17 @@ from loaderspec.datasets._tables.transforms import ColumnTransform, leaf_type, o
 
 _COUNTS_MERGED_FROM = 1 << 20
 _CATEGORIES_A_VALUE = 4
-# More than these are ids or names, among which some always look alike.
+# A column with more categories than this holds ids or names, among which some always look alike.
 _MOST_COMPARED = 256
-# Every text that `_plainly_spelled` may change.
+# This matches every text that `_plainly_spelled` may change.
 _HAS_OTHER_SPELLINGS = r"[^\x00-\x7f]|^-?\d+(\.|e\+|-\d\d-)|^(True|TRUE|False|FALSE)$"
 
 
 class Categorify(Fitted):
-    """Numbers categories in sorted order from 3. 0 is for padding, 1 null and 2 unseen. By default, all text features.
+    """Numbers categories in sorted order from 3. Id 0 is for padding, 1 for a null, and 2 for an unseen category.
 
     Args:
+        columns: The columns to number, by default all features that are text.
         freq_threshold: A category that the training data has fewer times than this counts as unseen.
     """
 
@@ -39,7 +40,7 @@ class Categorify(Fitted):
         return is_text(leaf_type(kind)) or pa.types.is_binary(leaf_type(kind))
 
     def as_spelled(self) -> "Categorify":
-        """This transform, but with a category for each spelling."""
+        """Returns a copy of this transform that keeps each spelling as a category of its own."""
         other = copy.copy(self)
         other.merges_spellings = False
         return other
@@ -49,7 +50,7 @@ class Categorify(Fitted):
         for values in blocks:
             distinct, counts = pc.value_counts(values.filter(pc.invert(values.is_null(nan_is_null=True)))).flatten()
             tallies.append(pa.table({"value": _as_text(distinct), "count": counts}))
-            # Only once the new ones outgrow the merged, so that no value is merged many times.
+            # Merging waits until the new tallies outgrow the merged one, so that no value is merged many times.
             if sum(map(len, tallies[1:])) > max(_COUNTS_MERGED_FROM, len(tallies[0])):
                 tallies = [_merged(tallies)]
         tally = _with_one_spelling(_merged(tallies)) if self.merges_spellings else _merged(tallies)
@@ -60,7 +61,7 @@ class Categorify(Fitted):
 
 
 def warn_of_like_categories(categories: Sequence[str], place: str) -> None:
-    """They may be one category, or two codes. Either way no row is lost."""
+    """Warns of two categories that differ only in case or spacing. It does not refuse, since no row is lost."""
     spellings: dict[str, str] = {}
     for category in categories if len(categories) <= _MOST_COMPARED else ():
         plain = " ".join(unicodedata.normalize("NFKC", category).casefold().rstrip(".").split())
@@ -70,7 +71,7 @@ def warn_of_like_categories(categories: Sequence[str], place: str) -> None:
 
 
 def _as_text(values: pa.Array) -> pa.Array:
-    """Categories are text, so that a saved map is JSON and fits a file in which the column has another type."""
+    """Casts values to text, so that saved categories are JSON and fit a file in which the column has another type."""
     return values.cast(pa.large_string())
 
 
@@ -80,7 +81,7 @@ def _merged(tallies: list[pa.Table]) -> pa.Table:
 
 
 def _with_one_spelling(tally: pa.Table) -> pa.Table:
-    """Joins a word's Unicode forms. It joins 7 and 7.0 only among whole numbers: as codes, they may differ."""
+    """Merges the counts of a word's Unicode forms, and those of 7 and 7.0 if all values are whole numbers."""
     values = tally["value"].combine_chunks()
     if not pc.any(pc.match_substring_regex(values, r"[^\x00-\x7f]|\.0$")).as_py():
         return tally
@@ -91,7 +92,7 @@ def _with_one_spelling(tally: pa.Table) -> pa.Table:
 
 
 def _plainly_spelled(texts: pa.Array) -> pa.Array:
-    """One spelling for a word in any Unicode form, a whole number of any type, a boolean, and a time in any unit."""
+    """Gives one spelling to a word in any Unicode form, a whole number of any type, a boolean or a time in any unit."""
     if (times := times_in(texts)) is not None:
         return _as_text(ticks_of(times, "us", rounds_down=True))
     floats = pc.if_else(pc.match_substring_regex(texts, r"^-?\d(\.\d+)?e\+\d\d?$"), texts, None).cast(pa.float64())
@@ -115,7 +116,7 @@ class CategoryIds(Numbering):
         return on_leaves(array, number)
 
     def places_of(self, values: pa.Array) -> pa.Array:
-        """Each value's place among the categories, or a null."""
+        """Returns each value's position among the categories, or a null if it is not one of them."""
         texts = _as_text(values)
         places = self._exact.places_of(texts)
         if places.null_count == texts.null_count:

@@ -1,4 +1,4 @@
-"""Looking up pretrained vectors by id."""
+"""A transform that looks up pretrained vectors by id."""
 
 import os
 from typing import Any
@@ -22,7 +22,8 @@ class EmbeddingOperator(BatchTransform):
     Args:
         embeddings, id_lookup_table: Arrays or `.npy` files: the table, and the id of each of its rows. Without the
             second, ids are row numbers. If the ids are text, a batch has the row numbers in their place.
-        unknown_value: A number or a vector, for -1 and for ids that are not in `id_lookup_table`.
+        mmap: Whether to map a file of embeddings into memory, and not to read it whole.
+        unknown_value: The number or vector that is given for -1 and for ids that are not in `id_lookup_table`.
     """
 
     def __init__(
@@ -60,7 +61,7 @@ class EmbeddingOperator(BatchTransform):
 
     @property
     def numbering(self) -> ColumnTransform | None:
-        """For ids that are text, which no batch can hold: the step that makes row numbers of them."""
+        """The step that turns ids into row numbers if they are text, which no batch can hold, and otherwise None."""
         return self._numbering
 
     def apply(self, features: dict[str, Column]) -> dict[str, Column]:
@@ -71,23 +72,19 @@ class EmbeddingOperator(BatchTransform):
             if len(beyond := ids[known & ((rows < 0) | (rows >= len(self.table)))]):
                 raise DataError(f"Id {beyond[0]} in {self.key!r} is not a row of the embeddings. Give id_lookup_table.")
         else:
-            # In the table's own type: NumPy would compare signed with unsigned 64-bit ids as floats.
+            # Ids are compared in the table's own type: NumPy would compare signed with unsigned 64-bit ids as floats.
             alike = ids.astype(self.ids.dtype)
             places = self.ids.searchsorted(alike).clip(max=len(self.ids) - 1)
-            rows, known = (
-                self.rows[places],
-                (self.ids[places] == alike) & (alike.astype(ids.dtype) == ids) & ((alike < 0) == (ids < 0)),
-            )
+            rows = self.rows[places]
+            known = (self.ids[places] == alike) & (alike.astype(ids.dtype) == ids) & ((alike < 0) == (ids < 0))
         vectors = np.asarray(take(self.table, np.where(known, rows, 0)))
         vectors[~known] = self.unknown
-        return {
-            **features,
-            self.name: Ragged(vectors, column.offsets.copy()) if isinstance(column, Ragged) else vectors,
-        }
+        feature = Ragged(vectors, column.offsets.copy()) if isinstance(column, Ragged) else vectors
+        return {**features, self.name: feature}
 
 
 def _whole(ids: np.ndarray, name: str) -> np.ndarray:
-    """pandas turns ids into floats wherever one is missing."""
+    """Returns ids as integers, with -1 for NaN. pandas turns a column of ids into floats wherever one is missing."""
     if ids.dtype.kind in "iu":
         return ids
     if ids.dtype.kind == "f":
@@ -113,7 +110,7 @@ class _RowNumbers(ColumnTransform):
 
 
 class _LengthError(DataError, AssertionError):
-    """Merlin raises an AssertionError here."""
+    """A `DataError` that is also the `AssertionError` which code written for Merlin expects."""
 
 
 def _array(source: Any, mmap: bool) -> np.ndarray:

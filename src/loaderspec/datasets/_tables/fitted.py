@@ -17,7 +17,7 @@ _MOST_BUCKETS = 1 << 16
 
 
 class Fitted(ColumnTransform):
-    """`learn` makes plain values of a column, which can be saved, and `step` makes of those what is applied."""
+    """A transform that depends on the data. `learn` gives values that JSON can hold, and `step` a transform of them."""
 
     changes_scale = True
 
@@ -36,18 +36,18 @@ class Numbering(ColumnTransform):
 
 
 class Normalize(Fitted):
-    """(x - mean) / standard deviation as float32, by the training data's finite values. A null gives NaN."""
+    """Turns `columns` into (x - mean) / deviation as float32, by the training data's finite values. Nulls give NaN."""
 
     def __init__(self, columns: str | Sequence[str]) -> None:
         super().__init__(required(self, columns))
 
     def learn(self, name: str, blocks: Iterator[pa.Array], rows: int) -> dict[str, float]:
-        # Each block's own mean and spread, which lose no digits to a large offset.
+        # Combining each block's own mean and variance loses no digits to a large offset, as sums of squares would.
         parts = [(len(part), part.mean(), part.var()) for part in _finite_values(name, blocks)]
         counts, means, variances = np.array(parts).T
         mean = np.average(means, weights=counts)
         deviation = math.sqrt(np.average(variances + (means - mean) ** 2, weights=counts))
-        # The last digits go by the processor's order of summing.
+        # The last digits are rounded away, because they depend on the order in which the processor sums.
         return {"mean": float(f"{mean:.13g}"), "std": float(f"{deviation:.9g}") if deviation > 1e-13 * abs(mean) else 0}
 
     def step(self, learned: dict[str, float]) -> ColumnTransform:
@@ -55,7 +55,7 @@ class Normalize(Fitted):
 
 
 def _finite_values(name: str, blocks: Iterator[pa.Array]) -> Iterator[np.ndarray]:
-    """Of each block that has any."""
+    """Yields the finite numbers of each block that has any, and refuses a column that has none."""
     has_any = False
     for numbers in (as_floats(name, values) for values in blocks):
         if len(finite := numbers[np.isfinite(numbers)]):
@@ -81,6 +81,7 @@ class Bucketize(Fitted):
 
     Args:
         buckets: How many ranges, each with an equal share of the training data; or the boundaries between them.
+        columns: The columns of numbers to convert.
     """
 
     def __init__(self, buckets: int | Sequence[float], columns: str | Sequence[str]) -> None:
@@ -95,7 +96,7 @@ class Bucketize(Fitted):
         sample, seen, key = [], 0, make_key("quantiles")
         for numbers in _finite_values(name, blocks):
             is_drawn = uniform(key, np.arange(seen, seen + len(numbers))) * rows < _ROWS_FOR_QUANTILES
-            # With each block's first, so that a column of few numbers among many nulls leaves some.
+            # A block gives at least one number, or a column that is mostly nulls might leave none.
             sample.append(numbers[is_drawn] if is_drawn.any() else numbers[:1])
             seen += len(numbers)
         shares = np.arange(1, self.buckets) / self.buckets

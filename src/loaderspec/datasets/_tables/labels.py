@@ -15,14 +15,15 @@ from loaderspec.datasets._tables.columns import plain_array
 from loaderspec.datasets._tables.sources import SomeRows, TableSource
 from loaderspec.datasets._tables.transforms import ColumnTransform, leaf_type, on_leaves
 
-# What programs write for a missing value. "None" is left out, since it is a common class.
+# Labels that are taken for missing without asking, so only in these exact spellings: "Na" and "None" are classes.
 _NO_LABEL = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "\\N", "?"])
 
 
 class Labels(NamedTuple):
-    """The columns of labels.
+    """The names of a table's label columns, and the checks that rows have labels.
 
     Attributes:
+        read: Those that batches have.
         unread: Those that are left out for predicting.
         required: Those that every row must have.
         filled: Those that a FillNull names, so that a null has a meaning.
@@ -38,7 +39,7 @@ class Labels(NamedTuple):
         for name in filter(arrays.__contains__, self.required):
             if len(rows := np.flatnonzero(_lacking(arrays[name], name in self.filled))):
                 value = arrays[name][rows[0]].as_py()
-                # Another row in its place would hide the fault, and a whole block is decoded at once.
+                # The row cannot be skipped as a bad one: that would hide the fault, and its whole block fails with it.
                 raise NotTheRowsFaultError(
                     f"{source.locate(int(source.bounds[block] + rows[0]))} has no label: its {name!r} is "
                     f"{'empty' if value is None else repr(value):.60}. Set missing_labels to 'skip' to leave such rows "
@@ -55,7 +56,7 @@ class Labels(NamedTuple):
                     self.check(source, block, source.read(block, [name]))
 
     def rows_with_labels(self, source: TableSource) -> TableSource:
-        """The table less the rows that lack any of the labels. It reads the labels' columns once."""
+        """Returns the table less the rows that lack any required label. It reads those columns once."""
 
         def lacking() -> Iterator[np.ndarray]:
             for block in range(len(source.bounds) - 1):
@@ -71,7 +72,7 @@ class Labels(NamedTuple):
 
 
 def _lacking(column: pa.Array | pa.ChunkedArray, is_filled: bool) -> np.ndarray:
-    """Whether each row is, or holds, something that is no label."""
+    """Returns for each row whether its label, or any in its list, is null, infinite or a word for a missing value."""
     array = plain_array(column)
     lacking = np.zeros(len(array), bool) if is_filled else np.asarray(array.is_null(nan_is_null=True))
     if is_list(array.type):
@@ -85,11 +86,7 @@ def _lacking(column: pa.Array | pa.ChunkedArray, is_filled: bool) -> np.ndarray:
 
 
 def refuse_like_classes(classes: Sequence[str], place: str) -> None:
-    try:
-        refuse_like_labels(dict.fromkeys(classes, place))
-    except DataError as error:
-        # A table takes its classes through another option.
-        raise DataError(str(error).replace("label_names", "categories")) from None
+    refuse_like_labels(dict.fromkeys(classes, place), option="categories")
 
 
 class Classes(Categorify):

@@ -1,4 +1,4 @@
-"""Merlin's schema files: which columns there are, their tags and their fixed shapes."""
+"""Reads Merlin's schema files, which give a table's columns, their tags and their fixed shapes."""
 
 import codecs
 import re
@@ -20,7 +20,7 @@ class Described(NamedTuple):
 
 
 def find_schema(folder: Folder, root: Folder, columns: Collection[str]) -> dict[str, Described]:
-    """Merlin also looks in the parent folder. If that is above `root`, the user's path, it may be other data's."""
+    """Reads a schema in `folder` or its parent. One above `root`, the user's path, counts only if it fits `columns`."""
     for name in ".merlin/schema.json", "schema.pbtxt":
         for holder in folder, folder.parent:
             if not (file := holder.file(name)).exists():
@@ -54,7 +54,7 @@ def _read_schema(file: File) -> dict[str, Described]:
 
 
 def _message(tokens: Iterator[str], depth: int) -> dict[str, list[Any]]:
-    """Protobuf's text format, every field as a list. Its own parser would need TensorFlow Metadata installed."""
+    """Parses protobuf's text format, with every field as a list. Its own parser would need TensorFlow Metadata."""
     if depth > _DEEPEST_NESTING:
         raise ValueError("nested too deeply")
     fields: dict[str, list[Any]] = {}

@@ -1,19 +1,19 @@
-"""Each column's transforms, fitted to a table's rows or to what the training data has learned."""
+"""Fits each column's transforms to a table's rows, or to what the training data has learned, and applies them."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from loaderspec._errors import DataError, NotTheRowsFaultError
-from loaderspec._formats import is_text, unit_of
+from loaderspec._formats import TIME_UNITS, is_text, ticks_of, unit_of
 from loaderspec._storage import cached
 from loaderspec.datasets._tables.categories import Categorify
 from loaderspec.datasets._tables.columns import plain_array
 from loaderspec.datasets._tables.fitted import Fitted, Numbering
 from loaderspec.datasets._tables.sources import TableSource
-from loaderspec.datasets._tables.time_units import unit_for
 from loaderspec.datasets._tables.transforms import (
     USUAL_UNIT,
     Cast,
@@ -25,10 +25,12 @@ from loaderspec.datasets._tables.transforms import (
 )
 
 _FITTED_VERSION = 2
+# Units of time are far enough apart that at most one brings two sizes within this factor of each other.
+_NEAR = 30
 
 
 class Learned(NamedTuple):
-    """By column: its categories, and what each other fitted transform has learned, by that transform's name."""
+    """What was learned of each column: its categories, and the values of other fitted transforms by their names."""
 
     categories: Mapping[str, Sequence[Any]]
     statistics: Mapping[str, Mapping[str, Any]]
@@ -36,13 +38,13 @@ class Learned(NamedTuple):
 
 class _Step(NamedTuple):
     transform: ColumnTransform
-    # What it has made of the column's data, if it is fitted or counts times.
+    # The transform that really runs: the same one, or what fitting it or settling its unit of time has given.
     applied: ColumnTransform
     learned: Any = None
 
 
 class Steps:
-    """The steps of the columns in `chains`, which more can be added to. They learn whatever is not `given`."""
+    """Holds each column's chain of transforms, which `add` extends. What is not `given` is learned from `source`."""
 
     def __init__(self, source: TableSource, chains: Mapping[str, Sequence[ColumnTransform]], given: Learned) -> None:
         self.source, self.given = source, given
@@ -64,12 +66,12 @@ class Steps:
             step = self._fit_statistics(transform, name)
         elif isinstance(transform, Cast) and unit_of(leaf_type(self.no_rows(name).type)):
             statistics = self.given.statistics.get(name) or {}
-            unit = unit_for(transform, name, statistics, lambda: leaf_values(next(self.scan(name))))
+            unit = _unit_for(transform, name, statistics, lambda: leaf_values(next(self.scan(name))))
             step = _Step(transform, transform.in_unit(unit), unit)
         self._steps[name].append(step)
 
     def scan(self, name: str) -> Iterator[pa.Array]:
-        """One column, block by block, after the transforms that it has so far."""
+        """Yields one column block by block, after the transforms that it has so far."""
         for block in range(len(self.source.bounds) - 1):
             yield self.transformed(name, self.source.read(block, [name])[name])
 
@@ -93,13 +95,13 @@ class Steps:
         return self.transformed(name, pa.nulls(0, self.source.schema.field(name).type))
 
     def odd(self, name: str) -> str:
-        """If one cell of a text file has made text of this column, a sentence that names it, after a space."""
+        """Returns a space and a sentence naming the cell that made text of this CSV column, or "" if none did."""
         odd = (self.source.schema.field(name).metadata or {}).get(b"odd", b"").decode()
         return odd and f" {odd}"
 
     @property
     def id_counts(self) -> dict[str, int]:
-        """For each column that a transform numbers."""
+        """The number of ids in each column that a transform numbers."""
         steps = ((name, step.applied) for name, own in self._steps.items() for step in own)
         return {name: step.size for name, step in steps if isinstance(step, Numbering)}
 
@@ -110,7 +112,7 @@ class Steps:
         return {name: step.learned for name, step in steps if isinstance(step.transform, Cast) and step.learned}
 
     def meanings(self) -> dict[str, Any]:
-        """What two tables must agree on, beyond what they learn, for a number to mean the same in both."""
+        """Returns what two tables must agree on, beyond what they learn, for a number to mean the same in both."""
         found: dict[str, Any] = {f"unit of {name!r}": unit for name, unit in self.time_units.items()}
         for name, steps in self._steps.items():
             found[f"transforms of {name!r}"] = self.scale_changes(name)
@@ -174,5 +176,35 @@ class Steps:
         return any(step.applied.fills_nulls for step in self._steps[name])
 
     def scale_changes(self, name: str) -> list[str]:
-        """The names of a column's transforms that change what its numbers mean."""
+        """Returns the names of a column's transforms that change what its numbers mean."""
         return [type(item).__name__ for item in self.transforms_of(name) if item.changes_scale]
+
+
+def _unit_for(cast: Cast, name: str, statistics: Mapping[str, Any], some_times: Callable[[], pa.Array]) -> str:
+    """Returns the unit in which to count a column's times so that they fit its `statistics`, which may be empty."""
+    stated = statistics.get("unit")
+    if stated not in (None, *TIME_UNITS) or (stated and cast.unit and stated != cast.unit):
+        raise DataError(f"The statistics of {name!r} are in {stated!r}, unlike this Cast. Give both the same unit.")
+    if stated or cast.unit or not statistics:
+        return stated or cast.unit or USUAL_UNIT
+    times, size = some_times().drop_null(), _size_in(statistics)
+    stored = unit_of(times.type) or ""
+    nanoseconds = np.abs(ticks_of(times, stored, True).to_numpy().astype(np.float64)) * TIME_UNITS[stored]
+    for unit, length in TIME_UNITS.items():
+        if len(times) and size / _NEAR < nanoseconds.mean() / length < size * _NEAR:
+            return unit
+    raise DataError(
+        f"The statistics of {name!r} do not say in which unit its times were counted. Give Cast the unit in which the "
+        "training data's files store them."
+    )
+
+
+def _size_in(statistics: Mapping[str, Any]) -> float:
+    """Returns roughly how large the ticks were that these statistics were learned from, or NaN if they do not tell."""
+    for kind in "Normalize", "Bucketize":
+        if kind not in statistics or (earlier := statistics.get(f"{kind} after", [])) not in ([], ["Log1p"]):
+            continue
+        learned = statistics[kind]
+        size = np.hypot(learned["mean"], learned["std"]) if kind == "Normalize" else np.median(np.abs(learned))
+        return float(np.expm1(size) if earlier else size)
+    return np.nan

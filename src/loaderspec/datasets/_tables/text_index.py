@@ -1,4 +1,4 @@
-"""Finding texts among very many, at a cost that goes by those that are looked for."""
+"""Finds texts among very many, in a time that depends on how many are looked for."""
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +11,7 @@ _TEXTS_HASHED_AT_ONCE = 1 << 13
 
 
 class TextIndex:
-    """`pc.index_in`, which would hash all of `known` again at each call. Both arrays are of large strings."""
+    """Does what `pc.index_in` does, without hashing all of `known` again at each call. It takes only large strings."""
 
     def __init__(self, known: pa.Array) -> None:
         self._known, hashes = known, _hashes(known)
@@ -30,7 +30,7 @@ class TextIndex:
 
 
 def _hashes(texts: pa.Array) -> np.ndarray:
-    """The sum of a hash of each byte with its place."""
+    """Hashes each text, as the sum of a hash of each byte with its position."""
     offsets = np.frombuffer(texts.buffers()[1], np.int64)[texts.offset :][: len(texts) + 1]
     data, hashes = np.frombuffer(texts.buffers()[2] or b"", np.uint8), []
     for start in range(0, len(texts), _TEXTS_HASHED_AT_ONCE):

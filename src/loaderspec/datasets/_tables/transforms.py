@@ -41,19 +41,19 @@ class Transform:
 
 
 def column_names(given: Any) -> list[str]:
-    """One name or several. A number is the name of a column that has no header."""
+    """Returns one name or several as a list. A number is the name of a column in a file without a header."""
     return [str(name) for name in ([given] if isinstance(given, (str, int)) else given)]
 
 
 def required(transform: Transform, columns: str | Sequence[str]) -> list[str]:
-    """For a transform that would spoil labels and ids if it took every column."""
+    """Returns the columns' names, which must be given: the transform would spoil labels and ids if it took them all."""
     if columns is None or not (names := column_names(columns)):
         raise DataError(f"{type(transform).__name__} has no columns. Name those that it should take.")
     return names
 
 
 def settings_of(transform: object) -> object:
-    """What tells a transform from another, for the check on resume. A function stands for itself."""
+    """Returns a transform's name and public attributes, which a resume compares. A function is returned as it is."""
     if not isinstance(transform, Transform):
         return transform
     settings = {
@@ -67,7 +67,7 @@ def settings_of(transform: object) -> object:
 class ColumnTransform(Transform):
     # Whether its results never hold a null.
     fills_nulls = False
-    # Whether what is learned after it is of no use without it.
+    # Whether it changes what the numbers mean, so that statistics learned after it hold only after it.
     changes_scale = False
 
     def suits(self, kind: pa.DataType) -> bool:
@@ -79,7 +79,7 @@ class ColumnTransform(Transform):
 
 
 class FillNull(ColumnTransform):
-    """Replaces nulls and NaN by `value`, and a null list by an empty one. By default, in features that it fits."""
+    """Replaces nulls and NaN by `value`, and null lists by empty ones, in `columns` or in all features that it fits."""
 
     fills_nulls = True
 
@@ -112,7 +112,7 @@ class FillNull(ColumnTransform):
 
 
 def as_floats(name: str, values: pa.Array) -> np.ndarray:
-    """With NaN for nulls."""
+    """Returns the values as float64 with NaN for nulls, and refuses a column that is not numbers."""
     if not (is_number(values.type) or pa.types.is_decimal(values.type) or pa.types.is_null(values.type)):
         raise DataError(
             f"Column {name!r} holds {values.type}, not numbers. "
@@ -122,7 +122,7 @@ def as_floats(name: str, values: pa.Array) -> np.ndarray:
 
 
 class Log1p(ColumnTransform):
-    """log(1 + x) as float32, for counts and prices. A negative number gives -log(1 - x), and a null NaN."""
+    """Turns `columns` of counts or prices into log(1 + x) as float32. A negative x gives -log(1 - x), a null NaN."""
 
     changes_scale = True
 
@@ -138,11 +138,11 @@ class Log1p(ColumnTransform):
 
 
 class Cast(ColumnTransform):
-    """Converts to a NumPy `dtype`. A whole number that would change is an error.
+    """Converts `columns` to a NumPy `dtype`. A whole number that would change is an error.
 
     Args:
-        unit: For dates, times and durations, which by default become microseconds (since 1970 in UTC, for instants)
-            however they are stored: "D", "s", "ms", "us" or "ns". Times are rounded down to it.
+        unit: The unit that dates, times and durations are counted in and rounded down to: "D", "s", "ms", "us" or
+            "ns". By default they become microseconds, however they are stored. Instants count from 1970 in UTC.
     """
 
     unit: str | None = None
@@ -156,7 +156,7 @@ class Cast(ColumnTransform):
             self.unit = unit
 
     def in_unit(self, unit: str) -> "Cast":
-        """This transform, counting in a unit that the training data has settled."""
+        """Returns this transform, or a copy of it, that counts times in the unit which the training data used."""
         if unit == (self.unit or USUAL_UNIT):
             return self
         other = copy.copy(self)
@@ -181,7 +181,7 @@ class Cast(ColumnTransform):
 
 
 class Flatten(ColumnTransform):
-    """Makes each row's lists of lists into one list."""
+    """Makes each row's list of lists into one list, in `columns` or in all features that have such lists."""
 
     def __init__(self, columns: str | Sequence[str] | None = None) -> None:
         super().__init__(columns)
@@ -208,7 +208,7 @@ def feature_named(features: dict[str, Column], name: str) -> Column:
 
 
 class Padding(BatchTransform):
-    """Makes list columns dense, `[rows, padding_size]`: padded on the right, or cut to their first items."""
+    """Cuts the lists in `columns`, by default all, to `padding_size`, or pads their ends with `padding_value`."""
 
     def __init__(self, padding_size: int, padding_value: float = 0, columns: str | Sequence[str] | None = None) -> None:
         super().__init__(columns)

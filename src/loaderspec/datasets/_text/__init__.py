@@ -11,6 +11,12 @@ from loaderspec.datasets._text.pairs import Pairs, PairSource, SourcesAlone
 from loaderspec.datasets._text.sentences import Sentences
 from loaderspec.datasets._text.token_files import is_bare, open_token_files, with_megatron_suffix
 from loaderspec.datasets._text.token_rows import Asked, Corpus, Samples
-from loaderspec.datasets._text.tokenizers import Encoder, load_tokenizer, special_spellings, vocabulary_meanings
+from loaderspec.datasets._text.tokenizers import (
+    Encoder,
+    batched,
+    load_tokenizer,
+    special_spellings,
+    vocabulary_meanings,
+)
 from loaderspec.datasets._text.unicode_forms import Respeller
 from loaderspec.datasets._text.unknown import refuse_unsuited_tokenizer

@@ -1,6 +1,6 @@
-"""Writing text as a token corpus in HDF5."""
+"""Writes text as a token corpus in HDF5."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,14 +11,14 @@ from loaderspec._errors import DataError, warn
 from loaderspec._storage import File, Folder, cached, in_parallel
 from loaderspec.datasets._text.corpus_tokenizer import record_vocabulary
 from loaderspec.datasets._text.documents import Text
-from loaderspec.datasets._text.tokenizers import Encoder, load_tokenizer, special_spellings
+from loaderspec.datasets._text.tokenizers import Encoder, batched, load_tokenizer, special_spellings
 from loaderspec.datasets._text.unknown import refuse_unknown_tokens, sample_of
 from loaderspec.specs._runtime import usable_cores
 
 CORPUS_VERSION = 1
 _BATCH_CHARACTERS = 1 << 20
 _COPIED_TOKENS = 1 << 22
-# Fewer spellings of special tokens than this may well be text about them.
+# A text that spells special tokens fewer times than this probably just mentions them.
 _FEW_SPELLINGS = 10
 
 
@@ -29,7 +29,7 @@ class CorpusSize(NamedTuple):
 
 
 class Marking(NamedTuple):
-    """How special tokens come into a corpus. None leaves each to the tokenizer, or to the text."""
+    """The options of `pack` for special tokens. For any that is None, the tokenizer or the text decides."""
 
     eos_id: int | None = None
     bos: bool | None = None
@@ -71,7 +71,7 @@ class _Pretrained:
             self._backend = encoder.backend() if marking.parses_specials else encoder.backend_without_specials()
 
     def _start_ids(self, is_asked_for: bool) -> tuple[int, ...]:
-        """What the tokenizer itself puts before a text, which its models expect."""
+        """Returns the ids that the tokenizer itself puts before a text, or else its start token if asked for."""
         encoded = self.tokenizer("a", return_special_tokens_mask=True)
         own = tuple(encoded["input_ids"][: [*encoded["special_tokens_mask"], 0].index(0)])
         if own or not is_asked_for:
@@ -87,21 +87,8 @@ class _Pretrained:
         return self.tokenizer(texts, **options)["input_ids"]
 
 
-def _batched(texts: Iterable[Text]) -> Iterator[list[Text]]:
-    batch, size = [], 0
-    for text in texts:
-        if text.text:
-            batch.append(text)
-            size += len(text.text)
-        if size >= _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
 def _encoded(encoder: _Bytes | _Pretrained, dtype: np.dtype, batch: list[Text]) -> tuple[np.ndarray, int, int]:
-    """The ids, the documents that end among them, and the spellings of special tokens that stayed text."""
+    """Returns a batch's ids, how many documents end in it, and how often its text spells a special token."""
     start, parts = list(encoder.start_ids), []
     for text, ids in zip(batch, encoder.encode([text.text for text in batch])):
         parts += [start * text.starts_document, ids, [encoder.eos_id] * text.ends_document]
@@ -113,15 +100,16 @@ def _encoded(encoder: _Bytes | _Pretrained, dtype: np.dtype, batch: list[Text]) 
 def write_corpus(
     texts: Iterable[Text], output: File, tokenizer: str = "bytes", marking: Marking | None = None
 ) -> CorpusSize:
-    """Write `texts` as one contiguous array `data`, with an end token after each document."""
+    """Writes `texts` as one contiguous array `data`, with an end token after each document."""
     marking = marking or Marking()
     encoder = _Bytes(marking) if tokenizer == "bytes" else _Pretrained(tokenizer, marking)
     dtype = np.min_scalar_type(encoder.vocab_size - 1)
+    batches = batched((text for text in texts if text.text), lambda text: len(text.text), _BATCH_CHARACTERS)
     documents = tokens = spelled = 0
     # A contiguous array needs its length first, so the ids wait in a nameless file.
     with output.written_atomically() as temporary, output.parent.scratch_file() as spool:
         # Tokenizers share out a batch's texts among the cores, but a long document is a batch by itself.
-        for ids, ended, found in in_parallel(partial(_encoded, encoder, dtype), _batched(texts), usable_cores() + 1):
+        for ids, ended, found in in_parallel(partial(_encoded, encoder, dtype), batches, usable_cores() + 1):
             spool.write(ids.data)
             tokens, documents, spelled = tokens + len(ids), documents + ended, spelled + found
             if marking.parses_specials is None and spelled >= max(_FEW_SPELLINGS, documents):
@@ -157,7 +145,7 @@ def write_corpus(
 
 
 def pydoc_corpus() -> File:
-    """The language reference that ships with Python, packed on first use."""
+    """Returns a corpus of the language reference that ships with Python, and packs it on first use."""
     from pydoc_data.topics import topics
 
     # Some topics repeat others' paragraphs, which would leak training text into a held-out split.

@@ -1,4 +1,4 @@
-"""What a packed corpus records of its tokenizer, which is known by its vocabulary and not by its name."""
+"""Records a packed corpus's tokenizer, and recognises it again by its vocabulary and not by its name."""
 
 import hashlib
 import json
@@ -49,14 +49,14 @@ class CorpusTokenizer:
 
     @cached_property
     def _named(self) -> Any:
-        """Whichever tokenizer goes by that name here and now."""
+        """The tokenizer that the recorded name loads now, which may not be the one that packed the file, or None."""
         with suppress(DataError, ImportError):
             return None if self.is_bytes else load_tokenizer(self.name)
         return None
 
     @cached_property
     def vocabulary(self) -> tuple[str | None, ...] | None:
-        """Each id's token, if that can be known."""
+        """Each id's token, or None if the file does not record them and the named tokenizer does not fit."""
         if self.hash is not None:
             with open_hdf5(self.file) as opened:
                 return tuple(json.loads(opened[VOCABULARY][:].tobytes()))
@@ -65,7 +65,7 @@ class CorpusTokenizer:
 
     @cached_property
     def loaded(self) -> Any:
-        """None if its name no longer leads to it."""
+        """The tokenizer that packed the file, or None if its name no longer loads one with that vocabulary."""
         is_same = self._named is not None and tokens_in_order(self._named.get_vocab()) == self.vocabulary
         return self._named if is_same else None
 
@@ -82,9 +82,9 @@ class CorpusTokenizer:
 
 
 def common_tokenizer(of_files: Sequence[CorpusTokenizer]) -> CorpusTokenizer:
-    """The one that packed all of a corpus's files."""
+    """Returns the tokenizer that packed all of a corpus's files, and refuses files that had different ones."""
     distinct = {item.hash or item.name: item for item in of_files}.values()
-    # One that records its vocabulary is the best to go by.
+    # The others are compared with one that records its vocabulary, if there is any.
     first, *others = sorted(distinct, key=lambda item: item.hash is None)
     for other in others:
         if first.is_bytes or other.is_bytes:

@@ -13,11 +13,12 @@ from loaderspec._formats import (
     PARQUET_SUFFIXES,
     RecordReader,
     TextOptions,
+    has_surrogate,
     match_column,
 )
 from loaderspec._progress import progress_bar
 from loaderspec._storage import File, Progress, read_pieces, with_compression
-from loaderspec.datasets._text.stretches import STRETCH_CHARACTERS
+from loaderspec.datasets._text.tokenizers import STRETCH_CHARACTERS
 
 _PLAIN_SUFFIXES = (".txt", ".md")
 # A folder gives its files of the first kind. The second kind may be documents too, or else lists and notes about them,
@@ -28,7 +29,7 @@ TEXT_KINDS = (
 )
 _UNPACK = "Unpack it: only gzip, zstd and bzip2 are read as they are"
 _EXTRACT = "Save its text as JSON Lines or Parquet"
-# How each opens, what it is, and what to do.
+# For each kind of file that is not text: a pattern for its first bytes, its name, and the remedy.
 _NOT_TEXT = [
     (rb"PAR1\x15", "Parquet", "End its name in .parquet, and do not compress it again"),
     (rb"PK\x03\x04", "a zip archive", _UNPACK),
@@ -39,7 +40,7 @@ _NOT_TEXT = [
     (rb"\x89HDF|\x93NUMPY", "an array", "Give token ids to tokens.spec as they are"),
 ]
 _CONTROLS = re.compile(r"[\0-\x06\x0e-\x1a\x1c-\x1f]")
-# Random bytes have a tenth.
+# The largest share of control characters in text. In random bytes they are a tenth.
 _MOST_CONTROLS = 0.02
 
 
@@ -87,20 +88,13 @@ def _column(file: File, key: str, reader: RecordReader) -> Iterator[Text]:
                 nulls += 1
             elif not isinstance(cell, str):
                 raise DataError(f"{block.place(row)}: {key!r} is {cell!r:.40}, not text. Correct or remove it.")
-            elif not _is_encodable(cell):
+            elif has_surrogate(cell):
                 raise DataError(f"{block.place(row)}: {key!r} holds half of a surrogate pair. Correct or remove it.")
             else:
                 yield Text(cell)
-    # A null holds no more than an empty text does. But in a file of nothing else, the text lies elsewhere.
+    # A null is skipped as an empty text is. But if all are null, the text must be in another column.
     if nulls and nulls == rows:
         raise DataError(f"{file}: {key!r} is null in all {rows} rows. Set --text-key, or leave the file out.")
-
-
-def _is_encodable(text: str) -> bool:
-    try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeError:
-        return False
 
 
 def _plain_text(file: File, key: str, encoding: str, progress: Progress) -> Iterator[str]:
@@ -120,7 +114,7 @@ def _opens_with_record(text: str, key: str) -> bool:
 
 
 def _stretches(pieces: Iterable[str]) -> Iterator[Text]:
-    """Cut a long document before a space between two letters, where tokenizers split anyway."""
+    """Cuts a long document into stretches, each before a space between two letters, where tokenizers split anyway."""
     held, is_first = "", True
     for piece in pieces:
         if len(held) >= STRETCH_CHARACTERS:

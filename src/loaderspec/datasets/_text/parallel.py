@@ -1,4 +1,4 @@
-"""Pairing the files of a parallel corpus's two sides."""
+"""Pairs the source files of a parallel corpus with its target files."""
 
 import os
 import re
@@ -20,7 +20,7 @@ def side_files(path: Paths) -> list[File]:
 
 
 def parallel_files(path: Paths, tgt_path: Paths) -> tuple[list[File], list[File]]:
-    """The source files and the target files, each in the place of its partner. Sides that do not match are refused."""
+    """Returns the source files and the target files in matching order, and refuses sides that do not match."""
     sources, targets = side_files(path), side_files(tgt_path)
     if len(sources) != len(targets):
         raise DataError(f"path names {len(sources)} files and tgt_path {len(targets)}. Give one for each.")
@@ -49,7 +49,7 @@ def _lists_each(path: Paths, files: list[File]) -> bool:
 
 
 def _telling_parts(files: list[File]) -> list[list[str]]:
-    """What tells each file from the others of its side. The language's name, which they all have, does not."""
+    """Returns the words and numbers in each file's path, less those that all have, such as their language's name."""
     parts = [Counter(map(str.lower, _NAME_PART.findall(unicodedata.normalize("NFC", str(file))))) for file in files]
     shared = reduce(and_, parts)
     return [sorted((own - shared).elements()) for own in parts]

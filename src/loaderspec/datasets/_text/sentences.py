@@ -14,7 +14,7 @@ from loaderspec.specs._batch import Group, Ragged, group
 
 
 class Sentences:
-    """The fields that it stores and reads have `prefix` before their usual names."""
+    """Tokenises one or two columns of text for a `Store`, and reads them back. Fields' names begin with `prefix`."""
 
     def __init__(self, encoder: Encoder, columns: Any, max_seq_len: int | None, prefix: str = "") -> None:
         self.prefix = prefix

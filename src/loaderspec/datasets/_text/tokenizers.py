@@ -1,25 +1,51 @@
-"""Hugging Face tokenizers, by name, folder or object, and vocabulary files."""
+"""Loads Hugging Face tokenizers, by name, folder or object, and WordPiece vocabulary files."""
 
 import copy
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import groupby
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from loaderspec._errors import DataError, import_extra
 from loaderspec._storage import File, Location, find_files, read_lines
-from loaderspec.datasets._text.stretches import STRETCH_CHARACTERS, stretches_of
 from loaderspec.specs._batch import Ragged
 from loaderspec.specs._contract import digest
 
+# A tokenizer needs about a hundred bytes of memory for each character, so longer texts are given to it in stretches.
+STRETCH_CHARACTERS = 1 << 19
+_SPACE = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
+_Item = TypeVar("_Item")
+
+
+def stretches_of(text: str) -> Iterator[str]:
+    """Cuts a long text into stretches, only before a space between two words, so that its tokens stay the same."""
+    start = 0
+    while len(text) - start > STRETCH_CHARACTERS and (space := _SPACE.search(text, start + STRETCH_CHARACTERS // 2)):
+        yield text[start : space.start()]
+        start = space.start()
+    yield text[start:]
+
+
+def batched(items: Iterable[_Item], size_of: Callable[[_Item], int], most: int) -> Iterator[list[_Item]]:
+    """Groups items into lists, each of which ends once its size reaches `most`."""
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        # Even an empty item takes room.
+        if (size := size + size_of(item) + 64) >= most:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
 
 def load_tokenizer(tokenizer: Any) -> Any:
-    """From a name or a path, or from a mapping of `name` and the tokenizer's settings."""
+    """Loads a tokenizer from a name, a path, or a mapping of `name` and settings. A tokenizer is returned as it is."""
     settings = dict(tokenizer) if isinstance(tokenizer, Mapping) else {"name": tokenizer}
     tokenizer = settings.pop("name", None)
     if not isinstance(tokenizer, (str, os.PathLike)):
@@ -42,7 +68,7 @@ def special_spellings(tokenizer: Any) -> re.Pattern[str]:
 
 
 def read_vocabulary(path: Location) -> tuple[dict[str, int], int]:
-    """One token a line, numbered from 0; the last of a repeated token wins. Also the number of lines."""
+    """Reads a file of one token a line. Returns each token's id, which is its last line from 0, and the line count."""
     tokens = [line.strip() for line in read_lines(find_files(path, (".txt", ".vocab"))[0])]
     while tokens and not tokens[-1]:
         tokens.pop()
@@ -50,18 +76,18 @@ def read_vocabulary(path: Location) -> tuple[dict[str, int], int]:
 
 
 def _tokens_by_id(ids: Mapping[str, int]) -> dict[int, str]:
-    """Of tokens that share an id, the first."""
+    """Maps each id to its token, which is the first if several share the id."""
     return {index: token for token, index in reversed(list(ids.items()))}
 
 
 def tokens_in_order(ids: Mapping[str, int]) -> tuple[str | None, ...]:
-    """Each id's token, or None for an id that has none."""
+    """Returns each id's token, or None for an id that has none."""
     tokens = _tokens_by_id(ids)
     return tuple(map(tokens.get, range(max(tokens, default=-1) + 1)))
 
 
 def vocabulary_meanings(ids: Mapping[str, int]) -> dict[str, Any]:
-    """What each id stands for, as `Traits.meanings` gives it."""
+    """Returns what each id stands for, in the form of `Traits.meanings`."""
     return {"kind of token": "pieces", "vocabulary": tokens_in_order(ids)}
 
 
@@ -90,7 +116,7 @@ class Encoder:
             self.do_lower = bool(getattr(self.source, "do_lower_case", False))
 
     def special(self, role: str, *spellings: str) -> int:
-        """The id of a special token: the tokenizer's own for that role, else the first spelling that there is."""
+        """Returns the id of the tokenizer's own token for that role, or else that of the first known spelling."""
         found = getattr(self.source, f"{role}_token_id", None)
         options = [self.vocabulary.get(text) for spelling in spellings for text in (spelling, spelling.lower())]
         found = next((index for index in [found, *options] if index is not None), None)
@@ -99,7 +125,7 @@ class Encoder:
         return found
 
     def backend(self, max_length: int | None = None) -> Any:
-        """A `tokenizers.Tokenizer` of our own, which pads nothing."""
+        """Returns a new `tokenizers.Tokenizer` that pads nothing, so that the user's own is never changed."""
         tokenizers = import_extra("tokenizers", "text")
         if self.source is None:
             names = {role: f"[{role.upper()}]" for role in ("unk", "cls", "sep")}
@@ -116,10 +142,10 @@ class Encoder:
         return backend
 
     def backend_without_specials(self) -> Any:
-        """One for which text that spells a special token, such as "[MASK]", stays text."""
+        """Returns a backend for which text that spells a special token, such as "[MASK]", stays text."""
         backend = self.backend()
         if type(backend.model).__name__ == "Unigram":
-            # Its special tokens are pieces too, which it would pick for their spelling. No word has a space in it.
+            # Unigram also matches special tokens as ordinary pieces. Renamed with a space, they can match no word.
             described = json.loads(backend.to_str())
             specials = {token["content"]: token for token in described["added_tokens"] if token["special"]}
             for piece in described["model"]["vocab"]:
@@ -130,7 +156,7 @@ class Encoder:
         return backend
 
     def plain_ids(self, blocks: Iterable[list[str]]) -> Iterator[Ragged]:
-        """Text's ids, without special tokens."""
+        """Yields the ids of blocks of texts, without special tokens."""
         backend = self.backend_without_specials()
 
         def encoded(texts: list[str]) -> Ragged:
@@ -164,7 +190,7 @@ class Encoder:
         return _tokens_by_id(self.vocabulary)
 
     def tokenizer(self) -> Any:
-        """None for a vocabulary file."""
+        """Returns the Hugging Face tokenizer, or None for a vocabulary file."""
         return self.source
 
     def meanings(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Finding a word in a vocabulary file whichever Unicode form the two are written in."""
+"""Lets a word be found in a vocabulary file whichever Unicode form the two are written in."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class Respeller:
     """Rewrites text in the form that a vocabulary file uses: "é" may be one character, or an "e" and an accent.
 
     Args:
-        is_split: The text is already split into pieces, and so is looked up as it stands.
+        is_split: Whether the text is already split into pieces, and so is looked up as it stands.
     """
 
     def __init__(self, encoder: Encoder, is_split: bool = False) -> None:
@@ -26,7 +26,7 @@ class Respeller:
         self.is_needed = encoder.is_file and (is_split or not encoder.do_lower)
 
     def __call__(self, texts: Sequence[str], facts: dict[str, Any]) -> Sequence[str]:
-        """The texts, respelt. If that changes any, it is marked in a store's `facts`."""
+        """Returns the texts in the vocabulary's form, and records in a store's `facts` if that changed any."""
         if not self.is_needed or all(map(str.isascii, texts)):
             return texts
         respelt = [normalize(self._form, text) for text in texts]

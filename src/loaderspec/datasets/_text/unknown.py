@@ -1,14 +1,11 @@
-"""Noticing text that its vocabulary cannot spell."""
+"""Detects text of which too many tokens are unknown to its vocabulary."""
 
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from loaderspec._errors import DataError
-
-if TYPE_CHECKING:
-    from loaderspec.datasets._text.tokenizers import Encoder
+from loaderspec.datasets._text.tokenizers import Encoder
 
 _STRETCHES, _STRETCH = 64, 1024
 _FEWEST_JUDGED = 100
@@ -17,13 +14,13 @@ _TOO_MANY = 0.4
 
 
 def sample_of(ids: np.ndarray) -> np.ndarray:
-    """Stretches from all along, so that few pages of a mapped file are read."""
+    """Returns a sample of ids in evenly spaced stretches, so that few pages of a mapped file are read."""
     starts = range(0, len(ids), max(_STRETCH, len(ids) // _STRETCHES))
     return np.concatenate([ids[:0], *(ids[start : start + _STRETCH] for start in starts)])
 
 
 def unknown_share(sample: np.ndarray, unknown_id: int | None) -> float:
-    """The share of these ids that are <unk>, or 0 if they are too few to judge."""
+    """Returns the share of these ids that are <unk>, or 0 if they are too few to judge."""
     return float(np.mean(sample == unknown_id)) if len(sample) >= _FEWEST_JUDGED else 0.0
 
 
@@ -37,12 +34,12 @@ def refuse_unknown_tokens(place: str, sample: np.ndarray, unknown_id: int | None
         raise DataError(f"{describe_unknown(place, share)} {remedy}.")
 
 
-def refuse_unsuited_tokenizer(place: str, ids: np.ndarray, encoder: "Encoder") -> None:
+def refuse_unsuited_tokenizer(place: str, ids: np.ndarray, encoder: Encoder) -> None:
     """Refuses the `encoder` that made these ids, if it cannot spell their text."""
     unknown_id = None
     with suppress(DataError):
         unknown_id = encoder.special("unk", "[UNK]", "<unk>")
-    # GPT-2 gives one token both roles, and spells everything.
+    # GPT-2's unknown token is also its end token, and no text is unknown to it.
     if unknown_id != getattr(encoder.source, "eos_token_id", None):
         remedy = f"Use a tokenizer for this text's language, in place of {encoder.name}"
         refuse_unknown_tokens(place, sample_of(ids), unknown_id, remedy)
