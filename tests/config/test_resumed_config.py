@@ -10,7 +10,7 @@ import torch
 import yaml
 from support import invoke, on_ranks
 
-from loaderspec import DataError
+from loaderspec import DataError, DataloaderSpec, DataWarning
 from loaderspec.config import load_config
 from loaderspec.config.building import build_trainer
 from loaderspec.datasets import translation
@@ -50,6 +50,27 @@ def test_a_moved_runs_config_goes_with_the_checkpoints_beside_it(tmp_path, monke
     os.rename("runs/quickstart", "moved")
     train("max_duration=3ba")
     assert build_trainer(load_config("moved/config.yaml")).state.timestamp.batch == 1
+
+
+def unchanged(spec: DataloaderSpec):
+    return spec
+
+
+def test_keys_that_do_nothing_are_refused_except_in_a_config_saved_beside_its_checkpoints(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    recorded = train()[1]
+    inner = recorded["train_loader"] | {"num_workers": 2, "label": "books"}
+    recorded["train_loader"] = {"name": f"{__name__}:unchanged", "dataset": {"spec": inner}}
+    recorded["parallelism_config"] = {"fsdp": {"limit_gathers": True}}
+    for path in "runs/quickstart/config.yaml", "config.yaml":
+        with open(path, "w") as file:
+            yaml.safe_dump(recorded, file)
+    with pytest.raises(DataError, match="(?s)3 faults.*limit_gathers: unknown key.*spec.num_workers: unknown key"):
+        load_config("config.yaml")
+    with pytest.warns(DataWarning, match="never did anything") as caught:
+        config = load_config("runs/quickstart/config.yaml")
+    assert len(caught) == 3 and config.pop("parallelism_config") == {"fsdp": {}}
+    assert build_trainer(config).state.timestamp.batch == 1
 
 
 def test_the_console_numbers_steps_from_zero_and_prints_a_baseline(tmp_path, monkeypatch):

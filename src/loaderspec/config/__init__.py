@@ -1,6 +1,6 @@
 """From a YAML file to a Trainer. All of it is private.
 
-What is offered here imports no torch. `data` builds Loaders without Composer, and `building` the Trainer.
+The names offered here import no torch. `data` builds Loaders without Composer, and `building` builds the Trainer.
 """
 
 from loaderspec.config._holding_out import how_to_get_a_score

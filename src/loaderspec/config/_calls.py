@@ -1,4 +1,4 @@
-"""A config's blocks as calls: what to build, and with which options."""
+"""Reading a config's blocks as calls: the function or class to call, and its options."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,12 +7,12 @@ from loaderspec._errors import DataError
 from loaderspec.config._names import Target, find
 
 COLLECTIONS = {"algorithms": "algorithm", "callbacks": "callback", "loggers": "logger"}
-# A key of the optimizer's block that is not one of its arguments.
+# The one key of the optimizer's block that is not an argument of the optimizer.
 PARAM_GROUPS = "param_groups"
 
 
 class Call(NamedTuple):
-    """Something to build, with its options and the path of the key that holds them."""
+    """A function or class to call, its options, and the dotted path of the key that holds those options."""
 
     target: Target
     options: dict[str, Any]
@@ -20,7 +20,7 @@ class Call(NamedTuple):
 
 
 def named_call(kind: str, block: Any, place: str) -> Call:
-    """From `{name: ..., options}`, or a bare name."""
+    """Reads a block of the form `{name: ..., option: ...}`, or a bare name."""
     block = {"name": block} if isinstance(block, str) else block
     if not isinstance(block, dict) or "name" not in block:
         raise DataError(f"{place} needs a `name`: a built-in {kind}, or package.module:function.")
@@ -29,27 +29,32 @@ def named_call(kind: str, block: Any, place: str) -> Call:
 
 
 def dataset_call(block: Any, place: str) -> Call:
+    """Reads a loader block, which keeps its options under `dataset`."""
     target = named_call("dataset", block, place).target
     return Call(target, dict(block.get("dataset") or {}), f"{place}.dataset")
 
 
 def listed(config: dict[str, Any], key: str) -> list[tuple[Any, str]]:
-    """The blocks under a key that takes one or a list, with their paths."""
+    """Returns the blocks under a key that takes one block or a list of them, each with its dotted path."""
     value = config.get(key)
     if isinstance(value, list):
         return [(block, f"{key}.{index}") for index, block in enumerate(value)]
     return [] if value is None else [(value, key)]
 
 
-def collection_calls(config: dict[str, Any], key: str) -> Iterator[Call]:
-    for name, options in (config.get(key) or {}).items():
-        if not isinstance(options or {}, dict):
-            raise DataError(f"{key}.{name}: expected its options as a mapping, or {{}}, not {options!r}.")
-        yield Call(find(COLLECTIONS[key], name, key), options or {}, f"{key}.{name}")
+def collection_call(key: str, name: str, options: Any) -> Call:
+    """Reads one entry of `algorithms`, `callbacks` or `loggers`, whichever `key` is."""
+    if not isinstance(options or {}, dict):
+        raise DataError(f"{key}.{name}: expected its options as a mapping, or {{}}, not {options!r}.")
+    return Call(find(COLLECTIONS[key], name, key), options or {}, f"{key}.{name}")
+
+
+def collection_calls(config: dict[str, Any], key: str) -> list[Call]:
+    return [collection_call(key, name, options) for name, options in (config.get(key) or {}).items()]
 
 
 def profiler_calls(config: dict[str, Any]) -> list[Call]:
-    """The profiler's schedule, then the profiler."""
+    """Returns the call that makes the profiler's schedule and the one that makes the profiler, if there is one."""
     if (block := config.get("profiler")) is None:
         return []
     options = {key: value for key, value in block.items() if key != "schedule"}
@@ -60,7 +65,7 @@ def profiler_calls(config: dict[str, Any]) -> list[Call]:
 
 
 def eval_blocks(config: dict[str, Any]) -> dict[str, tuple[Any, str]]:
-    """Each evaluation loader's block and path, by its evaluator's label."""
+    """Returns each evaluation loader's block and dotted path, by the label of its evaluator."""
     blocks = {}
     for block, place in listed(config, "eval_loader") + listed(config, "eval_loaders"):
         label = block.get("label") if isinstance(block, dict) else None
@@ -70,13 +75,16 @@ def eval_blocks(config: dict[str, Any]) -> dict[str, tuple[Any, str]]:
     return blocks
 
 
+def nested_kind(value: Any, annotation: str) -> str | None:
+    """Returns "dataset" or "transform" if an option's value is a block to build, given its parameter's annotation."""
+    if isinstance(value, dict) and "DataloaderSpec" in annotation:
+        return "dataset"
+    return "transform" if isinstance(value, dict) and "name" in value and "Callable" in annotation else None
+
+
 def nested_blocks(call: Call) -> Iterator[tuple[str, Any, str]]:
-    """The kind, the block and the path of each spec and each transform among a call's options."""
+    """Yields the kind, the block and the dotted path of each spec and each transform among a call's options."""
     for name, parameter in call.target.signature().parameters.items():
-        takes_specs, takes_code = "DataloaderSpec" in parameter.annotation, "Callable" in parameter.annotation
-        takes_only_specs = takes_specs and call.target.is_built_in and "|" not in parameter.annotation
         for item, key in listed(call.options, name):
-            if takes_only_specs or (takes_specs and isinstance(item, dict)):
-                yield "dataset", item, f"{call.place}.{key}"
-            elif takes_code and isinstance(item, dict) and "name" in item:
-                yield "transform", item, f"{call.place}.{key}"
+            if kind := nested_kind(item, parameter.annotation):
+                yield kind, item, f"{call.place}.{key}"

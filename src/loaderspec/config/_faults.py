@@ -11,6 +11,8 @@ class _SeveralFaultsError(DataError):
 
 
 class Faults:
+    """Collects `DataError`s, without repeats, and raises them as one."""
+
     def __init__(self) -> None:
         self._found: dict[str, DataError] = {}
 
@@ -19,7 +21,7 @@ class Faults:
 
     @contextmanager
     def noted(self) -> Iterator[None]:
-        """A fault ends the block, but not what follows it."""
+        """Collects a `DataError` that ends the `with` block, and lets the code after the block run."""
         try:
             yield
         except DataError as error:

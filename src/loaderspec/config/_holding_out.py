@@ -1,4 +1,4 @@
-"""What a config evaluates on when its evaluation loader names no data: a share that is held out, or nothing."""
+"""Holding out a share of the training data, for an evaluation loader that names no data of its own."""
 
 from typing import Any
 
@@ -10,13 +10,13 @@ _DATA_OPTIONS = ("path", "dataset")
 
 
 def lacks_data(block: Any) -> bool:
-    """Whether a loader block's path is null, as a recipe's is until `variables.val_path` is given."""
+    """Returns whether a loader block's path is null, as a recipe's is until `variables.val_path` is given."""
     options = block.get("dataset") if isinstance(block, dict) else None
     return isinstance(options, dict) and any(options.get(name, "") is None for name in _DATA_OPTIONS)
 
 
 def with_training_data(block: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
-    """An evaluation block that `lacks_data`, with the training block's in its place."""
+    """Returns a copy of an evaluation block that `lacks_data`, with the training block's path filled in."""
     if block["dataset"].get("tgt_path") is not None:
         raise DataError("The evaluation data has a tgt_path, but no path. Give both, or neither.")
     training = config["train_loader"].get("dataset") or {}
@@ -24,13 +24,8 @@ def with_training_data(block: dict[str, Any], config: dict[str, Any]) -> dict[st
     return {**block, "dataset": {**block["dataset"], **taken}}
 
 
-def check_val_fraction(config: dict[str, Any]) -> None:
-    if (share := config.get("val_fraction")) is not None and not 0 < share <= 0.5:
-        raise DataError(f"val_fraction is the share to hold out, above 0 and up to 0.5, such as 0.1. It is {share!r}.")
-
-
 def part_of_training(config: dict[str, Any], is_held_out: bool) -> dict[str, Any]:
-    """The training block, less the share that `val_fraction` holds out; or that share alone."""
+    """Returns a block for the share that `val_fraction` holds out, or for the rest of the training data."""
     block, share = config["train_loader"], config.get("val_fraction")
     if share is None:
         return block
@@ -46,7 +41,7 @@ def part_of_training(config: dict[str, Any], is_held_out: bool) -> dict[str, Any
 
 
 def check_share_is_scored(config: dict[str, Any]) -> None:
-    """Refuses to train on fewer rows for nothing."""
+    """Refuses a `val_fraction` whose share would be neither trained on nor scored."""
     blocks = eval_blocks(config).values()
     if config.get("val_fraction") is not None and blocks and not any(lacks_data(block) for block, _ in blocks):
         raise DataError(
@@ -56,7 +51,7 @@ def check_share_is_scored(config: dict[str, Any]) -> None:
 
 
 def how_to_get_a_score(config: dict[str, Any]) -> str:
-    """The sentence that tells a run without held-out data what to add."""
+    """Returns the sentence that tells a run without held-out data what to add."""
     if "val_path" in config.get("variables", ()):
         return "Give variables.val_path, or train a new run with a share held out: variables.val_fraction=0.1."
     return "Give an eval_loader, or train with a share held out: val_fraction=0.1."

@@ -1,7 +1,7 @@
-"""What a `name` in a YAML stands for: a built-in, or `package.module:function`."""
+"""Finding what a `name` in a YAML stands for: a built-in, or `package.module:function`."""
 
 import re
-from functools import cache, reduce
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,18 +20,29 @@ _ALIASES = {
 
 
 class Target(NamedTuple):
+    """Where a function or a class is found. A built-in one's signature is read without importing its module."""
+
     module: str
     attribute: str
     is_built_in: bool
 
     def load(self) -> Any:
+        cannot_load = f"Cannot load {self.module}:{self.attribute}"
         try:
-            return reduce(getattr, self.attribute.split("."), import_module(self.module))
-        except (ImportError, AttributeError) as error:
+            found = import_module(self.module)
+        except ImportError as error:
             raise DataError(
-                f"Cannot load {self.module}:{self.attribute}: {error}. Modules are looked for in the working folder, "
-                "beside the YAML file and among the installed packages."
+                f"{cannot_load}: {error}. Modules are looked for in the working folder, beside the YAML file and "
+                "among the installed packages."
             ) from error
+        for name in self.attribute.split("."):
+            if not hasattr(found, name):
+                public = [each for each in dir(found) if not each.startswith("_")]
+                raise DataError(f"{cannot_load}: there is no {name!r} in it. {suggest(name, public)}")
+            found = getattr(found, name)
+        if not callable(found):
+            raise DataError(f"{cannot_load}: it is a {type(found).__name__}. Name a function that returns it.")
+        return found
 
     def signature(self) -> Signature:
         return static_signature(self.module, self.attribute) if self.is_built_in else live_signature(self.load())
@@ -42,12 +53,14 @@ def _snake(name: str) -> str:
 
 
 def _classes(module: str, suffix: str = "", skip: str = "$^") -> dict[str, Target]:
+    """Returns a module's exported classes whose names end in `suffix`, by their YAML names, which leave it out."""
     names = [name for name in exported_names(module) if name[0].isupper() and not re.search(skip, name)]
     return {_snake(name.removesuffix(suffix)): Target(module, name, True) for name in names if name.endswith(suffix)}
 
 
 @cache
 def built_ins(kind: str) -> dict[str, Target]:
+    """Returns everything of a kind, such as "dataset" or "optimizer", that a YAML can name without a module."""
     modules = [f"loaderspec.{kind}s.{path.stem}" for path in sorted((_PACKAGE / f"{kind}s").glob("[a-z]*.py"))]
     if kind == "dataset":
         return {module.rpartition(".")[2]: Target(module, "spec", True) for module in modules}
@@ -73,6 +86,7 @@ def built_ins(kind: str) -> dict[str, Target]:
 
 
 def find(kind: str, name: Any, place: str) -> Target:
+    """Looks up a name, in any case and with or without underscores. `place` is the key that errors mention."""
     if not isinstance(name, str):
         raise DataError(f"{place}: expected a name, not {name!r}. {suggest('', built_ins(kind))}")
     if match := re.fullmatch(r"(\w[\w.]*):([\w.]+)", name):

@@ -1,4 +1,4 @@
-"""The `config.yaml` beside a run's checkpoints: what is in effect, and on a resume, what has changed."""
+"""Writing the config that is in effect beside a run's checkpoints, and saying on a resume what has changed."""
 
 import copy
 import os
@@ -14,18 +14,14 @@ from loaderspec._errors import DataError, warn
 from loaderspec._secrets import without_secrets
 from loaderspec._storage import Folder
 from loaderspec.config._calls import COLLECTIONS, listed
-from loaderspec.config._kept import CONFIG_NAME, recorded_in, run_folder_at
-from loaderspec.config._yaml import as_recorded, to_yaml
+from loaderspec.config._kept import recorded_in, run_folder_at
+from loaderspec.config._yaml import CONFIG_NAME, as_recorded, to_yaml
 from loaderspec.specs._contract import to_json, traits_of
 from loaderspec.trainer._checkpoints import LATEST, Override
 
 
-def config_writer(config: dict[str, Any]) -> "_ConfigWriter":
-    return _ConfigWriter(config)
-
-
 def resumed_folder(config: dict[str, Any]) -> Folder | None:
-    """The folder of the run that this config goes on from, if there is one and it can be read."""
+    """Returns the folder of the run that this config resumes, if there is one and it can be read."""
 
     def filled_in(name: str) -> str:
         return format_name_with_dist(partial_format(name, rank=0), config.get("run_name") or "")
@@ -38,7 +34,7 @@ def resumed_folder(config: dict[str, Any]) -> Folder | None:
     return None
 
 
-# Its name is in checkpoints.
+# Checkpoints hold this class's name, so it must not change.
 class _ConfigWriter(Callback):
     """Gives loggers the resolved config, and writes it and what was learned from the data beside the checkpoints."""
 
@@ -46,7 +42,7 @@ class _ConfigWriter(Callback):
         self._config, self._is_due = copy.deepcopy(config), True
 
     def note_resume(self, state: State, overrides: list[Override], arguments: dict[str, Any]) -> None:
-        """Take on what the checkpoint has put into effect, and warn of what else differs from the last record."""
+        """Records the settings in which the checkpoint overruled the config, and warns of any other changes."""
         self._config["run_name"] = state.run_name
         for override in overrides:
             for owner, block in _blocks(self._config, arguments):
@@ -57,7 +53,7 @@ class _ConfigWriter(Callback):
             with suppress(DataError, ImportError):
                 _warn_of_changes(recorded_in(folder), as_recorded(self._config))
 
-    # Not at the start of `fit`, whose checks may yet refuse this run.
+    # The start of `fit` would be too early: its checks may yet refuse this run.
     def batch_start(self, state: State, logger: Logger) -> None:
         is_due, self._is_due = self._is_due, False
         if not is_due:
@@ -85,7 +81,7 @@ class _ConfigWriter(Callback):
 
 
 def _blocks(config: dict[str, Any], arguments: dict[str, Any]) -> Iterator[tuple[object, Any]]:
-    """Each thing that was built, with the part of the config that holds its options."""
+    """Yields each object that was built, with the part of the config that holds its options."""
     yield None, config
     yield from zip([arguments.get("optimizers")], (block for block, _ in listed(config, "optimizer")))
     yield from zip(arguments["schedulers"] or (), (block for block, _ in listed(config, "scheduler")))
@@ -94,12 +90,13 @@ def _blocks(config: dict[str, Any], arguments: dict[str, Any]) -> Iterator[tuple
 
 
 def _takes(block: Any, override: Override) -> bool:
+    """Returns whether a setting can be written into a block: a built-in's always, and a user's if it is there."""
     is_built_in = isinstance(block, dict) and ":" not in block.get("name", ":")
     return is_built_in or override.name in (block if isinstance(block, dict) else ())
 
 
 def _warn_of_changes(recorded: dict[str, Any], current: dict[str, Any]) -> None:
-    # Release 0.1 recorded secrets.
+    # Neither side of the comparison may show a secret.
     before, now = (dict(_flattened(without_secrets(config))) for config in (recorded, current))
     changed = [
         f"{key} was {_shown(before.get(key))}, and {_shown(now.get(key))} is now in effect"

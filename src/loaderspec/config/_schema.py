@@ -1,7 +1,7 @@
-"""Checking a config against the signatures of all that it names, before any data is read."""
+"""Checking a config against the signatures of everything that it names, before any data is read."""
 
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from loaderspec._errors import DataError, suggest
@@ -9,7 +9,7 @@ from loaderspec.config._calls import (
     COLLECTIONS,
     PARAM_GROUPS,
     Call,
-    collection_calls,
+    collection_call,
     dataset_call,
     eval_blocks,
     listed,
@@ -18,18 +18,12 @@ from loaderspec.config._calls import (
     profiler_calls,
 )
 from loaderspec.config._faults import Faults
-from loaderspec.config._holding_out import check_val_fraction, lacks_data, with_training_data
-from loaderspec.config._signatures import Parameter, Signature, static_signature
+from loaderspec.config._holding_out import lacks_data, with_training_data
+from loaderspec.config._signatures import Parameter, Signature, static_fields, static_signature
 from loaderspec.config._types import fits
 
 EVAL_LOADER_OPTIONS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 LOADER_OPTIONS = (*EVAL_LOADER_OPTIONS, "max_bad_rows", "skip_steps")
-_TYPES_IN_A_BLOCK = {
-    "label": "str",
-    "skip_steps": "list[int | str]",
-    "persistent_workers": "bool",
-    "pin_memory": "bool",
-}
 # Keys that are not passed to the Trainer as they stand.
 SECTIONS = {
     "variables": Parameter("dict", False),
@@ -46,8 +40,10 @@ SECTIONS = {
     "tp_config": Parameter("dict | None", False),
     **dict.fromkeys(COLLECTIONS, Parameter("dict | None", False)),
 }
+# The Trainer's arguments that are built from sections, and so are no keys themselves.
 _REPLACED = ("train_dataloader", "eval_dataloader", "optimizers", "schedulers")
 _TIME = re.compile(r"[\d_.]+(e[-+]?\d+)?(iter|ep|ba|sp|tok|sec|dur)|(\d+[hms])+|\d+")
+_LOADER_BLOCK = "a loader block with `name` and `dataset`"
 
 
 def top_level_parameters() -> dict[str, Parameter]:
@@ -57,7 +53,7 @@ def top_level_parameters() -> dict[str, Parameter]:
 
 
 def check_config(config: dict[str, Any], with_model: bool, faults: Faults) -> None:
-    """Raises `faults` and its own. Without `with_model`, only the data's part is needed, or imported."""
+    """Raises the config's faults along with those in `faults`. Without `with_model`, only the data is required."""
     parameters = top_level_parameters()
     parameters["global_train_batch_size"] = Parameter("int", True)
     parameters["max_duration"] = Parameter("int | str", with_model)
@@ -73,107 +69,100 @@ def check_config(config: dict[str, Any], with_model: bool, faults: Faults) -> No
         size = config.get(key)
         if size not in (None, "auto") and not (isinstance(size, int) and size > 0):
             faults.add(f"{key}: expected a positive whole number or auto, not {size!r}.")
-    calls = [entry for entry in _trainer_calls(config, faults) if with_model or entry[0].target.is_built_in]
-    loaders = _loader_calls(config, faults)
-    calls += [(call, _nothing) for loader in loaders for call in _with_nested(loader, False, faults)]
-    # Users' modules last: importing them may be slow.
-    for call, supplied in sorted(calls, key=lambda entry: not entry[0].target.is_built_in):
-        with faults.noted():
-            signature = call.target.signature()
-            _check_options(call.options, signature, f"{call.place}.", faults, supplied(signature))
-    for call in [call for loader in loaders for call in _with_nested(loader, True, faults)]:
-        with faults.noted():
-            _check_options(call.options, call.target.signature(), f"{call.place}.", faults)
-    with faults.noted():
-        check_val_fraction(config)
+    if (share := config.get("val_fraction")) is not None and not 0 < share <= 0.5:
+        faults.add(f"val_fraction is the share to hold out, above 0 and up to 0.5, such as 0.1. It is {share!r}.")
+    for _, key, path in unknown_fsdp_keys(config):
+        faults.add(f"{path}: unknown key. {suggest(key, _fsdp_keys())}")
+    for call in _trainer_calls(config, faults):
+        if with_model or call.target.is_built_in:
+            _check_call(call, faults)
+    _check_loaders(config, faults)
     faults.raise_any()
 
 
-def _trainer_calls(config: dict[str, Any], faults: Faults) -> Iterator[tuple[Call, Callable[[Signature], list[str]]]]:
-    """Each with the parameters that the YAML need not give."""
-    for kind, supplied in ("model", _everything), ("optimizer", _first), ("scheduler", _nothing):
-        for entry in listed(config, kind):
+def unknown_fsdp_keys(config: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, str]]:
+    """Yields the block, the key and the dotted path of each FSDP setting that Composer would accept and ignore."""
+    blocks = {"fsdp_config": config.get("fsdp_config")}
+    if isinstance(parallelism := config.get("parallelism_config"), dict):
+        blocks["parallelism_config.fsdp"] = parallelism.get("fsdp")
+    for place, block in blocks.items():
+        if isinstance(block, dict):
+            yield from ((block, key, f"{place}.{key}") for key in block if key not in _fsdp_keys())
+
+
+def _fsdp_keys() -> list[str]:
+    return static_fields("composer.utils", "FSDPConfig") + static_fields("composer.utils", "FSDP2Config")
+
+
+def _trainer_calls(config: dict[str, Any], faults: Faults) -> Iterator[Call]:
+    for kind in "model", "optimizer", "scheduler":
+        for block, place in listed(config, kind):
             with faults.noted():
-                call = named_call(kind, *entry)
+                call = named_call(kind, block, place)
                 if kind == "optimizer":
                     call.options.pop(PARAM_GROUPS, None)
-                yield call, supplied
+                yield call
     for key in COLLECTIONS:
         for name, options in (config.get(key) or {}).items():
             with faults.noted():
-                yield next(collection_calls({key: {name: options}}, key)), _nothing
-    yield from ((call, _everything) for call in profiler_calls(config))
+                yield collection_call(key, name, options)
+    yield from profiler_calls(config)
 
 
-def _loader_calls(config: dict[str, Any], faults: Faults) -> list[Call]:
-    blocks: list[tuple[Any, str, Collection[str]]] = [
-        (*entry, LOADER_OPTIONS) for entry in listed(config, "train_loader")
-    ]
+def _check_loaders(config: dict[str, Any], faults: Faults) -> None:
+    for block, place in listed(config, "train_loader"):
+        _check_loader(block, place, faults, LOADER_OPTIONS)
     with faults.noted():
         for block, place in eval_blocks(config).values():
-            block = with_training_data(block, config) if lacks_data(block) and blocks else block
-            blocks.append((block, place, ("label", *EVAL_LOADER_OPTIONS)))
-    calls = []
-    for block, place, extra_keys in blocks:
-        with faults.noted():
-            calls.append(_loader_call(block, place, faults, extra_keys))
-    return calls
+            block = with_training_data(block, config) if lacks_data(block) and "train_loader" in config else block
+            _check_loader(block, place, faults, ("label", *EVAL_LOADER_OPTIONS))
 
 
-def _nothing(signature: Signature) -> list[str]:
-    return []
-
-
-def _first(signature: Signature) -> list[str]:
-    return list(signature.parameters)[:1]
-
-
-def _everything(signature: Signature) -> list[str]:
-    return list(signature.parameters)
-
-
-def _loader_call(block: Any, place: str, faults: Faults, extra_keys: Collection[str] = ()) -> Call:
-    keys = {"name": Parameter("str", True), "dataset": Parameter("dict | None", False)}
-    keys |= {key: Parameter(_TYPES_IN_A_BLOCK.get(key, "int"), False) for key in extra_keys}
+def _check_loader(block: Any, place: str, faults: Faults, extra_keys: Collection[str] = ()) -> None:
+    keys = {"name": Parameter("str", False), "dataset": Parameter("dict | None", False)}
+    # A loader's own options are the Trainer's arguments of the same names.
+    known = top_level_parameters() | {"label": Parameter("str", False)}
+    keys |= {key: known[key] for key in extra_keys}
     keys |= {"drop_last": Parameter("bool", False)}
-    if not isinstance(block, dict):
-        raise DataError(f"{place}: expected a loader block with `name` and `dataset`, not {block!r}.")
-    if "shuffle" in block:
-        faults.add(f"{place}.shuffle: unknown key. It belongs inside `dataset`.")
-    block = {key: value for key, value in block.items() if key != "shuffle"}
-    if "dataset" in _check_options(block, Signature(keys, False), f"{place}.", faults, supplied=["name"]):
-        del block["dataset"]
-    return dataset_call(block, place)
-
-
-def _with_nested(call: Call, in_users: bool, faults: Faults) -> Iterator[Call]:
-    """A call and all those within it. Looking into a user's function imports its module."""
-    yield call
-    nested = []
     with faults.noted():
-        nested = list(nested_blocks(call) if in_users or call.target.is_built_in else ())
-    for kind, block, place in nested:
-        with faults.noted():
-            inner = _loader_call(block, place, faults) if kind == "dataset" else named_call(kind, block, place)
-            yield from _with_nested(inner, in_users, faults)
+        if not isinstance(block, dict):
+            raise DataError(f"{place}: expected {_LOADER_BLOCK}, not {block!r}.")
+        if "shuffle" in block:
+            faults.add(f"{place}.shuffle: unknown key. It belongs inside `dataset`.")
+        block = {key: value for key, value in block.items() if key != "shuffle"}
+        if "dataset" in _check_options(block, Signature(keys, False), f"{place}.", faults):
+            del block["dataset"]
+        _check_call(dataset_call(block, place), faults)
 
 
-def check_call(call: Call) -> None:
-    _check_options(call.options, call.target.signature(), f"{call.place}.", faults := Faults())
-    faults.raise_any()
+def _check_call(call: Call, faults: Faults) -> None:
+    """Checks a call and the calls among its options. For a user's function, that imports its module."""
+    with faults.noted():
+        signature = call.target.signature()
+        # The data fills in a model's sizes, the model an optimizer's first argument, and `building` the profiler's.
+        names = list(signature.parameters)
+        supplied = {"model": names, "optimizer": names[:1], "profiler": names}.get(call.place, ())
+        _check_options(call.options, signature, f"{call.place}.", faults, supplied)
+        for kind, block, place in nested_blocks(call):
+            with faults.noted():
+                if kind == "dataset":
+                    _check_loader(block, place, faults)
+                else:
+                    _check_call(named_call(kind, block, place), faults)
 
 
 def _check_options(
     options: dict[str, Any], signature: Signature, prefix: str, faults: Faults, supplied: Collection[str] = ()
 ) -> list[str]:
-    """Returns the keys whose values are of the wrong type. `supplied` parameters may get theirs from elsewhere."""
+    """Returns the keys whose values are of the wrong type. The `supplied` parameters are not required in the file."""
     unfit = []
     for key, value in options.items():
         parameter = signature.parameters.get(key)
         if parameter is None and not signature.takes_any:
             faults.add(f"{prefix}{key}: unknown key. {suggest(key, signature.parameters)}")
         if parameter is not None and not fits(value, parameter.annotation):
-            faults.add(f"{prefix}{key}: expected {parameter.annotation}, not {value!r:.80}.")
+            expected = parameter.annotation.replace("DataloaderSpec", _LOADER_BLOCK)
+            faults.add(f"{prefix}{key}: expected {expected}, not {value!r:.80}.")
             unfit.append(key)
     for key, parameter in signature.parameters.items():
         if parameter.required and key not in options and key not in supplied:

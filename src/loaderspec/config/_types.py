@@ -1,27 +1,26 @@
-"""Whether a YAML value fits a type annotation, given as text. The annotation is parsed, never run."""
+"""Checking a YAML value against a type annotation that is given as text. The annotation is parsed, never run."""
 
 import ast
+from types import NoneType
 from typing import Any
 
-_SCALARS: dict[str, tuple[type, ...]] = {
+# The types of the YAML values that each name accepts.
+_ACCEPTED: dict[str, tuple[type, ...]] = {
     "int": (int,),
     "float": (int, float),
     "bool": (bool,),
-    "str": (str,),
-    "Path": (str,),
-    "PathLike": (str,),
-    "Time": (str,),
-    "Tensor": (),
-    "TextIO": (),
-    "Device": (),
-    "Precision": (str,),
-    "Paths": (str, list),
+    **dict.fromkeys(("str", "Path", "PathLike", "Time", "Precision", "Event"), (str,)),
+    **dict.fromkeys(("dict", "Dict", "Mapping", "DataloaderSpec"), (dict,)),
+    # Its items are text, but YAML reads the name of a class such as 1 as a number.
+    "LabelNames": (str, list, NoneType),
 }
-_LISTS = {"list", "List", "Sequence", "Iterable", "tuple", "Tuple"}
-_MAPPINGS = {"dict", "Dict", "Mapping"}
+_LISTS = {"list", "List", "Sequence", "Iterable", "Collection", "tuple", "Tuple", "set", "Set"}
+_FORMS = {"Any", "Annotated", "Callable", "Literal", "Optional", "Union", "None", "True", "False"}
+KNOWN_NAMES = {*_ACCEPTED, *_LISTS, *_FORMS}
 
 
 def fits(value: Any, annotation: str) -> bool:
+    """Returns whether the annotation allows the value. An unknown name is a class, which YAML cannot give."""
     try:
         return _fits(value, ast.parse(annotation, mode="eval").body)
     except SyntaxError:
@@ -39,14 +38,12 @@ def _fits(value: Any, node: ast.expr) -> bool:
     name = ast.unparse(node).rpartition(".")[2]
     if name in ("Union", "Optional"):
         return (name == "Optional" and value is None) or any(_fits(value, option) for option in inner)
+    if name == "Annotated":
+        return _fits(value, inner[0])
     if name == "Literal":
-        return any(isinstance(option, ast.Constant) and option.value == value for option in inner)
-    if name in _SCALARS:
-        return type(value) in _SCALARS[name]
+        return repr(value) in map(ast.unparse, inner)
     if name in _LISTS:
         return isinstance(value, list) and (len(inner) != 1 or all(_fits(item, inner[0]) for item in value))
-    if name in _MAPPINGS:
-        return isinstance(value, dict)
     if name == "Callable":
         return isinstance(value, dict) or (isinstance(value, str) and ":" in value)
-    return True
+    return name == "Any" or type(value) in _ACCEPTED.get(name, ())

@@ -1,9 +1,9 @@
-"""Reading a YAML file and its overrides into plain values, within limits, evaluating nothing."""
+"""Reading and writing YAML files as plain values, within limits on size, and without evaluating anything."""
 
 import operator
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +17,37 @@ from loaderspec._storage import File, read_pieces
 from loaderspec.config._faults import Faults
 
 RECIPES = Path(__file__).parent.parent / "yamls"
+# What a run's config is called in its `save_folder`.
+CONFIG_NAME = "config.yaml"
 _LARGEST_FILE = 4 << 20
 _DEEPEST_NESTING = 32
 _MOST_NODES = 100_000
 _REFERENCE = re.compile(r"(?<!\\)\$\{([^}]*)\}?")
 _FROM_ENVIRONMENT = re.compile(r"(?<!\\)\$\{oc\.env:\w+(?:\s*,[^${}]*)?\}")
-# By each value that a config has taken from the environment, how it was written.
+# For each value that a config has taken from the environment, the text with `${oc.env:NAME}` that gave it.
 _as_written: dict[Any, str] = {}
 
 
+def leaves(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yields each value that is neither a mapping nor a list, with the keys that lead to it."""
+    if not isinstance(node, (dict, list)):
+        yield path, node
+        return
+    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
+        yield from leaves(value, (*path, key))
+
+
+def _map_texts(function: Callable[[str], str], node: Any) -> Any:
+    """Returns a copy of a config in which `function` has been applied to every string value."""
+    if isinstance(node, dict):
+        return {key: _map_texts(function, value) for key, value in node.items()}
+    if isinstance(node, (list, tuple)):
+        return [_map_texts(function, value) for value in node]
+    return function(node) if isinstance(node, str) else node
+
+
 def find_yaml(name: str) -> Path:
-    """A file, or a shipped recipe by its bare name."""
+    """Returns the path of a file, or of the shipped recipe that has this name."""
     if "://" in name:
         raise DataError(f"{name} is not on a disk. Download the YAML first.")
     for path in Path(name).expanduser(), RECIPES / f"{name}.yaml":
@@ -38,7 +58,7 @@ def find_yaml(name: str) -> Path:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """The file's mapping, with `${...}` left as it stands."""
+    """Returns the file's mapping, with each `${...}` left as it stands."""
     text = ""
     for piece in read_pieces(File(path)):
         text += piece
@@ -55,6 +75,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _check_syntax(text: str, place: str, root: Any = yaml.MappingStartEvent) -> None:
+    """Refuses deep nesting, Python tags, ambiguous numbers, and a document that does not begin with `root`."""
     depth, is_empty = 0, True
     for event in yaml.parse(text, yaml.SafeLoader):
         if not isinstance(event, (yaml.NodeEvent, yaml.CollectionEndEvent)):
@@ -104,25 +125,18 @@ def _refuse_idle_variables(config: dict[str, Any], keys: Sequence[str]) -> None:
 
 
 def references_in(config: dict[str, Any]) -> set[tuple[Any, ...]]:
-    """The path to whatever a `${...}` names."""
-    return {found for path, value in _leaves(config) for found in _parts(value, path, ".".join(map(str, path)))}
-
-
-def _leaves(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if not isinstance(node, (dict, list)):
-        yield path, node
-        return
-    for key, value in node.items() if isinstance(node, dict) else enumerate(node):
-        yield from _leaves(value, (*path, key))
+    """Returns the keys that lead to each value which a `${...}` names."""
+    return {found for path, value in leaves(config) for found in _parts(value, path)}
 
 
 def resolved(config: dict[str, Any]) -> dict[str, Any]:
+    """Returns the config with every `${...}` filled in, and notes its secrets so that they are never shown."""
     sizes: dict[tuple[Any, ...], int] = {}
     try:
         _expanded_size(config, (), sizes, 0)
         _check_nothing_is_missing(config)
         found = _filled_in(config)
-        if any(_FROM_ENVIRONMENT.search(value) for _, value in _leaves(config) if isinstance(value, str)):
+        if any(_FROM_ENVIRONMENT.search(value) for _, value in leaves(config) if isinstance(value, str)):
             _note_environment(config, found)
         note_secrets_in(found)
         return found
@@ -135,19 +149,12 @@ def _filled_in(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _note_environment(config: dict[str, Any], found: dict[str, Any]) -> None:
-    """Notes how each value that has something of the environment in it is written, with other references filled in."""
-
-    def unresolved(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: unresolved(value) for key, value in node.items()}
-        if isinstance(node, list):
-            return list(map(unresolved, node))
-        return _FROM_ENVIRONMENT.sub(r"\\\g<0>", node) if isinstance(node, str) else node
-
-    for (_, value), (_, written) in zip(_leaves(found), _leaves(_filled_in(unresolved(config)))):
+    """Notes how the values that come from the environment were written, and hides them as secrets."""
+    escaped = _map_texts(lambda text: _FROM_ENVIRONMENT.sub(r"\\\g<0>", text), config)
+    for (_, value), (_, written) in zip(leaves(found), leaves(_filled_in(escaped))):
         if isinstance(written, str) and value != written:
             _as_written[value] = written
-    # Places are no secrets, and errors need them.
+    # The names of runs and folders are no secrets, and error messages need them.
     places = str([found.get(key) for key in ("run_name", "save_folder", "load_path")])
     for name in re.findall(r"oc\.env:(\w+)", str(config)):
         value = os.environ.get(name, "")
@@ -156,42 +163,30 @@ def _note_environment(config: dict[str, Any], found: dict[str, Any]) -> None:
 
 
 def as_recorded(config: Any) -> Any:
-    """A copy to store. What came from the environment is as it was written, and other secrets are left out."""
+    """Returns a copy to save, with `${oc.env:NAME}` for values from the environment and `???` for other secrets."""
 
-    def written(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: written(value) for key, value in node.items()}
-        if isinstance(node, (list, tuple)):
-            return list(map(written, node))
-        return _Reference(_as_written[node]) if isinstance(node, str) and node in _as_written else node
+    def written(text: str) -> str:
+        return _Reference(_as_written[text]) if text in _as_written else text
 
     def left_out(value: Any) -> Any:
         is_safe = isinstance(value, _Reference) and without_secrets(rest := _FROM_ENVIRONMENT.sub("", value)) == rest
         return value if is_safe and not re.search(r"\$\{oc\.env:\w+\s*,", value) else MISSING
 
-    return without_secrets(written(config), left_out)
+    return without_secrets(_map_texts(written, config), left_out)
 
 
 class _Reference(str):
-    """Text in which `${oc.env:NAME}` is meant as a reference."""
+    """Text whose `${oc.env:NAME}` is saved as a reference, where any other `${` is escaped."""
 
 
 def read_recorded(path: Path) -> dict[str, Any]:
-    """A run's config.yaml, as `as_recorded` gave it: nothing is looked up."""
-
-    def unescaped(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: unescaped(value) for key, value in node.items()}
-        if isinstance(node, list):
-            return list(map(unescaped, node))
-        return re.sub(r"(\\*)\1\\\$\{", r"\1${", node) if isinstance(node, str) else node
-
-    return unescaped(read_yaml(path))
+    """Reads a saved config back as `as_recorded` gave it, without looking up any reference."""
+    return _map_texts(lambda text: re.sub(r"(\\*)\1\\\$\{", r"\1${", text), read_yaml(path))
 
 
 def _check_nothing_is_missing(config: dict[str, Any]) -> None:
     faults = Faults()
-    for path, value in _leaves(config):
+    for path, value in leaves(config):
         if value == MISSING:
             key = ".".join(map(str, path))
             faults.add(f"{key} has no value. Give it one: {key}=...")
@@ -199,7 +194,7 @@ def _check_nothing_is_missing(config: dict[str, Any]) -> None:
 
 
 def _expanded_size(config: Any, path: tuple[Any, ...], sizes: dict[tuple[Any, ...], int], depth: int) -> int:
-    """Refuses resolvers, cycles, and references that multiply into a huge document."""
+    """Returns the size at `path` with references filled in. Refuses resolvers, cycles and huge expansions."""
     if path in sizes:
         return sizes[path]
     name = ".".join(map(str, path))
@@ -212,40 +207,31 @@ def _expanded_size(config: Any, path: tuple[Any, ...], sizes: dict[tuple[Any, ..
         entries = dict(enumerate(node)) if isinstance(node, list) else node if isinstance(node, dict) else {}
         node = entries.get(key, entries.get(int(key)) if str(key).isdigit() else None)
     size = len(node) if isinstance(node, str) else 1
-    size += sum(_expanded_size(config, part, sizes, depth + 1) for part in _parts(node, path, name))
+    size += sum(_expanded_size(config, part, sizes, depth + 1) for part in _parts(node, path))
     if size > _LARGEST_FILE:
         raise DataError(f"{name or 'The file'} expands past {_LARGEST_FILE >> 20} MiB. Use fewer ${{...}} references.")
     sizes[path] = size
     return size
 
 
-def _parts(node: Any, path: tuple[Any, ...], name: str) -> Iterator[tuple[Any, ...]]:
+def _parts(node: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+    """Yields the paths that a node is made of: a container's items, or what a string's references name."""
     if isinstance(node, (dict, list)):
         yield from ((*path, key) for key in (node if isinstance(node, dict) else range(len(node))))
     for reference in _REFERENCE.findall(_FROM_ENVIRONMENT.sub("", node)) if isinstance(node, str) else ():
         if ":" in reference or "$" in reference:
             raise DataError(
-                f"{name}: ${{{reference}}} is neither a plain reference nor ${{oc.env:NAME}}, and nothing is run. "
-                "Use an override."
+                f"{'.'.join(map(str, path))}: ${{{reference}}} is neither a plain reference nor ${{oc.env:NAME}}, and "
+                "nothing is run. Use an override."
             )
         dots = len(reference.strip()) - len(reference.strip().lstrip("."))
         yield (*(path[:-dots] if dots else ()), *re.findall(r"[^.\[\]\s]+", reference))
 
 
 def to_yaml(config: Any) -> str:
-    """Text that reads back as `config`: a `${` in a value stays text."""
+    """Returns YAML that reads back as `config`. A `${` within a value is escaped, and so stays text."""
 
-    def escaped(node: Any) -> Any:
-        if isinstance(node, dict):
-            return {key: escaped(value) for key, value in node.items()}
-        if isinstance(node, (list, tuple)):
-            return [escaped(value) for value in node]
-        return (
-            re.sub(r"(\\*)\$\{", r"\1\1\\${", node)
-            if type(node) is str
-            else str(node)
-            if isinstance(node, str)
-            else node
-        )
+    def escaped(text: str) -> str:
+        return str(text) if isinstance(text, _Reference) else re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
-    return OmegaConf.to_yaml(OmegaConf.create(escaped(config)))
+    return OmegaConf.to_yaml(OmegaConf.create(_map_texts(escaped, config)))

@@ -1,6 +1,5 @@
 """Building a config's Trainer."""
 
-import dataclasses
 import re
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
@@ -10,8 +9,6 @@ import torch
 from composer.core import Event, State
 from composer.models import ComposerModel
 from composer.utils import (
-    FSDP2Config,
-    FSDPConfig,
     create_interval_scheduler,
     dist,
     format_name_with_dist,
@@ -22,10 +19,17 @@ from composer.utils import (
 
 from loaderspec._errors import DataError, listing, suggest
 from loaderspec._storage import Folder
-from loaderspec.config._calls import COLLECTIONS, collection_calls, listed, named_call, profiler_calls
+from loaderspec.config._calls import (
+    COLLECTIONS,
+    PARAM_GROUPS,
+    Call,
+    collection_calls,
+    listed,
+    named_call,
+    profiler_calls,
+)
 from loaderspec.config._holding_out import check_share_is_scored
-from loaderspec.config._optimizer import build_optimizer
-from loaderspec.config._record import config_writer, resumed_folder
+from loaderspec.config._record import _ConfigWriter, resumed_folder
 from loaderspec.config._schema import LOADER_OPTIONS, SECTIONS
 from loaderspec.config.data import build, eval_loaders, train_loader
 from loaderspec.specs._contract import traits_of
@@ -33,8 +37,10 @@ from loaderspec.trainer import Trainer
 from loaderspec.trainer._checkpoints import overrides_of, patiently_together
 from loaderspec.trainer._exact import one_thread
 
-# Composer's, in seconds.
+# Composer's default, in seconds.
 _DIST_TIMEOUT = 300.0
+# The key of a parameter group's regular expression, as LLM Foundry names it.
+_PATTERN = "param_str_match"
 
 
 def build_trainer(config: dict[str, Any]) -> Trainer:
@@ -49,11 +55,12 @@ def build_trainer(config: dict[str, Any]) -> Trainer:
 def trainer_arguments_on_devices(
     config: dict[str, Any], run_folder: Folder | None, evaluates: bool = True
 ) -> dict[str, Any]:
+    """Checks the devices and joins the other ranks, and then returns `trainer_arguments`."""
     _check_devices(config)
     if dist.get_world_size() > 1:
-        # Now, so that a machine which is slow to prepare its data is known to be alive.
+        # Joining before the data is prepared lets the others see that a slow machine is still alive.
         dist.initialize_dist(get_device(config.get("device")), config.get("dist_timeout", _DIST_TIMEOUT))
-    # A model's first weights, too, may go by the threads.
+    # A model's first weights, too, may depend on the number of threads.
     with (
         patiently_together("prepare its data and its model"),
         one_thread() if config.get("bit_exact") else nullcontext(),
@@ -62,7 +69,7 @@ def trainer_arguments_on_devices(
 
 
 def trainer_from(arguments: dict[str, Any]) -> Trainer:
-    _refuse_unknown_fsdp_keys(_fsdp_block(arguments) or {})
+    """Makes the Trainer, and rewords the errors that come from the config as `DataError`s."""
     try:
         return Trainer(**arguments)
     except (ValueError, FileNotFoundError) as error:
@@ -72,7 +79,8 @@ def trainer_from(arguments: dict[str, Any]) -> Trainer:
             raise DataError(
                 f"The checkpoint does not fit the model: {cause:.400} Give the sizes that it has."
             ) from error
-        if _fsdp_block(arguments) is None or torch.cuda.is_available() or not re.search("CUDA|NVIDIA", str(error)):
+        is_sharded = (arguments.get("parallelism_config") or {}).get("fsdp") is not None
+        if not is_sharded or torch.cuda.is_available() or not re.search("CUDA|NVIDIA", str(error)):
             raise
         raise DataError("FSDP needs GPUs, and this machine has none. Pass fsdp_config=null after the file.") from error
 
@@ -101,22 +109,10 @@ def _refuse_what_needs_a_gpu(config: dict[str, Any]) -> None:
         raise DataError(f"As set, {listing(instead)} would need a GPU. On CPUs, pass {overrides} after the file.")
 
 
-def _fsdp_block(arguments: dict[str, Any]) -> dict[str, Any] | None:
-    return (arguments.get("parallelism_config") or {}).get("fsdp")
-
-
-def _refuse_unknown_fsdp_keys(block: dict[str, Any]) -> None:
-    """Composer would accept any key, and ignore it."""
-    known = [field.name for kind in (FSDPConfig, FSDP2Config) for field in dataclasses.fields(kind)]
-    for key in block:
-        if key not in known:
-            raise DataError(f"fsdp_config.{key}: unknown key. {suggest(key, known)}")
-
-
 def trainer_arguments(
     config: dict[str, Any], run_folder: Folder | None = None, evaluates: bool = True
 ) -> dict[str, Any]:
-    """`run_folder` holds the checkpoint that will be loaded, and what its run learned from the data."""
+    """Builds the Trainer's arguments. The data keeps the vocabularies and statistics that lie in `run_folder`."""
     training = train_loader(config, run_folder)
     evaluation = eval_loaders(config, training.spec) if evaluates else {}
     reproducibility.seed_all(config["seed"])
@@ -129,9 +125,9 @@ def trainer_arguments(
         parallelism["fsdp"] = {**parallelism["fsdp"], "sync_module_states": True}
     arguments = {key: value for key, value in config.items() if key not in (*SECTIONS, *LOADER_OPTIONS)}
     arguments |= {key: [build(call) for call in collection_calls(config, key)] for key in COLLECTIONS}
-    arguments["callbacks"].append(config_writer(config))
+    arguments["callbacks"].append(_ConfigWriter(config))
     for entry in listed(config, "optimizer"):
-        arguments["optimizers"] = build_optimizer(named_call("optimizer", *entry), model)
+        arguments["optimizers"] = _optimizer(named_call("optimizer", *entry), model)
     arguments["schedulers"] = [build(named_call("scheduler", *entry)) for entry in listed(config, "scheduler")] or None
     if calls := profiler_calls(config):
         arguments["profiler"] = build(calls[1], schedule=build(calls[0]), trace_handlers=[])
@@ -160,7 +156,41 @@ def _model(block: dict[str, Any], from_data: Mapping[str, Any], is_sharded: bool
     return model
 
 
+def _optimizer(call: Call, model: torch.nn.Module) -> Any:
+    """Builds the optimizer, with other settings for the parameters that `param_groups` names."""
+    options = dict(call.options)
+    blocks, place = options.pop(PARAM_GROUPS, None) or [], f"{call.place}.{PARAM_GROUPS}"
+    if not isinstance(blocks, list):
+        raise DataError(f"{place}: expected a list of blocks, each with {_PATTERN} and its settings.")
+    left, groups = dict(model.named_parameters()), []
+    for number, block in enumerate(blocks):
+        names = _names_in_group(block, list(left), f"{place}.{number}")
+        settings = {key: value for key, value in block.items() if key != _PATTERN}
+        groups.append({**settings, "params": [left.pop(name) for name in names]})
+    rest = [{"params": list(left.values())}] if left else []
+    optimizer = build(call._replace(options=options), rest + groups if groups else model.parameters())
+    for number, block in enumerate(blocks):
+        # torch would keep any key, and ignore it.
+        for key in block.keys() - optimizer.defaults.keys() - {_PATTERN}:
+            raise DataError(f"{place}.{number}.{key}: unknown key. {suggest(key, optimizer.defaults)}")
+    return optimizer
+
+
+def _names_in_group(block: Any, names: list[str], place: str) -> list[str]:
+    pattern = block.get(_PATTERN) if isinstance(block, dict) else None
+    if not isinstance(pattern, str):
+        raise DataError(f"{place} needs {_PATTERN}: a regular expression that is searched for in parameters' names.")
+    try:
+        found = list(filter(re.compile(pattern).search, names))
+    except re.error as error:
+        raise DataError(f"{place}.{_PATTERN}: {pattern!r} is no regular expression ({error}). Correct it.") from None
+    if not found:
+        raise DataError(f"{place}: {pattern!r} matches none of the parameters that are left: {listing(names)}.")
+    return found
+
+
 def _at_any(intervals: list[str]) -> Callable[[State, Event], bool]:
+    """Returns an `eval_interval` that is due whenever one of several intervals is."""
     checks = [
         create_interval_scheduler(item, checkpoint_events=False, final_events={Event.FIT_END}) for item in intervals
     ]
@@ -178,7 +208,7 @@ def _at_any(intervals: list[str]) -> Callable[[State, Event], bool]:
 
 
 def kept_at(checkpoint: object, config: dict[str, Any], run_name: str) -> str:
-    """Of a checkpoint in a remote `save_folder`, Composer knows only the temporary copy."""
+    """Returns where a checkpoint is kept. For a remote `save_folder`, Composer knows only its temporary copy."""
     scheme, bucket, prefix = parse_uri(format_name_with_dist(config.get("save_folder") or "", run_name))
     _, found, rest = str(checkpoint).rpartition(f"/{prefix.strip('/')}/")
     is_a_copy = scheme and found and checkpoint != config.get("load_path")

@@ -1,22 +1,24 @@
 """Building a config's specs and Loaders, without Composer."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError, NoHeldOutSplitError, causes_of, listing, suggest
 from loaderspec._storage import Folder
-from loaderspec.config._calls import Call, dataset_call, eval_blocks, named_call
+from loaderspec.config._calls import Call, dataset_call, eval_blocks, named_call, nested_kind
 from loaderspec.config._holding_out import lacks_data, part_of_training, with_training_data
 from loaderspec.config._kept import kept_by_run, values_of
-from loaderspec.config._schema import EVAL_LOADER_OPTIONS, LOADER_OPTIONS, check_call
+from loaderspec.config._schema import EVAL_LOADER_OPTIONS, LOADER_OPTIONS
 from loaderspec.specs import DataloaderSpec, Loader
 from loaderspec.specs._contract import as_evaluated, check_held_out, has_same_source, seed_host, traits_of, with_learned
 from loaderspec.specs._order import make_key
 
+# The operations that keep the same rows whether or not their sources read labels.
 _BLIND_TO_LABELS = tuple(f"loaderspec.datasets.{name}" for name in ("bucketed", "concat", "mixture", "packed"))
-# A model is asked the way that it was taught.
+# Evaluation takes these options from the training data, so that a model is prompted as it was in training.
 _TEMPLATING = ("chat_template", "template_options")
-# What makes a dataset give one input a row, and read no labels. Others take `labelled`.
+# The options with which a dataset gives one input a row, and reads no labels. Others are given `labelled=False`.
 _FOR_PREDICTING: dict[str, dict[str, Any]] = {
     "loaderspec.datasets.chat": {"pack": False, "prompts_only": True},
     "loaderspec.datasets.classification": {"label_col": False, "unlabelled": ()},
@@ -25,7 +27,7 @@ _FOR_PREDICTING: dict[str, dict[str, Any]] = {
 
 
 class _Evaluation(NamedTuple):
-    """A spec for evaluation is by default unshuffled, held out, and given what the training data learned."""
+    """The defaults of a spec for evaluation: unshuffled, held out, and with what the training data learned."""
 
     learned: Mapping[str, Any]
     templating: Mapping[str, Any]
@@ -38,7 +40,7 @@ class _Evaluation(NamedTuple):
         return cls(traits_of(training.dataset).learned, templating, predicts=predicts)
 
     def beneath(self, call: Call) -> "_Evaluation":
-        """A split, a filter or a user's function may need the labels, and must keep the same rows."""
+        """Returns the defaults for the specs within `call`. Most operations need labels to keep the same rows."""
         predicts = self.predicts and call.target.module in _BLIND_TO_LABELS
         is_split = call.target.module == "loaderspec.datasets.split"
         return self._replace(reads_training_files=self.reads_training_files or is_split, predicts=predicts)
@@ -50,7 +52,7 @@ class _Evaluation(NamedTuple):
 
 
 def build(call: Call, *arguments: Any, evaluation: _Evaluation | None = None, **defaults: Any) -> Any:
-    """Run a call. `defaults` fill in those of its parameters that the YAML leaves out."""
+    """Runs a call. `defaults` fill in those of its parameters that the YAML leaves out."""
     parameters = call.target.signature().parameters
     options = {name: value for name, value in defaults.items() if name in parameters and value is not None}
     for name, value in call.options.items():
@@ -69,19 +71,14 @@ def build(call: Call, *arguments: Any, evaluation: _Evaluation | None = None, **
 
 
 def _converted(value: Any, annotation: str, place: str, evaluation: _Evaluation | None) -> Any:
-    """Where a parameter takes specs or code, the YAML names them."""
-    takes_specs, takes_code = "DataloaderSpec" in annotation, "Callable" in annotation
-    if isinstance(value, list) and (takes_specs or takes_code):
+    """Returns the argument that a YAML value stands for: a spec, a transform, a function, a `Path` or itself."""
+    if isinstance(value, list):
         return [_converted(item, annotation, f"{place}.{index}", evaluation) for index, item in enumerate(value)]
-    if takes_specs and isinstance(value, dict):
-        return build_spec(value, place, evaluation)
-    if takes_code and isinstance(value, dict) and "name" in value:
-        call = named_call("transform", value, place)
-        check_call(call)
-        return build(call)
-    if takes_code and isinstance(value, str) and ":" in value:
+    if kind := nested_kind(value, annotation):
+        return build_spec(value, place, evaluation) if kind == "dataset" else build(named_call(kind, value, place))
+    if isinstance(value, str) and ":" in value and "Callable" in annotation:
         return named_call("function", value, place).target.load()
-    return value
+    return Path(value) if isinstance(value, str) and annotation in ("Path", "Path | None") else value
 
 
 def build_spec(block: dict[str, Any], place: str, evaluation: _Evaluation | None = None) -> DataloaderSpec:
@@ -110,7 +107,7 @@ def _seeded_spec(config: dict[str, Any], *arguments: Any) -> DataloaderSpec:
 
 
 def train_loader(config: dict[str, Any], run_folder: Folder | None = None) -> Loader:
-    """A run that goes on from `run_folder` keeps the vocabularies and statistics that lie there."""
+    """Builds the training Loader, with the vocabularies and statistics of the run in `run_folder`, if it is given."""
     block = part_of_training(config, is_held_out=False)
     spec = _seeded_spec(config, block, "train_loader")
     if run_folder is not None:
@@ -120,7 +117,7 @@ def train_loader(config: dict[str, Any], run_folder: Folder | None = None) -> Lo
 
 
 def eval_loaders(config: dict[str, Any], training: DataloaderSpec) -> dict[str, Loader]:
-    """Each evaluation loader that has data, by its label."""
+    """Builds each evaluation Loader that has data, and returns them by label."""
     size = config.get("global_eval_batch_size") or config["global_train_batch_size"]
     loaders = {}
     for label, (block, place) in _eval_blocks_with_share(config).items():
@@ -133,7 +130,7 @@ def eval_loaders(config: dict[str, Any], training: DataloaderSpec) -> dict[str, 
 
 
 def _eval_blocks_with_share(config: dict[str, Any]) -> dict[str, tuple[Any, str]]:
-    """The evaluation blocks, with the share that `val_fraction` holds out in place of those that name no data."""
+    """Returns the evaluation blocks, with the share that `val_fraction` holds out for those that name no data."""
     blocks = eval_blocks(config)
     if config.get("val_fraction") is None:
         return blocks
@@ -142,7 +139,7 @@ def _eval_blocks_with_share(config: dict[str, Any]) -> dict[str, tuple[Any, str]
 
 
 def _with_data(config: dict[str, Any], training: DataloaderSpec, block: Any, place: str) -> Any | None:
-    """A block that names no data gets the training data's own validation split. It is None if there is none."""
+    """Gives a block that names no data the training data's validation split. Returns None if there is none."""
     if not lacks_data(block):
         return block
     if "train" not in dataset_call(block, place).target.signature().parameters:
@@ -158,7 +155,7 @@ def _with_data(config: dict[str, Any], training: DataloaderSpec, block: Any, pla
 
 
 def block_to_predict(config: dict[str, Any], label: str | None) -> tuple[Any, str]:
-    """The evaluation loader of that label, or the only one, or else the training loader."""
+    """Returns the block and path of the loader with this label: by default the one for evaluation, or for training."""
     blocks = {name.removeprefix("eval/"): found for name, found in _eval_blocks_with_share(config).items()}
     if label is None and len(blocks) > 1:
         raise DataError(f"There are several evaluation loaders. Choose one with --loader: {listing(blocks)}.")
@@ -175,9 +172,9 @@ def _training_block(config: dict[str, Any]) -> tuple[Any, str]:
 def predict_loader(
     config: dict[str, Any], training: DataloaderSpec, block: Any, place: str, ranks: int
 ) -> tuple[Loader, str]:
-    """The Loader of a block, and its place in the config. If the block has no data, they are the training data's."""
+    """Returns a block's Loader and its path in the config, or the training data's if the block has no data."""
     size = config.get("global_eval_batch_size") or config["global_train_batch_size"]
-    # Composer runs a rank's share at once.
+    # Composer's `predict` makes no microbatches, so a rank's whole share must be the size of one.
     if isinstance(most := config.get("device_eval_microbatch_size") or config.get("device_train_microbatch_size"), int):
         size = most * ranks
     if (block := _with_data(config, training, block, place)) is None:

@@ -1,4 +1,4 @@
-"""A model's outputs for a Loader's rows, gathered from all ranks and written in the dataset's order."""
+"""Gathering a model's outputs for a Loader's rows from all ranks, and writing them in the dataset's order."""
 
 import os
 from contextlib import nullcontext
@@ -13,20 +13,19 @@ from loaderspec._errors import DataError
 from loaderspec._formats import Write, table_writer
 from loaderspec._storage import File
 from loaderspec.callbacks._plugin import LoaderData, in_place_of_forward, unwrapped_model
+from loaderspec.config._yaml import leaves
 from loaderspec.config.restoring import Restored
-from loaderspec.models._predicting import Columns, columns_of
+from loaderspec.models._predicting import Predictions, predictions_of
 from loaderspec.specs import Loader
 from loaderspec.specs._contract import REFERENCE, Traits, traits_of
 from loaderspec.specs._runtime import cursor_of
 
 
-def check_is_no_input(output: File, node: Any) -> None:
-    """`node` is a config, or a part of one."""
-    if isinstance(node, (dict, list)):
-        for part in node.values() if isinstance(node, dict) else node:
-            check_is_no_input(output, part)
-    elif isinstance(node, str) and (node == str(output) or _is_same_file(node, str(output))) and output.exists():
-        raise DataError(f"--output would replace {node}, which the config reads. Name another file.")
+def check_is_no_input(output: File, config: dict[str, Any]) -> None:
+    """Refuses an output that exists, and that any value of the config names."""
+    for _, value in leaves(config):
+        if isinstance(value, str) and (value == str(output) or _is_same_file(value, str(output))) and output.exists():
+            raise DataError(f"--output would replace {value}, which the config reads. Name another file.")
 
 
 def _is_same_file(first: str, second: str) -> bool:
@@ -34,7 +33,7 @@ def _is_same_file(first: str, second: str) -> bool:
 
 
 def write_predictions(restored: Restored, loader: Loader, output: File, max_new_tokens: int) -> int:
-    """Returns the number of rows."""
+    """Writes the model's output for each of the Loader's rows, and returns the number of rows."""
     if traits_of(loader.dataset).is_packed:
         raise DataError(
             "The rows are packed beneath another operation, so an output would mix several examples. Put `packed` "
@@ -42,13 +41,13 @@ def write_predictions(restored: Restored, loader: Loader, output: File, max_new_
         )
     model = unwrapped_model(restored.trainer.state)
     with table_writer(output) if dist.get_global_rank() == 0 else nullcontext(lambda _: None) as write:
-        steps = _Steps(loader, traits_of(restored.training.dataset), write)
-        with in_place_of_forward(model, lambda batch: steps.add(columns_of(model, batch, max_new_tokens))):
+        writer = _PredictionWriter(loader, traits_of(restored.training.dataset), write)
+        with in_place_of_forward(model, lambda batch: writer.add(predictions_of(model, batch, max_new_tokens))):
             restored.trainer.predict(loader, return_outputs=False)
-    return steps.rows_written
+    return writer.rows_written
 
 
-class _Steps:
+class _PredictionWriter:
     def __init__(self, loader: Loader, training: Traits, write: Write) -> None:
         self._loader, self._training, self._write = loader, training, write
         meanings = training.meanings() if training.meanings else {}
@@ -56,7 +55,7 @@ class _Steps:
         self._references = _references_of(loader.dataset)
         self.rows_written = 0
 
-    def add(self, columns: Columns) -> None:
+    def add(self, columns: Predictions) -> None:
         data = LoaderData.of(self._loader)
         assert data is not None
         own = None if data.is_uncounted else self._table(data.loader, self._with_names(columns))
@@ -67,13 +66,11 @@ class _Steps:
                 self._write(table)
                 self.rows_written += len(table)
 
-    def _with_names(self, columns: Columns) -> Columns:
-        """Ids are also given as what they meant in the training data."""
+    def _with_names(self, columns: Predictions) -> Predictions:
+        """Adds a column with the class names or the text that the predicted ids stood for in the training data."""
         if "probabilities" in columns and len(self._label_names) == columns["probabilities"].shape[1]:
-            return {
-                "predicted_label": [self._label_names[index] for index in columns["prediction"].tolist()],
-                **columns,
-            }
+            names = [self._label_names[index] for index in columns["prediction"].tolist()]
+            return {"predicted_label": names, **columns}
         if "token_ids" in columns and "prediction" not in columns:
             texts = list(map(self._text_of, columns["token_ids"]))
             return columns if None in texts else {"prediction": texts, **columns}
@@ -84,10 +81,10 @@ class _Steps:
             return vocabulary.decode(ids.tolist())
         return self._training.decode({"input_ids": torch.from_numpy(ids)}) if self._training.decode else None
 
-    def _table(self, loader: Loader, columns: Columns) -> pyarrow.Table:
+    def _table(self, loader: Loader, columns: Predictions) -> pyarrow.Table:
         cursor = cursor_of(loader)
         table = pyarrow.table({name: _as_arrow(values) for name, values in columns.items()})
-        # A stream's rows have no numbers but their order.
+        # A stream's rows have no numbers, so `add` counts them in the order in which they come.
         if cursor.step is None or cursor.step.rows is None or cursor.reader is None:
             return table
         rows = cursor.step.rows.indices
@@ -104,7 +101,7 @@ class _Steps:
 
 
 def _references_of(dataset: Any) -> np.ndarray | None:
-    """The answers that rows of prompts were stored with. Other datasets have no such field, and may say so."""
+    """Returns the answers that a dataset of prompts was stored with, or None for any other dataset."""
     values_of = traits_of(dataset).values_of
     try:
         return values_of(REFERENCE) if values_of else None

@@ -1,4 +1,4 @@
-"""A config's model with a checkpoint's weights, in a Trainer that saves and logs nothing."""
+"""Restoring a checkpoint's weights into a config's model, in a Trainer that saves and logs nothing."""
 
 import copy
 import os
@@ -21,7 +21,7 @@ from loaderspec.specs._contract import facts_named, fingerprint_of, traits_of
 from loaderspec.trainer import Trainer
 from loaderspec.trainer._checkpoints import LATEST, Checkpoint, find_checkpoint, read_checkpoint
 
-# In place of a checkpoint: the model as the config builds it.
+# Given in place of a checkpoint, this asks for the model as the config builds it.
 NO_CHECKPOINT = "none"
 _ONLY_FOR_TRAINING = ("save_", "load_", "autoresume", "callbacks", "loggers", "profiler", "scheduler", "eval_interval")
 _ABOUT_THE_TRAINING_LOADER = ("max_bad_rows", "skip_steps", "train_subset_num_batches")
@@ -31,6 +31,8 @@ _AS_TRAINED = "Give the config and overrides that trained it, which are in the c
 
 
 class Restored(NamedTuple):
+    """A Trainer with a checkpoint's weights, its config's training Loader, and the checkpoint's path and step."""
+
     trainer: Trainer
     training: Loader
     place: str | None
@@ -38,7 +40,7 @@ class Restored(NamedTuple):
 
 
 def chosen_checkpoint(config: dict[str, Any], given: str | None) -> str | None:
-    """By default the run's latest, or for a config that saves none, the one that it starts from."""
+    """Returns the checkpoint to load: `given`, or else the run's latest, or else the one that the config loads."""
     if given == NO_CHECKPOINT:
         return None
     location = given or config.get("save_folder") or config.get("load_path")
@@ -81,7 +83,7 @@ def restore(config: dict[str, Any], place: str | None, evaluates: bool = True) -
 
 
 def benchmarks(config: dict[str, Any], tasks: str, include_path: str | None) -> LmEval:
-    """With the other options of the config's own `lm_eval` callback, if it has one."""
+    """Builds the harness for these tasks, with the other options of the config's `lm_eval` callback, if any."""
     calls = [call for call in collection_calls(config, "callbacks") if call.target.attribute == LmEval.__name__]
     given: dict[str, Any] = {"tasks": tasks} | ({} if include_path is None else {"include_path": include_path})
     return LmEval(**(calls[0].options if calls else {}) | given)
@@ -96,7 +98,7 @@ def _check_same_training_data(training: Loader, evaluation: dict[str, Loader], c
     if not has_learned and not any(content in scored for content in facts_named("content", saved["fingerprint"])):
         return
     try:
-        # Nothing is resumed, so there is nothing to say of how it would go on.
+        # Nothing is resumed here, so the warnings about how a resume would go on do not apply.
         with warnings.catch_warnings(action="ignore"):
             copy.copy(training).load_state_dict(saved)
     except DataError as error:
@@ -108,7 +110,7 @@ def _check_same_training_data(training: Loader, evaluation: dict[str, Loader], c
 
 
 def _check_settings_agree(model: Any, checkpoint: Checkpoint, strict: bool) -> None:
-    """Weights of the same shapes may compute something else."""
+    """Refuses model settings other than the checkpoint's, with which the same weights would compute otherwise."""
     if checkpoint.hugging_face is None or not isinstance(model, HuggingFaceModel):
         return
     trained, built = checkpoint.hugging_face["model"], model.get_metadata()["model"]

@@ -1,1 +1,1 @@
-"""The small models that the recipes need: each public function is a YAML name, and its signature the schema."""
+"""The models that the recipes need. Each public function is a name in a YAML, and its arguments are the options."""

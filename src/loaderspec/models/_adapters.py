@@ -1,4 +1,4 @@
-"""LoRA's adapters: putting them on a model, so that all which must be trained is, and can later be exported."""
+"""Putting LoRA's adapters on a model, so that everything which needs training is trained and can be exported."""
 
 import copy
 import dataclasses
@@ -11,12 +11,12 @@ from loaderspec._errors import DataError, import_extra, suggest
 from loaderspec._weight_names import AT_START, OF_TRAINED_TABLE
 
 _TASKS = {"CausalLM": "CAUSAL_LM", "Seq2SeqLM": "SEQ_2_SEQ_LM", "SequenceClassification": "SEQ_CLS"}
-# The others need data or quantised weights before training, or change how the adapter is trained.
+# peft's other initialisations need data or quantised weights before training, or change how it is trained.
 _INITIALISATIONS = re.compile(r"True|False|gaussian|orthogonal|olora|pissa(_niter_\d+)?")
 
 
 def with_adapters(model: Any, given: dict[str, Any], kind: str, added_ids: Sequence[int], revision: str | None) -> Any:
-    """The embeddings of `added_ids` are trained too."""
+    """Returns the model with the adapters that `given` describes. The embeddings of `added_ids` are trained too."""
     peft = import_extra("peft", "peft")
     config = peft.LoraConfig(**_checked({"task_type": _TASKS.get(kind), **given}))
     tables = _tables_of(model)
@@ -57,21 +57,21 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _tables_of(model: Any) -> dict[str, Any]:
-    """The input embedding, and then the head that scores tokens, by name."""
+    """Returns the token tables by name: the input embedding, and then the head that scores tokens."""
     tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
     names = {module: name for name, module in model.named_modules()}
     return {names[table]: table for table in tables}
 
 
 def _is_adapted(name: str, config: Any) -> bool:
-    """Whether the config already trains all of a table, by an adapter or as a copy."""
+    """Returns whether the config already trains all of a table, by an adapter or as a copy."""
     is_target = import_extra("peft.tuners.tuners_utils", "peft").check_target_module_exists
     has_targets = config.target_modules not in (None, "all-linear")
     return bool(has_targets and is_target(config, name)) or name.endswith(tuple(config.modules_to_save or ()))
 
 
 def with_rows_of_added_tokens(names: Sequence[str], owner: Any, weights: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A hook for loading a checkpoint whose tables were frozen whole. `names` are those of the owner's weights."""
+    """A load hook that fills partly trained token tables from a checkpoint in which they were frozen whole."""
     tables = {name: found[1] for name in names if (found := OF_TRAINED_TABLE.fullmatch(name))}
     stored = {table: weights.pop(f"{prefix}{table}.weight", None) for table in set(tables.values())}
     for name, table in tables.items():
@@ -82,7 +82,7 @@ def with_rows_of_added_tokens(names: Sequence[str], owner: Any, weights: dict[st
 
 
 def _trained_rows(config: Any, table: str) -> list[int]:
-    """peft takes one list of ids, or one for each table. A tied twin has that of the table which is named."""
+    """Returns the ids whose rows are trained in a table. A tied table has those of the one that it is tied to."""
     ids = config.trainable_token_indices
     if not isinstance(ids, dict):
         return ids
@@ -90,10 +90,10 @@ def _trained_rows(config: Any, table: str) -> list[int]:
 
 
 def add_copy_of_adapter(model: Any) -> None:
-    """Gives a PEFT model its adapter `AT_START`, and leaves as it was what is trained."""
+    """Gives a PEFT model a second, frozen adapter called `AT_START`."""
     trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
     config = copy.deepcopy(model.active_peft_config)
-    # PiSSA and its kin would change the base's weights a second time.
+    # PiSSA and initialisations like it would change the base's weights a second time.
     config.init_lora_weights = True
     model.add_adapter(AT_START, config)
     for parameter in model.parameters():
@@ -101,13 +101,13 @@ def add_copy_of_adapter(model: Any) -> None:
 
 
 def name_of_original(name: str) -> str:
-    """Of a parameter of `AT_START`, in the adapter that is trained. Any other name stays."""
+    """Returns the name that a parameter of `AT_START` has in the trained adapter. Other names stay as they are."""
     return re.sub(rf"\.{AT_START}(\.|$)", r".default\1", name)
 
 
 @contextmanager
 def as_at_start(model: Any) -> Iterator[Any]:
-    """peft's own `set_adapter` would also thaw that adapter and freeze the other, which FSDP cannot follow."""
+    """Runs the model with `AT_START`. peft's `set_adapter` would also change what is frozen, which breaks FSDP."""
     layers = {module: module._active_adapter for module in model.modules() if "_active_adapter" in vars(module)}  # noqa: SLF001
     try:
         for layer, active in layers.items():

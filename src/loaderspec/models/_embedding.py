@@ -10,18 +10,20 @@ from torch.nn import functional
 from torchmetrics import MeanMetric
 
 from loaderspec._errors import DataError, import_extra
-from loaderspec.models._predicting import Columns
+from loaderspec.models._predicting import Predictions
 from loaderspec.models._wrapping import Wrapped
 
 Pooling = Literal["mean", "cls", "last"]
 
 _SIDES = ("anchor", "positive", "negative")
-# What sentence-transformers calls them in a model's folder.
+# sentence-transformers' names for these poolings, and the folder in which it keeps its choice.
 _POOLING_KEYS = {"mean": "pooling_mode_mean_tokens", "cls": "pooling_mode_cls_token", "last": "pooling_mode_lasttoken"}
 _POOLING_FOLDER = "1_Pooling"
 
 
 class ContrastiveLoss(MeanMetric):
+    """The cross-entropy of choosing each anchor's own positive among all the candidates."""
+
     @staticmethod
     def of(scores: torch.Tensor) -> torch.Tensor:
         return functional.cross_entropy(scores, torch.arange(len(scores), device=scores.device), reduction="none")
@@ -43,7 +45,7 @@ class Embedder(Wrapped):
         self.pooling, self.scale = pooling, scale
 
     def forward(self, batch: Any) -> dict[str, torch.Tensor]:
-        """Each side's embeddings, and a number that is the same for the same candidate text."""
+        """Returns each side's embeddings, and for each candidate a hash by which copies of a text are recognised."""
         if not isinstance(batch, Mapping) or "anchor_input_ids" not in batch:
             raise DataError("hf_embedding trains on texts that belong together. Give it the pairs dataset.")
         sides = {side: _fields_of(batch, side) for side in _SIDES if f"{side}_input_ids" in batch}
@@ -60,7 +62,7 @@ class Embedder(Wrapped):
         return functional.normalize((hidden * mask[..., None]).sum(dim=1))
 
     def _scores(self, outputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-        """Of each anchor against each candidate. Another copy of an anchor's own positive is no negative."""
+        """Scores each anchor against each candidate. Another copy of an anchor's own positive is not a negative."""
         sides = [side for side in _SIDES[1:] if side in outputs]
         texts = torch.cat([outputs[f"{side}_text"] for side in sides])
         is_a_copy = (outputs["positive_text"][:, None] == texts).fill_diagonal_(False)
@@ -78,13 +80,13 @@ class Embedder(Wrapped):
         metric.update(metric.of(outputs))
         return {}
 
-    def predict_rows(self, batch: Any, max_new_tokens: int) -> Columns:
+    def predict_rows(self, batch: Any, max_new_tokens: int) -> Predictions:
         if "anchor_input_ids" not in batch:
             return {"embedding": self._embed({name: value for name, value in batch.items() if name != "labels"})}
         return {f"{side}_embedding": item for side, item in Embedder.forward(self, batch).items() if side in _SIDES}
 
     def get_metadata(self) -> dict[str, Any]:
-        """With the files from which sentence-transformers builds the same encoder."""
+        """Adds the files from which sentence-transformers builds the same encoder."""
         stages = {"": "Transformer", _POOLING_FOLDER: "Pooling", "2_Normalize": "Normalize"}
         modules = [
             {"idx": at, "name": str(at), "path": path, "type": f"sentence_transformers.models.{kind}"}
@@ -104,14 +106,14 @@ def _fields_of(batch: Mapping[str, torch.Tensor], side: str) -> dict[str, torch.
 
 
 def _text_numbers(inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """A 64-bit hash of each row's tokens, whatever its padding."""
+    """Returns a 64-bit hash of each row's tokens, whatever its padding."""
     mask = inputs["attention_mask"]
     mixed = (inputs["input_ids"] + (mask.cumsum(dim=1) << 32)) * 0x2545F4914F6CDD1D
     return ((mixed ^ (mixed >> 29)) * 0x1B03738712FAD5C9 * mask).sum(dim=1)
 
 
 def stored_pooling(name: str, revision: str | None) -> Pooling:
-    """The one that a model of sentence-transformers was trained with. For any other model, the mean."""
+    """Returns the pooling that a model of sentence-transformers was trained with, and "mean" for any other model."""
     modules = _stored_json(name, revision, "modules.json") or []
     stages = {str(module.get("type")).rpartition(".")[2]: module.get("path") for module in modules}
     settings = _stored_json(name, revision, f"{stages['Pooling']}/config.json") if "Pooling" in stages else None
@@ -128,7 +130,7 @@ def stored_pooling(name: str, revision: str | None) -> Pooling:
 
 
 def _stored_json(name: str, revision: str | None, file: str) -> Any:
-    """None if the model has no such file."""
+    """Reads one of a model's JSON files. Returns None if it has no such file."""
     find = import_extra("transformers", "text").utils.cached_file
     path = find(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
     return path and json.loads(Path(path).read_text(encoding="utf-8"))

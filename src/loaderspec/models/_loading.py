@@ -1,9 +1,9 @@
-"""A Hugging Face model and its tokenizer, from a name and a YAML's options."""
+"""Loading a Hugging Face model and its tokenizer."""
 
 import dataclasses
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from composer.utils import dist
@@ -17,69 +17,64 @@ Dtype = Literal["float32", "bfloat16", "float16", "auto"]
 # With "mixed", rank 0 alone loads the weights, and FSDP hands them to the others.
 InitDevice = Literal["cpu", "meta", "mixed"]
 
+# transformers' Mpt always behaves as if LLM Foundry's settings had these values.
 _FIXED_IN_MPT: dict[str, Any] = {
     "expansion_ratio": 4,
     "no_bias": True,
     "logit_scale": None,
     "alibi": True,
     "alibi_bias_max": 8,
+    "qk_ln": False,
+    "attn_type": "multihead_attention",
+    "resid_pdrop": 0,
+    "emb_pdrop": 0,
 }
-_FIXED_IN_MPT |= {"qk_ln": False, "attn_type": "multihead_attention", "resid_pdrop": 0, "emb_pdrop": 0}
-
-
-class Loaded(NamedTuple):
-    model: Any
-    tokenizer: Any
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
-    """`kind` ends the name of an `AutoModelFor…`, if it has a head. `vocab_size` and `features` are the data's."""
+class ModelSource:
+    """Which model to load, and how to change it. `may_grow` lets a pretrained model get rows for added tokens."""
 
-    kind: str
     name: str
+    revision: str | None
     pretrained: bool
     overrides: dict[str, Any] | None
-    vocab_size: int | None
-    features: str = "huggingface"
-    may_grow: bool = False
+    attention: str | None
     init_device: InitDevice = "cpu"
-    revision: str | None = None
-    attention: str | None = None
-    recomputes: bool = False
+    may_grow: bool = False
 
-    def load(self, dtype: Dtype, peft_config: dict[str, Any] | None, tokenizer: Any) -> "Loaded":
-        """Loads the model, with any adapters. Its tokenizer is the given one, or else that of its weights."""
+    def load(
+        self, kind: str, dtype: Dtype, tokenizer: Any, peft_config: Any, recomputes: bool, vocab_size: int | None
+    ) -> tuple[Any, Any]:
+        """Returns the model, with any adapters, and the given tokenizer or else that of its weights.
+
+        `kind` ends the name of an `AutoModelFor…`, or is empty for a model with no head. `vocab_size` is the data's.
+        """
         refuse_idle_options("to a folder", revision=self.revision is not None and Path(self.name).is_dir())
         own = self._own_tokenizer() if tokenizer is None or peft_config is not None else None
         tokenizer = own if tokenizer is None else load_named_tokenizer(tokenizer)
-        size = max(self.vocab_size or 0, len(tokenizer) if self.may_grow and tokenizer is not None else 0)
-        sized = dataclasses.replace(self, vocab_size=size or None)
-        model, stored_size = sized.bare_model(dtype, has_adapters=peft_config is not None)
-        if self.recomputes:
+        size = max(vocab_size or 0, len(tokenizer) if self.may_grow and tokenizer is not None else 0)
+        model, stored_size = self._bare_model(kind, dtype, size, has_adapters=peft_config is not None)
+        if recomputes:
             recompute_by_block(model)
         if peft_config is not None:
             # Some models have spare rows, so that tokens may be added without resizing.
             first_added = stored_size if own is None else min(len(own), stored_size)
             in_use = min(model.config.get_text_config().vocab_size, max(size, len(tokenizer or ())))
             added = range(first_added, in_use) if self.pretrained else ()
-            model = with_adapters(model, peft_config, self.kind, added, self.revision)
-        return Loaded(model.train(), tokenizer)
+            model = with_adapters(model, peft_config, kind, added, self.revision)
+        return model.train(), tokenizer
 
-    def bare_model(self, dtype: Dtype, has_adapters: bool) -> tuple[Any, int]:
+    def _bare_model(self, kind: str, dtype: Dtype, vocab_size: int, has_adapters: bool) -> tuple[Any, int]:
         """Returns transformers' model, and the number of tokens that it had before any resizing."""
-        if self.features != "huggingface":
-            raise DataError(
-                f"A Hugging Face model would misread {self.features} features. Set the dataset's to huggingface."
-            )
         check_choice("dtype", dtype, get_args(Dtype))
         check_choice("init_device", self.init_device, get_args(InitDevice))
         if self.init_device == "meta" and (self.pretrained or has_adapters):
             raise DataError("init_device meta leaves no weights to start from. Use mixed.")
         is_hollow = self.init_device == "meta" or (self.init_device == "mixed" and dist.get_global_rank() > 0)
-        auto = getattr(import_extra("transformers", "text"), f"AutoModelFor{self.kind}" if self.kind else "AutoModel")
+        auto = getattr(import_extra("transformers", "text"), f"AutoModelFor{kind}" if kind else "AutoModel")
         try:
-            config = self._config()
+            config = self._config(kind, vocab_size)
             dtype = config.dtype if dtype == "auto" and (is_hollow or not self.pretrained) else dtype
             options = {"dtype": dtype, "trust_remote_code": False}
             options |= {} if self.attention is None else {"attn_implementation": self.attention}
@@ -95,37 +90,36 @@ class Source:
             if self.attention is None or isinstance(error, DataError):
                 raise
             raise DataError(f"attn_implementation {self.attention!r} cannot be used: {error}") from error
-        if (self.vocab_size or 0) > (stored_size := config.get_text_config().vocab_size):
-            model.resize_token_embeddings(self.vocab_size, mean_resizing=not is_hollow)
+        if vocab_size > (stored_size := config.get_text_config().vocab_size):
+            model.resize_token_embeddings(vocab_size, mean_resizing=not is_hollow)
         if not self.pretrained:
-            # An adapter would name this as its base, which has other weights.
+            # An adapter would record this name as its base, although the model of that name has other weights.
             model.name_or_path = ""
         if is_hollow:
             model.param_init_fn = SeededFill(model, model._init_weights)  # noqa: SLF001
         return model, stored_size
 
-    def _config(self) -> Any:
+    def _config(self, kind: str, vocab_size: int) -> Any:
         transformers = import_extra("transformers", "text")
         if Path(self.name, "adapter_config.json").exists() and not Path(self.name, "config.json").exists():
             raise DataError(f"{self.name} holds an adapter alone. Export the checkpoint without --adapter.")
         if not self.pretrained and self.name in transformers.CONFIG_MAPPING:
             config = transformers.AutoConfig.for_model(self.name)
             if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
-                # As in the published configs of T5.
+                # T5's published configs do the same.
                 config.decoder_start_token_id = config.pad_token_id
         else:
             config = transformers.AutoConfig.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
         self._override(config, self.overrides or {})
         _check_is_transformers_mpt(config)
         text = config.get_text_config()
-        if (self.vocab_size or 0) > text.vocab_size and not (self.pretrained and self.may_grow):
+        if vocab_size > text.vocab_size and not (self.pretrained and self.may_grow):
             if self.pretrained or "vocab_size" in (self.overrides or {}):
-                growing = ", or set allow_embedding_resizing if you added tokens to it" * (self.kind == "CausalLM")
+                growing = ", or set allow_embedding_resizing if you added tokens to it" * (kind == "CausalLM")
                 raise DataError(
-                    f"The data has {self.vocab_size} ids, but {self.name} has {text.vocab_size}. "
-                    f"Use its tokenizer{growing}."
+                    f"The data has {vocab_size} ids, but {self.name} has {text.vocab_size}. Use its tokenizer{growing}."
                 )
-            text.vocab_size = self.vocab_size
+            text.vocab_size = vocab_size
         return config
 
     def _override(self, config: Any, overrides: dict[str, Any]) -> None:
@@ -139,20 +133,18 @@ class Source:
                 setattr(config, key, value)
 
     def _own_tokenizer(self) -> Any:
+        """Returns the tokenizer that is stored with the pretrained weights, if there is one."""
         auto = import_extra("transformers", "text").AutoTokenizer
-        with suppress(OSError, ValueError, TypeError, ImportError):
-            own = (
-                auto.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
-                if self.pretrained
-                else None
-            )
-            # For a folder without a tokenizer's files, transformers makes one with next to no tokens.
-            return own if own is not None and len(own) > 2 * len(own.all_special_ids) + 1 else None
+        if self.pretrained:
+            with suppress(OSError, ValueError, TypeError, ImportError):
+                own = auto.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
+                # For a folder without a tokenizer's files, transformers makes one with next to no tokens.
+                return own if len(own) > 2 * len(own.all_special_ids) + 1 else None
         return None
 
 
 def _check_is_transformers_mpt(config: Any) -> None:
-    """It accepts LLM Foundry's settings, and ignores these."""
+    """Refuses those of LLM Foundry's settings that transformers' Mpt would accept and ignore."""
     for key, only in _FIXED_IN_MPT.items() if config.model_type == "mpt" else ():
         if (value := getattr(config.attn_config, key, getattr(config, key, only))) != only:
             raise DataError(
@@ -162,7 +154,7 @@ def _check_is_transformers_mpt(config: Any) -> None:
 
 
 def load_named_tokenizer(given: Any) -> Any:
-    """From a name, or from a mapping of `name` and the tokenizer's settings."""
+    """Loads a tokenizer by its name, or by a mapping of `name` and its settings. Anything else is returned as it is."""
     if not isinstance(given, (str, dict)):
         return given
     options = {"name": given} if isinstance(given, str) else dict(given)

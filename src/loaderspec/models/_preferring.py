@@ -14,7 +14,7 @@ from torchmetrics import MeanMetric
 from loaderspec._errors import DataError
 from loaderspec._weight_names import WRAPPERS
 from loaderspec.models._adapters import add_copy_of_adapter, as_at_start, name_of_original
-from loaderspec.models._predicting import Columns
+from loaderspec.models._predicting import Predictions
 from loaderspec.models._wrapping import Wrapped
 
 _SIDES = ("chosen", "rejected")
@@ -39,19 +39,19 @@ class RewardMargin(MeanMetric):
 
 
 class Dpo(Wrapped):
-    """An answer's reward is `beta` times how much likelier, in logarithms, it has become than it was at the start."""
+    """A causal model whose reward for an answer is `beta` times the rise in its log-likelihood since step 0."""
 
     def __init__(self, model: Any, tokenizer: Any, beta: float) -> None:
         if has_adapters := hasattr(model, "peft_config"):
-            # The weights beneath them never change, so the adapters are all that must be copied.
+            # The weights beneath adapters never change, so the reference needs a copy of the adapters alone.
             add_copy_of_adapter(model)
-        super().__init__(
-            model, tokenizer, shift_labels=True, metrics=[PreferenceLoss(), RewardAccuracy(), RewardMargin()]
-        )
+        metrics = [PreferenceLoss(), RewardAccuracy(), RewardMargin()]
+        super().__init__(model, tokenizer, shift_labels=True, metrics=metrics)
         self.beta = beta
         self.reference = None if has_adapters else copy.deepcopy(model).requires_grad_(False)
-        self.begin_run()
-        # Asking FSDP for them in the middle of a load would upset it.
+        if has_adapters:
+            self.begin_run()
+        # The hook gets the reference's tensors now, since FSDP cannot give them in the middle of a load.
         own = {name: value for name, value in self.state_dict().items() if _original_of(name) != name}
         as_built = {name: value.clone() if has_adapters and not value.is_meta else None for name, value in own.items()}
         self.register_load_state_dict_pre_hook(partial(_with_a_reference, as_built))
@@ -59,14 +59,14 @@ class Dpo(Wrapped):
 
     @torch.no_grad()
     def begin_run(self) -> None:
-        """Makes the reference what the model is now. The Trainer calls it at step 0, after any weights are loaded."""
+        """Copies the model's weights to the reference. The Trainer calls it at step 0, after loading any weights."""
         tensors = {WRAPPERS.sub("", name): tensor for name, tensor in (*self.named_parameters(), *self.named_buffers())}
         for name, tensor in tensors.items():
             if (original := _original_of(name)) != name:
                 tensor.copy_(tensors[original])
 
     def train(self, mode: bool = True) -> Self:
-        """Without dropout, whose noise in a whole answer's likelihood would swamp the reward."""
+        """Keeps dropout off in either mode, since its noise in a whole answer's likelihood would swamp the reward."""
         super().train(False)
         self.training = mode
         return self
@@ -92,7 +92,7 @@ class Dpo(Wrapped):
         metric.update(metric.of(_margins(outputs).detach()))
         return {}
 
-    def predict_rows(self, batch: Any, max_new_tokens: int) -> Columns:
+    def predict_rows(self, batch: Any, max_new_tokens: int) -> Predictions:
         return Dpo.forward(self, batch) if "chosen_input_ids" in batch else super().predict_rows(batch, max_new_tokens)
 
 
@@ -101,7 +101,7 @@ def _margins(outputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
 
 
 def _log_likelihood(model: Any, batch: Mapping[str, torch.Tensor], side: str) -> torch.Tensor:
-    """Of each row's labelled tokens together."""
+    """Returns the log-likelihood of each row's labelled tokens, taken together."""
     ids, mask, labels = (batch[f"{side}_{name}"] for name in ("input_ids", "attention_mask", "labels"))
     logits = model(input_ids=ids, attention_mask=mask, use_cache=False).logits[:, :-1]
     losses = functional.cross_entropy(logits.flatten(0, 1).float(), labels[:, 1:].flatten(), reduction="none")
@@ -109,12 +109,12 @@ def _log_likelihood(model: Any, batch: Mapping[str, torch.Tensor], side: str) ->
 
 
 def _original_of(name: str) -> str:
-    """Of one of the reference's tensors, its name in the model. Any other name stays."""
+    """Returns the name that a tensor of the reference has in the model. Other names stay as they are."""
     return re.sub(r"^reference\.", "model.", name_of_original(name))
 
 
 def _with_a_reference(as_built: dict[str, Any], _: Any, weights: dict[str, Any], prefix: str, *__: Any) -> None:
-    """For a checkpoint that has none. Beneath adapters it stays as it was built, until `begin_run`."""
+    """A load hook for a checkpoint with no reference: it gets the loaded weights, or with adapters stays as built."""
     for name, built in as_built.items():
         if (original := prefix + _original_of(name)) in weights:
             weights.setdefault(prefix + name, weights[original] if built is None else built)

@@ -1,4 +1,4 @@
-"""What Composer's FSDP asks of a model: which modules to wrap, and how to fill those that were built without memory."""
+"""Telling Composer's FSDP which modules to wrap, and how to fill those that were built without memory."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -25,12 +25,12 @@ class _IsBlock:
 
 
 def shard_by_block(model: Any) -> None:
-    """Otherwise FSDP gathers the whole model at once."""
+    """Has FSDP wrap each transformer block by itself. It would otherwise gather the whole model at once."""
     model.fsdp_wrap_fn = model.activation_checkpointing_fn = _IsBlock(model)
 
 
 def recompute_by_block(model: Any) -> None:
-    """transformers' own switch works only while dropout is on, which for DPO it never is."""
+    """Turns on gradient checkpointing. transformers' own switch works only in training mode, which DPO never uses."""
     if not (blocks := list(filter(_IsBlock(model), model.modules()))):
         raise DataError(f"{type(model).__name__} names no blocks to recompute. Leave gradient_checkpointing out.")
     for block in blocks:
@@ -72,7 +72,7 @@ def _own_tensors(module: nn.Module) -> list[torch.Tensor]:
 
 @contextmanager
 def _unsharded(module: nn.Module) -> Iterator[None]:
-    """FSDP2 has already sharded the weights, and a shard's draws would depend on the number of ranks."""
+    """Gives a module whole weights to fill, and then copies them into FSDP2's shards, for any number of ranks alike."""
     shards = {name: item for name, item in module.named_parameters(recurse=False) if isinstance(item, DTensor)}
     for name, shard in shards.items():
         setattr(module, name, nn.Parameter(torch.empty(shard.shape, dtype=shard.dtype, device=shard.device)))
@@ -85,7 +85,7 @@ def _unsharded(module: nn.Module) -> Iterator[None]:
 
 
 def materialise(model: Any) -> None:
-    """Fills a transformers model that was built on the meta device, where no FSDP will."""
+    """Gives first weights to a transformers model that was built on the meta device, when FSDP is not there to."""
     for module in model.modules():
         if any(item.is_meta for item in _own_tensors(module)):
             model.param_init_fn(module.to_empty(device="cpu", recurse=False))

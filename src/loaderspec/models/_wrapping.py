@@ -17,11 +17,11 @@ from torch.nn import functional
 
 from loaderspec._errors import DataError, warn
 from loaderspec.models._adapters import AT_START, name_of_original, with_rows_of_added_tokens
-from loaderspec.models._predicting import Columns, classes_of, continuations, end_tokens, references, tokens_of
+from loaderspec.models._predicting import Predictions, classes_of, continuations, end_tokens, references, tokens_of
 from loaderspec.models._sharding import materialise, shard_by_block
 from loaderspec.specs._batch import IGNORED, holds_several_documents
 
-# Composer reads that attribute, and users can do nothing about it.
+# Composer reads that deprecated attribute, and users can do nothing about the warning.
 logging.getLogger("transformers.configuration_utils").addFilter(lambda record: "use_return_dict" not in str(record.msg))
 
 
@@ -37,7 +37,7 @@ def language_metrics(use_train_metrics: bool) -> dict[str, Any]:
 
 
 def _as_one_row(inputs: dict[str, Any]) -> dict[str, Any]:
-    """With flash attention, transformers tells documents apart only in a batch of one row."""
+    """Joins a batch's rows into one, since with flash attention transformers tells documents apart only then."""
     ids = inputs["input_ids"]
     if "labels" in inputs:
         # The end of one row must not be asked for the start of the next.
@@ -47,7 +47,7 @@ def _as_one_row(inputs: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_copy_of_adapter(_: Any, weights: dict[str, Any], *__: Any) -> None:
-    """For the checkpoint of a model that DPO has trained."""
+    """A load hook that drops the reference adapter from the checkpoint of a model that DPO has trained."""
     for name in [name for name in weights if name_of_original(name) != name]:
         del weights[name]
 
@@ -73,14 +73,14 @@ class Wrapped(HuggingFaceModel):
         return maybe_get_underlying_model(getattr(self.model, "_fsdp_wrapped_module", self.model))
 
     def _check_tokenizer_and_maybe_resize_embeddings(self, allow_embedding_resizing: bool) -> None:
-        """Only the data's ids have to fit, and some tokenizers have more than their own model."""
+        """Does nothing: only the data's ids have to fit, and some tokenizers have more ids than their own model."""
 
     def materialise(self) -> None:
-        """For a model that was built with `init_device="meta"`, where no FSDP will fill it."""
+        """Gives first weights to a model that was built with `init_device="meta"`, when FSDP is not there to."""
         materialise(self.model)
 
     def describe_data(self, tokenizer: Any, label_names: Sequence[str] | None) -> None:
-        """Takes on what the first data that it sees, which is the training data, says about its ids."""
+        """Adopts the tokenizer and the class names of the first data that it is told of, which is the training data."""
         if self._has_seen_data:
             return
         self._has_seen_data, own = True, self.tokenizer
@@ -98,6 +98,7 @@ class Wrapped(HuggingFaceModel):
             self.config.label2id = {name: index for index, name in enumerate(label_names)}
 
     def _stop_where_taught(self, is_own: bool) -> None:
+        """Makes generation stop at the tokens that end an answer. `is_own` says that the model had a tokenizer."""
         settings = self.bare.generation_config
         known = settings.eos_token_id if is_own else None
         ends = [*(known if isinstance(known, list) else [known]), *end_tokens(self.tokenizer)]
@@ -117,7 +118,7 @@ class Wrapped(HuggingFaceModel):
         return outputs
 
     def inputs_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """transformers tells documents apart by `position_ids` only when it has neither a cache nor a padding mask."""
+        """Returns the model's inputs. transformers tells documents apart only without a cache and a padding mask."""
         self._check_ids(batch.get("input_ids"))
         inputs = {"use_cache": False, **batch}
         if getattr(batch.get("attention_mask"), "ndim", 0) == 2 and holds_several_documents(batch):
@@ -125,7 +126,7 @@ class Wrapped(HuggingFaceModel):
         return inputs
 
     def _check_ids(self, ids: torch.Tensor | None) -> None:
-        """On a GPU, an id that has no embedding ends the run with no word of the cause."""
+        """Refuses an id that has no embedding, which on a GPU would end the run with no word of the cause."""
         size = getattr(self.bare.get_input_embeddings(), "num_embeddings", None)
         if ids is not None and size is not None and ids.numel() and (most := int(ids.max())) >= size:
             raise DataError(
@@ -139,22 +140,21 @@ class Wrapped(HuggingFaceModel):
         # Composer takes the labels out of the batch and shifts them in place, and they may be a view of the ids.
         return super().eval_forward({**batch, "labels": batch["labels"].clone()}, outputs).float()
 
-    def predict_rows(self, batch: Any, max_new_tokens: int) -> Columns:
+    def predict_rows(self, batch: Any, max_new_tokens: int) -> Predictions:
         if self.shift_labels or (self.config.is_encoder_decoder and self.bare.can_generate()):
             generated = continuations(self, batch, max_new_tokens)
             if self.tokenizer is None:
                 return {"token_ids": generated}
             answers = {"prediction": generated} | ({"reference": references(self, batch)} if "labels" in batch else {})
             decode = partial(self.tokenizer.decode, skip_special_tokens=True)
-            return {name: [decode(ids.tolist()) for ids in rows] for name, rows in answers.items()} | {
-                "token_ids": generated
-            }
+            texts = {name: [decode(ids.tolist()) for ids in rows] for name, rows in answers.items()}
+            return texts | {"token_ids": generated}
         outputs = Wrapped.forward(self, {name: value for name, value in batch.items() if name != "labels"})
         logits: torch.Tensor = outputs["logits" if "logits" in outputs else "prediction_logits"]
         return tokens_of(logits, batch.get("attention_mask")) if logits.ndim == 3 else classes_of(logits)
 
     def get_metadata(self) -> dict[str, Any]:
-        """Composer's, and what else `from_pretrained` reads."""
+        """Returns Composer's metadata, with everything else that `from_pretrained` reads."""
         self._saved_tokenizer = self._tokenizer_files() if self._saved_tokenizer is None else self._saved_tokenizer
         metadata = {**self._metadata_with(None), "tokenizer": self._saved_tokenizer}
         metadata["model"]["config"]["content"]["architectures"] = [type(self.bare).__name__.removeprefix("FSDP")]

@@ -1,4 +1,4 @@
-"""Image classifiers: those of Composer 0.3, from torchvision where it has them."""
+"""The image classifiers of Composer 0.3, from torchvision where it has them. All take batches of `(images, labels)`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ __all__ = ["efficientnetb0", "mnist_classifier", "resnet18", "resnet50", "resnet
 
 
 class CrossEntropy(composer.metrics.CrossEntropy):
-    """The mean over rows. Composer's is a mean over microbatches, and so changes with the ranks."""
+    """Cross-entropy as a mean over rows. Composer's is a mean over microbatches, and so changes with the ranks."""
 
     def update(self, preds: torch.Tensor, targets: torch.Tensor) -> None:
         self.sum_loss += len(preds) * soft_cross_entropy(preds, targets, ignore_index=self.ignore_index)
@@ -43,7 +43,7 @@ def _classifier(module: nn.Module, num_classes: int, initializers: Sequence[str]
 
 
 class _MeanPool(nn.Module):
-    """What `AdaptiveAvgPool2d` computes, whose own backward pass is not deterministic on a GPU."""
+    """Computes what `AdaptiveAvgPool2d` does, but with a backward pass that is deterministic on a GPU."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
@@ -60,38 +60,45 @@ class _MeanPool(nn.Module):
 
 
 def mnist_classifier(*, num_classes: int = 10, initializers: Sequence[str] = ()) -> ComposerModel:
+    """Returns a classifier with two convolutions, for images of one channel.
+
+    Args:
+        num_classes: The number of classes. In a YAML it defaults to the training data's.
+        initializers: Names of Composer's `Initializer`s, such as "kaiming_normal", which are applied in turn.
+    """
     convolutions = [nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32), nn.ReLU()]
     head = [_MeanPool(4), nn.Flatten(), nn.Linear(512, 32), nn.ReLU(), nn.Linear(32, num_classes)]
     return _classifier(nn.Sequential(*convolutions, *head), num_classes, initializers)
 
 
 def resnet18(*, num_classes: int = 1000, initializers: Sequence[str] = ()) -> ComposerModel:
+    """Returns torchvision's ResNet-18, untrained. The options are those of `mnist_classifier`."""
     return _classifier(torchvision.models.resnet18(num_classes=num_classes), num_classes, initializers)
 
 
 def resnet50(*, num_classes: int = 1000, initializers: Sequence[str] = ()) -> ComposerModel:
+    """Returns torchvision's ResNet-50, untrained. The options are those of `mnist_classifier`."""
     return _classifier(torchvision.models.resnet50(num_classes=num_classes), num_classes, initializers)
 
 
 def resnet101(*, num_classes: int = 1000, initializers: Sequence[str] = ()) -> ComposerModel:
+    """Returns torchvision's ResNet-101, untrained. The options are those of `mnist_classifier`."""
     return _classifier(torchvision.models.resnet101(num_classes=num_classes), num_classes, initializers)
 
 
 def efficientnetb0(
     *, num_classes: int = 1000, drop_connect_rate: float = 0.2, initializers: Sequence[str] = ()
 ) -> ComposerModel:
+    """Returns torchvision's EfficientNet-B0, untrained. `drop_connect_rate` is its rate of stochastic depth."""
     module = torchvision.models.efficientnet_b0(num_classes=num_classes, stochastic_depth_prob=drop_connect_rate)
     return _classifier(module, num_classes, initializers)
 
 
 def resnet56_cifar10(*, num_classes: int = 10, initializers: Sequence[str] = ()) -> ComposerModel:
+    """Returns He et al.'s ResNet-56 for images of 32 by 32 pixels. The options are those of `mnist_classifier`."""
     widths = [16] * 10 + [32] * 9 + [64] * 9
-    layers = [
-        nn.Conv2d(3, 16, 3, padding=1, bias=False),
-        nn.BatchNorm2d(16),
-        nn.ReLU(),
-        *map(_block, widths, widths[1:]),
-    ]
+    stem = [nn.Conv2d(3, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU()]
+    layers = [*stem, *map(_block, widths, widths[1:])]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, num_classes)]
     return _classifier(nn.Sequential(*layers, *head), num_classes, initializers)
 

@@ -8,7 +8,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 from loaderspec._errors import DataError, check_choice
 from loaderspec.models._embedding import Embedder, Pooling, stored_pooling
-from loaderspec.models._loading import Dtype, InitDevice, Source
+from loaderspec.models._loading import Dtype, InitDevice, ModelSource
 from loaderspec.models._preferring import Dpo
 from loaderspec.models._wrapping import Wrapped, language_metrics
 
@@ -32,11 +32,13 @@ def hf_causal_lm(
     vocab_size: int | None = None,
     features: str = "huggingface",
 ) -> ComposerModel:
-    """A model of the next token, which keeps the documents of a packed row apart.
+    """Returns a model of the next token, which keeps the documents of a packed row apart.
 
     Args:
-        pretrained: False takes only the architecture.
-        dtype: Of the weights that the optimizer updates. For mixed precision, set the Trainer's `precision`.
+        pretrained_model_name_or_path: A name on the Hub or a folder. Without `pretrained`, also a type such as "gpt2".
+        pretrained: False takes only the architecture, and draws new weights.
+        config_overrides: Settings of the model's config to change, such as its number of layers.
+        dtype: The type of the weights that the optimizer updates. For mixed precision, set the Trainer's `precision`.
         tokenizer: The one that the data must agree with. Defaults to that of the pretrained weights.
         peft_config: The options of a `peft.LoraConfig`. Only its adapters are then trained, and any tokens that you
             have added.
@@ -45,28 +47,14 @@ def hf_causal_lm(
         gradient_checkpointing: Keep only each block's input, and run it again in the backward pass.
         use_train_metrics: Log perplexity and token accuracy for training steps, too.
         allow_embedding_resizing: Give the model rows for tokens that you added to its tokenizer.
-        init_device: So that under FSDP not every rank holds the whole model: "meta" for a new one, "mixed" for a
-            pretrained one.
-        vocab_size, features: The data's, which are checked. A YAML fills them in.
+        init_device: Under FSDP, "meta" for a new model or "mixed" for a pretrained one spares each rank a whole copy.
+        vocab_size, features: The data's, which are checked against the model. A YAML fills them in.
     """
-    source = Source(
-        "CausalLM",
-        pretrained_model_name_or_path,
-        pretrained,
-        config_overrides,
-        vocab_size,
-        features,
-        allow_embedding_resizing,
-        init_device,
-        revision=revision,
-        attention=attn_implementation,
-        recomputes=gradient_checkpointing,
-    )
-    return Wrapped(
-        *source.load(dtype, peft_config, tokenizer),
-        shift_labels=True,
-        **language_metrics(use_train_metrics),
-    )
+    _check_features(features)
+    name, may_grow = pretrained_model_name_or_path, allow_embedding_resizing
+    source = ModelSource(name, revision, pretrained, config_overrides, attn_implementation, init_device, may_grow)
+    model, tokenizer = source.load("CausalLM", dtype, tokenizer, peft_config, gradient_checkpointing, vocab_size)
+    return Wrapped(model, tokenizer, shift_labels=True, **language_metrics(use_train_metrics))
 
 
 def hf_dpo(
@@ -83,20 +71,15 @@ def hf_dpo(
     gradient_checkpointing: bool = False,
     vocab_size: int | None = None,
 ) -> ComposerModel:
-    """A causal model that learns from `preference` data. A smaller `beta` lets it stray further from its start."""
+    """Returns a causal model that learns from `preference` data. Its other options are those of `hf_causal_lm`.
+
+    Args:
+        beta: The smaller it is, the further the model may stray from what it was at the start.
+    """
     if not beta > 0:
         raise DataError(f"beta is {beta}. Give a positive number, such as 0.1.")
-    source = Source(
-        "CausalLM",
-        pretrained_model_name_or_path,
-        pretrained,
-        config_overrides,
-        vocab_size,
-        revision=revision,
-        attention=attn_implementation,
-        recomputes=gradient_checkpointing,
-    )
-    return Dpo(*source.load(dtype, peft_config, tokenizer), beta)
+    source = ModelSource(pretrained_model_name_or_path, revision, pretrained, config_overrides, attn_implementation)
+    return Dpo(*source.load("CausalLM", dtype, tokenizer, peft_config, gradient_checkpointing, vocab_size), beta)
 
 
 def hf_embedding(
@@ -114,7 +97,7 @@ def hf_embedding(
     gradient_checkpointing: bool = False,
     vocab_size: int | None = None,
 ) -> ComposerModel:
-    """A sentence encoder that learns from `pairs` data. The other texts of the global batch are an anchor's negatives.
+    """Returns a sentence encoder that learns from `pairs` data, with the global batch's other texts as negatives.
 
     Args:
         pooling: A text's embedding is the mean over its tokens, the first token's or the last's. Defaults to what a
@@ -123,17 +106,8 @@ def hf_embedding(
     """
     if not scale > 0:
         raise DataError(f"scale is {scale}. Give a positive number, such as 20.")
-    source = Source(
-        "",
-        pretrained_model_name_or_path,
-        pretrained,
-        config_overrides,
-        vocab_size,
-        revision=revision,
-        attention=attn_implementation,
-        recomputes=gradient_checkpointing,
-    )
-    model, tokenizer = source.load(dtype, peft_config, tokenizer)
+    source = ModelSource(pretrained_model_name_or_path, revision, pretrained, config_overrides, attn_implementation)
+    model, tokenizer = source.load("", dtype, tokenizer, peft_config, gradient_checkpointing, vocab_size)
     if model.config.is_encoder_decoder:
         raise DataError(f"{source.name} has a decoder too, which hf_embedding cannot run. Name an encoder.")
     pooling = pooling or (stored_pooling(source.name, revision) if pretrained else "mean")
@@ -160,21 +134,15 @@ def hf_masked_lm(
     vocab_size: int | None = None,
     features: str = "huggingface",
 ) -> ComposerModel:
-    """With `next_sentence`, BERT's second head is trained too, and there is no metric."""
-    kind = "PreTraining" if next_sentence else "MaskedLM"
-    source = Source(
-        kind,
-        pretrained_model_name_or_path,
-        pretrained,
-        config_overrides,
-        vocab_size,
-        features,
-        revision=revision,
-        attention=attn_implementation,
-        recomputes=gradient_checkpointing,
-    )
-    metrics = {} if next_sentence else language_metrics(use_train_metrics)
-    return Wrapped(*source.load(dtype, peft_config, tokenizer), **metrics)
+    """Returns a model of masked tokens, for `bert` data. Its other options are those of `hf_causal_lm`.
+
+    Args:
+        next_sentence: Also train BERT's head for next-sentence prediction. The model then has no metrics.
+    """
+    _check_features(features)
+    kind, metrics = ("PreTraining", {}) if next_sentence else ("MaskedLM", language_metrics(use_train_metrics))
+    source = ModelSource(pretrained_model_name_or_path, revision, pretrained, config_overrides, attn_implementation)
+    return Wrapped(*source.load(kind, dtype, tokenizer, peft_config, gradient_checkpointing, vocab_size), **metrics)
 
 
 def hf_t5(
@@ -192,18 +160,11 @@ def hf_t5(
     vocab_size: int | None = None,
     features: str = "huggingface",
 ) -> ComposerModel:
-    source = Source(
-        "Seq2SeqLM",
-        pretrained_model_name_or_path,
-        pretrained,
-        config_overrides,
-        vocab_size,
-        features,
-        revision=revision,
-        attention=attn_implementation,
-        recomputes=gradient_checkpointing,
-    )
-    return Wrapped(*source.load(dtype, peft_config, tokenizer), **language_metrics(use_train_metrics))
+    """Returns an encoder-decoder model, such as T5 or BART. Its options are those of `hf_causal_lm`."""
+    _check_features(features)
+    source = ModelSource(pretrained_model_name_or_path, revision, pretrained, config_overrides, attn_implementation)
+    model, tokenizer = source.load("Seq2SeqLM", dtype, tokenizer, peft_config, gradient_checkpointing, vocab_size)
+    return Wrapped(model, tokenizer, **language_metrics(use_train_metrics))
 
 
 def hf_classifier(
@@ -220,17 +181,18 @@ def hf_classifier(
     gradient_checkpointing: bool = False,
     vocab_size: int | None = None,
 ) -> ComposerModel:
-    """One class means regression."""
+    """Returns a model that classifies or scores whole texts. Its other options are those of `hf_causal_lm`.
+
+    Args:
+        num_classes: The number of classes, or 1 for a regression. In a YAML it defaults to the training data's.
+    """
     overrides = {"num_labels": num_classes, **(config_overrides or {})}
-    source = Source(
-        "SequenceClassification",
-        pretrained_model_name_or_path,
-        pretrained,
-        overrides,
-        vocab_size,
-        revision=revision,
-        attention=attn_implementation,
-        recomputes=gradient_checkpointing,
-    )
+    source = ModelSource(pretrained_model_name_or_path, revision, pretrained, overrides, attn_implementation)
+    loaded = source.load("SequenceClassification", dtype, tokenizer, peft_config, gradient_checkpointing, vocab_size)
     metric = MulticlassAccuracy(num_classes, average="micro") if num_classes > 1 else MeanSquaredError()
-    return Wrapped(*source.load(dtype, peft_config, tokenizer), eval_metrics=[metric])
+    return Wrapped(*loaded, eval_metrics=[metric])
+
+
+def _check_features(features: str) -> None:
+    if features != "huggingface":
+        raise DataError(f"A Hugging Face model would misread {features} features. Set the dataset's to huggingface.")

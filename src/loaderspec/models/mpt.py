@@ -1,4 +1,4 @@
-"""LLM Foundry's dense MPT. With learned positions and biases it is GPT-2, and not transformers' `Mpt`."""
+"""LLM Foundry's dense MPT. With its learned positions and biases it is a GPT-2, and not transformers' `Mpt`."""
 
 import math
 import re
@@ -16,7 +16,7 @@ from loaderspec.models._wrapping import Wrapped, language_metrics
 
 __all__ = ["mpt_causal_lm"]
 
-# Foundry's names for GPT-2's modules.
+# For each of Foundry's names for a module, GPT-2's.
 _RENAMED = {
     "blocks": "h",
     "norm_1": "ln_1",
@@ -47,7 +47,17 @@ def mpt_causal_lm(
     tokenizer: Any = None,
     use_train_metrics: bool = True,
 ) -> ComposerModel:
-    """It starts as Foundry's does, loads that one's weights, and is exported as a GPT-2."""
+    """Returns a model that is initialised as Foundry's MPT is, loads that model's weights, and exports as a GPT-2.
+
+    Args:
+        d_model, n_heads, n_layers: The model's width, its attention heads and its blocks.
+        expansion_ratio: The width of a block's feed-forward layer, as a multiple of `d_model`.
+        max_seq_len, vocab_size: In a YAML these default to the training data's.
+        resid_pdrop, emb_pdrop, attn_pdrop: The dropout of the blocks' outputs, the embeddings and the attention.
+        norm_eps: What layer normalisation adds to the variance.
+        tie_word_embeddings: Score tokens with the weights of the input embedding.
+        init_device, tokenizer, use_train_metrics: As for `hf_causal_lm`.
+    """
     if d_model % n_heads or (d_model * expansion_ratio) % 1:
         raise DataError(f"d_model ({d_model}) must be a multiple of n_heads, and whole when times expansion_ratio.")
     transformers, tokenizer = import_extra("transformers", "text"), load_named_tokenizer(tokenizer)
@@ -82,7 +92,7 @@ def mpt_causal_lm(
 
 
 def _fill_as_foundry_does(module: Any) -> None:
-    """Kaiming's normal distribution, narrowed for the layers that add to the residual stream."""
+    """Draws weights from Kaiming's normal distribution, narrowed for the layers that add to the residual stream."""
     if isinstance(module, nn.LayerNorm):
         module.reset_parameters()
         return

@@ -12,7 +12,7 @@ from torchmetrics import MeanSquaredError
 from torchmetrics.classification import BinaryAUROC
 
 from loaderspec._errors import DataError, check_choice
-from loaderspec.models._predicting import Columns
+from loaderspec.models._predicting import Predictions
 
 __all__ = ["tabular_mlp"]
 
@@ -27,9 +27,15 @@ def tabular_mlp(
     dropout: float = 0.1,
     num_classes: int | None = None,
 ) -> ComposerModel:
-    """Predicts one label. In a YAML, each categorical column's ids and each other's width come from the data.
+    """Returns a model that predicts one label from a table's columns. A feature that is NaN counts as 0.
 
-    So does `num_classes`, if the labels are text. A feature that is NaN counts as 0.
+    Args:
+        cardinalities: The number of ids in each categorical column. In a YAML it comes from the training data.
+        continuous: The number of values that each other column has in a row. That comes from the data too.
+        task: "regression" predicts a number, and "binary" the probability of class 1.
+        embedding_dim, hidden: The width of each categorical column's embedding, and of each hidden layer.
+        dropout: The share of hidden activations that are dropped in training.
+        num_classes: The data's, if its labels are text. More than two are refused.
     """
     check_choice("task", task, ("regression", "binary"))
     if num_classes is not None and num_classes > 2:
@@ -37,17 +43,22 @@ def tabular_mlp(
             f"tabular_mlp predicts a number or one of two classes, but the labels are {num_classes} classes. Name "
             "another column in labels, or use a model of your own."
         )
-    return _TabularMlp(cardinalities, continuous, task, embedding_dim, hidden, dropout)
+    bags = _Bags(cardinalities, embedding_dim)
+    widths = [len(cardinalities) * embedding_dim + sum(continuous.values()), *hidden]
+    layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU(), nn.Dropout(dropout))]
+    return _TabularMlp(bags, list(continuous), nn.Sequential(*layers, nn.Linear(widths[-1], 1)), task == "binary")
 
 
 class _Bags(nn.Module):
-    """Called as one module: FSDP gathers a child's weights only around that child's own `forward`."""
+    """Embeds each categorical column. It has a `forward`, since FSDP gathers a child's weights only around that."""
 
     def __init__(self, sizes: dict[str, int], width: int) -> None:
         super().__init__()
         self.columns = list(sizes)
         for index, size in enumerate(sizes.values()):
             self.add_module(str(index), nn.EmbeddingBag(size, width))
+        for parameter in self.parameters():
+            nn.init.normal_(parameter, std=0.05)
 
     def forward(self, features: Any) -> list[torch.Tensor]:
         return [
@@ -59,23 +70,9 @@ class _Bags(nn.Module):
 
 
 class _TabularMlp(ComposerModel):
-    def __init__(
-        self,
-        sizes: dict[str, int],
-        continuous: dict[str, int],
-        task: str,
-        width: int,
-        hidden: Sequence[int],
-        dropout: float,
-    ) -> None:
+    def __init__(self, bags: _Bags, continuous: list[str], mlp: nn.Module, is_binary: bool) -> None:
         super().__init__()
-        self.continuous, self.is_binary = list(continuous), task == "binary"
-        self.bags = _Bags(sizes, width)
-        for parameter in self.bags.parameters():
-            nn.init.normal_(parameter, std=0.05)
-        widths = [len(sizes) * width + sum(continuous.values()), *hidden]
-        layers = [layer for a, b in pairwise(widths) for layer in (nn.Linear(a, b), nn.ReLU(), nn.Dropout(dropout))]
-        self.mlp = nn.Sequential(*layers, nn.Linear(widths[-1], 1))
+        self.bags, self.continuous, self.mlp, self.is_binary = bags, continuous, mlp, is_binary
 
     def forward(self, batch: Any) -> torch.Tensor:
         features = batch[0]
@@ -105,7 +102,7 @@ class _TabularMlp(ComposerModel):
     def eval_forward(self, batch: Any, outputs: Any = None) -> torch.Tensor:
         return self(batch) if outputs is None else outputs
 
-    def predict_rows(self, batch: Any, max_new_tokens: int) -> Columns:
+    def predict_rows(self, batch: Any, max_new_tokens: int) -> Predictions:
         scores = self.forward(batch).float()
         return {"prediction": scores.sigmoid() if self.is_binary else scores}
 

@@ -9,12 +9,10 @@ from torch import nn
 from torch.nn import functional
 
 from loaderspec._errors import DataError
-from loaderspec.models._positions import Positions
-from loaderspec.models._predicting import Columns, tokens_of
+from loaderspec.models._predicting import Predictions, tokens_of
+from loaderspec.specs._batch import IGNORED
 
 __all__ = ["tiny_gpt"]
-
-_IGNORED = -100
 
 
 def tiny_gpt(
@@ -27,25 +25,39 @@ def tiny_gpt(
     dropout: float = 0.05,
     features: Literal["huggingface", "cerebras"] = "huggingface",
 ) -> ComposerModel:
-    """In a YAML, `vocab_size`, `max_seq_len` and `features` default to the training data's."""
+    """Returns a small causal transformer, which keeps the documents of a packed row apart.
+
+    Args:
+        vocab_size, max_seq_len, features: In a YAML these default to the training data's.
+        d_model, n_heads, n_layers: The model's width, its attention heads and its blocks.
+        dropout: The share of each block's outputs that are dropped in training.
+    """
     if d_model % n_heads:
         raise DataError(f"d_model ({d_model}) must be a multiple of n_heads ({n_heads}).")
     return _TinyGpt(vocab_size, max_seq_len, d_model, n_heads, n_layers, dropout, features)
 
 
-class _Block(nn.Module):
+class Positions(nn.Module):
+    """Adds learned position embeddings. It has a `forward`, since FSDP gathers a child's weights only around that."""
+
+    def __init__(self, length: int, width: int) -> None:
+        super().__init__()
+        self.length, self.weight = length, nn.Parameter(torch.empty(length, width).normal_())
+
+    def forward(self, hidden: torch.Tensor, positions: torch.Tensor | None = None) -> torch.Tensor:
+        if positions is None:
+            return hidden + self.weight[: hidden.shape[1]]
+        return hidden + functional.embedding(positions, self.weight)
+
+
+class _Layer(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
         self.heads = heads
         self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.project = nn.Sequential(nn.Linear(width, width), nn.Dropout(dropout))
-        self.mix = nn.Sequential(
-            nn.LayerNorm(width),
-            nn.Linear(width, 4 * width),
-            nn.GELU(),
-            nn.Linear(4 * width, width),
-            nn.Dropout(dropout),
-        )
+        widen, narrow = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.mix = nn.Sequential(nn.LayerNorm(width), widen, nn.GELU(), narrow, nn.Dropout(dropout))
 
     def forward(self, hidden: torch.Tensor, visible: torch.Tensor | None = None) -> torch.Tensor:
         query, key, value = self.attend(hidden).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
@@ -54,8 +66,8 @@ class _Block(nn.Module):
         return hidden + self.mix(hidden)
 
 
-class _Blocks(nn.Sequential):
-    """FSDP gathers a child's weights only when that child itself is called."""
+class _Layers(nn.Sequential):
+    """Runs the layers in a `forward` of its own, since FSDP gathers a child's weights only around that."""
 
     def forward(self, hidden: torch.Tensor, visible: torch.Tensor | None = None) -> torch.Tensor:
         for block in self:
@@ -64,7 +76,7 @@ class _Blocks(nn.Sequential):
 
 
 def _earlier_in_same_document(positions: torch.Tensor) -> torch.Tensor:
-    """For each row, as [1, query, key]."""
+    """Returns which keys each query may attend to, as a mask of shape [rows, 1, queries, keys]."""
     documents = (positions == 0).cumsum(dim=1)
     return (documents[:, None, :, None] == documents[:, None, None, :]).tril()
 
@@ -78,7 +90,7 @@ class _TinyGpt(ComposerModel):
         self.tokens, self.positions = nn.Embedding(vocab_size, width), Positions(length, width)
         for embedding in self.tokens, self.positions:
             nn.init.normal_(embedding.weight, std=0.1)
-        self.blocks = _Blocks(*(_Block(width, heads, dropout) for _ in range(layers)))
+        self.blocks = _Layers(*(_Layer(width, heads, dropout) for _ in range(layers)))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocab_size))
 
     def forward(self, batch: Any) -> torch.Tensor:
@@ -101,19 +113,19 @@ class _TinyGpt(ComposerModel):
                 "not be shifted exactly once. Give the model and the dataset the same `features`."
             )
         if found == "cerebras":
-            return labels.long().masked_fill(batch["attention_mask"] == 0, _IGNORED)
-        return functional.pad(labels[:, 1:], (0, 1), value=_IGNORED)
+            return labels.long().masked_fill(batch["attention_mask"] == 0, IGNORED)
+        return functional.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
     def count_loss_tokens(self, batch: Any) -> int:
-        return int((self._targets(batch) != _IGNORED).sum())
+        return int((self._targets(batch) != IGNORED).sum())
 
     def loss(self, outputs: torch.Tensor, batch: Any) -> torch.Tensor:
-        return functional.cross_entropy(outputs.flatten(0, 1), self._targets(batch).flatten(), ignore_index=_IGNORED)
+        return functional.cross_entropy(outputs.flatten(0, 1), self._targets(batch).flatten(), ignore_index=IGNORED)
 
     def eval_forward(self, batch: Any, outputs: Any = None) -> torch.Tensor:
         return self(batch) if outputs is None else outputs
 
-    def predict_rows(self, batch: Any, max_new_tokens: int) -> Columns:
+    def predict_rows(self, batch: Any, max_new_tokens: int) -> Predictions:
         return tokens_of(self.forward(batch), batch.get("attention_mask") if self.features == "huggingface" else None)
 
     def get_metrics(self, is_train: bool = False) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from composer.metrics import LanguageCrossEntropy
 from composer.models import ComposerModel
 from torch import nn
 
-from loaderspec.models._positions import Positions
-from loaderspec.models._predicting import Columns, up_to_end
+from loaderspec.models._predicting import Predictions, up_to_end
+from loaderspec.models.tiny_gpt import Positions
 
 __all__ = ["tiny_translator"]
 
@@ -24,7 +24,13 @@ def tiny_translator(
     n_layers: int = 1,
     dropout: float = 0.1,
 ) -> ComposerModel:
-    """In a YAML, the vocabulary sizes, `max_seq_len` and `pad_idx` default to the training data's."""
+    """Returns a small encoder-decoder transformer for the batches of `translation.spec`.
+
+    Args:
+        src_vocab_size, tgt_vocab_size, max_seq_len, pad_idx: In a YAML these default to the training data's.
+        d_model, n_heads, n_layers: The width, the attention heads, and the layers of the encoder and of the decoder.
+        dropout: The share of activations that are dropped in training.
+    """
     transformer = nn.Transformer(d_model, n_heads, n_layers, n_layers, 4 * d_model, dropout, batch_first=True)
     transformer.encoder.use_nested_tensor = False
     return _Translator(transformer, src_vocab_size, tgt_vocab_size, max_seq_len, pad_idx)
@@ -59,8 +65,8 @@ class _Translator(ComposerModel):
     def eval_forward(self, batch: Any, outputs: Any = None) -> torch.Tensor:
         return self(batch) if outputs is None else outputs
 
-    def predict_rows(self, batch: Any, max_new_tokens: int) -> Columns:
-        """Greedy translations. Of the target it takes only the start and end tokens."""
+    def predict_rows(self, batch: Any, max_new_tokens: int) -> Predictions:
+        """Translates greedily. Of the batch's target it reads only the start and end tokens."""
         source, target = batch
         end, made = int(target[0][target[0] != self.pad][-1]), target[:, :1]
         while made.shape[1] <= min(max_new_tokens, self.positions.length) and not (made == end).any(dim=1).all():

@@ -1,1 +1,1 @@
-"""Other projects' YAML files, each translated into ours."""
+"""Translating other projects' YAML files into ours."""

@@ -1,4 +1,4 @@
-"""A model's scores as the columns that `loaderspec predict` writes."""
+"""Turning a model's scores into the columns that `loaderspec predict` writes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +10,12 @@ from composer.models import ComposerClassifier
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import leaves
 
-# For each name, one value a row.
-Columns = dict[str, Any]
+# Columns by name, each with one value a row.
+Predictions = dict[str, Any]
 
 
-def columns_of(model: Any, batch: Any, max_new_tokens: int) -> Columns:
-    """A model says what they are with `predict_rows`. Otherwise they are the tensors that its `forward` returns."""
+def predictions_of(model: Any, batch: Any, max_new_tokens: int) -> Predictions:
+    """Returns what the model's `predict_rows` does, if it has that, or else the tensors that its `forward` does."""
     if hasattr(model, "predict_rows"):
         return model.predict_rows(batch, max_new_tokens)
     outputs = model.forward(batch)
@@ -31,15 +31,15 @@ def columns_of(model: Any, batch: Any, max_new_tokens: int) -> Columns:
     )
 
 
-def classes_of(logits: torch.Tensor) -> Columns:
-    """One score a row is a regression's."""
+def classes_of(logits: torch.Tensor) -> Predictions:
+    """Returns each row's likeliest class and all probabilities. With one score a row, it is a regression's value."""
     if logits.shape[1] == 1:
         return {"prediction": logits[:, 0].float()}
     return {"prediction": logits.argmax(dim=1), "probabilities": logits.float().softmax(dim=1)}
 
 
-def tokens_of(logits: torch.Tensor, is_real: torch.Tensor | None) -> Columns:
-    """The likeliest token at each position that is not padding."""
+def tokens_of(logits: torch.Tensor, is_real: torch.Tensor | None) -> Predictions:
+    """Returns the likeliest token at each position that is not padding."""
     ids = logits.argmax(dim=2).cpu().numpy()
     return {"token_ids": list(ids if is_real is None else map(np.compress, is_real.cpu().numpy() != 0, ids))}
 

@@ -1,4 +1,4 @@
-"""Greedy generation whose result for a row does not depend on the rest of its batch."""
+"""Generating greedily, so that a row's result does not depend on the rest of its batch."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -15,11 +15,12 @@ from loaderspec._answer_ends import answer_end
 from loaderspec.models._predicting.columns import up_to_end
 from loaderspec.specs._batch import IGNORED
 
+# These stand for messages in a trial chat. No template holds them, so they can be found again in its text.
 _ANSWER, _QUESTION = "a2d8b6f4e0", "q7f3e9c1a5"
 
 
 def end_tokens(tokenizer: Any) -> list[int | None]:
-    """The tokenizer's end token, and the one with which its chat template ends an answer."""
+    """Returns the ids of the tokenizer's end token, and of the one with which its chat template ends an answer."""
     turns = [
         {"role": role, "content": text} for role, text in [("user", "?"), ("assistant", _ANSWER), ("user", _QUESTION)]
     ]
@@ -35,7 +36,7 @@ def end_tokens(tokenizer: Any) -> list[int | None]:
 
 
 def references(model: Any, batch: Mapping[str, Any]) -> list[np.ndarray]:
-    """The answer that each row comes with: an encoder-decoder's labels, or else those after the last prompt."""
+    """Returns the answer that each row comes with: an encoder-decoder's labels, or those after the last prompt."""
     labels = batch["labels"]
     is_answer = labels != IGNORED
     if not model.config.is_encoder_decoder:
@@ -44,7 +45,7 @@ def references(model: Any, batch: Mapping[str, Any]) -> list[np.ndarray]:
 
 
 def continuations(model: Any, batch: Mapping[str, Any], max_new_tokens: int) -> list[np.ndarray]:
-    """What follows each row, up to its end token, `max_new_tokens`, or the model's last position."""
+    """Generates what follows each row, up to its end token, `max_new_tokens` or the model's last position."""
     ids = batch["input_ids"]
     mask = batch.get("attention_mask", torch.ones_like(ids))
     budgets, positions, skipped = [max_new_tokens] * len(ids), sys.maxsize, 1
@@ -72,12 +73,12 @@ def continuations(model: Any, batch: Mapping[str, Any], max_new_tokens: int) -> 
 
 
 def _is_sharded(model: torch.nn.Module) -> bool:
-    """Then each step gathers weights, so all ranks must take as many steps. Composer's own check misses FSDP2."""
+    """Returns whether each step gathers weights, so that all ranks must take as many. Composer's check misses FSDP2."""
     return any(isinstance(module, (FullyShardedDataParallel, FSDPModule)) for module in model.modules())
 
 
 def _before_last_answer(labels: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """The mask of the prompts, for rows that come with their answers. Running text is all prompt."""
+    """Returns the mask without each row's last answer. A row of running text has none, and keeps its whole mask."""
     is_prompt = (labels == IGNORED) & (mask != 0)
     follows_prompt = (labels[:, 1:] != IGNORED) & is_prompt[:, :-1]
     places = torch.arange(1, labels.shape[1], device=labels.device)
@@ -87,7 +88,7 @@ def _before_last_answer(labels: torch.Tensor, mask: torch.Tensor) -> torch.Tenso
 
 @contextmanager
 def _positions_below(limit: int, model: torch.nn.Module) -> Iterator[None]:
-    """A row that has run out of positions goes on beside the others, and would index past a learned table of them."""
+    """Clamps position ids, since a row that has reached the limit is still run beside the others."""
 
     def clamp(_: torch.nn.Module, arguments: Any, options: dict[str, Any]) -> None:
         if options.get("position_ids") is not None:

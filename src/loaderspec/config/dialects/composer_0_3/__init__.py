@@ -1,6 +1,6 @@
-"""Composer 0.3's YAML files."""
+"""Translating Composer 0.3's YAML files."""
 
-from loaderspec.config.dialects.composer_0_3._reading import is_old
+from loaderspec.config.dialects.composer_0_3._reading import is_composers
 from loaderspec.config.dialects.composer_0_3._translate import translate
 
-__all__ = ["is_old", "translate"]
+__all__ = ["is_composers", "translate"]

@@ -4,7 +4,7 @@ from typing import Any
 
 from loaderspec._errors import DataError
 from loaderspec.config.dialects.composer_0_3._reading import (
-    Optional,
+    Nullable,
     Required,
     boolean,
     choice,
@@ -40,7 +40,7 @@ _DATASETS: dict[str, dict[str, Any]] = {
     },
 }
 _INITIALIZERS = one_of("kaiming_normal", "kaiming_uniform", "xavier_uniform", "bn_uniform", "bn_ones")
-_MODEL: dict[str, Any] = {"initializers": (list_of(_INITIALIZERS), []), "num_classes": Optional(integer)}
+_MODEL: dict[str, Any] = {"initializers": (list_of(_INITIALIZERS), []), "num_classes": Nullable(integer)}
 _MODELS: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("mnist_classifier", "resnet18", "resnet50", "resnet101", "resnet56_cifar10"), _MODEL),
     "efficientnetb0": {**_MODEL, "drop_connect_rate": 0.2},
@@ -48,7 +48,7 @@ _MODELS: dict[str, dict[str, Any]] = {
         **_MODEL,
         "tokenizer_name": Required(text),
         "model_config": {},
-        "pretrained_model_name": Optional(text),
+        "pretrained_model_name": Nullable(text),
         "use_pretrained": False,
     },
 }
@@ -61,7 +61,7 @@ _GPT2_SETTINGS = {
 
 
 def loader_block(given: Any, place: str, notes: list[str]) -> tuple[dict[str, Any], int | None]:
-    """Today's block, and the shorter side of its images."""
+    """Returns our loader block for a dataset of Composer 0.3, and the shorter side of its images."""
     name, old = choice(given, _DATASETS, place)
     options: dict[str, Any]
     side = {"mnist": 28, "cifar10": 32}.get(name, old.get("crop_size"))

@@ -4,7 +4,7 @@ from typing import Any
 
 from loaderspec._errors import DataError
 from loaderspec.config.dialects.composer_0_3._reading import (
-    Optional,
+    Nullable,
     Required,
     anything,
     boolean,
@@ -28,7 +28,7 @@ _SURGERY = (
 )
 _ALGORITHMS: dict[str, dict[str, Any]] = {
     "alibi": {
-        **dict.fromkeys(_SURGERY, Optional(anything)),
+        **dict.fromkeys(_SURGERY, Nullable(anything)),
         "max_sequence_length": 8192,
         "train_sequence_length_scaling": 0.25,
     },
@@ -54,12 +54,12 @@ _ALGORITHMS: dict[str, dict[str, Any]] = {
     "squeeze_excite": {"latent_channels": 64, "min_channels": 128},
     "stochastic_depth": {
         **{"stochastic_method": _TEXT, "target_layer_name": _TEXT, "drop_rate": 0.2, "drop_distribution": "linear"},
-        **{"use_same_gpu_seed": Optional(boolean), "drop_warmup": 0.0},
+        **{"use_same_gpu_seed": Nullable(boolean), "drop_warmup": 0.0},
     },
-    "swa": {"swa_start": 0.8, "anneal_epochs": 10, "swa_lr": Optional(number)},
+    "swa": {"swa_start": 0.8, "anneal_epochs": 10, "swa_lr": Nullable(number)},
     **dict.fromkeys(("channels_last", "no_op_model", "dummy"), {}),
 }
-# What a bare name meant: the options in that algorithm's own file.
+# An algorithm that was given by its bare name took these options, from a file that came with Composer 0.3.
 _SHIPPED: dict[str, dict[str, Any]] = {
     "cutmix": {"alpha": 1.0},
     "mixup": {"alpha": 0.2},
@@ -89,8 +89,8 @@ _CALLBACKS: dict[str, dict[str, Any]] = {
     "grad_monitor": {"log_layer_grad_norms": False},
     "benchmarker": {
         "min_steps": 50,
-        "epoch_list": Optional(anything),
-        "step_list": Optional(anything),
+        "epoch_list": Nullable(anything),
+        "step_list": Nullable(anything),
         "all_epochs": False,
     },
     "torch_profiler": {
@@ -110,7 +110,7 @@ _LOGGERS: dict[str, dict[str, Any]] = {
         "every_n_batches": 1,
     },
     "wandb": {
-        **dict.fromkeys(("project", "name", "entity"), Optional(text)),
+        **dict.fromkeys(("project", "name", "entity"), Nullable(text)),
         **{
             "tags": (list_of(text), []),
             "log_artifacts": False,
@@ -128,15 +128,11 @@ def _spelled_out(entry: Any) -> Any:
     return {name: {"ratio": ratio} if ratio else _SHIPPED.get(name, {})}
 
 
-def chosen_algorithms(given: Any) -> list[tuple[str, dict[str, Any]]]:
-    entries = list(map(_spelled_out, given)) if isinstance(given, list) else _spelled_out(given)
-    return choices(entries, _ALGORITHMS, "algorithms")
-
-
 def algorithm_blocks(given: Any, side: int | None, notes: list[str]) -> tuple[dict[str, Any], float]:
-    """Today's algorithms, and the ratio that scales the schedule."""
+    """Returns our `algorithms` section, and the ratio that `scale_schedule` gives. `side` is the images' size."""
     blocks, ratio = {}, 1.0
-    for name, old in chosen_algorithms(given):
+    entries = list(map(_spelled_out, given)) if isinstance(given, list) else _spelled_out(given)
+    for name, old in choices(entries, _ALGORITHMS, "algorithms"):
         if gone := [key for key in _GONE.get(name, ()) if old.pop(key) is not None]:
             notes.append(f"algorithms.{name}: these have no equivalent: {', '.join(gone)}.")
         options = {_RENAMED.get(name, {}).get(key, key): value for key, value in old.items()} | _ADDED.get(name, {})

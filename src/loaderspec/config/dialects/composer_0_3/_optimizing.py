@@ -44,15 +44,11 @@ def optimizer_block(given: Any) -> dict[str, Any]:
     return {"name": name, **options, **({"decoupled_weight_decay": True} if name == "radam" else {})}
 
 
-def chosen_schedulers(given: Any) -> list[tuple[str, dict[str, Any]]]:
-    return choices(given, _SCHEDULERS, "schedulers")
-
-
 def scheduler_block(given: Any, rate: float, epochs: int, ratio: float, notes: list[str]) -> dict[str, Any]:
     if not given:
         notes.append("With no schedulers, the rate follows a cosine, without the old warmup that left it at a third.")
     parts = []
-    for name, options in chosen_schedulers(given or [{"cosine_decay": {"T_max": f"{epochs}ep"}}]):
+    for name, options in choices(given or [{"cosine_decay": {"T_max": f"{epochs}ep"}}], _SCHEDULERS, "schedulers"):
         if options.pop("verbose"):
             notes.append(f"schedulers.{name}.verbose has no equivalent. The lr_monitor callback logs the rate.")
         if "eta_min" in options:

@@ -1,4 +1,4 @@
-"""The dialect's own rules: `inherits`, overrides, choices as one-key mappings, and values coerced to their field."""
+"""Reading Composer 0.3's YAML: `inherits`, overrides, choices as one-key mappings, and values coerced to a type."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -14,12 +14,13 @@ _CHOICES = ("train_dataset", "val_dataset", "model", "optimizer", "device")
 _LISTS = ("schedulers", "loggers", "callbacks", "algorithms")
 
 
-def is_old(config: Mapping[str, Any]) -> bool:
+def is_composers(config: Mapping[str, Any]) -> bool:
     marks = {"train_dataset", "val_dataset", "max_epochs", "total_batch_size", "inherits"}
     return "train_loader" not in config and bool(marks & set(config))
 
 
 def with_inherited(config: dict[str, Any], path: Path, notes: list[str]) -> dict[str, Any]:
+    """Returns the config with the files that its `inherits` keys name merged in, at any depth."""
     budget = iter(range(_MOST_INHERITED))
 
     def expand(node: Any, keys: tuple[str, ...], chain: tuple[Path, ...]) -> Any:
@@ -51,7 +52,7 @@ def with_inherited(config: dict[str, Any], path: Path, notes: list[str]) -> dict
 
 
 def _merged(base: Any, own: Any, keys: tuple[str, ...]) -> Any:
-    """Leaf by leaf. An own null wins too, and another choice replaces the inherited one."""
+    """Merges `own` over `base`, leaf by leaf. A null wins too, and another choice replaces the inherited one."""
     if not isinstance(base, dict) or not isinstance(own, dict):
         return own
     if len(keys) == 1 and keys[0] in _CHOICES and own and not own.keys() & base.keys():
@@ -64,7 +65,7 @@ def with_old_overrides(config: dict[str, Any], overrides: Sequence[str]) -> dict
         key, _, value = override.partition("=")
         top, *rest = key.split(".")
         if top in _LISTS and rest and not rest[0].isdigit():
-            # By name, as the old command line did.
+            # Composer 0.3's command line named a list's entry by its key, not by its position.
             entries = _entries(config.get(top))
             place = next(
                 (at for at, entry in enumerate(entries) if isinstance(entry, dict) and rest[0] in entry), len(entries)
@@ -85,11 +86,13 @@ def _entries(value: Any) -> list[Any]:
 
 
 class Required(NamedTuple):
+    """A field that must be given. `kind` converts its value."""
+
     kind: Callable[[Any], Any]
 
 
-class Optional(NamedTuple):
-    """A field that is null by default."""
+class Nullable(NamedTuple):
+    """A field that is null by default. `kind` converts its value."""
 
     kind: Callable[[Any], Any]
 
@@ -148,7 +151,7 @@ _KINDS: dict[type, Callable[[Any], Any]] = {bool: boolean, int: integer, float: 
 
 
 def fields(given: Any, known: Mapping[str, Any], place: str) -> dict[str, Any]:
-    """All of `known`'s fields. Each is Required, Optional, a default, or a pair of a kind and a default."""
+    """Returns a value for each field of `known`: a Required, a Nullable, a default, or a (kind, default) pair."""
     given = {} if given is None else given
     if not isinstance(given, dict):
         raise DataError(f"{place}: expected its options as a mapping, or {{}}, not {given!r}.")
@@ -166,7 +169,7 @@ def fields(given: Any, known: Mapping[str, Any], place: str) -> dict[str, Any]:
 def _value_of(field: Any, value: Any, place: str) -> Any:
     is_bare = not isinstance(field, tuple)
     kind, default = (_KINDS[type(field)], field) if is_bare else (field[0], field[1] if len(field) > 1 else None)
-    if value is None or (isinstance(field, Optional) and str(value).lower() in ("", "none")):
+    if value is None or (isinstance(field, Nullable) and str(value).lower() in ("", "none")):
         if isinstance(field, Required):
             raise DataError(f"{place} is required. Add it, or pass {place}=... after the file.")
         return default
@@ -177,6 +180,7 @@ def _value_of(field: Any, value: Any, place: str) -> Any:
 
 
 def choice(given: Any, known: Mapping[str, Mapping[str, Any]], place: str) -> tuple[str, dict[str, Any]]:
+    """Reads a mapping whose one key chooses among `known`, and returns that name and its fields."""
     given = {given: {}} if isinstance(given, str) else given
     if not isinstance(given, dict) or len(given) != 1:
         raise DataError(f"{place}: expected exactly one of {listing(known)}, with its options, not {given!r:.80}.")

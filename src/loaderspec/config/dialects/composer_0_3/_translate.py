@@ -1,4 +1,4 @@
-"""A whole Composer 0.3 config as today's."""
+"""Translating a whole config of Composer 0.3 into ours."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -7,15 +7,10 @@ from typing import Any
 from loaderspec._errors import check_count
 from loaderspec.config._faults import Faults
 from loaderspec.config.dialects.composer_0_3._data import loader_block, model_block
-from loaderspec.config.dialects.composer_0_3._extras import (
-    algorithm_blocks,
-    callback_keys,
-    chosen_algorithms,
-    logger_keys,
-)
-from loaderspec.config.dialects.composer_0_3._optimizing import chosen_schedulers, optimizer_block, scheduler_block
+from loaderspec.config.dialects.composer_0_3._extras import algorithm_blocks, callback_keys, logger_keys
+from loaderspec.config.dialects.composer_0_3._optimizing import optimizer_block, scheduler_block
 from loaderspec.config.dialects.composer_0_3._reading import (
-    Optional,
+    Nullable,
     Required,
     anything,
     boolean,
@@ -29,17 +24,17 @@ from loaderspec.config.dialects.composer_0_3._reading import (
     with_old_overrides,
 )
 
-_STRATEGY = Optional(one_of("single_auto_sync", "multi_auto_sync", "forced_sync"))
+_STRATEGY = Nullable(one_of("single_auto_sync", "multi_auto_sync", "forced_sync"))
 _TOP: dict[str, Any] = {
     **dict.fromkeys(("train_dataset", "val_dataset", "model", "optimizer", "device", "dataloader"), Required(anything)),
-    **dict.fromkeys(("loggers", "schedulers", "algorithms", "callbacks", "ddp"), Optional(anything)),
+    **dict.fromkeys(("loggers", "schedulers", "algorithms", "callbacks", "ddp"), Nullable(anything)),
     **dict.fromkeys(("max_epochs", "total_batch_size", "eval_batch_size", "grad_accum"), Required(integer)),
     "precision": Required(one_of("fp32", "amp")),
-    **{"grad_clip_norm": Optional(number), "seed": Optional(integer), "ddp_sync_strategy": _STRATEGY},
-    **{"validate_every_n_epochs": 1, "validate_every_n_batches": -1, "checkpoint_filepath": Optional(text)},
-    **{"checkpoint_interval_unit": Optional(one_of("ep", "it", "ba")), "checkpoint_interval": 1},
-    **{"checkpoint_folder": "checkpoints", "deterministic_mode": False, "log_level": Optional(text)},
-    "compute_training_metrics": Optional(boolean),
+    **{"grad_clip_norm": Nullable(number), "seed": Nullable(integer), "ddp_sync_strategy": _STRATEGY},
+    **{"validate_every_n_epochs": 1, "validate_every_n_batches": -1, "checkpoint_filepath": Nullable(text)},
+    **{"checkpoint_interval_unit": Nullable(one_of("ep", "it", "ba")), "checkpoint_interval": 1},
+    **{"checkpoint_folder": "checkpoints", "deterministic_mode": False, "log_level": Nullable(text)},
+    "compute_training_metrics": Nullable(boolean),
 }
 _DATALOADER = {
     "num_workers": Required(integer),
@@ -48,14 +43,14 @@ _DATALOADER = {
     "pin_memory": True,
     "timeout": 0.0,
 }
-_DDP = {"sync_strategy": _STRATEGY, "timeout": Optional(number)}
+_DDP = {"sync_strategy": _STRATEGY, "timeout": Nullable(number)}
 _DEVICES: dict[str, dict[str, Any]] = {"cpu": {}, "gpu": {"prefetch_in_cuda_stream": True}}
 
 
 def translate(
     given: dict[str, Any], path: Path, overrides: Sequence[str], world_size: int
 ) -> tuple[dict[str, Any], list[str]]:
-    """Today's config, and a note on everything that does not carry over as it was."""
+    """Returns our config, and a note on everything that does not carry over as it was."""
     notes: list[str] = []
     given = with_old_overrides(with_inherited(given, path, notes), overrides)
     _check_each_section(given)
@@ -82,14 +77,14 @@ def translate(
 
 
 def _check_each_section(given: dict[str, Any]) -> None:
-    """On its own, so that a fault in one does not hide those of the others."""
+    """Reads each section by itself, so that a fault in one does not hide those of the others."""
     readers: dict[str, Callable[[Any], object]] = {
         "train_dataset": lambda section: loader_block(section, "train_dataset", []),
         "val_dataset": lambda section: loader_block(section, "val_dataset", []),
         "model": lambda section: model_block(section, []),
         "optimizer": optimizer_block,
-        "schedulers": chosen_schedulers,
-        "algorithms": chosen_algorithms,
+        "schedulers": lambda section: scheduler_block(section, rate=1, epochs=1, ratio=1, notes=[]),
+        "algorithms": lambda section: algorithm_blocks(section, side=1, notes=[]),
         "callbacks": lambda section: callback_keys(section, []),
         "loggers": lambda section: logger_keys(section, []),
         "dataloader": lambda section: fields(section, _DATALOADER, "dataloader"),
@@ -130,12 +125,11 @@ def _running(old: dict[str, Any], notes: list[str]) -> dict[str, Any]:
         for name, unit in (("epochs", "ep"), ("batches", "ba"))
         if old[f"validate_every_n_{name}"] > 0
     ]
+    has_no_seed = not old["seed"]
     remarks = {
         "device.gpu.prefetch_in_cuda_stream cannot be turned off.": options.get("prefetch_in_cuda_stream") is False,
         "precision amp needs a GPU, so this is fp32.": device == "cpu" and old["precision"] == "amp",
-        "A seed of 0 or none meant a random one. Runs are now always repeatable: set a seed to vary them.": not old[
-            "seed"
-        ],
+        "A seed of 0 or none meant a random one. Runs are now always repeatable: set a seed to vary them.": has_no_seed,
         "compute_training_metrics cannot be turned off.": old["compute_training_metrics"] is False,
         "checkpoint_filepath must be a checkpoint of today's layout: 0.3's cannot be read.": old["checkpoint_filepath"],
     }

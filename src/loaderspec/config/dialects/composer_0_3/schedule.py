@@ -1,6 +1,6 @@
 """Composer 0.3's learning-rate rules.
 
-Today's schedulers cannot express them: they have one interval for all, ramp only from 0, and run a step late.
+Composer's later schedulers cannot express them: those share one interval, ramp only from 0, and run a step late.
 """
 
 import math
@@ -24,7 +24,12 @@ _KEYS = {
 
 
 class OldSchedule:
-    """The product of `parts`, as `loaderspec migrate` writes them. `ratio` stretches all but the warmup."""
+    """A scheduler that multiplies several of Composer 0.3's schedules.
+
+    Args:
+        parts: The schedules, as `loaderspec migrate` writes them.
+        ratio: The factor by which every schedule but the warmup is stretched.
+    """
 
     def __init__(self, parts: Sequence[Mapping[str, Any]], ratio: float = 1.0) -> None:
         for part in parts:

@@ -1,4 +1,4 @@
-"""LLM Foundry's training YAMLs."""
+"""Translating LLM Foundry's training YAMLs."""
 
 from loaderspec.config.dialects.foundry._translate import is_foundrys, translate
 

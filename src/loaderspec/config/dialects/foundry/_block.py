@@ -1,4 +1,4 @@
-"""A block of Foundry's keys, each of which is carried over, noted or refused."""
+"""Reading a block of Foundry's keys, each of which is carried over, noted or refused."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,12 +7,12 @@ from loaderspec._errors import suggest
 from loaderspec.config._faults import Faults
 from loaderspec.config._types import fits
 
-# So that a value that was refused is not also missed.
+# These replace a value that has been refused, so that it is not reported as missing too.
 _STAND_INS = {"int": 1, "float": 1.0, "bool": True, "str": "?"}
 
 
 class Block:
-    """Reading a key removes it, so that `finish` finds those that nothing has read."""
+    """One mapping of a Foundry file. Reading a key removes it from `rest`, and `finish` refuses those left."""
 
     def __init__(self, given: Any, prefix: str, faults: Faults, notes: list[str]) -> None:
         self.prefix, self.faults, self.notes, self._known = prefix, faults, notes, list[str]()
@@ -21,12 +21,12 @@ class Block:
         self.rest = dict(given) if isinstance(given, Mapping) else {}
 
     def take(self, key: str, default: Any = None) -> Any:
-        """A key that is left blank has its default."""
+        """Removes a key and returns its value, or `default` if it is absent or left blank."""
         self._known.append(key)
         return default if (value := self.rest.pop(key, None)) is None else value
 
     def expect(self, **annotations: str) -> None:
-        """For keys that are renamed or moved, whose faults would otherwise be told by another name."""
+        """Checks the types of keys that will be renamed or moved, so that a fault is reported by Foundry's name."""
         for key, annotation in annotations.items():
             if self.rest.get(key) is not None and not fits(self.rest[key], annotation):
                 self.refuse(key, f"expected {annotation}, not {self.rest[key]!r:.60}.")
@@ -39,9 +39,11 @@ class Block:
         return Block(given, f"{self.prefix}{path}.", self.faults, self.notes)
 
     def carry(self, *keys: str) -> dict[str, Any]:
+        """Removes these keys, and returns those that have values. Ignoring the result drops them in silence."""
         return {key: value for key in keys if (value := self.take(key)) is not None}
 
     def note(self, why: str, *keys: str) -> None:
+        """Removes these keys, and adds a note that says `why` if any of them was set."""
         if given := [self.prefix + key for key in keys if self.take(key, False) is not False]:
             self.notes.append(f"{', '.join(given)}: {why}")
 
@@ -49,7 +51,7 @@ class Block:
         self.faults.add(f"{self.prefix}{key}: {why}")
 
     def allow_only(self, **defaults: Any) -> None:
-        """For settings that change the result, and have no equivalent but at these values."""
+        """Removes these keys, and refuses any value but the default, since no other has an equivalent."""
         for key, default in defaults.items():
             if (value := self.take(key, default)) != default:
                 remedy = "Remove it" if default is None else f"Set it to {str(default).lower()}"

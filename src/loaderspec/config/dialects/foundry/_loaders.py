@@ -1,4 +1,4 @@
-"""Foundry's `text` and `finetuning` loaders as our loader blocks."""
+"""Translating Foundry's `text` and `finetuning` loaders into our loader blocks."""
 
 import re
 from typing import Any, NamedTuple
@@ -12,6 +12,8 @@ _BUILDERS = ("json", "csv", "parquet", "arrow")
 
 
 class Context(NamedTuple):
+    """What a loader's translation needs to know of the rest of the file."""
+
     tokenizer: Any
     seed: int
     keeps_documents_apart: bool
@@ -109,7 +111,7 @@ def _hub_source(dataset: Block, name: str) -> dict[str, Any]:
 
 
 def _as_path(folder: str) -> str:
-    """A bare name that is no folder would be looked up on the Hub."""
+    """Puts `./` before a relative folder, which would otherwise be looked up on the Hub if it did not exist."""
     return f"./{folder}" if re.fullmatch(r"[\w-][\w./-]*", str(folder)) else folder
 
 
@@ -118,7 +120,7 @@ def _joined(*parts: Any) -> str:
 
 
 def _mds_folder(block: Block, split: str | None) -> str:
-    """A `local` folder is only Streaming's copy of the `remote` one."""
+    """Returns where a stream's data is. Beside a `remote` folder, the `local` one is only Streaming's copy."""
     remote, local = block.take("remote"), block.take("local")
     if not (remote or local):
         block.refuse("local", "nothing says where the data is. Give local or remote.")
@@ -126,7 +128,7 @@ def _mds_folder(block: Block, split: str | None) -> str:
 
 
 def _over_streams(dataset: Block, name: str, options: dict[str, Any]) -> dict[str, Any]:
-    """One folder of MDS, or several that are read as one."""
+    """Returns a loader block for one folder of MDS, or for several streams that are read as one dataset."""
     streams, rows = dataset.inner("streams"), _count(dataset, "epoch_size")
     blocks = [streams.inner(key) for key in list(streams.rest)]
     for block in blocks:
@@ -161,7 +163,7 @@ def _mixture(specs: list[Any], weights: list[Any], rows: int | None, options: di
 
 
 def _count(block: Block, key: str) -> int | None:
-    """Streaming also takes 10k, 1.5m and 2b."""
+    """Takes a number of rows, which Streaming also lets users write as 10k, 1.5m or 2b."""
     if (given := block.take(key)) is None:
         return None
     if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmbt]?)", str(given).lower()):

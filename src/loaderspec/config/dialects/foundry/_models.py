@@ -1,4 +1,4 @@
-"""Foundry's tokenizer and model blocks as ours."""
+"""Translating Foundry's tokenizer and model blocks into ours."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ _NO_CODE = "a model's or a tokenizer's own code is never run."
 
 
 def tokenizer_of(block: Block) -> Any:
-    """Its name, or a mapping of that and its settings."""
+    """Returns the tokenizer's name, or a mapping of its name and its settings if it has any."""
     name, settings = block.take("name"), block.inner("kwargs")
     block.finish()
     if name in (None, "tiktoken"):
@@ -22,7 +22,7 @@ def tokenizer_of(block: Block) -> Any:
 
 
 def model_of(block: Block, tokenizer: Any) -> tuple[dict[str, Any], bool]:
-    """Also whether it is meant to keep a row's documents apart."""
+    """Returns our model block, and whether the model is meant to keep a row's documents apart."""
     name = block.take("name")
     if name not in ("mpt_causal_lm", "hf_causal_lm", "hf_t5"):
         if ":" not in str(name):

@@ -1,4 +1,4 @@
-"""A whole LLM Foundry config as ours."""
+"""Translating a whole config of LLM Foundry into ours."""
 
 import os
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ _DEFAULTS = {
 }
 _IN_CONTEXT_LEARNING = ("icl_tasks", "icl_tasks_str", "eval_gauntlet", "eval_gauntlet_str")
 _ABOUT_IN_CONTEXT_LEARNING = ("icl_seq_len", "icl_max_seq_len", "icl_subset_num_batches")
-# Foundry's callbacks that watch or tidy, and change no weight.
+# Foundry's callbacks that only watch or tidy, and so can be left out without changing any weight.
 _WATCHERS = (
     "scheduled_gc",
     "async_eval",
@@ -38,14 +38,14 @@ _WATCHERS = (
 
 
 def is_foundrys(config: Mapping[str, Any]) -> bool:
-    """Foundry requires these keys, and we have never had them."""
+    """Returns whether the config has keys that Foundry requires, and that ours never have."""
     return bool(config.keys() & {"tokenizer", "device_eval_batch_size"}) and "train_loader" in config
 
 
 def translate(
     given: dict[str, Any], references: set[tuple[Any, ...]], world_size: int | None, faults: Faults
 ) -> tuple[dict[str, Any], list[str]]:
-    """Our config, and a note on all that does not carry over as it was. `given` has its references resolved."""
+    """Returns our config, and a note on all that does not carry over. `given` has its references filled in."""
     top = Block(given, "", faults, notes := list[str]())
     config = {key: top.take(key, default) for key, default in _DEFAULTS.items()}
     config["run_name"] = top.take("run_name") or os.environ.get("RUN_NAME")
@@ -68,13 +68,13 @@ def translate(
         config["callbacks"].pop("hf_checkpointer", None)
     if top.take("only_hf_checkpoint"):
         top.note("only_hf_checkpoint leaves this out.", "save_folder")
-    # Before it had `variables`, Foundry took any key at the top for one.
+    # Foundry's older files keep their variables at the top, where any key that a reference names is one.
     top.carry(*{path[0] for path in references if path} - top_level_parameters().keys())
     # One of Foundry's own files has a `dataset` here, as an anchor for its loaders to merge.
     top.note("at the top sets nothing. The loaders have their own.", "dataset")
     top.carry("variables", "cuda_load_lazy", "spin_dataloaders", *_ABOUT_IN_CONTEXT_LEARNING)
     config["variables"] = top.carry("metadata")
-    # The rest are Composer's, and so ours: the usual check names those that are not.
+    # The remaining keys are Composer's, and so ours too. `check_config` refuses any that is not.
     return {key: value for key, value in (config | top.rest).items() if _is_given(key, value)}, notes
 
 
@@ -101,7 +101,7 @@ def _loaders(top: Block, context: Context) -> dict[str, Any]:
 
 
 def _check_lengths(length: Any, model: dict[str, Any], top: Block) -> None:
-    """Each place has a length of its own, so an override of one leaves the others."""
+    """Compares the file's several `max_seq_len` keys, since an override of one leaves the others as they were."""
     if top.take("max_seq_len", length) != length:
         top.notes.append(f"max_seq_len at the top sets nothing. The rows' is train_loader's, {length}.")
     if isinstance(length, int) and isinstance(positions := model.get("max_seq_len"), int) and positions < length:

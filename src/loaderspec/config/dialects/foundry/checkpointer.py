@@ -1,4 +1,4 @@
-"""Exporting a Hugging Face model as it trains."""
+"""Exporting a Hugging Face model while it trains."""
 
 from pathlib import Path
 from typing import Literal
@@ -16,7 +16,14 @@ from loaderspec.trainer._checkpoints import Checkpoint, patiently_together, writ
 
 
 class HuggingFaceCheckpointer(Callback):
-    """Writes `save_folder/huggingface/<huggingface_folder_name>`, as `loaderspec export` would. LoRA stays apart."""
+    """Exports the model at intervals, as `loaderspec export` would. LoRA's adapters are not merged in.
+
+    Args:
+        save_folder, huggingface_folder_name: An export goes to `<save_folder>/huggingface/<huggingface_folder_name>`.
+        save_interval: A time such as "100ba", or a number of epochs.
+        precision: The dtype of the exported weights.
+        overwrite: False refuses a folder that exists.
+    """
 
     def __init__(
         self,

@@ -7,7 +7,13 @@ import torch
 
 
 class DecoupledLionW(torch.optim.Optimizer):
-    """A step takes `weight_decay` of each weight, times the schedule's factor but not times `lr`."""
+    """Lion, which moves each weight by `lr` in the direction of the sign of its smoothed gradient.
+
+    Args:
+        params: The parameters to update, or groups of them.
+        betas: The share of the momentum that is kept in a step's direction, and in the momentum itself.
+        weight_decay: The share of each weight that a step removes. It follows the schedule, but is not scaled by `lr`.
+    """
 
     def __init__(
         self,
