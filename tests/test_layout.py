@@ -28,7 +28,7 @@ LINTER = ROOT / ".venv/linter/bin/lint-imports"
         ("_storage/file.py", "import loaderspec.specs._batch", "Storage imports no torch"),
         ("datasets/hdf5.py", "from pathlib import Path", "Data is reached through File and Folder"),
         ("datasets/bert.py", "import loaderspec.datasets._text.masking", "No package reaches past another's __init__"),
-        ("cli/_train.py", "from loaderspec.config._yaml import RECIPES", "No package reaches past another's __init__"),
+        ("cli/_ranks.py", "from loaderspec.config._yaml import RECIPES", "No package reaches past another's __init__"),
     ],
 )
 def test_a_planted_import_breaks_its_rule(tmp_path, module, line, rule):

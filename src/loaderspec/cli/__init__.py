@@ -9,21 +9,15 @@ import click
 
 from loaderspec._errors import DataError
 from loaderspec._secrets import shown
-from loaderspec.cli._bench import bench
-from loaderspec.cli._cache import cache
-from loaderspec.cli._data_command import echo
-from loaderspec.cli._eval import evaluate
-from loaderspec.cli._export import export
-from loaderspec.cli._inspect import inspect
-from loaderspec.cli._launch import report_to_launcher
-from loaderspec.cli._migrate import migrate
-from loaderspec.cli._pack import pack
-from loaderspec.cli._predict import predict
-from loaderspec.cli._train import train
-from loaderspec.cli._verify import verify
+from loaderspec.cli import _data_commands as data
+from loaderspec.cli import _model_commands as model
+from loaderspec.cli._console import echo
+from loaderspec.cli._ranks import report_to_launcher
 
 
 class _Commands(click.Group):
+    """Prints an error that is no bug as one line, without its traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -40,7 +34,7 @@ class _Commands(click.Group):
 
 
 def _is_worker_death(error: Exception) -> bool:
-    """torch raises this from a signal handler, wherever the trainer happens to be."""
+    """Returns whether it is torch's report of a dead worker, which a signal handler raises at any point."""
     return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
 
 
@@ -50,5 +44,7 @@ def main() -> None:
     """The data layer for MosaicML Composer."""
 
 
-for _command in (train, evaluate, predict, export, pack, migrate, verify, inspect, bench, cache):
+for _command in model.train, model.evaluate, model.predict, model.export:
+    main.add_command(_command)
+for _command in data.pack, data.migrate, data.verify, data.inspect, data.bench, data.cache:
     main.add_command(_command)

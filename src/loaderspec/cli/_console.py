@@ -1,4 +1,4 @@
-"""What the commands that read a YAML share."""
+"""What all commands share: their arguments, and how they print text and warnings."""
 
 import hashlib
 import os
@@ -6,7 +6,6 @@ import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -15,26 +14,25 @@ from loaderspec._secrets import shown
 
 
 def echo(text: object, err: bool = False) -> None:
-    """Prints text that may come from data or a config, as text."""
+    """Prints text that may come from data or a config, with secrets hidden and control characters spelled out."""
     click.echo(shown(str(text)), err=err)
 
 
+def say(line: str) -> None:
+    """Prints a line once for all ranks."""
+    if os.environ.get("RANK", "0") == "0":
+        echo(line)
+
+
 def yaml_command(function: Callable[..., None]) -> click.Command:
-    """A command that takes FILE and OVERRIDES."""
+    """Makes a function into a command that takes FILE and OVERRIDES."""
     return click.command()(click.argument("file")(click.argument("overrides", nargs=-1)(function)))
 
 
-def data_config(file: str, overrides: tuple[str, ...]) -> dict[str, Any]:
-    from loaderspec.config import load_config
-
-    show_warnings_plainly()
-    return load_config(file, overrides, with_model=False)
-
-
 def show_warnings_plainly() -> None:
-    """Also keeps Hugging Face's progress bars out of a log, and off all ranks but the first."""
+    """Prints each warning as one line, and keeps Hugging Face's progress bars out of logs and off later ranks."""
     warnings.formatwarning = lambda message, *_, **__: shown(f"Warning: {message}\n") * _is_first_to_say(str(message))
-    # Composer's, for data that has fewer batches than eval_subset_num_batches allows.
+    # Composer gives this one when the data has fewer batches than eval_subset_num_batches allows.
     warnings.filterwarnings("ignore", "DataloaderNumBatchesWarning")
     if not is_watched(sys.stderr) or os.environ.get("LOCAL_RANK", "0") != "0":
         for name in "HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS":
@@ -42,14 +40,13 @@ def show_warnings_plainly() -> None:
 
 
 def _is_first_to_say(message: str) -> bool:
-    """Of this machine's ranks. Some warnings come to one rank alone, so the others cannot just be silenced."""
+    """Returns whether no other rank of this machine has given this warning. Some come to one rank alone."""
     # torchrun makes a folder for each start, with one for each rank in it.
     if (error_file := os.environ.get("TORCHELASTIC_ERROR_FILE")) is None:
         return True
+    name = f"said-{hashlib.sha256(message.encode(errors='replace')).hexdigest()}"
     try:
-        Path(error_file).parents[1].joinpath(
-            f"said-{hashlib.sha256(message.encode(errors='replace')).hexdigest()}"
-        ).touch(exist_ok=False)
+        Path(error_file).parents[1].joinpath(name).touch(exist_ok=False)
     except (OSError, IndexError) as error:
         return not isinstance(error, FileExistsError)
     return True

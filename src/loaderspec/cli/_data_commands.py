@@ -1,0 +1,194 @@
+"""The commands that need no model: `verify`, `inspect`, `bench`, `migrate`, `pack` and `cache`."""
+
+import json
+from typing import Any
+
+import click
+
+from loaderspec._errors import DataError
+from loaderspec.cli._console import echo, show_warnings_plainly, yaml_command
+
+
+def _data_config(file: str, overrides: tuple[str, ...]) -> dict[str, Any]:
+    from loaderspec.config import load_config
+
+    show_warnings_plainly()
+    return load_config(file, overrides, with_model=False)
+
+
+@yaml_command
+@click.option("--seconds", type=click.FloatRange(min=0), default=2.0, show_default=True, help="For each setting.")
+def bench(file: str, overrides: tuple[str, ...], seconds: float) -> None:
+    """Time FILE's training loader alone, as one rank with all cores, and recommend settings."""
+    config = _data_config(file, overrides)
+
+    from loaderspec.config.data import train_loader
+    from loaderspec.diagnostics import recommended, timings
+
+    loader, measured = train_loader(config), []
+    click.echo("num_workers  prefetch_factor  first batch, s  rows a second")
+    for timing in timings(loader, seconds):
+        measured.append(timing)
+        click.echo("{:11}  {:15}  {:14.3f}  {:13,.0f}".format(*timing))
+    best = recommended(measured)
+    click.echo(
+        f"Recommended: train_loader.num_workers={best.num_workers} train_loader.prefetch_factor={best.prefetch_factor}"
+        f", which feeds about {best.rows_per_second / loader.global_batch_size:,.1f} steps a second."
+    )
+
+
+@yaml_command
+@click.option("--step", type=click.IntRange(min=0), help="Show this step's batch. Steps count from 0, across epochs.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--most", type=click.IntRange(min=1), default=64, show_default=True, help="Rows to show, except in JSON.")
+@click.option("--image", type=click.Path(dir_okay=False), help="Where to save a grid of images. Default: step-N.png.")
+def inspect(
+    file: str, overrides: tuple[str, ...], step: int | None, as_json: bool, most: int, image: str | None
+) -> None:
+    """Describe FILE's training data, or show one of its batches."""
+    config = _data_config(file, overrides)
+
+    from loaderspec.config.data import train_loader
+    from loaderspec.diagnostics import batch_at, brief, image_grid, previews, spans, summary
+
+    subset = config.get("train_subset_num_batches", -1)
+    with train_loader(config) as loader:
+        loader.num_workers = loader.prefetch_factor = 0
+        if step is None:
+            facts = summary(loader, subset)
+            echo(json.dumps(facts) if as_json else _described(facts))
+            return
+        facts, batch, rows = batch_at(loader, step, subset)
+    if (image or not as_json) and (grid := image_grid(batch, most)) is not None:
+        facts["image"] = image or f"step-{step}.png"
+        grid.save(facts["image"])
+    if as_json:
+        found = spans(loader, batch, rows or 0)
+        echo(json.dumps(facts if found is None else {**facts, "spans": found}))
+        return
+    echo(f"Step {step} is step {facts['step_in_epoch']} of epoch {facts['epoch']}{', skipped' * facts['skipped']}.")
+    if rows is None:
+        echo(f"The collate_fn does not keep rows apart. Of rows {facts['rows']} it made: {brief(batch)}")
+    for slot, preview in enumerate(previews(loader, batch, rows or 0, most)):
+        place = f" ({facts['files'][slot]})" if facts["files"] and facts["files"][slot] else ""
+        echo(f"row {facts['rows'][slot]}{place}: {preview}" if facts["rows"] else preview)
+    if rows is not None and rows > most:
+        echo(f"... and {rows - most} more rows.")
+    if "image" in facts:
+        echo(f"The images are in {facts['image']}.")
+
+
+def _described(facts: dict[str, Any]) -> str:
+    lines = [
+        f"{key.replace('_', ' ')}: {value}" for key, value in facts.items() if key != "schema" and value is not None
+    ]
+    for name, field in facts["schema"].items():
+        shape = ", ".join("*" if axis is None else str(axis) for axis in field["shape"])
+        lines.append(f"field {name!r}: {field['dtype']} [{shape}]")
+    return "\n".join(lines)
+
+
+@yaml_command
+@click.option("-n", "--processes", type=click.IntRange(min=1), default=1, help="The ranks that the run is for.")
+def migrate(processes: int, file: str, overrides: tuple[str, ...]) -> None:
+    """Print today's YAML for a FILE of LLM Foundry or Composer 0.3, with a comment on all that has no equivalent."""
+    from loaderspec.config import as_recorded, read_config, to_yaml
+
+    is_given = click.get_current_context().get_parameter_source("processes") is not click.core.ParameterSource.DEFAULT
+    config, notes = read_config(file, overrides, processes if is_given else None)
+    if notes is None:
+        raise DataError(f"{file} is already in today's form: it has none of LLM Foundry's or Composer 0.3's keys.")
+    click.echo("".join(f"# {' '.join(note.split())}\n" for note in notes) + to_yaml(as_recorded(config)), nl=False)
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True, metavar="INPUT... [OUTPUT.h5]")
+@click.option("-o", "--output", type=click.Path(dir_okay=False), help="The corpus to write, if not the last argument.")
+@click.option("--tokenizer", default="bytes", show_default=True, help="bytes, or a Hugging Face name or folder.")
+@click.option(
+    "--text-key", default="text", show_default=True, help="The column that holds the text in JSON or Parquet."
+)
+@click.option("--eos-id", type=int, help="The id that ends a document. Defaults to the tokenizer's; 0 for bytes.")
+@click.option(
+    "--bos/--no-bos", default=None, help="Start each document with the start token. By default, if the tokenizer does."
+)
+@click.option(
+    "--parse-specials/--no-parse-specials", default=None, help="Read text that spells a special token as that token."
+)
+@click.option("--encoding", default="utf-8", show_default=True, help="Of inputs that have no byte-order mark.")
+@click.option("--separator", help="What stands between the cells of CSV or TSV, such as ';' or '\\t'.")
+@click.option("--quoting/--no-quoting", default=None, help="Whether a double quote in CSV or TSV encloses a cell.")
+@click.option("--overwrite", is_flag=True, help="Replace the output if it exists.")
+def pack(
+    paths: tuple[str, ...],
+    output: str | None,
+    tokenizer: str,
+    text_key: str,
+    eos_id: int | None,
+    bos: bool | None,
+    parse_specials: bool | None,
+    encoding: str,
+    separator: str | None,
+    quoting: bool | None,
+    overwrite: bool,
+) -> None:
+    """Tokenise text, JSON or Parquet (files, folders or globs; compressed or not) into an HDF5 corpus.
+
+    A text file is one document, and so is each record of the others.
+    """
+    from loaderspec._formats import TextOptions
+    from loaderspec._storage import File, find_files
+    from loaderspec.datasets._text import TEXT_KINDS, Marking, read_documents, write_corpus
+
+    show_warnings_plainly()
+    if output is None:
+        if len(paths) < 2 or not paths[-1].lower().endswith((".h5", ".hdf5")):
+            raise click.UsageError("Name the corpus to write: loaderspec pack input.txt corpus.h5")
+        paths, output = paths[:-1], paths[-1]
+    files, target = find_files(paths, *TEXT_KINDS, counts_all_others=True), File(output)
+    if any(map(target.is_same, files)):
+        raise DataError(f"{target} is also an input. Name another output.")
+    if target.exists() and not overwrite:
+        raise DataError(f"{target} exists. Pass --overwrite to replace it.")
+    documents = read_documents(files, text_key, TextOptions(encoding, separator=separator, quoting=quoting))
+    packed = write_corpus(documents, target, tokenizer, Marking(eos_id, bos, parse_specials))
+    echo(f"{target}: {packed.tokens} tokens, {packed.documents} documents, vocabulary of {packed.vocab_size}.")
+
+
+@click.command()
+@click.option("--clear", is_flag=True, help="Empty it. A run that is using prepared data would then fail.")
+def cache(clear: bool) -> None:
+    """Show what the cache holds. LOADERSPEC_CACHE moves it, and LOADERSPEC_CACHE_LIMIT caps the downloads."""
+    from loaderspec import _storage as storage
+
+    if clear:
+        storage.clear_blocks()
+        storage.clear_derived()
+    blocks, derived = [status.st_size for _, status in storage.block_files()], storage.derived_sizes().values()
+    echo(storage.cache_root())
+    limit = storage.in_units(storage.cache_limit())
+    echo(f"  downloaded or unpacked: {storage.in_units(sum(blocks))} in {len(blocks)} files, of at most {limit}")
+    echo(f"  prepared (tokenised text, tables, indexes): {storage.in_units(sum(derived))} in {len(derived)} entries")
+
+
+@yaml_command
+@click.option(
+    "--steps", type=click.IntRange(min=1), default=4, show_default=True, help="Steps to replay from the start."
+)
+def verify(file: str, overrides: tuple[str, ...], steps: int) -> None:
+    """Check that FILE's training batches are the same across ranks, workers, a resume and microbatch splits."""
+    config = _data_config(file, overrides)
+
+    from loaderspec import diagnostics
+    from loaderspec.config.data import train_loader
+
+    loader = train_loader(config)
+    specs = [loader.spec]
+    checked = diagnostics.verify(
+        lambda: specs.pop() if specs else train_loader(config).spec,
+        loader.global_batch_size,
+        seed=loader.seed,
+        steps=steps,
+        max_bad_rows=loader.max_bad_rows,
+    )
+    echo(f"OK: the batches are the same with {', '.join(checked)}.")
