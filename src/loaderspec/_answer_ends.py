@@ -1,4 +1,4 @@
-"""Finding the token with which a chat template ends an answer. Data teaches that token, and generation stops at it."""
+"""Finding the token with which a chat template ends an answer. Training teaches it, and generation stops at it."""
 
 import re
 from collections.abc import Iterable
@@ -20,12 +20,12 @@ class AnswerEnd(NamedTuple):
 
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    """A pattern that matches each of these texts, the longest first."""
+    """Returns a pattern that matches any of these texts, and prefers the longest."""
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
 
 def answer_end(after_last: str, before_next: str, added_tokens: Iterable[str]) -> AnswerEnd | None:
-    """Finds the end in what follows an answer's words: in the last turn, and when another message comes next."""
+    """Finds how an answer ends, given the template's text after a last answer and after one that is followed."""
     tokens = any_of(token for token in added_tokens if token.strip() and token in after_last + before_next)
     if found := list(tokens.finditer(after_last)):
         only_tokens_follow = not tokens.sub("", after_last[found[0].start() :]).strip()

@@ -1,4 +1,4 @@
-"""Errors whose message is the whole story, and helpers that word them."""
+"""Our errors, whose messages need no traceback, and the helpers that word them."""
 
 import difflib
 import errno
@@ -18,7 +18,7 @@ _DISK_REMEDIES = {
     errno.EROFS: "Mount it for writing",
 }
 _TOO_MANY_FILES = "Too many files are open. Raise the limit with `ulimit -n`, or keep fewer files and batches open"
-# By the system's own words, since many libraries keep only those.
+# Remedies by the text of the system's error, since many libraries pass on that text without its number.
 _SHORTAGES = {
     os.strerror(errno.EMFILE): _TOO_MANY_FILES,
     "received 0 items of ancdata": _TOO_MANY_FILES,
@@ -37,7 +37,7 @@ class DataError(ValueError):
 
 
 class DataWarning(UserWarning):
-    """Something that is harmless, or that cannot be known to be wrong. What is known to be wrong is a `DataError`."""
+    """A warning of something harmless, or that cannot be known to be wrong. What is known raises a `DataError`."""
 
 
 class MissingFileError(DataError, FileNotFoundError):
@@ -88,14 +88,14 @@ def replaced_in_use(file: object) -> ChangedFileError:
 
 
 def causes_of(error: BaseException | None) -> Iterator[BaseException]:
-    """The error, and those that it was raised on top of."""
+    """Yields the error, and then each error that it was raised from or during."""
     while error is not None:
         yield error
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
 def shortage(error: BaseException) -> str | None:
-    """If the machine ran out of something: what, and the remedy."""
+    """If the error says that the machine ran out of something, returns what that is and the remedy."""
     for cause in causes_of(error):
         if isinstance(cause, MemoryError):
             return _SHORTAGES[os.strerror(errno.ENOMEM)]
@@ -107,7 +107,7 @@ def shortage(error: BaseException) -> str | None:
 
 @contextmanager
 def calling(function: str) -> Iterator[None]:
-    """Blames a user's function for an error within the block."""
+    """Raises any error within the block as a `FunctionError` that names the user's `function`."""
     try:
         yield
     except Exception as error:
@@ -115,7 +115,7 @@ def calling(function: str) -> Iterator[None]:
 
 
 def disk_fault(error: BaseException | None) -> OSError | None:
-    """The refusal of a write that led to `error`: libraries often raise something else on top of it."""
+    """Returns the disk's refusal of a write that led to `error`, if any. Libraries often wrap it in another."""
     while error is not None and not isinstance(error, WriteError):
         if isinstance(error, OSError) and error.errno in _DISK_REMEDIES:
             return error
@@ -132,7 +132,7 @@ def cannot_write(path: object, fault: OSError) -> WriteError:
 
 @contextmanager
 def writing(path: object) -> Iterator[None]:
-    """Names `path` if the disk refuses a write within the block."""
+    """Raises a `WriteError` that names `path`, if the disk refuses a write within the block."""
     try:
         yield
     except Exception as error:
@@ -142,7 +142,7 @@ def writing(path: object) -> Iterator[None]:
 
 
 def suggest(name: object, known: Iterable[object], most: int = 30) -> str:
-    """A sentence that offers the nearest of `known`, or else lists them."""
+    """Returns a sentence that offers the one of `known` that is nearest to `name`, or else lists them."""
     names = [str(item) for item in known]
     lowered = {item.lower(): item for item in names}
     close = difflib.get_close_matches(str(name).lower(), lowered, n=1)
@@ -152,6 +152,7 @@ def suggest(name: object, known: Iterable[object], most: int = 30) -> str:
 
 
 def listing(items: Iterable[object], most: int = 30) -> str:
+    """Joins the first `most` items with commas, and says how many more there are."""
     names = [str(item) for item in items]
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return (", ".join(names[:most]) or "(none)") + rest
@@ -174,15 +175,15 @@ def warn(message: str) -> None:
 
 
 def refuse_idle_options(reason: str, **is_given: object) -> None:
-    """Refuses the first of these options that is given, since it would be ignored. `reason` says where."""
+    """Refuses the first of these options that is given, since it would be ignored. `reason` completes the message."""
     for name in filter(is_given.get, is_given):
         raise DataError(f"{name} does nothing {reason}. Leave it out.")
 
 
 def import_extra(module: str, extra: str) -> Any:
-    """Import an optional dependency, or say how to install it."""
+    """Imports an optional dependency, or says which extra installs it."""
     try:
-        # Metadata first: from the repository root, our `datasets` link imports as an empty package.
+        # From the repository's root, our `datasets` link would import as an empty package, so ask the metadata.
         if module == "datasets":
             metadata.version(module)
         return import_module(module)

@@ -8,33 +8,33 @@ _SECRET_KEY = re.compile(
     r"secret|passw(or)?d|passphrase|credential|authorization|webhook|(api|access|account|private|sas)[_-]?key|(^|[_-])(token|pwd)$",
     re.IGNORECASE,
 )
-# A tokenizer's settings, and where a secret is kept rather than what it is.
+# These keys only look secret: they name a tokenizer's special tokens, or the file that a secret is kept in.
 _HARMLESS_KEY = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|start|end|special|per)_token$|_(file|path)$")
-# A URL's login or signature, or a connection string's password.
+# This finds the password or the signature in a URL, and the password in a connection string.
 _SECRET_IN_TEXT = re.compile(
     r"://[^/@:\s]*:([^/@\s]+)@|[?&][\w-]*(?:sig|signature|token|key)=([^&\s]+)"
     r"|(?:password|pwd|secret|accountkey)=([^;&\s]+)",
     re.IGNORECASE,
 )
-# All but the tab and the newline, and the marks that reorder a line.
+# These are all control characters but the tab and the newline, and the marks that reorder a line.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 # A shorter secret would be found in ordinary words and numbers. It is still hidden beneath its own key.
 _SHORTEST_SOUGHT = 6
 HIDDEN = "(hidden)"
 
-# What is shown in place of each secret.
+# For each known secret, the text that is shown in its place.
 _known: dict[str, str] = {}
 
 
 def note_secret(value: object, instead: str = HIDDEN) -> None:
-    """From now on, `shown` hides it."""
+    """Makes `shown` print `instead` wherever this value appears, from now on."""
     if len(text := str(value)) >= _SHORTEST_SOUGHT:
         for spelling in text, repr(text)[1:-1]:
             _known.setdefault(spelling, instead)
 
 
 def note_secrets_in(config: Any) -> None:
-    """Notes the values of its keys that name a secret, and the logins and signatures in its URLs."""
+    """Notes a config's secrets: the values of keys that name one, and the passwords and signatures in URLs."""
 
     def note(value: Any, is_secret: bool) -> Any:
         in_text = _SECRET_IN_TEXT.findall(value) if isinstance(value, str) else ()
@@ -46,7 +46,7 @@ def note_secrets_in(config: Any) -> None:
 
 
 def without_secrets(config: Any, replace: Callable[[Any], Any] = lambda value: HIDDEN) -> Any:
-    """A copy in which each value that is or holds a secret has been replaced."""
+    """Returns a copy of a config in which each value that is or holds a secret has been replaced."""
 
     def replaced(value: Any, is_secret: bool) -> Any:
         holds_one = isinstance(value, str) and (_SECRET_IN_TEXT.search(value) or any(item in value for item in _known))
@@ -56,6 +56,7 @@ def without_secrets(config: Any, replace: Callable[[Any], Any] = lambda value: H
 
 
 def _over_values(function: Callable[[Any, bool], Any], node: Any, is_secret: bool = False) -> Any:
+    """Returns a copy of a config with `function(value, whether a key above it names a secret)` for each value."""
     if isinstance(node, dict):
         return {key: _over_values(function, item, is_secret or _names_a_secret(key)) for key, item in node.items()}
     if isinstance(node, (list, tuple)):
@@ -68,7 +69,7 @@ def _names_a_secret(key: object) -> bool:
 
 
 def shown(text: str) -> str:
-    """For a terminal or a log: known secrets are hidden, and control characters are spelled out."""
+    """Makes text safe for a terminal or a log: hides known secrets, and spells out control characters."""
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, _known[secret])
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

@@ -1,17 +1,17 @@
-"""Making the tasks that Slurm's `srun` starts the ranks of one run."""
+"""Turning the tasks that Slurm's `srun` starts into the ranks of one run."""
 
 import os
 import re
 
 from loaderspec._errors import DataError
 
-# Slurm numbers the shell of a batch script or of `salloc` from here on. It is one process, whatever the job has.
+# Step ids from here on are those of a batch script's or `salloc`'s shell, which is one process in any job.
 _FIRST_SHELL_STEP = 0xFFFFFFF0
 _FIRST_PORT, _PORTS = 20000, 10000
 
 
 def adopt_slurm_ranks() -> None:
-    """Sets the variables that a launcher would have, unless one has."""
+    """Sets `RANK`, `WORLD_SIZE` and their like from Slurm's variables, unless a launcher has set them."""
     given = os.environ
     step = given.get("SLURM_STEP_ID") or given.get("SLURM_STEPID")
     if "RANK" in given or step is None or not 0 <= int(step) < _FIRST_SHELL_STEP:
@@ -30,7 +30,7 @@ def adopt_slurm_ranks() -> None:
     given.update({name: str(value) for name, value in found.items()})
     hosts = _first_of("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     given.setdefault("MASTER_ADDR", _first_host(hosts) if hosts and len(tasks) > 1 else "127.0.0.1")
-    # Jobs, steps and restarts that share a machine must not meet.
+    # Different jobs, steps and restarts that share a machine must get different ports.
     number = 97 * int(_first_of("SLURM_JOB_ID", "SLURM_JOBID") or 0) + 11 * int(given.get("SLURM_RESTART_COUNT", 0))
     given.setdefault("MASTER_PORT", str(_FIRST_PORT + (number + int(step)) % _PORTS))
 
@@ -40,10 +40,10 @@ def _first_of(*names: str) -> str | None:
 
 
 def _tasks_by_node(text: str) -> list[int]:
-    """Slurm writes [2, 2, 2, 1] as 2(x3),1."""
+    """Reads Slurm's count of tasks on each machine, in which "2(x3),1" means [2, 2, 2, 1]."""
     return [int(tasks) for tasks, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", text) for _ in range(int(times or 1))]
 
 
 def _first_host(hosts: str) -> str:
-    """The first of gpu[07-09,12],login1 is gpu07."""
+    """Returns the first host of Slurm's list: of "gpu[07-09,12],login1", that is "gpu07"."""
     return re.sub(r"\[(\w+)[^]]*]", r"\1", hosts).partition(",")[0]

@@ -1,6 +1,6 @@
 """A Loader as a `tf.data.Dataset`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,9 +15,10 @@ from loaderspec.specs._contract import Dataset, traits_of
 def to_tf_dataset(
     loader: Any, columns: str | Sequence[str] | None = None, label_cols: str | Sequence[str] | None = None
 ) -> Any:
-    """A `tf.data.Dataset` of the Loader's batches. Each pass over it is the Loader's next epoch.
+    """Returns a `tf.data.Dataset` of a Loader's batches. Each pass over it is the Loader's next epoch.
 
     Args:
+        loader: The Loader to read.
         columns: The fields to give as a dict of features. By default a batch keeps its structure, less any None.
         label_cols: The fields to give as labels, making `(features, labels)`. A single one is a bare tensor.
     """
@@ -34,10 +35,6 @@ def to_tf_dataset(
         inputs = {name: _plain(fields[name]) for name in _resolved(features or list(fields), fields)}
         return inputs if not targets else (inputs, targets if len(targets) > 1 else next(iter(targets.values())))
 
-    def batches() -> Iterator[Any]:
-        for batch in loader:
-            yield arrange(batch)
-
     # Only a built-in dataset that pads nothing is known to keep its widths.
     keeps_widths = isinstance(dataset, Dataset) and dataset.reads_batches and not traits.padding.groups
     if keeps_widths and (spec := getattr(loader, "spec", None)) is not None:
@@ -49,7 +46,7 @@ def to_tf_dataset(
         return tf.TensorSpec(shape, tf.string if array.dtype.kind in "OSU" else tf.as_dtype(array.dtype))
 
     result = tf.data.Dataset.from_generator(
-        batches, output_signature=tf.nest.map_structure(signature, arrange(loader.peek()))
+        lambda: map(arrange, loader), output_signature=tf.nest.map_structure(signature, arrange(loader.peek()))
     )
     with suppress(TypeError):
         result = result.apply(tf.data.experimental.assert_cardinality(len(loader)))
@@ -76,6 +73,7 @@ def _fields(batch: Any, label_columns: Sequence[str] | None) -> dict[str, Any]:
 
 
 def _resolved(names: Sequence[str], fields: dict[str, Any]) -> list[str]:
+    """Returns the batch's keys for these names: `label` may be `labels`, and a ragged column has two keys."""
     found = []
     for name in names:
         options = [[name], ["labels"] if name == "label" else [name], [f"{name}__values", f"{name}__offsets"]]

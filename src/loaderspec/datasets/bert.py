@@ -59,32 +59,35 @@ def spec(
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
-    """Batches for BERT. A table with `input_ids` is pre-masked, one with `tokens` is masked anew, and so is text.
+    """Returns a spec of masked text for BERT. Masks are drawn anew in each epoch, unless a table has `input_ids`.
 
     Args:
+        path: Text files; or tables with a column of text, of `tokens`, or of `input_ids` that are already masked.
         tokenizer, vocab_file: A Hugging Face tokenizer or its name, or a WordPiece vocabulary file.
-        do_lower: For a vocabulary file. Defaults to whether it is uncased.
+        do_lower: Whether to lower the case for a vocabulary file. Defaults to whether that is uncased.
         max_seq_len: Text is packed into rows of this length, 512 by default. A CSV's pairs must fit in it, and its
             single texts are cut into several rows.
+        masked_lm_prob, max_predictions_per_seq: The share of a row's tokens to predict, and the most in any row.
+        mask_whole_word: Choose all the pieces of a word together.
         disable_nsp: Leave out a CSV's `token_type_ids` and `next_sentence_label`.
         features: "huggingface" gives int64, padded to the longest row, with `labels` of -100 where there is no loss.
             "cerebras" gives int32 at full width, with `masked_lm_mask`.
         gather_mlm_labels: With "cerebras", give the labels packed, with `masked_lm_positions`.
-        header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
+        text_col: The name or the position of a table's column of text.
+        bucket, max_tokens: Batch rows of like length; or do so, and fill each batch up to this many tokens.
+        encoding, max_ragged_rows, header, separator, quoting: How files of text are read, as in `tabular.spec`.
     """
     check_choice("features", features, ("huggingface", "cerebras"))
     if not 0 < masked_lm_prob <= 1:
         raise DataError(f"masked_lm_prob must be above 0 and at most 1, not {masked_lm_prob}.")
-    files, reading = listed_files(path), TextOptions(encoding, max_ragged_rows, header, separator, quoting)
-    if vocab_file is not None:
-        files = {file: rows for file, rows in files.items() if not file.is_same(File(vocab_file))} or files
-    reading.refuse_unless_delimited(list(files))
+    reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
+    files = listed_files(path, vocab_file, reading)
     refuse_idle_options(
         "unless features is 'cerebras'", gather_mlm_labels=features != "cerebras" and not gather_mlm_labels
     )
     first = next(iter(files))
     names = [name.lower() for name in RecordReader(reading).column_names(first)] if is_table(first, reading) else []
-    # A column that is named is read, whatever else the table has.
+    # If the user names a column of text, that is read, whatever else the table has.
     is_masked, is_split = (name in names and text_col == "text" for name in ("input_ids", "tokens"))
     if is_masked and mask_whole_word:
         raise DataError(f"{first} is already masked, so mask_whole_word cannot apply. Leave it out.")
@@ -99,9 +102,8 @@ def spec(
         fill = premasked_blocks(files, names, disable_nsp, max_seq_len)
         store = Store(list(files), ["premasked", options], fill, reading)
     elif is_split:
-        store = Store(
-            list(files), ["dynamic", options], dynamic_blocks(files, encoder, disable_nsp, max_seq_len), reading
-        )
+        fill = dynamic_blocks(files, encoder, disable_nsp, max_seq_len)
+        store = Store(list(files), ["dynamic", options], fill, reading)
     else:
         store = _packed_text(list(files), encoder, text_col, max_seq_len or 512, reading)
     if encoder is not None:
@@ -114,6 +116,7 @@ def spec(
 
 
 def _packed_text(files: list[File], encoder: Encoder, column: str | int, length: int, reading: TextOptions) -> Store:
+    """Tokenises all the text, and stores it end to end in rows of `length` that each have a [CLS] and a [SEP]."""
     ends = encoder.special("cls", "[CLS]"), encoder.special("sep", "[SEP]")
     respell = Respeller(encoder)
 
@@ -151,7 +154,7 @@ def _masker(encoder: Encoder, rate: float, whole_word: bool, most: int | None, w
 
 
 def _continues_a_word(encoder: Encoder) -> np.ndarray:
-    """WordPiece marks the pieces that continue a word; byte-level BPE and SentencePiece, those that start one."""
+    """Returns whether each id continues a word. WordPiece marks those, and BPE and SentencePiece mark the others."""
     pieces, is_marked = encoder.vocabulary, np.zeros(encoder.size, bool)
     marks_starts = sum(token.startswith(("Ġ", "▁")) for token in pieces) > len(pieces) // 10
     marks = ("Ġ", "▁") if marks_starts else ("##",)
@@ -160,7 +163,7 @@ def _continues_a_word(encoder: Encoder) -> np.ndarray:
 
 
 class _Bert(TextDataset):
-    """Without a `masker`, the store holds each row's masked positions and labels."""
+    """Rows of ids that `masker` masks as they are read. Without one, the store holds the masked positions."""
 
     most_threads = 4
 
@@ -208,7 +211,7 @@ class _Bert(TextDataset):
         return tensors(self._arrays(rows))
 
     def read_many(self, batches: Sequence[Rows]) -> list[dict[str, torch.Tensor]]:
-        """Longer NumPy calls leave the GIL free for other threads."""
+        """Masks several batches at once, since longer NumPy calls leave the GIL free for other threads."""
         rows, padded = Rows.joined(batches), self.padding.pad_values
         arrays, read = self._arrays(rows), []
         lengths = self.store["input_ids"].bounds(rows.indices)[1]

@@ -12,13 +12,13 @@ from torchvision.datasets.utils import download_and_extract_archive
 
 from loaderspec._errors import DataError
 from loaderspec._storage import File, Folder, fetch, find_published, missing
-from loaderspec.datasets._vision import CropAndFlip, MemoryImages, Normalize, Treatment
+from loaderspec.datasets._vision import CropAndFlip, MemoryImages, PixelNormalizer, Treatment
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import compared_on_resume
 
 __all__ = ["spec"]
 
-_NORMALIZE = Normalize((0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.261))
+_NORMALIZE = PixelNormalizer((0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.261))
 
 
 @compared_on_resume(but=("download", "data_subset"))
@@ -33,10 +33,11 @@ def spec(
     shuffle: bool = True,
     drop_last: bool | None = None,
 ) -> DataloaderSpec:
-    """Batches of `(images, labels)`: normalised float32 [B, 3, 32, 32] after `prefetch_fn`, and int64.
+    """Returns a spec of `(images, labels)`: normalised float32 [B, 3, 32, 32] after `prefetch_fn`, and int64.
 
     Args:
         path: torchvision's root, or the folder `cifar-10-batches-py`.
+        train, download: Whether to read the training set or the test set, and to download it if it is missing.
         augment: Pad by 4, crop and flip. By default, on the training set when there is no `transform`.
         data_subset: Fractions of the rows to keep, such as "0.0-0.9".
         transform: Takes each Pillow image. Floats that it returns are not normalised again.

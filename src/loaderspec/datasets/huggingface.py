@@ -12,12 +12,11 @@ from loaderspec.datasets import bucketed
 from loaderspec.datasets._hub import (
     LABEL_COLUMNS,
     ArrowRows,
-    Collation,
+    BatchOptions,
     FormattedRows,
     FormattedStream,
     LabelOptions,
     RowCollate,
-    TokenFacts,
     Wanted,
     asked_dtype,
     has_transform,
@@ -63,12 +62,12 @@ def spec(
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
-    """Batches of a dataset's columns, padded to the longest row, with `label` renamed to `labels`.
+    """Returns a spec whose batches are a dataset's columns, padded to the longest row, with `label` as `labels`.
 
     Args:
         dataset: A `Dataset`, `DatasetDict` or `IterableDataset`, a saved folder, local files or a Hub name.
         tokenizer: Gives the pad id and side, and tokenises `text_cols` (one, or a pair) up to `max_seq_len`.
-        columns: Those to give. Defaults to the ones of `set_format`; with `text_cols`, to the label.
+        columns: The columns that a batch has. Defaults to those of `set_format`, or with `text_cols` to the label.
         split, config, streaming: As for `load_dataset`. A folder's files are told apart by their names.
         train: Without a `split`, True takes the training split. False takes the validation split, or else a test split
             that has labels, and refuses a dataset that has neither. A single dataset or file is read as it is.
@@ -79,7 +78,8 @@ def spec(
         labelled: False, for predicting, keeps the rows that have no label. Their class is then -1.
         pad_values: What to pad further columns of lists with, such as `{"ner_tags": -100}`.
         collate_fn: Your own collator, such as `DataCollatorWithPadding`, which then gets the rows.
-        max_ragged_rows, header, separator, quoting: For CSV and TSV files, as in `tabular.spec`.
+        bucket, max_tokens: Batch rows of like length; or do so, and fill each batch up to this many tokens.
+        encoding, max_ragged_rows, header, separator, quoting: How files of text are read, as in `tabular.spec`.
     """
     text = [text_cols] if isinstance(text_cols, str) else list(text_cols or ())
     reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
@@ -92,24 +92,25 @@ def spec(
         data = _with_usual_label_name(data)
     has_no_labels = data.column_names is not None and not set(data.column_names) & set(LABEL_COLUMNS)
     if has_no_labels and not has_transform(data):
-        # Not so label_names, which evaluation is given whether or not it has labels.
+        # label_names is not refused, since evaluation data is given it whether or not it has labels.
         refuse_idle_options("without a column of labels", unlabelled=labelled and np.size(unlabelled))
     tokenizer = load_tokenizer(tokenizer)
     sentences = Sentences(Encoder(tokenizer), text, max_seq_len) if text else None
-    tokens, is_stream = TokenFacts.of(tokenizer), isinstance(data, IterableDataset)
+    is_stream = isinstance(data, IterableDataset)
     if is_stream and (bucket or max_tokens):
         raise DataError("A stream's lengths are not known ahead, so it cannot be bucketed. Leave that out.")
     if pad_values and collate_fn is not None:
         raise DataError("A collate_fn does all the padding, so pad_values would do nothing. Give only one of them.")
     if not is_stream and not len(data):
         raise DataError("The dataset has 0 rows. Check its split and filters.")
-    collation, asked = Collation(collate_fn, pad_values or {}), LabelOptions(label_names, unlabelled, labelled)
+    labels = LabelOptions(label_names, unlabelled, labelled)
+    asked = BatchOptions(tokenizer, sentences, labels, collate_fn, pad_values or {})
     rows: ArrowRows | FormattedRows | FormattedStream
     if not is_stream and _is_plain_arrow(data, chosen := _chosen_columns(data, columns, bool(text))):
-        rows = ArrowRows(data, chosen, sentences, asked, tokens, collation, bucket, max_tokens)
+        rows = ArrowRows(data, chosen, asked, bucket, max_tokens)
         result = rows.as_spec(shuffle=shuffle, drop_last=drop_last, collate_fn=collate_fn or rows.collate_fn)
     else:
-        rows = (FormattedStream if is_stream else FormattedRows)(data, columns, sentences, asked, tokens, collation)
+        rows = (FormattedStream if is_stream else FormattedRows)(data, columns, asked)
         if is_stream:
             # A stream's content is not fingerprinted, so nothing else would tell one split from another.
             rows.options = {**rows.options, "split": split or ("train" if train else "held out")}
@@ -140,7 +141,7 @@ def _check_columns(data: Any, text: Sequence[str], columns: Sequence[str]) -> No
 
 
 def _with_usual_label_name(data: Any) -> Any:
-    """Beside text only the labels are kept, so a column such as `Label` must be known as those."""
+    """Renames a column such as `Label` to `label`. Beside `text_cols`, any other name would be left out."""
     names = data.column_names or ()
     found = [names[at] for usual in LABEL_COLUMNS for at in match_column(usual, names)]
     is_usual = not found or set(names) & set(LABEL_COLUMNS)

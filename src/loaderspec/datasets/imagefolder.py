@@ -18,8 +18,8 @@ from loaderspec.datasets._vision import (
     IMAGENET_STD,
     Decoding,
     Images,
-    Listing,
-    Normalize,
+    PictureFolder,
+    PixelNormalizer,
     ResizeAndCrop,
     Treatment,
     folder_to_read,
@@ -57,16 +57,18 @@ def spec(
     shuffle: bool = True,
     drop_last: bool | None = None,
 ) -> DataloaderSpec:
-    """Batches of `(images, labels)`: normalised float32 [B, 3, crop, crop] after `prefetch_fn`, and int64.
+    """Returns a spec of `(images, labels)`: normalised float32 [B, 3, crop, crop] after `prefetch_fn`, and int64.
 
     Args:
-        path: Holds `train/` and `val/`, or is itself a folder of classes.
-        resize_size: The shorter side is resized to this first; 0 or less, never. By default only for a centre crop,
-            to 8/7 of `crop_size`.
-        augment: A random resized crop and flip, or else a centre crop. Defaults to `train`; with a `transform`,
-            to neither.
+        path: A folder that holds `train/` and `val/`, or that itself holds a folder for each class.
+        train: Whether to read the training split, or else the held-out one.
+        crop_size: The height and width of the images in a batch.
+        resize_size: The shorter side is resized to this first, unless it is 0 or less. By default that is done only
+            for a centre crop, to 8/7 of `crop_size`.
+        augment: True takes a random resized crop and flip, and False a centre crop. It defaults to `train`. With a
+            `transform`, by default nothing is cropped.
         quick_resize: Decode and resize random crops with quicker tools than Pillow. A pixel may differ by a grey level.
-        mean, std: For pixels that go from 0 to 1, or from 0 to 255.
+        mean, std: What each channel is normalised by, for pixels that go from 0 to 1 or from 0 to 255.
         pixel_range: The values of black and white in pictures of 16 or 32 bits. Those that use all 16 need none.
         alpha: The colour that transparent pictures are laid on, or "drop" to leave a fourth band out. By default they
             are laid on white, and refused where that would hide them.
@@ -86,14 +88,16 @@ def spec(
     crop = ResizeAndCrop.of(crop_size, resize_size, is_random=train if augment is None else augment)
     refuse_idle_options("with resize_size", quick_resize=quick_resize and crop.is_random and crop.resize)
     is_chosen = mean is not IMAGENET_MEAN or std is not IMAGENET_STD
-    normalize = Normalize.of(mean, std, is_chosen, is_deep=pixel_range is not None)
+    normalize = PixelNormalizer.of(mean, std, is_chosen, is_deep=pixel_range is not None)
     treatment = Treatment(data_subset, crop if crops else None, transform, normalize)
     exclude = [exclude] if isinstance(exclude, str) else exclude
     names = None if label_names is None else number_labels({}, label_names)[1]
     folder = folder_to_read(Folder(path).absolute(), train, labelled, exclude, names or ())
     if names is None and labelled and not train:
         names = training_classes(folder, exclude)
-    dataset = _ImageFolder(Listing(folder, exclude), names, labelled, treatment, Decoding(pixel_range, alpha, frame))
+    dataset = _ImageFolder(
+        PictureFolder(folder, exclude), names, labelled, treatment, Decoding(pixel_range, alpha, frame)
+    )
     dataset.resizes_quickly = quick_resize and crop.is_random
     drop_last = train if drop_last is None else drop_last
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=normalize)
@@ -105,7 +109,12 @@ class _ImageFolder(Images):
     resizes_quickly = False
 
     def __init__(
-        self, listing: Listing, label_names: list[str] | None, labelled: bool, treatment: Treatment, decoding: Decoding
+        self,
+        listing: PictureFolder,
+        label_names: list[str] | None,
+        labelled: bool,
+        treatment: Treatment,
+        decoding: Decoding,
     ) -> None:
         self.folder, self.index, self.decoding = listing.root, index_images(listing), decoding
         tops, facts = self.index["folder"].values, self.index.facts
@@ -146,7 +155,7 @@ class _ImageFolder(Images):
         return self.folder.is_remote
 
     def fetches(self, indices: np.ndarray) -> Iterator[Fetch]:
-        """Each image by itself, so a machine fetches only its own, in any order."""
+        """Yields a fetch for each image by itself, so that a machine downloads only its own, in any order."""
         room = room_ahead_unheld()
         for file in map(self._file, self.kept.stored(indices).tolist() if self.is_fetched else ()):
             with suppress(MissingFileError):

@@ -12,7 +12,7 @@ from torchvision.datasets.utils import download_url
 
 from loaderspec._errors import DataError
 from loaderspec._storage import File, Folder, fetch, find_published, missing
-from loaderspec.datasets._vision import MemoryImages, Normalize, Treatment
+from loaderspec.datasets._vision import MemoryImages, PixelNormalizer, Treatment
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import compared_on_resume
 
@@ -32,10 +32,11 @@ def spec(
     shuffle: bool = True,
     drop_last: bool | None = None,
 ) -> DataloaderSpec:
-    """Batches of `(images, labels)`: float32 [B, 1, 28, 28] from 0 to 1 after `prefetch_fn`, and int64.
+    """Returns a spec of `(images, labels)`: float32 [B, 1, 28, 28] from 0 to 1 after `prefetch_fn`, and int64.
 
     Args:
         path: torchvision's root, or the folder of the idx files, gzipped or not.
+        train, download: Whether to read the training set or the test set, and to download it if it is missing.
         data_subset: Fractions of the rows to keep, such as "0.0-0.8".
         transform: Takes each Pillow image. Floats that it returns are not scaled again.
         drop_last: Defaults to `train`, so that held-out data keeps its last batch.
@@ -50,7 +51,7 @@ def spec(
         if (file := find_published(root, folders, names)) is None:
             raise missing(root, f"MNIST/raw/{name}")
         arrays.append(_read_idx(file, axes))
-    treatment = Treatment(data_subset, None, transform, Normalize())
+    treatment = Treatment(data_subset, None, transform, PixelNormalizer())
     dataset = MemoryImages(str(path), arrays[0][:, None], arrays[1], treatment)
     drop_last = train if drop_last is None else drop_last
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=treatment.normalize)

@@ -30,14 +30,14 @@ def spec(
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
-    """Batches of `(x, y)`: float32 inputs of `shape`, and labels. A row depends on `seed` and its index alone.
+    """Returns a spec of `(x, y)`: float32 inputs, and labels. A row depends only on `seed` and its index.
 
     Args:
-        size: The number of rows.
-        data_type: Standard normal, or that shifted by -3 for class 0, +3 for class 1, +9 for class 2 and so on.
-        label_type: A class, its one-hot floats, or integers of `label_shape` below `num_classes`.
+        size, shape: The number of rows, and the shape of each input.
+        data_type: "gaussian" is standard normal. "separable" shifts that by -3 for class 0, +3 for class 1 and so on.
+        label_type: A label is a class, its one-hot floats, or integers of `label_shape` below `num_classes`.
         num_unique: Repeat this many rows, which are then made once and kept.
-        seed: Picks the data. The order follows the Loader's seed.
+        seed: The seed of the data. The order follows the Loader's seed.
     """
     check_choice("data_type", data_type, ("gaussian", "separable"))
     check_choice("label_type", label_type, ("classification_int", "classification_one_hot", "random_int"))
@@ -70,7 +70,7 @@ class _Synthetic(Dataset):
         recipe, count = self.recipe, len(indices)
         keys = draw(make_key("synthetic", recipe["seed"]), indices)[:, None]
         elements = np.arange(math.prod(recipe["shape"]))
-        # Box and Muller's transform.
+        # Box and Muller's transform makes a normal number of two uniform ones.
         radius = np.sqrt(-2 * np.log1p(-uniform(keys, 2 * elements)))
         inputs = radius * np.cos(2 * np.pi * uniform(keys, 2 * elements + 1))
         label_shape = recipe["label_shape"] if recipe["label_type"] == "random_int" else []

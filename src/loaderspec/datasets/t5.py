@@ -58,25 +58,26 @@ def spec(
     shuffle: bool = True,
     drop_last: bool = True,
 ) -> DataloaderSpec:
-    """Batches for T5, from text with one document a line. A long document is cut into several rows.
+    """Returns a spec of text with spans to fill in, for T5. A long document is cut into several rows.
 
     Args:
+        path: Text files with one document a line, or tables with one in each row of `text_col`.
         tokenizer: A Hugging Face tokenizer or its name, for plain text.
         vocab_file: A vocabulary file, for Cerebras' text that is already split into pieces by spaces.
-        max_seq_len, max_target_len: Of the input, and of the target, which defaults to what it needs.
-        extra_ids: Sentinels that follow the vocabulary, counting down, unless it has `<extra_id_0>` and so on.
+        max_seq_len, max_target_len: The longest input, and the longest target, which defaults to what it needs.
+        extra_ids: The number of sentinels to add after the vocabulary, unless it has `<extra_id_0>` and so on.
+        noise_density, mean_span_length: The share of tokens that are dropped, and the mean length of a dropped span.
         pack_sequences: Join the documents before cutting, so that only the last row is short.
         features: "huggingface" gives int64 `input_ids` that end in EOS, `attention_mask`, and `labels` padded with
             -100. "cerebras" gives int32 at full width, with the decoder's inputs.
-        header, separator, quoting: For CSV and TSV files. They overrule what is found, as in `tabular.spec`.
+        bucket, max_tokens: Batch rows of like length; or do so, and fill each batch up to this many tokens.
+        encoding, max_ragged_rows, header, separator, quoting: How files of text are read, as in `tabular.spec`.
     """
     check_choice("features", features, ("huggingface", "cerebras"))
     if not 0 < noise_density <= 0.5 or mean_span_length < 1:
         raise DataError("noise_density must be above 0 and at most 0.5, and mean_span_length at least 1.")
-    files, reading = listed_files(path), TextOptions(encoding, max_ragged_rows, header, separator, quoting)
-    if vocab_file is not None:
-        files = {file: rows for file, rows in files.items() if not file.is_same(File(vocab_file))} or files
-    reading.refuse_unless_delimited(list(files))
+    reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
+    files = listed_files(path, vocab_file, reading)
     has_tables = any(is_table(file, reading) for file in files)
     refuse_idle_options("to text that is not a table", text_col=not has_tables and text_col != "text")
     encoder = Encoder.from_either(tokenizer, vocab_file, do_lower=None if vocab_file is None else False)
@@ -114,7 +115,7 @@ def _tokenised(files: dict[File, int | None], encoder: Encoder, column: str | in
 
 
 def _start_of(encoder: Encoder) -> list[int]:
-    """What the tokenizer puts before any text. T5's own has nothing there, and BART's has a start token."""
+    """Returns the ids that the tokenizer puts before any text: none for T5's own, and a start token for BART's."""
     if encoder.is_file:
         return []
     encoding = encoder.backend().encode("a")
@@ -128,7 +129,7 @@ def _pieces(documents: Iterator[list[str]], encoder: Encoder) -> Iterator[Ragged
 
 
 def _run_lengths(totals: np.ndarray, runs: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """Each total split uniformly at random into that row's number of non-empty runs, for all rows end to end."""
+    """Splits each row's total at random into that row's number of non-empty runs. Returns all rows' end to end."""
     places = np.arange(totals.max() + 1)
     ends = lowest(draw(keys[:, None], places), (places > 0) & (places < totals[:, None]), runs - 1)
     ends[np.arange(len(totals)), totals] = True
@@ -143,7 +144,7 @@ class _Noise(NamedTuple):
     start: list[int]
 
     def amounts(self, lengths: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens to drop from rows of these lengths, and the spans that they form."""
+        """Returns how many tokens to drop from rows of these lengths, and how many spans those form."""
         dropped = np.clip(np.rint(lengths * self.density), 1, np.maximum(lengths - 1, 1)).astype(np.int64)
         spans = np.clip(np.rint(dropped / self.mean_span), 1, np.maximum(lengths - dropped, 1))
         return dropped, spans.astype(np.int64)
@@ -154,7 +155,7 @@ class _Noise(NamedTuple):
 
 
 class _Sizes(NamedTuple):
-    """Of a full row: the tokens of its text, its input and its target, and its spans."""
+    """The sizes of a full row: the tokens of its text, of its input and of its target, and its number of spans."""
 
     text: int
     input: int
@@ -173,7 +174,7 @@ def _sizes(noise: _Noise, width: int, target_width: int | None) -> _Sizes:
 
 
 def _row_bounds(documents: np.ndarray, length: int) -> np.ndarray:
-    """Where rows begin when the documents between these offsets are each cut to `length`, and where the last ends."""
+    """Cuts the documents between these offsets into rows of at most `length`, and returns the rows' offsets."""
     pieces = -(-np.diff(documents) // length)
     within = ragged_places(np.zeros_like(pieces), pieces)[0]
     return np.append(np.repeat(documents[:-1], pieces) + within * length, documents[-1])
@@ -233,7 +234,7 @@ class _T5(TextDataset):
         return Lengths(self.noise.input_lengths(np.diff(self.bounds)))
 
     def _corrupt(self, rows: Rows) -> tuple[Ragged, Ragged]:
-        """Kept runs and dropped spans alternate, kept first. Returns inputs and targets, without EOS."""
+        """Returns the inputs and the targets, without EOS. Kept runs and dropped spans alternate, a kept one first."""
         starts, keys = self.bounds[rows.indices], rows.keys
         lengths = self.bounds[rows.indices + 1] - starts
         ids = self.store["ids"].values[ragged_places(starts, lengths)[0]]

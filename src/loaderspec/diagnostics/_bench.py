@@ -1,4 +1,4 @@
-"""A Loader's rate on its own."""
+"""Measuring how fast a Loader gives rows when no model runs."""
 
 import time
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ class Timing(NamedTuple):
 
 
 def timings(loader: Loader, seconds: float) -> Iterator[Timing]:
-    """From the cheapest setting to the dearest."""
+    """Times the Loader's spec for `seconds` with each of several settings, from the cheapest to the dearest."""
     cores = usable_cores()
     counts = [0, 1] if cursor_of(loader).is_stream else sorted({0, 1, min(2, cores), max(1, cores // 2), cores})
     for workers, depth in [*((count, 2) for count in counts), (counts[-1], 8)]:
@@ -35,5 +35,6 @@ def timings(loader: Loader, seconds: float) -> Iterator[Timing]:
 
 
 def recommended(measured: list[Timing]) -> Timing:
+    """Returns the cheapest setting that is nearly as fast as the fastest."""
     best = max(timing.rows_per_second for timing in measured)
     return next(timing for timing in measured if timing.rows_per_second * _WORTHWHILE >= best)

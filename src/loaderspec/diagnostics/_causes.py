@@ -17,6 +17,7 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.
 
 
 def likely_cause(spec: DataloaderSpec, rows: Rows | None, otherwise: str) -> str:
+    """Names the stage that gives two results for the same rows, and the remedy. If none does, returns `otherwise`."""
     if rows is None:
         return f"the stream owns a random generator or other state, or {otherwise}"
     reader = reader_of(spec.dataset, spec.collate_fn)

@@ -1,4 +1,4 @@
-"""Facts about a Loader's data, and about any one of its batches."""
+"""Describing a Loader's data, and any one of its batches."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -38,6 +38,7 @@ def _steps_in_epoch(loader: Loader, subset: int) -> int | None:
 
 
 def summary(loader: Loader, subset: int) -> dict[str, Any]:
+    """Returns the facts that `loaderspec inspect` prints. `subset` limits an epoch's steps, unless it is negative."""
     source = cursor_of(loader).source
     facts: dict[str, Any] = {
         "size": source.size,
@@ -63,7 +64,7 @@ def summary(loader: Loader, subset: int) -> dict[str, Any]:
 
 
 def batch_at(loader: Loader, number: int, subset: int) -> tuple[dict[str, Any], Any, int | None]:
-    """Facts about a step, its batch before `prefetch_fn`, and its rows if it has one for each that was read."""
+    """Returns facts about a step, its batch before `prefetch_fn`, and its number of rows if they can be told apart."""
     steps = _steps_in_epoch(loader, subset)
     epoch, within = divmod(number, steps) if steps else (0, number)
     cursor = cursor_of(loader)
@@ -82,18 +83,18 @@ def batch_at(loader: Loader, number: int, subset: int) -> tuple[dict[str, Any], 
 
 
 def previews(loader: Loader, batch: Batch, rows: int, most: int) -> Iterator[str]:
-    """Each row as decoded text, or else as the start of each field."""
+    """Yields a line for each of the first `most` rows: its decoded text, or else the start of each field."""
     traits = cursor_of(loader).source.traits
     batch = traits.padding.with_stated_sizes(batch)
     for slot in range(min(rows, most)):
         sample = row_of(traits.padding.trim_padding(slice_rows(batch, slot, slot + 1, rows)), 0)
         text = traits.decode and traits.decode(sample)
-        # Quoted, so that control characters in the data never reach the terminal.
+        # The text is quoted, so that control characters in the data never reach the terminal.
         yield marked_text(sample, traits) or (repr(text) if text else brief(sample))
 
 
 def spans(loader: Loader, batch: Batch, rows: int) -> list[dict[str, Any]] | None:
-    """For a causal model's rows: the `[start, stop]` of each document, and of each run of tokens that carry loss."""
+    """Returns each row's `[start, stop]` of documents and of tokens with loss, if it is a causal model's batch."""
     traits = cursor_of(loader).source.traits
     found = [spans_of(row_of(slice_rows(batch, slot, slot + 1, rows), 0), traits) for slot in range(rows)]
     return found if any(found) else None
@@ -115,7 +116,7 @@ def _brief_field(name: str, value: Any) -> str:
 
 
 def image_grid(batch: Any, most: int) -> Any:
-    """A Pillow image of the batch's first pictures, if it has any."""
+    """Returns a Pillow image of the batch's first pictures, or None if it has no pictures."""
     if (pictures := next(_pictures_in(batch, most), None)) is None:
         return None
     from torchvision.transforms.functional import to_pil_image

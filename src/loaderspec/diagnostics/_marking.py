@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from loaderspec.diagnostics._values import as_array
+from loaderspec.diagnostics._comparing import as_array
 from loaderspec.specs._batch import IGNORED, Sample, count_packed_tokens, is_dense
 from loaderspec.specs._contract import Traits
 
@@ -15,7 +15,7 @@ Span = tuple[int, int]
 
 
 class _Sequence(NamedTuple):
-    """`side` begins the names of its fields, as "chosen_" does."""
+    """One sequence of tokens in a sample. `side` is the prefix of its fields' names, such as "chosen_" or ""."""
 
     side: str
     ids: torch.Tensor
@@ -23,7 +23,7 @@ class _Sequence(NamedTuple):
     documents: list[Span]
 
     def runs(self, start: int, stop: int) -> Iterator[Span]:
-        """Stretches whose tokens all carry loss, or all carry none."""
+        """Yields the stretches between `start` and `stop` whose tokens all carry loss, or all carry none."""
         changes = start + 1 + np.flatnonzero(np.diff(self.has_loss[start:stop]))
         return pairwise([start, *changes.tolist(), stop])
 
@@ -34,7 +34,7 @@ def _sequences(sample: Sample, traits: Traits) -> Iterator[_Sequence]:
         ids, labels = fields[f"{side}input_ids"], fields.get(f"{side}labels")
         if not (is_dense(ids) and is_dense(labels) and ids.ndim == 1 and labels.shape == ids.shape):
             continue
-        # Other models' labels are not the ids themselves.
+        # Only a causal model's labels repeat its ids.
         if ((labels != ids) & (labels != IGNORED)).any():
             continue
         if (positions := fields.get("position_ids")) is not None and traits.is_packed:
@@ -56,7 +56,7 @@ def spans_of(sample: Sample, traits: Traits) -> dict[str, Any]:
 
 
 def marked_text(sample: Sample, traits: Traits) -> str | None:
-    """A line for each document. The marks are outside the quotes, where no text can imitate them."""
+    """Returns a line for each document, with `loss[...]` outside the quotes, where no text can imitate it."""
     sequences = list(_sequences(sample, traits))
     if not traits.is_packed and all(item.has_loss[slice(*span)].all() for item in sequences for span in item.documents):
         return None

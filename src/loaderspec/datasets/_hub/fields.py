@@ -1,4 +1,4 @@
-"""What a Hugging Face dataset's columns are called in a batch, and how they are padded."""
+"""Naming a Hugging Face dataset's columns in a batch, and finding how each is padded."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, suggest
-from loaderspec.datasets._text import vocabulary_meanings
+from loaderspec.datasets._hub.labels import LabelOptions
+from loaderspec.datasets._text import Sentences, vocabulary_meanings
 from loaderspec.specs._batch import (
     IGNORED,
     TOKEN_FIELD_ROLES,
@@ -16,44 +17,33 @@ from loaderspec.specs._batch import (
     Group,
     PadCollate,
     PaddedFields,
+    count_shifted_labels,
     holds_several_documents,
 )
 from loaderspec.specs._contract import digest
 
 _ROWS_JUDGED = 64
-# TRL's marks of the tokens that carry loss.
+# TRL's datasets mark the tokens that carry loss in these columns.
 _TOKEN_MASKS = ("completion_mask", "assistant_masks")
 _LOSS_MASKS = [name for name, role in TOKEN_FIELD_ROLES.items() if role == "loss_mask"]
 
 
-class TokenFacts(NamedTuple):
-    """What a tokenizer says of ids that may have been made long ago."""
+class BatchOptions(NamedTuple):
+    """The spec's options for making rows into a batch. `sentences` tokenises the `text_cols`, if there are any."""
 
-    pad_id: int | None
-    pads_left: bool
-    meanings: Mapping[str, Any]
     tokenizer: Any
-
-    @classmethod
-    def of(cls, tokenizer: Any) -> "TokenFacts":
-        ids = (getattr(tokenizer, f"{role}_token_id", None) for role in ("pad", "eos"))
-        return cls(
-            next((found for found in ids if found is not None), None),
-            getattr(tokenizer, "padding_side", "right") == "left",
-            vocabulary_meanings(tokenizer.get_vocab()) if hasattr(tokenizer, "get_vocab") else {},
-            tokenizer,
-        )
-
-
-class Collation(NamedTuple):
-    """What the user has said of how rows become a batch."""
-
+    sentences: Sentences | None
+    labels: LabelOptions
     collate_fn: Callable[[list[Any]], Any] | None
     pad_values: Mapping[str, float]
 
+    def meanings(self) -> Mapping[str, Any]:
+        """Returns what the tokenizer says that ids mean, whether or not it has made them."""
+        return vocabulary_meanings(self.tokenizer.get_vocab()) if hasattr(self.tokenizer, "get_vocab") else {}
+
 
 def asked_dtype(data: Any) -> torch.dtype | None:
-    """The `dtype` of `with_format`, which the library gives to all numbers."""
+    """Returns the `dtype` that was given to `with_format`, if any. The library converts all numbers to it."""
     formatting = getattr(data, "_formatting", None)
     dtype = (getattr(formatting or data, "format_kwargs", None) or getattr(data, "_format_kwargs", {})).get("dtype")
     return dtype if dtype is None or isinstance(dtype, torch.dtype) else torch.from_numpy(np.empty(0, dtype)).dtype
@@ -63,20 +53,20 @@ def batch_name(column: str, columns: Sequence[str]) -> str:
     return "labels" if column in ("label", "label_ids") and "labels" not in columns else column
 
 
-def find_groups(samples: Sequence[Mapping[str, Any]], tokens: TokenFacts, collation: Collation) -> list[Group]:
-    """The fields to pad, judged by some samples. Those as long as `input_ids` are padded and trimmed with it."""
+def find_groups(samples: Sequence[Mapping[str, Any]], asked: BatchOptions) -> list[Group]:
+    """Finds the fields to pad, judged by some samples. Those as long as `input_ids` are padded together with it."""
     names = list(samples[0])
     lengths = {
         batch_name(name, names): [len(sample[name]) for sample in samples]
         for name in names
         if all(_is_sequence(sample[name]) for sample in samples)
     }
-    given = {batch_name(name, names): value for name, value in collation.pad_values.items()}
+    given = {batch_name(name, names): value for name, value in asked.pad_values.items()}
     for name in given.keys() - lengths.keys():
         raise DataError(f"pad_values names {name!r}, which is no column of lists. {suggest(name, lengths)}")
-    if "input_ids" in given:
-        tokens = tokens._replace(pad_id=int(given["input_ids"]))
-    groups = _token_groups(samples, lengths, tokens, must_pad=collation.collate_fn is None)
+    ids = [given.get("input_ids"), *(getattr(asked.tokenizer, f"{role}_token_id", None) for role in ("pad", "eos"))]
+    pad_id = next((int(found) for found in ids if found is not None), None)
+    groups = _token_groups(samples, lengths, pad_id, asked)
     groups = [replace(item, fields=tuple((name, given.pop(name, pad)) for name, pad in item.fields)) for item in groups]
     if groups:
         masks = {name: 0 for name in _TOKEN_MASKS if name in lengths}
@@ -91,16 +81,15 @@ def _is_sequence(cell: Any) -> bool:
 
 
 def _token_groups(
-    samples: Sequence[Mapping[str, Any]], lengths: dict[str, list[int]], tokens: TokenFacts, must_pad: bool
+    samples: Sequence[Mapping[str, Any]], lengths: dict[str, list[int]], pad_id: int | None, asked: BatchOptions
 ) -> list[Group]:
     if "input_ids" not in lengths or np.ndim(samples[0]["input_ids"][:1]) != 1:
         return []
-    pad_id, left = tokens.pad_id, tokens.pads_left
     if "attention_mask" not in lengths and are_packed(samples):
         # A mask would make a Hugging Face model take each row for one document.
         return [Group((("input_ids", pad_id or 0), ("position_ids", 0), ("labels", IGNORED), ("token_type_ids", 0)))]
     if pad_id is None and "attention_mask" not in lengths:
-        if must_pad and len(set(lengths["input_ids"])) > 1:
+        if asked.collate_fn is None and len(set(lengths["input_ids"])) > 1:
             raise DataError("input_ids differ in length and have no attention_mask. Give the tokenizer, to pad with.")
         return []
     pads = {
@@ -116,7 +105,7 @@ def _token_groups(
     elif "labels" in lengths and _are_ids(samples[0].get("labels", [0.0])):
         decoder = [(name, 0) for name in ("decoder_attention_mask", "decoder_input_ids") if name in lengths]
         groups.append(Group((("labels", IGNORED), *decoder)))
-    return [Group(tuple(pads.items()), left), *groups]
+    return [Group(tuple(pads.items()), getattr(asked.tokenizer, "padding_side", "right") == "left"), *groups]
 
 
 def _are_ids(cell: Any) -> bool:
@@ -128,24 +117,19 @@ def are_packed(samples: Sequence[Mapping[str, Any]]) -> bool:
     return any(map(holds_several_documents, with_positions))
 
 
-def is_causal(samples: Sequence[Mapping[str, Any]]) -> bool:
-    """Whether the labels repeat the inputs, which marks a model that shifts them."""
+def label_counter(samples: Sequence[Mapping[str, Any]]) -> Callable[[Batch], int]:
+    """Returns what counts the labels that carry loss. Labels that repeat the inputs are a causal model's."""
     pairs = [(np.asarray(sample["input_ids"]), np.asarray(sample["labels"])) for sample in samples]
-    return all(ids.shape == labels.shape and ((ids == labels) | (labels == IGNORED)).all() for ids, labels in pairs)
+    repeat = (ids.shape == labels.shape and ((ids == labels) | (labels == IGNORED)).all() for ids, labels in pairs)
+    return count_shifted_labels if all(repeat) else _count_labels
 
 
-@dataclass(frozen=True)
-class LabelCounter:
-    """Counts the labels that carry loss. A causal model's shift drops each row's first."""
-
-    is_causal: bool
-
-    def __call__(self, batch: Batch) -> int:
-        return int((batch["labels"][:, int(self.is_causal) :] != IGNORED).sum())
+def _count_labels(batch: Batch) -> int:
+    return int((batch["labels"] != IGNORED).sum())
 
 
 def loss_masks(samples: Sequence[Mapping[str, Any]]) -> list[str]:
-    """The fields that say which of a row's labels carry loss, judged by some samples."""
+    """Returns the fields that say which of a row's labels carry loss, judged by some samples."""
 
     def lies_along_labels(name: str, sample: Mapping[str, Any]) -> bool:
         cells: list[Any] = [sample.get(name), sample.get("labels")]
@@ -155,14 +139,14 @@ def loss_masks(samples: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def mask_marks(samples: Sequence[Mapping[str, Any]], masks: Sequence[str]) -> dict[str, Any]:
-    """For a dataset's fingerprint: the masks that take the loss off labels which the samples have."""
+    """Returns a fingerprint's fact about the masks that take the loss off any of the samples' labels, if any do."""
     cells = ((name, np.asarray(sample[name]), np.asarray(sample["labels"])) for name in masks for sample in samples)
     changing = sorted({name for name, mask, labels in cells if (labels[mask == 0] != IGNORED).any()})
     return {"loss mask": changing} if changing else {}
 
 
 def masked(labels: Any, masks: Sequence[Any]) -> torch.Tensor:
-    """The labels, with none where a mask is 0."""
+    """Returns the labels with `IGNORED` wherever one of the masks is 0."""
     labels = torch.as_tensor(labels)
     for mask in masks:
         labels = labels.masked_fill(torch.as_tensor(mask) == 0, IGNORED)
@@ -170,18 +154,18 @@ def masked(labels: Any, masks: Sequence[Any]) -> torch.Tensor:
 
 
 def judged_places(data: Any) -> list[int]:
-    """Rows from all along a dataset."""
+    """Returns the numbers of a few rows that are spread evenly over a dataset."""
     return np.unique(np.linspace(0, len(data) - 1, _ROWS_JUDGED).astype(int)).tolist()
 
 
 def content_of(data: Any) -> str:
-    """The library's own fingerprint changes with the path, and with functions that it cannot hash."""
+    """Hashes a few rows. The library's own fingerprint changes with the path, and with functions it cannot hash."""
     return digest(data.with_format("arrow")[judged_places(data)].to_pydict())
 
 
 @dataclass(frozen=True)
 class RowCollate:
-    """For rows that the dataset itself formats."""
+    """Pads and stacks the rows that a Hugging Face dataset has formatted itself."""
 
     padding: PaddedFields
     keeps_dtypes: bool
@@ -191,7 +175,7 @@ class RowCollate:
         rows = [{batch_name(name, names): self._tensor(sample[name]) for name in names} for sample in samples]
         if "attention_mask" in self.padding.pad_values and "attention_mask" not in names:
             rows = [{**row, "attention_mask": torch.ones_like(row["input_ids"])} for row in rows]
-        # Such as each row's words, which torch's collation would deal out by their place in the row.
+        # Lists that are no numbers, such as a row's words, stay whole. torch's collation would transpose them.
         lists = [name for name in rows[0] if any(isinstance(row[name], list) for row in rows)]
         for name in set(lists) & self.padding.pad_values.keys():
             raise DataError(f"Column {name!r} holds text or nulls, so it cannot be padded. Mend it, or leave it out.")

@@ -1,4 +1,4 @@
-"""A Hugging Face dataset's rows as it formats them itself: with a transform, with decoded pictures, or as a stream."""
+"""Reading rows one by one as a Hugging Face dataset formats them: for transforms, pictures and streams."""
 
 import sys
 from collections import Counter
@@ -10,20 +10,17 @@ import numpy as np
 
 from loaderspec._errors import DataError, FunctionError, calling, suggest, warn
 from loaderspec.datasets._hub.fields import (
-    Collation,
-    LabelCounter,
-    TokenFacts,
+    BatchOptions,
     are_packed,
     content_of,
     find_groups,
-    is_causal,
+    label_counter,
     loss_masks,
     mask_marks,
     masked,
 )
-from loaderspec.datasets._hub.labels import LABEL_COLUMNS, LabelOptions, Labels, label_column, stored_column
+from loaderspec.datasets._hub.labels import LABEL_COLUMNS, ColumnLabels, LabelOptions, label_column, stored_column
 from loaderspec.datasets._labels import NO_LABEL
-from loaderspec.datasets._text import Sentences
 from loaderspec.specs._batch import PaddedFields
 from loaderspec.specs._contract import BuiltIn, Traits, borrowed_generators
 
@@ -34,7 +31,7 @@ Row = dict[str, Any]
 
 
 def has_transform(data: Any) -> bool:
-    """Whether a dataset that is no stream has one from `with_transform`."""
+    """Returns whether a dataset has a transform from `with_transform`. A stream never has."""
     return hasattr(data, "select") and data.format["type"] == "custom"
 
 
@@ -47,33 +44,27 @@ def _plain(cell: Any) -> Any:
 
 
 class _Formatted(BuiltIn):
-    def __init__(
-        self,
-        data: Any,
-        columns: Sequence[str] | None,
-        sentences: Sentences | None,
-        asked: LabelOptions,
-        tokens: TokenFacts,
-        collation: Collation,
-    ) -> None:
-        self.data, self.columns, self.sentences = data, columns, sentences
+    """What indexed rows and a stream share: choosing a row's columns, numbering its label and tokenising its text."""
+
+    def __init__(self, data: Any, columns: Sequence[str] | None, asked: BatchOptions) -> None:
+        self.data, self.columns, self.sentences = data, columns, asked.sentences
         self.masks: list[str] = []
         facts: dict[str, Any] = {}
         with borrowed_generators():
-            self.labels = self._labels(asked)
+            self.labels = self._labels(asked.labels)
             samples = self._first_rows(facts)
-        stored = Labels(data, label_column(data.features or ()), asked)
-        self.meanings = {**tokens.meanings, "label_names": self.labels.names or stored.names}
-        self.options = {"tokenizing": sentences and sentences.options}
-        # A resumed run is given the names that it learned, and the dataset's own change nothing.
+        stored = ColumnLabels(data, label_column(data.features or ()), asked.labels)
+        self.meanings = {**asked.meanings(), "label_names": self.labels.names or stored.names}
+        self.options = {"tokenizing": self.sentences and self.sentences.options}
+        # A resumed run is given the names that it learned. If they are the dataset's own, they are no change.
         if self.labels.names is None or self.labels.names != self.labels.own_names:
             self.options = {**self.options, "label_names": self.labels.names}
         self.masks = loss_masks(samples)
         self.marks = self.labels.marks | mask_marks(samples, self.masks) | facts.get("marks", {})
-        self.padding = PaddedFields(tuple(find_groups(samples, tokens, collation)))
-        self.is_packed, self.tokenizer = are_packed(samples), tokens.tokenizer
-        has_labels = collation.collate_fn is None and "labels" in self.padding.pad_values
-        self.label_counter = LabelCounter(is_causal(samples)) if has_labels else None
+        self.padding = PaddedFields(tuple(find_groups(samples, asked)))
+        self.is_packed, self.tokenizer = are_packed(samples), asked.tokenizer
+        has_labels = asked.collate_fn is None and "labels" in self.padding.pad_values
+        self.label_counter = label_counter(samples) if has_labels else None
 
     @property
     def traits(self) -> Traits:
@@ -87,14 +78,14 @@ class _Formatted(BuiltIn):
             meanings=lambda: self.meanings,
         )
 
-    def _labels(self, asked: LabelOptions) -> Labels:
+    def _labels(self, asked: LabelOptions) -> ColumnLabels:
         raise NotImplementedError
 
     def _first_rows(self, facts: dict[str, Any]) -> list[Row]:
         raise NotImplementedError
 
     def _chosen(self, row: Row) -> Row:
-        """The columns that go into a batch, but for those that are tokenised."""
+        """Returns the columns of a row that go into a batch as they are, without being tokenised."""
         for name in {*(self.columns or ()), *(self.sentences.columns if self.sentences else ())} - row.keys():
             if has_transform(self.data):
                 raise FunctionError(f"The dataset's transform gives no {name!r}. {suggest(name, row)}")
@@ -103,7 +94,7 @@ class _Formatted(BuiltIn):
         return {name: row[name] for name in (default if self.columns is None else self.columns)}
 
     def _row(self, row: Row, facts: dict[str, Any], is_missing: bool = False) -> Row | None:
-        """None if the row has no label, and needs one."""
+        """Returns a row as it goes into a batch, or None if it needs a label and has none."""
         kept = self._chosen(row)
         if (column := label_column(kept)) is not None:
             if (label := self._label(kept[column], is_missing)) is None:
@@ -118,7 +109,7 @@ class _Formatted(BuiltIn):
         return {name: flat.values for name, flat in encoded.items()} | kept
 
     def _label(self, cell: Any, is_missing: bool) -> Any:
-        """A cell that needs no change keeps its type."""
+        """Returns a cell's label id, or None if it has none. A cell that needs no change keeps its type."""
         if not _is_one_value(cell):
             return self._listed_labels(cell)
         value = _plain(cell)
@@ -156,24 +147,25 @@ class FormattedRows(_Formatted):
         except Exception:
             if not has_transform(self.data):
                 raise
-            # This raises in turn if the stored row is at fault.
+            # If the stored row is at fault and not the transform, reading it without the transform raises too.
             self.data.with_format(None)[index]
             with calling("The dataset's transform"):
                 raise
 
-    def _labels(self, asked: LabelOptions) -> Labels:
+    def _labels(self, asked: LabelOptions) -> ColumnLabels:
+        """Finds the labels: the stored ones, unless the dataset's transform makes others of them."""
         if not has_transform(self.data):
-            labels = Labels(self.data, label_column(self._chosen(self._formatted(0))), asked)
+            labels = ColumnLabels(self.data, label_column(self._chosen(self._formatted(0))), asked)
             labels.find_missing(self.data)
             labels.survey(self.data)
             return labels
-        stored = Labels(self.data, label_column(self.data.column_names), asked._replace(labelled=False))
+        stored = ColumnLabels(self.data, label_column(self.data.column_names), asked._replace(labelled=False))
         stored.find_missing(self.data)
         first = self._chosen(self._formatted(0 if stored.is_missing is None else int(stored.is_missing.argmin())))
-        made = Labels(self.data, None, asked)
+        made = ColumnLabels(self.data, None, asked)
         if (column := label_column(first)) is None or stored.column is None:
             return made
-        labels = Labels(self.data, stored.column, asked)
+        labels = ColumnLabels(self.data, stored.column, asked)
         if not _is_one_value(first[column]):
             return made if _is_one_value(self.data.data.column(stored.column)[0].as_py()) else labels
         labels.find_missing(self.data)
@@ -188,8 +180,8 @@ class FormattedRows(_Formatted):
         made.is_missing = labels.is_missing
         return made
 
-    def _passes_on(self, labels: Labels) -> bool:
-        """Whether the transform leaves the stored labels as they are, tried on one row of each."""
+    def _passes_on(self, labels: ColumnLabels) -> bool:
+        """Returns whether the transform leaves the stored labels as they are, tried on one row with each label."""
         rows_by_label: dict[Any, int] = {}
         stored = stored_column(self.data, str(labels.column))
         if not _is_one_value(stored[0].as_py()):
@@ -224,14 +216,14 @@ class FormattedStream(_Formatted):
                 yield labelled
 
     def __getattr__(self, name: str) -> Any:
-        """What `Stream` asks of its source."""
+        """Passes on the attributes that `Stream` looks for in its source."""
         if name in ("state_dict", "load_state_dict", "set_epoch", "cast_column", "_ex_iterable"):
             return getattr(self.data, name)
         raise AttributeError(name)
 
-    def _labels(self, asked: LabelOptions) -> Labels:
+    def _labels(self, asked: LabelOptions) -> ColumnLabels:
         for row in self.data.take(1):
-            return Labels(self.data, label_column(self._chosen(row)), asked)
+            return ColumnLabels(self.data, label_column(self._chosen(row)), asked)
         raise DataError("The stream has no rows. Check its split and filters.")
 
     def _first_rows(self, facts: dict[str, Any]) -> list[Row]:

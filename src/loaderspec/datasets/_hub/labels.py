@@ -1,4 +1,4 @@
-"""A Hugging Face dataset's labels: which rows have one, and the id that each gets."""
+"""Finding which rows of a Hugging Face dataset have a label, and the id that each label gets."""
 
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
@@ -36,7 +36,7 @@ def label_column(columns: Collection[str]) -> str | None:
 
 
 def stored_column(data: Any, name: str) -> pa.ChunkedArray:
-    """A column in the order of the dataset's rows, after any `select`, `shuffle` or `filter`."""
+    """Returns a column in the order of the dataset's rows, after any `select`, `shuffle` or `filter`."""
     column = data.data.column(name)
     column = column.cast(pa.large_string()) if pa.types.is_string_view(column.type) else column
     return column if data._indices is None else column.take(data._indices.column(0))
@@ -47,12 +47,12 @@ def is_null(value: Any) -> bool:
 
 
 def _is_one_label(kind: pa.DataType) -> bool:
-    """Whether a column of this type has one number or name in each row, and no list or picture."""
+    """Returns whether a column of this type has one number or name in each row, and no list or picture."""
     return pa.types.is_null(kind) or (ArrowColumn.can_read(kind) and not is_list(kind))
 
 
-class Labels:
-    """The labels in one column, or with no `column` those that the dataset's transform makes.
+class ColumnLabels:
+    """Numbers the labels in one column or, with no `column`, those that the dataset's transform makes.
 
     Attributes:
         names: The classes in the order of their ids, if they have names.
@@ -83,11 +83,11 @@ class Labels:
 
     @property
     def marks(self) -> dict[str, Any]:
-        """For a dataset's fingerprint."""
+        """The fact that a dataset's fingerprint gains if its classes are renumbered."""
         return {"classes numbered by name": self.given} if self.renumbers else {}
 
     def find_missing(self, data: Any) -> None:
-        """Sets `is_missing`, by the stored values of a dataset that is no stream."""
+        """Sets `is_missing` from the stored values. The dataset must not be a stream."""
         if self.column is None or not _is_one_label(data.data.schema.field(self.column).type):
             return
         stored = stored_column(data, self.column)
@@ -106,7 +106,7 @@ class Labels:
         self.is_missing = is_missing if is_missing.any() else None
 
     def survey(self, data: Any) -> None:
-        """After `find_missing`: refuses what cannot be numbered, finds the classes if they are text, and sets `ids`."""
+        """Numbers all stored labels and sets `ids`, or refuses them. `find_missing` must have run before."""
         self._is_surveyed = True
         if self.column is None:
             return
@@ -125,7 +125,7 @@ class Labels:
             self.ids = table[places]
 
     def id_of(self, value: Any) -> Any:
-        """The id of one label, or the number that it is. None if it stands for no label."""
+        """Returns a label's id, or the label itself if it is a score. Returns None if it stands for no label."""
         if value in self._id_by_value:
             return self._id_by_value[value]
         may_be_missing = not isinstance(value, float) or self.own_names or np.size(self.asked.unlabelled)
@@ -139,7 +139,7 @@ class Labels:
         return self._id_by_value[value]
 
     def of_list(self, values: np.ndarray) -> np.ndarray:
-        """The ids of labels that come several to a row, such as one a token."""
+        """Returns the ids of labels that come several to a row, such as one for each token."""
         if values.dtype.kind == "f" and self.asked.labelled and np.isnan(values).any():
             raise DataError(
                 f"{self.place} gives a list with NaN in it, which a loss would spread to every weight. Filter out "
@@ -151,7 +151,7 @@ class Labels:
         return np.where(values < 0, values, table.take(values, mode="clip"))
 
     def _spelling(self, value: Any) -> str:
-        """A label's name. A `ClassLabel` stores -1 for a row that has none."""
+        """Returns a label's name, which is empty for a null and for the -1 that a `ClassLabel` stores for none."""
         if is_null(value):
             return ""
         if self.own_names is None or isinstance(value, str):
@@ -170,7 +170,7 @@ class Labels:
         """Finds the ids of labels that are not missing."""
         is_text = any(isinstance(value, str) for value in values)
         places = dict.fromkeys(map(self._spelling, values), self.place)
-        # Of a stream's or a transform's numbers only one is seen at a time, which cannot show that they are a scale.
+        # A stream or a transform shows one number at a time, from which a scale cannot be told from missing labels.
         may_be_none = self._is_surveyed or is_text or values[0] in (NO_LABEL, IGNORED)
         has_names = self.names is not None and (is_text or self.column is not None)
         if may_be_none and not has_names and self.asked.labelled:

@@ -37,8 +37,8 @@ _KINDS_OF_FILE = (*TABLE_SUFFIXES, ".arrow"), with_compression(".txt")
 _SLICED_SPLIT = re.compile(r"([\w.-]+)(\[[^]]*\])?")
 
 
-class _Asked(NamedTuple):
-    """The spec's options for opening a dataset. `text` names the columns that are to stay text."""
+class _OpeningOptions(NamedTuple):
+    """The spec's options for opening a dataset. `text` names the columns that must be read as text."""
 
     wanted: Wanted
     config: str | None
@@ -53,7 +53,7 @@ def open_hub_dataset(
     datasets = import_extra("datasets", "text")
     if isinstance(source, (str, os.PathLike, list, tuple)):
         try:
-            return _load(datasets, source, _Asked(wanted, config, streaming, text, reading))
+            return _load(datasets, source, _OpeningOptions(wanted, config, streaming, text, reading))
         except DataError:
             raise
         except Exception as error:
@@ -68,7 +68,7 @@ def open_hub_dataset(
     return split_of(source, wanted)
 
 
-def _load(datasets: Any, source: Any, asked: _Asked) -> Any:
+def _load(datasets: Any, source: Any, asked: _OpeningOptions) -> Any:
     folders, split = [Folder(entry) for entry in entries_of(source)], asked.wanted.split
     if is_saved_dataset(source):
         return _load_saved(datasets, folders, asked)
@@ -88,7 +88,7 @@ def _load(datasets: Any, source: Any, asked: _Asked) -> Any:
 
 
 def is_saved_dataset(path: Paths) -> bool:
-    """Whether a path, or each of a list, is a folder that `save_to_disk` wrote."""
+    """Returns whether a path, or each of a list of them, is a folder that `save_to_disk` wrote."""
     return bool(entries := entries_of(path)) and all(_is_saved(Folder(entry)) for entry in entries)
 
 
@@ -96,21 +96,21 @@ def _is_saved(folder: Folder) -> bool:
     return folder.exists() and any(folder.file(mark).exists() for mark in ("state.json", "dataset_dict.json"))
 
 
-def _load_saved(datasets: Any, folders: Sequence[Folder], asked: _Asked) -> Any:
+def _load_saved(datasets: Any, folders: Sequence[Folder], asked: _OpeningOptions) -> Any:
     refuse_idle_options("to a saved dataset", config=asked.config, streaming=asked.streaming)
     asked.reading.refuse_unless_delimited(())
     saved = [split_of(datasets.load_from_disk(folder.local_path()), asked.wanted) for folder in folders]
     return saved[0] if len(saved) == 1 else datasets.concatenate_datasets(saved)
 
 
-def _load_by_library(datasets: Any, name: str, asked: _Asked) -> Any:
+def _load_by_library(datasets: Any, name: str, asked: _OpeningOptions) -> Any:
     asked.reading.refuse_unless_delimited(())
     data = datasets.load_dataset(name, asked.config, split=asked.wanted.split, streaming=asked.streaming)
     return split_of(data, asked.wanted._replace(split=None))
 
 
-def _load_folder(datasets: Any, folder: Folder, asked: _Asked) -> Any | None:
-    """The wanted split of a folder, or None if its files are all to be read."""
+def _load_folder(datasets: Any, folder: Folder, asked: _OpeningOptions) -> Any | None:
+    """Loads the wanted split of a folder. Returns None if all of its files are to be read."""
     sliced = _SLICED_SPLIT.fullmatch(split) if (split := asked.wanted.split) else None
     if (split and not sliced) or not (files := _files_to_choose_from(folder, asked)):
         # Where the library finds no name of a split, it takes every file for training data.
@@ -132,8 +132,8 @@ def _load_folder(datasets: Any, folder: Folder, asked: _Asked) -> Any | None:
     return split_among_files(folder, list(by_name), asked.wanted._replace(split=name), load)
 
 
-def _files_to_choose_from(folder: Folder, asked: _Asked) -> list[File]:
-    """Gives none for a folder that only the library understands: of pictures or sound, or with a dataset card."""
+def _files_to_choose_from(folder: Folder, asked: _OpeningOptions) -> list[File]:
+    """Returns a folder's data files, or none if only the library can read it: it has media or a dataset card."""
     media = sum(map(_is_media, folder.files(recursive=True)))
     try:
         files = data_in(folder, _KINDS_OF_FILE)
@@ -156,7 +156,7 @@ def _is_media(file: File) -> bool:
     return (mimetypes.guess_type(file.name)[0] or "").startswith(("image/", "audio/", "video/"))
 
 
-def _load_files(datasets: Any, files: list[File], split: str, asked: _Asked) -> Any:
+def _load_files(datasets: Any, files: list[File], split: str, asked: _OpeningOptions) -> Any:
     refuse_idle_options("to data files", config=asked.config)
     asked.reading.refuse_unless_delimited(files)
     if len({_BUILDERS.get(file.suffix, asked.reading.is_delimited(file)) for file in files}) > 1:
@@ -164,7 +164,7 @@ def _load_files(datasets: Any, files: list[File], split: str, asked: _Asked) -> 
     builder, place = _BUILDERS.get(files[0].suffix, "text"), name_files(files)
     if asked.reading.is_delimited(files[0]):
         builder, files = "parquet", [as_parquet(files, asked.text, asked.text, None, asked.reading)]
-    # The library takes each path for a pattern, and all files to have the first one's types.
+    # The library takes each path for a pattern, and assumes that all files have the first one's types.
     given: dict[str, Any] = {"data_files": list(map(as_pattern, files))}
     if builder in ("json", "text") and asked.reading.encoding != "utf-8":
         given["encoding"] = asked.reading.encoding
@@ -177,6 +177,7 @@ def _load_files(datasets: Any, files: list[File], split: str, asked: _Asked) -> 
 
 
 def subsampled(data: Any, options: Mapping[str, Any]) -> Any:
+    """Shuffles a dataset once and keeps its first rows, as the spec's `subsample` says."""
     if not set(options) <= {"seed", "ratio", "num_tokens"} or {"ratio", "num_tokens"} <= set(options):
         raise DataError(f"subsample takes a seed, and either ratio or num_tokens, not {listing(options)}.")
     if not hasattr(data, "select"):

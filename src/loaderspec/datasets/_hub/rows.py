@@ -1,4 +1,4 @@
-"""A Hugging Face dataset's rows, read from Arrow a batch at a time."""
+"""Reading a Hugging Face dataset's rows straight from Arrow, a batch at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -15,21 +15,19 @@ from loaderspec._errors import DataError
 from loaderspec._formats import ArrowColumn, RecordReader
 from loaderspec._progress import progress_bar
 from loaderspec.datasets._hub.fields import (
-    Collation,
-    LabelCounter,
-    TokenFacts,
+    BatchOptions,
     are_packed,
     asked_dtype,
     batch_name,
     content_of,
     find_groups,
-    is_causal,
     judged_places,
+    label_counter,
     loss_masks,
     mask_marks,
     masked,
 )
-from loaderspec.datasets._hub.labels import LabelOptions, Labels, label_column
+from loaderspec.datasets._hub.labels import ColumnLabels, label_column
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text import Sentences, TextDataset, refuse_unsuited_tokenizer
 from loaderspec.specs._batch import Ragged, RowSizes, Sample, check_pad, count_packed_tokens, sizes_of, with_sizes
@@ -39,41 +37,35 @@ from loaderspec.specs._order import Lengths, Rows
 
 class ArrowRows(TextDataset):
     def __init__(
-        self,
-        data: Any,
-        columns: list[str],
-        sentences: Sentences | None,
-        asked: LabelOptions,
-        tokens: TokenFacts,
-        collation: Collation,
-        bucket: bool,
-        max_tokens: int | None,
+        self, data: Any, columns: list[str], asked: BatchOptions, bucket: bool, max_tokens: int | None
     ) -> None:
+        sentences = asked.sentences
         self.data, self.names, self.sentences = data, columns, sentences
         self.dtype = asked_dtype(data)
         self.store = None if sentences is None else self._tokenise(sentences)
-        self.labels = Labels(data, label_column(columns), asked)
+        self.labels = ColumnLabels(data, label_column(columns), asked.labels)
         self.labels.find_missing(data)
         self.labels.survey(data)
-        self.meanings = {**tokens.meanings, "label_names": self.labels.names}
+        self.meanings = {**asked.meanings(), "label_names": self.labels.names}
         has_text_labels = "labels" in self.columns and self.columns["labels"].is_text
         self.options = {"label_names": self.labels.names if has_text_labels else None}
         stored = data.with_format("arrow")[judged_places(data)].select(columns).to_pylist()
         samples = [row for row in stored if all(cell is not None for cell in row.values())] or stored
         groups = [sentences.group] if sentences else []
-        groups += find_groups(samples, tokens, collation) if collation.pad_values or not sentences else []
+        groups += find_groups(samples, asked) if asked.pad_values or not sentences else []
         super().__init__(groups, bucket, max_tokens)
         self.masks = loss_masks(samples)
         self.marks = self.labels.marks | mask_marks(samples, self.masks) | (self.store.marks if self.store else {})
-        self.is_packed, self.tokenizer = are_packed(samples), tokens.tokenizer
+        self.is_packed, self.tokenizer = are_packed(samples), asked.tokenizer
         self.pads = {name: (value, item.left) for item in groups for name, value in item.fields}
-        for name in self.columns.keys() & collation.pad_values.keys():
-            check_pad(name, collation.pad_values[name], torch.from_numpy(np.empty(0, self.columns[name].dtype)).dtype)
-        self.label_counter = LabelCounter(is_causal(samples)) if "labels" in self.pads and "labels" in columns else None
-        if self.label_counter and collation.collate_fn and not self._can_count_labels_after(collation.collate_fn):
+        for name in self.columns.keys() & asked.pad_values.keys():
+            check_pad(name, asked.pad_values[name], torch.from_numpy(np.empty(0, self.columns[name].dtype)).dtype)
+        self.label_counter = label_counter(samples) if "labels" in self.pads and "labels" in columns else None
+        if self.label_counter and asked.collate_fn and not self._can_count_labels_after(asked.collate_fn):
             self.label_counter = None
 
     def _can_count_labels_after(self, collate_fn: Callable[[list[Any]], Any]) -> bool:
+        """Returns whether a user's collator gives a label for each token, tried on two rows."""
         with borrowed_generators(), suppress(Exception):
             return collate_fn(self.samples(Rows.keyed_by_index(np.arange(2) % len(self))))["labels"].ndim > 1
         return False
@@ -96,7 +88,7 @@ class ArrowRows(TextDataset):
         )
 
     def _values_of(self, name: str) -> np.ndarray | None:
-        """Also of a column that batches leave out."""
+        """Returns every row's value in a column, even in one that batches leave out."""
         name = self.columns[name].name if name in self.columns else name
         if name not in self.data.column_names:
             return None
@@ -114,7 +106,7 @@ class ArrowRows(TextDataset):
 
     @cached_property
     def mapping(self) -> np.ndarray | None:
-        """The stored row of each row, after `select`, `shuffle` or `filter`."""
+        """For each row, its number in the stored table, if `select`, `shuffle` or `filter` has changed that."""
         return None if self.data._indices is None else self.data._indices.column(0).to_numpy().astype(np.int64)
 
     def _tokenise(self, sentences: Sentences) -> Store:
@@ -164,9 +156,9 @@ class ArrowRows(TextDataset):
             fields[name] = [values[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
         read = []
         for at, rows in enumerate(batches):
-            batch: dict[str, Any] = (
-                self.sentences.read(self.store, rows.indices) if self.sentences and self.store else {}
-            )
+            batch: dict[str, Any] = {}
+            if self.sentences and self.store:
+                batch |= self.sentences.read(self.store, rows.indices)
             batch |= {name: parts[at] for name, parts in fields.items()}
             batch = {name: self._field(name, part) for name, part in batch.items()}
             if self.masks:
@@ -202,7 +194,7 @@ class ArrowRows(TextDataset):
         return lists.padded_batches(sizes, pad, dtype, left)
 
     def samples(self, rows: Rows) -> list[Sample]:
-        """As stored, since a user's collator does its own padding."""
+        """Returns the rows without padding, since a user's collator does its own."""
         singles = (self.read(rows[slot : slot + 1]) for slot in range(len(rows)))
         return [{name: value[0] for name, value in single.items()} for single in singles]
 
@@ -228,8 +220,8 @@ class ArrowRows(TextDataset):
             return len(self.labels.names)
         if labels.is_list or labels.is_text:
             return None
-        is_regression = np.dtype(labels.dtype).kind == "f"
-        if is_regression:
+        if np.dtype(labels.dtype).kind == "f":
+            # One output is a regression.
             return 1
         found = np.asarray(self._values_of(labels.name)) if self.labels.ids is None else self.labels.ids
         return int(np.max(found, initial=1)) + 1

@@ -11,14 +11,14 @@ from loaderspec.datasets._hub.fields import judged_places
 from loaderspec.datasets._hub.labels import is_null, label_column
 from loaderspec.datasets._labels import NO_LABEL
 
-# What each kind of split is called. Held-out kinds stand in the order in which they are taken for evaluation.
+# The names of each kind of split. Held-out kinds stand in the order in which they are taken for evaluation.
 _KINDS = {
     "train": TRAINING_NAMES,
     "validation": VALIDATION_NAMES,
     "evaluation": ("eval", "evaluation", "holdout", "heldout"),
     "test": ("test", "testing"),
 }
-# The Hub's own files, which name their split whatever it is called.
+# This matches the Hub's own shards, whose names begin with their split's, whatever that is called.
 _HUB_SHARD = re.compile(r"(.*/)?(?!data-|part-)\w+-\d{5}-of-\d{5}.*")
 _STREAMED_ROWS_JUDGED = 64
 
@@ -35,7 +35,7 @@ class Wanted(NamedTuple):
 
 
 def split_of(data: Any, wanted: Wanted) -> Any:
-    """The wanted split of a `DatasetDict`. Any other dataset is its own."""
+    """Returns the wanted split of a `DatasetDict`. Any other dataset is returned as it is."""
     if not isinstance(data, dict):
         if wanted.split is not None:
             raise DataError(f"This dataset has no splits, so split={wanted.split!r} cannot apply. Leave it out.")
@@ -58,7 +58,7 @@ def _one_of(data: Mapping[str, Any], names: list[str]) -> Any:
 
 
 def split_among_files(place: object, names: list[str], wanted: Wanted, load: Load) -> Any | None:
-    """The wanted split of the folder that has these files, or None if all are to be read as they are."""
+    """Loads the wanted split of the folder that has these files. Returns None if all are to be read."""
     kinds = _kinds_of(names)
     training, unnamed = (_of_kind(kinds, kind) for kind in ("train", None))
     if wanted.split not in (None, "train"):
@@ -84,7 +84,7 @@ def split_among_files(place: object, names: list[str], wanted: Wanted, load: Loa
 
 
 def _kinds_of(names: Iterable[str]) -> dict[str, str | None]:
-    """The kind of split that each name says. Words that all names share count only if no others say one."""
+    """Returns the kind of split that each name says. Words that all names share count only if no others do."""
 
     def kind(words: Iterable[str]) -> str | None:
         stems = {re.sub(r"(set|data)$", "", word) for word in words}
@@ -94,7 +94,7 @@ def _kinds_of(names: Iterable[str]) -> dict[str, str | None]:
     kinds = {name: kind(words) for name, words in own_words(names).items()}
     if any(kinds.values()):
         return kinds
-    # The empty name shares no word with the others.
+    # Adding an empty name, which shares no word with the others, makes their common words count.
     return {name: kind(words) for name, words in own_words([*kinds, ""]).items() if name}
 
 
@@ -118,7 +118,7 @@ def _held_out(place: object, kinds: Mapping[str, str | None], load: Load, needs_
 
 
 def _has_labels(test: Any, load_training: Callable[[], Any]) -> bool:
-    """Publishers keep a test set's labels back: by leaving out their column, or by filling it with -1."""
+    """Returns whether a test set has labels. Publishers withhold them by leaving the column out, or with -1."""
     plain = test.with_format(None)
     if hasattr(plain, "select"):
         rows = plain.with_format("arrow")[judged_places(plain) if len(plain) else []].to_pylist()

@@ -25,6 +25,7 @@ def _counted(reader: RecordReader, files: dict[File, int | None], columns: Seque
 
 
 def _require(block: Records, sound: np.ndarray, problem: str) -> None:
+    """Refuses the first row of the block that is not `sound`."""
     if not sound.all():
         raise DataError(f"{block.place(int(sound.argmin()))}: {problem}")
 
@@ -34,9 +35,9 @@ def _kept(rows: np.ndarray, kept: np.ndarray) -> Ragged:
 
 
 def premasked_blocks(files: dict[File, int | None], names: Sequence[str], disable_nsp: bool, limit: int | None) -> Fill:
-    optional = ["masked_lm_positions", "masked_lm_weights", "masked_lm_mask"] + (
-        [] if disable_nsp else ["token_type_ids", "next_sentence_label"]
-    )
+    """Returns what fills a store from tables that are already masked, and have the columns `names`."""
+    optional = ["masked_lm_positions", "masked_lm_weights", "masked_lm_mask"]
+    optional += [] if disable_nsp else ["token_type_ids", "next_sentence_label"]
     columns = ["input_ids", "attention_mask", "labels", *(name for name in optional if name in names)]
 
     def blocks(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
@@ -50,12 +51,10 @@ def premasked_blocks(files: dict[File, int | None], names: Sequence[str], disabl
             rows = {name: cell.padded(0) for name, cell in cells.items()}
             used = rows["attention_mask"] != 0
             lengths = used.sum(axis=1)[:, None]
-            _require(
-                block, (used == (np.arange(used.shape[1]) < lengths)).all(axis=1), "attention_mask must be 1s, then 0s."
-            )
-            _require(
-                block, lengths[:, 0] <= (limit or np.inf), f"the row is longer than max_seq_len={limit}. Raise that."
-            )
+            is_prefix = (used == (np.arange(used.shape[1]) < lengths)).all(axis=1)
+            _require(block, is_prefix, "attention_mask must be 1s, then 0s.")
+            fitting = lengths[:, 0] <= (limit or np.inf)
+            _require(block, fitting, f"the row is longer than max_seq_len={limit}. Raise that.")
             labels = rows["labels"]
             positions = rows.get("masked_lm_positions", np.broadcast_to(np.arange(labels.shape[1]), labels.shape))
             chosen = rows["masked_lm_weights"] != 0 if "masked_lm_weights" in rows else labels > 0
@@ -68,9 +67,7 @@ def premasked_blocks(files: dict[File, int | None], names: Sequence[str], disabl
             facts["predictions"] = max(facts.get("predictions", 0), labels.shape[1])
             if not used.all():
                 facts.setdefault("pad_id", int(rows["input_ids"][~used][0]))
-            stored: dict[str, Ragged] = {
-                name: _kept(rows[name], used) for name in ("input_ids", "token_type_ids") if name in rows
-            }
+            stored = {name: _kept(rows[name], used) for name in ["input_ids", "token_type_ids"] if name in rows}
             stored |= {"positions": _kept(positions, chosen), "labels": _kept(labels, chosen)}
             yield stored | {name: cells[name] for name in ["next_sentence_label"] if name in cells}
 
@@ -78,13 +75,14 @@ def premasked_blocks(files: dict[File, int | None], names: Sequence[str], disabl
 
 
 def _cut(row: list[int], limit: int, ends: tuple[int, int]) -> Iterator[list[int]]:
-    """A row as one or more that fit, each with its [CLS] and its last [SEP], if it has those."""
+    """Cuts a row into parts of at most `limit`, each with the row's [CLS] and last [SEP], if it has those."""
     head, tail = row[: row[0] == ends[0]], row[-1:] * (row[-1] == ends[1])
     body, room = row[len(head) : len(row) - len(tail)], limit - len(head) - len(tail)
     return (head + body[start : start + room] + tail for start in range(0, len(body) or 1, room))
 
 
 def dynamic_blocks(files: dict[File, int | None], encoder: Encoder, disable_nsp: bool, limit: int | None) -> Fill:
+    """Returns what fills a store from tables of `tokens`, which are masked only when they are read."""
     columns = ["tokens"] if disable_nsp else ["tokens", "segment_ids", "is_random_next"]
 
     def blocks(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:

@@ -1,6 +1,7 @@
-"""Cerebras' text layouts: `meta.dat`, and CSV cells that hold Python lists."""
+"""Reading Cerebras' text layouts: `meta.dat`, and CSV cells that hold Python lists."""
 
 import ast
+import os
 import re
 from collections.abc import Iterator
 
@@ -17,8 +18,10 @@ _STRING_LIST = re.compile(rf"\[\s*(?:{_STRING}\s*(?:,\s*|(?=\])))*+\]")
 _STRINGS = re.compile(_STRING)
 
 
-def listed_files(path: Paths) -> dict[File, int | None]:
-    """The files to read, in order, with their row counts where a folder's `meta.dat` gives them."""
+def listed_files(
+    path: Paths, vocab_file: str | os.PathLike[str] | None, reading: TextOptions
+) -> dict[File, int | None]:
+    """Returns the files to read, in order and without the vocabulary, with any row counts that `meta.dat` gives."""
     files: dict[File, int | None] = {}
     for entry in entries_of(path):
         meta = Folder(entry).absolute().file("meta.dat")
@@ -39,6 +42,9 @@ def listed_files(path: Paths) -> dict[File, int | None]:
             files[file.pinned()] = int(match[2])
     if not files:
         raise DataError(f"{path} lists no files. Check its meta.dat.")
+    if vocab_file is not None:
+        files = {file: rows for file, rows in files.items() if not file.is_same(File(vocab_file))} or files
+    reading.refuse_unless_delimited(list(files))
     return files
 
 
@@ -47,7 +53,7 @@ def is_table(file: File, reading: TextOptions) -> bool:
 
 
 def documents_of(reader: RecordReader, file: File, column: str | int) -> Iterator[list[str]]:
-    """A text file's lines or a table's column, in blocks. Blank ones are kept, since `meta.dat` may count them."""
+    """Yields a text file's lines or a table's column, in blocks. Blank ones stay, since `meta.dat` may count them."""
     blocks = reader.blocks([file], [column]) if is_table(file, reader.options) else reader.lines([file])
     return (block.texts(0) for block in blocks)
 
@@ -58,7 +64,7 @@ def check_row_count(file: File, listed: int | None, *found: int) -> None:
 
 
 def number_lists(block: Records, column: int, name: str) -> Ragged:
-    """Cells such as `[101, 2023]`, `[np.float32(1.0)]` or a bare number, as int32."""
+    """Parses cells such as `[101, 2023]`, `[np.float32(1.0)]` or a bare number into rows of int32."""
     rows = []
     for row, cell in enumerate(block.columns[column]):
         try:
@@ -77,7 +83,7 @@ def number_lists(block: Records, column: int, name: str) -> Ragged:
 
 
 def string_lists(block: Records, column: int) -> list[list[str]]:
-    """Cells such as `['[CLS]', "it's"]`. They are matched against a pattern, never run."""
+    """Parses cells such as `['[CLS]', "it's"]`. They are matched against a pattern, and never run."""
     rows = []
     for row, cell in enumerate(block.columns[column]):
         if isinstance(cell, list):

@@ -1,4 +1,4 @@
-"""Choosing tokens at random for a whole batch at once, keyed by row and blind to the padding's width."""
+"""Choosing tokens to mask in a whole batch at once, by each row's key and whatever the padding's width."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ _ACTION, _REPLACEMENT = 1 << 32, 2 << 32
 
 
 def lowest(scores: np.ndarray, eligible: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """In each row, the `counts` eligible places with the lowest scores, and those that tie with the last."""
+    """Marks each row's `counts` eligible places with the lowest scores, and those that tie with the last."""
     scores = scores | -(~eligible).astype(scores.dtype)
     last = np.clip(counts - 1, 0, scores.shape[1] - 1)
     limits = np.sort(scores, axis=1)[np.arange(len(scores)), last]
@@ -20,7 +20,7 @@ def lowest(scores: np.ndarray, eligible: np.ndarray, counts: np.ndarray) -> np.n
 
 @dataclass
 class Masker:
-    """BERT's masking. `maskable` and `continues` say, for each id, if it may be chosen and if it continues a word."""
+    """Masks as BERT does. For each id, `maskable` says if it may be chosen, and `continues` if it is mid-word."""
 
     mask_id: int
     maskable: np.ndarray
@@ -38,7 +38,7 @@ class Masker:
         """Masks `ids` in place. Returns the chosen rows, columns and original ids, in position order."""
         counts = np.clip(np.rint(np.count_nonzero(used, axis=1) * self.rate).astype(np.int64), 1, self.most)
         eligible, width = self.maskable.take(ids) & used, ids.shape[1]
-        # Two 32-bit scores from each draw. Its place in the low bits makes each one distinct.
+        # Each draw gives two 32-bit scores. Putting a score's place into its low bits makes it distinct.
         places, low_bits = np.arange(width, dtype=np.uint32), np.uint32(2 ** self.longest.bit_length() - 1)
         scores = draw(keys[:, None], places[: (width + 1) // 2]).view(np.uint32)[:, :width] & ~low_bits | places
         if self.continues is not None:

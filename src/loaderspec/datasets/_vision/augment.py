@@ -1,4 +1,4 @@
-"""Crops and flips, for a whole batch at once and keyed by row."""
+"""Cropping and flipping a whole batch at once, with each row's randomness drawn from its key."""
 
 import math
 from collections.abc import Iterable
@@ -14,7 +14,6 @@ from loaderspec.specs._batch import empty
 from loaderspec.specs._order import below, uniform
 
 _TRIES = 10
-
 _MOST_ENLARGED_PIXELS = 4 << 20
 
 
@@ -23,7 +22,7 @@ def flips(keys: np.ndarray) -> np.ndarray:
 
 
 def crop_offsets(keys: np.ndarray, padding: int) -> np.ndarray:
-    """Each row's top and left in the padded image."""
+    """Returns the top and the left of each row's crop within its padded image."""
     return below(keys[:, None], np.arange(1, 3), 2 * padding + 1)
 
 
@@ -50,7 +49,7 @@ class CropAndFlip:
 
 
 def random_box(key: int, width: int, height: int) -> tuple[int, int, int, int]:
-    """(left, top, right, bottom) for a random resized crop: 8 to 100 % of the area, at an aspect of 3/4 to 4/3."""
+    """Draws a crop's (left, top, right, bottom), with 8 to 100 % of the area and an aspect of 3/4 to 4/3."""
     *tries, (across, down) = uniform(key, np.arange(1, 2 * _TRIES + 3)).reshape(-1, 2).tolist()
     for share, lean in tries:
         area, aspect = width * height * (0.08 + 0.92 * share), (4 / 3) ** (2 * lean - 1)
@@ -64,7 +63,7 @@ def random_box(key: int, width: int, height: int) -> tuple[int, int, int, int]:
 
 @dataclass(frozen=True)
 class ResizeAndCrop:
-    """A random resized crop and flip, or else a centre crop, after resizing the shorter side to `resize`."""
+    """Resizes a picture's shorter side to `resize`, and then takes a random resized crop and flip, or its centre."""
 
     resize: int | None
     size: int
@@ -72,13 +71,13 @@ class ResizeAndCrop:
 
     @classmethod
     def of(cls, crop_size: int, resize_size: int | None, is_random: bool) -> "ResizeAndCrop":
-        """By default only a centre crop is resized first, to 8/7 of its size. At 0 or less, nothing is."""
+        """By default resizes only for a centre crop, to 8/7 of it. A `resize_size` of 0 or less never resizes."""
         if resize_size is None and not is_random:
             resize_size = round(check_count("crop_size", crop_size) * 8 / 7)
         return cls(resize_size if (resize_size or 0) > 0 else None, check_count("crop_size", crop_size), is_random)
 
     def __call__(self, picture: Image.Image, key: int, is_mask: bool = False) -> Image.Image:
-        """A mask's values are never blended."""
+        """Returns the picture's crop. A mask is resized without blending its values."""
         resampling = Image.Resampling.NEAREST if is_mask else Image.Resampling.BILINEAR
         width, height = picture.size
         if self.resize is not None:
@@ -102,7 +101,7 @@ class ResizeAndCrop:
 def _part_of_resized(
     picture: Image.Image, size: tuple[int, int], box: tuple[int, int, int, int], resampling: Image.Resampling
 ) -> Image.Image:
-    """The `box` of the picture once it has that `size`. Of a thin one, which would grow huge, no more is resized."""
+    """Resizes a picture to `size` and returns its `box`. If it would grow huge, only that part is resized."""
     if size == picture.size or size[0] * size[1] <= max(_MOST_ENLARGED_PIXELS, picture.width * picture.height):
         return (picture if size == picture.size else picture.resize(size, resampling)).crop(box)
     left, top, right, bottom = (min(max(edge, 0), side) for edge, side in zip(box, size * 2))
@@ -112,9 +111,9 @@ def _part_of_resized(
 
 
 def quickly_resized_crops(images: Iterable[np.ndarray], keys: np.ndarray, size: int) -> np.ndarray:
-    """`ResizeAndCrop`'s random crops, to within a grey level. torch resizes three times as fast.
+    """Makes `ResizeAndCrop`'s random crops to within a grey level, with torch, which resizes three times as fast.
 
-    The `images` have four bytes a pixel, as its kernel takes them.
+    The `images` must have four bytes a pixel, which is what torch's kernel takes.
     """
     crops = empty((len(keys), 3, size, size), np.uint8)
     for out, image, key, is_flipped in zip(crops, images, keys.tolist(), flips(keys).tolist()):

@@ -12,7 +12,7 @@ from loaderspec._errors import DataError
 from loaderspec.datasets._data_subset import DataSubset, is_stored_by_class
 from loaderspec.datasets._labels import LABEL_FIELDS
 from loaderspec.datasets._vision.augment import CropAndFlip, ResizeAndCrop
-from loaderspec.datasets._vision.normalizing import Normalize
+from loaderspec.datasets._vision.normalizing import PixelNormalizer
 from loaderspec.datasets._vision.transforming import Pixels, as_pixels, stacked, transformed
 from loaderspec.specs._batch import Sample, empty
 from loaderspec.specs._contract import Dataset, Traits, digest, spread
@@ -20,21 +20,21 @@ from loaderspec.specs._order import Rows, draw
 
 
 class Treatment(NamedTuple):
-    """What every image dataset lets its user choose."""
+    """The options that every image dataset has."""
 
     data_subset: str | None
     augment: CropAndFlip | ResizeAndCrop | None
     transform: Callable[[Image.Image], Any] | None
-    normalize: Normalize
+    normalize: PixelNormalizer
 
 
 class Images(Dataset, VisionDataset):
-    """A VisionDataset, because Composer's RandAugment, AugMix and ColOut work by editing one's `transform`."""
+    """A dataset of images. It is a VisionDataset since Composer's RandAugment, AugMix and ColOut edit `transform`."""
 
     def __init__(
         self, root: str, labels: np.ndarray, classes: int, treatment: Treatment, groups: np.ndarray | None
     ) -> None:
-        """`groups` are the rows' classes, if they are stored by class. `data_subset` then cuts each by itself."""
+        """`groups` are the rows' classes, if rows are stored by class. `data_subset` then cuts each class alike."""
         VisionDataset.__init__(self, root, transform=treatment.transform)
         self.labels, self.num_classes, self.augment = labels, classes, treatment.augment
         self.kept, self.normalize = DataSubset(treatment.data_subset, len(labels), root, groups), treatment.normalize
@@ -71,7 +71,7 @@ class Images(Dataset, VisionDataset):
         raise NotImplementedError
 
     def pixels(self, stored: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        """The augmented images as [rows, channels, height, width]."""
+        """Returns the augmented images as bytes of shape [rows, channels, height, width]."""
         assert isinstance(self.augment, ResizeAndCrop)
         out = None
         for slot, picture in enumerate(map(self.augment, self.pictures(stored), keys.tolist())):
@@ -114,14 +114,14 @@ class Images(Dataset, VisionDataset):
 
 
 def to_picture(pixels: np.ndarray) -> Image.Image:
-    """A fourth band is not called alpha, by which Pillow would weigh the others as it resizes."""
+    """Makes a picture of [bands, height, width]. A fourth band is not alpha, by which resizing would weigh the rest."""
     if len(pixels) == 4:
         return Image.frombytes("RGBX", pixels.shape[:0:-1], pixels.transpose(1, 2, 0).tobytes())
     return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
 
 
 def classes_to_cut(labels: np.ndarray, treatment: Treatment) -> np.ndarray | None:
-    """The labels, if `data_subset` must cut each class by itself so as to lose none."""
+    """Returns the labels if `data_subset` must cut each class by itself so as to lose none, and otherwise None."""
     return labels if treatment.data_subset is not None and is_stored_by_class(labels) else None
 
 

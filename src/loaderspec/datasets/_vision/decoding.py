@@ -1,4 +1,4 @@
-"""From an image file to an upright picture in RGB, with a byte for each colour."""
+"""Decoding an image file into an upright picture in RGB, with a byte for each colour."""
 
 import io
 from collections.abc import Sequence
@@ -18,6 +18,7 @@ Alpha = Literal["white", "black", "drop"]
 
 # Cameras and scanners store up to 14 bits in 16, and do not say so.
 _MOST_BITS_OF_A_SENSOR = 14
+# From this value on, a byte counts as opaque or as white.
 _NEARLY_WHOLE = 240
 
 
@@ -39,7 +40,7 @@ class Decoding:
             check_count("frame", self.frame, least=0)
 
     def open(self, data: bytes) -> Picture:
-        """A picture with the values and bands that it is stored with."""
+        """Returns a picture with the values and bands that it is stored with."""
         return read_picture(io.BytesIO(data), self.frame, drops_bands=self.alpha == "drop")
 
     def read(self, file: File) -> Image.Image:
@@ -47,24 +48,24 @@ class Decoding:
             return self.upright_rgb(read_picture(stream, self.frame, drops_bands=self.alpha == "drop"), str(file))
 
     def read_rgbx(self, file: File) -> np.ndarray:
-        """What `read` gives, as [height, width, 4] with an unused fourth byte."""
+        """Returns what `read` does, as an array of [height, width, 4] whose fourth byte is unused."""
         data = file.read()
         header = Image.open(io.BytesIO(data))
         if header.format == "JPEG" and header.mode == "RGB" and turn_of(header) is None and not self.frame:
-            # It writes straight into an array, but refuses flaws that Pillow forgives. Pillow has the last word.
+            # simplejpeg writes straight into an array, but refuses flaws that Pillow forgives. Pillow then tries.
             with suppress(ValueError):
                 return simplejpeg.decode_jpeg(data, "RGBX")
         picture = self.upright_rgb(self.open(data), str(file))
         return np.frombuffer(picture.tobytes("raw", "RGBX"), np.uint8).reshape(picture.height, picture.width, 4)
 
     def upright_rgb(self, picture: Picture, place: str) -> Image.Image:
-        """`place` names the picture in an error."""
+        """Returns the picture in RGB, turned as its EXIF tag says. `place` names it in an error."""
         if isinstance(picture, np.ndarray):
             colours, opacity = self._as_bytes(picture[..., :3], place), (picture[..., 3:] >> 8).astype(np.uint8)
             return self._opaque(Image.fromarray(np.dstack([colours, opacity])), is_in_doubt=True)
         turn = turn_of(picture)
         if picture.mode.startswith(("I", "F")):
-            # Pillow would clip them. It opens 16-bit PGM files, and in some releases PNG files, as 32-bit.
+            # Pillow would clip these values. It opens 16-bit PGM files, and in some releases PNG files, as 32-bit.
             is_widened = picture.mode == "I" and picture.format in ("PNG", "PPM")
             picture = Image.fromarray(self._as_bytes(np.asarray(picture, np.uint16 if is_widened else None), place))
         elif picture.mode == "P" and not picture.getpalette():
@@ -93,7 +94,7 @@ class Decoding:
         return (values >> 8).astype(np.uint8)
 
     def _opaque(self, picture: Image.Image, is_in_doubt: bool) -> Image.Image:
-        """`is_in_doubt` says that a fourth band may well be no alpha, whatever it holds."""
+        """Lays a picture on the `alpha` colour. `is_in_doubt` says that its fourth band may well not be alpha."""
         if self.alpha == "drop" or not picture.has_transparency_data:
             return picture if picture.mode == "RGB" else picture.convert("RGB")
         picture = picture.convert("RGBA")
@@ -107,7 +108,7 @@ class Decoding:
 
 
 def _refuse_doubtful_alpha(colours: np.ndarray, counts: list[int], shown: np.ndarray, is_in_doubt: bool) -> None:
-    """`counts` has the number of pixels of each opacity, and `shown` is the picture as it looks on white."""
+    """Refuses a picture that white would spoil. `counts` is its opacity's histogram, and `shown` is it on white."""
     is_drawn_in_alpha = max(counts) < sum(counts) and (colours == colours[0, 0]).all()
     is_veiled = 2 * sum(counts[1:_NEARLY_WHOLE]) > sum(counts) or (colours.any() and counts[0] == sum(counts))
     if (is_veiled or is_in_doubt) and not is_drawn_in_alpha:

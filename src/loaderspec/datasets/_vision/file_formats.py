@@ -1,4 +1,4 @@
-"""Which of a folder's files are pictures, and whether Pillow can open them."""
+"""Finding which of a folder's files are pictures, and whether Pillow can open them."""
 
 import re
 
@@ -18,11 +18,12 @@ NOTE_SUFFIXES = _words("aae csv db htm html ini json jsonl log md py sh tsv txt 
 
 # Pillow knows these, but needs another program to draw them.
 _DRAWINGS = _words("emf eps wmf")
-# They are listed here, and not asked of Pillow, so that every machine finds the same rows or else refuses them.
+# These are listed, and not asked of Pillow, so that every machine finds the same rows or else refuses them.
 _PILLOWS = _words(
     "apng avif avifs blp bw cur dcx dds dib fit fits flc fli ftc ftu gbr icb icns ico im j2c j2k jp2 jpc jpe jpf jpx "
     "mpo msp pbm pcd pcx pfm pnm psd pxr qoi ras rgb rgba sgi tga vda vst xbm xpm"
 )
+# Pillow opens these only with a plugin.
 _PLUGINS = _words(
     "3fr arw bpg cr2 cr3 crw czi dcm dicom dng exr hdr heic heif hif ima jxl jxr lif mha mrxs nd2 ndpi nef nii nrrd "
     "nrw orf pam pef raf raw rw2 sr2 srw svg svs x3f xcf"
@@ -46,13 +47,13 @@ _SIGNATURES = {
 
 
 def suffix_of(name: str) -> str:
-    """In lower case, without its dot, and without a final ".gz"."""
+    """Returns a file's suffix in lower case, without its dot and without a final ".gz"."""
     _, dot, suffix = name.lower().removesuffix(".gz").rpartition(".")
     return suffix if dot else ""
 
 
 def format_of(folder: Folder, name: str) -> str | None:
-    """The usual suffix of this file's format. None if it is no picture."""
+    """Returns the usual suffix of this file's format, or None if it is no picture."""
     if (suffix := suffix_of(name)) in _PICTURES:
         return f"{suffix}.gz" if name.lower().endswith(".gz") else suffix
     if suffix in NOTE_SUFFIXES or _PLAIN_SUFFIX.fullmatch(suffix):

@@ -1,4 +1,4 @@
-"""The list of a folder's images, kept in the cache as flat arrays."""
+"""PictureFolder a folder's images, and keeping that list in the cache as flat arrays."""
 
 import os
 import re
@@ -22,7 +22,7 @@ def is_stray(name: str) -> bool:
     return name.startswith(".") or name in ("__MACOSX", "@eaDir", "__pycache__")
 
 
-class Listing:
+class PictureFolder:
     """The files beneath `root`, less those whose paths from there match a pattern of `exclude`."""
 
     def __init__(self, root: Folder, exclude: Sequence[str]) -> None:
@@ -33,12 +33,12 @@ class Listing:
         return any(fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}/*") for pattern in self.exclude)
 
     def tops(self) -> list[str]:
-        """The names of the folders directly in the root."""
+        """Returns the names of the folders that lie directly in the root."""
         names = (folder.name for folder in self.root.folders())
         return sorted(name for name in names if not is_stray(name) and not self.is_excluded(name))
 
     def walk(self, top: str) -> Iterator[tuple[Folder, str, list[str]]]:
-        """Each folder from `top` down, its path from the root, and its files' names. "" is the root, by itself."""
+        """Yields each folder from `top` down, its path from the root, and its files. "" is the root alone."""
         found = (
             self.root.folder(top).walk(is_stray) if top else [(self.root, [file.name for file in self.root.files()])]
         )
@@ -48,7 +48,7 @@ class Listing:
             yield folder, path, [name for name in kept if not self.exclude or not self.is_excluded(_joined(path, name))]
 
     def class_names(self) -> list[str]:
-        """The folders that hold pictures, found without listing them all."""
+        """Returns the top folders that hold pictures, each of which is listed only up to its first picture."""
 
         def has_pictures(top: str) -> bool:
             return any(format_of(folder, name) for folder, _, names in self.walk(top) for name in names)
@@ -60,11 +60,12 @@ def _joined(path: str, name: str) -> str:
     return f"{path}/{name}" if path else name
 
 
-def index_images(listing: Listing) -> Store:
-    """Columns `path` (bytes, from the root) and `folder` (a number in `facts["tops"]`), in torchvision's order.
+def index_images(listing: PictureFolder) -> Store:
+    """Returns a store with each picture's `path` (bytes, from the root) and `folder`, in torchvision's order.
 
-    Its other facts are `filled`, the folders with pictures of their own; `formats`, a picture of each; `odd_suffixes`,
-    those of pictures that are not among the common ones; and `masks`, a picture that is named as another's mask.
+    Its facts are `tops`, the names that `folder` numbers; `folders`, all that were listed; `filled`, those that hold
+    pictures directly; `formats`, one picture of each format; `odd_suffixes`, the pictures' uncommon suffixes; and
+    `masks`, a picture that is named as another's mask, if there is one.
     """
     root = listing.root
     if not root.exists():
@@ -92,15 +93,15 @@ def index_images(listing: Listing) -> Store:
         _refuse_folders_met_twice(root, facts["filled"])
 
     def dates(folders: list[str]) -> list[Any]:
-        """A folder's date changes when a file in it is added, removed or renamed."""
+        """Returns each folder's date, which changes when a file in it is added, removed or renamed."""
         return [(name, root.folder(name).version if root.folder(name).exists() else 0) for name in folders]
 
-    # An index names the nested folders, whose dates then key the index that is current.
+    # An index is keyed by its folders' dates, but only an index names the nested folders. So repeat until none is new.
     folders = tops
     while True:
         store = Store([], ["pictures", str(root), listing.exclude, dates(folders)], fill, place=str(root))
         if set(store.facts["folders"]) <= set(folders):
-            # Not a part of the index, since it depends on the plugins that this process has registered.
+            # This check is not cached with the index, since it depends on the plugins that this process has.
             for kind, path in store.facts["formats"].items():
                 check_opened(kind, root.file(path))
             return store
@@ -110,7 +111,7 @@ def index_images(listing: Listing) -> Store:
 def _pictures_among(
     folder: Folder, path: str, names: list[str], reader: RecordReader, facts: dict[str, Any]
 ) -> list[str]:
-    """The names that are pictures'. What else they tell is added to the facts and the reader's notes."""
+    """Returns the names that are pictures, and adds what else the names show to `facts` and the reader's notes."""
     pictures = []
     for name in names:
         suffix = suffix_of(name)

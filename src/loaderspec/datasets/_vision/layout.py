@@ -9,7 +9,7 @@ from typing import Any
 from loaderspec._errors import DataError, NoHeldOutSplitError, listing
 from loaderspec._storage import HELD_OUT_NAMES, TRAINING_NAMES, Folder, refuse_mixed_splits
 from loaderspec.datasets._labels import distinct_labels, refuse_like_labels
-from loaderspec.datasets._vision.index import Listing, is_stray
+from loaderspec.datasets._vision.index import PictureFolder, is_stray
 
 _MASK_WORD = re.compile(r"(mask|seg|segmap|segmentation|annotation|label|labelmap|trimap)s?")
 _IMAGE_WORD = re.compile(r"(image|img|jpegimage|photo)s?")
@@ -33,14 +33,14 @@ def _splits(root: Folder, train: bool) -> list[Folder]:
 
 
 def _has_classes(folder: Folder) -> bool:
-    """That tells a split from a class that is called "train"."""
+    """Returns whether a folder has folders in it, which tells a split from a class that is called "train"."""
     return any(not is_stray(inner.name) for inner in folder.folders())
 
 
 def folder_to_read(
     root: Folder, train: bool, labelled: bool, exclude: Sequence[str], classes: Collection[str]
 ) -> Folder:
-    """The split that `train` asks for, or `root` if that holds the classes. `classes` are those that the user gave."""
+    """Returns the split that `train` asks for, or `root` if that holds the classes. The user gave `classes`."""
     wanted, others = _splits(root, train), _splits(root, not train)
     if wanted and others and not labelled:
         return wanted[0]
@@ -57,7 +57,7 @@ def folder_to_read(
             "path of a split that has them."
         )
     if labelled and len(wanted) == 1 and not others:
-        beside = [name for name in Listing(root, exclude).class_names() if not _has_word(name, _SPLIT_WORD)]
+        beside = [name for name in PictureFolder(root, exclude).class_names() if not _has_word(name, _SPLIT_WORD)]
         if beside:
             raise DataError(
                 f"{wanted[0]} may be a split, or a class beside {listing(beside, 3)}. Give its own path to read it "
@@ -67,7 +67,7 @@ def folder_to_read(
 
 
 def training_classes(folder: Folder, exclude: Sequence[str]) -> list[str] | None:
-    """For a folder that is named as held out, the classes of the training folder beside it, if there is one."""
+    """Returns the classes of the training folder beside a held-out one, or None if there is no such pair."""
     beside: list[Folder] = []
     if folder.name.lower() in HELD_OUT_NAMES:
         # The folder above may be closed to this user.
@@ -75,8 +75,8 @@ def training_classes(folder: Folder, exclude: Sequence[str]) -> list[str] | None
             beside = list(filter(_has_classes, _splits(folder.parent, train=True)))
     if not beside:
         return None
-    classes = distinct_labels(Listing(beside[0], exclude).class_names())
-    if strange := distinct_labels([*classes, *Listing(folder, exclude).class_names()])[len(classes) :]:
+    classes = distinct_labels(PictureFolder(beside[0], exclude).class_names())
+    if strange := distinct_labels([*classes, *PictureFolder(folder, exclude).class_names()])[len(classes) :]:
         raise DataError(
             f"{folder} has classes that {beside[0]} lacks ({listing(strange, 3)}), so they have no label in training. "
             "Lay both out as <class>/<image>.jpg, leave those out with exclude, or list all classes in label_names."
@@ -85,7 +85,7 @@ def training_classes(folder: Folder, exclude: Sequence[str]) -> list[str] | None
 
 
 def refuse_pictures_without_class(folder: Folder, facts: dict[str, Any], first_path: str) -> None:
-    """`facts` are those of the folder's index, and `first_path` is its first picture's."""
+    """Refuses pictures outside the class folders, and masks within them. `facts` are the folder's index's."""
     if facts["tops"] == [""]:
         raise DataError(
             f"{folder} has no images in class folders. Lay them out as {folder}/<class>/<image>.jpg; or to read them "

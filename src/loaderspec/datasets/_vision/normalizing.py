@@ -1,4 +1,4 @@
-"""From bytes to normalised floats, for a whole batch at once."""
+"""Turning bytes into normalised floats, for a whole batch at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ from loaderspec.specs._batch import empty
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 _PIXELS_SCALED_AT_ONCE = 1 << 17
-# No one divides pixels that go from 0 to 1 by as much.
+# A std this large must be meant for pixels that go up to 255.
 _LEAST_STD_OF_BYTES = 10
 _NOT_IMAGES = (
     "An image spec's prefetch_fn normalises batches of (images, labels), and a transform or a collate_fn gave this "
@@ -22,13 +22,13 @@ _NOT_IMAGES = (
 
 
 @dataclass(frozen=True)
-class Normalize:
+class PixelNormalizer:
     """A `prefetch_fn` that turns bytes into normalised floats. Floats, from a user's transform, pass as they are.
 
     Attributes:
-        mean, std: For pixels that go from 0 to 1.
-        is_chosen: The user gave them, and so must hear if they are not applied.
-        was_in_bytes: The user gave them for pixels that go from 0 to 255.
+        mean, std: The values for pixels that go from 0 to 1.
+        is_chosen: Whether the user gave them, and so must be told if they are not applied.
+        was_in_bytes: Whether the user gave them for pixels that go from 0 to 255.
     """
 
     mean: tuple[float, ...] = (0.0,)
@@ -37,8 +37,10 @@ class Normalize:
     was_in_bytes: bool = field(default=False, compare=False)
 
     @classmethod
-    def of(cls, mean: Sequence[float], std: Sequence[float], is_chosen: bool, is_deep: bool = False) -> "Normalize":
-        """Takes `mean` and `std` for pixels up to 1 or up to 255. `is_deep` says that stored pixels have more bits."""
+    def of(
+        cls, mean: Sequence[float], std: Sequence[float], is_chosen: bool, is_deep: bool = False
+    ) -> "PixelNormalizer":
+        """Takes `mean` and `std` for pixels up to 1 or up to 255. `is_deep` says that stored pixels exceed 8 bits."""
         mean, std = (np.ravel(values).tolist() for values in (mean, std))
         if not all(std):
             raise DataError(f"std is {std}, and nothing can be divided by 0. To scale by nothing, give 1.")
@@ -52,7 +54,7 @@ class Normalize:
         return cls(tuple(value / 255 for value in mean), tuple(value / 255 for value in std), is_chosen, True)
 
     def meanings(self) -> dict[str, Any]:
-        """What two datasets must agree on, for a normalised pixel to mean the same in both."""
+        """Returns what two datasets must agree on, for a normalised pixel to mean the same in both."""
         # One value stands for every channel.
         each = [values[:1] if len(set(values)) == 1 else values for values in (self.mean, self.std)]
         return {"mean and std": str([[round(value, 3) for value in values] for values in each])}
@@ -67,7 +69,7 @@ class Normalize:
         if not isinstance(images, (tuple, list)):
             return self.scaled(images), labels
         if len({view.shape[-3:-2] for view in images if getattr(view, "dtype", None) == torch.uint8}) > 1:
-            # One of them may be a mask.
+            # Views with different numbers of channels may be a picture and its mask, which must not be scaled.
             raise DataError(_NOT_IMAGES)
         return list(map(self.scaled, images)), labels
 
@@ -90,7 +92,7 @@ class Normalize:
         return images.float().sub_(mean).div_(std)
 
     def refuse_if_chosen(self, fault: str) -> None:
-        """`fault` says what a transform did, because of which nothing is normalised."""
+        """Refuses a `mean` and `std` that the user gave. `fault` says what a transform did to make them idle."""
         if self.is_chosen:
             raise NotTheRowsFaultError(
                 f"mean and std do nothing, since the transform {fault}, which are not normalised. Make it return "
@@ -99,7 +101,7 @@ class Normalize:
 
 
 def _scaled(images: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
-    """A few images at a time, which then stay in the processor's cache."""
+    """Normalises a few images at a time, so that they stay in the processor's cache."""
     scaled, step = empty(images.shape, np.float32), max(1, _PIXELS_SCALED_AT_ONCE // max(1, images[:1].size))
     for start in range(0, len(images), step):
         part = scaled[start : start + step]

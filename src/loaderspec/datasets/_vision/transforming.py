@@ -23,7 +23,7 @@ class TransformError(FunctionError, NotTheRowsFaultError):
 
 
 def transformed(transform: Transform, value: Any, seed: int, dataset: Dataset, index: int) -> Any:
-    """What `transform` makes of a row. It may raise a `DataError` to say that the row is bad."""
+    """Seeds and runs a transform on a row's value. The transform may raise a `DataError` to call the row bad."""
     seed_host(seed, transform)
     try:
         result = transform(value)
@@ -40,7 +40,7 @@ def transformed(transform: Transform, value: Any, seed: int, dataset: Dataset, i
 
 
 def as_pixels(result: Any, given: Image.Image) -> Pixels:
-    """What a transform made of the picture `given`, with its channels first."""
+    """Returns what a transform made of the picture `given` as one tensor or several, with channels first."""
     if isinstance(result, (list, tuple)) and result:
         return [_as_tensor(view, given) for view in result]
     return _as_tensor(result, given)
@@ -48,12 +48,12 @@ def as_pixels(result: Any, given: Image.Image) -> Pixels:
 
 def _as_tensor(result: Any, given: Image.Image) -> torch.Tensor:
     if isinstance(result, Image.Image):
-        # A palette's indices and single bits are no brightness.
+        # A palette's indices and single bits are not brightnesses, so they are converted first.
         mode = {"P": "RGB", "1": "L"}.get(result.mode)
         return channels_first(result if mode is None else result.convert(mode))
     if isinstance(result, torch.Tensor):
         tensor = result.as_subclass(torch.Tensor)
-        # A tensor is as its model wants it, but bytes are yet to be normalised by channel.
+        # A tensor of floats is left as its model wants it, but bytes must still be normalised by channel.
         is_turned = tensor.dtype == torch.uint8 and tensor.ndim > 2 and _has_channels_last(tensor.shape, given)
         return tensor.movedim(-1, -3) if is_turned else tensor
     if not isinstance(result, np.ndarray) or result.dtype.kind not in "biuf":
@@ -74,7 +74,7 @@ def _as_tensor(result: Any, given: Image.Image) -> torch.Tensor:
 
 
 def _has_channels_last(shape: Sequence[int], given: Image.Image) -> bool | None:
-    """By the first sign that speaks for one end alone. None if there is no such sign."""
+    """Tries several signs of where the channels are, and goes by the first that is clear. None means that none is."""
     (first, middle, last), bands, size = shape[-3:], len(given.getbands()), (given.height, given.width)
     signs = [
         (first == bands, last == bands),
@@ -86,13 +86,13 @@ def _has_channels_last(shape: Sequence[int], given: Image.Image) -> bool | None:
 
 
 def channels_first(picture: Image.Image | np.ndarray) -> torch.Tensor:
-    """The values of a picture, or of an array of [height, width, bands], as [bands, height, width]."""
+    """Returns a picture, or an array of [height, width, bands], as a tensor of [bands, height, width]."""
     values = np.atleast_3d(np.asarray(picture))
     return torch.from_numpy(values.astype(values.dtype.newbyteorder("=")).transpose(2, 0, 1))
 
 
 def stacked(rows: Sequence[Pixels]) -> Pixels:
-    """A batch of what a transform gave. Of several views, a list with a batch of each."""
+    """Stacks what a transform gave into a batch. With several views of each row, it returns a batch of each."""
     if len(forms := set(map(_form, rows))) > 1:
         raise TransformError(
             f"The transform gave images of different shapes or types, {' and '.join(sorted(forms)[:2])}. Make it "

@@ -11,14 +11,14 @@ from loaderspec.specs._contract import Dataset, OwnDataset, Reader, View, finger
 
 
 def editable(view: View) -> View:
-    """`view`, as a VisionDataset if all its rows come from such datasets with one transform."""
+    """Returns `view`, made into a VisionDataset if all its rows come from such datasets with one transform."""
     leaves = _leaves(view)
     are_editable = all(isinstance(leaf, VisionDataset) and hasattr(leaf, "transform") for leaf in leaves)
     return _VisionView(view) if are_editable and len({id(leaf.transform) for leaf in leaves}) == 1 else view
 
 
 class _VisionView(View, VisionDataset):
-    """Edits copies of its sources, which a validation set may share."""
+    """A view whose `transform` can be set. That edits copies of its sources, which a validation set may share."""
 
     root = None
 

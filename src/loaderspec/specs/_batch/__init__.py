@@ -1,4 +1,4 @@
-"""Batches as nested containers: counting, slicing, joining and padding them."""
+"""Counting, slicing, joining and padding batches, which are nested containers of arrays."""
 
 from loaderspec.specs._batch.buffers import converted, copy_on_write, empty
 from loaderspec.specs._batch.documents import (

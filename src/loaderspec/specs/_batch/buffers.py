@@ -1,4 +1,4 @@
-"""Output arrays that reuse memory. Faulting in fresh pages costs more than filling a batch does."""
+"""Making output arrays that reuse memory, since faulting in fresh pages costs more than filling a batch does."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ _SMALLEST_BYTES = 32 << 10
 
 
 def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """Like `np.empty`, from Arrow's allocator, which keeps freed pages for a while where malloc returns them."""
+    """Does what `np.empty` does, with Arrow's allocator, which keeps freed pages for a while where malloc does not."""
     dtype = np.dtype(dtype)
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST_BYTES or dtype.kind not in "biuf":
@@ -21,12 +21,12 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 
 
 def converted(values: Any, dtype: DTypeLike, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """A copy of `values` as `dtype`, broadcast to `shape`."""
+    """Returns a copy of `values` as `dtype`, broadcast to `shape`."""
     out = empty(values.shape if shape is None else shape, dtype)
     out[...] = values
     return out
 
 
 def copy_on_write(tensor: torch.Tensor) -> torch.Tensor:
-    """An independent copy that costs nothing until either is changed, as Composer changes labels."""
+    """Returns an independent copy that costs nothing until either tensor is changed in place."""
     return getattr(tensor, "_lazy_clone", tensor.clone)()

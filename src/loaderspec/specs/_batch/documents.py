@@ -1,4 +1,4 @@
-"""The packed form: several documents to a row, which `position_ids` tell apart."""
+"""Packing several documents into a row, in which `position_ids` restart at 0 with each document."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ _LOSS_MASKS = (
     *("loss_mask", "loss_masks", "label_mask", "labels_mask", "target_mask", "response_mask", "completion_mask"),
     *("assistant_mask", "assistant_masks", "assistant_tokens_mask"),
 )
-# What a field with a number for each token is, by the names that it usually goes by.
+# The role of a field that has a number for each token, by each of the names that such fields usually have.
 TOKEN_FIELD_ROLES = {
     **dict.fromkeys(_LABELS, "labels"),
     **dict.fromkeys(_LOSS_MASKS, "loss_mask"),
@@ -30,7 +30,7 @@ TOKEN_FIELD_ROLES = {
 
 
 def is_tokenizers_extra(name: str, values: np.ndarray) -> bool:
-    """Whether a field is one that tokenizers add unasked, and that tells a causal model nothing."""
+    """Returns whether a field is one that tokenizers add unasked, and that tells a causal model nothing."""
     return name == "special_tokens_mask" or (name == "token_type_ids" and not values.any())
 
 
@@ -45,7 +45,7 @@ def as_mask(values: Any, name: str) -> np.ndarray:
 
 
 class Documents(NamedTuple):
-    """Several examples: each is one row of both fields."""
+    """Several examples, of which example i is row i of `ids` and of `labels`."""
 
     ids: Ragged
     labels: Ragged
@@ -65,7 +65,7 @@ class Documents(NamedTuple):
 
 
 def document_of(sample: Sample) -> Document:
-    """Of bare ids, or of a mapping with `input_ids`. Without labels or a loss mask, every token carries loss."""
+    """Reads a sample of bare ids, or a mapping with `input_ids`. Without labels or a mask, all tokens carry loss."""
     fields = sample if isinstance(sample, Mapping) else {"input_ids": sample}
     if "input_ids" not in fields:
         raise DataError(f"Packing needs input_ids, but the samples have {listing(fields)}. Rename with mapped.spec.")
@@ -101,20 +101,20 @@ def _as_ids(value: Any, name: str) -> np.ndarray:
 
 
 def documents_of(batch: Batch) -> Documents:
-    """Of a padded batch."""
+    """Returns the rows of a padded batch as documents, without their padding."""
     arrays = {name: np.asarray(batch[name]) for name in ("input_ids", *TOKEN_FIELD_ROLES) if name in batch}
     return Documents.of(document_of(dict(zip(arrays, row))) for row in zip(*arrays.values()))
 
 
 class PackedRows:
-    """Row i holds the next `counts[i]` documents, and then padding. It takes the documents over, and changes them."""
+    """Rows of which row i holds the next `counts[i]` documents, and then padding. It edits the documents' labels."""
 
     def __init__(self, documents: Documents, counts: np.ndarray, width: int, pad_id: int) -> None:
         offsets, lengths = documents.ids.offsets, documents.ids.lengths
         starts = offsets[:-1].astype(np.min_scalar_type(offsets[-1]))
         positions = np.arange(offsets[-1], dtype=starts.dtype)
         positions -= starts.repeat(lengths)
-        # A document's first token would be predicted from the one before it.
+        # A document's first token has no label, since it would be predicted from the document before it.
         documents.labels.values[starts[lengths > 0]] = IGNORED
         self._fields = {
             "input_ids": (documents.ids.values, pad_id),
@@ -124,7 +124,6 @@ class PackedRows:
         self._bounds, self._width = offsets[offsets_of(counts)].tolist(), width
 
     def batch(self, start: int, stop: int) -> dict[str, torch.Tensor]:
-        """Of the rows from `start` to `stop`."""
         stretches, batch = list(self._stretches(start, stop)), {}
         for name, (values, pad) in self._fields.items():
             cells = empty(((stop - start) * self._width,), np.int64)
@@ -134,7 +133,7 @@ class PackedRows:
         return batch
 
     def _stretches(self, start: int, stop: int) -> Iterator[tuple[slice, slice, slice]]:
-        """Tokens, their cells, and the padding after those. Most rows are full, and so run on into the next."""
+        """Yields slices of the tokens, of their cells and of the padding after them. Full rows share one stretch."""
         first, at = self._bounds[start], 0
         for rows, last in enumerate(self._bounds[start + 1 : stop + 1], start=1):
             filled, end = at + last - first, rows * self._width
@@ -144,32 +143,32 @@ class PackedRows:
 
 
 def cut_into_documents(batch: Batch, starts: np.ndarray) -> dict[str, torch.Tensor]:
-    """The packed form of a padded batch, in which a new document begins wherever `starts` is set."""
+    """Returns a padded batch in packed form, with a new document beginning wherever `starts` is set."""
     ids, places = batch["input_ids"].numpy(), np.arange(batch["input_ids"].shape[1])
     is_padding = batch["attention_mask"].numpy() == 0
     starts = starts | is_padding
     starts[:, 1:] |= is_padding[:, :-1]
     labels, positions = batch["labels"].numpy(), places - np.maximum.accumulate(starts * places, axis=1)
-    # A document's first token would be predicted from the one before it. Each cell of padding is such a first token.
+    # A document's first token has no label. Each cell of padding counts as a document, and so has none either.
     labels[positions == 0] = IGNORED
     arrays = {"input_ids": ids, "labels": labels, "position_ids": positions}
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 def count_packed_tokens(batch: Batch) -> int:
-    """Those up to the last position above 0 in each row: a last document of one token looks like padding."""
+    """Counts each row's tokens up to its last position above 0. A last document of one token looks like padding."""
     is_past_a_start = batch["position_ids"].flip(1) > 0
     padding = is_past_a_start.byte().argmax(dim=1)
     return int(((is_past_a_start.shape[1] - padding) * is_past_a_start.any(dim=1)).sum())
 
 
 def count_shifted_labels(batch: Batch) -> int:
-    """What a causal model's loss averages over."""
+    """Counts the labels that a causal model's loss averages over, which leaves out each row's first."""
     return int((batch["labels"][:, 1:] != IGNORED).sum())
 
 
 def holds_several_documents(fields: Mapping[str, Any]) -> bool:
-    """Whether the positions of a sample, or of a batch's rows, restart anywhere but in masked padding."""
+    """Returns whether the positions of a sample, or of a batch's rows, restart anywhere but in masked padding."""
     if fields.get("position_ids") is None:
         return False
     positions = torch.as_tensor(fields["position_ids"])

@@ -48,7 +48,7 @@ def collate_ragged(samples: Sequence[Sample]) -> Batch:
 
 
 def join_batches(batches: Sequence[Batch], order: np.ndarray, padding: PaddedFields, path: str = "") -> Batch:
-    """Row i of the result is row `order[i]` of the batches end to end. Padded fields may differ in width."""
+    """Joins batches end to end, and makes row `order[i]` of that the result's row i. Padded widths may differ."""
     first = batches[0]
     if all(isinstance(batch, ARRAYS) for batch in batches):
         if not first.ndim:
@@ -89,7 +89,7 @@ def _joined(arrays: Sequence[Any], padding: PaddedFields, path: str) -> Any:
 
 
 def _joined_sizes(arrays: Sequence[Any], order: np.ndarray, padding: PaddedFields, path: str) -> RowSizes | None:
-    """None unless every row's are known. A batch of one row has no padding."""
+    """Returns the joined rows' sizes, or None unless all are known. A batch of one row has no padding to know of."""
     each = [sizes_of(array) or (RowSizes() if is_dense(array) and len(array) == 1 else None) for array in arrays]
     known = [sizes for sizes in each if sizes is not None]
     if len(known) < len(each):

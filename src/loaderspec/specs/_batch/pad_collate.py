@@ -17,7 +17,7 @@ from loaderspec.specs._batch.trees import Batch, Sample
 
 @dataclass(frozen=True)
 class PadCollate:
-    """A `collate_fn` that pads those fields along every axis in which rows differ, and stacks the others."""
+    """A `collate_fn` that pads the fields of `padding` along every axis in which rows differ, and stacks the rest."""
 
     padding: PaddedFields
 
@@ -53,7 +53,7 @@ def note_sizes(batch: Batch, samples: Sequence[Sample], padding: PaddedFields) -
 
 
 def _lengths(parts: dict[str, Any], item: LengthsField) -> torch.Tensor:
-    """Refuses a batch whose padding these lengths would not describe."""
+    """Returns the values of a field of lengths. Refuses a batch whose padding they would not describe."""
     remedy = "Give bucketed.spec return_lengths='shapes', which adds each padded field's whole shape."
     found = []
     for name in item.of:
@@ -85,7 +85,7 @@ def _padded(name: str, values: list[Any], pad: float, left: bool) -> torch.Tenso
 
 
 def _of_one_dtype(name: str, values: list[Any], pad: float) -> list[torch.Tensor]:
-    """The rows as tensors of the widest of their types. An empty list has no type of its own."""
+    """Returns the rows as tensors of the widest of their types. An empty list has no type of its own."""
     try:
         rows = [torch.as_tensor(value) for value in values]
     except (TypeError, ValueError, RuntimeError) as error:
@@ -108,7 +108,7 @@ def check_pad(name: str, pad: float, dtype: torch.dtype) -> None:
 
 
 def pad_alike(tensors: Sequence[torch.Tensor], pad: float, left: bool, from_axis: int) -> list[torch.Tensor]:
-    """Each padded to the largest size of any, along `from_axis` and all later axes."""
+    """Pads each tensor to the largest size that any has, along `from_axis` and all later axes."""
     sizes = np.array([tensor.shape[from_axis:] for tensor in tensors])
     # torch takes the last axis first.
     lacking = (sizes.max(axis=0) - sizes)[:, ::-1].tolist()

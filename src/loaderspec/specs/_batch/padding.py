@@ -1,6 +1,6 @@
 """Which fields of a batch are padded, and trimming a microbatch to its own longest row.
 
-A row's end is known from the sizes that its tensor was padded with, from an attention mask, or from a field of lengths.
+A row's end is known from the sizes noted when it was padded, from an attention mask, or from a field of lengths.
 It is never told by a cell's value, since a real cell may equal the pad value.
 """
 
@@ -13,14 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from loaderspec.specs._batch.row_sizes import RowSizes, is_dense, is_pad, sizes_of, with_sizes
-from loaderspec.specs._batch.trees import (
-    Batch,
-    children,
-    leaves,
-    rebuild,
-    shape_of,
-    split_batch,
-)
+from loaderspec.specs._batch.trees import Batch, children, leaves, rebuild, shape_of, split_batch
 
 # The label that losses and metrics pass over.
 IGNORED = -100
@@ -28,7 +21,7 @@ IGNORED = -100
 
 @dataclass(frozen=True)
 class Group:
-    """Fields that are padded on one side, with their pad values. The first is the one whose tokens are counted."""
+    """Fields that are padded together, on the same side, with their pad values. Tokens are counted in the first."""
 
     fields: tuple[tuple[str, Any], ...]
     left: bool = False
@@ -39,7 +32,7 @@ class Group:
 
     @cached_property
     def mask(self) -> str | None:
-        """The attention mask of the group's `input_ids`, which also shows padding that was stored with the rows."""
+        """The name of the attention mask of the group's `input_ids`, which also shows padding that was stored."""
         names = dict(self.fields)
         sides = [name.removesuffix("input_ids") for name in names if name.endswith("input_ids")]
         return next((mask for side in sides if (mask := f"{side}attention_mask") in names), None)
@@ -50,10 +43,7 @@ def group(left: bool = False, **pad_values: Any) -> Group:
 
 
 class LengthsField(NamedTuple):
-    """A field that is added to each batch. It holds each row's size in the fields `of`, along the batch's `axes`.
-
-    None stands for all the axes after the first.
-    """
+    """A field added to each batch, with each row's size in the fields `of` along `axes`: by default, all but rows."""
 
     name: str
     of: tuple[str, ...]
@@ -83,7 +73,7 @@ class PaddedFields:
         return any(item.left for item in self.groups if name in dict(item.fields))
 
     def axes_of(self, name: str, ndim: int) -> Iterable[int]:
-        """The axes of a batch's field along which rows may differ."""
+        """Returns the axes of a batch's field along which rows may differ."""
         stated = next((item.axes for item in self.lengths if name in item.of), None)
         return stated or (range(1, ndim) if name in self.pad_values else ())
 
@@ -91,7 +81,7 @@ class PaddedFields:
         return [self.trim_padding(piece) for piece in split_batch(self.with_stated_sizes(batch), n_microbatches)]
 
     def with_stated_sizes(self, batch: Batch, only_to_count: bool = False) -> Batch:
-        """A whole batch, whose tensors know the sizes that its fields of lengths give, if those still fit them.
+        """Returns the batch with row sizes taken from its fields of lengths, wherever those still fit the tensors.
 
         A field in whose padding a user's function may have put values gets none, so that it is never trimmed.
 
@@ -114,7 +104,7 @@ class PaddedFields:
         return with_fields(batch, parts)
 
     def trim_padding(self, batch: Batch) -> Any:
-        """Cuts off the padding that all of its rows have, unless a field that it cannot cut may be aligned with it."""
+        """Cuts off the padding that all rows have, unless a field that cannot be cut may be aligned with it."""
         parts = named_fields(batch)
         parts |= self._cut_to_sizes(parts)
         for item in self.groups:
@@ -122,7 +112,7 @@ class PaddedFields:
         return with_fields(batch, parts)
 
     def _cut_to_sizes(self, parts: dict[str, Any]) -> dict[str, Any]:
-        """Fields whose rows are equally long get the same width, and so stay aligned."""
+        """Returns the fields that their row sizes allow to be trimmed. Those with equal sizes stay aligned."""
         cut = {name: found for name, part in parts.items() if (found := _without_common_padding(part)) is not None}
         trimmed = {name: found for name, found in cut.items() if found is not parts[name]}
         for name in list(trimmed):
@@ -132,11 +122,12 @@ class PaddedFields:
         return trimmed
 
     def _under_other_masks(self, name: str, parts: dict[str, Any]) -> list[str]:
-        """The fields that are known not to be aligned with this one, as a decoder's labels are not with the inputs."""
+        """Returns the fields that have another mask, and so are not aligned with this one, such as a decoder's."""
         others = [item for item in self.groups if item.mask in parts and name not in dict(item.fields)]
         return [field for item in others for field, _ in item.fields] if name in self.pad_values else []
 
     def _cut_to_mask(self, parts: dict[str, Any], item: Group) -> dict[str, Any]:
+        """Returns a group's fields without the columns that are padding in every row, as its mask shows them."""
         if item.mask is None or not is_dense(mask := parts.get(item.mask)) or mask.ndim != 2:
             return {}
         width = mask.shape[1]
@@ -144,7 +135,7 @@ class PaddedFields:
         used = (mask != 0).any(dim=0)
         if not used.any() or used[0 if item.left else -1] or _has_width(parts, {width}, but=self.pad_values.keys()):
             return {}
-        # Labels may reach beyond the inputs. A mask speaks for its ids, whose pad value may be a guess.
+        # Labels may reach beyond the inputs. The ids are not looked at, since their pad value may be a guess.
         for name in pads.keys() - {item.mask, item.mask.replace("attention_mask", "input_ids")}:
             used |= ~is_pad(parts[name], pads[name]).transpose(0, 1).flatten(1).all(dim=1).to(used.device)
         places = used.nonzero()
@@ -152,7 +143,7 @@ class PaddedFields:
         return {name: parts[name][:, kept].contiguous() for name in pads}
 
     def count_tokens(self, batch: Batch) -> int:
-        """The tokens that are not padding, in the first field of each group."""
+        """Counts the tokens that are not padding, by each group's mask or else by its first field."""
         parts, tokens = named_fields(self.with_stated_sizes(batch, only_to_count=True)), 0
         for item in self.groups:
             name, pad = (item.mask, 0) if item.mask in parts else item.fields[0]
@@ -161,12 +152,12 @@ class PaddedFields:
             if name != item.mask and (sizes := sizes_of(parts[name])) is not None:
                 tokens += sizes.count_real_cells(parts[name].shape)
             else:
-                # Where a user's function has lost the sizes, this is still nearer than to count the padding too.
+                # A user's function has lost the sizes. Going by the pad value is nearer than counting padding too.
                 tokens += int((~is_pad(torch.as_tensor(parts[name]), pad)).sum())
         return tokens
 
     def count_padding(self, batch: Batch) -> tuple[int, int]:
-        """The cells of padding, and all the cells, of each group's mask or else of its fields whose sizes are known."""
+        """Returns the cells of padding and all the cells, by each group's mask or else by its fields' row sizes."""
         parts, real, cells = named_fields(self.with_stated_sizes(batch, only_to_count=True)), 0, 0
         for item in self.groups:
             if item.mask is not None and is_dense(mask := parts.get(item.mask)):
@@ -179,7 +170,7 @@ class PaddedFields:
 
 
 def _without_common_padding(part: Any) -> torch.Tensor | None:
-    """None if its sizes are not known, or if something has since been written into the padding."""
+    """Trims a tensor by its row sizes. Returns None if it has none, or if its padding has since been written to."""
     if (sizes := sizes_of(part)) is None:
         return None
     kept = part
@@ -195,25 +186,25 @@ def _without_common_padding(part: Any) -> torch.Tensor | None:
 
 
 def _has_blank_padding(part: torch.Tensor, sizes: RowSizes, axes: list[int], pad: float) -> bool:
-    """Whether the padding along these axes holds `pad`, or else is the same all along, as normalising leaves it."""
+    """Returns whether the padding along these axes holds `pad`, or is the same throughout, as after normalising."""
     cells = part.movedim(axes, list(range(1, 1 + len(axes))))
     is_padding = torch.zeros(cells.shape[: 1 + len(axes)], dtype=torch.bool)
     for at, axis in enumerate(axes, 1):
         places = torch.arange(part.shape[axis]).flip(0) if sizes.left else torch.arange(part.shape[axis])
         is_padding.movedim(at, -1)[...] |= places >= torch.tensor(sizes.by_axis[axis - 1]).view(-1, *[1] * len(axes))
     padding, is_ever_wide = cells[is_padding.to(part.device)], is_padding.flatten(1).sum(1).max() > 1
-    # A single cell in each row may be its last value, shifted.
+    # Where no row has more than one cell of padding, equal cells may be values that a function shifted there.
     return bool(is_pad(padding, pad).all() or (is_ever_wide and (padding == padding[:1]).all()))
 
 
 def _has_width(parts: dict[str, Any], widths: set[int], but: Iterable[str]) -> bool:
-    """Whether any other field, such as one that a user's function has added, has an axis of such a size."""
+    """Returns whether any field not in `but`, such as one that a user has added, has an axis of such a size."""
     others = {name: parts[name] for name in parts.keys() - but}
     return any(widths.intersection(shape_of(leaf)[1:]) for _, leaf in leaves(others))
 
 
 def _is_aligned(part: Any, mask: torch.Tensor) -> bool:
-    """Whether it is as wide as the mask, and not known to be so only by chance."""
+    """Returns whether a field is as wide as the mask, unless their row sizes show that to be by chance."""
     if not is_dense(part) or part.shape[:2] != mask.shape:
         return False
     own, masks = sizes_of(part), sizes_of(mask)
@@ -221,12 +212,12 @@ def _is_aligned(part: Any, mask: torch.Tensor) -> bool:
 
 
 def named_fields(node: Any) -> dict[str, Any]:
-    """A flat batch's fields by name: a tuple's are "0", "1" and so on, and a bare tensor's is ""."""
+    """Returns a flat batch's fields by name. A tuple's are called "0", "1" and so on, and a bare tensor is ""."""
     parts = children(node)
     return {"": node} if parts is None else {str(key): part for key, part in parts.items()}
 
 
 def with_fields(node: Any, named: dict[str, Any]) -> Any:
-    """Undoes `named_fields`: a batch of the same type as `node` that holds these fields."""
+    """Undoes `named_fields`: returns a batch of the same type as `node` that holds these fields."""
     parts = children(node)
     return named[""] if parts is None else rebuild(node, {key: named[str(key)] for key in parts})

@@ -1,4 +1,4 @@
-"""Rows of different lengths."""
+"""Storing and gathering rows of different lengths, as one array of values and one of offsets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,21 +16,21 @@ from loaderspec.specs._batch.row_sizes import RowSizes, with_sizes
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    """Where each run starts when runs of `lengths` are laid end to end, and where the last ends."""
+    """Returns where each run starts when runs of `lengths` are laid end to end, and where the last ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
 
 
 def ragged_places(starts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The indices that gather runs of `lengths` from `starts`, and the runs' offsets in the result."""
+    """Returns the indices that gather runs of `lengths` from `starts`, and the runs' offsets in the result."""
     offsets = offsets_of(lengths)
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1]), offsets
 
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Row i is `values[offsets[i] : offsets[i + 1]]`, and the offsets start at 0. Either may be a mapped file."""
+    """Rows of which row i is `values[offsets[i] : offsets[i + 1]]`. Offsets start at 0. Both may be mapped files."""
 
     values: np.ndarray
     offsets: np.ndarray
@@ -46,7 +46,7 @@ class Ragged:
 
     @classmethod
     def joined(cls, stretches: Sequence[tuple["Ragged", int, int]]) -> "Ragged":
-        """A copy of rows `start` to `stop` of each, end to end."""
+        """Copies rows `start` to `stop` of each `(rows, start, stop)`, and lays them end to end."""
         values, offsets, total = [], [np.zeros(1, np.int64)], 0
         for part, start, stop in stretches:
             first, last = part.offsets[start], part.offsets[stop]
@@ -66,7 +66,7 @@ class Ragged:
         return self.offsets[1:] - self.offsets[:-1]
 
     def bounds(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The starts and the lengths of some rows."""
+        """Returns the starts and the lengths of some rows."""
         starts = self.offsets.take(rows)
         return starts, self.offsets[1:].take(rows) - starts
 
@@ -75,7 +75,7 @@ class Ragged:
         return Ragged(self.values.take(places, axis=0), offsets)
 
     def take_long(self, rows: np.ndarray) -> "Ragged":
-        """The same, for long rows of numbers: Arrow copies a row at once, where NumPy would index each value."""
+        """Does what `take` does, but faster for long rows: Arrow copies a row at once, and NumPy value by value."""
         _, cuts, data = self._as_bytes.take(rows).buffers()
         offsets = np.frombuffer(cuts, np.int64, len(rows) + 1) // self.values.itemsize
         return Ragged(np.frombuffer(data, self.values.dtype, offsets[-1]), offsets)
@@ -86,7 +86,7 @@ class Ragged:
         return pyarrow.Array.from_buffers(pyarrow.large_binary(), len(self), [None, *buffers])
 
     def padded(self, pad: float, width: int | None = None, dtype: DTypeLike = np.int64) -> np.ndarray:
-        """All the rows as one array, padded on the right to `width` or else to the longest."""
+        """Returns all the rows as one array, padded on the right to `width` or else to the longest row."""
         lengths = self.lengths
         used = np.arange(lengths.max() if width is None else width) < lengths[:, None]
         out = np.full(used.shape, pad, dtype)
@@ -96,7 +96,7 @@ class Ragged:
     def take_padded(
         self, rows: np.ndarray, pad: float, width: int | None = None, dtype: DTypeLike = np.int64, left: bool = False
     ) -> np.ndarray:
-        """Some rows as one padded array, in a single gather."""
+        """Returns some rows as one padded array, in a single gather."""
         starts, lengths = self.bounds(rows)
         width = int(lengths.max()) if width is None else width
         out = self._windows(starts + lengths - width if left else starts, width).astype(dtype)
@@ -106,7 +106,7 @@ class Ragged:
         return out
 
     def _windows(self, starts: np.ndarray, width: int) -> np.ndarray:
-        """`width` values from each start, running on into the next rows."""
+        """Returns `width` values from each start, even where they run on into the next rows."""
         if not len(self.values):
             return np.zeros((len(starts), width), self.values.dtype)
         if starts.min() >= 0 and starts.max() + width <= len(self.values):
@@ -116,7 +116,7 @@ class Ragged:
     def padded_batches(
         self, sizes: Sequence[int], pad: float, dtype: DTypeLike = np.int64, left: bool = False
     ) -> list[torch.Tensor]:
-        """Batches of `sizes` rows, each padded to its own longest and knowing its rows' lengths, made all at once."""
+        """Cuts the rows into batches of `sizes` rows, each padded to its own longest row and with its row sizes."""
         lengths, firsts = self.lengths, np.cumsum(sizes) - sizes
         widths = np.maximum.reduceat(lengths, firsts)
         row_widths = np.repeat(widths, sizes)

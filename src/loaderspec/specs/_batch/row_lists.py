@@ -32,11 +32,13 @@ from loaderspec.specs._batch.trees import (
 )
 
 # The keys that lead from a batch to a part of it.
-Path = tuple[Any, ...]
-RowLists = Mapping[Path, Any]
+KeyPath = tuple[Any, ...]
+RowLists = Mapping[KeyPath, Any]
 
 
-def _outermost(node: Any, is_wanted: Callable[[Path, Any], bool], path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _outermost(
+    node: Any, is_wanted: Callable[[KeyPath, Any], bool], path: KeyPath = ()
+) -> Iterator[tuple[KeyPath, Any]]:
     if is_wanted(path, node):
         yield path, node
     elif not is_plain_list(node):
@@ -44,8 +46,8 @@ def _outermost(node: Any, is_wanted: Callable[[Path, Any], bool], path: Path = (
             yield from _outermost(part, is_wanted, (*path, key))
 
 
-def _converted(node: Any, path: Path, convert: Callable[[Any], Any]) -> Any:
-    """A copy in which the part at `path`, if there is one, has been converted."""
+def _converted(node: Any, path: KeyPath, convert: Callable[[Any], Any]) -> Any:
+    """Returns a copy of `node` in which the part at `path`, if there is one, has been converted."""
     if not path:
         return convert(node)
     parts = children(node) or {}
@@ -57,7 +59,7 @@ def row_lists_of(batch: Batch) -> RowLists:
 
 
 def marked(batch: Batch, like: RowLists, any_length: bool = False) -> Batch:
-    """With a mark on each list that stands where one of `like` did, and is as long."""
+    """Marks each list that stands where one of `like` did, if it is as long as that one or `any_length` is set."""
     for path, items in like.items():
 
         def mark(node: Any, length: int = len(items)) -> Any:
@@ -76,7 +78,7 @@ def unmarked(batch: Batch) -> Batch:
 
 
 def unmarked_unless_misread(batch: Batch) -> Batch:
-    """Marks stay where `split_batch` would otherwise cut the wrong way without noticing."""
+    """Removes the marks, unless `split_batch` would then cut the batch the wrong way without noticing."""
     if not (lists := row_lists_of(batch)):
         return batch
     plain = unmarked(batch)
@@ -85,24 +87,24 @@ def unmarked_unless_misread(batch: Batch) -> Batch:
     return batch if any(len(items) != rows or could_be_fields(items, rows) for items in lists.values()) else plain
 
 
-# A function's result for other slots of the same batch, which may repeat.
+# Runs a function again on other slots of the same batch, which may repeat, and returns its result.
 Rerun = Callable[[Sequence[int]], Batch]
 
 
 class RowListFinder:
-    """Marks the batches of one function. Where there is doubt it asks: does the list's length follow the rows'?"""
+    """Marks the row lists in one function's batches. In doubt, it reruns the function on more or fewer rows."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        # None where the function could not be asked.
-        self._follows_rows: dict[Path, bool | None] = {}
+        # For each list or array, whether its length follows the rows'. It is None if the function failed on a rerun.
+        self._follows_rows: dict[KeyPath, bool | None] = {}
 
     def marked(
         self, batch: Batch, rows: int, rerun: Rerun, could_be_kept_rows: Callable[[Any], bool] = lambda items: False
     ) -> Batch:
         ask = cache(rerun)
 
-        def holds_rows(path: Path, node: Any) -> bool:
+        def holds_rows(path: KeyPath, node: Any) -> bool:
             if type(node) not in (list, tuple) or not node or is_plain_list(node):
                 return isinstance(node, ROW_LISTS)
             if path not in self._follows_rows:
@@ -115,9 +117,9 @@ class RowListFinder:
         return marked(batch, dict(_outermost(batch, holds_rows)))
 
     def with_axes_checked(self, batch: Batch, rows: int, rerun: Rerun, given: Any, given_fields: int) -> Batch:
-        """Notes the arrays whose first axis only happens to be as long as the batch.
+        """Marks the arrays whose first axis only happens to be as long as the batch.
 
-        It asks about those that the function has made, if another axis is as long or if it has added fields.
+        It tests only arrays that the function has made, and only if another axis is as long or it has added fields.
         """
         arrays = _arrays_in(batch)
         in_doubt = [
@@ -143,21 +145,23 @@ class RowListFinder:
         return len(items) == rows and not could_be_fields(items, rows)
 
 
-def _arrays_in(batch: Batch) -> dict[Path, Any]:
-    """Less those in lists of one item a row."""
+def _arrays_in(batch: Batch) -> dict[KeyPath, Any]:
+    """Returns a batch's arrays by their paths, except those within lists of one item a row."""
     found = _outermost(batch, lambda _, node: isinstance(node, (*ARRAYS, *ROW_LISTS)))
     return {path: node for path, node in found if isinstance(node, ARRAYS)}
 
 
 def _are_fields(items: Sequence[Any], rows: int, could_be_kept_rows: Callable[[Any], bool]) -> bool:
-    """Beyond doubt."""
+    """Returns whether shapes alone prove that a list's items are fields, and not one item for each row."""
     if not could_be_fields(items, rows):
         return False
     has_unlike_items = len({getattr(item, "ndim", None) for item in items}) > 1
     return has_unlike_items or len(items) > rows or (len(items) < rows and not could_be_kept_rows(items))
 
 
-def _follows_rows(path: Path, length: int, rows: int, rerun: Rerun) -> bool | None:
+def _follows_rows(path: KeyPath, length: int, rows: int, rerun: Rerun) -> bool | None:
+    """Returns whether the length of the part at `path` changes with the number of rows. None means unknown."""
+
     def length_for(*slots: int) -> int | None:
         with suppress(Exception):
             return len(reduce(lambda node, key: (children(node) or {})[key], path, rerun(slots)))
@@ -171,7 +175,7 @@ def _follows_rows(path: Path, length: int, rows: int, rerun: Rerun) -> bool | No
 
 
 class BatchFunction:
-    """A user's function from a batch to a batch. It sees no marks, and its result has them, and its rows' sizes."""
+    """Runs a user's function on a batch without its marks, and gives the result marks and row sizes again."""
 
     def __init__(self, function: Callable[[Batch], Batch], name: str) -> None:
         self._function, self._finder = function, RowListFinder(name)

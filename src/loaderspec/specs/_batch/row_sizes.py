@@ -19,7 +19,7 @@ class RowSizes(NamedTuple):
 
     Attributes:
         by_axis: For the second axis, the third and so on, a list of every row's size. Later axes are not padded.
-        pad: What the padding holds, by which a later edit in place shows. None if it may hold anything.
+        pad: The value in the padding, which shows whether it has since been edited. None if it may hold anything.
         left: Whether the padding comes before the values.
         has_rows_first: False if the first axis only happens to be as long as the batch.
     """
@@ -40,13 +40,13 @@ class RowSizes(NamedTuple):
 def with_sizes(tensor: torch.Tensor, sizes: RowSizes | None) -> torch.Tensor:
     """Returns the same tensor, which from now on knows these sizes."""
     if sizes is not None:
-        # As a plain tuple, a batch that a user saves loads without this package.
+        # They are kept as a plain tuple, so that a batch which a user saves loads without this package.
         setattr(tensor, _ATTRIBUTE, tuple(sizes))
     return tensor
 
 
 def sizes_of(leaf: Any) -> RowSizes | None:
-    """None if they are not known, or if the tensor has since been reshaped in place."""
+    """Returns a tensor's row sizes, or None if it has none or has since been reshaped in place."""
     if not isinstance(leaf, torch.Tensor) or (noted := getattr(leaf, _ATTRIBUTE, None)) is None:
         return None
     sizes = RowSizes(*noted)
@@ -55,7 +55,7 @@ def sizes_of(leaf: Any) -> RowSizes | None:
 
 
 class _NotByRow(np.ndarray):
-    """A NumPy array takes no attribute, so its class says that its first axis does not count rows."""
+    """An array whose first axis does not count rows. Its class says so, since a NumPy array takes no attribute."""
 
 
 def as_not_by_row(array: Any) -> Any:
@@ -84,11 +84,11 @@ def keep_sizes(before: torch.Tensor, after: Any) -> None:
 
 
 def is_dense(leaf: Any) -> TypeGuard[torch.Tensor]:
-    """Whether it is an ordinary tensor, and neither sparse nor nested."""
+    """Returns whether a value is an ordinary tensor, and neither sparse nor nested."""
     return isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested
 
 
 def reduce_with_sizes(value: Any) -> Any:
-    """For a pickler between processes, since torch's own leaves a tensor's attributes behind."""
+    """Pickles a tensor with its row sizes, which torch's pickler between processes would leave behind."""
     sizes = sizes_of(value)
     return NotImplemented if sizes is None else (with_sizes, (value.detach(), sizes))

@@ -1,4 +1,4 @@
-"""The names, dtypes and shapes of a batch's fields."""
+"""Describing the names, dtypes and shapes of a batch's fields."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ from loaderspec.specs._batch.trees import ARRAYS, ROW_LISTS, children, is_plain_
 
 
 class Field(NamedTuple):
-    """None in `shape` marks an axis whose length varies, as the batch axis does."""
+    """A field's dtype and shape. None in `shape` marks an axis whose length varies, as the batch axis does."""
 
     dtype: Any
     shape: tuple[int | None, ...]
@@ -28,5 +28,5 @@ def schema_of(batch: Any, padding: PaddedFields, name: str = "") -> dict[str, Fi
 
 
 def _field_of_each_row(leaf: Any) -> Field:
-    """Rows that are not stacked may differ in every axis."""
+    """Describes a value in a list of one item a row. Since the rows are not stacked, every axis may vary."""
     return Field(leaf.dtype, (None,) * (1 + leaf.ndim)) if isinstance(leaf, ARRAYS) else Field(type(leaf), (None,))

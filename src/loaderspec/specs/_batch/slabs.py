@@ -13,7 +13,7 @@ import torch
 
 # A shared tensor holds a file descriptor for as long as it lives, and takes longer to hand over than this does to copy.
 LARGEST_COPIED_BYTES = 128 << 10
-# The first bytes count the batches that the trainer has let go of.
+# A slab begins with a header, which counts the batches that the trainer's process has let go of.
 _HEADER_BYTES = 64
 _MOST_SLABS = 64
 
@@ -49,7 +49,7 @@ def empty_on_slab(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
 
 
 def reduce_if_on_slab(storage: torch.UntypedStorage) -> Any:
-    """For a pickler. The slab stays taken until the unpickled storage is freed."""
+    """Pickles storage that lies on a slab by reference. The slab stays taken until the unpickled one is freed."""
     for slab in _slabs:
         if storage.data_ptr() == slab.memory.data_ptr() + _HEADER_BYTES:
             slab.times_sent += 1

@@ -18,13 +18,13 @@ class StackingError(FunctionError, RuntimeError, TypeError, KeyError):
     __str__ = FunctionError.__str__
 
 
-# Set in a Loader's worker process, whose batches travel in slabs. torch's own workers could not send those.
+# This is set in a Loader's worker process, whose batches travel in slabs. torch's own workers cannot send those.
 in_our_worker = threading.Event()
 
 
 def stack(samples: Sequence[Sample], name: str = "") -> Batch:
-    """`name` is the field that the samples are of."""
-    by_type = _for_worker() if in_our_worker.is_set() else default_collate_fn_map
+    """Collates samples as torch does. `name` is the field that they are of, for error messages."""
+    by_type = default_collate_fn_map | ({torch.Tensor: _stacked_in_worker} if in_our_worker.is_set() else {})
     try:
         return collate(list(samples), collate_fn_map=by_type)
     except (RuntimeError, TypeError, KeyError, AttributeError) as error:
@@ -33,12 +33,8 @@ def stack(samples: Sequence[Sample], name: str = "") -> Batch:
         raise StackingError(fault) from error
 
 
-def _for_worker() -> dict[Any, Any]:
-    return {**default_collate_fn_map, torch.Tensor: _stacked_in_worker}
-
-
 def _stacked_in_worker(tensors: list[torch.Tensor], **options: Any) -> torch.Tensor:
-    """torch would make new shared memory for each, however small."""
+    """Stacks large tensors onto a slab. torch would make new shared memory for each batch, however small."""
     first = tensors[0]
     if type(first) is not torch.Tensor or not first.is_cpu or first.layout != torch.strided or first.is_nested:
         return collate_tensor_fn(tensors, **options)
@@ -48,6 +44,7 @@ def _stacked_in_worker(tensors: list[torch.Tensor], **options: Any) -> torch.Ten
 
 
 def _fault(samples: Sequence[Sample], name: str, error: Exception) -> str | None:
+    """Returns what is wrong with the samples that torch could not collate, or None if they are not at fault."""
     first, *others = (dict(leaves(sample, name)) for sample in samples)
     for other in others:
         for field in {**first, **other}:
@@ -60,7 +57,7 @@ def _fault(samples: Sequence[Sample], name: str, error: Exception) -> str | None
                     "in the pad_values of bucketed.spec or huggingface.spec, or set a collate_fn that pads or lists it."
                 )
     if isinstance(error, RuntimeError):
-        # Such as a lack of shared memory, which is no fault of the samples.
+        # An error such as a lack of shared memory is no fault of the samples.
         return None
     return f"torch's default collation cannot batch these rows: {error}. Return tensors, or set a collate_fn."
 

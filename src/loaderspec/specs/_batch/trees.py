@@ -29,14 +29,14 @@ class RowList(list[Any]):
 
 
 class RowTuple(tuple[Any, ...]):
-    """The same for a tuple."""
+    """A tuple that is known to hold one item a row."""
 
 
 ROW_LISTS = (RowList, RowTuple)
 
 
 def children(node: Any) -> dict[Any, Any] | None:
-    """The parts of a container by key, index or field name. None for a leaf."""
+    """Returns the parts of a container by key, index or field name, and None for anything that is no container."""
     if isinstance(node, ARRAYS):
         return None
     if isinstance(node, Mapping):
@@ -51,7 +51,7 @@ def children(node: Any) -> dict[Any, Any] | None:
 
 
 def rebuild(node: Any, parts: dict[Any, Any]) -> Any:
-    """A container of the same type as `node` that holds `parts`."""
+    """Returns a container of the same type as `node` that holds `parts`."""
     if type(node) is dict:
         return parts
     if isinstance(node, MutableMapping):
@@ -81,7 +81,7 @@ def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Batch) 
 
 
 def copied(node: Any) -> Any:
-    """For a function that may change it in place. `deepcopy` would copy all that a view's tensor holds."""
+    """Returns a copy that a function may change in place. `deepcopy` would copy the whole tensor behind a view."""
 
     def copy_of(leaf: Any, with_attributes: bool = True) -> Any:
         if isinstance(leaf, ARRAYS):
@@ -98,12 +98,12 @@ def copied(node: Any) -> Any:
 
 
 def first_axis(array: torch.Tensor | np.ndarray) -> int:
-    """A nested tensor has no shape."""
+    """Returns the length of the first axis, also of a nested tensor, on which `len` fails."""
     return array.size(0) if isinstance(array, torch.Tensor) else len(array)
 
 
 def shape_of(leaf: Any) -> tuple[int | None, ...]:
-    """Of an array, with None for the axes in which a nested tensor's rows may differ. Anything else has no axes."""
+    """Returns an array's shape, with None where a nested tensor's rows may differ. Anything else has no axes."""
     if isinstance(leaf, torch.Tensor) and leaf.is_nested:
         return leaf.size(0), *[None] * (leaf.ndim - 1)
     return tuple(leaf.shape) if isinstance(leaf, ARRAYS) else ()
@@ -124,7 +124,7 @@ def _sliced(array: Any, start: int, stop: int) -> Any:
 
 
 def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Every field of a batch with its dotted name. A list of strings or numbers is one field."""
+    """Yields every field of a batch with its dotted name. A list of strings or numbers is one field."""
     parts = children(node)
     if parts is None or is_plain_list(node):
         yield path, node
@@ -134,15 +134,14 @@ def leaves(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def is_plain_list(node: Any) -> bool:
-    if type(node) not in (list, tuple):
+    """Returns whether a value is a list or tuple of strings or numbers. Some of them, but not all, may be None."""
+    if type(node) not in (list, tuple) or not all(item is None or isinstance(item, _PLAIN) for item in node):
         return False
-    return all(item is None or isinstance(item, _PLAIN) for item in node) and not (
-        node and all(item is None for item in node)
-    )
+    return not node or any(item is not None for item in node)
 
 
 def ragged_pairs(parts: dict[Any, Any]) -> dict[str, str]:
-    """The key of each ragged column's values, by the key of its offsets."""
+    """Returns the key of each ragged column's values, by the key of its offsets."""
     pairs = {}
     for key, part in parts.items():
         if isinstance(key, str) and (key == "offsets" or key.endswith("__offsets")) and isinstance(part, ARRAYS):
@@ -153,7 +152,7 @@ def ragged_pairs(parts: dict[Any, Any]) -> dict[str, str]:
 
 
 def _row_counts(node: Any, nested: bool) -> list[int] | None:
-    """The row counts that `node` could have, likeliest first. None when it fits any."""
+    """Returns the row counts that `node` could have, likeliest first, or None if it fits any count."""
     if isinstance(node, ARRAYS):
         if is_not_by_row(node):
             return []
@@ -180,13 +179,13 @@ def _row_counts(node: Any, nested: bool) -> list[int] | None:
 
 
 def could_be_fields(items: Sequence[Any], rows: int) -> bool:
-    """Whether each item could be a field of a batch of `rows` rows."""
+    """Returns whether each item could be a field of a batch of `rows` rows."""
     counts = _row_counts(list(items), nested=False)
     return counts is not None and rows in counts
 
 
 def count_rows(batch: Any, expected: int | None = None) -> int:
-    """`expected` settles a batch that could be read in two ways."""
+    """Returns a batch's number of rows. Where it could be read in two ways, `expected` decides."""
     if (rows := rows_if_clear(batch, expected)) is None:
         for name, leaf in leaves(batch):
             refuse_if_not_by_row(leaf, name)
@@ -207,7 +206,7 @@ def refuse_if_not_by_row(leaf: Any, name: str) -> None:
 
 
 def rows_if_clear(batch: Any, expected: int | None = None) -> int | None:
-    """None where `count_rows` would refuse."""
+    """Returns what `count_rows` does, or None where that would refuse the batch."""
     counts = _row_counts(batch, nested=False)
     if not counts:
         return None
@@ -215,7 +214,7 @@ def rows_if_clear(batch: Any, expected: int | None = None) -> int | None:
 
 
 def slice_rows(batch: Any, start: int, stop: int, total: int) -> Any:
-    """Rows `start` to `stop` of a batch of `total` rows, as views. Scalars and None pass through."""
+    """Returns rows `start` to `stop` of a batch of `total` rows, as views. Scalars and None pass through."""
     if isinstance(batch, ARRAYS):
         return _sliced(batch, start, stop) if batch.ndim else batch
     if isinstance(batch, ROW_LISTS):
@@ -242,7 +241,7 @@ def slice_rows(batch: Any, start: int, stop: int, total: int) -> Any:
 
 
 def even_bounds(total: int, pieces: int) -> list[int]:
-    """Cut `total` into contiguous pieces whose sizes differ by at most one, the larger first."""
+    """Returns the bounds of contiguous pieces of `total` whose sizes differ by at most one, the larger first."""
     size, extra = divmod(total, pieces)
     return [piece * size + min(piece, extra) for piece in range(pieces + 1)]
 
@@ -252,14 +251,16 @@ def split_at(batch: Any, bounds: Sequence[int]) -> list[Any]:
 
 
 def split_batch(batch: Any, n_microbatches: int) -> list[Any]:
-    """Split a batch into `n_microbatches` contiguous pieces of near-equal size, or one a row if it has fewer rows.
+    """Splits a batch into contiguous pieces of near-equal size, and returns a list of them.
 
-    Takes tensors, arrays, lists of strings, and any nesting of tuples, named tuples, lists, mappings and
-    dataclasses, and keeps their types. `name__values` with `name__offsets` (or `values` with `offsets`) is a ragged
-    column, whose offsets start at 0 in every piece. None and scalars go to every piece.
+    `name__values` with `name__offsets` (or `values` with `offsets`) is a ragged column, whose offsets start at 0 in
+    every piece. None and scalars go to every piece. A Loader knows which lists of its batches hold one item a row. In
+    any other batch, a list holds fields if its items share the batch's first axis.
 
-    A Loader knows which lists of its batches hold one item a row. In any other batch, a list holds fields if its items
-    share the batch's first axis.
+    Args:
+        batch: Tensors, arrays or lists of strings, in any nesting of tuples, named tuples, lists, mappings and
+            dataclasses. The pieces keep those types.
+        n_microbatches: The number of pieces. A batch with fewer rows gives one piece for each row.
     """
     check_count("n_microbatches", n_microbatches)
     rows = count_rows(batch)
@@ -267,7 +268,7 @@ def split_batch(batch: Any, n_microbatches: int) -> list[Any]:
 
 
 def row_of(batch: Batch, row: int) -> Sample:
-    """One sample of a batch. Of a ragged column, a sample has the values alone."""
+    """Returns one row of a batch as a sample. Of a ragged column, a sample has the values alone."""
     if isinstance(batch, ARRAYS):
         if isinstance(batch, torch.Tensor) and batch.layout in _COMPRESSED:
             return batch.to_sparse_coo()[row]
