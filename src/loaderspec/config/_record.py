@@ -20,6 +20,10 @@ from loaderspec.specs._contract import to_json, traits_of
 from loaderspec.trainer._checkpoints import LATEST, Override
 
 
+def config_writer(config: dict[str, Any]) -> "_ConfigWriter":
+    return _ConfigWriter(config)
+
+
 def resumed_folder(config: dict[str, Any]) -> Folder | None:
     """Returns the folder of the run that this config resumes, if there is one and it can be read."""
 
