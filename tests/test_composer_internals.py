@@ -16,10 +16,6 @@ from loaderspec import _composer
 SOURCE = Path(loaderspec.__file__).parent
 # The packages that .importlinter lets import Composer.
 PACKAGES = "callbacks", "config", "models", "trainer"
-ELSEWHERE = {
-    "models/_wrapping.py": {"_check_tokenizer_and_maybe_resize_embeddings", "_is_registered_causal_lm"},
-    "trainer/_checkpoints/writing.py": {"_save_checkpoint"},
-}
 # torch has these names too, and its own are meant.
 TORCHS = {"_handle", "_use_orig_params", "_version"}
 
@@ -80,7 +76,7 @@ def uses_by_file(*packages):
 
 
 def test_no_other_package_uses_what_is_private_to_composer():
-    assert uses_by_file(*PACKAGES) == ELSEWHERE
+    assert uses_by_file(*PACKAGES) == {}
 
 
 def test_the_package_lists_what_it_uses_and_composer_still_has_it():

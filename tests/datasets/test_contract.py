@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from cases import CASES
-from hypothesis import given, settings, strategies
+from hypothesis import assume, given, settings, strategies
 from operations import OLDER_WRAPPERS, OPERATIONS
 from support import ROOT, evaluation_loader, global_batches, pads_of, rounded_digest, rows_of, states_after_each_step
 from torch.utils.data import DataLoader, IterableDataset
@@ -265,6 +265,8 @@ def test_no_wrapper_changes_a_batchs_types(made, source):
     step=strategies.integers(0, 99),
 )
 def test_any_nesting_keeps_the_promises(made, source, names, world, step):
+    # A Subset that is out of order is refused around a mixture's stages, which is tested with the other refusals.
+    assume("torch_subset" not in names[names.index("mix") :] if "mix" in names else True)
     spec = made(source)._replace(drop_last=False)
     for name in names:
         spec = (OPERATIONS | OLDER_WRAPPERS)[name](spec)

@@ -23,18 +23,21 @@ patches.py:
         checkpoint that the run will save, with the keys of a fresh Trainer, and through its own clients.
     _apply_required_algorithms: It evaluates text from the checkpoint, which must be checked first.
     apply_gradient_clipping, _grad_norm: Under FSDP, clipping and SAM must go by the whole model's norm.
+    _is_registered_causal_lm: It imports every causal model.
+    _check_tokenizer_and_maybe_resize_embeddings: It refuses a tokenizer with more ids than its model.
     fully_shard: Composer does not pass FSDP2 the parameters to leave whole.
     StateDictOptions: FSDP1 must not offload a CPU's tensors to the CPU.
 
 optimizer_state.py, in `State`:
     load_optim_state, get_optim_state_dict: Composer saves some optimizer states that it cannot load.
 
-tests/test_composer_internals.py holds the source to this list, and names the few uses that lie elsewhere.
+tests/test_composer_internals.py holds the source to this list.
 """
 
 from loaderspec._composer.optimizer_state import mend_optimizer_load, sam_optimizer, save_optimizer_beneath
 from loaderspec._composer.patches import (
     HookedSaver,
+    UncheckedHuggingFaceModel,
     checking_algorithms,
     clipping_with,
     convert_time,
@@ -47,6 +50,7 @@ from loaderspec._composer.patches import (
     loading_as,
     loading_with,
     sam_norm_from,
+    save_checkpoint,
     set_integrations,
     set_step_label,
 )

@@ -12,6 +12,7 @@ from composer.algorithms.sam import SAMOptimizer
 from composer.callbacks import CheckpointSaver
 from composer.core import DataSpec, State
 from composer.loggers import ConsoleLogger, Logger
+from composer.models import HuggingFaceModel
 from composer.optim.scheduler import _convert_time
 from composer.utils import FSDPConfig, checkpoint
 from torch.distributed.checkpoint import StorageReader
@@ -109,3 +110,20 @@ def keep_from_offloading(state: State) -> None:
 
     for getter in "get_model_state_dict", "get_optim_state_dict":
         setattr(state, getter, patch("composer.core.state.StateDictOptions", options)(getattr(state, getter)))
+
+
+def save_checkpoint(state: State, path: str, options: dict[str, Any]) -> bool:
+    """Has Composer write a checkpoint to exactly this path. Returns whether this rank wrote a file."""
+    return checkpoint._save_checkpoint(state, path, **options) is not None
+
+
+class UncheckedHuggingFaceModel(HuggingFaceModel):
+    """Composer's wrapper of a transformers model, which is told whether the model is causal and checks no tokenizer."""
+
+    def __init__(self, model: Any, tokenizer: Any, is_causal: bool, **metrics: Any) -> None:
+        # Composer would import every causal model there is, which takes seconds, to find that out.
+        with patch("composer.models.huggingface._is_registered_causal_lm", return_value=is_causal):
+            super().__init__(model, tokenizer, bool(metrics), should_save_peft_only=False, **metrics)
+
+    def _check_tokenizer_and_maybe_resize_embeddings(self, allow_embedding_resizing: bool) -> None:
+        """Does nothing: only the data's ids have to fit, and some tokenizers have more ids than their own model."""

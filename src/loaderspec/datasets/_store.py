@@ -14,7 +14,7 @@ from loaderspec._progress import progress_bar
 from loaderspec._storage import File, Folder, cache_key, cached, fingerprint_files, name_files
 from loaderspec.specs._batch import Ragged
 
-_STORE_VERSION = 2
+_STORE_VERSION = 3
 
 # Yields blocks of rows by column, and may add to the facts that it is given.
 Fill = Callable[[RecordReader, dict[str, Any]], Iterable[Mapping[str, Ragged]]]

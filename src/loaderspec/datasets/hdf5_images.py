@@ -20,7 +20,14 @@ from loaderspec._formats import (
 )
 from loaderspec._storage import File, Paths, name_files
 from loaderspec.datasets._labels import NO_LABEL
-from loaderspec.datasets._vision import ArrayImages, CropAndFlip, Normalize, ResizeAndCrop, Treatment, classes_to_cut
+from loaderspec.datasets._vision import (
+    ArrayImages,
+    CropAndFlip,
+    PixelNormalizer,
+    ResizeAndCrop,
+    Treatment,
+    classes_to_cut,
+)
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Traits, compared_on_resume
 
@@ -81,7 +88,7 @@ def spec(
         raise DataError("resize_size comes before a crop. Give crop_size too.")
     elif is_random and (crop_padding or flip):
         crop = CropAndFlip(check_count("crop_padding", crop_padding, least=0), flip)
-    normalize = Normalize.of(mean, std, is_chosen=mean is not _NO_MEAN or std is not _NO_STD)
+    normalize = PixelNormalizer.of(mean, std, is_chosen=mean is not _NO_MEAN or std is not _NO_STD)
     rows = ArrayRows(files, {"": stored.images}, ordering, files_as_text=as_text)
     dataset = _Hdf5Images(stored, rows, labelled, Treatment(data_subset, crop, transform, normalize))
     dataset.options = {**dataset.options, "order": ordering.order}

@@ -77,6 +77,7 @@ def spec(
         order, window: "full" shuffles all rows together, and holds the whole table in memory on every rank. That is the
             default up to 256 MiB. "blocks" shuffles `window` row groups together, which are 16 by default.
         decimal: The decimal mark in a text file, for when the data leaves it in doubt.
+        encoding: That of a text file, unless it starts with a byte-order mark.
         header: Whether a text file's first row names the columns. Without one they are "0", "1" and so on.
         separator: What stands between a text file's cells, in place of what is found. " " is any run of spaces.
         quoting: Whether double quotes enclose cells or are text, in place of what is found.

@@ -23,7 +23,7 @@ from loaderspec.specs._contract import Dataset, Traits
 from loaderspec.specs._order import Plan, Rows, draw
 
 
-class Columns(Protocol):
+class RowDecoder(Protocol):
     """A format's rows, decoded. `is_listed` is equal for datasets that can be mixed."""
 
     @property
@@ -50,7 +50,7 @@ def as_names(given: str | Sequence[str] | None) -> Sequence[str] | None:
 
 
 def spec_of_columns(
-    columns: Columns,
+    columns: RowDecoder,
     pictures: PictureOptions,
     label_col: str | None,
     labelled: bool,
@@ -68,7 +68,7 @@ def spec_of_columns(
 
 
 class _ShardRows(Dataset):
-    def __init__(self, columns: Columns, cropping: Cropping | None, transform: Transform | None) -> None:
+    def __init__(self, columns: RowDecoder, cropping: Cropping | None, transform: Transform | None) -> None:
         self.columns, self.cropping, self.transform = columns, cropping, transform
         self.stored_in = columns.rows
         # Decoding pictures lets go of the GIL, and little else does.
@@ -109,7 +109,11 @@ class _ColumnRows(_ShardRows):
     """Its pictures are normalised row by row, since a transform or a wrapper may put them anywhere."""
 
     def __init__(
-        self, columns: Columns, cropping: Cropping | None, transform: Transform | None, mask_cols: Sequence[str] | None
+        self,
+        columns: RowDecoder,
+        cropping: Cropping | None,
+        transform: Transform | None,
+        mask_cols: Sequence[str] | None,
     ) -> None:
         super().__init__(columns, cropping, transform)
         self.mask_cols, self._collation = mask_cols, Collation(columns.is_listed)
@@ -177,7 +181,7 @@ class _LabelledPictures(_ShardRows, VisionDataset):
     """A VisionDataset, because Composer's RandAugment, AugMix and ColOut work by editing one's `transform`."""
 
     def __init__(
-        self, columns: Columns, cropping: Cropping, transform: Transform | None, label_col: str | None
+        self, columns: RowDecoder, cropping: Cropping, transform: Transform | None, label_col: str | None
     ) -> None:
         VisionDataset.__init__(self, columns.rows.place)
         _ShardRows.__init__(self, columns, cropping, transform)

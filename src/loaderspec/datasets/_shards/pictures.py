@@ -14,7 +14,14 @@ from loaderspec.datasets._shards.masks import (
     refuse_possible_masks,
     upright_size,
 )
-from loaderspec.datasets._vision import IMAGENET_MEAN, IMAGENET_STD, Decoding, Normalize, ResizeAndCrop, channels_first
+from loaderspec.datasets._vision import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    Decoding,
+    PixelNormalizer,
+    ResizeAndCrop,
+    channels_first,
+)
 
 
 class PictureOptions(NamedTuple):
@@ -35,7 +42,7 @@ class PictureOptions(NamedTuple):
             refuse_idle_options("without crop_size", augment=self.augment, alpha=self.decoding.alpha, **given)
             return None
         crop = ResizeAndCrop.of(self.crop_size, self.resize_size, self.train if self.augment is None else self.augment)
-        normalize = Normalize.of(
+        normalize = PixelNormalizer.of(
             IMAGENET_MEAN if self.mean is None else self.mean,
             IMAGENET_STD if self.std is None else self.std,
             is_chosen=self.mean is not None or self.std is not None,
@@ -46,7 +53,7 @@ class PictureOptions(NamedTuple):
 
 class Cropping(NamedTuple):
     crop: ResizeAndCrop
-    normalize: Normalize
+    normalize: PixelNormalizer
     decoding: Decoding
     mask_cols: Sequence[str] | None
 

@@ -206,6 +206,8 @@ def _suspected(facts: Mapping[str, Any], options: Mapping[str, Any], changed: se
     if "rows" in changed and "separator" in options and not facts.keys() & {"rows without a label", "windows"}:
         yield Correction("rows of totals are no data", "set totals='keep' in tabular.spec")
         yield Correction("nor is a header above numbered columns", "set header=False")
+    if "rows" in changed and "separator" in options:
+        yield Correction("a header's quoted cell may span lines, and a NUL leaves a file quoted")
     if changed & _NUMBERED & facts.keys():
         yield Correction("a category or a word is one in any spelling", "give the spec those that the run learned")
     if "labels" in changed & facts.keys():

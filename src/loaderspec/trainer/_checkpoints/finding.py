@@ -12,7 +12,7 @@ from loaderspec._errors import DataError, warn
 from loaderspec.trainer._checkpoints.bucket import none_whole
 from loaderspec.trainer._checkpoints.files import is_whole, point_link, repair_latest
 from loaderspec.trainer._checkpoints.names import Names
-from loaderspec.trainer._checkpoints.stores import Store
+from loaderspec.trainer._checkpoints.stores import CheckpointStore
 from loaderspec.trainer._checkpoints.together import patiently_together, together
 
 
@@ -37,8 +37,10 @@ class Autoresume:
         self._is_sharded = state.fsdp_sharded_state_dict_enabled
         self._latest = (saver.latest_remote_file_name or saver.latest_filename).format(state).lstrip("/")
         uploader = saver.remote_uploader
-        self._buckets = [Store(uploader.remote_backend, self._is_sharded, progress_bar)] if uploader else []
-        self._stores = self._buckets + [Store(item, self._is_sharded, progress_bar) for item in logger.destinations]
+        self._buckets = [CheckpointStore(uploader.remote_backend, self._is_sharded, progress_bar)] if uploader else []
+        self._stores = self._buckets + [
+            CheckpointStore(item, self._is_sharded, progress_bar) for item in logger.destinations
+        ]
 
     def find(self) -> Path | None:
         """Returns the newest checkpoint that every machine has or can fetch, and points the `latest` link at it."""
@@ -80,7 +82,7 @@ class Autoresume:
             candidates.append(_Candidate(link, self._latest))
         return _Search(link, candidates, fault or (str(none_whole(held[0])) if held else None))
 
-    def _held_by(self, stores: list[Store]) -> list[str]:
+    def _held_by(self, stores: list[CheckpointStore]) -> list[str]:
         """Returns the names of the checkpoints that the stores hold, newest first."""
         names = []
         for store in stores:
@@ -106,7 +108,7 @@ class Autoresume:
                 point_link(link, path)
         return None
 
-    def _repair_pointer(self, bucket: Store) -> None:
+    def _repair_pointer(self, bucket: CheckpointStore) -> None:
         pointed, held = bucket.pointed_at(self._latest), self._held_by([bucket])
         newest = next(filter(bucket.has_every_shard, held), None)
         if newest is None and pointed is not None:

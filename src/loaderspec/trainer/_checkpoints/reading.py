@@ -18,7 +18,7 @@ from loaderspec.callbacks._plugin import unboxed
 from loaderspec.trainer._checkpoints import bucket
 from loaderspec.trainer._checkpoints.files import is_whole
 from loaderspec.trainer._checkpoints.sharded import INDEX, Key, read_parts
-from loaderspec.trainer._checkpoints.stores import Store
+from loaderspec.trainer._checkpoints.stores import CheckpointStore
 from loaderspec.trainer._checkpoints.together import patiently_together, together
 from loaderspec.trainer._checkpoints.unpickling import running_no_code
 
@@ -123,9 +123,9 @@ def _read_file(path: Path) -> Any:
         return _read_file(plain) if plain.exists() else None
 
 
-def _store_of(place: str, is_sharded: bool) -> Store:
+def _store_of(place: str, is_sharded: bool) -> CheckpointStore:
     try:
-        return Store(maybe_create_object_store_from_uri(place), is_sharded, progress_bar=False)
+        return CheckpointStore(maybe_create_object_store_from_uri(place), is_sharded, progress_bar=False)
     except NotImplementedError as error:
         raise DataError(f"{place} is not on a disk or in a bucket. Download it first.") from error
 

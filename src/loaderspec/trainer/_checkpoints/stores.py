@@ -17,7 +17,7 @@ from loaderspec.trainer._checkpoints.sharded import INDEX, shard_sizes
 _ABSENT = (FileNotFoundError, NotImplementedError)
 
 
-class Store:
+class CheckpointStore:
     """Reads checkpoints from one of Composer's object stores or loggers."""
 
     def __init__(self, source: ObjectStore | LoggerDestination, is_sharded: bool, progress_bar: bool) -> None:

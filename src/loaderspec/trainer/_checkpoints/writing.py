@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from composer.core import State
-from composer.utils import checkpoint, dist
+from composer.utils import dist
 from torch.distributed.checkpoint import CheckpointException
 
+from loaderspec._composer import save_checkpoint
 from loaderspec._errors import WriteError, cannot_write, disk_fault, writing
 from loaderspec._storage import cleared, flush, put_in_place
 from loaderspec.trainer._checkpoints.files import aside
@@ -42,7 +43,7 @@ def write_checkpoint(state: State, path: Path, **options: Any) -> Path | None:
 def save_to(state: State, file: Path, path: Path, options: dict[str, Any]) -> tuple[bool, WriteError | None]:
     """Has Composer save to `file`. Returns whether this rank wrote it, and any failure, which names `path`."""
     try:
-        return checkpoint._save_checkpoint(state, str(file), **options) is not None, None
+        return save_checkpoint(state, str(file), options), None
     except CheckpointException as error:
         rank, (cause, _) = next(iter(error.failures.items()))
         refusal, shard = disk_fault(cause), path / shard_of(rank)
