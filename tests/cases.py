@@ -9,6 +9,7 @@ import pyarrow.parquet
 import pytest
 import torch
 from chatting import conversations, pairs, tiny_tokenizer, write_chats, write_jsonl
+from extending import pages, write_pages
 from PIL import Image
 from support import Noisy, spec_of, write_h5
 from torchvision import transforms
@@ -51,6 +52,11 @@ def case(function):
 @case
 def user_dataset(folder):
     return spec_of(Noisy(23))
+
+
+@case
+def extension_in_blocks(folder):
+    return pages(write_pages(folder / "a.pages", range(23)), window=3)
 
 
 @case

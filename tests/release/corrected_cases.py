@@ -64,6 +64,10 @@ def parts_of_table(folder, files=None):
     return translation.spec(files or folder, min_freq=1)
 
 
+def numbered_arrays(_, path=DATA / "part-*.h5"):
+    return hdf5.spec(path, keys="t")
+
+
 def part_of(source, **options):
     return split.spec(source, fractions=[0.8, 0.2], part=0, **options)
 
@@ -149,6 +153,12 @@ CASES = {
         "filtered.spec",
         is_strict=False,
     ),
+    "numbered files": Case(
+        lambda folder: part_of(numbered_arrays(folder)),
+        "order of their numbers",
+        lambda folder: part_of(numbered_arrays(folder, sorted(map(str, DATA.glob("part-*.h5"))))),
+        "sorted as text",
+    ),
     "no label": Case(
         partly_labelled, "without a label", lambda folder: partly_labelled(folder, labelled=False), "labelled=False"
     ),
@@ -156,13 +166,20 @@ CASES = {
 # No option gives these the rows that they had.
 WITH_OTHER_ROWS = {"packed chats": Case(lambda folder: chats(folder, pack=True), "chats keep all of a row")}
 
+# These go on as they were.
+UNCHANGED = {"all numbered files": Case(numbered_arrays, "")}
+
 
 def record():
+    for number in 1, 2, 10:
+        if not (path := DATA / f"part-{number}.h5").exists():
+            with h5py.File(path, "w") as file:
+                file["t"] = 100 * number + np.arange(10 + number)
     with h5py.File(DATA / "packed.nc", "w") as file:
         file["t"] = np.arange(30, dtype="i2")
         file["t"].attrs["scale_factor"] = 0.5
     lines = []
-    for name, case in (CASES | WITH_OTHER_ROWS).items():
+    for name, case in (CASES | WITH_OTHER_ROWS | UNCHANGED).items():
         with tempfile.TemporaryDirectory() as folder, Loader(case.make(Path(folder)), BATCH, seed=5) as loader:
             batches = iter(loader)
             state = [loader.state_dict() for _ in islice(batches, STEPS)][-1]

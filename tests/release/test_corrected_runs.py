@@ -5,9 +5,9 @@ import warnings
 
 import pytest
 import released_cases
-from corrected_cases import BATCH, CASES, STEPS, WITH_OTHER_ROWS
+from corrected_cases import BATCH, CASES, STEPS, WITH_OTHER_ROWS, numbered_arrays
 from released_digests import digest, stored
-from support import ROOT, no_warnings
+from support import ROOT, no_warnings, whole
 
 from loaderspec import DataError, DataWarning, Loader
 
@@ -72,3 +72,17 @@ def test_a_mixture_that_began_without_its_token_budget_keeps_its_order_through_l
     with no_warnings():
         second.load_state_dict(json.loads(json.dumps(first.state_dict())))
     assert digest(first.peek()) == digest(second.peek())
+
+
+def test_a_run_on_all_of_some_numbered_files_keeps_their_order_through_later_resumes():
+    first, second = (Loader(numbered_arrays(None), BATCH) for _ in range(2))
+    with no_warnings():
+        first.load_state_dict(RUNS["all numbered files"]["state"])
+        second.load_state_dict(first.state_dict())
+    assert digest(first.peek()) == digest(second.peek()) == RUNS["all numbered files"]["next"]
+
+
+def test_numbered_files_are_read_by_their_numbers_and_a_split_holds_out_the_same_rows():
+    case = CASES["numbered files"]
+    rows, as_before = (whole(make(None))["t"].tolist() for make in (case.make, case.as_before))
+    assert rows == sorted(as_before) != as_before

@@ -11,6 +11,7 @@ from loaderspec.specs._order.base import OrderRequest, Share
 from loaderspec.specs._order.blocks import BlockOrder, Blocks
 from loaderspec.specs._order.permutation import permute, permuted_range
 from loaderspec.specs._order.quotas import Dealer
+from loaderspec.specs._runtime.migration import _StaggeredLanes
 
 
 @pytest.mark.parametrize("size", sorted({1, 2, 3} | {2**k + d for k in range(2, 18) for d in (-1, 0, 1)}))
@@ -48,12 +49,16 @@ def batch_at(size, seed, epoch, step):
 
 
 def test_golden_values_pin_the_stored_order():
-    blocks = BlockOrder(Blocks(np.arange(0, 101, 10), 4), OrderRequest(17, True, 8, False))
+    blocks, earlier = (
+        kind(Blocks(np.arange(0, 101, 10), 4, "group", is_default=True), OrderRequest(17, True, 8, False))
+        for kind in (BlockOrder, _StaggeredLanes)
+    )
     found = [
         batch_at(10, 0, 0, 0),
         batch_at(4096, 17, 1, 3),
         batch_at(4097, 17, 1, 3),
         batch_at(10**10, 2**63, 5, 10**9),
+        earlier.select(2, [Share(16, 24, 0, 8)])[0].indices.tolist(),
         blocks.select(2, [Share(16, 24, 0, 8)])[0].indices.tolist(),
         Dealer((0.5, 0.3, 0.2)).deal(np.arange(10))[0].tolist(),
         (Loader(spec_of(Noisy(9)), 1, seed=17).peek()[1][0] * 1000).long().tolist(),
@@ -64,6 +69,7 @@ def test_golden_values_pin_the_stored_order():
         [444, 3478, 3500, 1383],
         [8786408450, 3856732650, 9471602549, 4887403882],
         [32, 21, 39, 48, 81, 64, 87, 4],
+        [32, 81, 21, 74, 39, 87, 48, 93],
         [0, 1, 0, 2, 0, 1, 0, 2, 0, 1],
         [131, 488, 310],
     ]
@@ -87,7 +93,8 @@ def test_the_block_order_gives_each_row_once_on_any_split(seed):
     random = np.random.default_rng(seed)
     bounds = np.cumsum([0, 1, *random.integers(0, 40, random.integers(1, 30))])
     size, batch = int(bounds[-1]), int(random.integers(1, 50))
-    order = BlockOrder(Blocks(bounds, int(random.integers(1, 9))), OrderRequest(seed, True, batch, False))
+    blocks = Blocks(bounds, int(random.integers(1, 9)), "group" if seed % 2 else "run", is_default=seed % 3 == 0)
+    order = BlockOrder(blocks, OrderRequest(seed, True, batch, False))
     spans = [(start, min(start + batch, size)) for start in range(0, size, batch)]
     whole = [rows.indices.tolist() for rows in order.select(1, [Share(a, b, 0, b - a) for a, b in spans])]
     assert sorted(sum(whole, [])) == list(range(size))

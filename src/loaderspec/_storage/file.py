@@ -282,7 +282,12 @@ class File(_Place):
         Returns:
             A read-only `uint8` array, mapped from the disk.
         """
+        self._check_range(start, stop)
         return self.mapped(stop)[start:stop]
+
+    def _check_range(self, start: int, stop: int) -> None:
+        if start < 0 or stop > self.size:
+            raise self.truncated(self.size, max(stop, self.size - start))
 
     def random_access(self, page: int, ranges: Sequence[tuple[int, int]] = ()) -> str | IO[bytes]:
         """Opens it for a library that seeks in files, such as h5py or Arrow.

@@ -201,9 +201,8 @@ class RemoteFile(_Remote, File):
         return entry
 
     def fetched(self, start: int, stop: int) -> np.ndarray:
-        if stop > self.size:
-            raise self.truncated(self.size, stop)
-        return self.mapped()[start:stop] if self.is_at_hand else self._entry(start, stop).data
+        self._check_range(start, stop)
+        return self.mapped()[start:stop] if self.is_at_hand else self._entry(int(start), int(stop)).data
 
     def mapped(self, least_size: int = 0) -> np.ndarray:
         if least_size > self.size:

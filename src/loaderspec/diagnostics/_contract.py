@@ -69,10 +69,10 @@ def _check_reads(spec: DataloaderSpec, reader: Reader) -> None:
         _require_same(expected, reader.read(rows), rows, "when they are read again. Draw only from the rows' keys")
         if reader.batched:
             _check_batch(reader, rows, expected)
-    if reader.thread_safe and dataset.most_threads > 1:
+    if reader.thread_safe:
         with ThreadPoolExecutor(_THREADS) as pool:
             for at, batch in enumerate(pool.map(reader.read, batches * (_READS_ON_THREADS // len(batches)))):
-                when = "when threads read at once. Share no buffer or file position, or set most_threads = 1"
+                when = "when threads read at once. Share no buffer or file position, or set allows_threads = False"
                 _require_same(as_returned[at % len(batches)][1], batch, batches[at % len(batches)], when)
     if (twin := _pickled(spec)) is not None:
         found = reader_of(twin.dataset, twin.collate_fn).read(batches[0])

@@ -55,7 +55,7 @@ def join_batches(batches: Sequence[Batch], order: np.ndarray, padding: PaddedFie
             return first
         for batch in batches:
             refuse_if_not_by_row(batch, path)
-        return with_sizes(_joined(batches, padding, path)[order], _joined_sizes(batches, order, padding, path))
+        return with_sizes(_taken(_joined(batches, padding, path), order), _joined_sizes(batches, order, padding, path))
     if all(is_plain_list(batch) or isinstance(batch, ROW_LISTS) for batch in batches):
         rows = [row for batch in batches for row in batch]
         return type(first)(rows[index] for index in order.tolist())
@@ -70,13 +70,19 @@ def join_batches(batches: Sequence[Batch], order: np.ndarray, padding: PaddedFie
     for offsets_key, values_key in ragged_pairs(parts[0]).items():
         lengths = np.concatenate([np.diff(part[offsets_key].tolist()) for part in parts])
         places, offsets = ragged_places((np.cumsum(lengths) - lengths)[order], lengths[order])
-        joined[values_key] = _joined([part[values_key] for part in parts], PaddedFields(), values_key)[places]
+        joined[values_key] = _taken(_joined([part[values_key] for part in parts], PaddedFields(), values_key), places)
         joined[offsets_key] = (
             torch.from_numpy(offsets).to(like.device) if torch.is_tensor(like := parts[0][offsets_key]) else offsets
         )
     for key in parts[0].keys() - joined.keys():
         joined[key] = join_batches([part[key] for part in parts], order, padding, f"{path}.{key}".lstrip("."))
     return rebuild(first, {key: joined[key] for key in parts[0]})
+
+
+def _taken(array: Any, rows: np.ndarray) -> Any:
+    # torch cannot index these types.
+    is_unsigned = torch.is_tensor(array) and array.dtype in (torch.uint16, torch.uint32, torch.uint64)
+    return torch.from_numpy(array.numpy()[rows]) if is_unsigned else array[rows]
 
 
 def _joined(arrays: Sequence[Any], padding: PaddedFields, path: str) -> Any:

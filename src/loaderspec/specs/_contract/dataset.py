@@ -119,6 +119,8 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
     stored_in: BlockSource | None = None
     # Whether samples that are tuples make a batch that is a tuple. torch's collation makes a list.
     keeps_tuples = True
+    # Whether `read` may run on other threads than the main one.
+    allows_threads = True
     # The prefetch threads that are worth starting, if there are cores for them.
     most_threads = 8
     # The rows to give `read_many`, if its speed is no guide to that: it may be waiting for a disk or a store.

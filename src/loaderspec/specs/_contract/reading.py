@@ -59,7 +59,7 @@ class Reader:
 
     @property
     def thread_safe(self) -> bool:
-        return self.batched and not self.dataset.runs_user_code
+        return self.batched and self.dataset.allows_threads and not self.dataset.runs_user_code
 
     @property
     def seeds_generators(self) -> bool:
@@ -114,8 +114,9 @@ class StepReader:
     def watched(self, step: Step) -> tuple[Step, Batch]:
         """Reads a step on this thread, and refuses the two slips of an extension that would otherwise go unseen."""
         dataset, before = self.reader.dataset, mark_of_host()
-        step, batch = self(step)
-        if self.reader.thread_safe and mark_of_host() != before:
+        is_unseeded = self.reader.batched and not dataset.runs_user_code
+        batch = self._fetch(step) if is_unseeded else self(step)[1]
+        if is_unseeded and mark_of_host() != before:
             raise DataError(
                 f"The read of {dataset} draws from a global generator, so its rows would differ from run to run. Draw "
                 "from each row's key, as in numpy.random.default_rng(key) for key in rows.keys."

@@ -50,6 +50,7 @@ class View(Dataset):
             raise DataError(f"Specs are nested more than {_DEEPEST_NESTING} deep. Join them in one step, as a list.")
         self.bounds = offsets_of(np.array([len(source.dataset) for source in sources]))
         check_agree([source.dataset.traits for source in sources])
+        self.allows_threads = self.allows_threads and all(source.dataset.allows_threads for source in sources)
         self.keeps_tuples = all(source.dataset.keeps_tuples for source in sources)
         self.most_threads = max(source.dataset.most_threads for source in sources)
 

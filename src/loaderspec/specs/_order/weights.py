@@ -128,7 +128,7 @@ class _WeightedOrder(Order):
         rows, dtype = self.rows, np.uint32 if self.size < 1 << 32 else np.int64
 
         def count() -> np.ndarray:
-            counts, passed = np.empty(len(rows.weights), dtype), 0
+            counts, passed = np.empty_like(self._line, dtype), 0
             for some, ends in self._along_the_line():
                 marks = np.minimum((ends / self._length * self.size + offset).astype(np.int64), self.size)
                 counts[some], passed = np.diff(marks, prepend=passed), marks[-1]

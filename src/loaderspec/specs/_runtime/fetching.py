@@ -163,5 +163,5 @@ def warn_if_machines_share_blocks(dataset: Dataset, order: Order, settings: Sett
     if (factor := machines * bytes_for(machines) / max(1, needed)) > _DOUBTFUL_FACTOR:
         warn(
             f"These {machines} machines need many of the same blocks, so together they fetch about {factor:.1f} times "
-            'the data. Set order="blocks" with a window of at least 8 lanes a machine, and do not bucket.'
+            'the data. Set order="blocks" with a window of at least 16 lanes a machine, and do not bucket.'
         )
