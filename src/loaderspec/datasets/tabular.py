@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from loaderspec._formats import TextOptions
-from loaderspec.datasets._compat import MerlinLoader
+from loaderspec.datasets._compat import MerlinLoader as Loader
 from loaderspec.datasets._tables import (
     Bucketize,
     Cast,
@@ -36,8 +36,6 @@ __all__ = [
     "Padding",
     "spec",
 ]
-
-Loader = MerlinLoader
 
 
 @compared_on_resume(
@@ -77,7 +75,7 @@ def spec(
         order, window: "full" shuffles all rows together, and holds the whole table in memory on every rank. That is the
             default up to 256 MiB. "blocks" shuffles `window` row groups together, which are 16 by default.
         decimal: The decimal mark in a text file, for when the data leaves it in doubt.
-        encoding: That of a text file, unless it starts with a byte-order mark.
+        encoding: A text file's encoding, unless it starts with a byte-order mark.
         header: Whether a text file's first row names the columns. Without one they are "0", "1" and so on.
         separator: What stands between a text file's cells, in place of what is found. " " is any run of spaces.
         quoting: Whether double quotes enclose cells or are text, in place of what is found.

@@ -32,7 +32,7 @@ class MerlinLoader(IterableDataset[Any]):
         parts_per_chunk: Multiplies the window of row groups that are shuffled together.
         global_size, global_rank: 1 and 0 unless given.
         device: A GPU's index, or a device. Without a GPU, batches stay on the CPU.
-        labels: As for `tabular.spec`.
+        labels: The columns of labels, as in `tabular.spec`.
     """
 
     def __init__(
@@ -76,7 +76,7 @@ class MerlinLoader(IterableDataset[Any]):
         if self._batches is not None:
             raise RuntimeError(f"{name} cannot change once reading has started. Call stop() first.")
         refuse_idle_options("without shuffle=True", seed_fn=name == "seed_fn" and value and not self.shuffle)
-        # On a copy, so that a value that is refused changes nothing.
+        # The change is tried on a copy, so that a value that is refused changes nothing.
         other = copy.copy(self)
         vars(other)[name] = _device_for(value) if name == "device" else value
         other._rebuild()

@@ -1,7 +1,7 @@
 """Tables: where their blocks come from, and their transforms."""
 
-from loaderspec.datasets._tables.batches import Schema
 from loaderspec.datasets._tables.categories import Categorify
+from loaderspec.datasets._tables.columns import Schema
 from loaderspec.datasets._tables.dataset import Categories, Statistics, Table, open_table
 from loaderspec.datasets._tables.embeddings import EmbeddingOperator
 from loaderspec.datasets._tables.fitted import Bucketize, Normalize

@@ -5,17 +5,20 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import check_count, warn
 from loaderspec._formats import is_text, ticks_of, times_in
-from loaderspec.datasets._tables.fitted import FIRST_ID, NULL_ID, UNKNOWN_ID, Fitted, Numbering
-from loaderspec.datasets._tables.text_index import TextIndex
-from loaderspec.datasets._tables.transforms import ColumnTransform, leaf_type, on_leaves
+from loaderspec.datasets._tables.fitted import FIRST_ID, NULL_ID, UNKNOWN_ID, Fitted
+from loaderspec.datasets._tables.transforms import ColumnTransform, leaf_type
+from loaderspec.specs._batch import ragged_places
+from loaderspec.specs._order import draw
 
 _COUNTS_MERGED_FROM = 1 << 20
 _CATEGORIES_A_VALUE = 4
+_TEXTS_HASHED_AT_ONCE = 1 << 13
 # A column with more categories than this holds ids or names, among which some always look alike.
 _MOST_COMPARED = 256
 # This matches every text that `_plainly_spelled` may change.
@@ -102,18 +105,17 @@ def _plainly_spelled(texts: pa.Array) -> pa.Array:
     return pc.if_else(is_boolean, pc.utf8_lower(texts), pc.utf8_normalize(texts, "NFD"))
 
 
-class CategoryIds(Numbering):
+class CategoryIds(ColumnTransform):
     """Gives each value the id of the category that is spelled as it is, or else of the one that means the same."""
 
+    fills_nulls = True
+
     def __init__(self, categories: Sequence[str]) -> None:
-        self._exact, self.size = _Texts(pa.array(categories, pa.large_string())), FIRST_ID + len(categories)
+        self._exact, self.id_count = _Texts(pa.array(categories, pa.large_string())), FIRST_ID + len(categories)
 
-    def apply(self, name: str, array: pa.Array) -> pa.Array:
-        def number(values: pa.Array) -> pa.Array:
-            ids = pc.add(self.places_of(values), FIRST_ID)
-            return pc.if_else(values.is_null(nan_is_null=True), NULL_ID, ids.fill_null(UNKNOWN_ID))
-
-        return on_leaves(array, number)
+    def convert(self, name: str, values: pa.Array) -> pa.Array:
+        ids = pc.add(self.places_of(values), FIRST_ID)
+        return pc.if_else(values.is_null(nan_is_null=True), NULL_ID, ids.fill_null(UNKNOWN_ID))
 
     def places_of(self, values: pa.Array) -> pa.Array:
         """Returns each value's position among the categories, or a null if it is not one of them."""
@@ -138,16 +140,38 @@ def _may_be_respelled(texts: pa.Array) -> bool:
 
 
 class _Texts:
-    """Finds texts among the `known` ones, in whichever way is quicker for their numbers."""
+    """Finds texts among the `known` ones. Unlike `pc.index_in`, it does not hash all of those again to find a few."""
 
     def __init__(self, known: pa.Array) -> None:
         self.known = known
 
     def places_of(self, texts: pa.Array) -> pa.Array:
-        if 0 < _CATEGORIES_A_VALUE * len(texts) < len(self.known):
-            return self._index.places_of(texts)
-        return pc.index_in(texts, self.known if len(texts) else texts).cast(pa.int64())
+        are_few = 0 < _CATEGORIES_A_VALUE * len(texts) < len(self.known)
+        if not are_few or self._index is None:
+            return pc.index_in(texts, self.known if len(texts) else texts).cast(pa.int64())
+        known_hashes, known_places = self._index
+        hashes, places = _hashes(texts), np.empty(len(texts), np.int64)
+        # In ascending order, the search stays in the processor's cache.
+        order = hashes.argsort()
+        places[order] = known_places.take(known_hashes.searchsorted(hashes[order]), mode="clip")
+        return pc.if_else(pc.equal(self.known.take(places), texts), places, None)
 
     @cached_property
-    def _index(self) -> TextIndex:
-        return TextIndex(self.known)
+    def _index(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """The known texts' hashes in ascending order, and each one's position. It is None if two hashes are equal."""
+        hashes = _hashes(self.known)
+        places = hashes.argsort()
+        hashes = hashes[places]
+        return None if (hashes[1:] == hashes[:-1]).any() else (hashes, places)
+
+
+def _hashes(texts: pa.Array) -> np.ndarray:
+    """Hashes each of an array of large strings, as the sum of a hash of each byte with its position."""
+    offsets = np.frombuffer(texts.buffers()[1], np.int64)[texts.offset :][: len(texts) + 1]
+    data, hashes = np.frombuffer(texts.buffers()[2] or b"", np.uint8), []
+    for start in range(0, len(texts), _TEXTS_HASHED_AT_ONCE):
+        bounds = offsets[start : start + _TEXTS_HASHED_AT_ONCE + 1]
+        within, ends = ragged_places(np.zeros(len(bounds) - 1, np.int64), np.diff(bounds))
+        sums = np.append(np.uint64(0), draw(data[bounds[0] : bounds[-1]], within).cumsum())
+        hashes.append(np.diff(sums[ends]))
+    return np.concatenate(hashes)

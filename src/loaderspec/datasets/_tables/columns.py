@@ -1,15 +1,19 @@
-"""A table's columns as NumPy arrays, or as values with offsets, without changing any value."""
+"""Converts a table's columns between Arrow, NumPy and torch without changing any value, and gives their schema."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from loaderspec._errors import DataError
 from loaderspec._formats import Column, is_list, is_number, is_text, list_offsets
-from loaderspec.specs._batch import Ragged
+from loaderspec.specs._batch import Field, Ragged, ragged_pairs
 
 
 def plain_array(array: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """In one chunk, and not dictionary-encoded."""
+    """Returns the same values in one chunk, and not dictionary-encoded."""
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
@@ -34,7 +38,7 @@ def _tensors(name: str, array: pa.Array) -> np.ndarray:
 
 
 def to_column(name: str, array: pa.Array, shape: tuple[int, ...] | None) -> Column:
-    """`shape` is what a schema file fixes for a list."""
+    """Converts a column to NumPy, or to a `Ragged` if its lists vary. `shape` is any that a schema file fixes."""
     if isinstance(array.type, pa.FixedShapeTensorType):
         return _tensors(name, array)
     levels = []
@@ -79,3 +83,47 @@ def _type_error(name: str, kind: pa.DataType) -> DataError:
     else:
         fix = "Add a Cast transform for it, or a Categorify that names it"
     return DataError(f"Column {name!r} holds {kind}, which a tensor cannot. {fix}, or leave it out of columns.")
+
+
+class Schema(dict[str, Field]):
+    """Columns by name. A list of varying length has a second None in its shape."""
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self)
+
+    def select_by_name(self, names: str | Iterable[str]) -> "Schema":
+        return Schema({name: self[name] for name in ([names] if isinstance(names, str) else names)})
+
+    def without(self, names: str | Iterable[str]) -> "Schema":
+        return self.select_by_name(
+            [name for name in self if name not in ([names] if isinstance(names, str) else names)]
+        )
+
+
+def to_tensors(columns: Mapping[str, Column]) -> dict[str, torch.Tensor]:
+    arrays: dict[str, np.ndarray] = {}
+    for name, column in columns.items():
+        arrays |= (
+            {f"{name}__values": column.values, f"{name}__offsets": column.offsets}
+            if isinstance(column, Ragged)
+            else {name: column}
+        )
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
+def to_columns(tensors: Mapping[str, Any]) -> dict[str, Column]:
+    arrays: dict[str, Any] = {
+        name: np.asarray(value.cpu() if torch.is_tensor(value) else value) for name, value in tensors.items()
+    }
+    for offsets, values in ragged_pairs(arrays).items():
+        arrays[values.removesuffix("__values")] = Ragged(arrays.pop(values), arrays.pop(offsets))
+    return arrays
+
+
+def schema_of_columns(columns: Mapping[str, Column]) -> Schema:
+    schema = Schema()
+    for name, column in columns.items():
+        values, varying = (column.values, (None, None)) if isinstance(column, Ragged) else (column, (None,))
+        schema[name] = Field(torch.from_numpy(np.empty(0, values.dtype)).dtype, (*varying, *values.shape[1:]))
+    return schema

@@ -22,11 +22,11 @@ from loaderspec._errors import (
 from loaderspec._formats import PLAIN_UTF8, Column, Columns, DecodedBlocks, Ordering, TextOptions, unit_of
 from loaderspec._storage import File, read_json
 from loaderspec.datasets._labels import LABEL_FIELDS
-from loaderspec.datasets._tables.batches import Schema, schema_of_columns, to_columns, to_tensors
 from loaderspec.datasets._tables.categories import Categorify
+from loaderspec.datasets._tables.columns import Schema, schema_of_columns, to_columns, to_tensors
 from loaderspec.datasets._tables.decoding import Decoder
 from loaderspec.datasets._tables.embeddings import EmbeddingOperator
-from loaderspec.datasets._tables.labels import Labels
+from loaderspec.datasets._tables.labels import LabelColumns
 from loaderspec.datasets._tables.sources import SomeRows, TableSource, open_source
 from loaderspec.datasets._tables.steps import Learned
 from loaderspec.datasets._tables.transforms import (
@@ -61,6 +61,7 @@ def open_table(
     labelled: bool = True,
     missing_labels: str = "refuse",
 ) -> "Table":
+    """Opens a table. `tabular.spec` describes the arguments."""
     check_choice("missing_labels", missing_labels, ("refuse", "skip", "keep"))
     check_choice("order", order, (None, "blocks", "full"))
     refuse_idle_options('with order="full"', window=order == "full" and window is not None)
@@ -118,7 +119,8 @@ class Table(Dataset):
                 raise TypeError(f"A transform is one of tabular's or a function of the features, not {item!r}.")
         self.batch_steps = [item for item in transforms if not isinstance(item, ColumnTransform)]
         filled = [name for item in transforms if isinstance(item, FillNull) for name in item.columns or ()]
-        targets = Labels(self.label_columns, unread, [] if missing_labels == "keep" else self.label_columns, filled)
+        required = [] if missing_labels == "keep" else self.label_columns
+        targets = LabelColumns(self.label_columns, unread, required, filled)
         if missing_labels == "skip":
             source = targets.rows_with_labels(source)
         else:
@@ -131,7 +133,7 @@ class Table(Dataset):
         self.options = {"labels": self.label_columns, "transforms": list(map(settings_of, transforms))}
 
     def like(self, source: TableSource | None = None, columns: Sequence[str] | None = None, **changes: Any) -> "Table":
-        """This table with other arguments, but its own schema file, labels and what it has learned."""
+        """Returns this table with some arguments changed. It keeps its schema file, labels and what it has learned."""
         source, columns = copy.copy(source or self.source), self.names if columns is None else columns
         source.described = self.source.described
         labels = [name for name in self.label_columns if name in columns] or self.decoder.labels.unread
@@ -154,7 +156,7 @@ class Table(Dataset):
         }
 
     def stored_files(self) -> Sequence[File]:
-        return getattr(self.source.whole if isinstance(self.source, SomeRows) else self.source, "originals", ())
+        return self.source.originals
 
     def stored_rows(self, indices: np.ndarray) -> np.ndarray:
         return self.source.kept[indices] if isinstance(self.source, SomeRows) else indices
@@ -184,7 +186,7 @@ class Table(Dataset):
     def traits(self) -> Traits:
         return Traits(
             learned=_by_option(Learned(self.categories, self.decoder.statistics)),
-            meanings=self.decoder.steps.meanings,
+            meanings=self.decoder.meanings,
             model_options=self.model_options,
             stored_schema=self.stored_schema,
             batch_schema=self._batch_schema,
@@ -205,7 +207,7 @@ class Table(Dataset):
         return schema_of_columns(to_columns(features | labels))
 
     def _values_of(self, name: str) -> np.ndarray | None:
-        """A whole column, also one that batches leave out, such as an id to group by."""
+        """Returns a whole column, even one that batches leave out, such as an id to group by."""
         stored = self.source.schema
         if name in (*LABEL_FIELDS, "1") and len(self.label_columns) == 1 and name not in self.names:
             [label] = self.label_columns
@@ -222,7 +224,7 @@ class Table(Dataset):
 
     def model_options(self) -> dict[str, Any]:
         sizes = {name: found.cardinality for name, found in self.source.described.items() if found.cardinality}
-        sizes |= self.decoder.steps.id_counts
+        sizes |= self.decoder.id_counts
         features = to_columns(self.read(Rows.keyed_by_index(np.zeros(1, np.int64)))[0])
         dense = {name: column for name, column in features.items() if not isinstance(column, Ragged)}
         classes = [len(self.categories[name]) for name in self.decoder.classes]
@@ -233,7 +235,7 @@ class Table(Dataset):
         }
 
     def fingerprint(self) -> dict[str, Any]:
-        decoder, schema, units = self.decoder, self.source.schema, self.decoder.steps.time_units
+        decoder, schema, units = self.decoder, self.source.schema, self.decoder.time_units
         statistics = {name: {key: own[key] for key in own if key != "unit"} for name, own in decoder.statistics.items()}
         stored_units = {name: unit_of(leaf_type(schema.field(name).type)) for name in units}
         if_any = {
@@ -253,18 +255,18 @@ class Table(Dataset):
 
 
 def _own(labels: Column) -> Column:
-    """A copy. A batch's columns may share one array, all of which a program that collects labels would keep."""
+    """Copies labels out of the array that a batch's columns share, or collecting them would keep all of it alive."""
     return labels.copy() if isinstance(labels, np.ndarray) else labels
 
 
 def _by_option(learned: Learned) -> dict[str, Any]:
-    """Columns are sorted by name, so that two tables agree whatever order they store them in."""
+    """Returns what was learned as the spec's options, sorted by column so that two tables agree on the order."""
     categories, statistics = (dict(sorted(by_column.items())) for by_column in learned)
     return {"categories": categories or None, **({"statistics": statistics} if statistics else {})}
 
 
 def _column_steps(transforms: list[Any]) -> list[ColumnTransform]:
-    """Embeddings' ids that are text are numbered first, so that a transform without `columns` leaves them alone."""
+    """Returns the column transforms. Embeddings' text ids are numbered first, so that no other step takes them."""
     steps = [item for item in transforms if isinstance(item, ColumnTransform)]
     numberings: list[ColumnTransform] = []
     for at, lookup in enumerate(transforms):
@@ -291,7 +293,7 @@ def _targets(source: TableSource) -> list[str]:
 
 
 def _tagged_labels(source: TableSource) -> list[str]:
-    """A test set has its training set's schema file, but may lack the labels."""
+    """Returns the schema file's labels, or none if the table lacks them all, as a test set may."""
     tagged = _targets(source)
     if tagged and not set(tagged) & set(source.schema.names):
         warn(f"{source.place} lacks the schema's labels ({listing(tagged)}), so it gives none.")

@@ -1,4 +1,4 @@
-"""From a table's stored blocks to arrays, through the column transforms."""
+"""Decodes a table's stored blocks into arrays, through the column transforms."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,10 +7,11 @@ import numpy as np
 
 from loaderspec._errors import DataError, listing, refuse_idle_options, suggest, warn
 from loaderspec._formats import Column, Columns, is_text, unit_of
+from loaderspec.datasets._labels import refuse_like_labels
 from loaderspec.datasets._tables.categories import Categorify, warn_of_like_categories
 from loaderspec.datasets._tables.columns import nulls_error, to_column
 from loaderspec.datasets._tables.fitted import UNKNOWN_ID
-from loaderspec.datasets._tables.labels import Classes, Labels, refuse_like_classes
+from loaderspec.datasets._tables.labels import Classes, LabelColumns
 from loaderspec.datasets._tables.sources import SomeRows, TableSource
 from loaderspec.datasets._tables.steps import Learned, Steps
 from loaderspec.datasets._tables.transforms import (
@@ -24,8 +25,8 @@ from loaderspec.datasets._tables.transforms import (
 _FEWEST_JUDGED, _VALUES_JUDGED = 16, 1024
 
 
-class Decoder:
-    """Decodes the columns `names`. Fitted transforms learn whatever is not `given`."""
+class Decoder(Steps):
+    """Gives the columns `names` the user's transforms, and checks those. Calling it decodes one block."""
 
     def __init__(
         self,
@@ -33,44 +34,41 @@ class Decoder:
         names: Sequence[str],
         transforms: Sequence[ColumnTransform],
         given: Learned,
-        labels: Labels,
+        labels: LabelColumns,
     ) -> None:
-        self.source, self.names, self.given, self.labels = source, list(names), given, labels
-        self.steps = Steps(source, dict.fromkeys(names, ()), given)
-        self.categories, self.statistics = self.steps.categories, self.steps.statistics
+        super().__init__(source, dict.fromkeys(names, ()), given)
+        self.names, self.labels = list(names), labels
         for transform in transforms:
             for name in self._columns_of(transform, transforms):
                 self._add_checked(transform, name)
         for name in labels.read:
             self._number_classes(name)
         self._refuse_other_transforms()
-        # The columns with no rows, which show at once whether they can be read.
+        # Decoding no rows shows at once whether each column can be read.
         self.empty = {name: self._checked(name) for name in names}
 
     def __call__(self, block: int) -> Columns:
         arrays = self.source.read(block, self.names)
         self.labels.check(self.source, block, arrays)
         try:
-            return {
-                name: to_column(name, self.steps.transformed(name, arrays[name]), self._shape(name)) for name in arrays
-            }
+            return {name: to_column(name, self.transformed(name, arrays[name]), self._shape(name)) for name in arrays}
         except DataError as error:
             raise type(error)(f"{self.source.locate(int(self.source.bounds[block]))} onward: {error}") from error
 
     def learned_from(self, rows: np.ndarray) -> Learned:
-        """What these rows alone teach, with what was given. Classes stay: held-out rows need their numbers too."""
+        """Fits the transforms to these rows alone. It keeps all classes, since held-out rows need their numbers too."""
         classes = {name: self.categories[name] for name in self.classes}
         given = self.given._replace(categories={**self.given.categories, **classes})
-        other = Steps(SomeRows(self.source, rows), {name: self.steps.transforms_of(name) for name in self.names}, given)
+        other = Steps(SomeRows(self.source, rows), {name: self.transforms_of(name) for name in self.names}, given)
         return Learned(other.categories, other.statistics)
 
     def values_of(self, name: str) -> np.ndarray:
-        """Any one column after its transforms, to split or weigh the rows by.
+        """Returns one column after its transforms, to split or weigh the rows by.
 
         A partition must not depend on which rows have taught the transforms, so here they learn from all. Nor may it
         depend on how cells are interpreted, so each spelling is a value of its own.
         """
-        chain = self.steps.transforms_of(name)
+        chain = self.transforms_of(name)
         is_as_stored = all(isinstance(item, FillNull) for item in chain)
         if is_as_stored and (written := self.source.as_written(name)) is not self.source:
             other = Steps(written, {name: [FillNull("")] * (name in self.names)}, self.given)
@@ -85,9 +83,7 @@ class Decoder:
     @property
     def classes(self) -> list[str]:
         """The columns of labels that are numbered from 0."""
-        return [
-            name for name in self.names if any(isinstance(item, Classes) for item in self.steps.transforms_of(name))
-        ]
+        return [name for name in self.names if any(isinstance(item, Classes) for item in self.transforms_of(name))]
 
     def _columns_of(self, transform: ColumnTransform, transforms: Sequence[ColumnTransform]) -> list[str]:
         kind, labels = type(transform).__name__, {*self.labels.read, *self.labels.unread}
@@ -95,39 +91,40 @@ class Decoder:
             raise DataError(f"{kind} names {name!r}, which is not read. {suggest(name, self.names)}")
         if transform.columns:
             return [name for name in transform.columns if name not in self.labels.unread]
-        # Unasked, these two would invent labels.
+        # These two would invent labels, so they take one only if it is named.
         passed_over = labels if isinstance(transform, (FillNull, Categorify)) else set()
         if isinstance(transform, Categorify):
             named = (name for item in transforms if isinstance(item, Categorify) for name in item.columns or ())
             passed_over = {*labels, *named, *self.categories}
             if self.given.categories.keys() - passed_over:
-                # The training data's columns: here one of them may look like numbers.
+                # Take the same columns as the training data did, since here one of them may look like numbers.
                 return [name for name in self.names if name in self.given.categories and name not in passed_over]
-        suited = [name for name in self.names if transform.suits(self.steps.no_rows(name).type)]
+        suited = [name for name in self.names if transform.suits(self.no_rows(name).type)]
         if not suited and not self.labels.unread:
             warn(f"{kind} suits no column of {self.source.place}, so it does nothing. Name some.")
         return [name for name in suited if name not in passed_over]
 
     def _number_classes(self, name: str) -> None:
         is_given = name in self.given.categories and name not in self.categories
-        if is_given or Classes().suits(self.steps.no_rows(name).type):
+        if is_given or Classes().suits(self.no_rows(name).type):
             self._add_checked(Classes(), name)
             if not is_given:
-                refuse_like_classes(self.categories[name], f"{self.source.place}, column {name!r}")
+                places = dict.fromkeys(self.categories[name], f"{self.source.place}, column {name!r}")
+                refuse_like_labels(places, option="categories")
 
     def _add_checked(self, transform: ColumnTransform, name: str) -> None:
         """Adds a step, and refuses at once what it would spoil or fail on."""
-        stored, is_given = leaf_type(self.steps.no_rows(name).type), name in self.given.categories
-        if isinstance(transform, Categorify) and not (transform.columns or is_given) and (odd := self.steps.odd(name)):
+        stored, is_given = leaf_type(self.no_rows(name).type), name in self.given.categories
+        if isinstance(transform, Categorify) and not (transform.columns or is_given) and (odd := self.odd(name)):
             raise DataError(f"Column {name!r} would become categories.{odd} Mend that, or name it in a Categorify.")
         if isinstance(transform, Cast) and transform.unit and not (unit_of(stored) or is_text(stored)):
             raise DataError(f"Cast's unit does nothing to {name!r}, which holds {stored} and no times. Leave it out.")
-        self.steps.add(transform, name)
+        self.add(transform, name)
         if isinstance(transform, Cast) and (is_text(stored) or unit_of(stored)) and not self.source.is_fetched:
             try:
-                next(self.steps.scan(name))
+                next(self.scan(name))
             except DataError as error:
-                raise DataError(f"{self.source.place}: {str(error).rstrip('.')}.{self.steps.odd(name)}") from None
+                raise DataError(f"{self.source.place}: {str(error).rstrip('.')}.{self.odd(name)}") from None
         if isinstance(transform, Categorify) and not isinstance(transform, Classes):
             if is_given:
                 self._warn_if_all_are_unseen(name)
@@ -142,7 +139,7 @@ class Decoder:
         if self.source.is_fetched or not self.categories[name]:
             return
         stored = self.source.read(0, [name])[name][:_VALUES_JUDGED]
-        values, ids = leaf_values(stored).drop_null(), np.asarray(leaf_values(self.steps.transformed(name, stored)))
+        values, ids = leaf_values(stored).drop_null(), np.asarray(leaf_values(self.transformed(name, stored)))
         if len(values) >= _FEWEST_JUDGED and (ids <= UNKNOWN_ID).all():
             warn(
                 f"{self.source.place}: none of the first {len(values)} values of {name!r}, such as "
@@ -151,7 +148,7 @@ class Decoder:
             )
 
     def _refuse_other_transforms(self) -> None:
-        """What the training data has learned must be applied, and after the same transforms."""
+        """Refuses given categories or statistics that would go unused, or were learned after other transforms."""
         given, unread = self.given, set(self.labels.unread)
         refuse_idle_options(
             "without a Categorify transform", categories=given.categories.keys() - unread and not self.categories
@@ -162,7 +159,7 @@ class Decoder:
         for name in self.names:
             theirs, own = (_chain(statistics.get(name) or {}) for statistics in (given.statistics, self.statistics))
             if name in given.categories and name not in self.categories:
-                theirs, own = ["Categorify"], self.steps.scale_changes(name)
+                theirs, own = ["Categorify"], self.scale_changes(name)
             if theirs and theirs != own:
                 raise DataError(
                     f"The training data's {name!r} went through {listing(theirs)}, and this goes through "
@@ -174,17 +171,17 @@ class Decoder:
 
     def _checked(self, name: str) -> Column:
         try:
-            column = to_column(name, self.steps.no_rows(name), self._shape(name))
-            is_filled = self.steps.fills_nulls(name)
+            column = to_column(name, self.no_rows(name), self._shape(name))
+            is_filled = any(step.applied.fills_nulls for step in self._steps[name])
             takes_no_nulls = isinstance(column, np.ndarray) and column.dtype.kind != "f" and not is_filled
             if takes_no_nulls and self.source.has_nulls(name):
                 raise nulls_error(name)
         except DataError as error:
-            raise DataError(f"{self.source.place}: {error}{self.steps.odd(name)}") from None
+            raise DataError(f"{self.source.place}: {error}{self.odd(name)}") from None
         return column
 
 
 def _chain(statistics: Mapping[str, Any]) -> list[str]:
-    """The transforms that one column's statistics tell of, in their order."""
+    """Returns the names of the transforms that one column's statistics were learned with, in their order."""
     kinds = [kind for kind in statistics if kind != "unit" and not kind.endswith(" after")]
     return max(([*statistics.get(f"{kind} after", ()), kind] for kind in kinds), key=len, default=[])

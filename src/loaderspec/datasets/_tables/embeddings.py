@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from loaderspec._errors import DataError
 from loaderspec._formats import Column, take
 from loaderspec._storage import File
-from loaderspec.datasets._tables.transforms import BatchTransform, ColumnTransform, feature_named, on_leaves
+from loaderspec.datasets._tables.transforms import BatchTransform, ColumnTransform, feature_named
 from loaderspec.specs._batch import Ragged
 
 _UNKNOWN = -1
@@ -102,11 +102,8 @@ class _RowNumbers(ColumnTransform):
         super().__init__(column)
         self._ids = pa.array(ids.tolist()).cast(pa.large_string())
 
-    def apply(self, name: str, array: pa.Array) -> pa.Array:
-        def number(values: pa.Array) -> pa.Array:
-            return pc.index_in(values.cast(pa.large_string()), self._ids).cast(pa.int64()).fill_null(_UNKNOWN)
-
-        return on_leaves(array, number)
+    def convert(self, name: str, values: pa.Array) -> pa.Array:
+        return pc.index_in(values.cast(pa.large_string()), self._ids).cast(pa.int64()).fill_null(_UNKNOWN)
 
 
 class _LengthError(DataError, AssertionError):

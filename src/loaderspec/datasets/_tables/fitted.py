@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from loaderspec._errors import DataError, check_count
-from loaderspec.datasets._tables.transforms import ColumnTransform, as_floats, on_leaves, required
+from loaderspec.datasets._tables.transforms import ColumnTransform, as_floats, required
 from loaderspec.specs._order import make_key, uniform
 
 NULL_ID, UNKNOWN_ID, FIRST_ID = 1, 2, 3
@@ -26,13 +26,6 @@ class Fitted(ColumnTransform):
 
     def step(self, learned: Any) -> ColumnTransform:
         raise NotImplementedError
-
-
-class Numbering(ColumnTransform):
-    """A step that gives ids below `size`."""
-
-    fills_nulls = True
-    size: int
 
 
 class Normalize(Fitted):
@@ -69,11 +62,8 @@ class _Scaling(ColumnTransform):
     def __init__(self, mean: float, deviation: float) -> None:
         self.mean, self.deviation = mean, deviation
 
-    def apply(self, name: str, array: pa.Array) -> pa.Array:
-        def scale(values: pa.Array) -> pa.Array:
-            return pa.array(((as_floats(name, values) - self.mean) / self.deviation).astype(np.float32))
-
-        return on_leaves(array, scale)
+    def convert(self, name: str, values: pa.Array) -> pa.Array:
+        return pa.array(((as_floats(name, values) - self.mean) / self.deviation).astype(np.float32))
 
 
 class Bucketize(Fitted):
@@ -120,15 +110,14 @@ def _ascending(given: Any) -> list[float]:
     return boundaries.astype(np.float64).tolist()
 
 
-class _Ranges(Numbering):
+class _Ranges(ColumnTransform):
+    fills_nulls = True
+
     def __init__(self, boundaries: list[float]) -> None:
-        self.boundaries, self.size = np.array(boundaries), FIRST_ID + len(boundaries) + 1
+        self.boundaries, self.id_count = np.array(boundaries), FIRST_ID + len(boundaries) + 1
 
-    def apply(self, name: str, array: pa.Array) -> pa.Array:
-        def number(values: pa.Array) -> pa.Array:
-            numbers = as_floats(name, values)
-            # A float32 0.7 is less than the boundary 0.7 until that is rounded alike.
-            boundaries = self.boundaries.astype(np.float32) if values.type == pa.float32() else self.boundaries
-            return pa.array(np.where(np.isnan(numbers), NULL_ID, FIRST_ID + boundaries.searchsorted(numbers, "right")))
-
-        return on_leaves(array, number)
+    def convert(self, name: str, values: pa.Array) -> pa.Array:
+        numbers = as_floats(name, values)
+        # A float32 0.7 is less than the boundary 0.7 until that is rounded alike.
+        boundaries = self.boundaries.astype(np.float32) if values.type == pa.float32() else self.boundaries
+        return pa.array(np.where(np.isnan(numbers), NULL_ID, FIRST_ID + boundaries.searchsorted(numbers, "right")))

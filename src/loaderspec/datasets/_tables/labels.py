@@ -9,17 +9,16 @@ import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, NotTheRowsFaultError, listing, suggest, warn
 from loaderspec._formats import is_list, is_text, list_offsets
-from loaderspec.datasets._labels import refuse_like_labels
 from loaderspec.datasets._tables.categories import Categorify, CategoryIds
 from loaderspec.datasets._tables.columns import plain_array
 from loaderspec.datasets._tables.sources import SomeRows, TableSource
-from loaderspec.datasets._tables.transforms import ColumnTransform, leaf_type, on_leaves
+from loaderspec.datasets._tables.transforms import ColumnTransform, leaf_type
 
 # Labels that are taken for missing without asking, so only in these exact spellings: "Na" and "None" are classes.
 _NO_LABEL = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "\\N", "?"])
 
 
-class Labels(NamedTuple):
+class LabelColumns(NamedTuple):
     """The names of a table's label columns, and the checks that rows have labels.
 
     Attributes:
@@ -29,10 +28,10 @@ class Labels(NamedTuple):
         filled: Those that a FillNull names, so that a null has a meaning.
     """
 
-    read: Sequence[str] = ()
-    unread: Sequence[str] = ()
-    required: Sequence[str] = ()
-    filled: Collection[str] = ()
+    read: Sequence[str]
+    unread: Sequence[str]
+    required: Sequence[str]
+    filled: Collection[str]
 
     def check(self, source: TableSource, block: int, arrays: Mapping[str, pa.Array | pa.ChunkedArray]) -> None:
         """Refuses the first row of a block that lacks a label."""
@@ -85,10 +84,6 @@ def _lacking(column: pa.Array | pa.ChunkedArray, is_filled: bool) -> np.ndarray:
     return lacking
 
 
-def refuse_like_classes(classes: Sequence[str], place: str) -> None:
-    refuse_like_labels(dict.fromkeys(classes, place), option="categories")
-
-
 class Classes(Categorify):
     """Numbers labels that are text from 0, in sorted order, with no id for a null or for a class that is unknown."""
 
@@ -100,15 +95,12 @@ class _ClassNumbers(ColumnTransform):
     def __init__(self, classes: Sequence[str]) -> None:
         self.classes, self._ids = classes, CategoryIds(classes)
 
-    def apply(self, name: str, array: pa.Array) -> pa.Array:
-        def number(values: pa.Array) -> pa.Array:
-            places = self._ids.places_of(values)
-            if places.null_count > values.null_count:
-                label = values.filter(places.is_null()).drop_null()[0].as_py()
-                raise NotTheRowsFaultError(
-                    f"The label {label!r} in {name!r} is not one of the training data's classes. "
-                    f"{suggest(label, self.classes)} Mend it, or list every class in both datasets' categories."
-                )
-            return places
-
-        return on_leaves(array, number)
+    def convert(self, name: str, values: pa.Array) -> pa.Array:
+        places = self._ids.places_of(values)
+        if places.null_count > values.null_count:
+            label = values.filter(places.is_null()).drop_null()[0].as_py()
+            raise NotTheRowsFaultError(
+                f"The label {label!r} in {name!r} is not one of the training data's classes. "
+                f"{suggest(label, self.classes)} Mend it, or list every class in both datasets' categories."
+            )
+        return places

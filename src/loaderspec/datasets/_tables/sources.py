@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -48,38 +48,49 @@ _PLAIN_SUFFIXES = (".txt", ".data", ".dat")
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-class TableSource(Protocol):
-    """Block i is rows `bounds[i]` to `bounds[i + 1]`. `described` is what a Merlin schema file says."""
+class TableSource:
+    """A table's stored blocks, of which number i is rows `bounds[i]` to `bounds[i + 1]`."""
 
     place: str
     schema: pa.Schema
     bounds: np.ndarray
-    described: dict[str, Described]
-    is_fetched: bool
+    # What a Merlin schema file says of each column.
+    described: Mapping[str, Described] = {}
+    # The user's own files, from which a text table has been converted.
+    originals: Sequence[File] = ()
+    is_fetched = False
+
+    def read(self, block: int, columns: Sequence[str]) -> dict[str, pa.Array | pa.ChunkedArray]:
+        raise NotImplementedError
+
+    def locate(self, row: int) -> str:
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        raise NotImplementedError
 
     def check(self, columns: Sequence[str], chosen: bool) -> None:
         """Refuses files that disagree on `columns`, or on any column unless the user has `chosen` those."""
 
     def has_nulls(self, name: str) -> bool:
-        """Whether a column has nulls, as far as can be told without reading the rows."""
+        """Whether a column is known to have nulls without reading its rows."""
+        return False
 
     def bytes_of(self, columns: Sequence[str]) -> int:
-        """The size of these columns as numbers, with text as ids. It decides the order, and so is a stored format."""
-
-    def read(self, block: int, columns: Sequence[str]) -> dict[str, pa.Array | pa.ChunkedArray]: ...
+        """Returns the memory that these columns take as numbers. It decides the order, so it is a stored format."""
+        return 0
 
     def ranges(self, block: int, columns: Sequence[str]) -> list[Range]:
-        """The bytes that `read` must fetch."""
-
-    def locate(self, row: int) -> str: ...
-
-    def fingerprint(self) -> str: ...
+        """Returns the bytes that `read` must fetch."""
+        return []
 
     def cache_key(self, name: str) -> object | None:
-        """Names what is derived from a column, if that is worth keeping."""
+        """Returns the key under which to cache what is learned from a column, or None if that is not worth keeping."""
+        return None
 
     def as_written(self, name: str) -> "TableSource":
-        """For a column of a text file whose times or marks were converted, a table that has its text. Else this one."""
+        """Returns a table that has a column's own text, if that was converted to times or nulls, or else this one."""
+        return self
 
 
 def open_source(
@@ -120,7 +131,7 @@ def _refuse_text_options(reason: str, decimal: str | None, reading: TextOptions)
 
 
 def _partitions(files: Sequence[File], root: Folder, named: Collection[str]) -> dict[str, pa.Array]:
-    """Hive's `key=value` folders: each key's value for every file. Those above `root` count only if they are named."""
+    """Returns every file's value for each key of Hive's `key=value` folders. One above `root` must be `named`."""
 
     def keys_in(parts: Sequence[str] | None) -> dict[str, str]:
         return dict(part.split("=", 1) for part in parts or () if "=" in part)
@@ -138,18 +149,14 @@ def _partitions(files: Sequence[File], root: Folder, named: Collection[str]) -> 
     return columns
 
 
-class ParquetTable:
-    """Parquet `files`, which are the user's own `originals` or were converted from them.
-
-    If it `is_probed`, its fingerprint reads a fixed amount, however many files there are.
-    """
+class ParquetTable(TableSource):
+    """The row groups of Parquet `files`. If it `is_probed`, its fingerprint samples only some of the files."""
 
     def __init__(
-        self, files: list[File], originals: list[File], partitions: dict[str, pa.Array], is_probed: bool = False
+        self, files: Sequence[File], originals: Sequence[File], partitions: dict[str, pa.Array], is_probed: bool = False
     ) -> None:
         self.originals, self.place, self._is_probed = originals, name_files(originals), is_probed
         self.is_fetched = not all(file.is_at_hand for file in files)
-        self.described: dict[str, Described] = {}
         self.shards = Shards(list(for_each_file(ParquetShard, files)))
         self.bounds = self.shards.block_bounds()
         first = self.shards.parts[0]
@@ -216,14 +223,13 @@ class ParquetTable:
     def cache_key(self, name: str) -> object | None:
         return None if name in self.partitions else [cache_key(self.shards.files), name]
 
-    def as_written(self, name: str) -> TableSource:
-        return self
-
 
 class _TextTable(ParquetTable):
-    """Delimited files, by way of the Parquet file that `convert` makes of them, with the columns `text` as text."""
+    """Delimited files, read from the Parquet file that `convert` makes of them. The columns in `text` stay text."""
 
-    def __init__(self, files: list[File], convert: Callable[..., File], text: Sequence[str], are_chosen: bool) -> None:
+    def __init__(
+        self, files: Sequence[File], convert: Callable[..., File], text: Sequence[str], are_chosen: bool
+    ) -> None:
         super().__init__([convert(text, are_chosen=are_chosen)], files, {})
         self._convert, self._text = convert, text
 
@@ -236,10 +242,10 @@ class _TextTable(ParquetTable):
         return _TextTable(self.originals, self._convert, [*self._text, name], are_chosen=True)
 
 
-class MemoryTable:
+class MemoryTable(TableSource):
     """An Arrow table or a DataFrame, as one block."""
 
-    is_fetched = False
+    place = "The table"
 
     def __init__(self, table: Any) -> None:
         try:
@@ -250,25 +256,13 @@ class MemoryTable:
             raise DataError(
                 f"Expected a path, an Arrow table or a DataFrame whose columns each have one type: {error}"
             ) from error
-        self.place = "The table"
-        self.described: dict[str, Described] = {}
         self.schema, self.bounds = self.table.schema, np.array([0, len(self.table)])
-
-    def check(self, columns: Sequence[str], chosen: bool) -> None:
-        """Does nothing: one table cannot disagree with itself."""
 
     def has_nulls(self, name: str) -> bool:
         return self.table[name].null_count > 0
 
-    def bytes_of(self, columns: Sequence[str]) -> int:
-        """Counts nothing, since they are in memory already."""
-        return 0
-
     def read(self, block: int, columns: Sequence[str]) -> dict[str, pa.Array | pa.ChunkedArray]:
         return {name: self.table[name] for name in columns}
-
-    def ranges(self, block: int, columns: Sequence[str]) -> list[Range]:
-        return []
 
     def locate(self, row: int) -> str:
         return f"row {row} of the table"
@@ -276,29 +270,19 @@ class MemoryTable:
     def fingerprint(self) -> str:
         return digest(self.table.take(np.arange(0, len(self.table), max(1, len(self.table) // 1024))).to_pydict())
 
-    def cache_key(self, name: str) -> object | None:
-        return None
 
-    def as_written(self, name: str) -> TableSource:
-        return self
-
-
-class SomeRows:
-    """The rows `kept` of another table, which ascend. A block that keeps none is never read."""
+class SomeRows(TableSource):
+    """The rows of another table with the ascending numbers `kept`. It knows of no nulls: they may be in other rows."""
 
     def __init__(self, whole: TableSource, kept: np.ndarray) -> None:
         self.whole, self.kept = whole, kept
         self.place, self.schema, self.described = whole.place, whole.schema, whole.described
-        self.is_fetched = whole.is_fetched
+        self.is_fetched, self.originals = whole.is_fetched, whole.originals
         bounds = kept.searchsorted(whole.bounds)
         self._blocks, self.bounds = np.flatnonzero(np.diff(bounds)), np.unique(bounds)
 
     def check(self, columns: Sequence[str], chosen: bool) -> None:
         self.whole.check(columns, chosen)
-
-    def has_nulls(self, name: str) -> bool:
-        """Says no: the whole table's statistics cannot tell, since its nulls may all be in other rows."""
-        return False
 
     def bytes_of(self, columns: Sequence[str]) -> int:
         return self.whole.bytes_of(columns)

@@ -12,7 +12,7 @@ from loaderspec._formats import TIME_UNITS, is_text, ticks_of, unit_of
 from loaderspec._storage import cached
 from loaderspec.datasets._tables.categories import Categorify
 from loaderspec.datasets._tables.columns import plain_array
-from loaderspec.datasets._tables.fitted import Fitted, Numbering
+from loaderspec.datasets._tables.fitted import Fitted
 from loaderspec.datasets._tables.sources import TableSource
 from loaderspec.datasets._tables.transforms import (
     USUAL_UNIT,
@@ -51,6 +51,7 @@ class Steps:
         self._steps: dict[str, list[_Step]] = {name: [] for name in chains}
         self.categories: dict[str, list[str]] = {}
         self.statistics: dict[str, dict[str, Any]] = {}
+        self.id_counts: dict[str, int] = {}
         for name, chain in chains.items():
             for transform in chain:
                 self.add(transform, name)
@@ -69,6 +70,8 @@ class Steps:
             unit = _unit_for(transform, name, statistics, lambda: leaf_values(next(self.scan(name))))
             step = _Step(transform, transform.in_unit(unit), unit)
         self._steps[name].append(step)
+        if step.applied.id_count:
+            self.id_counts[name] = step.applied.id_count
 
     def scan(self, name: str) -> Iterator[pa.Array]:
         """Yields one column block by block, after the transforms that it has so far."""
@@ -98,12 +101,6 @@ class Steps:
         """Returns a space and a sentence naming the cell that made text of this CSV column, or "" if none did."""
         odd = (self.source.schema.field(name).metadata or {}).get(b"odd", b"").decode()
         return odd and f" {odd}"
-
-    @property
-    def id_counts(self) -> dict[str, int]:
-        """The number of ids in each column that a transform numbers."""
-        steps = ((name, step.applied) for name, own in self._steps.items() for step in own)
-        return {name: step.size for name, step in steps if isinstance(step, Numbering)}
 
     @property
     def time_units(self) -> dict[str, str]:
@@ -171,9 +168,6 @@ class Steps:
 
     def transforms_of(self, name: str) -> list[ColumnTransform]:
         return [step.transform for step in self._steps.get(name, ())]
-
-    def fills_nulls(self, name: str) -> bool:
-        return any(step.applied.fills_nulls for step in self._steps[name])
 
     def scale_changes(self, name: str) -> list[str]:
         """Returns the names of a column's transforms that change what its numbers mean."""

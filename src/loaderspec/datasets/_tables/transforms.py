@@ -35,10 +35,10 @@ def leaf_values(array: pa.Array) -> pa.Array:
     return leaf_values(array.flatten()) if is_list(array.type) else array
 
 
-def on_leaves(array: pa.Array, function: Callable[[pa.Array], pa.Array]) -> pa.Array:
+def _on_leaves(array: pa.Array, function: Callable[[pa.Array], pa.Array]) -> pa.Array:
     if not is_list(array.type):
         return function(array)
-    values, nulls = on_leaves(plain_array(array.values), function), array.is_null() if array.null_count else None
+    values, nulls = _on_leaves(plain_array(array.values), function), array.is_null() if array.null_count else None
     if pa.types.is_fixed_size_list(array.type):
         size = array.type.list_size
         return pa.FixedSizeListArray.from_arrays(values.slice(array.offset * size, len(array) * size), size, mask=nulls)
@@ -46,7 +46,7 @@ def on_leaves(array: pa.Array, function: Callable[[pa.Array], pa.Array]) -> pa.A
 
 
 class Transform:
-    def __init__(self, columns: str | Sequence[str] | None) -> None:
+    def __init__(self, columns: str | Sequence[str] | None = None) -> None:
         self.columns = None if columns is None else column_names(columns)
 
 
@@ -79,12 +79,18 @@ class ColumnTransform(Transform):
     fills_nulls = False
     # Whether it changes what the numbers mean, so that statistics learned after it hold only after it.
     changes_scale = False
+    # If its results are ids, how many there can be.
+    id_count: int | None = None
 
     def suits(self, kind: pa.DataType) -> bool:
         """Whether it applies to a column of this type when it names none."""
         return True
 
     def apply(self, name: str, array: pa.Array) -> pa.Array:
+        return _on_leaves(array, lambda values: self.convert(name, values))
+
+    def convert(self, name: str, values: pa.Array) -> pa.Array:
+        """Transforms a column's single values. `apply` takes them out of any lists, and puts the results back."""
         raise NotImplementedError
 
 
@@ -102,23 +108,18 @@ class FillNull(ColumnTransform):
         return pa.types.is_null(leaf) or (is_text(leaf) if isinstance(self.value, str) else is_number(leaf))
 
     def apply(self, name: str, array: pa.Array) -> pa.Array:
-        def fill(values: pa.Array) -> pa.Array:
-            if pa.types.is_null(values.type):
-                return pa.repeat(self.value, len(values))
-            if pa.types.is_floating(values.type):
-                numbers = values.to_numpy(zero_copy_only=False)
-                return pa.array(np.where(np.isnan(numbers), numbers.dtype.type(self.value), numbers))
-            return values.fill_null(pa.scalar(self.value).cast(values.type)) if values.null_count else values
+        if not is_list(array.type) or (not array.null_count and pa.types.is_fixed_size_list(array.type)):
+            return super().apply(name, array)
+        offsets = np.cumsum(np.append(0, pc.list_value_length(array).fill_null(0).to_numpy()), dtype=np.int64)
+        return pa.LargeListArray.from_arrays(pa.array(offsets), self.apply(name, plain_array(array.flatten())))
 
-        def without_null_lists(lists: pa.Array) -> pa.Array:
-            if not is_list(lists.type):
-                return fill(lists)
-            if not lists.null_count and pa.types.is_fixed_size_list(lists.type):
-                return on_leaves(lists, fill)
-            offsets = np.cumsum(np.append(0, pc.list_value_length(lists).fill_null(0).to_numpy()), dtype=np.int64)
-            return pa.LargeListArray.from_arrays(pa.array(offsets), without_null_lists(plain_array(lists.flatten())))
-
-        return without_null_lists(array)
+    def convert(self, name: str, values: pa.Array) -> pa.Array:
+        if pa.types.is_null(values.type):
+            return pa.repeat(self.value, len(values))
+        if pa.types.is_floating(values.type):
+            numbers = values.to_numpy(zero_copy_only=False)
+            return pa.array(np.where(np.isnan(numbers), numbers.dtype.type(self.value), numbers))
+        return values.fill_null(pa.scalar(self.value).cast(values.type)) if values.null_count else values
 
 
 def as_floats(name: str, values: pa.Array) -> np.ndarray:
@@ -139,12 +140,9 @@ class Log1p(ColumnTransform):
     def __init__(self, columns: str | Sequence[str]) -> None:
         super().__init__(required(self, columns))
 
-    def apply(self, name: str, array: pa.Array) -> pa.Array:
-        def logarithm(values: pa.Array) -> pa.Array:
-            numbers = as_floats(name, values)
-            return pa.array(np.copysign(np.log1p(np.abs(numbers)), numbers).astype(np.float32))
-
-        return on_leaves(array, logarithm)
+    def convert(self, name: str, values: pa.Array) -> pa.Array:
+        numbers = as_floats(name, values)
+        return pa.array(np.copysign(np.log1p(np.abs(numbers)), numbers).astype(np.float32))
 
 
 class Cast(ColumnTransform):
@@ -173,28 +171,22 @@ class Cast(ColumnTransform):
         other.unit = unit
         return other
 
-    def apply(self, name: str, array: pa.Array) -> pa.Array:
-        def cast(values: pa.Array) -> pa.Array:
-            times = times_in(values.cast(pa.large_string())) if is_text(values.type) else values
-            if times is None or unit_of(times.type) is None:
-                return values.cast(self.dtype)
-            rounds_down = self.unit is not None or pa.types.is_floating(self.dtype)
-            try:
-                return ticks_of(times, self.unit or USUAL_UNIT, rounds_down).cast(self.dtype)
-            except pa.ArrowInvalid:
-                raise DataError(
-                    f"The times in {name!r}, counted in {self.unit or USUAL_UNIT!r}, are too large for {self.dtype}. "
-                    "Cast them to int64, or give a longer unit, such as 'D' for days or 's' for seconds."
-                ) from None
-
-        return on_leaves(array, cast)
+    def convert(self, name: str, values: pa.Array) -> pa.Array:
+        times = times_in(values.cast(pa.large_string())) if is_text(values.type) else values
+        if times is None or unit_of(times.type) is None:
+            return values.cast(self.dtype)
+        rounds_down = self.unit is not None or pa.types.is_floating(self.dtype)
+        try:
+            return ticks_of(times, self.unit or USUAL_UNIT, rounds_down).cast(self.dtype)
+        except pa.ArrowInvalid:
+            raise DataError(
+                f"The times in {name!r}, counted in {self.unit or USUAL_UNIT!r}, are too large for {self.dtype}. "
+                "Cast them to int64, or give a longer unit, such as 'D' for days or 's' for seconds."
+            ) from None
 
 
 class Flatten(ColumnTransform):
     """Makes each row's list of lists into one list, in `columns` or in all features that have such lists."""
-
-    def __init__(self, columns: str | Sequence[str] | None = None) -> None:
-        super().__init__(columns)
 
     def suits(self, kind: pa.DataType) -> bool:
         return is_list(kind) and is_list(kind.value_type)
