@@ -1,4 +1,4 @@
-"""A dataset's rows of joined arrays, in either order and wherever their files lie."""
+"""Reads a dataset's rows from joined arrays, in either order and wherever their files lie."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,15 +8,15 @@ import numpy as np
 
 from loaderspec._formats.arrays import JoinedArray
 from loaderspec._formats.blocks import MappedBlocks, Ordering, rows_per_block
-from loaderspec._formats.hdf5 import bounds_of_large_chunks, fetch_headers
-from loaderspec._storage import File, Paths, find_files, fingerprint_files, mirror, name_files, natural
+from loaderspec._formats.hdf5 import bounds_of_large_chunks
+from loaderspec._storage import File, Paths, find_files, fingerprint_files, name_files, natural
 from loaderspec.specs._batch import empty
 from loaderspec.specs._contract import Fetch
 from loaderspec.specs._order import Plan
 
 
 class ArrayRows:
-    """Row i of an array is its element i; or with a `stride`, `length` elements from i times that."""
+    """Row i is each array's element i. With a `stride`, it is the `length` elements from i * `stride` on."""
 
     def __init__(
         self,
@@ -33,12 +33,13 @@ class ArrayRows:
         self._elements = len(next(iter(arrays.values())))
         row_bytes = self._stride * sum(array.row_bytes for array in arrays.values())
         rows = -(-self._elements // self._stride)
-        # Whole chunks, as far as the first file tells.
+        # A block is made of whole chunks, whose size is taken from the first file.
         chunk = -(-max(array.parts[0].block_rows for array in arrays.values()) // self._stride)
         self._block_rows = -(-int(rows_per_block(row_bytes, rows * row_bytes)) // chunk) * chunk
         self._bounds = np.append(np.arange(0, rows, self._block_rows), rows)
         for array in arrays.values():
             array.cold.reads_around = ordering.is_by_blocks
+        self.is_mapped = all(array.is_mapped for array in arrays.values())
         self.is_fetched = not all(file.is_at_hand for file in files)
         window, sizes = ordering.blocks(self._bounds).window, np.diff(self._bounds) * row_bytes
         # Arrays that are at hand are gathered from where they lie.
@@ -66,15 +67,11 @@ class ArrayRows:
         shape = (len(data) - self._length) // self._stride + 1, self._length
         return np.ndarray(shape, data.dtype, data, strides=(self._stride * data.itemsize, data.itemsize))
 
-    @property
-    def is_mapped(self) -> bool:
-        return all(array.is_mapped for array in self.arrays.values())
-
     def fetches(self, rows: np.ndarray) -> Iterator[Fetch]:
         return self._reader.fetches(rows)
 
     def plan(self, kept: Sequence[range]) -> Plan:
-        """For a dataset of the `kept` rows. By default only large compressed chunks are shuffled in blocks."""
+        """Plans a dataset of the `kept` rows. By default only large compressed chunks are shuffled in blocks."""
         plan = Plan(sum(map(len, kept)))
         if self._ordering.is_by_blocks:
             return replace(plan, blocks=self._ordering.blocks(self._bounds).within(kept))
@@ -84,7 +81,7 @@ class ArrayRows:
         return replace(plan, blocks=chunks) if self._ordering.is_default else replace(plan, unused_blocks=chunks)
 
     def records(self) -> np.ndarray | None:
-        """Each row's number if the files are sorted as text. A `split` deals by these, so they are a stored format."""
+        """Numbers the rows as if the files were sorted as text. A `split` deals by this, so it is a stored format."""
         if self.files_as_text is None:
             return None
         sizes = dict(zip(self.files, np.diff(next(iter(self.arrays.values())).bounds).tolist()))
@@ -96,15 +93,7 @@ class ArrayRows:
 
 
 def find_array_files(path: Paths, *suffix_groups: tuple[str, ...]) -> tuple[list[File], list[File] | None]:
-    """The files in the order of their numbers; and sorted as text, if that is another order."""
+    """Returns the files in the order of their numbers, and sorted as text, or None if that order is the same."""
     files = find_files(path, *suffix_groups, key=natural)
     as_text = files if files == sorted(files, key=str) else find_files(path, *suffix_groups, key=str)
     return files, None if as_text == files else as_text
-
-
-def bring_to_hand(files: Sequence[File], ordering: Ordering) -> None:
-    """Before arrays are opened: all of each remote file for a full shuffle, or else its header."""
-    if ordering.is_by_blocks:
-        fetch_headers(files)
-    else:
-        mirror(files, name_files(files))

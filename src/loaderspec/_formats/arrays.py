@@ -27,7 +27,7 @@ from loaderspec.specs._order import group_by, part_of
 class StoredArray(Shard):
     """An array in one file. `dtype` is in this machine's byte order, whatever the file's."""
 
-    # Rows that can only be decoded together.
+    # How many rows can only be decoded together.
     block_rows = 1
     # What the file says of how to read its numbers.
     attributes: Mapping[str, Any] = {}
@@ -51,11 +51,11 @@ class StoredArray(Shard):
         return np.stack([self.span(start, start + length) for start in starts.tolist()])
 
     def cold_windows(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """The same, when they are likely to come from the disk."""
+        """Does what `windows` does, in the way that is quickest if the bytes are not in the page cache."""
         return self.windows(starts, length)
 
     def spans(self, starts: np.ndarray, length: int) -> Iterator[Spans]:
-        """The mapped bytes behind `length` rows from each of `starts`."""
+        """Yields the mapped bytes that hold `length` rows from each of `starts`."""
         return iter(())
 
 
@@ -64,15 +64,11 @@ class MappedArray(StoredArray):
 
     def __init__(self, file: File, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int) -> None:
         super().__init__(file, shape, dtype)
-        self.offset, self._path = offset, ""
+        self.offset, self.end, self._path = offset, offset + self.rows * self.row_bytes, ""
         self._views: dict[int, np.ndarray] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_views": {}, "_path": ""}
-
-    @property
-    def end(self) -> int:
-        return self._byte_of(self.rows)
 
     def _byte_of(self, row: Any) -> Any:
         return self.offset + row * self.row_bytes
@@ -89,7 +85,7 @@ class MappedArray(StoredArray):
         return data.view(self.stored_dtype).reshape(len(data) // max(1, self.row_bytes), *self.shape[1:])
 
     def _view(self, window: int = 0) -> np.ndarray:
-        # At every read: touching the mapping of a file that was cut short would kill the process.
+        # Every read checks this, since touching the mapping of a file that was cut short would kill the process.
         self.file.check_unchanged()
         view = self._views.get(window)
         if view is None:
@@ -124,7 +120,7 @@ class MappedArray(StoredArray):
 
 
 class JoinedArray(Shards[StoredArray]):
-    """Arrays of several files, end to end along the first axis. If it `widens`, a kind of type may differ in size."""
+    """Arrays of several files, end to end along the first axis. If it `widens`, int16 may meet int32, and so on."""
 
     def __init__(self, parts: Sequence[StoredArray], name: str, widens: bool = False) -> None:
         first = parts[0]
@@ -150,7 +146,7 @@ class JoinedArray(Shards[StoredArray]):
         return self.cold(lambda: self._spans(rows, 1), lambda: self._take(rows))
 
     def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
-        """`length` elements from each of `starts`. A window may cross from one file into the next."""
+        """Returns `length` elements from each of `starts`. A window may cross from one file into the next."""
         return self.cold(lambda: self._spans(starts, length), lambda: self._windows(starts, length))
 
     def _take(self, rows: np.ndarray) -> np.ndarray:
@@ -179,7 +175,7 @@ class JoinedArray(Shards[StoredArray]):
         return self._joined([part.span(first, last) for part, first, last in self._cut(start, stop)])
 
     def span_of_each(self, bounds: Sequence[tuple[int, int]]) -> list[np.ndarray]:
-        """Fetched side by side."""
+        """Returns the `span` for each start and stop, fetching all of them side by side."""
         if not self.is_mapped:
             return list(in_parallel(lambda pair: self.span(*pair), bounds))
         cuts = cast(list[list[tuple[MappedArray, int, int]]], [list(self._cut(*pair)) for pair in bounds])
@@ -187,7 +183,7 @@ class JoinedArray(Shards[StoredArray]):
         return [self._joined([part.as_rows(next(data)) for part, _, _ in cut]) for cut in cuts]
 
     def _cut(self, start: int, stop: int) -> Iterator[tuple[StoredArray, int, int]]:
-        """Each part that has some of a span, with the bounds within it."""
+        """Yields each part that holds some of a span, with the start and the stop within that part."""
         while start < stop:
             part, within = self.find(start)
             count = min(stop - start, part.rows - within)

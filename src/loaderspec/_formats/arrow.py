@@ -2,7 +2,6 @@
 
 import json
 from contextlib import suppress
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -63,15 +62,11 @@ class ArrowColumn:
         self.is_text = is_text(kind)
         self.dtype = floats if pa.types.is_floating(kind) else bool if pa.types.is_boolean(kind) else np.int64
         self._views: dict[int, Any] = {}
-        self._column = column
+        self._column, self.bounds = column, np.cumsum([0, *map(len, self.chunks)])
 
     @staticmethod
     def can_read(kind: pa.DataType) -> bool:
         return is_number(kind) or is_text(kind) or (is_list(kind) and is_number(kind.value_type))
-
-    @cached_property
-    def bounds(self) -> np.ndarray:
-        return np.cumsum([0, *map(len, self.chunks)])
 
     def _view(self, index: int) -> Any:
         chunk = self.chunks[index]

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from loaderspec._errors import DataError, check_choice, warn
-from loaderspec._formats.cell_spellings import NULL_MARKS, NULLS, plain_numbers
+from loaderspec._formats.csv_parser import NULL_MARKS, NULLS, plain_numbers
 from loaderspec._formats.delimited import ColumnKey, Layout, TextOptions, column_index, match_column
 from loaderspec._formats.layouts import find_layout, refuse_uncertain_header
 from loaderspec._formats.times import ISO_TIMES, parsed_times

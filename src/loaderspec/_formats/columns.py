@@ -20,7 +20,7 @@ def taken(columns: Columns, rows: np.ndarray) -> Columns:
 
 
 def joined(stretches: Sequence[tuple[Any, int, int]]) -> Column:
-    """A copy of rows `start` to `stop` of each column, end to end."""
+    """Returns a copy of rows `start` to `stop` of each column, end to end."""
     if isinstance(stretches[0][0], Ragged):
         return Ragged.joined(stretches)
     return np.concatenate([column[start:stop] for column, start, stop in stretches])

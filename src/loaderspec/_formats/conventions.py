@@ -122,16 +122,13 @@ class DecodedArray(StoredArray):
         return self.stored.spans(starts, length)
 
 
-class Decoded(NamedTuple):
-    """An array's parts, the units that all now have, and the attributes that have changed any of their values."""
+def decoded(
+    parts: Sequence[StoredArray], key: str, given_units: Mapping[str, str | None]
+) -> tuple[Sequence[StoredArray], str | None, list[str]]:
+    """Decodes each file's part by its own attributes, into the units given for `key`, or else into the first file's.
 
-    parts: Sequence[StoredArray]
-    units: str | None
-    steps: list[str]
-
-
-def decoded(parts: Sequence[StoredArray], key: str, given_units: Mapping[str, str | None]) -> Decoded:
-    """Decodes each file's part by its own attributes, into the units given for `key`, or else into the first file's."""
+    It returns the parts, those units, and the names of the attributes that change any value.
+    """
     stated = next((part for part in parts if units_of(part)), parts[0])
     units = given_units.get(key, units_of(stated))
     codings = []
@@ -149,4 +146,4 @@ def decoded(parts: Sequence[StoredArray], key: str, given_units: Mapping[str, st
     if steps and all(part.dtype.kind in "iuf" for part in parts):
         dtype = np.result_type(*{coding.dtype for coding in codings})
         parts = [DecodedArray(part, coding, dtype) for part, coding in zip(parts, codings)]
-    return Decoded(parts, units, steps)
+    return parts, units, steps

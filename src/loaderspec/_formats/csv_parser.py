@@ -1,4 +1,4 @@
-"""Parses delimited text with Arrow.
+"""Parses delimited text with Arrow, and knows how its cells spell numbers and missing values.
 
 Standard CSV goes to Arrow as it is. Anything else is first rewritten as *marked rows*: one string for each row, with
 `CUT` between its cells and its quotes still in place. That covers what Arrow cannot be told to do:
@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
@@ -25,6 +26,15 @@ _STANDARD_SEPARATORS = (",", "\t", ";", "|")
 # A quoted cell, which lacks its closing quote if it goes on in the next line.
 _QUOTED = r'("[^"]*+(?:""[^"]*+)*+"?)'
 _QUOTED_CELL, _QUOTED_CELL_AFTER_SPACES = re.compile(CUT + _QUOTED), re.compile(f"{CUT} *+{_QUOTED}")
+
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+# In a column of numbers or times these stand for no value, in any letter case. In a column of text they are words.
+# Fingerprints record whether a column has one of the marks, which is why those are listed apart.
+NULL_MARKS = ("?", "\\n", "<na>", "nat", "#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!")
+NULLS = ("", "na", "n/a", "#n/a", "null", "none", "nan", *NULL_MARKS)
+# From here on a float would round a whole number.
+_LEAST_LONG_NUMBER = 10**15
+_ZERO, _NINE, _MINUS = b"09-"
 
 
 class QuoteError(ValueError):
@@ -127,3 +137,28 @@ def _parse(data: bytes, width: int, **syntax: object) -> pa.RecordBatch:
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
     )
     return table.combine_chunks().to_batches()[0]
+
+
+def plain_numbers(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
+    """Casts text to numbers without a regular expression, or returns None if any cell needs a closer look.
+
+    Each cell must be null, or a number below 10^15 that begins with a digit or a minus, and is no code such as 007.
+    """
+    present = cells.drop_null() if cells.null_count else cells
+    if not len(present):
+        return cells.cast(kind)
+    offsets = np.frombuffer(present.buffers()[1], np.int32)[present.offset :][: len(present) + 1]
+    if not (offsets[1:] > offsets[:-1]).all():
+        return None
+    data, ends = np.frombuffer(present.buffers()[2], np.uint8), offsets[1:]
+    starts = offsets[:-1].astype(np.int64)
+    starts += data.take(starts) == _MINUS
+    first, second = data.take(starts, mode="clip"), data.take(starts + 1, mode="clip")
+    goes_on_after_zero = (first == _ZERO) & (starts + 1 < ends) & (second != ord("."))
+    if ((first < _ZERO) | (first > _NINE) | goes_on_after_zero).any():
+        return None
+    try:
+        numbers = cells.cast(kind)
+    except pa.ArrowInvalid:
+        return None
+    return numbers if all(abs(end) < _LEAST_LONG_NUMBER for end in pc.min_max(numbers).as_py().values()) else None

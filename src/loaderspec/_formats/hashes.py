@@ -1,7 +1,7 @@
 """Checking a whole shard against the hash that its index gives."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import xxhash
@@ -9,26 +9,20 @@ import xxhash
 from loaderspec._errors import NotTheRowsFaultError
 from loaderspec._storage import File, Folder, cached
 
-_KNOWN = {*hashlib.algorithms_available, *xxhash.algorithms_available}
+KNOWN_HASHES = {*hashlib.algorithms_available, *xxhash.algorithms_available}
 
 
 class Hash(NamedTuple):
     algorithm: str
     digest: str
 
-    @staticmethod
-    def among(digests: Mapping[str, str]) -> "Hash | None":
-        """The quickest to check."""
-        name = min(digests, key=lambda name: (name not in _KNOWN, not name.startswith("xxh")), default=None)
-        return None if name is None else Hash(name, digests[name].lower())
-
 
 def checked(pieces: Iterable[bytes], expected: Hash | None, file: File) -> Iterator[bytes]:
-    """The same pieces, and after the last an error if their hash is another."""
+    """Yields the same pieces, and raises after the last if their hash is not the one expected."""
     if expected is None:
         yield from pieces
         return
-    if (name := expected.algorithm) not in _KNOWN:
+    if (name := expected.algorithm) not in KNOWN_HASHES:
         raise NotTheRowsFaultError(f"{file} has a hash by {name!r}, which is not known. Set check_hashes=False.")
     hasher = getattr(xxhash, name)() if name in xxhash.algorithms_available else hashlib.new(name)
     for piece in pieces:
@@ -42,7 +36,7 @@ def checked(pieces: Iterable[bytes], expected: Hash | None, file: File) -> Itera
 
 
 def check_once(file: File, expected: Hash | None) -> None:
-    """The cache remembers that a local file has passed, until it changes."""
+    """Checks a file's hash. The cache remembers that it has passed, until the file changes."""
 
     def check(folder: Folder) -> None:
         folder.file("size").write_text(str(sum(map(len, checked(file.pieces(), expected, file)))))

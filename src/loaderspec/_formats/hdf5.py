@@ -1,4 +1,4 @@
-"""The fastest exact way to read each HDF5 layout: a memory map, our own inflation, or h5py."""
+"""Reads each HDF5 layout in the fastest exact way: by a memory map, by our own inflation, or by h5py."""
 
 import zlib
 from collections.abc import Sequence
@@ -10,10 +10,11 @@ import numpy as np
 
 from loaderspec._errors import DataError, listing, suggest
 from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray
+from loaderspec._formats.blocks import Ordering
 from loaderspec._formats.budget import HeldBlock, SpilledBlock, may_keep_mapping, within_budget
 from loaderspec._formats.conventions import CF_ATTRIBUTES
 from loaderspec._formats.hdf5_links import check_link, linked_files
-from loaderspec._storage import File, Memo, for_each_file
+from loaderspec._storage import File, Memo, for_each_file, mirror, name_files
 from loaderspec.specs._batch import empty
 from loaderspec.specs._order import group_by
 
@@ -41,9 +42,12 @@ _CHUNKS_INDEXED_AT_ONCE = 1024
 _HEADER_PAGE_BYTES, _DATA_PAGE_BYTES = 8 << 10, 256 << 10
 
 
-def fetch_headers(files: Sequence[File]) -> None:
-    """Fetches the start of each remote file side by side, since h5py would fetch one after another."""
-    list(for_each_file(lambda file: file.read(_HEADER_PAGE_BYTES), [file for file in files if not file.is_at_hand]))
+def bring_to_hand(files: Sequence[File], ordering: Ordering) -> None:
+    """Fetches remote files side by side, which h5py would not: whole for a full shuffle, or else their headers."""
+    if ordering.is_by_blocks:
+        list(for_each_file(lambda file: file.read(_HEADER_PAGE_BYTES), [file for file in files if not file.is_at_hand]))
+    else:
+        mirror(files, name_files(files))
 
 
 def open_hdf5(file: File, page: int = _HEADER_PAGE_BYTES) -> h5py.File:
@@ -73,11 +77,11 @@ class Hdf5Reader:
         self._largest: dict[str, int] = {}
 
     def open(self, files: Sequence[File], keys: Sequence[str]) -> dict[str, JoinedArray]:
-        """Arrays of equal length, each joined across the files, with their numbers as they are stored."""
+        """Returns each key's array, joined across the files, with its numbers as they are stored."""
         return {key: JoinedArray(found, repr(key), widens=True) for key, found in self.parts(files, keys).items()}
 
     def parts(self, files: Sequence[File], keys: Sequence[str]) -> dict[str, list[StoredArray]]:
-        """Each key's array in each file."""
+        """Returns each key's array in each file, and refuses a file whose arrays differ in length."""
         parts: dict[str, list[StoredArray]] = {key: [] for key in keys}
         for file in files:
             with open_hdf5(file) as opened:
@@ -97,7 +101,7 @@ class Hdf5Reader:
 
     def _by_layout(self, opened: h5py.File, file: File, key: str, dataset: h5py.Dataset) -> StoredArray:
         if dataset.file != opened:
-            # An external link: its addresses are in the other file.
+            # The addresses of an external link's data are in the other file.
             opened, file, key = dataset.file, File(dataset.file.filename).absolute().pinned(), dataset.name
         properties = dataset.id.get_create_plist()
         filters = [properties.get_filter(index)[0] for index in range(properties.get_nfilters())]
@@ -118,13 +122,13 @@ class Hdf5Reader:
         return _H5pyArray(self, file, key, dataset, filters)
 
     def make_room(self, key: str, block_bytes: int) -> None:
-        """Let the cache hold three windows of every array's largest chunks."""
+        """Lets the cache hold three windows of every array's largest chunks."""
         self._largest[key] = max(self._largest.get(key, 0), block_bytes)
         self.blocks.capacity = max(_SHUFFLED_IN_CACHE_BYTES, 3 * _LANES * sum(self._largest.values()))
 
 
 def bounds_of_large_chunks(arrays: Sequence[JoinedArray], starts: Sequence[range]) -> np.ndarray | None:
-    """The bounds of the blocks to shuffle by, if a full shuffle would decode a large chunk for every row.
+    """Returns the bounds of the blocks to shuffle by, if a full shuffle would decode a large chunk for every row.
 
     `starts` gives, range after range, where each of the dataset's rows starts in the arrays.
     """
@@ -209,7 +213,7 @@ class _H5pyArray(StoredArray):
             for block, slots in group_by(rows // self.block_rows):
                 out[slots] = self._block(block).take(rows[slots] - block * self.block_rows)[""]
             return out
-        # One read for each run of neighbours: HDF5's own scattered selections are slower than that.
+        # Each run of neighbours is one read, since HDF5's own scattered selections are slower than that.
         dataset, order = self._dataset(), rows.argsort()
         for slots in np.split(order, np.flatnonzero(np.diff(rows[order]) != 1) + 1):
             out[slots] = dataset[int(rows[slots[0]]) : int(rows[slots[-1]]) + 1]
@@ -233,7 +237,7 @@ class _ChunkedArray(_H5pyArray):
         return {**self.__dict__, "_indexed": None}
 
     def _index(self, reads: int) -> tuple[np.ndarray, memoryview] | None:
-        """Each chunk's offset and size, built once it has paid for itself, so that the first batch never waits."""
+        """Returns each chunk's offset and size, and the mapped file; or None until enough reads repay finding those."""
         chunks = -(-self.shape[0] // self.chunk_shape[0])
         self._reads += reads
         worthwhile = chunks <= max(_CHUNKS_INDEXED_AT_ONCE, self._reads * _CHUNKS_INDEXED_PER_READ)
@@ -250,7 +254,7 @@ class _ChunkedArray(_H5pyArray):
         return self._indexed
 
     def _raw(self, chunks: np.ndarray) -> list[Any]:
-        """Each chunk's stored bytes, or None for one that was never written or that skipped a filter."""
+        """Returns each chunk's stored bytes, or None for one that was never written or that skipped a filter."""
         if (indexed := self._index(len(chunks))) is not None:
             places, data = indexed
             return [data[offset : offset + size] if size else None for offset, size in places[chunks].tolist()]
@@ -258,7 +262,7 @@ class _ChunkedArray(_H5pyArray):
         for chunk in chunks.tolist():
             try:
                 skipped, raw = identifier.read_direct_chunk((chunk * self.chunk_shape[0], *rest))
-            # Of a dataset without any chunk, h5py first makes a buffer of a size that HDF5 never set.
+            # If a dataset has no chunk at all, h5py first makes a buffer of a size that HDF5 never set.
             except (RuntimeError, OSError, MemoryError, SystemError, OverflowError):
                 skipped = True
             found.append(None if skipped else raw)
@@ -284,7 +288,7 @@ class _ChunkedArray(_H5pyArray):
         chunks, within = np.divmod(rows, self.chunk_shape[0])
         raws, size = self._raw(chunks), self.chunk_bytes
         if len(self.filters) == 1 and size == self.row_bytes and all(raws):
-            # Nothing but the inflation between one release of the GIL and the next.
+            # This loop only inflates, so that it holds the GIL as briefly as it can.
             inflated = [_inflate(raw, size) for raw in raws]
             if all(len(row) == size for row in inflated):
                 return np.frombuffer(bytearray().join(inflated), self.stored_dtype).reshape(-1, *self.shape[1:])

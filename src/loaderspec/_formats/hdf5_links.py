@@ -25,7 +25,7 @@ def check_link(opened: h5py.File, file: File, key: str) -> None:
 
 
 def linked_files(dataset: h5py.Dataset, file: File, depth: int = 0) -> list[File]:
-    """The sources of a virtual dataset, pinned. All must be there."""
+    """Returns the pinned source files of a virtual dataset, and refuses one that is missing."""
     if file.is_remote and (dataset.is_virtual or dataset.external):
         raise _lies_elsewhere(file, dataset.name)
     if not dataset.is_virtual:
@@ -54,7 +54,7 @@ def linked_files(dataset: h5py.Dataset, file: File, depth: int = 0) -> list[File
 
 
 def _source_file(name: str, virtual: File) -> File:
-    """HDF5's own search. Its last resort is the working folder, where a file of that name may be any other."""
+    """Looks for a source where HDF5 does. Its last resort is the working folder, which may hold an unrelated file."""
     is_absolute = name.startswith("/")
     relative = File(name).name if is_absolute else name
     prefixes = os.environ.get("HDF5_VDS_PREFIX", "").replace("${ORIGIN}", str(virtual.parent)).split(os.pathsep)

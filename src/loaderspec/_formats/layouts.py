@@ -2,19 +2,19 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from loaderspec._errors import DataError, listing
-from loaderspec._formats.cell_spellings import NUMBER
-from loaderspec._formats.csv_parser import QuoteError, cells_of, marked_row
+from loaderspec._formats.csv_parser import CUT, NUMBER, QuoteError, cells_of, marked_row
 from loaderspec._formats.delimited import ColumnKey, Layout, TextOptions, match_column
 from loaderspec._formats.doubtful_rows import are_names, has_word_above_values, may_be_header, sign_of_data
-from loaderspec._formats.quoting import quotes_are_syntax
 from loaderspec._storage import File, read_lines, read_pieces
 
 _LINES_SEARCHED = 100
+# A quote that stays open for longer is a stray one.
+_MOST_LINES_IN_A_ROW = 10_000
 # Text is full of these, so they are never taken for the separator unasked.
 _RARE_SEPARATORS = ("::", " ", ":", "^", "~", "¦", "\x01", "\x1f")
 
@@ -105,7 +105,47 @@ def _is_quoted(file: File, layout: Layout, options: TextOptions) -> bool:
     if not any('"' in piece for piece in read_pieces(file, options.encoding)):
         return False
     table = islice(read_lines(file, options.encoding), layout.table_start, None)
-    return quotes_are_syntax(table, layout.width, has_header=layout.names is not None)
+    return _quotes_are_syntax(table, layout.width, has_header=layout.names is not None)
+
+
+def _quotes_are_syntax(lines: Iterator[str], width: int, has_header: bool) -> bool:
+    """Whether quotes enclose cells in these lines of a TSV, which begin with any header. A row has `width` cells.
+
+    Corpora write a quotation mark as it stands, while pandas and spreadsheets wrap some cells in quotes. So quotes are
+    syntax only if the whole file is quoted as those writers do it, and something shows that a writer did.
+    """
+    needs_quotes = spans_lines = has_uneven_lines = has_quoted_commas = has_bare_commas = False
+    for number, line in enumerate(lines):
+        has_uneven_lines |= bool(line.strip()) and line.count("\t") != width - 1
+        if '"' not in line:
+            has_bare_commas |= "," in line
+            continue
+        try:
+            cells = marked_row(line, islice(lines, _MOST_LINES_IN_A_ROW + 1), "\t", quoted=True).split(CUT)
+        except QuoteError:
+            return False
+        quoted = [cell[1:-1] for cell in cells if cell.startswith('"')]
+        bare = "".join(cell for cell in cells if not cell.startswith('"'))
+        if '"' in bare:
+            return False
+        later_lines = "\t".join(cells).split("\n")[1:]
+        needs_quotes |= (has_header and number == 0) or any(map(_needs_quotes, quoted))
+        spans_lines |= bool(later_lines)
+        has_uneven_lines |= any(later.count("\t") != width - 1 for later in later_lines)
+        has_quoted_commas |= any("," in cell for cell in quoted)
+        has_bare_commas |= "," in bare
+    if needs_quotes:
+        return True
+    if spans_lines:
+        # If every line has a row's number of cells, the quotes more likely mark a quotation across rows.
+        return has_uneven_lines
+    # Spreadsheets quote every cell that has a comma.
+    return has_quoted_commas and not has_bare_commas
+
+
+def _needs_quotes(inside: str) -> bool:
+    """Whether a cell holds what only quoting can carry. A tab in a cell of several lines may be a true separator."""
+    return '"' in inside or ("\n" not in inside and ("\t" in inside or "\r" in inside))
 
 
 def _rows(lines: list[str], separator: str, quoted: bool) -> list[_Row]:

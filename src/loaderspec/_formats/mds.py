@@ -35,7 +35,7 @@ from loaderspec.specs._batch import empty, offsets_of
 from loaderspec.specs._contract import Fetch, digest
 from loaderspec.specs._order import part_of
 
-# Up to so many shards are looked for at the start. Of more, each is when it is first read.
+# Up to this many shards are looked for at the start. With more, each is looked for when it is first read.
 _MOST_FOUND_AT_ONCE = 2048
 # A block's offsets are fetched with those of its neighbours, up to this share of its own size.
 _OFFSETS_SHARE = 1 / 32
@@ -48,20 +48,12 @@ class _Region(NamedTuple):
     file: File
     data: np.ndarray
     offsets: np.ndarray
-    # Of a whole shard, where it lies on this machine.
+    # Where a whole shard lies on this machine. A block that was fetched by itself has None.
     path: str | None
 
 
-class _Place(NamedTuple):
-    """Where a block's offsets are: `part` of those in `page`."""
-
-    shard: ShardEntry
-    page: Range
-    part: slice
-
-
 class _Wanted(NamedTuple):
-    """Rows of one region: their slots in a read, and their bytes' bounds."""
+    """The rows that a read takes from one region: their slots in the result, and where their bytes lie."""
 
     region: _Region
     slots: np.ndarray
@@ -70,7 +62,7 @@ class _Wanted(NamedTuple):
 
 
 class MdsRows:
-    """Rows with the `columns` that all shards share. `unshared` has the others, and says how shards differ in each."""
+    """Reads rows with the `columns` that all shards share. `unshared` says how the shards differ in the others."""
 
     def __init__(self, indexes: Sequence[File], ordering: Ordering, check_hashes: bool) -> None:
         self.place, self._checks_hashes = name_files(indexes), check_hashes
@@ -113,7 +105,7 @@ class MdsRows:
 
     @property
     def common_names(self) -> set[str]:
-        """Of the columns that every shard has, in whichever encoding."""
+        """The names of the columns that every shard has, in whichever encoding."""
         layouts = {shard.columns for shard in self._shards}
         return set.intersection(*({column.name for column in own} for own in layouts))
 
@@ -134,7 +126,7 @@ class MdsRows:
 
     def _find_shards(self) -> None:
         for folder in {shard.folder for shard in self._shards if shard.folder.is_remote}:
-            # Listed, it knows its files. If it cannot be, they are asked for as they are read.
+            # One listing spares a request for each file. If it fails, each is asked for when it is read.
             try:
                 folder.files()
             except DataError:
@@ -143,7 +135,7 @@ class MdsRows:
             self._file(number)
 
     def _file(self, number: int) -> tuple[File, Stored]:
-        """In the form that there is: Streaming unpacks shards where it finds them, and removes the compressed ones."""
+        """Finds a shard in either form: Streaming unpacks shards where they lie, and removes the compressed ones."""
         if number not in self._files:
             shard = self._shards[number]
             forms = [shard.compressed, shard.raw] if shard.folder.is_remote else [shard.raw, shard.compressed]
@@ -173,32 +165,33 @@ class MdsRows:
         return _Region(file, data, _checked_offsets(file, shard, offsets), path)
 
     def _fetch_blocks(self, blocks: list[int]) -> list[_Region]:
-        """First the offsets of all, and then their rows."""
+        """Fetches the offsets of all these blocks, and then their rows."""
         numbers = part_of(self._shard_bounds, self._bounds[blocks]).tolist()
         list(in_parallel(self._file, set(numbers) - self._files.keys()))
         places = list(map(self._place_of, blocks, numbers))
         pages = self._pages.get_all(
-            {place.page: 1 for place in places}, lambda ranges: [page.copy() for page in fetched_together(ranges)]
+            {page: 1 for _, page, _ in places}, lambda ranges: [page.copy() for page in fetched_together(ranges)]
         )
         offsets = [_checked_offsets(page.file, shard, pages[page].view("<u4")[part]) for shard, page, part in places]
-        ranges = [Range(place.page.file, int(own[0]), int(own[-1])) for place, own in zip(places, offsets)]
+        ranges = [Range(page.file, int(own[0]), int(own[-1])) for (_, page, _), own in zip(places, offsets)]
         return [
             _Region(file, data, own - start, None)
             for (file, start, _), data, own in zip(ranges, fetched_together(ranges), offsets)
         ]
 
-    def _place_of(self, block: int, number: int) -> _Place:
+    def _place_of(self, block: int, number: int) -> tuple[ShardEntry, Range, slice]:
+        """Returns a block's shard, the page of that shard's offsets to fetch, and the block's part of the page."""
         shard = self._shards[number]
         start, stop = (self._bounds[block : block + 2] - self._shard_bounds[number]).tolist()
         row_bytes = shard.raw.size // shard.rows
-        # A power of two, so that neighbouring blocks ask for the same page although their sizes differ by a row.
+        # With a power of two, neighbouring blocks ask for the same page although their sizes differ by a row.
         page = 1 << int((stop - start) * max(1, _OFFSETS_SHARE * row_bytes / 4)).bit_length()
         first, last = start // page * page, min(shard.rows, -(-stop // page) * page)
         table = Range(self._file(number)[0], 4 + 4 * first, 8 + 4 * last)
-        return _Place(shard, table, slice(start - first, stop - first + 1))
+        return shard, table, slice(start - first, stop - first + 1)
 
     def take(self, rows: np.ndarray) -> np.ndarray | list[bytes]:
-        """Each row's bytes: as one matrix, if all are equally long."""
+        """Returns each row's bytes, as one matrix if all are equally long."""
         wanted = []
         for region, slots, places in self._regions.parts(rows):
             region.file.check_unchanged()
@@ -233,7 +226,7 @@ class MdsRows:
 
 
 def _block_bounds(rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Each shard is cut into equal runs of rows."""
+    """Cuts each shard into equal runs of rows, and returns their bounds."""
     counts = -(-rows // rows_per_block(sizes // rows, int(sizes.sum())))
     shards = np.repeat(np.arange(len(rows)), counts)
     places = np.arange(len(shards)) - offsets_of(counts)[shards]

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import permutations
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError, MissingFileError, listing
-from loaderspec._formats.hashes import Hash
+from loaderspec._formats.hashes import KNOWN_HASHES, Hash
 from loaderspec._storage import (
     HELD_OUT_NAMES,
     File,
@@ -38,7 +38,7 @@ CODECS = {"zstd": "zstd", "gz": "gzip", "br": "brotli", "snappy": "snappy", "bz2
 class Column(NamedTuple):
     name: str
     encoding: str
-    # None if it varies.
+    # Its bytes in each row, or None if that varies.
     size: int | None
 
 
@@ -60,7 +60,7 @@ class ShardEntry(NamedTuple):
 
 
 def find_indexes(path: Paths) -> list[File]:
-    """Of the folders that `path` names, or named themselves. If any folder has one, all must."""
+    """Returns the indexes that `path` names, or those of its folders. If any folder has one, all must."""
     indexes, lacking, folders = [], [], []
     for entry in entries_of(path):
         found, matches = [], _matches(entry)
@@ -111,7 +111,7 @@ def _refuse_unlisted_parts(folder: Folder, indexes: set[File]) -> None:
 
 
 def _matches(entry: Location) -> list[File | Folder]:
-    # Unlisted, which spares a bucket many requests, and which a web server could not be.
+    # A URL is taken for a folder without listing it: that costs a bucket many requests, and a web server cannot.
     if is_url(entry) and not File(entry).suffix and not set("*?[").intersection(str(entry)):
         return [Folder(entry)]
     try:
@@ -120,15 +120,8 @@ def _matches(entry: Location) -> list[File | Folder]:
         return [Folder(entry)]
 
 
-def refuse_as_not_mds(path: Paths) -> NoReturn:
-    raise MissingFileError(
-        f"{listing(matches_of(path), 3)} has no {_NAME} that lists MDS shards. Give the folder that has one; for the "
-        "folders within it, a glob such as data/train/*."
-    )
-
-
 def read_indexes(indexes: Sequence[File]) -> list[ShardEntry]:
-    """The shards that have rows, in the order in which they are listed."""
+    """Returns the shards that have rows, in the order in which they are listed."""
     shards: list[ShardEntry] = []
     for index in indexes:
         if index.size > _LARGEST_INDEX:
@@ -154,7 +147,7 @@ def read_indexes(indexes: Sequence[File]) -> list[ShardEntry]:
 
 
 def shared_columns(shards: Sequence[ShardEntry]) -> tuple[list[Column], dict[str, str]]:
-    """The columns that every shard has; and for each of the others, a sentence that says how they differ in it."""
+    """Returns the columns that all shards have alike, and for each other one a sentence that says how they differ."""
     places = {shard.columns: f"{shard.folder}/{shard.raw.name}" for shard in reversed(shards)}
     unshared = {}
     for (own, here), (others, there) in permutations(places.items(), 2):
@@ -176,7 +169,7 @@ def shared_columns(shards: Sequence[ShardEntry]) -> tuple[list[Column], dict[str
 
 @lru_cache(maxsize=64)
 def _columns(*columns: tuple[str, str, int | None]) -> tuple[Column, ...]:
-    """One object for the many shards that have the same."""
+    """Returns one shared tuple for the many shards that have the same columns."""
     return tuple(map(Column._make, columns))
 
 
@@ -197,4 +190,8 @@ def _stored(entry: dict[str, Any], index: File) -> Stored:
     name, size = entry["basename"], entry["bytes"]
     if name.startswith("/") or ".." in name.split("/") or not 0 < size < _LARGEST_SHARD:
         raise DataError(f"{index}: {name!r} must lie within its folder and be under 4 GiB. Mend the index.")
-    return Stored(name, size, Hash.among(entry["hashes"]) if entry["hashes"] else None)
+    digests = entry["hashes"]
+    if not digests:
+        return Stored(name, size, None)
+    quickest = min(digests, key=lambda algorithm: (algorithm not in KNOWN_HASHES, not algorithm.startswith("xxh")))
+    return Stored(name, size, Hash(quickest, digests[quickest].lower()))

@@ -21,7 +21,7 @@ Decode = Callable[[bytes], Any]
 _NUMBERS = [
     f"{kind}{bits}" for kind in ("uint", "int", "float") for bits in (8, 16, 32, 64) if (kind, bits) != ("float", 8)
 ]
-# By the byte that names each: its bits, plus 1 if it is signed and 2 if it is a float.
+# A type is named by one byte: its bits, plus 1 if it is signed and 2 if it is a float.
 _DTYPES = {8 * np.dtype(name).itemsize + "uif".index(name[0]): name for name in _NUMBERS}
 IMAGE_ENCODINGS = ("pil", "jpeg", "png")
 
@@ -33,7 +33,7 @@ class RowLayout:
         self.header_bytes = 4 * self._varying
 
     def bounds(self, row: Any) -> dict[str, tuple[int, int]]:
-        """Where each column's bytes start and stop."""
+        """Returns where each column's bytes start and stop."""
         lengths = iter(struct.unpack_from(f"<{self._varying}I", row))
         sizes = (next(lengths) if size is None else size for size in self._sizes)
         ends = list(accumulate(sizes, initial=self.header_bytes))
@@ -42,7 +42,7 @@ class RowLayout:
         return dict(zip(self.names, pairwise(ends)))
 
     def rewritten(self, row: bytes, columns: Sequence[Column]) -> bytes:
-        """A row of this layout, as it would be stored with only these of its columns, in their order."""
+        """Returns a row of this layout as it would be stored with only these of its columns, in their order."""
         bounds = self.bounds(row)
         values = [row[slice(*bounds[column.name])] for column in columns]
         lengths = [len(value) for value, column in zip(values, columns) if column.size is None]
@@ -51,7 +51,7 @@ class RowLayout:
 
 def _raw_picture(data: bytes) -> Image.Image:
     width, height, mode_size = struct.unpack_from("<3I", data)
-    # Or a damaged size would be allocated before it is found wrong.
+    # Pillow would allocate a damaged size before finding it wrong.
     if width * height > 8 * len(data):
         raise DataError(f"a picture of {width} by {height} cannot be in {len(data)} bytes")
     return Image.frombytes(data[12 : 12 + mode_size].decode(), (width, height), data[12 + mode_size :])
@@ -68,7 +68,7 @@ def _number(dtype: str, data: bytes) -> Any:
 
 
 def array_of(encoding: str, data: Any) -> np.ndarray:
-    """A view of `data`. The dtype and the shape come before the values, unless the encoding names them."""
+    """Returns a view of `data`. The dtype and the shape come before the values, unless the encoding names them."""
     _, dtype, dimensions = [*encoding.split(":"), "", ""][:3]
     data = memoryview(data)
     if not dtype:

@@ -15,13 +15,13 @@ _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 def megatron_index_of(file: File) -> File | None:
-    """Other tools write files of that name too."""
+    """Returns the `.idx` beside a file if it begins as Megatron's do. Other tools write files of that name too."""
     index = file.sibling(f"{file.name[:-4]}.idx")
     return index if index.exists() and index.read(_HEADER.size).startswith(_MARK[:7]) else None
 
 
 def open_megatron(file: File, index: File) -> MappedArray:
-    """All its sequences end to end. Of the index, only the header and the last sequence are read."""
+    """Returns all of a file's sequences end to end. It reads only the index's header and its last entry."""
     if len(header := index.read(_HEADER.size)) < _HEADER.size:
         raise index.truncated(len(header), _HEADER.size)
     mark, version, code, sequences, bounds = _HEADER.unpack(header)

@@ -3,7 +3,7 @@
 import io
 import re
 from itertools import count
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, TiffImagePlugin, UnidentifiedImageError
@@ -32,15 +32,6 @@ _JPEG2000_DEPTH, _JPEG2000_HEAD_BYTES = re.compile(rb"\xff\x4f\xff\x51.{38}(.)",
 _IMAGEJ_STACK = re.compile(r"ImageJ=.*?\nimages=(\d+)", re.DOTALL)
 _DEEP_COLOUR = re.compile(r"(RGB|RGBA|RGBX);16([BLN])")
 _OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if np.little_endian else "L"}
-
-
-class _Tile(NamedTuple):
-    """How Pillow is to decode a part of a picture."""
-
-    codec_name: str
-    extents: Any
-    offset: int
-    args: tuple[Any, ...]
 
 
 def open_picture(data: bytes) -> Picture:
@@ -162,9 +153,9 @@ def _refuse_odd_grey(tiff: TiffImagePlugin.TiffImageFile) -> None:
         raise DataError(f"it is a TIFF with {kind}, which Pillow would misread. Save it as a 16-bit PNG or as floats")
 
 
-def _tiles(picture: ImageFile.ImageFile) -> list[_Tile]:
+def _tiles(picture: ImageFile.ImageFile) -> list[Any]:
     """Returns a picture's tiles, each with a tuple of arguments. In formats of 16 bits, the first is the raw mode."""
-    tiles = [_Tile(*tile[:3], tile[3] if isinstance(tile[3], tuple) else (tile[3],)) for tile in picture.tile]
+    tiles = [tile if isinstance(tile.args, tuple) else tile._replace(args=(tile.args,)) for tile in picture.tile]
     # Pillow's own decoder would round these to bytes.
     return [
         tile._replace(codec_name="raw", args=("RGB;16B",))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -18,16 +18,16 @@ from loaderspec._formats.delimited import (
     column_index,
     match_column,
 )
-from loaderspec._formats.json_records import json_records
 from loaderspec._formats.layouts import find_layout
 from loaderspec._formats.parquet import PARQUET_SUFFIXES, decoding, open_parquet
 from loaderspec._formats.totals import data_rows
-from loaderspec._storage import File, Progress, read_lines, with_compression
+from loaderspec._storage import File, Progress, parse_json, read_lines, read_pieces, with_compression
 
 TABLE_SUFFIXES = with_compression(*DELIMITED_SUFFIXES, *JSON_SUFFIXES) + PARQUET_SUFFIXES
 BLOCK_ROWS = 8192
 _PARQUET_BLOCK_BYTES = 4 << 20
 _RECORDS_FOR_NAMES = 16
+_LARGEST_JSON = 1 << 30
 
 
 class Record(NamedTuple):
@@ -119,7 +119,7 @@ class RecordReader:
             optional: Others to read. Parquet and Arrow give None for any column that is not among the three.
         """
         if file.suffix in JSON_SUFFIXES:
-            records = json_records(file, [*named, *usual], self.encoding, self.progress)
+            records = _json_records(file, [*named, *usual], self.encoding, self.progress)
             return (Record(file, *record) for record in records)
         if file.suffix in (*PARQUET_SUFFIXES, ".arrow"):
             return self._arrow_records(file, [*named, *usual, *optional])
@@ -209,7 +209,7 @@ class RecordReader:
     def _json_objects(
         self, file: File, columns: Sequence[ColumnKey], progress: Progress | None
     ) -> Iterator[tuple[str, int, dict[Any, Any]]]:
-        for unit, at, record in json_records(file, columns, self.encoding, progress):
+        for unit, at, record in _json_records(file, columns, self.encoding, progress):
             if not isinstance(record, dict):
                 raise DataError(f"{file}, {unit} {at}: expected an object, not {record!r:.60}. Write one for each row.")
             yield unit, at, record
@@ -252,3 +252,50 @@ def _look_up(record: Any, keys: Sequence[Any], place: str) -> Any:
         names = list(record) if isinstance(record, dict) else []
         record = record[names[column_index(place, key, names)]]
     return record
+
+
+def _json_records(
+    file: File, columns: Sequence[ColumnKey], encoding: str, progress: Progress | None
+) -> Iterator[tuple[str, int, Any]]:
+    """Yields each record as its unit ("line" or "record"), its number from 1, and its value.
+
+    The wanted `columns` decide whether a document that is one object is a record itself, or wraps a list of them.
+    """
+    lines = ((at, line) for at, line in enumerate(read_lines(file, encoding, progress), 1) if line.strip())
+    opening = list(islice(lines, 2))
+    if _are_lines(file, [line.strip() for _, line in opening]):
+        return (("line", at, parse_json(line, f"{file}, line {at}")) for at, line in chain(opening, lines))
+    return (("record", at, record) for at, record in enumerate(_records_in(_document(file, encoding), columns), 1))
+
+
+def _are_lines(file: File, opening: list[str]) -> bool:
+    """Whether a file is JSON Lines. Its first two lines decide, since people give either suffix to either kind."""
+    if not opening:
+        return True
+    if opening[0].startswith("["):
+        return len(opening) > 1 and opening[0].endswith("]") and opening[1].startswith("[")
+    return opening[0].startswith("{") and (file.suffix != ".json" or (opening[0].endswith("}") and len(opening) > 1))
+
+
+def _document(file: File, encoding: str) -> Any:
+    pieces, size = [], 0
+    for piece in read_pieces(file, encoding):
+        pieces.append(piece)
+        if (size := size + len(piece)) > _LARGEST_JSON:
+            raise DataError(f"{file} is one JSON document of over 1 GiB. Write it as JSON Lines.")
+    return parse_json("".join(pieces), str(file))
+
+
+def _records_in(document: Any, columns: Sequence[ColumnKey]) -> list[Any]:
+    """Returns a document's records. An object with one list wraps them, unless only the object has a wanted column."""
+
+    def has_column(value: Any) -> bool:
+        names = list(value) if isinstance(value, dict) else []
+        return any(match_column(column, names) or match_column(str(column).split(".")[0], names) for column in columns)
+
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    lists = [value for value in document.values() if isinstance(value, list)]
+    if len(lists) != 1 or (has_column(document) and not any(map(has_column, lists[0][:1]))):
+        return [document]
+    return lists[0]

@@ -15,25 +15,19 @@ _NOT_SETTINGS = ("raw_data", "zip_data", "samples")
 
 
 class ShardSizes:
-    """For indexes that `MdsRows` has accepted. Sizes are in bytes."""
+    """Works out rows' sizes in bytes, from indexes that `MdsRows` has accepted."""
 
     def __init__(self, indexes: Sequence[File]) -> None:
         self._shards: list[tuple[Folder, dict[str, Any]]] = []
         for index in indexes:
             folder = index.parent
             self._shards += [(folder, shard) for shard in read_json(index)["shards"] if shard["samples"]]
-
-    @property
-    def total(self) -> int:
-        return sum(shard["raw_data"]["bytes"] for _, shard in self._shards)
-
-    @property
-    def have_one_layout(self) -> bool:
-        """Whether all shards have the same columns."""
-        return len({(*shard["column_names"], *shard["column_encodings"]) for _, shard in self._shards}) == 1
+        self.total = sum(shard["raw_data"]["bytes"] for _, shard in self._shards)
+        layouts = {(*shard["column_names"], *shard["column_encodings"]) for _, shard in self._shards}
+        self.have_one_layout = len(layouts) == 1
 
     def common(self) -> int | None:
-        """The mean size of a shard's rows, if that is the same whole number in all, as it is for equal rows."""
+        """Returns the rows' mean size if that is the same whole number in every shard, as it is for equal rows."""
         sizes = set()
         for _, shard in self._shards:
             settings = json.dumps({name: value for name, value in shard.items() if name not in _NOT_SETTINGS})
@@ -44,15 +38,15 @@ class ShardSizes:
         return None if rest else size
 
     def files(self) -> list[File]:
-        """Each shard, in a form that is there. A bucket's compressed one is preferred, as it is when rows are read."""
+        """Returns each shard's file. In a bucket the compressed one is preferred, as it is when rows are read."""
         for folder in {id(folder): folder for folder, _ in self._shards if folder.is_remote}.values():
-            # Listed, it knows its files without a request for each.
+            # One listing spares a request for each file.
             with suppress(DataError):
                 folder.files()
         return list(for_each_file(lambda file: file.pinned(), [_stored(*shard) for shard in self._shards]))
 
     def each(self, files: Sequence[File]) -> np.ndarray | None:
-        """Every row's size, from the offsets at the start of each of the `files`. None if any is compressed."""
+        """Returns every row's size, from the offsets at the start of the `files`, or None if any is compressed."""
         if any(shard["compression"] for _, shard in self._shards):
             return None
         tables = [Range(file, 4, 8 + 4 * shard["samples"]) for file, (_, shard) in zip(files, self._shards)]

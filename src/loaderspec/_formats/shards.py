@@ -16,8 +16,8 @@ class Shard:
         self.file, self.rows = file, rows
 
     def block_starts(self) -> np.ndarray:
-        """The first row of each run of rows that can only be decoded together."""
-        return np.arange(self.rows)
+        """Returns the first row of each run of rows that can only be decoded together."""
+        raise NotImplementedError
 
     def locate(self, row: int, unit: str) -> str:
         return f"{self.file}, {unit} {row}"
@@ -27,21 +27,17 @@ _Shard = TypeVar("_Shard", bound=Shard)
 
 
 class Shards(Generic[_Shard]):
-    """Joining, locating and blocks, for every format."""
+    """Several shards, whose rows are numbered end to end."""
 
     def __init__(self, parts: Sequence[_Shard]) -> None:
-        self.parts = list(parts)
+        self.parts, self.files = list(parts), [part.file for part in parts]
         self.bounds = np.cumsum([0, *(part.rows for part in parts)])
 
     def __len__(self) -> int:
         return int(self.bounds[-1])
 
-    @property
-    def files(self) -> list[File]:
-        return [part.file for part in self.parts]
-
     def find(self, row: int) -> tuple[_Shard, int]:
-        """The shard that holds a row, and the row's number there."""
+        """Returns the shard that holds a row, and the row's number there."""
         part = int(part_of(self.bounds, row))
         return self.parts[part], row - int(self.bounds[part])
 
@@ -50,6 +46,6 @@ class Shards(Generic[_Shard]):
         return shard.locate(within, unit)
 
     def block_bounds(self) -> np.ndarray:
-        """The first row of every block, and the end."""
+        """Returns the first row of every block, and the end."""
         starts = [base + part.block_starts() for base, part in zip(self.bounds, self.parts)]
         return np.concatenate([*starts, self.bounds[-1:]])

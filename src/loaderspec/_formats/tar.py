@@ -40,20 +40,20 @@ _COUNTED_AT_ONCE = 4
 class _Tar(NamedTuple):
     file: File
     data: np.ndarray
-    # Where that lies on this machine.
+    # Where `data` lies on this machine.
     path: str
     samples: list[Member]
 
 
 class TarRows:
-    """`files` are tars, or wids indexes of them."""
+    """Reads the samples of `files`, which are either tars or wids indexes of tars."""
 
     def __init__(self, files: Sequence[File], ordering: Ordering) -> None:
         self.place, tars = name_files(files), [file for file in files if file.suffix != ".json"]
         if 0 < len(tars) < len(files):
             raise DataError(f"{self.place} mixes tars and indexes. Name either.")
         if ordering.order == "full":
-            # Before they are all downloaded to be counted.
+            # Tars that cannot fit are refused before they are all downloaded to be counted.
             claim_room({str(file): file.size for file in tars if file.is_remote}, self.place)
         listed = [entry for index in ([_counted(tars)] if tars else files) for entry in read_wids_index(index)]
         # The user's own files are pinned already.
@@ -92,7 +92,7 @@ class TarRows:
         return tar._replace(data=read_only_what_is_used(tar.data))
 
     def take(self, rows: np.ndarray, fields: Sequence[str] | None) -> list[dict[str, bytes]]:
-        """Of `fields`, those that each sample has."""
+        """Returns each sample's key, and those of `fields` that it has. None stands for all its fields."""
         found: list[dict[str, bytes]] = [{} for _ in range(len(rows))]
         wanted = []
         for tar, slots, within in self._tars.parts(rows):
@@ -117,9 +117,8 @@ class TarRows:
 
         return self._cold(spans, read)
 
-    @cached_property
     def first_fields(self) -> list[str]:
-        """Those of the first sample, found without fetching its whole tar."""
+        """Returns the first sample's fields, without fetching its whole tar."""
         return first_fields(self._file(0))
 
     def fetches(self, rows: np.ndarray) -> Iterator[Fetch]:
@@ -152,7 +151,7 @@ def _unpacked(file: File) -> Iterator[bytes]:
 
 
 def _opened(file: File, expected: Hash | None) -> _Tar:
-    """The places of its samples are found once, and kept in the cache."""
+    """Maps a tar, fetched and unpacked if need be. The places of its samples are found once, and cached."""
     if _is_compressed(file) or not file.is_remote:
         check_once(file, expected)
     if _needs_cache(file):
@@ -168,7 +167,7 @@ def _opened(file: File, expected: Hash | None) -> _Tar:
 
 
 def _counted(tars: Sequence[File]) -> File:
-    """A wids index of them, in the cache."""
+    """Counts the tars' samples once, and returns a wids index of them in the cache."""
 
     def count(file: File) -> TarEntry:
         return TarEntry(file, len(_opened(file, None).samples), file.size)

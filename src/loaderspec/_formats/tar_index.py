@@ -26,7 +26,7 @@ Member = tuple[str, dict[str, tuple[int, int]]]
 
 
 def scan_tar(data: np.ndarray, file: File) -> list[Member]:
-    """Neighbouring files with one key are a sample."""
+    """Lists a tar's samples, each of which is a run of neighbouring files with one key."""
     samples: list[Member] = []
     earlier: dict[str, dict[str, Any]] = {}
     for key, field, member in _members(data, file):
@@ -42,7 +42,7 @@ def scan_tar(data: np.ndarray, file: File) -> list[Member]:
 
 
 def first_fields(file: File) -> list[str]:
-    """The fields of a tar's first sample, for which only its start is read."""
+    """Returns the fields of a tar's first sample, reading only the tar's start."""
     fields: list[str] = []
     keys = set()
     with ExitStack() as stack:
@@ -62,7 +62,7 @@ def first_fields(file: File) -> list[str]:
 
 
 def _named(archive: tarfile.TarFile) -> Iterator[tuple[str, str, tarfile.TarInfo]]:
-    """The files that belong to samples, each with its key and its field."""
+    """Yields the files that belong to samples, each with its key and its field."""
     for member in archive:
         if (match := _MEMBER.fullmatch(member.name)) and not _WRITERS_OWN.match(member.name) and not member.isdir():
             yield match[1], match[2].lower(), member
@@ -137,7 +137,7 @@ def _resolved(url: str, folder: Folder) -> str:
 
 
 def write_wids_index(entries: list[TarEntry], index: File) -> None:
-    """Tars of one folder are listed by name, for an index that lies beside them."""
+    """Writes an index. Tars of one folder are listed by name alone, so that it can be copied beside them."""
     name_of = attrgetter("name") if len({entry.file.parent for entry in entries}) == 1 else str
     shards = [{"url": name_of(entry.file), "nsamples": entry.rows, "filesize": entry.size} for entry in entries]
     index.write_text(json.dumps({"__kind__": "wids-shard-index-v1", "wids_version": 1, "shardlist": shards}, indent=1))

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, listing
-from loaderspec._formats.cell_spellings import NUMBER, plain_numbers
+from loaderspec._formats.csv_parser import NUMBER, plain_numbers
 from loaderspec._formats.delimited import DelimitedRows, Layout, TextOptions, read_blocks
 from loaderspec._storage import File, Progress
 

@@ -13,7 +13,7 @@ _LEAST_CHANCE = 0.01
 
 
 class DataSubset:
-    """With `classes`, which has one for each row, the fractions are of each class's rows."""
+    """Numbers the kept rows. Given each row's class in `classes`, it keeps those fractions of every class."""
 
     def __init__(self, text: str | None, rows: int, place: str, classes: np.ndarray | None = None) -> None:
         self._fractions = _parse_subset(text)

@@ -28,7 +28,7 @@ from loaderspec.specs._order import Lengths, Plan
 
 __all__ = ["spec"]
 
-# Of a dataset whose rows must be read to be measured. A list is measured whole.
+# This limits a dataset whose rows must be read to be measured. A list is measured whole.
 _MOST_ROWS_MEASURED = 256
 
 
@@ -77,7 +77,7 @@ def spec(
     if return_lengths or result.collate_fn is None:
         collate_fn = PadCollate(padding)
     elif collate_fn is None and isinstance(getattr(result.collate_fn, "padding", None), PaddedFields):
-        # A built-in source's own, which must now pad these fields too.
+        # The collate_fn is a built-in source's own, which must now pad these fields too.
         collate_fn = replace(result.collate_fn, padding=padding)  # type: ignore[type-var]
     return result._replace(collate_fn=collate_fn or result.collate_fn, split_fn=padding)
 

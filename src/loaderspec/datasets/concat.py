@@ -15,8 +15,8 @@ def spec(
     """An epoch of each of `specs` as one epoch, shuffled together. Their batches must have the same fields.
 
     Args:
-        shuffle: By default, if any source does.
-        drop_last: By default, if all sources do.
+        shuffle: By default it shuffles if any source does.
+        drop_last: By default it drops a short last batch if all sources do.
     """
     view = _Concat(sources_of(specs))
     # Sources that cannot be batched together are refused now, not by the Loader.

@@ -20,7 +20,7 @@ from loaderspec._formats import (
 from loaderspec._storage import Paths
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Dataset, Traits, compared_on_resume
-from loaderspec.specs._order import Plan, Rows
+from loaderspec.specs._order import Rows
 
 __all__ = ["spec"]
 
@@ -83,21 +83,17 @@ class _Hdf5(Dataset):
         return len(self._first)
 
     def read(self, rows: Rows) -> dict[str, Any]:
-        indices = rows.indices
-        return {key: _to_field(self.rows.take(key, indices)) for key in self.arrays}
+        return {key: _to_field(self.rows.take(key, rows.indices)) for key in self.arrays}
 
     @property
     def traits(self) -> Traits:
         units = self._given_units or self.units
         return Traits(
-            plan=self._plan,
+            plan=lambda: self.rows.plan([range(len(self))]),
             values_of=self._values_of,
             learned={"units": units} if units else {},
             meanings=lambda: {f"units of {key!r}": unit for key, unit in self.units.items()},
         )
-
-    def _plan(self) -> Plan:
-        return self.rows.plan([range(len(self))])
 
     def _values_of(self, name: str) -> np.ndarray | None:
         return self.arrays[name].span(0, len(self)).copy() if name in self.arrays else None

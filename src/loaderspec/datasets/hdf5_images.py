@@ -63,11 +63,11 @@ def spec(
     Args:
         images, labels: The arrays' keys. Images are uint8, with 1, 3 or 4 channels first or last, or with no such axis.
         train, augment: False turns off all that is random. `augment` defaults to `train`.
-        crop_padding, flip: As for CIFAR: pad and crop back at a random place, and mirror half the images.
-        crop_size, resize_size: Instead, as for `imagefolder`: a random resized crop and flip, or a centre crop.
-        mean, std: For pixels that go from 0 to 1, or from 0 to 255.
+        crop_padding, flip: Pad and crop back at a random place, and mirror half the images, as `cifar10` does.
+        crop_size, resize_size: Crop as `imagefolder` does instead: at random with a flip, or at the centre.
+        mean, std: They normalise the pixels, and may be on the scale of 0 to 1 or of 0 to 255.
         data_subset: Fractions of the rows to keep, such as "0.0-0.8"; of each class, if they are stored by class.
-        transform: Then takes each Pillow image. Floats that it returns are not normalised again.
+        transform: Takes each Pillow image after any crop. Floats that it returns are not normalised again.
         order: "blocks" shuffles `window` blocks together, so that each machine reads only its share.
         labelled: False, for predicting, needs no labels, and gives each image -1.
         drop_last: Defaults to `train`, so that held-out data keeps its last batch.
@@ -97,7 +97,7 @@ def spec(
 
 
 class _Stored:
-    """The arrays in the files, checked. With `needs_classes`, any labels are read even if they are not `labelled`."""
+    """Opens and checks the arrays. With `needs_classes`, any labels are read even if they are not `labelled`."""
 
     def __init__(self, files: list[File], images: str, labels: str, labelled: bool, needs_classes: bool) -> None:
         self.place = name_files(files)

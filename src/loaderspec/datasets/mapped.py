@@ -68,7 +68,7 @@ def spec(
 
     Args:
         batched: Give it whole batches instead, which is faster. It must keep their rows, and treat each on its own.
-        collate_fn: For samples that the source's own would not collate.
+        collate_fn: Collates the new samples, if the source's own would not.
         count_loss_tokens: What the loss averages over in a batch, or "rows". Training needs it if the function renames
             or drops the field that the source counts by.
     """

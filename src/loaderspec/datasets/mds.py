@@ -5,18 +5,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from loaderspec._errors import DataError, listing, suggest, warn
-from loaderspec._formats import (
-    IMAGE_ENCODINGS,
-    MdsRows,
-    Ordering,
-    RowLayout,
-    decoder_of,
-    find_indexes,
-    refuse_as_not_mds,
-)
-from loaderspec._storage import Paths
-from loaderspec.datasets._shards import OneOf, PictureOptions, as_names, spec_of_columns
+from loaderspec._errors import DataError, MissingFileError, listing, suggest, warn
+from loaderspec._formats import IMAGE_ENCODINGS, MdsRows, Ordering, RowLayout, decoder_of, find_indexes
+from loaderspec._storage import Paths, matches_of
+from loaderspec.datasets._shards import OneOf, PictureOptions, RowDecoder, as_names, spec_of_columns
 from loaderspec.datasets._vision import Decoding
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import compared_on_resume
@@ -74,7 +66,10 @@ def spec(
         drop_last: Defaults to `train`, so that held-out data keeps its last batch.
     """
     if not (indexes := find_indexes(path)):
-        refuse_as_not_mds(path)
+        raise MissingFileError(
+            f"{listing(matches_of(path), 3)} has no index.json that lists MDS shards. Give the folder that has one; "
+            "for the folders within it, a glob such as data/train/*."
+        )
     rows = MdsRows(indexes, Ordering(order, window), check_hashes)
     columns, image_cols, mask_cols = map(as_names, (columns, image_cols, mask_cols))
     decoding = Decoding(pixel_range, alpha, frame)
@@ -88,11 +83,12 @@ def spec(
         raise DataError(f"{rows.place} has no pictures among {listing(decoded.decoders)}. Name them in image_cols.")
     if labelled and label_col is not None and label_col not in decoded.decoders:
         raise DataError(f"{rows.place}: no column {label_col!r} is read. {suggest(label_col, decoded.decoders)}")
-    drop_last = train if drop_last is None else drop_last
-    return spec_of_columns(decoded, pictures, label_col, labelled, transform, shuffle=shuffle, drop_last=drop_last)
+    return spec_of_columns(decoded, pictures, label_col, labelled, transform, shuffle, drop_last)
 
 
-class _Mds:
+class _Mds(RowDecoder):
+    rows: MdsRows
+
     def __init__(
         self,
         rows: MdsRows,
@@ -120,16 +116,11 @@ class _Mds:
         for name in (name for name in (*image_cols, *masks) if encodings[name] != "pil"):
             self.decoders[name] = options.decoding.open
         self.pictures = [name for name in names if name in (*image_cols, *masks) or encodings[name] in IMAGE_ENCODINGS]
-        self.is_picture: Callable[[str], bool] = OneOf(frozenset(image_cols))
-        listed = frozenset(name for name in names if encodings[name].startswith(_LISTED))
-        self.is_listed: Callable[[str], bool] = OneOf(listed)
+        self.is_picture = OneOf(image_cols)
+        self.is_listed = OneOf(name for name in names if encodings[name].startswith(_LISTED))
 
     def decoded(self, indices: np.ndarray) -> Iterator[dict[str, Any]]:
         return self._decoded(indices, self.decoders)
-
-    def conformed(self, row: dict[str, Any]) -> dict[str, Any]:
-        """Does nothing: every row has the columns that all shards share."""
-        return row
 
     def _decoded(self, indices: np.ndarray, decoders: dict[str, Callable[[bytes], Any]]) -> Iterator[dict[str, Any]]:
         for row in map(bytes, self.rows.take(indices)):
@@ -137,13 +128,10 @@ class _Mds:
             yield {name: decode(row[slice(*bounds[name])]) for name, decode in decoders.items()}
 
     def values_of(self, name: str) -> np.ndarray | None:
-        """Of numbers and text, also of a column that batches leave out. It spares decoding, but reads every shard."""
+        """Returns a column of numbers or text, even one that batches leave out. It reads every shard."""
         is_plain = name in self.stored and self.stored[name].encoding.startswith(("str", "int", "uint", "float"))
         if not is_plain:
             return None
         decoders = {name: decoder_of(self.stored[name], self.rows.place, allow_pickle=False)}
-        runs = (
-            np.arange(start, min(len(self.rows), start + _ROWS_SCANNED_AT_ONCE))
-            for start in range(0, len(self.rows), _ROWS_SCANNED_AT_ONCE)
-        )
+        runs = np.split(np.arange(len(self.rows)), range(_ROWS_SCANNED_AT_ONCE, len(self.rows), _ROWS_SCANNED_AT_ONCE))
         return np.array([row[name] for run in runs for row in self._decoded(run, decoders)])

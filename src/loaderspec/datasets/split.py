@@ -144,7 +144,7 @@ def _parts_of_groups(groups: np.ndarray, fractions: Sequence[float], key: int, s
     line, totals = lined_up(len(sizes), key, stratum_of), np.bincount(stratum_of, sizes)
     middles = np.empty(len(sizes))
     middles[line] = np.cumsum(sizes[line]) - sizes[line] / 2
-    # Turned at random, or a stratum of one group would always fall into the same part.
+    # The circle is turned at random, or a stratum of one group would always fall into the same part.
     places = (middles / totals[stratum_of] + uniform(make_key("turn", key), stratum_of)) % 1
     return np.cumsum(fractions)[:-1].searchsorted(places, "right").astype(np.min_scalar_type(len(fractions)))[groups]
 

@@ -16,7 +16,7 @@ from braceexpand import braceexpand
 from loaderspec._errors import DataError, listing, warn
 from loaderspec._formats import KEY, TAR_SUFFIXES, Ordering, TarRows, refusal_of_pickles
 from loaderspec._storage import File, Location, Paths, entries_of, find_files, natural
-from loaderspec.datasets._shards import OneOf, PictureOptions, as_names, spec_of_columns
+from loaderspec.datasets._shards import OneOf, PictureOptions, RowDecoder, as_names, spec_of_columns
 from loaderspec.datasets._vision import Decoding
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import compared_on_resume
@@ -66,31 +66,22 @@ def spec(
         path: Tars, with brace lists such as `train-{000..146}.tar`; or a wids index, which spares counting them.
         columns: The fields to give, such as `["jpg", "cls"]`; "jpg;png" is whichever a sample has. Defaults to
             those of the first sample.
-        transform: Takes each row as a dict, with Pillow images, and returns any sample.
         image_cols: The pictures to crop. Defaults to all fields with a picture's suffix.
-        mask_cols: Pictures or arrays that get the crop and flip, but keep their values. Defaults to those with a word
-            such as "mask", "seg" or "label" in their names.
-        label_col: With it, batches are `imagefolder`'s `(images, labels)`, and `transform` takes the image alone.
-            `json.label` names a key of a JSON field.
-        crop_size: With it, the pictures are cropped and normalised as in `imagefolder`, whose options these are too:
-            `train`, `augment`, `resize_size`, `mean`, `std`, `pixel_range`, `alpha` and `frame`.
+        label_col: It works as in `mds`. `json.label` names a key of a JSON field.
         allow_pickle: Load fields of `pyd`, `pkl` and `pickle`, which can run any code.
-        order: "blocks" shuffles `window` tars together, so that each machine reads only its share. By default it is
-            "full" up to 256 MiB.
-        labelled: False, for predicting, leaves `label_col` unread, and gives each image -1.
-        drop_last: Defaults to `train`, so that held-out data keeps its last batch.
+        transform, mask_cols, crop_size, labelled, drop_last: These and the pictures' other options work as in `mds`.
+        order, window: These work as in `mds`, with each tar as a block.
     """
     columns, image_cols, mask_cols = map(as_names, (columns, image_cols, mask_cols))
     decoding = Decoding(pixel_range, alpha, frame)
     pictures = PictureOptions(crop_size, train, augment, resize_size, mean, std, decoding, mask_cols)
     columns = columns if labelled or columns is None else [name for name in columns if name != label_col]
     decoded = _Tars(TarRows(_tars_of(path), Ordering(order, window)), columns, image_cols, pictures, allow_pickle)
-    drop_last = train if drop_last is None else drop_last
-    return spec_of_columns(decoded, pictures, label_col, labelled, transform, shuffle=shuffle, drop_last=drop_last)
+    return spec_of_columns(decoded, pictures, label_col, labelled, transform, shuffle, drop_last)
 
 
 def _tars_of(path: Paths) -> list[File]:
-    """The tars or indexes that `path` names, less the notes that a glob has matched beside tars."""
+    """Returns the tars or indexes that `path` names, less the notes that a glob has matched beside tars."""
     entries = [name for entry in entries_of(path) for name in _expanded(entry)]
     files, named = find_files(entries, TAR_SUFFIXES, key=natural), {File(entry).absolute() for entry in entries}
     has_tars = any(file.name.lower().endswith(TAR_SUFFIXES) for file in files)
@@ -112,7 +103,7 @@ def _expanded(entry: Location) -> list[Location]:
 
 
 def _suffix(field: str) -> str:
-    """Of several choices, such as "jpg;png", the first's."""
+    """Returns the suffix that says how a field is decoded. Among choices such as "jpg;png", the first decides."""
     return field.partition(";")[0].removesuffix(".gz").rpartition(".")[2]
 
 
@@ -151,7 +142,9 @@ def _unpacked(data: bytes) -> bytes:
     return b"".join(pieces)
 
 
-class _Tars:
+class _Tars(RowDecoder):
+    rows: TarRows
+
     def __init__(
         self,
         rows: TarRows,
@@ -161,8 +154,8 @@ class _Tars:
         allow_pickle: bool,
     ) -> None:
         self.rows, self.columns, self.image_cols, self.allow_pickle = rows, columns, image_cols or (), allow_pickle
-        self.is_picture: Callable[[str], bool] = _is_picture if image_cols is None else OneOf(frozenset(image_cols))
-        self.is_listed: Callable[[str], bool] = _is_listed
+        self.is_picture = _is_picture if image_cols is None else OneOf(image_cols)
+        self.is_listed = _is_listed
         self._open_picture = options.decoding.open
         self._wanted = None if columns is None else [field for name in columns for field in name.split(";")]
         self._named = [*(columns or ()), *self.image_cols, *(options.mask_cols or ())]
@@ -170,17 +163,14 @@ class _Tars:
     @cached_property
     def _names(self) -> list[str]:
         """The columns of every batch."""
-        return list(self.columns or [KEY, *self._by_column(self.rows.first_fields)])
+        return list(self.columns or [KEY, *self._by_column(self.rows.first_fields())])
 
     @property
-    def pictures(self) -> list[str]:
+    def pictures(self) -> list[str]:  # type: ignore[override]
         return [name for name in self._names if _is_picture(name) or name in self.image_cols]
 
-    def values_of(self, name: str) -> None:
-        """Any sample may lack a field."""
-
     def _by_column(self, fields: Iterable[str]) -> dict[str, str]:
-        """A sample's fields by the names of their columns, which differ where the user has given choices."""
+        """Returns a sample's fields by the names of their columns, which differ where the user has given choices."""
         found = {field: field for field in fields}
         for name in (name for name in self._named if ";" in name and name not in found):
             if field := next(filter(found.get, name.split(";")), None):

@@ -34,7 +34,7 @@ _Place = dict[str, Any]
 
 
 class MixedStream(Stream):
-    """It has a state, and so resumes without a replay, if all its streams have one."""
+    """Draws rows by weight. If all its streams have a state, so does it, and it resumes without a replay."""
 
     def __init__(self, specs: Sequence[DataloaderSpec], stages: Schedule, shuffle: bool) -> None:
         super().__init__(source=None)
@@ -43,7 +43,7 @@ class MixedStream(Stream):
             _Streamed(spec) if isinstance(spec.dataset, IterableDataset) else _Indexed(spec, index, shuffle)
             for index, spec in enumerate(specs)
         ]
-        check_agree([part.traits for part in self.parts])
+        check_agree([part.source.traits for part in self.parts])
         self.options = {"sources shuffled": [isinstance(part, _Indexed) and part.shuffle for part in self.parts]}
         self._epoch = 0
         self._restored: dict[str, Any] | None = None
@@ -51,7 +51,7 @@ class MixedStream(Stream):
 
     @property
     def traits(self) -> Traits:
-        return replace(merged([part.traits for part in self.parts]), is_endless=True)
+        return replace(merged([part.source.traits for part in self.parts]), is_endless=True)
 
     def fingerprint(self) -> dict[str, Any]:
         return {**source_fingerprints(self.datasets), "weights": self.stages}
@@ -72,7 +72,7 @@ class MixedStream(Stream):
 
     @property
     def owners(self) -> tuple[Any, Any]:
-        each = [part.stream.owners if isinstance(part, _Streamed) else (part.dataset, None) for part in self.parts]
+        each = [part.source.owners if isinstance(part, _Streamed) else (part.dataset, None) for part in self.parts]
         return [by_row for by_row, _ in each], [by_pass for _, by_pass in each]
 
     def announce_epoch(self, epoch: int) -> None:
@@ -80,7 +80,7 @@ class MixedStream(Stream):
 
     @property
     def has_state(self) -> bool:
-        return all(part.stream.has_state for part in self.parts if isinstance(part, _Streamed))
+        return all(part.source.has_state for part in self.parts if isinstance(part, _Streamed))
 
     def state(self) -> dict[str, Any]:
         if self._restored is not None:
@@ -95,32 +95,28 @@ class MixedStream(Stream):
 
 
 class _Streamed:
-    """A stream, pass after pass. One with a state is rewound whenever it does not start again by itself."""
+    """Reads a stream, pass after pass. One with a state is rewound whenever it does not start again by itself."""
 
     def __init__(self, spec: DataloaderSpec) -> None:
-        self.stream = Stream.of(spec.dataset)
+        self.source = Stream.of(spec.dataset)
         if getattr(spec.dataset, "sharded", False):
             raise DataError("A sharded stream cannot be mixed: every rank must see the same rows. Pass it unsharded.")
-        self.starting_state = self.stream.starting_state()
-
-    @property
-    def traits(self) -> Traits:
-        return self.stream.traits
+        self.starting_state = self.source.starting_state()
 
     def saved(self, place: _Place) -> _Place:
         """A restored state stays in the place until this stream's first turn."""
-        return {**place, "state": self.stream.state()} if place["read"] and "state" not in place else dict(place)
+        return {**place, "state": self.source.state()} if place["read"] and "state" not in place else dict(place)
 
     def rows(self, place: _Place, epoch: int) -> Iterator[Sample]:
-        self.stream.restore(self.starting_state)
+        self.source.restore(self.starting_state)
         while True:
-            self.stream.announce_epoch(epoch + place["pass"])
+            self.source.announce_epoch(epoch + place["pass"])
             if "state" in place:
-                self.stream.restore(place.pop("state"))
+                self.source.restore(place.pop("state"))
             yield from self._counted(place)
-            if not place["read"] and self.stream.has_state:
-                self.stream.restore(self.starting_state)
-                self.stream.announce_epoch(epoch + place["pass"])
+            if not place["read"] and self.source.has_state:
+                self.source.restore(self.starting_state)
+                self.source.announce_epoch(epoch + place["pass"])
                 yield from self._counted(place)
             if not place["read"]:
                 raise DataError(
@@ -128,35 +124,31 @@ class _Streamed:
                 )
             place.update({"pass": place["pass"] + 1, "read": 0})
             # The next pass starts from this one's end, and not from a state that a resume has left in the stream.
-            self.stream.restore(None if self.starting_state is None else self.stream.state())
+            self.source.restore(None if self.starting_state is None else self.source.state())
 
     def _counted(self, place: _Place) -> Iterator[Sample]:
-        for row in self.stream:
+        for row in self.source:
             place["read"] += 1
             yield row
 
 
 class _Indexed:
-    """A dataset, pass after pass."""
+    """Reads a dataset, pass after pass."""
 
     def __init__(self, spec: DataloaderSpec, index: int, shuffle: bool) -> None:
-        self.dataset, self.reader = spec.dataset, source_of(spec, f"Source {index}")
+        self.dataset, self.source = spec.dataset, source_of(spec, f"Source {index}").dataset
         self.shuffle = shuffle and spec.shuffle
-        if plan_of(self.reader.dataset).max_tokens:
+        if plan_of(self.source).max_tokens:
             raise DataError(
                 f"Source {index} has max_tokens, which a mixture with a stream cannot keep: a stream's lengths are not "
                 "known ahead. Leave out max_tokens, and lower the batch size instead."
             )
 
-    @property
-    def traits(self) -> Traits:
-        return self.reader.dataset.traits
-
     def saved(self, place: _Place) -> _Place:
         return dict(place)
 
     def rows(self, place: _Place, epoch: int) -> Iterator[Sample]:
-        plan = plan_beside_a_stream(self.reader.dataset, place)
+        plan = plan_beside_a_stream(self.source, place)
         order = plan.order(OrderRequest(place["seed"], self.shuffle))
         # Reading a block's worth of rows at once costs a block's memory, and decodes each block once for all of them.
         block_rows = 0 if plan.blocks is None else int(np.diff(plan.blocks.bounds).max())
@@ -167,7 +159,7 @@ class _Indexed:
                 yield sample
 
     def _samples(self, indices: np.ndarray) -> Iterator[Sample]:
-        if self.reader.dataset.is_random:
+        if self.source.is_random:
             # Each draws from the generators as the stream has seeded them for that row.
             return (self.dataset[index] for index in indices.tolist())
-        return iter(self.reader.dataset.samples(Rows.keyed_by_index(indices, in_order=not self.shuffle)))
+        return iter(self.source.samples(Rows.keyed_by_index(indices, in_order=not self.shuffle)))

@@ -41,7 +41,7 @@ def check_not_too_many(dataset: Dataset, operation: str) -> None:
 
 
 def shared(key: object, rows: int, dtype: Any, make: Callable[[], np.ndarray]) -> np.ndarray:
-    """The array that `make` gives. One of many `rows` is made once for each `key` on a machine, and mapped."""
+    """Returns the array that `make` gives. A large one is made once on a machine for each `key`, and mapped."""
     if rows < _SHARED_FROM_ROWS or rows * np.dtype(dtype).itemsize > cache_limit():
         return make()
     entry = cached_bytes(["row values", digest(key)], "A number for each row", lambda: [make().view(np.uint8).data])

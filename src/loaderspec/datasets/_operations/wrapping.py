@@ -1,4 +1,4 @@
-"""From the specs that an operation is given to its sources, and from its dataset back to a spec."""
+"""Makes an operation's sources from the specs that it is given, and a spec from its dataset."""
 
 import sys
 from collections.abc import Sequence
@@ -51,8 +51,8 @@ def spec_over(
 
     Args:
         specs: Those of its sources, whose `prefetch_fn`, `split_fn` and set-up of workers it takes over.
-        shuffle: By default, if any source does.
-        drop_last: By default, if all sources do.
+        shuffle: By default it shuffles if any source does.
+        drop_last: By default it drops a short last batch if all sources do.
     """
     # Without torchvision there is no image dataset, and importing it takes seconds.
     if "torchvision" in sys.modules:
@@ -67,7 +67,7 @@ def spec_over(
 
 
 def inherited_fields(specs: Sequence[DataloaderSpec]) -> dict[str, Any]:
-    """The fields that a spec takes from its sources, but for `collate_fn`."""
+    """Returns the fields that a spec takes from its sources, other than `collate_fn`."""
     fields = {name: common_field(specs, name) for name in ("prefetch_fn", "split_fn")}
     for name in "multiprocessing_context", "generator":
         fields[name] = next((found for spec in specs if (found := getattr(spec, name)) is not None), None)

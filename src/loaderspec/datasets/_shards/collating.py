@@ -1,4 +1,4 @@
-"""From rows by column to a batch."""
+"""Collates rows that are dicts by column into a batch."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from loaderspec.specs._batch import Batch, RowList, Sample, StackingError, stack
 
 
 @dataclass(frozen=True)
-class Collation:
+class ColumnCollate:
     """Stacks numbers and arrays. The columns that `is_listed` names, such as JSON, stay one item a row."""
 
     is_listed: Callable[[str], bool]
@@ -63,11 +63,7 @@ def with_tensors(value: Any, from_picture: Callable[[Image.Image], torch.Tensor]
     return type(value)(with_tensors(part, from_picture) for part in value) if type(value) in (list, tuple) else value
 
 
-@dataclass(frozen=True)
-class OneOf:
-    """Whether a column is one of these. Unlike a closure, it can be pickled and compared."""
+class OneOf(frozenset[str]):
+    """Tests whether a column is one of these. Unlike a closure, it can be pickled and compared."""
 
-    names: frozenset[str]
-
-    def __call__(self, name: str) -> bool:
-        return name in self.names
+    __call__ = frozenset.__contains__

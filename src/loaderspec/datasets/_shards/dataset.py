@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from numbers import Integral
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +13,9 @@ from torchvision.datasets import VisionDataset
 from loaderspec._errors import DataError, NotTheRowsFaultError, listing, refuse_idle_options, suggest
 from loaderspec._formats import MdsRows, TarRows
 from loaderspec.datasets._labels import LABEL_FIELDS, NO_LABEL
-from loaderspec.datasets._shards.collating import Collation, with_tensors
+from loaderspec.datasets._shards.collating import ColumnCollate, with_tensors
 from loaderspec.datasets._shards.masks import is_marked, is_mask_column, mark, masks_in
-from loaderspec.datasets._shards.pictures import Cropping, PictureOptions, as_stored
+from loaderspec.datasets._shards.pictures import Cropping, PictureOptions
 from loaderspec.datasets._vision import Transform, as_pixels, channels_first, stacked, transformed
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import Batch, Sample, stack
@@ -23,26 +23,25 @@ from loaderspec.specs._contract import Dataset, Traits
 from loaderspec.specs._order import Plan, Rows, draw
 
 
-class RowDecoder(Protocol):
-    """A format's rows, decoded. `is_listed` is equal for datasets that can be mixed."""
+class RowDecoder:
+    """Decodes a format's rows into dicts by column. `is_listed` must be equal for datasets that can be mixed."""
 
-    @property
-    def rows(self) -> MdsRows | TarRows: ...
-
+    rows: MdsRows | TarRows
+    # The columns that are decoded as pictures, whether or not `is_picture` has them cropped.
+    pictures: Sequence[str]
     is_picture: Callable[[str], bool]
     is_listed: Callable[[str], bool]
 
-    @property
-    def pictures(self) -> Sequence[str]:
-        """The columns that are decoded as pictures, whether or not `is_picture` has them cropped."""
-
-    def decoded(self, indices: np.ndarray) -> Iterable[dict[str, Any]]: ...
+    def decoded(self, indices: np.ndarray) -> Iterable[dict[str, Any]]:
+        raise NotImplementedError
 
     def conformed(self, row: dict[str, Any]) -> dict[str, Any]:
-        """A row with the very columns that every batch has."""
+        """Returns a row with exactly the columns that every batch has."""
+        return row
 
     def values_of(self, name: str) -> np.ndarray | None:
-        """A whole column, if it can be had without decoding the others."""
+        """Returns a whole column if it can be had without decoding the others."""
+        return None
 
 
 def as_names(given: str | Sequence[str] | None) -> Sequence[str] | None:
@@ -55,16 +54,20 @@ def spec_of_columns(
     label_col: str | None,
     labelled: bool,
     transform: Transform | None,
-    **fields: bool,
+    shuffle: bool,
+    drop_last: bool | None,
 ) -> DataloaderSpec:
+    drop_last = pictures.train if drop_last is None else drop_last
     cropping = pictures.cropping()
     if label_col is None:
-        return _ColumnRows(columns, cropping, transform, pictures.mask_cols).as_spec(**fields)
+        return _ColumnRows(columns, cropping, transform, pictures.mask_cols).as_spec(
+            shuffle=shuffle, drop_last=drop_last
+        )
     if cropping is None:
         raise DataError("label_col gives (images, labels), whose pictures need one size. Set crop_size.")
     refuse_idle_options("with label_col, whose batches hold no masks", mask_cols=pictures.mask_cols)
     dataset = _LabelledPictures(columns, cropping, transform, label_col if labelled else None)
-    return dataset.as_spec(**fields, prefetch_fn=cropping.normalize)
+    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=cropping.normalize)
 
 
 class _ShardRows(Dataset):
@@ -80,7 +83,7 @@ class _ShardRows(Dataset):
         return len(self.columns.rows)
 
     def _decoded(self, rows: Rows) -> Iterator[tuple[dict[str, Any], int, int, int]]:
-        """Each row with its index, its key, and the seed for a transform."""
+        """Yields each row with its index, its key, and the seed for a transform."""
         seeds = draw(rows.keys, 1 << 32).tolist()
         return zip(self.columns.decoded(rows.indices), rows.indices.tolist(), rows.keys.tolist(), seeds)
 
@@ -106,7 +109,7 @@ class _ShardRows(Dataset):
 
 
 class _ColumnRows(_ShardRows):
-    """Its pictures are normalised row by row, since a transform or a wrapper may put them anywhere."""
+    """Gives dicts by column. Pictures are normalised row by row, since a transform or wrapper may move them."""
 
     def __init__(
         self,
@@ -116,7 +119,7 @@ class _ColumnRows(_ShardRows):
         mask_cols: Sequence[str] | None,
     ) -> None:
         super().__init__(columns, cropping, transform)
-        self.mask_cols, self._collation = mask_cols, Collation(columns.is_listed)
+        self.mask_cols, self._collation = mask_cols, ColumnCollate(columns.is_listed)
         self.collate_fn = self._collation
 
     def read(self, rows: Rows) -> Batch:
@@ -140,7 +143,14 @@ class _ColumnRows(_ShardRows):
         return samples
 
     def _as_stored(self, picture: Image.Image) -> torch.Tensor:
-        return channels_first(picture) if is_marked(picture) else as_stored(picture, self.mask_cols)
+        if is_marked(picture) or picture.mode != "P":
+            return channels_first(picture)
+        if self.mask_cols is None or not picture.getpalette():
+            raise NotTheRowsFaultError(
+                "A picture with a palette may stand for its indices or for its colours. For the indices, name its "
+                "column in mask_cols; for the colours, if they were stored, set mask_cols=[] or crop_size."
+            )
+        return channels_first(picture.convert("RGBA" if picture.has_transparency_data else "RGB"))
 
     def _stored(self, name: str, value: Any, is_cropped: bool) -> Any:
         if is_cropped and self.cropping is not None:
@@ -149,7 +159,7 @@ class _ColumnRows(_ShardRows):
         return channels_first(value) if is_deep_colour else with_tensors(value, self._as_stored)
 
     def _returned(self, result: Any, masks: list[str]) -> Sample:
-        """What a transform gave, in tensors. After a crop, each RGB picture in it that is no mask is normalised."""
+        """Converts a transform's result to tensors. After a crop, it normalises each RGB picture that is no mask."""
         normalized = []
 
         def finish(picture: Image.Image) -> torch.Tensor:
@@ -178,7 +188,7 @@ class _ColumnRows(_ShardRows):
 
 
 class _LabelledPictures(_ShardRows, VisionDataset):
-    """A VisionDataset, because Composer's RandAugment, AugMix and ColOut work by editing one's `transform`."""
+    """Gives `(images, labels)`. It is a VisionDataset, whose `transform` RandAugment, AugMix and ColOut edit."""
 
     def __init__(
         self, columns: RowDecoder, cropping: Cropping, transform: Transform | None, label_col: str | None

@@ -32,7 +32,7 @@ def is_mask_column(name: str, mask_cols: Sequence[str] | None) -> bool:
 
 
 def masks_in(row: dict[str, Any], mask_cols: Sequence[str] | None, size: Size | None) -> list[str]:
-    """Those of `mask_cols`; or by default what is named as a mask, and is a picture or an array of that `size`."""
+    """Names a row's masks: `mask_cols`, or by default pictures and arrays of that `size` with a mask's name."""
     if mask_cols is None:
         named = filter(is_named_as_mask, row)
         return [name for name in named if _pictures_in(row[name]) or _axis_of(row[name], size) is not None]
@@ -42,7 +42,7 @@ def masks_in(row: dict[str, Any], mask_cols: Sequence[str] | None, size: Size | 
 
 
 def refuse_possible_masks(others: dict[str, Any], size: Size) -> None:
-    """`others` stand beside a photograph of that size, and would be blended, or else not cropped along with it."""
+    """Refuses a value that may be the mask of a photograph of that size, and would be blended or left uncropped."""
     for name, value in others.items():
         is_plain = isinstance(value, Image.Image) and len(value.getbands()) == 1 and value.format != "JPEG"
         is_undecoded = isinstance(value, bytes) and value.startswith(b"\x89PNG") and is_named_as_mask(name)
@@ -64,7 +64,7 @@ def is_marked(picture: Image.Image) -> bool:
 
 
 def cropped_mask(mask: Any, name: str, crop: ResizeAndCrop, key: int, size: Size | None) -> Any:
-    """A picture, an array or a list of pictures, cut as their photograph of that `size` is, if they have one."""
+    """Crops a picture, an array or a list of pictures as their photograph is cropped, whose `size` they must have."""
     if isinstance(mask, list):
         return [cropped_mask(each, name, crop, key, size) for each in mask]
     if isinstance(mask, Image.Image):
@@ -108,7 +108,7 @@ def _holds_array_of(value: Any, size: Size) -> bool:
 
 
 def _axis_of(value: Any, size: Size | None) -> int | None:
-    """For an array that has this height and width, the axis of its height."""
+    """Returns the axis of an array's height if it has this height and width, and otherwise None."""
     if size is None or not isinstance(value, ARRAYS):
         return None
     return next((axis for axis in (0, 1) if value.shape[axis : axis + 2] == size[::-1]), None)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from PIL import Image
 
-from loaderspec._errors import DataError, NotTheRowsFaultError, listing, refuse_idle_options
+from loaderspec._errors import DataError, listing, refuse_idle_options
 from loaderspec.datasets._shards.masks import (
     cropped_mask,
     is_mask_column,
@@ -58,7 +58,7 @@ class Cropping(NamedTuple):
     mask_cols: Sequence[str] | None
 
     def pictures_in(self, row: dict[str, Any], is_picture: Callable[[str], bool]) -> tuple[list[str], list[str]]:
-        """The names of all the pictures to crop, and of those among them that are no masks."""
+        """Returns the names of all the pictures to crop, and of those among them that are no masks."""
         if not (names := list(filter(is_picture, row))):
             raise DataError(f"it has no picture to crop among {listing(row)}, and image_cols names none")
         return names, [name for name in names if not is_mask_column(name, self.mask_cols)]
@@ -81,15 +81,3 @@ class Cropping(NamedTuple):
 
     def normalized(self, picture: Image.Image) -> torch.Tensor:
         return self.normalize.scaled(channels_first(picture)[None])[0]
-
-
-def as_stored(picture: Image.Image, mask_cols: Sequence[str] | None) -> torch.Tensor:
-    """A picture that is not known as a mask, as [channels, height, width]."""
-    if picture.mode != "P":
-        return channels_first(picture)
-    if mask_cols is None or not picture.getpalette():
-        raise NotTheRowsFaultError(
-            "A picture with a palette may stand for its indices or for its colours. For the indices, name its column "
-            "in mask_cols; for the colours, if they were stored, set mask_cols=[] or crop_size."
-        )
-    return channels_first(picture.convert("RGBA" if picture.has_transparency_data else "RGB"))
