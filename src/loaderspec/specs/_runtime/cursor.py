@@ -276,20 +276,17 @@ class Cursor:
         item = None if running is None else running.peek()
         if item is None and running is not None:
             self._position = self._position._replace(done=True)
-        item = item or self._opening()
+        if item is None:
+            opened, self._primed = self._prime(), None
+            item = opened.peek()
+            # The next pass reads this batch again if it can, since the data may change before then.
+            if self.source.is_used_up:
+                self._primed = opened
+            else:
+                opened.close()
         if item is None:
             raise DataError(f"There is no batch left in epoch {self.epoch} to peek at. Seek to an earlier step.")
         return item[1]
-
-    def _opening(self) -> tuple[Step, Batch] | None:
-        """Returns the next pass's first batch. That pass reads it again, since the data may change before then."""
-        opened, self._primed = self._prime(), None
-        item = opened.peek()
-        if self.source.is_used_up:
-            self._primed = opened
-        else:
-            opened.close()
-        return item
 
     def _latest(self) -> Pass | None:
         """Returns the pass last begun, unless its iterator was dropped."""

@@ -9,7 +9,7 @@ import numpy as np
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Batch
 from loaderspec.specs._contract import DataloaderSpec, Step, StepReader, Traits, finish, traits_of
-from loaderspec.specs._order import OrderName, Share
+from loaderspec.specs._order import Share
 from loaderspec.specs._runtime.device import pin
 from loaderspec.specs._runtime.fetching import FetchAhead, warn_if_machines_share_blocks
 from loaderspec.specs._runtime.microbatches import MicrobatchReader, bundled
@@ -33,11 +33,12 @@ class IndexedSource:
         self.order = self.plan.order(settings.order_request(spec))
         self._read_rows = StepReader(self.reader, settings.replace_bad_rows)
         self._read = MicrobatchReader(self._read_rows) if settings.dealing else self._read_rows
-        self._size, self._is_untried = len(spec.dataset), self.reader.dataset.has_extension
+        self.name, self.size, self.steps = self.order.name, len(spec.dataset), self.order.steps
+        self._is_untried = self.reader.dataset.has_extension
         self._workers: Workers | None = None
         if self.order.size == 0:
             raise DataError("The dataset has 0 rows, so there is no batch to load. Check its path and filters.")
-        if self.order.steps == 0:
+        if self.steps == 0:
             rows = "packed rows" if traits_of(spec.dataset).is_packed else "rows"
             raise DataError(
                 f"The dataset has {self.order.size} {rows}, fewer than one global batch of "
@@ -46,24 +47,12 @@ class IndexedSource:
             )
 
     @property
-    def name(self) -> OrderName:
-        return self.order.name
-
-    @property
     def traits(self) -> Traits:
         return self.reader.dataset.traits
 
     @property
-    def size(self) -> int:
-        return self._size
-
-    @property
     def is_outgrown(self) -> bool:
-        return len(self.spec.dataset) != self._size or self.reader.dataset.has_other_rows()
-
-    @property
-    def steps(self) -> int:
-        return self.order.steps
+        return len(self.spec.dataset) != self.size or self.reader.dataset.has_other_rows()
 
     def start_of(self, epoch: int, step: int) -> int:
         return self.order.start_of(epoch, step)
@@ -114,7 +103,9 @@ class IndexedSource:
     def _read_steps(self, steps: Iterator[Step]) -> Batches:
         settings = self.settings
         if self.uses_processes:
-            yield from self._read_in_workers(steps)
+            if self._workers is None or not self._workers.alive:
+                self._workers = Workers(self._read, self.spec, settings)
+            yield from self._workers.run(steps)
             return
         if self._is_untried and not settings.dealing and (first := next(steps, None)) is not None:
             watched, self._is_untried = self._read_rows.watched(first), False
@@ -140,24 +131,6 @@ class IndexedSource:
 
     def _read_pinned(self, steps: list[Step]) -> Iterator[tuple[Step, Batch]]:
         return ((step, pin(finish(batch))) for step, batch in self._read.many(steps))
-
-    def _read_in_workers(self, steps: Iterator[Step]) -> Batches:
-        """Reads in processes. They hold a copy of the dataset, so they end with the pass unless asked to stay."""
-        settings, workers = self.settings, self._workers
-        if workers is None or not workers.alive:
-            workers = self._workers = Workers(
-                self._read,
-                self.spec,
-                seed=settings.seed,
-                rank=settings.rank,
-                count=settings.num_workers,
-                depth=settings.prefetch_factor,
-            )
-        try:
-            yield from workers.run(steps)
-        finally:
-            if not settings.persistent_workers:
-                workers.close()
 
     def close(self) -> None:
         end_background_work()

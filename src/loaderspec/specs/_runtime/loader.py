@@ -7,23 +7,22 @@ from contextlib import closing
 from typing import Any, NoReturn
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
-from loaderspec._errors import check_count
+from loaderspec._errors import DataError, check_count, refuse_idle_options
 from loaderspec.specs._batch import Batch, Field, schema_of, unmarked_unless_misread
-from loaderspec.specs._contract import BuiltIn, DataloaderSpec
+from loaderspec.specs._contract import BuiltIn, DataloaderSpec, OwnDataset, View
 from loaderspec.specs._runtime.cursor import Cursor
 from loaderspec.specs._runtime.device import Preparer
+from loaderspec.specs._runtime.indexed import IndexedSource
 from loaderspec.specs._runtime.other_trainers import (
     LIGHTNING,
     LoaderSampler,
     Lookahead,
     check_can_be_run_by,
-    check_is_not_rebuilt_by,
     refuse_lightning,
 )
-from loaderspec.specs._runtime.persistence import check_workers_can_persist
-from loaderspec.specs._runtime.source import Skips
+from loaderspec.specs._runtime.source import Skips, Source
 
 
 def cursor_of(loader: "Loader") -> Cursor:
@@ -68,6 +67,7 @@ class Loader(DataLoader[Any]):
 
     spec: DataloaderSpec = _on_cursor("spec")
     global_batch_size: int = _on_cursor("global_batch_size")
+    seed: int = _on_cursor("seed")
     num_workers: int = _on_cursor("num_workers")
     prefetch_factor: int = _on_cursor("prefetch_factor")
     persistent_workers: bool = _on_cursor("persistent_workers")
@@ -124,7 +124,7 @@ class Loader(DataLoader[Any]):
         # Data that makes no batch is refused now, not at the first step.
         source = self._cursor.source
         if persistent_workers:
-            check_workers_can_persist(source)
+            _check_workers_can_persist(source)
 
     def __getstate__(self) -> dict[str, Any]:
         # The cursor is copied, so that a shallow copy of the Loader has a position of its own.
@@ -137,10 +137,6 @@ class Loader(DataLoader[Any]):
             f"<Loader of {data}: {'' if steps is None else f'{steps:,} '}batches of {self.global_batch_size}, seed "
             f"{self.seed}, rank {self.rank} of {self.world_size}, {position.rows:,} rows into epoch {position.epoch}>"
         )
-
-    @property
-    def seed(self) -> int:
-        return self._cursor.seed
 
     @property
     def rank(self) -> int:
@@ -161,7 +157,12 @@ class Loader(DataLoader[Any]):
 
     @property
     def sampler(self) -> LoaderSampler:  # type: ignore[override]
-        check_is_not_rebuilt_by(_caller())
+        if _caller() == "accelerate.data_loader":
+            raise DataError(
+                "Accelerate would rebuild this Loader as a plain DataLoader, and lose its order and its position. Use "
+                "loaderspec.integrations.accelerate.Loader, or for Hugging Face's Trainer "
+                "loaderspec.integrations.transformers.Trainer."
+            )
         return LoaderSampler(self._cursor)
 
     @sampler.setter
@@ -302,3 +303,30 @@ def _check_spec(spec: DataloaderSpec) -> None:
             f"A spec's dataset needs __len__ and __getitem__, which {type(spec.dataset).__name__} lacks. "
             "For an iterable, use loaderspec.datasets.stream.spec."
         )
+
+
+def _check_workers_can_persist(source: Source) -> None:
+    refuse_idle_options("with num_workers=0", persistent_workers=not source.settings.num_workers)
+    if not isinstance(source, IndexedSource):
+        refuse_idle_options("for a stream, whose worker ends with each pass", persistent_workers=True)
+    elif not source.uses_processes:
+        refuse_idle_options("for a dataset that is read without worker processes", persistent_workers=True)
+    if (told := _with_set_epoch(source.spec.dataset)) is not None:
+        raise DataError(
+            f"{type(told).__name__} has a set_epoch, but persistent workers would keep serving their copies of its "
+            "first epoch. Leave persistent_workers out."
+        )
+
+
+def _with_set_epoch(dataset: Any) -> Any:
+    """Returns the dataset, or one within it, that has a `set_epoch`, or None if there is none."""
+    if hasattr(type(dataset), "set_epoch"):
+        return dataset
+    parts: list[Any]
+    if isinstance(dataset, View):
+        parts = [source.dataset for source in dataset.sources]
+    elif isinstance(dataset, ConcatDataset):
+        parts = dataset.datasets
+    else:
+        parts = [dataset.dataset] if isinstance(dataset, (OwnDataset, Subset)) else []
+    return next((found for found in map(_with_set_epoch, parts) if found is not None), None)

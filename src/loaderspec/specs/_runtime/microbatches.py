@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from loaderspec.specs._batch import Batch
 from loaderspec.specs._contract import Step, StepReader, finish
-from loaderspec.specs._runtime.ranks import share_of
 
 
 class Microbatches(list[Batch]):
@@ -30,19 +29,6 @@ class Dealing(NamedTuple):
         if self.in_turn:
             return range(rank, count + -count % world_size, world_size)
         return microbatches_of(count, rank, world_size) or range(count, count + 1)
-
-
-def slots_of(rows: int, rank: int, world_size: int, dealing: Dealing | None) -> list[tuple[int, int]]:
-    """Returns the stretches of a global batch that a rank reads one by one. Filler's stretch is empty."""
-    if dealing is None:
-        return [share_of(rows, rank, world_size)]
-    size = dealing.microbatch_size
-    own = dealing.indices(-(-rows // size), rank, world_size)
-    return [(min(rows, at * size), min(rows, (at + 1) * size)) for at in own]
-
-
-def with_microbatches(step: Step, slots: list[tuple[int, int]]) -> Step:
-    return replace(step, microbatches=[replace(step, first=first, count=last - first) for first, last in slots])
 
 
 def bundled(microbatches: Iterable[Step]) -> Iterator[Step]:

@@ -15,15 +15,6 @@ from loaderspec.specs._runtime.indexed import IndexedSource
 LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
 
 
-def check_is_not_rebuilt_by(caller: str) -> None:
-    if caller == "accelerate.data_loader":
-        raise DataError(
-            "Accelerate would rebuild this Loader as a plain DataLoader, and lose its order and its position. Use "
-            "loaderspec.integrations.accelerate.Loader, or for Hugging Face's Trainer "
-            "loaderspec.integrations.transformers.Trainer."
-        )
-
-
 def check_can_be_run_by(caller: str, cursor: Cursor) -> None:
     if caller == "composer.trainer.trainer" and cursor.driver is None:
         raise DataError(

@@ -8,7 +8,8 @@ from loaderspec._errors import DataError, check_count
 from loaderspec.specs._batch import Batch
 from loaderspec.specs._contract import DataloaderSpec, Step, Traits
 from loaderspec.specs._order import OrderName, OrderRequest
-from loaderspec.specs._runtime.microbatches import Dealing, slots_of
+from loaderspec.specs._runtime.microbatches import Dealing
+from loaderspec.specs._runtime.ranks import share_of
 
 Batches = Generator[tuple[Step, Batch], None, None]
 
@@ -77,8 +78,12 @@ class Settings(NamedTuple):
         return OrderRequest(self.seed, spec.shuffle, self.batch_size, spec.drop_last, self.each_once)
 
     def slots(self, rows: int) -> list[tuple[int, int]]:
-        """Returns the stretches that this rank reads of a global batch of `rows`."""
-        return slots_of(rows, self.rank, self.world_size, self.dealing)
+        """Returns the stretches of a global batch that this rank reads one by one. Filler's stretch is empty."""
+        if self.dealing is None:
+            return [share_of(rows, self.rank, self.world_size)]
+        size = self.dealing.microbatch_size
+        own = self.dealing.indices(-(-rows // size), self.rank, self.world_size)
+        return [(min(rows, at * size), min(rows, (at + 1) * size)) for at in own]
 
 
 class Source(Protocol):

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ from loaderspec.specs._contract import (
     seed_host,
 )
 from loaderspec.specs._order import OrderName, count_steps, make_key
-from loaderspec.specs._runtime.microbatches import Microbatches, with_microbatches
+from loaderspec.specs._runtime.microbatches import Microbatches
 from loaderspec.specs._runtime.ranks import has_process_group, share_of
 from loaderspec.specs._runtime.source import Batches, Position, Settings
 from loaderspec.specs._runtime.stream_rows import StreamRows
@@ -168,25 +169,17 @@ class StreamSource:
             )
         self.stream.claim()
         work = partial(self._takes, position.epoch, start, bookmark)
-        workers = None
-        if settings.num_workers:
-            seed, depth = settings.seed, settings.prefetch_factor * settings.num_workers
-            workers = Workers(work, self.spec, seed=seed, rank=settings.rank, count=1, depth=depth, stream=True)
-        try:
-            with closing(workers.run() if workers else work()) as takes:
-                steps = self._join(position, takes, [start, bookmark]) if sharded else self._slice(position, takes)
-                opening = next(steps, None)
-                if opening is None and position.rows == 0:
-                    raise self._too_short(f"ran out in epoch {position.epoch}")
-                if opening is not None and self._first_batch is None and self.stream.has_state:
-                    self._first_batch = copy.deepcopy(opening[1])
-                length = self.steps
-                for step, batch in chain([opening] if opening else [], steps):
-                    if not settings.skips.has(step.epoch, step.start // self.batch_size, length):
-                        yield step, batch
-        finally:
-            if workers is not None:
-                workers.close()
+        with closing(Workers(work, self.spec, settings).run() if settings.num_workers else work()) as takes:
+            steps = self._join(position, takes, [start, bookmark]) if sharded else self._slice(position, takes)
+            opening = next(steps, None)
+            if opening is None and position.rows == 0:
+                raise self._too_short(f"ran out in epoch {position.epoch}")
+            if opening is not None and self._first_batch is None and self.stream.has_state:
+                self._first_batch = copy.deepcopy(opening[1])
+            length = self.steps
+            for step, batch in chain([opening] if opening else [], steps):
+                if not settings.skips.has(step.epoch, step.start // self.batch_size, length):
+                    yield step, batch
 
     def _slice(self, position: Position, takes: Iterator[tuple[_Take, Batch]]) -> Batches:
         settings = self.settings
@@ -203,7 +196,9 @@ class StreamSource:
             step = Step(settings.seed, position.epoch, take.taken - take.rows, take.taken, slots[0][0], count)
             step.is_last, step.stream_state = take.is_last or take.rows < self.batch_size, take.bookmark
             step.is_reshaped = take.is_reshaped
-            yield with_microbatches(step, slots) if settings.dealing else step, batch
+            if settings.dealing:
+                step.microbatches = [replace(step, first=first, count=last - first) for first, last in slots]
+            yield step, batch
 
     def _join(self, position: Position, takes: Iterator[tuple[_Take, Batch]], own_place: list[Any]) -> Batches:
         """Yields a sharded stream's steps while any shard has rows. Ranks whose shards have run out get filler."""

@@ -1,5 +1,6 @@
 """Worker processes for users' Python datasets, on torch's DataLoader machinery."""
 
+import io
 import multiprocessing
 import os
 import pickle
@@ -7,6 +8,7 @@ import signal
 import threading
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
+from multiprocessing.reduction import ForkingPickler
 from multiprocessing.util import Finalize
 from typing import Any, NamedTuple
 
@@ -14,10 +16,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from loaderspec._errors import DataError, shortage
-from loaderspec.specs._batch import in_our_worker
+from loaderspec.specs._batch import LARGEST_COPIED_BYTES, in_our_worker, reduce_if_on_slab, reduce_with_sizes
 from loaderspec.specs._contract import DataloaderSpec, seed_host
 from loaderspec.specs._order import make_key
-from loaderspec.specs._runtime.packing import Packed
+from loaderspec.specs._runtime.source import Settings
 
 
 class WorkerError(DataError, RuntimeError):
@@ -26,6 +28,36 @@ class WorkerError(DataError, RuntimeError):
 
 class WorkerTraceback(Exception):
     """The traceback of an error raised in a worker."""
+
+
+class _Pickler(ForkingPickler):
+    """Sends large tensors in shared memory, and all else through the pipe."""
+
+    def reducer_override(self, value: Any) -> Any:
+        is_on_host = type(value) is torch.UntypedStorage and value.device.type == "cpu"
+        if not is_on_host:
+            return reduce_with_sizes(value)
+        if value.nbytes() > LARGEST_COPIED_BYTES:
+            return reduce_if_on_slab(value)
+        return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(value).numpy().tobytes(),)
+
+
+def _storage_of(data: bytes) -> torch.UntypedStorage:
+    tensor = torch.empty(len(data), dtype=torch.uint8, device="cpu")
+    return (tensor.copy_(torch.frombuffer(bytearray(data), dtype=torch.uint8)) if data else tensor).untyped_storage()
+
+
+class _Packed:
+    """A result that is pickled at once. A queue would do that on a thread, where a failure hangs the trainer."""
+
+    def __init__(self, result: Any) -> None:
+        buffer = io.BytesIO()
+        _Pickler(buffer).dump(result)
+        self.payload = buffer.getvalue()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Unpickled on arrival even if it is then dropped, which is what frees its shared memory.
+        return pickle.loads, (self.payload,)
 
 
 class _Failure(NamedTuple):
@@ -68,17 +100,17 @@ class _Job:
 
 
 class _MapJob(_Job):
-    def __getitem__(self, task: Any) -> Packed | _Failure:
+    def __getitem__(self, task: Any) -> _Packed | _Failure:
         try:
-            return self.failure or Packed(self.work(task))
+            return self.failure or _Packed(self.work(task))
         except Exception as error:
             return _failure(error)
 
 
 class _StreamJob(_Job, IterableDataset[Any]):
-    def __iter__(self) -> Iterator[Packed | _Failure]:
+    def __iter__(self) -> Iterator[_Packed | _Failure]:
         try:
-            yield from [self.failure] if self.failure else map(Packed, self.work())
+            yield from [self.failure] if self.failure else map(_Packed, self.work())
         except Exception as error:
             yield _failure(error)
 
@@ -119,25 +151,16 @@ def _shut_down(loader: Any) -> None:
 class Workers:
     """Processes that give `work(task)` for each task, in order. For a stream, one process iterates `work()`."""
 
-    def __init__(
-        self,
-        work: Callable[..., Any],
-        spec: DataloaderSpec,
-        *,
-        seed: int,
-        rank: int,
-        count: int,
-        depth: int,
-        stream: bool = False,
-    ) -> None:
-        self._tasks = _Tasks()
+    def __init__(self, work: Callable[..., Any], spec: DataloaderSpec, settings: Settings) -> None:
+        is_stream = isinstance(spec.dataset, IterableDataset)
+        self._tasks, self._persists = _Tasks(), settings.persistent_workers and not is_stream
         self._loader: DataLoader[Any] = DataLoader(
-            (_StreamJob if stream else _MapJob)(work, spec, seed, rank),  # type: ignore[arg-type]
+            (_StreamJob if is_stream else _MapJob)(work, spec, settings.seed, settings.rank),  # type: ignore[arg-type]
             batch_size=None,
-            sampler=None if stream else self._tasks,
+            sampler=None if is_stream else self._tasks,
             collate_fn=_unchanged,
-            num_workers=count,
-            prefetch_factor=max(1, depth),
+            num_workers=1 if is_stream else settings.num_workers,
+            prefetch_factor=max(1, settings.prefetch_factor * (settings.num_workers if is_stream else 1)),
             persistent_workers=True,
             worker_init_fn=_set_up,
             multiprocessing_context=spec.multiprocessing_context,
@@ -147,6 +170,7 @@ class Workers:
         self.close = Finalize(self, _shut_down, args=(self._loader,), exitpriority=20)
 
     def run(self, tasks: Iterable[Any] = ()) -> Generator[Any, None, None]:
+        """Yields one pass's results. The processes hold a copy of the dataset, so they end unless asked to persist."""
         self._tasks.current = iter(tasks)
         try:
             for result in self._loader:
@@ -174,6 +198,8 @@ class Workers:
         finally:
             # The tasks refer to our owner, which could otherwise never be collected.
             self._tasks.current = iter(())
+            if not self._persists:
+                self.close()
 
     @property
     def alive(self) -> bool:
