@@ -16,7 +16,7 @@ from loaderspec._storage.client import DeniedError
 from loaderspec._storage.cold import ColdReads, Spans, ask_for, read_only_what_is_used
 from loaderspec._storage.data_files import data_in, is_hidden
 from loaderspec._storage.downloads import fetch, find_published, missing
-from loaderspec._storage.file import File, Folder, Location, for_each_file
+from loaderspec._storage.file import File, Folder, Location, for_each_file, is_url
 from loaderspec._storage.finding import (
     Paths,
     as_pattern,
@@ -51,5 +51,4 @@ from loaderspec._storage.text import (
     read_lines,
     read_pieces,
 )
-from loaderspec._storage.urls import is_url
 from loaderspec._threads import in_parallel

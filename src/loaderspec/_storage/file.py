@@ -29,18 +29,22 @@ from loaderspec._errors import (
 )
 from loaderspec._storage.atomic import written_atomically
 from loaderspec._storage.cache_folder import is_derived
-from loaderspec._storage.urls import is_url, local_path_of
 from loaderspec._threads import in_parallel
 
 Location = str | os.PathLike[str]
 _Result = TypeVar("_Result")
 
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+]+://")
 _PIECE_BYTES = 4 << 20
 COMPRESSED_SUFFIXES = (".gz", ".zst", ".bz2")
 # By the bytes that each format opens with: browsers unpack a download and keep its name.
 _CODECS = {"gzip": rb"\x1f\x8b", "zstd": rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", "bz2": rb"BZh[1-9]1AY&SY"}
 # What `File(url)` and `Folder(url)` make. `remote.py`, which builds on this module, enters its subclasses here.
 CLASSES_FOR_URLS: dict[type, type] = {}
+
+
+def is_url(location: object) -> bool:
+    return isinstance(location, str) and _URL.match(location) is not None and not location.startswith("file://")
 
 
 class _UnreadableFileError(DataError, OSError):
@@ -72,7 +76,7 @@ class _Place:
         return super().__new__(CLASSES_FOR_URLS.get(cls, cls) if is_url(location) else cls)
 
     def __init__(self, location: Location) -> None:
-        self._path = Path(local_path_of(location))
+        self._path = Path(os.path.expanduser(os.fspath(location).removeprefix("file://")))
 
     def __str__(self) -> str:
         return str(self._path)

@@ -11,9 +11,8 @@ from typing import Any
 
 from loaderspec._errors import DataError, MissingFileError, RemoteError, listing
 from loaderspec._storage.data_files import data_among, data_in, refuse_unpacked_copies
-from loaderspec._storage.file import COMPRESSED_SUFFIXES, File, Folder, Location
+from loaderspec._storage.file import COMPRESSED_SUFFIXES, File, Folder, Location, is_url
 from loaderspec._storage.splits import refuse_mixed_splits
-from loaderspec._storage.urls import before_pattern, is_url
 from loaderspec._threads import in_parallel
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -94,7 +93,7 @@ def matches_of(path: Paths) -> list[File | Folder]:
 
 def _matches(entry: Location, file: File) -> list[File | Folder]:
     folder = Folder(entry).absolute()
-    if file.is_remote and before_pattern(str(entry)) is None:
+    if file.is_remote and _before_pattern(str(entry)) is None:
         if file.exists():
             return [file]
         # `exists` would hide a denial, whereas listing the folder raises it.
@@ -125,11 +124,17 @@ def _fixed_folder(entry: Location) -> Folder:
     """Returns the folder in which an entry or its pattern begins. A local name that exists is never a pattern."""
     folder = Folder(entry).absolute()
     if folder.is_remote:
-        fixed = before_pattern(str(entry))
+        fixed = _before_pattern(str(entry))
         return Folder(fixed) if fixed else folder if folder.exists() else folder.parent
     while not folder.exists():
         folder = folder.parent
     return folder
+
+
+def _before_pattern(url: str) -> str | None:
+    """Returns the folder in which a URL's glob pattern begins, or None if it has no pattern."""
+    match = re.match(r"([^/]+//[^/]*(?:/[^/*?[]*)*)/[^/]*[*?[]", url)
+    return match and match[1]
 
 
 def find_split_files(path: Paths, *suffix_groups: tuple[str, ...]) -> list[File]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +15,7 @@ from typing import IO, Any, Self, TypeVar
 import numpy as np
 import pyarrow
 
-from loaderspec._errors import MissingShardError, RemoteError, warn, writing
+from loaderspec._errors import DataError, MissingShardError, RemoteError, warn, writing
 from loaderspec._progress import progress_bar
 from loaderspec._storage.atomic import temporary_folder
 from loaderspec._storage.block_cache import Entry, WantedBlock, cache_limit, cached_together
@@ -22,7 +23,6 @@ from loaderspec._storage.cache import cached
 from loaderspec._storage.client import DeniedError, Request, carry_out, has_granted, request
 from loaderspec._storage.file import CLASSES_FOR_URLS, File, Folder, Location
 from loaderspec._storage.remote_reader import PagedReader, RangeReader
-from loaderspec._storage.urls import without_secrets
 from loaderspec._threads import in_parallel
 
 _REQUEST_BYTES = 4 << 20
@@ -41,12 +41,14 @@ class _Listing:
         self.files: dict[str, dict[str, tuple[int, str]]] = {}
         self.folders: dict[str, set[str]] = {}
         after = None
-        while page := _page(origin, prefix, after):
+        while True:
+            if (page := request(origin, "list", prefix, after, _KEYS_A_PAGE)) is None:
+                raise RemoteError(f"{origin}/{prefix} is on a web server, which lists no folders. Name each file.")
             for key, size, version in page:
                 self._add(key, size, version)
-            after = page[-1][0]
             if len(page) < _KEYS_A_PAGE:
                 break
+            after = page[-1][0]
 
     def _add(self, key: str, size: int, version: str) -> None:
         folder, _, name = key.rpartition("/")
@@ -63,20 +65,22 @@ class _Listing:
         return sorted(self.files.get(folder, {}).keys() - self.folders.get(folder, set()))
 
 
-def _page(origin: str, prefix: str, after: str | None) -> list[Any]:
-    if (page := request(origin, "list", prefix, after, _KEYS_A_PAGE)) is None:
-        raise RemoteError(f"{origin}/{prefix} is on a web server, which lists no folders. Name each file.")
-    return page
-
-
 class _Remote:
     """A place in a store. Those that come from a folder share its listing, and so know their size without a request."""
 
     is_remote = True
 
     def __init__(self, location: Location, listing: _Listing | None = None) -> None:
-        scheme, _, rest = without_secrets(str(location)).partition("://")
+        scheme, _, rest = str(location).partition("://")
         host, _, key = rest.partition("/")
+        scheme = scheme.lower()
+        # Azure writes container@account.
+        has_login = "@" in host and (":" in host.partition("@")[0] or not scheme.startswith("abfs"))
+        if has_login or re.search(r"\?[^/]*=", rest):
+            raise DataError(
+                f"A {scheme}:// URL has a login or a query, which would show in logs. Give the bare URL, and put "
+                "credentials in the provider's environment variables or files."
+            )
         self._origin = f"{scheme}://{host}"
         self._key = "/".join(part for part in key.split("/") if part not in ("", "."))
         self._path, self._shared = Path(str(self)), listing

@@ -1,13 +1,17 @@
 """Replaying a pipeline across topologies, to prove that it keeps the promises."""
 
 import json
+import random
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
 from loaderspec._errors import DataError, check_count, warn
-from loaderspec.diagnostics._causes import likely_cause
 from loaderspec.diagnostics._comparing import Difference, differing_field, first_difference, missing_row
 from loaderspec.specs import DataloaderSpec, Loader
 from loaderspec.specs._batch import (
@@ -21,10 +25,12 @@ from loaderspec.specs._batch import (
     slice_rows,
     unmarked,
 )
-from loaderspec.specs._contract import Step, Stream, traits_of
+from loaderspec.specs._contract import Step, Stream, borrowed_generators, reader_of, seed_host, traits_of
+from loaderspec.specs._order import Rows
 from loaderspec.specs._runtime import cursor_of
 
 Batches = dict[int, tuple[Step, Any]]
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 
 
 class VerificationError(DataError, AssertionError):
@@ -124,7 +130,7 @@ class _Replay:
             if step.count != whole.count:
                 expected = slice_rows(expected, step.first, step.first + step.count, whole.count)
             if step.count and (difference := first_difference(expected, batch, rows_if_clear(expected))):
-                cause = likely_cause(self.spec, whole.rows, otherwise)
+                cause = _likely_cause(self.spec, whole.rows, otherwise)
                 raise self.error(
                     number, whole, difference._replace(slot=step.first + difference.slot), f"differs {when}", cause
                 )
@@ -168,3 +174,40 @@ class _Replay:
         indices: Any = [] if step.rows is None else step.rows.indices[difference.slot :]
         row = f"row {difference.slot} of the batch" + (f" (dataset row {indices[0]})" if len(indices) else "")
         return VerificationError(f"At step {number}, {row}, field {difference.field!r} {what}. Likely cause: {cause}.")
+
+
+def _likely_cause(spec: DataloaderSpec, rows: Rows | None, otherwise: str) -> str:
+    """Runs each stage twice, and names the one that gives two results. If none does, returns `otherwise`."""
+    if rows is None:
+        return f"the stream owns a random generator or other state, or {otherwise}"
+    reader = reader_of(spec.dataset, spec.collate_fn)
+
+    def run(function: Any, given: Any, key: int) -> Any:
+        seed_host(key)
+        return copied(function(copied(given)))
+
+    with borrowed_generators():
+        given = reader.fetch(rows)
+        if differing_field(copied(given), reader.fetch(rows)):
+            fix = "Draw from random, numpy.random or torch, which are seeded for each row"
+            return f"{_state_of('the dataset', spec.dataset)}. {fix}"
+        for name, function in (
+            ("collate_fn", None if reader.batched else reader.collate_fn or default_collate),
+            ("prefetch_fn", spec.prefetch_fn),
+        ):
+            if function is None:
+                continue
+            result = run(function, given, 1)
+            if any(differing_field(result, run(function, given, 1)) for _ in range(3)):
+                return f"{_state_of(name, function)}. Make it a pure function of its argument"
+            if any(differing_field(result, run(function, given, key << 32 | key)) for key in range(2, 6)):
+                return f"{name} is random, and is seeded by step and rank, not by row. Move that into __getitem__"
+            given = result
+    return otherwise
+
+
+def _state_of(name: str, holder: Any) -> str:
+    owned = [key for key, value in getattr(holder, "__dict__", {}).items() if isinstance(value, _GENERATORS)]
+    if owned:
+        return f"{name} owns a random generator (RNG), .{owned[0]}"
+    return f"{name} is stateful: it keeps state between calls, such as a counter or an RNG of its own"

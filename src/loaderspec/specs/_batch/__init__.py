@@ -1,6 +1,6 @@
 """Counting, slicing, joining and padding batches, which are nested containers of arrays."""
 
-from loaderspec.specs._batch.buffers import converted, copy_on_write, empty
+from loaderspec.specs._batch.buffers import LARGEST_COPIED_BYTES, converted, copy_on_write, empty, reduce_if_on_slab
 from loaderspec.specs._batch.documents import (
     TOKEN_FIELD_ROLES,
     Documents,
@@ -15,7 +15,6 @@ from loaderspec.specs._batch.documents import (
     is_tokenizers_extra,
 )
 from loaderspec.specs._batch.joining import collate_ragged, join_batches
-from loaderspec.specs._batch.pad_collate import PadCollate, check_pad, note_sizes, pad_alike
 from loaderspec.specs._batch.padding import IGNORED, Group, LengthsField, PaddedFields, group, named_fields
 from loaderspec.specs._batch.ragged import Ragged, offsets_of, ragged_places
 from loaderspec.specs._batch.row_lists import (
@@ -29,8 +28,15 @@ from loaderspec.specs._batch.row_lists import (
 )
 from loaderspec.specs._batch.row_sizes import RowSizes, is_dense, is_not_by_row, reduce_with_sizes, sizes_of, with_sizes
 from loaderspec.specs._batch.schema import Field, schema_of
-from loaderspec.specs._batch.slabs import LARGEST_COPIED_BYTES, reduce_if_on_slab
-from loaderspec.specs._batch.stacking import StackingError, in_our_worker, stack
+from loaderspec.specs._batch.stacking import (
+    PadCollate,
+    StackingError,
+    check_pad,
+    in_our_worker,
+    note_sizes,
+    pad_alike,
+    stack,
+)
 from loaderspec.specs._batch.trees import (
     ARRAYS,
     ROW_LISTS,

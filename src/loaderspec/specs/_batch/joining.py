@@ -8,10 +8,10 @@ import torch
 from torch.utils.data import default_collate
 
 from loaderspec._errors import DataError
-from loaderspec.specs._batch.pad_collate import pad_alike
 from loaderspec.specs._batch.padding import PaddedFields
 from loaderspec.specs._batch.ragged import ragged_places
 from loaderspec.specs._batch.row_sizes import RowSizes, is_dense, sizes_of, with_sizes
+from loaderspec.specs._batch.stacking import pad_alike
 from loaderspec.specs._batch.trees import (
     ARRAYS,
     ROW_LISTS,

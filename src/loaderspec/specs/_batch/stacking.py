@@ -1,14 +1,20 @@
-"""torch's default collation, with errors that name the field and the remedy."""
+"""Collating samples: stacking them as torch does, or padding them into tensors that know each row's size."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, reduce
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 from loaderspec._errors import FunctionError
-from loaderspec.specs._batch.slabs import LARGEST_COPIED_BYTES, empty_on_slab
+from loaderspec.specs._batch.buffers import LARGEST_COPIED_BYTES, empty_on_slab
+from loaderspec.specs._batch.padding import LengthsField, PaddedFields, named_fields, with_fields
+from loaderspec.specs._batch.row_sizes import RowSizes, is_dense, is_pad, sizes_of, with_sizes
 from loaderspec.specs._batch.trees import Batch, Sample, is_plain_list, leaves, shape_of
 
 
@@ -55,7 +61,7 @@ def _fault(samples: Sequence[Sample], name: str, error: Exception) -> str | None
     first, *others = (dict(leaves(sample, name)) for sample in samples)
     for other in others:
         for field in {**first, **other}:
-            called = f"field {field!r}" if field else "the sample"
+            called = _called(field)
             if field not in first or field not in other:
                 return f"Some rows have {called} and others lack it. Give all the same fields, or set a collate_fn."
             if _shape(first[field]) != _shape(other[field]):
@@ -71,3 +77,108 @@ def _fault(samples: Sequence[Sample], name: str, error: Exception) -> str | None
 
 def _shape(leaf: object) -> tuple[int | None, ...]:
     return (len(leaf),) if is_plain_list(leaf) else shape_of(leaf)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class PadCollate:
+    """A `collate_fn` that pads the fields of `padding` along every axis in which rows differ, and stacks the rest."""
+
+    padding: PaddedFields
+
+    def __call__(self, samples: Sequence[Sample]) -> Batch:
+        rows = [named_fields(sample) for sample in samples]
+        for name in (name for row in rows if row.keys() != rows[0].keys() for name in row.keys() ^ rows[0].keys()):
+            raise StackingError(f"Some rows have field {name!r} and others lack it. Give all the same fields.")
+        sides = {name: (value, item.left) for item in self.padding.groups for name, value in item.fields}
+        parts = {}
+        for name in rows[0]:
+            values = [row[name] for row in rows]
+            parts[name] = _padded(name, values, *sides[name]) if name in sides else stack(values, name)
+            if name not in sides and is_dense(parts[name]):
+                with_sizes(parts[name], RowSizes())
+        batch = with_fields(samples[0], parts)
+        if not self.padding.lengths:
+            return batch
+        lengths = {item.name: _lengths(parts, item) for item in self.padding.lengths}
+        return {**batch, **lengths} if isinstance(batch, Mapping) else tuple((parts | lengths).values())
+
+
+def note_sizes(batch: Batch, samples: Sequence[Sample], padding: PaddedFields) -> None:
+    """Gives sizes to the fields that a user's `collate_fn` has padded exactly as `PadCollate` would have."""
+    parts = named_fields(batch) if padding.groups else {}
+    for name, pad in padding.pad_values.items():
+        if not is_dense(theirs := parts.get(name)) or sizes_of(theirs) is not None:
+            continue
+        # The function may have used up its samples, or have been given a form of its own.
+        with suppress(LookupError, TypeError, ValueError, RuntimeError):
+            ours = _padded(name, [named_fields(sample)[name] for sample in samples], pad, padding.is_left(name))
+            if ours.shape == theirs.shape and ((ours == theirs) | (is_pad(ours, pad) & is_pad(theirs, pad))).all():
+                with_sizes(theirs, sizes_of(ours))
+
+
+def _lengths(parts: dict[str, Any], item: LengthsField) -> torch.Tensor:
+    """Returns the values of a field of lengths. Refuses a batch whose padding they would not describe."""
+    remedy = "Give bucketed.spec return_lengths='shapes', which adds each padded field's whole shape."
+    found = []
+    for name in item.of:
+        if (sizes := sizes_of(parts.get(name))) is None:
+            raise StackingError(f"The samples no longer have {_called(name)}. Put bucketed.spec around mapped.spec.")
+        by_axis = dict(enumerate(sizes.by_axis, 1))
+        found.append([by_axis.pop(axis, None) for axis in item.axes or list(by_axis)])
+        if None in found[-1] or any(len(set(own)) > 1 for own in by_axis.values()):
+            raise StackingError(f"Rows differ along an axis of {_called(name)} that its lengths leave out. {remedy}")
+        if found[-1] != found[0]:
+            raise StackingError(
+                f"Fields {item.of[0]!r} and {name!r} share their lengths, but some rows differ in them. {remedy}"
+            )
+    return torch.tensor(list(zip(*found[0]))).squeeze(1)
+
+
+def _padded(name: str, values: list[Any], pad: float, left: bool) -> torch.Tensor:
+    rows = _of_one_dtype(name, values, pad)
+    shapes = [row.shape for row in rows]
+    if len(ranks := set(map(len, shapes))) > 1 or 0 in ranks:
+        raise StackingError(
+            f"Rows have {sorted(ranks)} axes in {_called(name)}, which cannot be padded. Name a sequence."
+        )
+    if len({shape[1:] for shape in shapes}) > 1:
+        cells = torch.stack(pad_alike(rows, pad, left, from_axis=0))
+    else:
+        cells = torch.nn.utils.rnn.pad_sequence(rows, True, pad, "left" if left else "right")
+    return with_sizes(cells, RowSizes(tuple(map(list, zip(*shapes))), pad, left))
+
+
+def _of_one_dtype(name: str, values: list[Any], pad: float) -> list[torch.Tensor]:
+    """Returns the rows as tensors of the widest of their types. An empty list has no type of its own."""
+    try:
+        rows = [torch.as_tensor(value) for value in values]
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise StackingError(
+            f"Only arrays of numbers can be padded, and {_called(name)} is not one: {error}."
+        ) from error
+    dtypes = {row.dtype for row, value in zip(rows, values) if row.numel() or hasattr(value, "dtype")}
+    dtype = reduce(torch.promote_types, dtypes or [torch.as_tensor(pad).dtype])
+    check_pad(name, pad, dtype)
+    return [row if row.dtype == dtype else row.to(dtype) for row in rows]
+
+
+@cache
+def check_pad(name: str, pad: float, dtype: torch.dtype) -> None:
+    if not (dtype.is_floating_point or dtype.is_complex) and torch.as_tensor(pad).to(dtype).item() != pad:
+        raise StackingError(
+            f"{f'Field {name!r}' if name else 'A sample'} holds {dtype}, so it cannot be padded with {pad}. Give "
+            "another value in pad_values, or a wider type."
+        )
+
+
+def pad_alike(tensors: Sequence[torch.Tensor], pad: float, left: bool, from_axis: int) -> list[torch.Tensor]:
+    """Pads each tensor to the largest size that any has, along `from_axis` and all later axes."""
+    sizes = np.array([tensor.shape[from_axis:] for tensor in tensors])
+    # torch takes the last axis first.
+    lacking = (sizes.max(axis=0) - sizes)[:, ::-1].tolist()
+    sides = [[count for gap in gaps for count in ((gap, 0) if left else (0, gap))] for gaps in lacking]
+    return [torch.nn.functional.pad(tensor, own, value=pad) for tensor, own in zip(tensors, sides)]
+
+
+def _called(name: str) -> str:
+    return f"field {name!r}" if name else "the sample"
