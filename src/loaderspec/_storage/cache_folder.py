@@ -17,10 +17,9 @@ _SHARED_FILE_SYSTEMS = re.compile(r"nfs4?|lustre|gpfs|cifs|smb3|ceph|beegfs|weka
 
 
 def cache_root() -> Path:
-    given = os.environ.get("LOADERSPEC_CACHE")
-    return (
-        Path(given).expanduser().absolute() if given else _on_this_machine(platformdirs.user_cache_path("loaderspec"))
-    )
+    if given := os.environ.get("LOADERSPEC_CACHE"):
+        return Path(given).expanduser().absolute()
+    return _on_this_machine(platformdirs.user_cache_path("loaderspec"))
 
 
 @cache

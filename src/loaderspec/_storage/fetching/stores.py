@@ -211,9 +211,9 @@ class Web:
 def _seconds_in(retry_after: str) -> float:
     """Returns the seconds that a Retry-After header asks for. It holds either a number or a date."""
     try:
-        return (
-            int(retry_after) if retry_after.isdigit() else parsedate_to_datetime(retry_after).timestamp() - time.time()
-        )
+        if retry_after.isdigit():
+            return int(retry_after)
+        return parsedate_to_datetime(retry_after).timestamp() - time.time()
     except ValueError:
         return 0
 

@@ -30,12 +30,14 @@ def as_evaluated(dataset: Any, training: Any | None, label: str) -> Any:
             f"the same {name}."
         )
     _check_own_classes(dataset, training, label)
-    if "label_names" in trained.learned and trained.learned["label_names"] is None and _sorts_its_classes(dataset):
+    sources = _built_in_sources(dataset)
+    has_numbers = "label_names" in trained.learned and trained.learned["label_names"] is None
+    if has_numbers and any("label_names" in source.learned_by_itself() for source in sources):
         raise DataError(
             f"The {label} data's labels are names, but the training data's are numbers. Give it label_names, in the "
             "order of those numbers."
         )
-    if any(source.is_augmented for source in _built_in_sources(dataset)):
+    if any(source.is_augmented for source in sources):
         raise DataError(f"The {label} data is cropped or flipped at random. Make its source with augment=False.")
     return dataset
 
@@ -43,11 +45,6 @@ def as_evaluated(dataset: Any, training: Any | None, label: str) -> Any:
 def _built_in_sources(dataset: Any) -> list[Dataset]:
     """The built-in datasets beneath all of this one's wrappers."""
     return [origin.dataset for origin in origins_of(dataset) if isinstance(origin.dataset, Dataset)]
-
-
-def _sorts_its_classes(dataset: Any) -> bool:
-    """Whether it has classes with names, whose order the user has not given."""
-    return any("label_names" in source.learned_by_itself() for source in _built_in_sources(dataset))
 
 
 def _check_own_classes(dataset: Any, training: Any | None, label: str) -> None:

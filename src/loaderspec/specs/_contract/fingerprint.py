@@ -118,11 +118,9 @@ def changes(saved: Mapping[str, Any], current: Fingerprint, drawn: int, keeps_sh
         return
     options, schedule = current.get(OPTIONS, {}), current.get("weights")
     keeps_shares = keeps_shares and not current.keys() & {CHOICE_OF_ROWS, ROW_WEIGHTS}
-    counts = (
-        Quotas(schedule).counts(np.array([drawn]))[0].tolist()
-        if isinstance(schedule, Schedule) and keeps_shares
-        else []
-    )
+    counts = []
+    if isinstance(schedule, Schedule) and keeps_shares:
+        counts = Quotas(schedule).counts(np.array([drawn]))[0].tolist()
     drawn_from = {f"source {index}": count for index, count in enumerate(counts)}
     compared = [(key, saved.get(key), current.get(key)) for key in {**saved, **current} if key != OPTIONS]
     compared += [(name, value, options[name]) for name, value in saved.get(OPTIONS, {}).items() if name in options]

@@ -182,13 +182,13 @@ def _named(names: Iterable[str], namespace: Mapping[str, Any]) -> list[tuple[str
 
 @lru_cache(maxsize=4096)
 def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
-    """The globals that it reads, and all the names that it uses, also in its comprehensions and inner functions."""
+    """Returns the globals that some code reads, and all the names that it uses, also in its inner functions."""
     global_names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return [*global_names, *chain(*(names[0] for names in inner))], [
-        *code.co_names,
-        *chain(*(names[1] for names in inner)),
-    ]
+    all_names = list(code.co_names)
+    for inner_globals, inner_names in (_names_in(item) for item in code.co_consts if isinstance(item, CodeType)):
+        global_names += inner_globals
+        all_names += inner_names
+    return global_names, all_names
 
 
 def _is_a_librarys(module: str | None) -> bool:

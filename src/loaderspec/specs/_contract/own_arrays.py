@@ -39,12 +39,9 @@ class OwnArrays(OwnDataset):
     """`read` gives what torch's default collation makes of the rows."""
 
     reads_batches = True
+    runs_user_code = False
     # Nothing is read ahead, so a program that writes to its arrays sees that in the next batch.
     most_threads = 0
-
-    @property
-    def runs_user_code(self) -> bool:
-        return False
 
     def read(self, rows: Rows) -> Batch:
         # Row by row, an error comes again with its row.

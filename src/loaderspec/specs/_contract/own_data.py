@@ -69,9 +69,8 @@ class OwnData:
 def _own_datasets(dataset: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Yields users' datasets, the outermost first. One that has a `fingerprint` of its own is known by that alone."""
     parts: dict[str, Any] = {}
-    if getattr(type(dataset), "fingerprint", None) in (BuiltIn.fingerprint, View.fingerprint) and (
-        getattr(dataset, "is_extension", False)
-    ):
+    has_no_fingerprint = getattr(type(dataset), "fingerprint", None) in (BuiltIn.fingerprint, View.fingerprint)
+    if has_no_fingerprint and getattr(dataset, "is_extension", False):
         yield path, dataset
     if isinstance(dataset, OwnDataset):
         parts = {path: dataset.dataset}
@@ -126,11 +125,9 @@ def _is_word(text: str) -> bool:
 
 
 def _fields_of(group: Any) -> dict[Any, Any]:
-    if type(group) is dict:
-        return group
-    return (
-        getattr(group, "__dict__", {}) if is_dataclass(group) or isinstance(group, (Namespace, SimpleNamespace)) else {}
-    )
+    if is_dataclass(group) or isinstance(group, (Namespace, SimpleNamespace)):
+        return getattr(group, "__dict__", {})
+    return group if type(group) is dict else {}
 
 
 def _with_setting(value: Any, setting: Any) -> Any:

@@ -36,6 +36,7 @@ class OwnDataset(Dataset):
     """
 
     reads_batches = keeps_tuples = False
+    runs_user_code = True
     collate_fn = None
 
     def __init__(self, dataset: Any) -> None:
@@ -53,10 +54,6 @@ class OwnDataset(Dataset):
         return len(self.dataset)
 
     @property
-    def runs_user_code(self) -> bool:
-        return True
-
-    @property
     def is_random(self) -> bool:
         return self._draws
 
@@ -65,8 +62,8 @@ class OwnDataset(Dataset):
         return traits_of(self.dataset)
 
     @property
-    def leaves_generators_alone(self) -> bool:
-        return not (self._draws or self._reads_at_once)
+    def seeds_generators(self) -> bool:
+        return self._draws or self._reads_at_once
 
     @property
     def makes_batches(self) -> bool:

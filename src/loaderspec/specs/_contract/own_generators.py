@@ -135,9 +135,9 @@ def _state_of(generator: Any) -> Any:
         return generator.getstate()
     if isinstance(generator, torch.Generator):
         return generator.get_state()
-    return (
-        generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else _bits_of(generator).state
-    )
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return _bits_of(generator).state
 
 
 def _seed(generator: Any, key: int) -> None:

@@ -63,9 +63,8 @@ class Reader:
 
     @property
     def seeds_generators(self) -> bool:
-        if isinstance(self.dataset, OwnDataset) and self.collate_fn is None and not self.batched:
-            return not self.dataset.leaves_generators_alone
-        return not self.thread_safe
+        """Whether a read that is not `thread_safe` sets the global generators."""
+        return not isinstance(self.dataset, OwnDataset) or self.collate_fn is not None or self.dataset.seeds_generators
 
     def fetch(self, rows: Rows) -> Batch | list[Sample]:
         """A whole batch if `batched`, else the samples to collate."""
@@ -109,7 +108,7 @@ class StepReader:
         if self.reader.thread_safe:
             return step, self._fetch(step)
         with borrowed_generators() if self.reader.seeds_generators else nullcontext():
-            return step, self._own_generators.run(self._batch, step)
+            return step, self._own_generators.run(self._fetch if self.reader.batched else self._collated, step)
 
     def watched(self, step: Step) -> tuple[Step, Batch]:
         """Reads a step on this thread, and refuses the two slips of an extension that would otherwise go unseen."""
@@ -129,11 +128,8 @@ class StepReader:
             )
         return step, batch
 
-    def _batch(self, step: Step) -> Batch:
-        fetched = self._fetch(step)
-        return fetched if self.reader.batched else self._collate(step, fetched)
-
-    def _collate(self, step: Step, samples: list[Sample]) -> Batch:
+    def _collated(self, step: Step) -> Batch:
+        samples = self._fetch(step)
         assert step.rows is not None
         if self.reader.collate_fn is not None:
             seed_host(step.key("collate"), self.reader.collate_fn)

@@ -72,11 +72,8 @@ class Stream(BuiltIn, IterableDataset[Sample]):
             inspect.signature(self.source.state_dict).bind()
         except (AttributeError, TypeError):
             return False
-        return hasattr(self.source, "load_state_dict") and not self._forgets_its_buffer
-
-    @property
-    def _forgets_its_buffer(self) -> bool:
-        return bool(_shuffles(self._last_step))
+        # The buffer of Hugging Face's shuffle() is not in its state.
+        return hasattr(self.source, "load_state_dict") and not _shuffles(self._last_step)
 
     @property
     def _last_step(self) -> Any:
@@ -85,7 +82,7 @@ class Stream(BuiltIn, IterableDataset[Sample]):
 
     @property
     def way_to_a_state(self) -> str:
-        if self._forgets_its_buffer:
+        if _shuffles(self._last_step):
             return "leave out the stream's own shuffle(), whose buffer is not in its state, and set shuffle=True"
         return "give the stream state_dict() and load_state_dict()"
 

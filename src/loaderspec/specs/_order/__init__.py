@@ -6,7 +6,7 @@ from loaderspec.specs._order.hashing import below, draw, make_key, uniform
 from loaderspec.specs._order.lengths import Lengths
 from loaderspec.specs._order.mixing import Mixed, concatenated, mixed
 from loaderspec.specs._order.packing import PACKING_VERSION, plan_packs
-from loaderspec.specs._order.permutation import in_chunks, lined_up, permuted_range, sorted_permutation
+from loaderspec.specs._order.permutation import in_chunks, lined_up, permuted_range
 from loaderspec.specs._order.plan import Plan, RowWeights
 from loaderspec.specs._order.quotas import Dealer, Quotas, Stage
 from loaderspec.specs._order.rows import Piece, PieceRows, Rows, Stretch, group_by, part_of

@@ -112,14 +112,13 @@ class Order:
 
     def select(self, epoch: int, shares: Sequence[Share]) -> list[Rows]:
         """The rows of several batches at once, which spreads the permutation's fixed cost."""
-        positions = self._positions(shares) if self.seating is None else self._seated(self.seating, epoch, shares)
+        if self.seating is None:
+            positions = self._positions(shares)
+        else:
+            before = epoch * self.size
+            positions = seated(self.seating, np.array(shares) + [before, before, 0, 0]) - before
         rows = Rows(self.rows_at(epoch, positions), self._keys(epoch, positions), in_order=not self.request.shuffle)
         return [rows[batch] for batch in self._slices(shares)]
-
-    def _seated(self, seating: Seating, epoch: int, shares: Sequence[Share]) -> np.ndarray:
-        """The positions that sit in the slots of `shares`, end to end."""
-        before = epoch * self.size
-        return seated(seating, np.array(shares) + [before, before, 0, 0]) - before
 
     @staticmethod
     def _positions(shares: Sequence[Share]) -> np.ndarray:

@@ -61,9 +61,8 @@ def _side_by_side(parts: Sequence[Plan]) -> Plan:
 
 
 def _joined_blocks(parts: Sequence[Plan]) -> Blocks | None:
-    if (
-        widest := max((part.blocks for part in parts if part.blocks), key=lambda blocks: blocks.window, default=None)
-    ) is None:
+    widest = max((part.blocks for part in parts if part.blocks), key=lambda blocks: blocks.window, default=None)
+    if widest is None:
         return None
     # A source without blocks is cut into a window's worth, so that it is spread over the lanes like the others.
     bounds = [part.blocks.bounds if part.blocks else even_bounds(part.size, widest.window) for part in parts]

@@ -77,10 +77,8 @@ class RowWeights(NamedTuple):
 
     def balanced_at(self, rows: np.ndarray | slice, class_totals: np.ndarray) -> np.ndarray:
         """Some rows of `balanced`."""
-        weights, totals = (
-            self.weights[rows].astype(np.float64),
-            class_totals[0 if self.classes is None else self.classes[rows]],
-        )
+        weights = self.weights[rows].astype(np.float64)
+        totals = class_totals[0 if self.classes is None else self.classes[rows]]
         return np.divide(weights, totals, out=np.zeros(len(weights)), where=totals > 0)
 
 

@@ -120,11 +120,9 @@ class PieceRows(Rows):
     def __reduce__(self) -> tuple[Any, ...]:
         return Rows, (self.indices, self.keys)
 
-    def renumbered(self, renumber: Renumbering) -> Rows:
-        """`renumber` must keep the rows of a block together."""
-        return self._through(renumber, name=renumber)
-
-    def _through(self, renumber: Renumbering, name: Hashable) -> Rows:
+    def renumbered(self, renumber: Renumbering, name: Hashable = None) -> Rows:
+        """Keeps the pieces, so `renumber` must keep a block's rows together. Calls with one `name` share the result."""
+        name = name or renumber
         stretches = [stretch._replace(piece=stretch.piece.renumbered(renumber, name)) for stretch in self.stretches]
         return PieceRows(stretches, [piece.renumbered(renumber, name) for piece in self.upcoming], self.keys, self)
 
@@ -142,7 +140,7 @@ class PieceRows(Rows):
             ]
             upcoming = [piece for piece in self.upcoming if part_of(bounds, piece.first) == part]
             own, base = PieceRows(stretches, upcoming, self.keys[slots]), bounds[part]
-            found.append((part, slots, own._through(partial(np.add, -base), name=("counted from", base))))
+            found.append((part, slots, own.renumbered(partial(np.add, -base), name=("counted from", base))))
         return found
 
 
