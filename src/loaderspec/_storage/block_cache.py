@@ -181,7 +181,6 @@ def _seal(path: str, descriptor: int) -> Entry:
 
 
 def _finish(folder: str, descriptors: dict[str, int]) -> list[Entry]:
-    """Seals the unfinished files of these paths and renames them."""
     sealed = list(starmap(_seal, descriptors.items()))
     # Not during a count, which would miss a file that changed its name.
     with _ledger(folder):

@@ -60,5 +60,4 @@ def _close_to_others(folder: str | Path) -> None:
 
 
 def is_derived(path: Path) -> bool:
-    """Whether a file lies in an entry of prepared data."""
     return any(DERIVED_ENTRY.fullmatch(folder.name) and folder.parent == cache_root() for folder in path.parents)

@@ -144,7 +144,6 @@ def has_granted(origin: str) -> bool:
 
 
 def request(origin: str, operation: str, *arguments: Any) -> Any:
-    """Has the fetcher carry out one operation, and returns its result."""
     [head], body = carry_out([Request(origin, operation, arguments)])
     return body if operation == "get" else head["result"]
 

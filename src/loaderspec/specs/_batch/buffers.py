@@ -32,7 +32,6 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 
 
 def converted(values: Any, dtype: DTypeLike, shape: tuple[int, ...] | None = None) -> np.ndarray:
-    """Returns a copy of `values` as `dtype`, broadcast to `shape`."""
     out = empty(values.shape if shape is None else shape, dtype)
     out[...] = values
     return out

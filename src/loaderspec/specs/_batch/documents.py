@@ -45,8 +45,6 @@ def as_mask(values: Any, name: str) -> np.ndarray:
 
 
 class Documents(NamedTuple):
-    """Several examples, of which example i is row i of `ids` and of `labels`."""
-
     ids: Ragged
     labels: Ragged
 
@@ -101,7 +99,6 @@ def _as_ids(value: Any, name: str) -> np.ndarray:
 
 
 def documents_of(batch: Batch) -> Documents:
-    """Returns the rows of a padded batch as documents, without their padding."""
     arrays = {name: np.asarray(batch[name]) for name in ("input_ids", *TOKEN_FIELD_ROLES) if name in batch}
     return Documents.of(document_of(dict(zip(arrays, row))) for row in zip(*arrays.values()))
 

@@ -66,7 +66,6 @@ class Ragged:
         return self.offsets[1:] - self.offsets[:-1]
 
     def bounds(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the starts and the lengths of some rows."""
         starts = self.offsets.take(rows)
         return starts, self.offsets[1:].take(rows) - starts
 

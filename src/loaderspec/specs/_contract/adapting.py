@@ -20,7 +20,7 @@ from loaderspec.specs._order import Plan, Rows, concatenated
 
 
 def reader_of(dataset: Any, collate_fn: Collate | None = None) -> Reader:
-    """The way to read any indexed dataset. Its `dataset` is ours, or else an adapter around the given one."""
+    """Returns a reader of any indexed dataset. One that is not a `Dataset` is first wrapped in an adapter."""
     if isinstance(dataset, Dataset):
         return Reader(dataset, collate_fn)
     if type(dataset) in (Subset, ConcatDataset) and _holds_built_in(dataset):
@@ -42,7 +42,7 @@ def _holds_built_in(dataset: Any) -> bool:
 
 
 class _TorchWrapper(Selection):
-    """torch's `Subset` or `ConcatDataset`, with every trait of its sources."""
+    """Stands for torch's `Subset` or `ConcatDataset`, with every trait of its sources."""
 
     def __init__(self, wrapper: Subset[Any] | ConcatDataset[Any], collate_fn: Collate | None) -> None:
         self.wrapper = wrapper

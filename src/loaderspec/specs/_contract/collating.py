@@ -28,7 +28,7 @@ Pick = Callable[[Sequence[int]], Any]
 
 
 class Collator:
-    """Its batches have their lists of one item a row marked. None stands for torch's default.
+    """Runs a `collate_fn`, or torch's default for None, and marks each list that holds one item a row.
 
     Fields that the function pads just as `padding` says get their rows' sizes, so that microbatches can be trimmed.
     """
@@ -41,7 +41,7 @@ class Collator:
         self._has_run = False
 
     def __call__(self, samples: list[Sample], rows: int, pick: Pick | None = None) -> Batch:
-        """With `pick`, `samples` may be whatever a dataset's `__getitems__` made of the rows."""
+        """Collates `samples`. If they are a batch that `__getitems__` made, `pick` makes one of other slots."""
         if (collate := self._collate_fn) is None:
             return stack(samples)
         # A collate_fn may use up its samples, and nearly all questions are asked of the first batch.

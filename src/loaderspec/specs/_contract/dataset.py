@@ -275,5 +275,5 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
 
 
 def draw_item_key() -> int:
-    """A key from torch's global generator."""
+    """Draws a key from torch's global generator."""
     return int(torch.randint(2**62, ()))

@@ -15,10 +15,7 @@ _FACTS = {"categories": "categories", "statistics": "statistics", "src_vocab": "
 
 
 def as_evaluated(dataset: Any, training: Any | None, label: str) -> Any:
-    """`dataset` without augmentation, and with the training data's classes, vocabularies and statistics.
-
-    What cannot be made so is refused. `training` is the training dataset, if there is one.
-    """
+    """Returns `dataset` unaugmented and with what `training` has learned, or refuses it if that cannot be done."""
     trained = traits_of(training)
     try:
         dataset = with_learned(without_augmentation(dataset), trained.learned)
@@ -43,12 +40,11 @@ def as_evaluated(dataset: Any, training: Any | None, label: str) -> Any:
 
 
 def _built_in_sources(dataset: Any) -> list[Dataset]:
-    """The built-in datasets beneath all of this one's wrappers."""
     return [origin.dataset for origin in origins_of(dataset) if isinstance(origin.dataset, Dataset)]
 
 
 def _check_own_classes(dataset: Any, training: Any | None, label: str) -> None:
-    """torchvision's ImageFolder numbers the classes that it finds, so a folder that lacks one shifts the rest."""
+    """Refuses other class numbers. torchvision's ImageFolder shifts them if a folder lacks a class."""
     trained = _class_numbers(training)
     for name, number in _class_numbers(dataset).items():
         if trained.get(name, number) != number:
@@ -59,7 +55,7 @@ def _check_own_classes(dataset: Any, training: Any | None, label: str) -> None:
 
 
 def _class_numbers(dataset: Any) -> dict[Any, Any]:
-    """The `class_to_idx` of the dataset beneath the wrappers. Empty if there are several, or labels are mapped."""
+    """Returns the `class_to_idx` beneath the wrappers, or nothing if there are several or labels are mapped."""
     origin, *others = origins_of(dataset)
     if others or getattr(origin.dataset, "target_transform", None) is not None:
         return {}
@@ -69,7 +65,7 @@ def _class_numbers(dataset: Any) -> dict[Any, Any]:
 
 
 def check_learned_as_saved(dataset: Any, saved: Mapping[str, Any], label: str) -> None:
-    """Where there is no training data to read it by, holds what it has learned against a checkpoint's fingerprint."""
+    """Refuses a dataset that has learned other vocabularies or statistics than the `saved` fingerprint has."""
     for source in _built_in_sources(dataset):
         for name in filter(source.learned_by_itself().__contains__, _FACTS):
             trained = list(facts_named(_FACTS[name], saved))
@@ -81,7 +77,7 @@ def check_learned_as_saved(dataset: Any, saved: Mapping[str, Any], label: str) -
 
 
 def facts_named(name: str, fingerprint: Mapping[str, Any]) -> Iterator[Any]:
-    """The values of that fact in a fingerprint, and in those of its sources."""
+    """Yields the values of one fact in a fingerprint and in those of its sources."""
     for key, value in fingerprint.items():
         if key == name:
             yield value

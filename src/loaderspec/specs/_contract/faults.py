@@ -10,7 +10,7 @@ class UnreadableRowError(DataError):
 
 
 class RowFault:
-    """`row` names the row. `is_users_code` says that a user's dataset raised, so that either may be at fault."""
+    """Words the failure to read `row`. With `is_users_code`, a user's dataset may be at fault as well as its data."""
 
     def __init__(self, row: str, error: BaseException, is_users_code: bool = False) -> None:
         while isinstance(error, UnreadableRowError) and error.__cause__ is not None:

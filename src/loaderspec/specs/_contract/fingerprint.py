@@ -55,7 +55,7 @@ class Change(NamedTuple):
 
 
 def fingerprint_of(dataset: Any) -> Fingerprint:
-    """Facts about a dataset that are known without running its `__getitem__`."""
+    """Returns the facts about a dataset that are known without running its `__getitem__`."""
     facts = Fingerprint(rows=len(dataset)) if isinstance(dataset, Sized) else Fingerprint()
     if callable(getattr(dataset, "fingerprint", None)):
         facts |= stated_facts(dataset)
@@ -79,7 +79,7 @@ def source_fingerprints(datasets: Iterable[Any]) -> Fingerprint:
 
 
 def stated_facts(dataset: Any) -> dict[str, Any]:
-    """What a dataset's own `fingerprint` method gives, and a built-in one's options."""
+    """Returns what a dataset's own `fingerprint` method gives, with its options if it is a built-in one."""
     own = dataset.fingerprint() if callable(getattr(dataset, "fingerprint", None)) else {}
     own = dict(own) if isinstance(own, dict) else {"content": own}
     if not isinstance(dataset, BuiltIn):
@@ -99,7 +99,7 @@ def without_options(saved: Any) -> Any:
 
 
 def _all_options(facts: Fingerprint, prefix: str = "") -> dict[str, Any]:
-    """A dataset's options and those of its sources, in one mapping."""
+    """Returns a dataset's options and those of its sources, in one mapping."""
     options = {f"{prefix}{name}": value for name, value in facts.get(OPTIONS, {}).items()}
     for key, value in facts.items():
         options |= _all_options(value, f"{prefix}{key}: ") if isinstance(value, Fingerprint) else {}
@@ -107,7 +107,7 @@ def _all_options(facts: Fingerprint, prefix: str = "") -> dict[str, Any]:
 
 
 def changes(saved: Mapping[str, Any], current: Fingerprint, drawn: int, keeps_shares: bool = True) -> Iterator[Change]:
-    """What differs from a state that was saved when at most `drawn` rows of this dataset had been drawn.
+    """Yields what differs from a state that was saved when at most `drawn` rows of this dataset had been drawn.
 
     `keeps_shares` says that no view above has changed how a mixture's draws fall among its sources.
     """
@@ -133,21 +133,21 @@ def changes(saved: Mapping[str, Any], current: Fingerprint, drawn: int, keeps_sh
 
 
 def spread(rows: Any) -> Any:
-    """Rows from all along a sequence or array."""
+    """Returns a sample of rows, evenly spaced along a sequence or an array."""
     if isinstance(rows, torch.Tensor) and not is_dense(rows):
         return rows
     return rows[:: max(1, len(rows) // _ROWS_SAMPLED)]
 
 
 def digest(value: Any) -> str:
-    """A short hash of nested arrays and plain values that is the same in every process."""
+    """Returns a short hash of nested arrays and plain values, which is the same in every process."""
     hasher = hashlib.sha256()
     _feed(hasher, value)
     return hasher.hexdigest()[:16]
 
 
 def digest_in_turn(makers: Mapping[str, Callable[[], Any]]) -> str:
-    """The `digest` of a mapping that is too large to hold, from a function that makes each of its values."""
+    """Returns the `digest` of a mapping that is too large to hold, given a function that makes each value."""
     hasher = hashlib.sha256()
     _feed_parts(hasher, makers, lambda key: makers[key]())
     return hasher.hexdigest()[:16]

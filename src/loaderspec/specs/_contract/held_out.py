@@ -36,7 +36,6 @@ def check_held_out(dataset: Any, training: Any | None, label: str) -> None:
 
 
 def has_same_source(first: Any, second: Any) -> bool:
-    """Whether two datasets take rows from the same stored data."""
     return any(starmap(_is_same_source, product(origins_of(first), origins_of(second))))
 
 
@@ -149,7 +148,7 @@ def _check_lesson(scored: Origin, trained: Origin, label: str) -> None:
 
 
 def _check_draws(scored: Origin, trained: Origin, label: str) -> None:
-    """Held-out data may share its code with the training data, and so that code's augmentation."""
+    """Objects to held-out data that shares random code with the training data, and so its augmentation."""
     is_own_source = scored.dataset is trained.dataset
     transform = getattr(scored.dataset, "transform", None) if isinstance(scored.dataset, Dataset) else None
     shares_transform = transform is not None and transform is getattr(trained.dataset, "transform", None)

@@ -20,7 +20,7 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerato
 _PLAIN = (type(None), str, bytes, int, float, range, np.generic, np.ndarray, torch.Tensor, ModuleType, Logger)
 _COLLECTIONS = (dict, list, tuple, deque, set, frozenset)
 _CACHED_FUNCTION = type(lru_cache(print))
-# Their objects are searched, but not their code, which keeps no generator in a global.
+# These libraries' objects are searched, but not their code, which keeps no generator in a global.
 _LIBRARIES = {
     *("albumentations", "datasets", "h5py", "imgaug", "kornia", "monai", "numpy", "pandas", "PIL", "pyarrow"),
     *("scipy", "sklearn", "streaming", "tokenizers", "torch", "torchvision", "transformers", "webdataset"),
@@ -37,10 +37,9 @@ _Visit = tuple[Any, str, tuple[Iterator[Any], ...]]
 
 
 class Holdings:
-    """The generators that `owner` can reach through attributes, items, closures, its class and the globals it names.
+    """Finds the generators that `owner` can reach through attributes, items, closures, its class and its globals.
 
-    Attributes:
-        generators: By their path from the owner, which is the same in every process. The global ones are left out.
+    `generators` has all but the global ones, by their path from the owner, which is the same in every process.
     """
 
     def __init__(self, owner: Any) -> None:
@@ -80,7 +79,7 @@ class Holdings:
                     (nested if issubclass(type(visit[0]), _COLLECTIONS) else waiting).append(visit)
 
     def _items_of(self, collection: Any, path: str, unsampled: tuple[Iterator[Any], ...]) -> Iterator[_Visit]:
-        # Past a subclass's own methods, which may load whatever it stands for.
+        # A subclass's own methods are bypassed, since they may load whatever it stands for.
         base: Any = next(base for base in _COLLECTIONS if isinstance(collection, base))
         items = list(islice(dict.values(collection) if base is dict else base.__iter__(collection), _MOST_ITEMS))
         keys = list(islice(dict.keys(collection), _MOST_ITEMS)) if base is dict else []
@@ -134,7 +133,7 @@ def _global_generators() -> list[Any]:
 
 
 def _slots_of(value: Any) -> Iterator[tuple[str, Any]]:
-    """Python keeps the parts of a partial, a method and a property in slots too."""
+    """Yields an object's slots, where Python also keeps the parts of a partial, a method and a property."""
     for name, slot in _slots_in(type(value)):  # type: ignore[arg-type]
         with suppress(AttributeError):
             yield name, slot.__get__(value)
@@ -157,7 +156,7 @@ def _class_attributes(kind: type) -> _Parts:
 
 
 def _variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """Its attributes, its defaults, what it has closed over, and the globals that it names."""
+    """Yields a function's attributes, its defaults, what it has closed over, and the globals that it names."""
     yield from vars(function).items()
     yield from enumerate(function.__defaults__ or ())  # type: ignore[misc]
     yield from (function.__kwdefaults__ or {}).items()

@@ -18,9 +18,9 @@ from loaderspec.specs._contract.spec import DataloaderSpec
 _Arguments = ParamSpec("_Arguments")
 _MakeSpec = Callable[_Arguments, DataloaderSpec]
 
-# Where the rows come from, which the fingerprint has by content; and how they are batched, which the order's name has.
+# The fingerprint already has the content of what the rows come from, and the order's name has how they are batched.
 _NEVER_COMPARED = ("path", "spec", "specs", "shuffle", "drop_last", "bucket", "max_tokens", "collate_fn")
-# It decides whether the data is refused, and not which rows it has.
+# This decides whether the data is refused, and not which rows it has.
 _BOUNDS = ("max_ragged_rows",)
 # What a split or an evaluation may have to change.
 _SET_FOR_HELD_OUT_DATA = {"augment", "src_vocab", "tgt_vocab", "label_names", "categories", "statistics", "units"}
@@ -56,7 +56,7 @@ def compared_on_resume(*, but: tuple[str, ...] = ()) -> Callable[[_MakeSpec[_Arg
 
 
 def describe(value: Any) -> Any:
-    """A small JSON-safe stand-in for an option, the same in every process and on every machine."""
+    """Returns a small JSON-safe stand-in for an option, which is the same in every process and on every machine."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -73,7 +73,7 @@ def describe(value: Any) -> Any:
 
 
 def _describe_code(code: Any) -> Any:
-    """By name and settings. An ordinary object's attributes are left out: they may change as it is used."""
+    """Describes a function or a transform by name and settings. Other objects' attributes may change with use."""
     if isinstance(code, partial):
         given = [*enumerate(code.args), *code.keywords.items()]
         numbers = {key: item for key, item in given if isinstance(item, (int, float))}

@@ -20,24 +20,18 @@ _DEEPEST_SEARCH = 200
 
 @dataclass
 class Origin:
-    """Rows of a dataset that wraps no other.
-
-    Attributes:
-        indices: The rows, or None for all.
-        wrappers: Those that lead to it, from the outside in.
-    """
+    """The `indices` (None for all) of a dataset that wraps no other, and the `wrappers` above it, outermost first."""
 
     dataset: Any
     indices: np.ndarray | None
     wrappers: tuple[Any, ...]
 
     def rows(self) -> np.ndarray:
-        """The distinct rows, in ascending order."""
+        """Returns the distinct rows, in ascending order."""
         return np.arange(len(self.dataset)) if self.indices is None else np.unique(self.indices)
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        """The dataset's fingerprint, less its options."""
         return without_options(as_saved(fingerprint_of(self.dataset)))
 
     @property
@@ -47,7 +41,7 @@ class Origin:
 
 
 def origins_of(dataset: Any, indices: np.ndarray | None = None, wrappers: tuple[Any, ...] = ()) -> Iterator[Origin]:
-    """Where these rows of a dataset come from; by default, all of its rows."""
+    """Yields the datasets that store these rows of a dataset, or by default all of its rows."""
     is_own_source = isinstance(dataset, Dataset) and dataset.remake is not None
     if is_own_source or len(wrappers) > _DEEPEST_SEARCH or not (beneath := list(_beneath(dataset, indices))):
         yield Origin(dataset, indices, wrappers)
@@ -57,7 +51,7 @@ def origins_of(dataset: Any, indices: np.ndarray | None = None, wrappers: tuple[
 
 
 def _beneath(dataset: Any, indices: np.ndarray | None) -> Iterator[tuple[Any, np.ndarray | None]]:
-    """Each dataset that this one wraps, with the rows of it that `indices` stand for."""
+    """Yields each dataset that this one wraps, with the rows of it that `indices` stand for."""
     if isinstance(dataset, View):
         rows = dataset.rows_beneath(indices)
         yield from _by_part([source.dataset for source in dataset.sources], dataset.bounds, rows)
@@ -88,6 +82,6 @@ def _is_wrapped(inner: Any, wrapper: Any) -> bool:
 
 
 def datasets_within(dataset: Any) -> list[Any]:
-    """A dataset and all that it wraps, each once."""
+    """Returns a dataset and all that it wraps, each once."""
     found = {id(each): each for origin in origins_of(dataset) for each in (*origin.wrappers, origin.dataset)}
     return list(found.values())

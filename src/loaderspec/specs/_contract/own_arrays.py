@@ -14,7 +14,7 @@ from loaderspec.specs._order import Rows
 
 
 def layout_of(dataset: Any) -> Any:
-    """The dtype and shape of each field of a row, if the dataset holds only arrays. A subclass may do anything."""
+    """Returns each field's dtype and shape, or None unless the dataset holds only arrays and is no subclass."""
     kind = type(dataset)
     if kind is torch.Tensor:
         is_plain = dataset.is_cpu and dataset.layout == torch.strided and not dataset.is_nested
@@ -36,7 +36,7 @@ def layout_of(dataset: Any) -> Any:
 
 
 class OwnArrays(OwnDataset):
-    """`read` gives what torch's default collation makes of the rows."""
+    """Reads a batch of a user's arrays in one gather, with the result that torch's default collation would give."""
 
     reads_batches = True
     runs_user_code = False
@@ -44,7 +44,7 @@ class OwnArrays(OwnDataset):
     most_threads = 0
 
     def read(self, rows: Rows) -> Batch:
-        # Row by row, an error comes again with its row.
+        # If this fails, reading row by row raises the error again and names its row.
         with suppress(IndexError, RuntimeError, TypeError):
             return _gathered(self.dataset, rows.indices)
         return stack(self.samples(rows))

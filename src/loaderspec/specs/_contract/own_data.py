@@ -38,8 +38,7 @@ _NOT_DATA = (".log", ".lock")
 class OwnData:
     """What the users' datasets within a spec held when its Loader was made, before the run could change any of it.
 
-    Attributes:
-        facts: By each attribute's name: a hash of its data, or its value if it is a number or a word.
+    `facts` has a hash of each attribute that is data, and the value of each that is a number or a word.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -98,10 +97,7 @@ def _is_hugging_faces(value: Any) -> bool:
 
 
 def _settings(attributes: Mapping[Any, Any], is_outermost: bool = True) -> dict[str, Any]:
-    """The attributes that are a number, a few numbers, a word such as "train", or a group of these, as a config is.
-
-    Other text is not stored, since it may be a secret.
-    """
+    """Returns the attributes that are numbers, one word or a group of those. Other text may be a secret."""
     found = {}
     for path, value in islice(attributes.items(), _MOST_ATTRIBUTES):
         name = str(path).rpartition(".")[2]
@@ -138,7 +134,7 @@ def _with_setting(value: Any, setting: Any) -> Any:
 
 
 def _hashes(attributes: dict[str, Any], rows: int) -> dict[str, str]:
-    """A hash of each attribute that holds data for every row, or that names files."""
+    """Hashes each attribute that holds data for every row, or that names files."""
     paths = {name: os.fspath(value) for name, value in attributes.items() if isinstance(value, (str, os.PathLike))}
     folders = {name: path for name, path in paths.items() if os.path.isdir(path)}
     found = {}
@@ -155,14 +151,14 @@ def _hashes(attributes: dict[str, Any], rows: int) -> dict[str, str]:
 
 
 def _commonest_kind(names: list[str]) -> list[str]:
-    """The sorted names that have the commonest ending, which leaves out strays such as a README."""
+    """Returns the names that have the commonest ending, sorted. That leaves out strays such as a README."""
     suffixes = {name: os.path.splitext(name)[1] for name in sorted(names)}
     commonest = [suffix for suffix, _ in Counter(suffixes.values()).most_common(1)]
     return [name for name, suffix in suffixes.items() if suffix in commonest]
 
 
 def _sample_of(value: Any, rows: int) -> Any:
-    """Some of an attribute's rows, or None if it is not data."""
+    """Returns some of an attribute's rows, or None if it is not data."""
     if isinstance(value, (str, os.PathLike)):
         return value if _is_data_file(os.fspath(value)) else None
     if _is_hugging_faces(value):
@@ -197,7 +193,7 @@ def _is_data_file(path: Any) -> bool:
 
 
 def _wherever_it_lies(value: Any, folders: list[str]) -> Any:
-    """`value` with probes of each file in place of its path, and no folder or query in any other path or URL."""
+    """Replaces each file's path by probes of its bytes, and each other path or URL by its last name."""
     if isinstance(value, (str, os.PathLike)):
         path = next(filter(_is_data_file, (os.path.join(folder, value) for folder in folders)), None)
         if path is None:

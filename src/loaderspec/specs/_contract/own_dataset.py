@@ -71,7 +71,7 @@ class OwnDataset(Dataset):
         return self._reads_at_once and not self._getitems_gives_samples
 
     def to_collate(self, rows: Rows, collate_fn: Collate | None) -> list[Sample]:
-        """As in torch, a collate_fn gets whatever `__getitems__` returns, which may be a finished batch."""
+        """Returns whatever `__getitems__` does, as torch would give it to a collate_fn. It may be a finished batch."""
         found = None if collate_fn is None else self._at_once(rows)
         return self.samples(rows) if found is None else found
 
@@ -107,7 +107,7 @@ class OwnDataset(Dataset):
         return samples
 
     def _at_once(self, rows: Rows) -> Any:
-        """None if it draws, or if it fails: row by row, the error comes again with its row."""
+        """Calls `__getitems__`. Returns None if that draws or fails, so that the rows are read one by one."""
         if self._reads_at_once:
             seed_host(0)
             marks = self._own_marks(rows)
@@ -118,7 +118,7 @@ class OwnDataset(Dataset):
         return None
 
     def _own_marks(self, rows: Rows) -> list[str]:
-        """What changes when the dataset draws from a generator of its own to read these rows."""
+        """Returns hashes that change when the dataset draws from a generator of its own to read these rows."""
         with suppress(IndexError):
             each = list(_owners(self.dataset, rows.indices.tolist()))
             owners = dict(zip(map(id, each), each))
@@ -144,7 +144,7 @@ class OwnDataset(Dataset):
 
 
 def _draws_nothing(dataset: Any, takes_its_word: bool) -> bool:
-    """By its type, or by its `is_random`. Watching cannot tell: code may draw, and then put the generators back."""
+    """Judges by a dataset's type or its `is_random`. Watching cannot tell: code may put the generators back."""
     kind = type(dataset)
     if kind is Subset:
         return _draws_nothing(dataset.dataset, takes_its_word)
@@ -158,7 +158,7 @@ def _draws_nothing(dataset: Any, takes_its_word: bool) -> bool:
 
 
 def _owners(dataset: Any, indices: list[int]) -> Iterable[Any]:
-    """For each row, the dataset within torch's wrappers that reads it. The other parts need no seeding for that row."""
+    """Gives the dataset within torch's wrappers that reads each row. Only that one needs seeding for the row."""
     inner = dataset
     while type(inner) is Subset:
         inner = inner.dataset
@@ -185,7 +185,7 @@ def _definer(dataset: Any, method: str) -> type | None:
 
 
 def _has_own_getitems(dataset: Any) -> bool:
-    """Not one that would bypass a `__getitem__`: inherited past it, or passed on by `__getattr__`."""
+    """Whether it has a `__getitems__` that is neither inherited past a `__getitem__` nor from `__getattr__`."""
     many, one = _definer(dataset, "__getitems__"), _definer(dataset, "__getitem__")
     if many is None or isinstance(dataset, Dataset) or not issubclass(many, one or object):
         return False

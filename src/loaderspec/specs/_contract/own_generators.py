@@ -47,12 +47,12 @@ class Owned:
         return [(generator, _state_of(generator)) for generator in self.generators.values()]
 
     def mark(self) -> str:
-        """A short hash of the generators' states, which any draw changes. It is empty if there is no generator."""
+        """Returns a short hash of the generators' states, which any draw changes, or "" if there is no generator."""
         states = [_plain(state) for _, state in self.states()]
         return hashlib.sha256(repr(states).encode()).hexdigest()[:16] if states else ""
 
     def has_gained(self) -> bool:
-        """Asked after the owner has run: whether it has made a generator, as many do on first use."""
+        """Whether the owner, which has just run, has made a new generator, as many do on first use."""
         if self._has_run and not self._holdings.may_have_grown:
             return False
         known, self._has_run = self.generators, True
@@ -86,7 +86,7 @@ class OwnGenerators:
 
     @contextmanager
     def lent(self) -> Iterator[None]:
-        """What the program draws from a generator outside this block does not depend on what was read within it."""
+        """Lets the block seed owners' generators, and puts their states back afterwards."""
         token = _current.set(self)
         try:
             yield
@@ -97,7 +97,7 @@ class OwnGenerators:
             self._in_use, self._saved = {}, []
 
     def run(self, read: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Reads a second time if the first made a generator, which it then drew from unseeded."""
+        """Calls `read`, and again if that made a generator, which it then drew from unseeded."""
         with self.lent():
             result = read(*arguments)
         if not self._has_gained:
@@ -110,7 +110,7 @@ _current: ContextVar[OwnGenerators | None] = ContextVar("own generators", defaul
 
 
 def owned_by(owner: Any) -> Owned | None:
-    """None outside a Loader's reads, where a generator is left to run on by itself."""
+    """Returns an owner's generators, or None outside a Loader's reads, where they are left to run on unseeded."""
     current = _current.get()
     return None if current is None or owner is None else current.of(owner)
 
@@ -141,7 +141,7 @@ def _state_of(generator: Any) -> Any:
 
 
 def _seed(generator: Any, key: int) -> None:
-    """In place, since others may hold it too. How a key becomes a state is a stored format."""
+    """Seeds a generator in place, since others may hold it too. How a key becomes a state is a stored format."""
     if isinstance(generator, random.Random):
         generator.seed(key)
     elif isinstance(generator, torch.Generator):
@@ -163,6 +163,6 @@ def _plain(state: Any) -> Any:
     if isinstance(state, dict):
         return [_plain(part) for part in state.values()]
     if isinstance(state, tuple):
-        # Python's: a version, the numbers, and a normal draw that is kept for the next call.
+        # This is Python's state: a version, the numbers, and a normal draw that is kept for the next call.
         return hash(state[1]), state[2]
     return hashlib.sha256(np.asarray(state).tobytes()).digest() if hasattr(state, "shape") else state

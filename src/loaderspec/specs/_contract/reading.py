@@ -44,7 +44,7 @@ class Step:
     microbatches: list["Step"] = field(default_factory=list)
 
     def key(self, purpose: str) -> int:
-        """A key for this step on this rank."""
+        """Returns a key for this step on this rank."""
         return make_key(purpose, self.seed, self.epoch, self.start + self.first)
 
 
@@ -67,11 +67,11 @@ class Reader:
         return not isinstance(self.dataset, OwnDataset) or self.collate_fn is not None or self.dataset.seeds_generators
 
     def fetch(self, rows: Rows) -> Batch | list[Sample]:
-        """A whole batch if `batched`, else the samples to collate."""
+        """Returns a whole batch if `batched`, or else the samples to collate."""
         return self.dataset.read(rows) if self.batched else self.dataset.to_collate(rows, self.collate_fn)
 
     def read(self, rows: Rows) -> Batch:
-        """A whole batch, for a view. That knows of no step, so a `collate_fn` is seeded by the first row."""
+        """Returns a whole batch for a view. A view knows of no step, so the first row seeds the `collate_fn`."""
         fetched = self.fetch(rows)
         if self.batched:
             return fetched
@@ -144,7 +144,7 @@ class StepReader:
         except RemoteError:
             raise
         except Exception:
-            # Step by step, the same error comes again, in its turn and with its row.
+            # Reading step by step raises the same error again, in its turn, and names its row.
             return map(self, steps)
 
     def _fetch(self, step: Step) -> Batch | list[Sample]:
@@ -164,7 +164,7 @@ class StepReader:
         return self.reader.fetch(step.rows)
 
     def _readable(self, step: Step, row: Rows) -> int:
-        """The index of `row` if it can be read, or else of a replacement that its key picks."""
+        """Returns the index of `row` if it can be read, or else that of a replacement which its key picks."""
         index = original = int(row.indices[0])
         for attempt in range(_REPLACEMENT_TRIES):
             try:

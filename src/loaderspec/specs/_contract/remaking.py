@@ -17,7 +17,7 @@ from loaderspec.specs._contract.view import View
 
 
 def with_learned(dataset: Any, learned: Mapping[str, Any]) -> Any:
-    """`dataset`, reading its rows by these vocabularies, classes and statistics wherever it has others."""
+    """Returns `dataset` with these vocabularies, classes and statistics wherever it has others."""
 
     def change(source: Dataset) -> Dataset:
         assert source.remake is not None
@@ -29,17 +29,14 @@ def with_learned(dataset: Any, learned: Mapping[str, Any]) -> Any:
 
 
 def without_augmentation(dataset: Any) -> Any:
-    """`dataset`, without the random crops and flips that built-in datasets within it make by themselves."""
+    """Returns `dataset` without the random crops and flips that built-in datasets make by themselves."""
     return with_each_source(dataset, lambda each: _remade(each, {"augment": False}) if each.is_augmented else each)
 
 
 def learning_from(dataset: Any, indices: np.ndarray, is_chosen: bool) -> Any:
-    """`dataset`, with the vocabularies and statistics of these rows alone. Those that it was given stay.
+    """Returns `dataset` with what these rows alone teach it, as a `Lesson`. What its spec was given stays.
 
     Sources that are joined have agreed on what they learned, so they all go on to share the first one's.
-
-    Args:
-        is_chosen: The user has named these rows, so they may include held-out ones.
     """
     for origin in origins_of(dataset, indices):
         if not isinstance(source := origin.dataset, Dataset) or source.remake is None:
@@ -69,7 +66,7 @@ def _taught(dataset: Any, learned: Mapping[str, Any], first: Dataset, lesson: Le
 
 
 def _remade(dataset: Dataset, options: Mapping[str, Any]) -> Dataset:
-    """The same rows, from the same `spec` function, with these options in place of those that it was given."""
+    """Makes the same rows with the same `spec` function, but with these options in place of those that it had."""
     assert dataset.remake is not None
     other = dataset.remake(**options).dataset
     if len(other) != len(dataset) or other.fingerprint().get("content") != dataset.fingerprint().get("content"):
@@ -95,7 +92,7 @@ def with_each_source(dataset: Any, change: Callable[[Dataset], Dataset]) -> Any:
 
 
 def _rewrapped(wrapper: Any, changed: Callable[[Any], Any]) -> Any:
-    """A copy of a wrapper around its changed sources, or the wrapper itself if none has changed."""
+    """Returns a copy of a wrapper around its changed sources, or the wrapper itself if none has changed."""
     held: dict[str, Any] = {}
     if isinstance(wrapper, View) and any(changed(each.dataset) is not each.dataset for each in wrapper.sources):
         held["sources"] = [Reader(changed(each.dataset), each.collate_fn) for each in wrapper.sources]

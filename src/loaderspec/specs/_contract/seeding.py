@@ -11,12 +11,12 @@ import torch
 
 from loaderspec.specs._contract.own_generators import owned_by
 
-# Its 624 words and its place among them. NumPy's own `get_state` copies these one by one.
+# The generator's state is 624 words and its place among them. NumPy's own `get_state` copies these one by one.
 _MT19937_BYTES = 625 * 4
 
 
 def seed_host(key: int, owner: Any = None) -> None:
-    """Seed `random`, NumPy and torch's CPU generator. `torch.manual_seed` would cost twenty times as much.
+    """Seeds `random`, NumPy and torch's CPU generator. `torch.manual_seed` would cost twenty times as much.
 
     `owner` is the user's dataset or function that runs next. While a Loader reads, its own generators are seeded too.
     """
@@ -29,7 +29,7 @@ def seed_host(key: int, owner: Any = None) -> None:
 
 
 def seed_all(key: int, owner: Any = None) -> None:
-    """Seed the host's generators and that of the accelerator in use."""
+    """Seeds the host's generators and that of the accelerator in use."""
     seed_host(key, owner)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(key)
@@ -50,7 +50,7 @@ def restore_generators(saved: tuple[Any, ...]) -> None:
 
 
 def mark_of_host() -> tuple[Any, ...]:
-    """What a draw from any of the host's generators changes. It is far quicker to take than `save_generators`."""
+    """Returns a value that any draw from the host's generators changes. It is far quicker than `save_generators`."""
     bits: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
     is_usual = type(bits) is np.random.MT19937
     numpy = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if is_usual else repr(bits.state)
@@ -67,7 +67,7 @@ def borrowed_generators(device: bool = False) -> Iterator[None]:
 
 
 def next_draws(after_seed: int | None = None, owner: Any = None) -> tuple[Any, ...]:
-    """A number from each of the host's generators and a mark of the owner's, to tell whether some code has drawn."""
+    """Draws from each of the host's generators and marks the owner's, to tell whether other code has drawn."""
     if after_seed is not None:
         seed_host(after_seed, owner)
     mark = "" if (owned := owned_by(owner)) is None else owned.mark()

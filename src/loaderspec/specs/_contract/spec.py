@@ -36,14 +36,13 @@ class DataloaderSpec(NamedTuple):
     split_fn: Callable[[Any, int], Sequence[Any]] = split_batch
 
     def __getitems__(self, indices: Any) -> NoReturn:
-        """A DataLoader asks this of its dataset, and would otherwise take the nine fields for rows."""
+        """Refuses to be a DataLoader's dataset, which would take the nine fields for rows."""
         raise DataError(
             "A spec cannot stand in for a dataset. Give it to a loaderspec.Loader, or in place of Hugging Face's own "
             "Trainer to loaderspec.integrations.transformers.Trainer."
         )
 
     def __repr__(self) -> str:
-        """Without the functions that are left at their defaults, or every row of a list."""
         dataset = reprlib.repr(self.dataset) if isinstance(self.dataset, (list, tuple)) else repr(self.dataset)
         given = [(name, value) for name, value in self._asdict().items() if value is not self._field_defaults.get(name)]
         return f"DataloaderSpec({dataset}, {', '.join(f'{name}={value!r}' for name, value in given[1:])})"

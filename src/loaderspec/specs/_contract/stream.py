@@ -49,14 +49,14 @@ class Stream(BuiltIn, IterableDataset[Sample]):
 
     @property
     def owners(self) -> tuple[Any, Any]:
-        """What holds the generators that are seeded for each row, and those that are seeded once a pass.
+        """The object whose generators are seeded for each row, and the one whose are seeded once a pass.
 
         In a Hugging Face stream, only the functions that it maps over its rows can hold any.
         """
         return (None, self.source) if self._last_step is None else (self.source, None)
 
     def claim(self) -> None:
-        """Called before each pass: an iterator that was read from would go on where it was left."""
+        """Refuses a second pass over an iterator, which would go on where it was left."""
         if isinstance(self.source, Iterator) and not self.has_state and not isinstance(self.source, IterableDataset):
             if self._is_claimed:
                 raise DataError("A generator runs only once, and this one has begun. Pass the function that makes it.")
@@ -77,7 +77,7 @@ class Stream(BuiltIn, IterableDataset[Sample]):
 
     @property
     def _last_step(self) -> Any:
-        """Of a Hugging Face stream."""
+        """The last step of a Hugging Face stream, or None for any other."""
         return getattr(self.source, "_ex_iterable", None)
 
     @property
@@ -87,11 +87,10 @@ class Stream(BuiltIn, IterableDataset[Sample]):
         return "give the stream state_dict() and load_state_dict()"
 
     def state(self) -> Any:
-        """Only if it `has_state`."""
         return copy.deepcopy(self.source.state_dict())
 
     def starting_state(self) -> Any:
-        """What `restore` rewinds it with, if this is asked before it is read."""
+        """Returns the state with which `restore` rewinds the stream. Call it before reading."""
         # A Hugging Face stream reports where its last reader stopped, but starts over unless it is given a state.
         return self.state() if self.has_state and not hasattr(self.source, "cast_column") else None
 
@@ -101,7 +100,7 @@ class Stream(BuiltIn, IterableDataset[Sample]):
 
 
 def _steps(last: Any) -> Iterator[Any]:
-    """That step of a Hugging Face stream, and all before it."""
+    """Yields a step of a Hugging Face stream, and all the steps before it."""
     if last is not None:
         yield last
         for earlier in getattr(last, "ex_iterable", None), *getattr(last, "ex_iterables", ()):
@@ -113,6 +112,6 @@ def _shuffles(last: Any) -> list[Any]:
 
 
 def _cuts_a_shuffle(step: Any) -> bool:
-    """Another epoch would then move rows across the cut: from validation to training, say."""
+    """Whether a step cuts shuffled rows, so that another epoch would move rows from validation to training."""
     is_cut = type(step).__name__ in ("SkipExamplesIterable", "TakeExamplesIterable")
     return is_cut and any(hasattr(earlier, "shift_rngs") for earlier in _steps(step))

@@ -71,7 +71,7 @@ class Traits:
     is_endless: bool = False
 
     def count_padding(self, batch: Batch) -> tuple[int, int]:
-        """A batch's cells of padding, and all its cells. Both are 0 if the dataset is not known to pad."""
+        """Returns a batch's cells of padding and all its cells. Both are 0 if the dataset is not known to pad."""
         parts = named_fields(batch)
         if is_dense(mask := parts.get("attention_mask")) and not self.masks_loss:
             return int((mask == 0).sum()), mask.numel()
@@ -90,7 +90,7 @@ def padded(pad_values: Mapping[str, float]) -> PaddedFields:
 
 
 def traits_of(dataset: Any) -> Traits:
-    """The traits of any dataset. A user's own gives them as methods and attributes."""
+    """Returns the traits of any dataset. A user's own gives them as methods and attributes."""
     traits = getattr(dataset, "traits", None)
     if isinstance(traits, Traits) and hasattr(type(dataset), "traits"):
         return traits
@@ -125,7 +125,7 @@ def checked_lengths(given: Any, rows: int) -> Lengths:
 
 
 def merged(sources: Sequence[Traits]) -> Traits:
-    """Each trait of the first source that has it, less those that go by row numbers. See `check_agree`."""
+    """Takes each trait from the first source that has it, and leaves out those that go by row numbers."""
     first_found = {
         item.name: next((found for traits in sources if (found := getattr(traits, item.name))), None)
         for item in fields(Traits)
@@ -161,7 +161,7 @@ def _largest_options(sources: Sequence[Traits]) -> dict[str, Any]:
 
 
 def check_agree(sources: Sequence[Traits]) -> None:
-    """Refuse sources whose rows cannot share a batch, because an id or a pad value would mean two things."""
+    """Refuses sources whose rows cannot share a batch, because an id or a pad value would mean two things."""
     seen: dict[str, tuple[int, Any]] = {}
     for source, traits in enumerate(sources if len(sources) > 1 else ()):
         for name, meaning in _statements(traits).items():
@@ -179,7 +179,7 @@ def check_agree(sources: Sequence[Traits]) -> None:
 
 
 def numbered_otherwise(first: Traits, second: Traits) -> list[str]:
-    """What both have learned or declared, and disagree on. Of two lists of classes, one may be the other's start."""
+    """Names what both have learned or declared, and disagree on. One list of classes may be the other's start."""
 
     def stated(traits: Traits) -> dict[str, tuple[Any, ...]]:
         found = _first_of_each([traits.meanings() if traits.meanings else {}, traits.learned])
@@ -208,5 +208,5 @@ def _statements(traits: Traits) -> dict[str, tuple[Any, ...]]:
 
 
 def to_json(learned: Any) -> str:
-    """Something that was learned, as the text of its saved file."""
+    """Returns something that was learned as the text of its saved file."""
     return json.dumps(learned, default=lambda item: item.to_json(), ensure_ascii=False)

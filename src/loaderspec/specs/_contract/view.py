@@ -74,7 +74,7 @@ class View(Dataset):
         return (next(each[owner]) for owner in owners.tolist())
 
     def _by_source(self, rows: Rows) -> list[tuple[Reader, np.ndarray | slice, Rows]]:
-        """Each source that has some of the rows, their slots, and the rows as that source numbers them."""
+        """Returns each source that has some of the rows, their slots, and the rows as that source numbers them."""
         rows = rows if self.kept is None else rows.renumbered(self._source_rows)
         if len(self.sources) == 1:
             return [(self.sources[0], slice(None), rows)]
@@ -191,7 +191,7 @@ class Selection(View):
 
     @property
     def reads_batches(self) -> bool:
-        """Only a user's `collate_fn` knows how to pad that user's samples, so it must see all of a batch's."""
+        """Whether it is read by `read`. A user's `collate_fn` must see all of a batch's samples to pad them."""
         return _give_like_batches(self.sources) or not self._shares_collate
 
     def read_many(self, batches: Sequence[Rows]) -> Sequence[Batch]:
@@ -223,11 +223,11 @@ class Selection(View):
 
 
 def _places_of(parts: list[tuple[Reader, Any, Rows]]) -> np.ndarray:
-    """For each slot of a batch, the place of its row among those of the parts, end to end."""
+    """Returns, for each slot of a batch, the place of its row among the parts' rows laid end to end."""
     return np.concatenate([slots for _, slots, _ in parts]).argsort()
 
 
 def _give_like_batches(sources: Sequence[Reader]) -> bool:
-    """A user's arrays may differ from the others in dtype, which torch's collation widens and joining refuses."""
+    """Whether the sources' batches can be joined. Users' arrays may differ in dtype, which only collation widens."""
     first, *others = (isinstance(item.dataset, OwnArrays) and layout_of(item.dataset.dataset) for item in sources)
     return all(source.batched for source in sources) and all(other == first for other in others)

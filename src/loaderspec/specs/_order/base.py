@@ -20,8 +20,8 @@ class OrderRequest(NamedTuple):
     """All that an order may depend on, apart from the data.
 
     Attributes:
-        batch_size: None for a source of another order, which forms no batches of its own.
-        each_once: For evaluation: every row once, whatever weighs the rows or resizes an epoch.
+        batch_size: It is None for a source within a mixture, which forms no batches of its own.
+        each_once: Give every row once, as evaluation needs, whatever weighs the rows or resizes an epoch.
     """
 
     seed: int
@@ -32,7 +32,7 @@ class OrderRequest(NamedTuple):
 
 
 class OrderName(NamedTuple):
-    """What a saved position is a position in. `detail` may change between two epochs, and `kind` never."""
+    """Names the order that a saved position belongs to. `detail` may change between two epochs, and `kind` never."""
 
     kind: str
     detail: str = ""
@@ -66,7 +66,7 @@ class Order:
 
     @property
     def name(self) -> OrderName:
-        """Differs between two orders when a position in one means nothing in the other. It is a stored format."""
+        """The name that a state saves. It differs between two orders if their positions mean different rows."""
         return OrderName("shuffled" if self.request.shuffle else "sequential")
 
     @property
@@ -80,14 +80,14 @@ class Order:
         return -(-start // self.batch_size)
 
     def stop_of(self, epoch: int, start: int) -> int | None:
-        """Where the batch that begins at `start` ends. None when the epoch is over."""
+        """Returns where the batch that begins at `start` ends, or None if the epoch is over."""
         stop = start + self.batch_size
         if stop <= self.size:
             return stop
         return None if self.request.drop_last or start >= self.size else self.size
 
     def drawn_by(self, epoch: int, position: int) -> int:
-        """The rows that the run has drawn by a position, with those that are only waiting to be sorted."""
+        """Counts the rows that the run has drawn by a position, with those that are only waiting to be sorted."""
         return epoch * self.size + position
 
     @property
@@ -99,11 +99,11 @@ class Order:
         return make_key(purpose, self.request.seed, *numbers)
 
     def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
-        """The rows at any positions, whatever the batches."""
+        """Returns the rows at any positions, whatever the batches."""
         return permute(positions, self.size, self.key("order", epoch)) if self.request.shuffle else positions
 
     def rows_across_epochs(self, draws: np.ndarray) -> np.ndarray:
-        """The rows at `draws`, counted through one epoch after another."""
+        """Returns the rows at `draws`, which are counted through one epoch after another."""
         epochs, positions = np.divmod(draws, self.size)
         rows = np.empty(len(draws), np.int64)
         for epoch, slots in group_by(epochs):
@@ -111,7 +111,7 @@ class Order:
         return rows
 
     def select(self, epoch: int, shares: Sequence[Share]) -> list[Rows]:
-        """The rows of several batches at once, which spreads the permutation's fixed cost."""
+        """Returns the rows of several batches at once, which spreads the permutation's fixed cost."""
         if self.seating is None:
             positions = self._positions(shares)
         else:
@@ -122,12 +122,11 @@ class Order:
 
     @staticmethod
     def _positions(shares: Sequence[Share]) -> np.ndarray:
-        """The positions of all `shares`, end to end."""
         return np.concatenate([np.arange(share.start + share.first, share.start + share.last) for share in shares])
 
     @staticmethod
     def _slices(shares: Sequence[Share]) -> list[slice]:
-        """Where each share's positions lie among them."""
+        """Returns where each share lies among the `_positions` of them all."""
         ends = accumulate((share.last - share.first for share in shares), initial=0)
         return [slice(a, b) for a, b in pairwise(ends)]
 
@@ -136,7 +135,7 @@ class Order:
 
 
 class ResizedOrder(Order):
-    """Epochs of another length: the start of `inner`'s order, or several of its passes, each shuffled anew."""
+    """Gives epochs of another length: the start of `inner`'s order, or several of its passes, each shuffled anew."""
 
     def __init__(self, inner: Order, size: int) -> None:
         super().__init__(size, inner.request)

@@ -38,7 +38,7 @@ class Blocks(NamedTuple):
 
     Attributes:
         is_default: The window was not asked for.
-        order: In place of `BlockOrder`, for a run that began in another.
+        order: The class to use in place of `BlockOrder`, for a run that began in another order.
     """
 
     bounds: np.ndarray
@@ -55,11 +55,11 @@ class Blocks(NamedTuple):
         return (self.order or BlockOrder)(self, request)
 
     def among(self, rows: np.ndarray) -> "Blocks":
-        """The blocks of a dataset that consists of `rows`, which ascend."""
+        """Returns the blocks of a dataset that consists of `rows`, which ascend."""
         return self._replace(bounds=np.unique(rows.searchsorted(self.bounds)))
 
     def within(self, kept: Sequence[range]) -> "Blocks":
-        """The same for ranges of rows."""
+        """Returns the blocks of a dataset that consists of these ranges of rows."""
         return self._replace(bounds=np.unique(sum(np.clip(self.bounds - part.start, 0, len(part)) for part in kept)))
 
 
@@ -94,11 +94,11 @@ class BlockOrder(Order):
 
     @property
     def window_name(self) -> str:
-        """The words for this order in the name of one whose blocks change with each epoch."""
+        """The words for this order in the name of a weighted one, whose blocks change with each epoch."""
         return f"a window of {self.window} distant lanes"
 
     def take_turns(self, is_paired: bool) -> tuple[np.ndarray, InTurns]:
-        """The lane of each of `lanes` positions in a row, and where those sit in a batch."""
+        """Returns the lanes in the order of their turns, and where each turn's rows sit in a batch."""
         half = -(-self.lanes // 2)
         by_place = [list(range(first, self.lanes, half)) for first in np.argsort(np.arange(half) * GOLDEN_STEP % 1)]
         seats = {lane: seat for seat, lane in enumerate(lane for pair in by_place for lane in pair)}
@@ -130,7 +130,7 @@ class BlockOrder(Order):
         return _Layout((starts + rotation) % self.size, sizes, np.cumsum(sizes) - sizes)
 
     def visits(self, epoch: int, lane: int, blocks: list[Span]) -> list[Span]:
-        """The order in which a lane visits its whole blocks. Its partner's is alike, so the two stay as far apart."""
+        """Shuffles a lane's whole blocks. Its partner's are shuffled alike, so the two stay equally far apart."""
         key = self.key("blocks", epoch, lane % -(-self.lanes // 2))
         return [blocks[at] for at in permuted_range(len(blocks), key).tolist()]
 
@@ -171,7 +171,7 @@ class BlockOrder(Order):
         return rows
 
     def _piece(self, epoch: int, at: int) -> Piece:
-        """The same object for as long as any planned batch holds it."""
+        """Returns a piece, which stays the same object for as long as any planned batch holds it."""
         piece = self._pieces.get((epoch, at))
         if piece is None:
             first, size, _ = (int(column[at]) for column in self._layout(epoch))

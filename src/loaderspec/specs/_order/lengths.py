@@ -46,7 +46,7 @@ def _interleave(size: int) -> np.ndarray:
 
 
 def _of(inner: Order) -> str:
-    """The words that name `inner` in another order's name, unless it is the plain one."""
+    """Returns the words that name `inner` in another order's name. The plain order has none."""
     return "" if type(inner) is Order else f" of {inner.name}"
 
 
@@ -124,7 +124,7 @@ class BudgetOrder(Order):
         return self._cut(np.sort(lengths) if self.request.shuffle else lengths)
 
     def _cut(self, lengths: np.ndarray) -> np.ndarray:
-        """Where batches begin, if each takes as many of the next rows as fit."""
+        """Returns where batches begin, if each takes as many of the next rows as fit."""
         cuts = [0]
         while cuts[-1] < len(lengths):
             most = min(self.batch_size, self.max_tokens // max(1, int(lengths[cuts[-1]])))
@@ -133,7 +133,7 @@ class BudgetOrder(Order):
         return np.array(cuts)
 
     def _arrange(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """The epoch's rows, and the position of each step."""
+        """Returns an epoch's rows, and the position of each step."""
         rows = self._drawn(epoch)
         if not self.request.shuffle:
             return rows, self._cuts_for(rows, [0, self.size])[: self.steps + 1]

@@ -26,17 +26,14 @@ _NEVER = 1 << 48
 
 
 def mixed(parts: Sequence[Plan], shuffles: Sequence[bool], stages: Sequence[Stage], epoch_rows: int | None) -> Plan:
-    """Sources drawn from by weight, within the smallest of their token budgets.
-
-    A source that `shuffles` marks False is always read in its stored order.
-    """
+    """Plans draws from sources by weight. A source that `shuffles` marks False is always read in its stored order."""
     draws = Mixed(tuple(parts), tuple(shuffles), tuple(stages))
     max_tokens = min((part.max_tokens for part in parts if part.max_tokens), default=None)
     return replace(_side_by_side(parts), draws=draws, epoch_rows=epoch_rows, max_tokens=max_tokens)
 
 
 def concatenated(parts: Sequence[Plan]) -> Plan:
-    """An epoch of each source, as one epoch."""
+    """Plans an epoch that consists of one epoch of each source."""
     bucket, max_tokens = any(part.bucket for part in parts), parts[0].max_tokens
     plan = replace(_side_by_side(parts), bucket=bucket, max_tokens=max_tokens, blocks=_joined_blocks(parts))
     if len({part.max_tokens for part in parts}) > 1:
@@ -112,7 +109,7 @@ class Mixed:
         return replace(self, parts=tuple(part.among(own - base) for part, own, base in each))
 
     def taking(self, rows: np.ndarray) -> Draws:
-        """Each source keeps its share, as a weight on those of its rows that are taken."""
+        """Keeps each source's share, as a weight on those of its rows that are taken."""
         if self.has_stages:
             raise DataError(
                 "A mixture's stages cannot be kept for rows that are out of order. Use split.spec, or sort them."
@@ -121,7 +118,7 @@ class Mixed:
         return Weighted(RowWeights((self.among(distinct).chances() / copies)[places]))
 
     def chances(self) -> np.ndarray:
-        """On average over the stages."""
+        """Returns each row's chance, on average over the stages."""
         shares = sum(np.divide(stage.weights, sum(stage.weights) or 1) for stage in self.schedule)
         return np.concatenate([share * part.chances() for share, part in zip(np.atleast_1d(shares), self.parts)])
 
@@ -192,7 +189,7 @@ class _MixedOrder(Order):
         return sorted({*(start for start, _ in self.stages), *nested})
 
     def _draws_until(self, source: int, own_draws: int) -> int:
-        """How many draws it takes until a source has had so many. 0 if it never does."""
+        """Returns how many draws it takes until a source has had `own_draws`, or 0 if it never does."""
         draws = bisect_left(
             range(_NEVER), own_draws, key=lambda total: self.quotas.counts(np.array([total]))[0, source]
         )
@@ -207,7 +204,7 @@ class _MixedOrder(Order):
         return rows
 
     def _in_turns(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Like `Quotas.deal`, but each source gives a whole epoch before the next has its turn."""
+        """Does what `Quotas.deal` does, but each source gives a whole epoch before the next has its turn."""
         sizes = np.array(self.stages[0].weights, np.int64)
         starts = offsets_of(sizes)
         rounds, within = np.divmod(draws, starts[-1])
@@ -216,7 +213,7 @@ class _MixedOrder(Order):
 
 
 class _SeatedTogether:
-    """The benches of all sources. At one place they go by source, so neighbouring ranks share the blocks of few."""
+    """Seats all sources' benches. Those at one place go by source, so neighbouring ranks share few sources' blocks."""
 
     def __init__(self, quotas: Quotas, sources: dict[int, Seating]) -> None:
         self._quotas, self._sources = quotas, list(sources.items())

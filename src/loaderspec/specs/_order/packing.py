@@ -16,12 +16,12 @@ _WINDOW = 1 << 16
 
 
 def plan_packs(lengths: np.ndarray, width: int, groups: np.ndarray) -> Ragged:
-    """Each row's examples, ascending, and the rows in the order of their first. A row keeps to one of the `groups`."""
+    """Returns each row's examples, ascending, with the rows in the order of their first. No row mixes `groups`."""
     first_of_row = np.empty(len(lengths), np.int64)
     for _, group in group_by(groups):
         windows = -(-len(group) // _WINDOW)
         for window in range(windows):
-            # Every nth, so that each window of a file sorted by length has long and short examples alike.
+            # A window takes every nth example, so that it has long and short ones even if the file is sorted.
             examples = group[window::windows]
             shuffled = examples[sorted_permutation(len(examples), make_key("packing"))]
             rows = _row_of_each(lengths[shuffled].clip(min=1), width)
@@ -42,7 +42,7 @@ def _row_of_each(lengths: np.ndarray, width: int) -> np.ndarray:
 
 
 def _fill_rows(lengths: list[int], width: int) -> Iterator[list[int]]:
-    """The lengths in each row: examples as they come, while much room is left, and then those that fit it best."""
+    """Yields each row's lengths: examples as they come while much room is left, and then those that fit it best."""
     stock, typical, waiting = _Stock(lengths, width), int(np.median(lengths)), lengths[::-1]
     while longest := stock.longest(width):
         # No two of the very long can share a row, so they get the first choice of company.
@@ -74,11 +74,11 @@ class _Stock:
         return length
 
     def longest(self, room: int) -> int:
-        """That fits, or 0."""
+        """Returns the longest length that fits in `room`, or 0 if none does."""
         return _highest_bit(self._bits, up_to=room)
 
     def best_for(self, room: int) -> int:
-        """A length that fills `room`, alone or with one other; else the longest that fits."""
+        """Returns a length that fills `room`, alone or with one other, or else the longest that fits."""
         if self.counts[room]:
             return room
         with_partner = self._bits & (self._mirrored_bits >> (self._width - room))

@@ -13,12 +13,11 @@ _CHUNK_ROWS = 1 << 20
 
 
 def permuted_range(size: int, key: int) -> np.ndarray:
-    """The whole of `permute`'s permutation."""
     return permute(np.arange(size), size, key)
 
 
 def permute(positions: np.ndarray, size: int, key: int) -> np.ndarray:
-    """Where the permutation named by `key` sends `positions`. Thousands at a call cost far less each than a few."""
+    """Returns where the permutation named by `key` sends `positions`. Thousands at a call cost least each."""
     if size <= _SORTED_UP_TO:
         return np.argsort(draw(key, np.arange(size)), kind="stable")[positions]
     round_keys = draw(key, np.arange(_ROUNDS))
@@ -47,12 +46,12 @@ def _feistel(values: np.ndarray, width: int, round_keys: np.ndarray) -> np.ndarr
 
 
 def in_chunks(size: int) -> Iterator[slice]:
-    """Slices that cover so many rows, each short enough for the arrays made of it to cost little memory."""
+    """Yields slices that cover `size` rows, each short enough for the arrays made of it to cost little memory."""
     return (slice(start, min(size, start + _CHUNK_ROWS)) for start in range(0, size, _CHUNK_ROWS))
 
 
 def sorted_permutation(size: int, key: int) -> np.ndarray:
-    """Another permutation than `permute`'s, several times cheaper when all of it is wanted."""
+    """Returns another permutation than `permute`'s, which is several times cheaper when all of it is wanted."""
     # With its own number in the low bits, each hash is distinct, so every sorting algorithm agrees.
     low_bits, tagged = np.uint64(2 ** (size - 1).bit_length() - 1), np.empty(size, np.uint64)
     for part in in_chunks(size):
@@ -64,10 +63,7 @@ def sorted_permutation(size: int, key: int) -> np.ndarray:
 
 
 def lined_up(size: int, key: int, ranks: np.ndarray | None) -> np.ndarray:
-    """`sorted_permutation` as uint32, then sorted stably by the rows' `ranks`, which are below 2^32.
-
-    It takes 12 bytes a row at its peak.
-    """
+    """Returns `sorted_permutation` as uint32, sorted stably by `ranks` below 2^32. Its peak is 12 bytes a row."""
     line = sorted_permutation(size, key).astype(np.uint32)
     if ranks is None:
         return line

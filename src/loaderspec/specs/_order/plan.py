@@ -23,25 +23,25 @@ class Draws(Protocol):
 
     @property
     def has_rows_to_draw(self) -> bool:
-        """False once all the rows that have a weight were left out."""
+        """Whether any row that has a weight is left."""
 
     def order(self, plan: "Plan", request: OrderRequest) -> Order:
-        """An epoch's draws, before any batching by length."""
+        """Returns the order of an epoch's draws, before any batching by length."""
 
     def among(self, rows: np.ndarray) -> "Draws":
-        """The same rule over a dataset that consists of `rows`, which ascend."""
+        """Returns the same rule for a dataset that consists of `rows`, which ascend."""
 
     def taking(self, rows: np.ndarray) -> "Draws":
-        """The same for rows in any order."""
+        """Does what `among` does, for rows in any order."""
 
     def chances(self) -> np.ndarray:
-        """How often each row is drawn, in any unit."""
+        """Returns how often each row is drawn, in any unit."""
 
     def weighed(self, weights: "RowWeights") -> "Draws":
-        """This rule with each row's chance multiplied by its weight."""
+        """Returns this rule with each row's chance multiplied by its weight."""
 
     def stand_in(self, row: int, chance: float, allowed: np.ndarray | None) -> int:
-        """The row that `chance`, from 0 to 1, picks in place of `row`. `allowed` masks those that may be picked."""
+        """Returns the row that `chance`, from 0 to 1, picks in place of `row`, among those that are `allowed`."""
 
 
 def _unshared(key: object, rows: int, dtype: Any, make: Callable[[], np.ndarray]) -> np.ndarray:
@@ -51,8 +51,7 @@ def _unshared(key: object, rows: int, dtype: Any, make: Callable[[], np.ndarray]
 class RowWeights(NamedTuple):
     """A weight for each row. With `classes`, each row's class from 0, all classes then get the same total.
 
-    Attributes:
-        share: Given a key, a length and a dtype, it gives the array that a function makes, mapped once for a machine.
+    `share(key, length, dtype, make)` gives the array that `make` returns, made and mapped once for a machine.
     """
 
     weights: np.ndarray
@@ -63,7 +62,7 @@ class RowWeights(NamedTuple):
         return self._replace(weights=self.weights[rows], classes=None if self.classes is None else self.classes[rows])
 
     def balanced(self, chances: np.ndarray | None = None) -> np.ndarray:
-        """The weights that give all classes the same total, if the rows are already drawn with these `chances`."""
+        """Returns weights that give all classes the same total, if the rows are already drawn with `chances`."""
         return self.balanced_at(slice(None), self.class_totals(chances))
 
     def class_totals(self, chances: np.ndarray | None = None) -> np.ndarray:
@@ -76,7 +75,6 @@ class RowWeights(NamedTuple):
         return totals
 
     def balanced_at(self, rows: np.ndarray | slice, class_totals: np.ndarray) -> np.ndarray:
-        """Some rows of `balanced`."""
         weights = self.weights[rows].astype(np.float64)
         totals = class_totals[0 if self.classes is None else self.classes[rows]]
         return np.divide(weights, totals, out=np.zeros(len(weights)), where=totals > 0)
@@ -117,7 +115,7 @@ class Plan:
         return self.size > 0 and (self.draws is None or self.draws.has_rows_to_draw)
 
     def chances(self) -> np.ndarray:
-        """Each row's share of the draws."""
+        """Returns each row's share of the draws."""
         chances = np.ones(self.size) if self.draws is None else self.draws.chances()
         return chances / (math.fsum(chances) or 1)
 
@@ -149,7 +147,7 @@ class Plan:
         return order if self.epoch_size == self.size else ResizedOrder(order, self.epoch_size)
 
     def among(self, rows: np.ndarray) -> "Plan":
-        """The plan of a dataset that consists of `rows`, which ascend."""
+        """Returns the plan of a dataset that consists of `rows`, which ascend."""
         lengths = self.lengths
         return replace(
             self,
@@ -160,14 +158,14 @@ class Plan:
         )
 
     def taking(self, rows: np.ndarray) -> "Plan":
-        """The same for rows in any order, and with repeats. Unless they ascend, their blocks are lost."""
+        """Does what `among` does, for rows in any order and with repeats. Unless they ascend, blocks are lost."""
         if (np.diff(rows) > 0).all():
             return self.among(rows)
         lengths, draws = self.lengths, self.draws and self.draws.taking(rows)
         return Plan(len(rows), lengths and (lambda: lengths().take(rows)), self.bucket, self.max_tokens, draws=draws)
 
     def replacement(self, row: int, chance: float, batch_rows: int) -> int:
-        """The row that `chance`, from 0 to 1, picks in place of an unreadable one, in a batch of `batch_rows`."""
+        """Returns the row that `chance`, from 0 to 1, picks for an unreadable one in a batch of `batch_rows`."""
         if self.max_tokens is None or self.lengths is None:
             return self.stand_in(row, chance, None)
         return self.stand_in(row, chance, self.lengths().lengths <= self.max_tokens // batch_rows)

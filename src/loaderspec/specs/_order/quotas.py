@@ -22,7 +22,7 @@ class Stage(NamedTuple):
 
 
 class Dealer:
-    """Deals draws among sources of fixed weights: `share` of them to the first half, and the rest to the second."""
+    """Deals draws among sources of fixed weights, by dividing them between the two halves of the sources."""
 
     def __init__(self, weights: Sequence[float]) -> None:
         self._half = len(weights) // 2
@@ -32,17 +32,17 @@ class Dealer:
         self._share = share.limit_denominator(_LARGEST_DENOMINATOR)
 
     def shares(self) -> list[Fraction]:
-        """The share of every split: all of the weights that the draws depend on."""
+        """Returns the share of every split. The draws depend on nothing else about the weights."""
         return [self._share, *self._sides[0].shares(), *self._sides[1].shares()] if self._sides else []
 
     def _to_first_half(self, draws: np.ndarray) -> np.ndarray:
-        """How many of so many draws go to the first half."""
+        """Counts how many of the first `draws` draws go to the first half."""
         part, whole = self._share.as_integer_ratio()
         rounds, rest = np.divmod(draws, whole)
         return rounds * part + (rest * part + whole // 2) // whole
 
     def deal(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each draw's source, and how many draws that source has had before it."""
+        """Returns each draw's source, and how many draws that source has had before it."""
         sources, earlier = np.zeros(len(draws), np.int64), draws.copy()
         if self._sides and len(draws):
             before, after = self._to_first_half(np.stack([draws, draws + 1]))
@@ -53,14 +53,14 @@ class Dealer:
         return sources, earlier
 
     def counts(self, draws: np.ndarray) -> list[np.ndarray]:
-        """For each source, how many of so many draws it has."""
+        """Counts, for each source, how many of the first `draws` draws it has."""
         if not self._sides:
             return [draws]
         first = self._to_first_half(draws)
         return self._sides[0].counts(first) + self._sides[1].counts(draws - first)
 
     def draws(self, source: int, earlier: np.ndarray) -> np.ndarray:
-        """The reverse of `deal`: the draws that go to a source after it has had so many `earlier` ones."""
+        """Reverses `deal`: returns the draws that go to a source after it has had so many `earlier` ones."""
         if not self._sides:
             return earlier
         part, whole = self._share.as_integer_ratio()
@@ -72,7 +72,7 @@ class Dealer:
 
 
 class Quotas:
-    """The same through stages of different weights. Nothing is worked out for a stage before it has begun."""
+    """Does what a `Dealer` does, through stages of different weights. A stage costs nothing until it has begun."""
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         self.stages, self._starts = stages, np.array([stage.start for stage in stages])
@@ -87,7 +87,6 @@ class Quotas:
         return self._reached[number]
 
     def deal(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each draw's source, and how many draws that source has had before it."""
         sources, earlier = np.empty((2, len(draws)), np.int64)
         for number, slots in group_by(part_of(self._starts, draws)):
             dealer, used = self._stage(number)
@@ -96,7 +95,7 @@ class Quotas:
         return sources, earlier
 
     def counts(self, draws: np.ndarray) -> np.ndarray:
-        """For each of `draws`, a row with the number of earlier draws that each source has had."""
+        """Returns a row for each of `draws`, with the number of earlier draws that each source has had."""
         counts = np.empty((len(draws), len(self.stages[0].weights)), np.int64)
         for number, slots in group_by(part_of(self._starts, draws)):
             dealer, used = self._stage(number)
@@ -104,7 +103,7 @@ class Quotas:
         return counts
 
     def draws(self, source: int, earlier: np.ndarray) -> np.ndarray:
-        """The reverse of `deal`, for draws that `counts` has already been asked about."""
+        """Reverses `deal`, for draws that `counts` has already been asked about."""
         used = np.array([self._reached[at][1][source] for at in range(len(self._reached))])
         draws = np.empty(len(earlier), np.int64)
         for number, slots in group_by(part_of(used, earlier)):

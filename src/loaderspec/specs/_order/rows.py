@@ -13,7 +13,7 @@ _Value = TypeVar("_Value")
 
 
 def group_by(labels: np.ndarray) -> list[tuple[int, np.ndarray]]:
-    """Each distinct label with the slots that hold it."""
+    """Returns each distinct label with the slots that hold it."""
     if not len(labels):
         return []
     order = labels.argsort(kind="stable")
@@ -23,7 +23,7 @@ def group_by(labels: np.ndarray) -> list[tuple[int, np.ndarray]]:
 
 
 def part_of(bounds: np.ndarray, rows: Any) -> Any:
-    """For a row or an array of them, the part that holds it. Part i is rows `bounds[i]` to `bounds[i + 1]`."""
+    """Returns the part that holds a row, or each of an array. Part i is rows `bounds[i]` to `bounds[i + 1]`."""
     return bounds.searchsorted(rows, "right") - 1
 
 
@@ -38,7 +38,7 @@ class Rows:
 
     @staticmethod
     def keyed_by_index(indices: np.ndarray, in_order: bool = False) -> "Rows":
-        """For a read outside any run, which must not depend on a seed."""
+        """Makes rows for a read outside any run, which must not depend on a seed."""
         return Rows(indices, draw(0, indices), in_order)
 
     @staticmethod
@@ -60,7 +60,7 @@ class Rows:
         return Rows(renumber(self.indices), self.keys, self.in_order)
 
     def by_part(self, bounds: np.ndarray) -> list[tuple[int, np.ndarray, "Rows"]]:
-        """Each part that has some of these rows, their slots here, and the rows by that part's own numbers."""
+        """Returns each part that has some of these rows, their slots here, and the rows as that part numbers them."""
         return [
             (part, slots, Rows(self.indices[slots] - bounds[part], self.keys[slots], self.in_order))
             for part, slots in group_by(part_of(bounds, self.indices))
@@ -79,7 +79,7 @@ class Piece:
         self._kept: dict[Hashable, Any] = {}
 
     def keep(self, name: Hashable, make: Callable[[], _Value]) -> _Value:
-        """What `make` returned when `name` was first asked for. Threads that race all get the same."""
+        """Returns what `make` gave when `name` was first asked for. Threads that race all get the same."""
         return self._kept[name] if name in self._kept else self._kept.setdefault(name, make())
 
     def renumbered(self, renumber: Renumbering, name: Hashable) -> "Piece":
@@ -145,5 +145,5 @@ class PieceRows(Rows):
 
 
 def _as_slice(slots: np.ndarray) -> slice | np.ndarray:
-    """A slice is several times quicker to fill, where ascending slots have no gaps."""
+    """Returns ascending slots as a slice if they have no gaps, since that is several times quicker to fill."""
     return slice(slots[0], slots[-1] + 1) if slots[-1] - slots[0] == len(slots) - 1 else slots

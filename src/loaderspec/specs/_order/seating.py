@@ -15,15 +15,15 @@ _COUNTS_AT_ONCE = 1 << 20
 
 
 class Seating(Protocol):
-    """Draws are counted through all epochs. `places` has each bench's place in a batch, from 0 to 1."""
+    """Deals draws, counted through all epochs, to benches. `places` has each bench's place in a batch, from 0 to 1."""
 
     places: np.ndarray
 
     def counts(self, draws: np.ndarray) -> np.ndarray:
-        """For each of `draws`, a row with the number of earlier draws that each bench has had."""
+        """Returns a row for each of `draws`, with the number of earlier draws that each bench has had."""
 
     def draws(self, benches: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-        """The draw that goes to each of `benches` after it has had so many `earlier` ones."""
+        """Returns the draw that goes to each of `benches` after it has had so many `earlier` ones."""
 
 
 class InTurns:
@@ -38,7 +38,7 @@ class InTurns:
             self._cycles.insert(0, (period, self.counts(np.array([period]))[0]))
 
     def restarting(self, period: int) -> "InTurns":
-        """The same seating for epochs of `period` draws, each of which begins as this one does."""
+        """Returns the same seating for epochs of `period` draws, each of which begins as this one does."""
         return InTurns(self.places, self._widths, (*self._periods, period))
 
     def counts(self, draws: np.ndarray) -> np.ndarray:
@@ -56,9 +56,9 @@ class InTurns:
         return draws + earlier
 
     def runs(self, start: int, stop: int, first: int, last: int) -> Iterator[tuple[int, int, range]]:
-        """The slots `first` to `last` of a batch within the first period, by turn.
+        """Yields each turn that fills some of the slots `first` to `last` of a batch within the first period.
 
-        It yields a turn, the number of the first round in which it fills one of those slots, and all that it fills.
+        With the turn come the first round in which it fills one of those slots, and all of them that it fills.
         """
         before, after = self.counts(np.array([start, stop])).tolist()
         slot = -first
@@ -72,15 +72,12 @@ class InTurns:
 
 
 def spread_turns(count: int) -> np.ndarray:
-    """The numbers below `count` as 0, 4, 2, 6, 1, 5, 3, 7, so that any run of them is spread evenly over all."""
+    """Orders the numbers below `count` as 0, 4, 2, 6, 1, 5, 3, 7, so that any run of them is spread evenly."""
     return np.argsort([f"{turn:032b}"[::-1] for turn in range(count)]).argsort()
 
 
 def seated(seating: Seating, batches: np.ndarray) -> np.ndarray:
-    """The draws in some slots of some batches, end to end.
-
-    Each row of `batches` has the draws at which a batch starts and stops, and the slots that start and stop a slice.
-    """
+    """Returns the draws in a slice of each of `batches`, end to end. Each row of that array is a `Share`."""
     by_place, found = seating.places.argsort(kind="stable"), []
     at_once = max(1, _COUNTS_AT_ONCE // len(by_place))
     for at in range(0, len(batches), at_once):

@@ -68,7 +68,7 @@ class _Copies:
         self.order = Plan(int(self.ends[-1]), blocks=blocks and self._blocks_of_copies(blocks)).order(request)
 
     def _blocks_of_copies(self, blocks: Blocks) -> Blocks:
-        """A block whose rows are drawn many times over is cut up, or its copies would not fit in the window."""
+        """Cuts up a block whose rows are drawn many times over, or its copies would not fit in the window."""
         bounds, most = np.unique(np.append(0, self.ends[blocks.bounds[1:] - 1])), 2 * np.diff(blocks.bounds).max()
         cuts = [np.arange(start, stop, most) for start, stop in pairwise(bounds) if stop - start > most]
         return blocks._replace(bounds=np.unique(np.concatenate([bounds, *cuts])))
@@ -76,7 +76,7 @@ class _Copies:
     def rows_of(self, copies: np.ndarray) -> np.ndarray:
         # With another dtype than theirs, NumPy would convert all the ends.
         copies = copies.astype(self.ends.dtype, copy=False)
-        # Sought among the ends that they span, which for a block's copies stay in the processor's cache.
+        # Only the ends that the copies span are searched, which for one block stay in the processor's cache.
         low, high = self.ends.searchsorted(np.array([copies.min(), copies.max()]), "right")
         return low + self.ends[low:high].searchsorted(copies, "right")
 
@@ -147,6 +147,6 @@ class _WeightedOrder(Order):
 
 
 def _ranks_of(weights: np.ndarray) -> np.ndarray:
-    """Whole numbers that sort as the weights do. A float32's own bits are such, if it has no sign."""
+    """Returns whole numbers that sort as the weights do. The bits of a float32 without a sign already do."""
     are_bits = weights.dtype == np.float32 and not np.signbit(weights).any()
     return weights.view(np.uint32) if are_bits else np.unique(weights, return_inverse=True)[1]

@@ -164,7 +164,6 @@ class Cursor:
 
     @property
     def epoch(self) -> int:
-        """The epoch of the pass under way, or else of the next."""
         if self._running():
             return self._position.epoch
         return self.next_start.epoch + (self.next_start.done and not self._stays_in_epoch)

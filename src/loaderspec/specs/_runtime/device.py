@@ -36,8 +36,6 @@ def _over_parts(function: Callable[[Batch], Batch], batch: Batch) -> Batch:
 
 
 class Preparer:
-    """Moves batches to the device, and runs `prefetch_fn` there."""
-
     def __init__(self, device: torch.device | None, prefetch_fn: Callable[[Batch], Batch] | None) -> None:
         self.device, self._prefetch_fn, self._own_generators = device, prefetch_fn, OwnGenerators()
         self._prefetch = None if prefetch_fn is None else BatchFunction(prefetch_fn, "The prefetch_fn")

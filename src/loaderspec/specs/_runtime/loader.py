@@ -40,7 +40,6 @@ def _caller() -> str:
 
 
 def _on_cursor(name: str) -> Any:
-    """Makes a property for an attribute that the Loader's cursor holds."""
     return property(
         lambda loader: getattr(loader._cursor, name), lambda loader, value: setattr(loader._cursor, name, value)
     )

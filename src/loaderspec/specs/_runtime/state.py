@@ -41,7 +41,7 @@ def check_state(
     own_data: OwnData,
     strict: bool,
 ) -> Position:
-    """Holds a state that was saved at `position` against the data, and returns the position to go on from."""
+    """Compares a state that was saved at `position` with the data, and returns the position to go on from."""
     found = list(changes(state["fingerprint"], fingerprint, source.drawn_by(position)))
     in_attributes = [] if found else list(own_data.changes(state.get("own_data", {})))
     found += in_attributes

@@ -74,8 +74,6 @@ def _failure(error: Exception) -> _Failure:
 
 
 class _Job:
-    """What a worker holds: `work`, the user's dataset, and how to set itself up."""
-
     def __init__(self, work: Any, spec: DataloaderSpec, seed: int, rank: int) -> None:
         self.work, self.dataset, self.worker_init_fn = work, spec.dataset, spec.worker_init_fn
         self.seed, self.rank = seed, rank
