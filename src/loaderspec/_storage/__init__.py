@@ -15,15 +15,17 @@ from loaderspec._storage.cache_folder import cache_root
 from loaderspec._storage.client import DeniedError
 from loaderspec._storage.cold import ColdReads, Spans, ask_for, read_only_what_is_used
 from loaderspec._storage.data_files import data_in, is_hidden
-from loaderspec._storage.downloads import fetch, find_published, missing
 from loaderspec._storage.file import File, Folder, Location, for_each_file, is_url
 from loaderspec._storage.finding import (
     Paths,
     as_pattern,
     entries_of,
+    fetch,
     find_files,
+    find_published,
     find_split_files,
     matches_of,
+    missing,
     name_files,
     natural,
     root_of,

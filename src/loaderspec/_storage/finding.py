@@ -1,4 +1,4 @@
-"""Finding the files that a user's `path` names."""
+"""Finding the files that a user's `path` names, and downloading those of a published dataset when asked."""
 
 import glob
 import os
@@ -7,11 +7,14 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import starmap
+from pathlib import Path
 from typing import Any
 
 from loaderspec._errors import DataError, MissingFileError, RemoteError, listing
+from loaderspec._storage.atomic import cleared, put_contents_in_place
 from loaderspec._storage.data_files import data_among, data_in, refuse_unpacked_copies
 from loaderspec._storage.file import COMPRESSED_SUFFIXES, File, Folder, Location, is_url
+from loaderspec._storage.locks import locked
 from loaderspec._storage.splits import refuse_mixed_splits
 from loaderspec._threads import in_parallel
 
@@ -149,3 +152,36 @@ def as_pattern(file: File) -> str:
 
 def name_files(files: Sequence[File]) -> str:
     return listing(files, most=1) if files else "The dataset"
+
+
+def find_published(root: Folder, folders: Sequence[str], names: Sequence[str]) -> File | None:
+    """Returns the first file that has one of these names in one of these folders of `root`."""
+    places = (root.folder(folder).file(name) for folder in folders for name in names)
+    return next((place for place in places if place.exists()), None)
+
+
+def missing(root: Folder, name: str) -> MissingFileError:
+    return MissingFileError(f"{root} has no {name}. Check the path, or set download=True.")
+
+
+def fetch(urls: Sequence[str], target: Folder, download: Callable[[str, str], object]) -> None:
+    """Downloads a file from the first of `urls` that works. `download(url, folder)` also checks and may unpack it.
+
+    Ranks take turns, and a file that is already whole is not fetched again.
+    """
+    if target.is_remote:
+        raise DataError(f"download=True needs a local folder, not {target}. Upload the files there yourself.")
+    folder = Path(str(target))
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder / ".download.lock"):
+        for url in urls:
+            archive = url.rpartition("/")[2]
+            try:
+                if not (folder / archive).exists():
+                    with cleared(folder / ".unfinished") as unfinished:
+                        download(url, str(unfinished))
+                        put_contents_in_place(unfinished, folder, last=archive)
+                return
+            except (OSError, RuntimeError) as error:
+                cause = error
+    raise DataError(f"Cannot download {url}: {cause}. Fetch it yourself into {folder}.")

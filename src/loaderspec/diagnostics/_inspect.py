@@ -27,13 +27,12 @@ from loaderspec.specs._batch import (
     slice_rows,
 )
 from loaderspec.specs._contract import Traits, plan_of
-from loaderspec.specs._order import Mixed, part_of
+from loaderspec.specs._order import Mixed, Span, part_of
 from loaderspec.specs._runtime import IndexedSource, Position, cursor_of
 
 _STEPS_SAMPLED = 32
 _ROWS_SAMPLED = 1 << 16
 _LONGEST_PREVIEW = 160
-Span = tuple[int, int]
 
 
 def _steps_in_epoch(loader: Loader, subset: int) -> int | None:

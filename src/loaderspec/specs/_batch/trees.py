@@ -179,7 +179,6 @@ def _row_counts(node: Any, nested: bool) -> list[int] | None:
 
 
 def could_be_fields(items: Sequence[Any], rows: int) -> bool:
-    """Returns whether each item could be a field of a batch of `rows` rows."""
     counts = _row_counts(list(items), nested=False)
     return counts is not None and rows in counts
 

@@ -3,7 +3,6 @@
 from loaderspec.specs._contract.adapting import reader_of
 from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BuiltIn, Collate, Dataset, Deferred, Fetch, draw_item_key, finish
-from loaderspec.specs._contract.evaluating import as_evaluated, check_learned_as_saved, facts_named
 from loaderspec.specs._contract.faults import RowFault, UnreadableRowError
 from loaderspec.specs._contract.fingerprint import (
     OPTIONS,
@@ -22,18 +21,27 @@ from loaderspec.specs._contract.fingerprint import (
     stated_facts,
     without_options,
 )
-from loaderspec.specs._contract.held_out import check_held_out, has_same_source
+from loaderspec.specs._contract.held_out import (
+    as_evaluated,
+    check_held_out,
+    check_learned_as_saved,
+    facts_named,
+    has_same_source,
+)
 from loaderspec.specs._contract.options import compared_on_resume
 from loaderspec.specs._contract.origins import datasets_within, origins_of
 from loaderspec.specs._contract.own_data import OwnData
 from loaderspec.specs._contract.own_dataset import OwnDataset, name_row
-from loaderspec.specs._contract.own_generators import Owned, OwnGenerators, owns_generators, restore_states
 from loaderspec.specs._contract.reading import Reader, Step, StepReader
 from loaderspec.specs._contract.remaking import learning_from, with_each_source, with_learned
 from loaderspec.specs._contract.seeding import (
+    Owned,
+    OwnGenerators,
     borrowed_generators,
     next_draws,
+    owns_generators,
     restore_generators,
+    restore_states,
     save_generators,
     seed_all,
     seed_host,

@@ -15,8 +15,7 @@ from loaderspec._errors import DataError
 from loaderspec.specs._batch import Sample
 from loaderspec.specs._contract.dataset import Collate, Dataset
 from loaderspec.specs._contract.faults import RowFault
-from loaderspec.specs._contract.own_generators import owned_by
-from loaderspec.specs._contract.seeding import borrowed_generators, mark_of_host, next_draws, seed_host
+from loaderspec.specs._contract.seeding import borrowed_generators, mark_of_host, next_draws, owned_by, seed_host
 from loaderspec.specs._contract.traits import Traits, traits_of
 from loaderspec.specs._order import Rows
 

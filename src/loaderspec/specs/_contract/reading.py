@@ -13,8 +13,7 @@ from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import Collate, Dataset
 from loaderspec.specs._contract.faults import RowFault, UnreadableRowError
 from loaderspec.specs._contract.own_dataset import OwnDataset, name_row
-from loaderspec.specs._contract.own_generators import OwnGenerators
-from loaderspec.specs._contract.seeding import borrowed_generators, mark_of_host, seed_host
+from loaderspec.specs._contract.seeding import OwnGenerators, borrowed_generators, mark_of_host, seed_host
 from loaderspec.specs._contract.traits import plan_of
 from loaderspec.specs._order import Rows, make_key, uniform
 

@@ -71,7 +71,7 @@ class Traits:
     is_endless: bool = False
 
     def count_padding(self, batch: Batch) -> tuple[int, int]:
-        """Returns a batch's cells of padding and all its cells. Both are 0 if the dataset is not known to pad."""
+        """A batch's cells of padding, and all its cells. Both are 0 if the dataset is not known to pad."""
         parts = named_fields(batch)
         if is_dense(mask := parts.get("attention_mask")) and not self.masks_loss:
             return int((mask == 0).sum()), mask.numel()

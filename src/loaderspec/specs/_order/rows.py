@@ -38,7 +38,7 @@ class Rows:
 
     @staticmethod
     def keyed_by_index(indices: np.ndarray, in_order: bool = False) -> "Rows":
-        """Makes rows for a read outside any run, which must not depend on a seed."""
+        """For a read outside any run, which must not depend on a seed."""
         return Rows(indices, draw(0, indices), in_order)
 
     @staticmethod
@@ -60,7 +60,7 @@ class Rows:
         return Rows(renumber(self.indices), self.keys, self.in_order)
 
     def by_part(self, bounds: np.ndarray) -> list[tuple[int, np.ndarray, "Rows"]]:
-        """Returns each part that has some of these rows, their slots here, and the rows as that part numbers them."""
+        """Each part that has some of these rows, their slots here, and the rows by that part's own numbers."""
         return [
             (part, slots, Rows(self.indices[slots] - bounds[part], self.keys[slots], self.in_order))
             for part, slots in group_by(part_of(bounds, self.indices))
