@@ -17,10 +17,9 @@ _SHARED_FILE_SYSTEMS = re.compile(r"nfs4?|lustre|gpfs|cifs|smb3|ceph|beegfs|weka
 
 
 def cache_root() -> Path:
-    given = os.environ.get("LOADERSPEC_CACHE")
-    return (
-        Path(given).expanduser().absolute() if given else _on_this_machine(platformdirs.user_cache_path("loaderspec"))
-    )
+    if given := os.environ.get("LOADERSPEC_CACHE"):
+        return Path(given).expanduser().absolute()
+    return _on_this_machine(platformdirs.user_cache_path("loaderspec"))
 
 
 @cache
@@ -61,5 +60,4 @@ def _close_to_others(folder: str | Path) -> None:
 
 
 def is_derived(path: Path) -> bool:
-    """Whether a file lies in an entry of prepared data."""
     return any(DERIVED_ENTRY.fullmatch(folder.name) and folder.parent == cache_root() for folder in path.parents)

@@ -1,4 +1,4 @@
-"""Finding the files that a user's `path` names."""
+"""Finding the files that a user's `path` names, and downloading those of a published dataset when asked."""
 
 import glob
 import os
@@ -7,13 +7,15 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from itertools import starmap
+from pathlib import Path
 from typing import Any
 
 from loaderspec._errors import DataError, MissingFileError, RemoteError, listing
+from loaderspec._storage.atomic import cleared, put_contents_in_place
 from loaderspec._storage.data_files import data_among, data_in, refuse_unpacked_copies
-from loaderspec._storage.file import COMPRESSED_SUFFIXES, File, Folder, Location
+from loaderspec._storage.file import COMPRESSED_SUFFIXES, File, Folder, Location, is_url
+from loaderspec._storage.locks import locked
 from loaderspec._storage.splits import refuse_mixed_splits
-from loaderspec._storage.urls import before_pattern, is_url
 from loaderspec._threads import in_parallel
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -94,7 +96,7 @@ def matches_of(path: Paths) -> list[File | Folder]:
 
 def _matches(entry: Location, file: File) -> list[File | Folder]:
     folder = Folder(entry).absolute()
-    if file.is_remote and before_pattern(str(entry)) is None:
+    if file.is_remote and _before_pattern(str(entry)) is None:
         if file.exists():
             return [file]
         # `exists` would hide a denial, whereas listing the folder raises it.
@@ -125,11 +127,17 @@ def _fixed_folder(entry: Location) -> Folder:
     """Returns the folder in which an entry or its pattern begins. A local name that exists is never a pattern."""
     folder = Folder(entry).absolute()
     if folder.is_remote:
-        fixed = before_pattern(str(entry))
+        fixed = _before_pattern(str(entry))
         return Folder(fixed) if fixed else folder if folder.exists() else folder.parent
     while not folder.exists():
         folder = folder.parent
     return folder
+
+
+def _before_pattern(url: str) -> str | None:
+    """Returns the folder in which a URL's glob pattern begins, or None if it has no pattern."""
+    match = re.match(r"([^/]+//[^/]*(?:/[^/*?[]*)*)/[^/]*[*?[]", url)
+    return match and match[1]
 
 
 def find_split_files(path: Paths, *suffix_groups: tuple[str, ...]) -> list[File]:
@@ -144,3 +152,36 @@ def as_pattern(file: File) -> str:
 
 def name_files(files: Sequence[File]) -> str:
     return listing(files, most=1) if files else "The dataset"
+
+
+def find_published(root: Folder, folders: Sequence[str], names: Sequence[str]) -> File | None:
+    """Returns the first file that has one of these names in one of these folders of `root`."""
+    places = (root.folder(folder).file(name) for folder in folders for name in names)
+    return next((place for place in places if place.exists()), None)
+
+
+def missing(root: Folder, name: str) -> MissingFileError:
+    return MissingFileError(f"{root} has no {name}. Check the path, or set download=True.")
+
+
+def fetch(urls: Sequence[str], target: Folder, download: Callable[[str, str], object]) -> None:
+    """Downloads a file from the first of `urls` that works. `download(url, folder)` also checks and may unpack it.
+
+    Ranks take turns, and a file that is already whole is not fetched again.
+    """
+    if target.is_remote:
+        raise DataError(f"download=True needs a local folder, not {target}. Upload the files there yourself.")
+    folder = Path(str(target))
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder / ".download.lock"):
+        for url in urls:
+            archive = url.rpartition("/")[2]
+            try:
+                if not (folder / archive).exists():
+                    with cleared(folder / ".unfinished") as unfinished:
+                        download(url, str(unfinished))
+                        put_contents_in_place(unfinished, folder, last=archive)
+                return
+            except (OSError, RuntimeError) as error:
+                cause = error
+    raise DataError(f"Cannot download {url}: {cause}. Fetch it yourself into {folder}.")

@@ -20,7 +20,7 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerato
 _PLAIN = (type(None), str, bytes, int, float, range, np.generic, np.ndarray, torch.Tensor, ModuleType, Logger)
 _COLLECTIONS = (dict, list, tuple, deque, set, frozenset)
 _CACHED_FUNCTION = type(lru_cache(print))
-# Their objects are searched, but not their code, which keeps no generator in a global.
+# These libraries' objects are searched, but not their code, which keeps no generator in a global.
 _LIBRARIES = {
     *("albumentations", "datasets", "h5py", "imgaug", "kornia", "monai", "numpy", "pandas", "PIL", "pyarrow"),
     *("scipy", "sklearn", "streaming", "tokenizers", "torch", "torchvision", "transformers", "webdataset"),
@@ -37,10 +37,9 @@ _Visit = tuple[Any, str, tuple[Iterator[Any], ...]]
 
 
 class Holdings:
-    """The generators that `owner` can reach through attributes, items, closures, its class and the globals it names.
+    """Finds the generators that `owner` can reach through attributes, items, closures, its class and its globals.
 
-    Attributes:
-        generators: By their path from the owner, which is the same in every process. The global ones are left out.
+    `generators` has all but the global ones, by their path from the owner, which is the same in every process.
     """
 
     def __init__(self, owner: Any) -> None:
@@ -80,7 +79,7 @@ class Holdings:
                     (nested if issubclass(type(visit[0]), _COLLECTIONS) else waiting).append(visit)
 
     def _items_of(self, collection: Any, path: str, unsampled: tuple[Iterator[Any], ...]) -> Iterator[_Visit]:
-        # Past a subclass's own methods, which may load whatever it stands for.
+        # A subclass's own methods are bypassed, since they may load whatever it stands for.
         base: Any = next(base for base in _COLLECTIONS if isinstance(collection, base))
         items = list(islice(dict.values(collection) if base is dict else base.__iter__(collection), _MOST_ITEMS))
         keys = list(islice(dict.keys(collection), _MOST_ITEMS)) if base is dict else []
@@ -134,7 +133,7 @@ def _global_generators() -> list[Any]:
 
 
 def _slots_of(value: Any) -> Iterator[tuple[str, Any]]:
-    """Python keeps the parts of a partial, a method and a property in slots too."""
+    """Yields an object's slots, where Python also keeps the parts of a partial, a method and a property."""
     for name, slot in _slots_in(type(value)):  # type: ignore[arg-type]
         with suppress(AttributeError):
             yield name, slot.__get__(value)
@@ -157,7 +156,7 @@ def _class_attributes(kind: type) -> _Parts:
 
 
 def _variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """Its attributes, its defaults, what it has closed over, and the globals that it names."""
+    """Yields a function's attributes, its defaults, what it has closed over, and the globals that it names."""
     yield from vars(function).items()
     yield from enumerate(function.__defaults__ or ())  # type: ignore[misc]
     yield from (function.__kwdefaults__ or {}).items()
@@ -182,13 +181,13 @@ def _named(names: Iterable[str], namespace: Mapping[str, Any]) -> list[tuple[str
 
 @lru_cache(maxsize=4096)
 def _names_in(code: CodeType) -> tuple[list[str], list[str]]:
-    """The globals that it reads, and all the names that it uses, also in its comprehensions and inner functions."""
+    """Returns the globals that some code reads, and all the names that it uses, also in its inner functions."""
     global_names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    return [*global_names, *chain(*(names[0] for names in inner))], [
-        *code.co_names,
-        *chain(*(names[1] for names in inner)),
-    ]
+    all_names = list(code.co_names)
+    for inner_globals, inner_names in (_names_in(item) for item in code.co_consts if isinstance(item, CodeType)):
+        global_names += inner_globals
+        all_names += inner_names
+    return global_names, all_names
 
 
 def _is_a_librarys(module: str | None) -> bool:

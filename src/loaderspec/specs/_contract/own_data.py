@@ -22,8 +22,7 @@ from loaderspec.specs._batch import children, is_dense
 from loaderspec.specs._contract.dataset import BuiltIn
 from loaderspec.specs._contract.fingerprint import Change, digest
 from loaderspec.specs._contract.own_dataset import OwnDataset
-from loaderspec.specs._contract.own_generators import OwnGenerators
-from loaderspec.specs._contract.seeding import borrowed_generators, seed_host
+from loaderspec.specs._contract.seeding import OwnGenerators, borrowed_generators, seed_host
 from loaderspec.specs._contract.view import View
 
 _ROWS_SAMPLED, _PROBES, _PROBE_BYTES = 32, 4, 512
@@ -38,8 +37,7 @@ _NOT_DATA = (".log", ".lock")
 class OwnData:
     """What the users' datasets within a spec held when its Loader was made, before the run could change any of it.
 
-    Attributes:
-        facts: By each attribute's name: a hash of its data, or its value if it is a number or a word.
+    `facts` has a hash of each attribute that is data, and the value of each that is a number or a word.
     """
 
     def __init__(self, dataset: Any) -> None:
@@ -69,9 +67,8 @@ class OwnData:
 def _own_datasets(dataset: Any, path: str) -> Iterator[tuple[str, Any]]:
     """Yields users' datasets, the outermost first. One that has a `fingerprint` of its own is known by that alone."""
     parts: dict[str, Any] = {}
-    if getattr(type(dataset), "fingerprint", None) in (BuiltIn.fingerprint, View.fingerprint) and (
-        getattr(dataset, "is_extension", False)
-    ):
+    has_no_fingerprint = getattr(type(dataset), "fingerprint", None) in (BuiltIn.fingerprint, View.fingerprint)
+    if has_no_fingerprint and getattr(dataset, "is_extension", False):
         yield path, dataset
     if isinstance(dataset, OwnDataset):
         parts = {path: dataset.dataset}
@@ -99,10 +96,7 @@ def _is_hugging_faces(value: Any) -> bool:
 
 
 def _settings(attributes: Mapping[Any, Any], is_outermost: bool = True) -> dict[str, Any]:
-    """The attributes that are a number, a few numbers, a word such as "train", or a group of these, as a config is.
-
-    Other text is not stored, since it may be a secret.
-    """
+    """Returns the attributes that are numbers, one word or a group of those. Other text may be a secret."""
     found = {}
     for path, value in islice(attributes.items(), _MOST_ATTRIBUTES):
         name = str(path).rpartition(".")[2]
@@ -126,11 +120,9 @@ def _is_word(text: str) -> bool:
 
 
 def _fields_of(group: Any) -> dict[Any, Any]:
-    if type(group) is dict:
-        return group
-    return (
-        getattr(group, "__dict__", {}) if is_dataclass(group) or isinstance(group, (Namespace, SimpleNamespace)) else {}
-    )
+    if is_dataclass(group) or isinstance(group, (Namespace, SimpleNamespace)):
+        return getattr(group, "__dict__", {})
+    return group if type(group) is dict else {}
 
 
 def _with_setting(value: Any, setting: Any) -> Any:
@@ -141,7 +133,7 @@ def _with_setting(value: Any, setting: Any) -> Any:
 
 
 def _hashes(attributes: dict[str, Any], rows: int) -> dict[str, str]:
-    """A hash of each attribute that holds data for every row, or that names files."""
+    """Hashes each attribute that holds data for every row, or that names files."""
     paths = {name: os.fspath(value) for name, value in attributes.items() if isinstance(value, (str, os.PathLike))}
     folders = {name: path for name, path in paths.items() if os.path.isdir(path)}
     found = {}
@@ -158,14 +150,14 @@ def _hashes(attributes: dict[str, Any], rows: int) -> dict[str, str]:
 
 
 def _commonest_kind(names: list[str]) -> list[str]:
-    """The sorted names that have the commonest ending, which leaves out strays such as a README."""
+    """Returns the names that have the commonest ending, sorted. That leaves out strays such as a README."""
     suffixes = {name: os.path.splitext(name)[1] for name in sorted(names)}
     commonest = [suffix for suffix, _ in Counter(suffixes.values()).most_common(1)]
     return [name for name, suffix in suffixes.items() if suffix in commonest]
 
 
 def _sample_of(value: Any, rows: int) -> Any:
-    """Some of an attribute's rows, or None if it is not data."""
+    """Returns some of an attribute's rows, or None if it is not data."""
     if isinstance(value, (str, os.PathLike)):
         return value if _is_data_file(os.fspath(value)) else None
     if _is_hugging_faces(value):
@@ -200,7 +192,7 @@ def _is_data_file(path: Any) -> bool:
 
 
 def _wherever_it_lies(value: Any, folders: list[str]) -> Any:
-    """`value` with probes of each file in place of its path, and no folder or query in any other path or URL."""
+    """Replaces each file's path by probes of its bytes, and each other path or URL by its last name."""
     if isinstance(value, (str, os.PathLike)):
         path = next(filter(_is_data_file, (os.path.join(folder, value) for folder in folders)), None)
         if path is None:

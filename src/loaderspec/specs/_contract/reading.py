@@ -13,8 +13,7 @@ from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import Collate, Dataset
 from loaderspec.specs._contract.faults import RowFault, UnreadableRowError
 from loaderspec.specs._contract.own_dataset import OwnDataset, name_row
-from loaderspec.specs._contract.own_generators import OwnGenerators
-from loaderspec.specs._contract.seeding import borrowed_generators, mark_of_host, seed_host
+from loaderspec.specs._contract.seeding import OwnGenerators, borrowed_generators, mark_of_host, seed_host
 from loaderspec.specs._contract.traits import plan_of
 from loaderspec.specs._order import Rows, make_key, uniform
 
@@ -44,7 +43,7 @@ class Step:
     microbatches: list["Step"] = field(default_factory=list)
 
     def key(self, purpose: str) -> int:
-        """A key for this step on this rank."""
+        """Returns a key for this step on this rank."""
         return make_key(purpose, self.seed, self.epoch, self.start + self.first)
 
 
@@ -63,16 +62,15 @@ class Reader:
 
     @property
     def seeds_generators(self) -> bool:
-        if isinstance(self.dataset, OwnDataset) and self.collate_fn is None and not self.batched:
-            return not self.dataset.leaves_generators_alone
-        return not self.thread_safe
+        """Whether a read that is not `thread_safe` sets the global generators."""
+        return not isinstance(self.dataset, OwnDataset) or self.collate_fn is not None or self.dataset.seeds_generators
 
     def fetch(self, rows: Rows) -> Batch | list[Sample]:
-        """A whole batch if `batched`, else the samples to collate."""
+        """Returns a whole batch if `batched`, or else the samples to collate."""
         return self.dataset.read(rows) if self.batched else self.dataset.to_collate(rows, self.collate_fn)
 
     def read(self, rows: Rows) -> Batch:
-        """A whole batch, for a view. That knows of no step, so a `collate_fn` is seeded by the first row."""
+        """Returns a whole batch for a view. A view knows of no step, so the first row seeds the `collate_fn`."""
         fetched = self.fetch(rows)
         if self.batched:
             return fetched
@@ -109,7 +107,7 @@ class StepReader:
         if self.reader.thread_safe:
             return step, self._fetch(step)
         with borrowed_generators() if self.reader.seeds_generators else nullcontext():
-            return step, self._own_generators.run(self._batch, step)
+            return step, self._own_generators.run(self._fetch if self.reader.batched else self._collated, step)
 
     def watched(self, step: Step) -> tuple[Step, Batch]:
         """Reads a step on this thread, and refuses the two slips of an extension that would otherwise go unseen."""
@@ -130,11 +128,8 @@ class StepReader:
             )
         return step, batch
 
-    def _batch(self, step: Step) -> Batch:
-        fetched = self._fetch(step)
-        return fetched if self.reader.batched else self._collate(step, fetched)
-
-    def _collate(self, step: Step, samples: list[Sample]) -> Batch:
+    def _collated(self, step: Step) -> Batch:
+        samples = self._fetch(step)
         assert step.rows is not None
         if self.reader.collate_fn is not None:
             seed_host(step.key("collate"), self.reader.collate_fn)
@@ -149,7 +144,7 @@ class StepReader:
         except RemoteError:
             raise
         except Exception:
-            # Step by step, the same error comes again, in its turn and with its row.
+            # Reading step by step raises the same error again, in its turn, and names its row.
             return map(self, steps)
 
     def _fetch(self, step: Step) -> Batch | list[Sample]:
@@ -169,7 +164,7 @@ class StepReader:
         return self.reader.fetch(step.rows)
 
     def _readable(self, step: Step, row: Rows) -> int:
-        """The index of `row` if it can be read, or else of a replacement that its key picks."""
+        """Returns the index of `row` if it can be read, or else that of a replacement which its key picks."""
         index = original = int(row.indices[0])
         for attempt in range(_REPLACEMENT_TRIES):
             try:

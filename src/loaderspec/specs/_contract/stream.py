@@ -49,14 +49,14 @@ class Stream(BuiltIn, IterableDataset[Sample]):
 
     @property
     def owners(self) -> tuple[Any, Any]:
-        """What holds the generators that are seeded for each row, and those that are seeded once a pass.
+        """The object whose generators are seeded for each row, and the one whose are seeded once a pass.
 
         In a Hugging Face stream, only the functions that it maps over its rows can hold any.
         """
         return (None, self.source) if self._last_step is None else (self.source, None)
 
     def claim(self) -> None:
-        """Called before each pass: an iterator that was read from would go on where it was left."""
+        """Refuses a second pass over an iterator, which would go on where it was left."""
         if isinstance(self.source, Iterator) and not self.has_state and not isinstance(self.source, IterableDataset):
             if self._is_claimed:
                 raise DataError("A generator runs only once, and this one has begun. Pass the function that makes it.")
@@ -72,29 +72,25 @@ class Stream(BuiltIn, IterableDataset[Sample]):
             inspect.signature(self.source.state_dict).bind()
         except (AttributeError, TypeError):
             return False
-        return hasattr(self.source, "load_state_dict") and not self._forgets_its_buffer
-
-    @property
-    def _forgets_its_buffer(self) -> bool:
-        return bool(_shuffles(self._last_step))
+        # The buffer of Hugging Face's shuffle() is not in its state.
+        return hasattr(self.source, "load_state_dict") and not _shuffles(self._last_step)
 
     @property
     def _last_step(self) -> Any:
-        """Of a Hugging Face stream."""
+        """The last step of a Hugging Face stream, or None for any other."""
         return getattr(self.source, "_ex_iterable", None)
 
     @property
     def way_to_a_state(self) -> str:
-        if self._forgets_its_buffer:
+        if _shuffles(self._last_step):
             return "leave out the stream's own shuffle(), whose buffer is not in its state, and set shuffle=True"
         return "give the stream state_dict() and load_state_dict()"
 
     def state(self) -> Any:
-        """Only if it `has_state`."""
         return copy.deepcopy(self.source.state_dict())
 
     def starting_state(self) -> Any:
-        """What `restore` rewinds it with, if this is asked before it is read."""
+        """Returns the state with which `restore` rewinds the stream. Call it before reading."""
         # A Hugging Face stream reports where its last reader stopped, but starts over unless it is given a state.
         return self.state() if self.has_state and not hasattr(self.source, "cast_column") else None
 
@@ -104,7 +100,7 @@ class Stream(BuiltIn, IterableDataset[Sample]):
 
 
 def _steps(last: Any) -> Iterator[Any]:
-    """That step of a Hugging Face stream, and all before it."""
+    """Yields a step of a Hugging Face stream, and all the steps before it."""
     if last is not None:
         yield last
         for earlier in getattr(last, "ex_iterable", None), *getattr(last, "ex_iterables", ()):
@@ -116,6 +112,6 @@ def _shuffles(last: Any) -> list[Any]:
 
 
 def _cuts_a_shuffle(step: Any) -> bool:
-    """Another epoch would then move rows across the cut: from validation to training, say."""
+    """Whether a step cuts shuffled rows, so that another epoch would move rows from validation to training."""
     is_cut = type(step).__name__ in ("SkipExamplesIterable", "TakeExamplesIterable")
     return is_cut and any(hasattr(earlier, "shift_rngs") for earlier in _steps(step))

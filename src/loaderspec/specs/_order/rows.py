@@ -13,7 +13,7 @@ _Value = TypeVar("_Value")
 
 
 def group_by(labels: np.ndarray) -> list[tuple[int, np.ndarray]]:
-    """Each distinct label with the slots that hold it."""
+    """Returns each distinct label with the slots that hold it."""
     if not len(labels):
         return []
     order = labels.argsort(kind="stable")
@@ -23,7 +23,7 @@ def group_by(labels: np.ndarray) -> list[tuple[int, np.ndarray]]:
 
 
 def part_of(bounds: np.ndarray, rows: Any) -> Any:
-    """For a row or an array of them, the part that holds it. Part i is rows `bounds[i]` to `bounds[i + 1]`."""
+    """Returns the part that holds a row, or each of an array. Part i is rows `bounds[i]` to `bounds[i + 1]`."""
     return bounds.searchsorted(rows, "right") - 1
 
 
@@ -79,7 +79,7 @@ class Piece:
         self._kept: dict[Hashable, Any] = {}
 
     def keep(self, name: Hashable, make: Callable[[], _Value]) -> _Value:
-        """What `make` returned when `name` was first asked for. Threads that race all get the same."""
+        """Returns what `make` gave when `name` was first asked for. Threads that race all get the same."""
         return self._kept[name] if name in self._kept else self._kept.setdefault(name, make())
 
     def renumbered(self, renumber: Renumbering, name: Hashable) -> "Piece":
@@ -120,11 +120,9 @@ class PieceRows(Rows):
     def __reduce__(self) -> tuple[Any, ...]:
         return Rows, (self.indices, self.keys)
 
-    def renumbered(self, renumber: Renumbering) -> Rows:
-        """`renumber` must keep the rows of a block together."""
-        return self._through(renumber, name=renumber)
-
-    def _through(self, renumber: Renumbering, name: Hashable) -> Rows:
+    def renumbered(self, renumber: Renumbering, name: Hashable = None) -> Rows:
+        """Keeps the pieces, so `renumber` must keep a block's rows together. Calls with one `name` share the result."""
+        name = name or renumber
         stretches = [stretch._replace(piece=stretch.piece.renumbered(renumber, name)) for stretch in self.stretches]
         return PieceRows(stretches, [piece.renumbered(renumber, name) for piece in self.upcoming], self.keys, self)
 
@@ -142,10 +140,10 @@ class PieceRows(Rows):
             ]
             upcoming = [piece for piece in self.upcoming if part_of(bounds, piece.first) == part]
             own, base = PieceRows(stretches, upcoming, self.keys[slots]), bounds[part]
-            found.append((part, slots, own._through(partial(np.add, -base), name=("counted from", base))))
+            found.append((part, slots, own.renumbered(partial(np.add, -base), name=("counted from", base))))
         return found
 
 
 def _as_slice(slots: np.ndarray) -> slice | np.ndarray:
-    """A slice is several times quicker to fill, where ascending slots have no gaps."""
+    """Returns ascending slots as a slice if they have no gaps, since that is several times quicker to fill."""
     return slice(slots[0], slots[-1] + 1) if slots[-1] - slots[0] == len(slots) - 1 else slots
