@@ -44,9 +44,8 @@ def test_two_of_slurms_machines_save_on_its_signal_and_end_on_one_ranks_hash(tmp
         os.environ.update(SLURM_STEP_ID="0", SLURM_NTASKS="2", SLURM_STEP_TASKS_PER_NODE="1(x2)", SLURM_LOCALID="0")
         os.environ.update(SLURM_PROCID=rank, SLURM_NODEID=rank, SLURM_STEP_NODELIST="127.0.0.[1-2]")
         if not restart:
-            writer = building.config_writer
             warning = lambda *_: signal.raise_signal(signal.SIGUSR1)  # noqa: E731
-            monkeypatch.setattr(type(writer({})), "batch_start", warning)
+            monkeypatch.setattr(building._ConfigWriter, "batch_start", warning)
         result = invoke(*SHORT)
         return result.exit_code, result.output
 

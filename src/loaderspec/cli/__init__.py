@@ -24,7 +24,9 @@ class _Commands(click.Group):
         except (click.ClickException, click.exceptions.Exit, click.Abort, BrokenPipeError):
             raise
         except Exception as error:
-            is_plain = isinstance(error, (DataError, OSError)) or _is_worker_death(error)
+            # torch reports a dead worker from a signal handler, and so at any point.
+            is_plain = isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
+            is_plain = is_plain or isinstance(error, (DataError, OSError))
             is_plain = is_plain or (isinstance(error, ImportError) and "pip install" in str(error))
             verbose = not is_plain or os.environ.get("LOADERSPEC_TRACEBACK")
             message = traceback.format_exc().rstrip() if verbose else f"Error: {error}"
@@ -33,18 +35,13 @@ class _Commands(click.Group):
             sys.exit(1)
 
 
-def _is_worker_death(error: Exception) -> bool:
-    """Returns whether it is torch's report of a dead worker, which a signal handler raises at any point."""
-    return isinstance(error, RuntimeError) and str(error).startswith("DataLoader worker (pid")
+_WITH_A_MODEL = model.train, model.evaluate, model.predict, model.export
+_ON_DATA = data.pack, data.migrate, data.verify, data.inspect, data.bench, data.cache
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands, commands=[*_WITH_A_MODEL, *_ON_DATA], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="loaderspec")
 def main() -> None:
     """The data layer for MosaicML Composer."""
-
-
-for _command in model.train, model.evaluate, model.predict, model.export:
-    main.add_command(_command)
-for _command in data.pack, data.migrate, data.verify, data.inspect, data.bench, data.cache:
-    main.add_command(_command)

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from composer.core import Callback, State
@@ -13,15 +14,11 @@ from composer.utils import dist, format_name_with_dist, parse_uri, partial_forma
 from loaderspec._errors import DataError, warn
 from loaderspec._secrets import without_secrets
 from loaderspec._storage import Folder
-from loaderspec.config._calls import COLLECTIONS, listed
+from loaderspec.config._calls import COLLECTIONS
 from loaderspec.config._kept import recorded_in, run_folder_at
 from loaderspec.config._yaml import CONFIG_NAME, as_recorded, to_yaml
 from loaderspec.specs._contract import to_json, traits_of
 from loaderspec.trainer._checkpoints import LATEST, Override
-
-
-def config_writer(config: dict[str, Any]) -> "_ConfigWriter":
-    return _ConfigWriter(config)
 
 
 def resumed_folder(config: dict[str, Any]) -> Folder | None:
@@ -48,11 +45,13 @@ class _ConfigWriter(Callback):
     def note_resume(self, state: State, overrides: list[Override], arguments: dict[str, Any]) -> None:
         """Records the settings in which the checkpoint overruled the config, and warns of any other changes."""
         self._config["run_name"] = state.run_name
-        for override in overrides:
-            for owner, block in _blocks(self._config, arguments):
-                # A user's function may have a name of its own for the setting.
-                if owner is override.owner and override.name.isidentifier() and _takes(block, override):
-                    block[override.name] = override.in_effect
+        # Each object whose settings a checkpoint can overrule is paired with the block that holds its options.
+        blocks = [(None, self._config)]
+        for key in COLLECTIONS:
+            blocks += zip(arguments[key], (self._config.get(key) or {}).values())
+        for override, (owner, block) in product(overrides, blocks):
+            if owner is override.owner and override.name in (block or ()):
+                block[override.name] = override.in_effect
         if int(state.timestamp.batch) and (folder := self._folder(state)):
             with suppress(DataError, ImportError):
                 _warn_of_changes(recorded_in(folder), as_recorded(self._config))
@@ -65,10 +64,8 @@ class _ConfigWriter(Callback):
         for destination in logger.destinations:
             if not isinstance(destination, (ConsoleLogger, ProgressBarLogger)):
                 destination.log_hyperparameters(without_secrets(as_recorded(self._config)))
-        if (folder := self._folder(state)) is not None:
-            self._write(state, folder)
-
-    def _write(self, state: State, folder: Folder) -> None:
+        if (folder := self._folder(state)) is None:
+            return
         files = {CONFIG_NAME: to_yaml(as_recorded(self._config))}
         for name, value in traits_of(state.train_dataloader.dataset).learned.items():
             if value is not None:
@@ -82,21 +79,6 @@ class _ConfigWriter(Callback):
         if folder is None or parse_uri(folder)[0] not in ("", "s3", "gs", "az") or dist.get_global_rank() != 0:
             return None
         return Folder(format_name_with_dist(folder, state.run_name))
-
-
-def _blocks(config: dict[str, Any], arguments: dict[str, Any]) -> Iterator[tuple[object, Any]]:
-    """Yields each object that was built, with the part of the config that holds its options."""
-    yield None, config
-    yield from zip([arguments.get("optimizers")], (block for block, _ in listed(config, "optimizer")))
-    yield from zip(arguments["schedulers"] or (), (block for block, _ in listed(config, "scheduler")))
-    for key in COLLECTIONS:
-        yield from zip(arguments[key], (config.get(key) or {}).values())
-
-
-def _takes(block: Any, override: Override) -> bool:
-    """Returns whether a setting can be written into a block: a built-in's always, and a user's if it is there."""
-    is_built_in = isinstance(block, dict) and ":" not in block.get("name", ":")
-    return is_built_in or override.name in (block if isinstance(block, dict) else ())
 
 
 def _warn_of_changes(recorded: dict[str, Any], current: dict[str, Any]) -> None:

@@ -19,8 +19,7 @@ from loaderspec.config._calls import (
 )
 from loaderspec.config._faults import Faults
 from loaderspec.config._holding_out import lacks_data, with_training_data
-from loaderspec.config._signatures import Parameter, Signature, static_fields, static_signature
-from loaderspec.config._types import fits
+from loaderspec.config._signatures import Parameter, Signature, fits, static_fields, static_signature
 
 EVAL_LOADER_OPTIONS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
 LOADER_OPTIONS = (*EVAL_LOADER_OPTIONS, "max_bad_rows", "skip_steps")

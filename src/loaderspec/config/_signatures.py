@@ -1,4 +1,4 @@
-"""Reading signatures, with their annotations as text in which aliases are spelled out.
+"""Reading signatures, with their annotations as text, and checking YAML values against those without running them.
 
 A built-in's is read from its source, so that a config is checked without the seconds that importing Composer takes.
 """
@@ -14,9 +14,20 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, ForwardRef, Literal, NamedTuple, Union, get_args, get_origin
 
-from loaderspec.config._types import KNOWN_NAMES
-
 _YAML_TYPES = (bool, int, float, str, list, dict)
+# The types of the YAML values that each name accepts.
+_ACCEPTED: dict[str, tuple[type, ...]] = {
+    "int": (int,),
+    "float": (int, float),
+    "bool": (bool,),
+    **dict.fromkeys(("str", "Path", "PathLike", "Time", "Precision", "Event"), (str,)),
+    **dict.fromkeys(("dict", "Dict", "Mapping", "DataloaderSpec"), (dict,)),
+    # Its items are text, but YAML reads the name of a class such as 1 as a number.
+    "LabelNames": (str, list, NoneType),
+}
+_LISTS = {"list", "List", "Sequence", "Iterable", "Collection", "tuple", "Tuple", "set", "Set"}
+_FORMS = {"Any", "Annotated", "Callable", "Literal", "Optional", "Union", "None", "True", "False"}
+_KNOWN_NAMES = {*_ACCEPTED, *_LISTS, *_FORMS}
 
 
 class Parameter(NamedTuple):
@@ -105,7 +116,7 @@ def _spelled_out(annotation: str, meaning: Callable[[str], str]) -> str:
     """Replaces each name that `fits` does not know with its `meaning`. Quoted text stays as it is."""
 
     def replaced(found: re.Match[str]) -> str:
-        return meaning(found[1]) if found[1] and found[1].rpartition(".")[2] not in KNOWN_NAMES else found[0]
+        return meaning(found[1]) if found[1] and found[1].rpartition(".")[2] not in _KNOWN_NAMES else found[0]
 
     return re.sub(r"""'[^']*'|"[^"]*"|\b([^\W\d][\w.]*)""", replaced, annotation)
 
@@ -139,7 +150,7 @@ def _live_text(hint: Any, names: Mapping[str, Any]) -> str:
         return " | ".join(inner)
     if kind in (None, NoneType):
         return "None"
-    if isinstance(kind, type) and kind.__name__ in KNOWN_NAMES:
+    if isinstance(kind, type) and kind.__name__ in _KNOWN_NAMES:
         return kind.__name__ + (f"[{', '.join(inner)}]" if inner else "")
     # This raises for what is no class, such as a TypeVar, and for a Protocol.
     with suppress(TypeError):
@@ -147,3 +158,33 @@ def _live_text(hint: Any, names: Mapping[str, Any]) -> str:
             related = [each.__name__ for each in _YAML_TYPES if issubclass(kind, each) or issubclass(each, kind)]
             return " | ".join(related) or kind.__name__
     return "Any"
+
+
+def fits(value: Any, annotation: str) -> bool:
+    """Returns whether the annotation allows the value. An unknown name is a class, which YAML cannot give."""
+    try:
+        return _fits(value, ast.parse(annotation, mode="eval").body)
+    except SyntaxError:
+        return True
+
+
+def _fits(value: Any, node: ast.expr) -> bool:
+    if isinstance(node, ast.BinOp):
+        return _fits(value, node.left) or _fits(value, node.right)
+    if isinstance(node, ast.Constant):
+        return fits(value, node.value) if isinstance(node.value, str) else value is None
+    inner: list[ast.expr] = []
+    if isinstance(node, ast.Subscript):
+        inner, node = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice], node.value
+    name = ast.unparse(node).rpartition(".")[2]
+    if name in ("Union", "Optional"):
+        return (name == "Optional" and value is None) or any(_fits(value, option) for option in inner)
+    if name == "Annotated":
+        return _fits(value, inner[0])
+    if name == "Literal":
+        return repr(value) in map(ast.unparse, inner)
+    if name in _LISTS:
+        return isinstance(value, list) and (len(inner) != 1 or all(_fits(item, inner[0]) for item in value))
+    if name == "Callable":
+        return isinstance(value, dict) or (isinstance(value, str) and ":" in value)
+    return name == "Any" or type(value) in _ACCEPTED.get(name, ())

@@ -24,7 +24,7 @@ _DEEPEST_NESTING = 32
 _MOST_NODES = 100_000
 _REFERENCE = re.compile(r"(?<!\\)\$\{([^}]*)\}?")
 _FROM_ENVIRONMENT = re.compile(r"(?<!\\)\$\{oc\.env:\w+(?:\s*,[^${}]*)?\}")
-# For each value that a config has taken from the environment, the text with `${oc.env:NAME}` that gave it.
+# This maps each value that a config has taken from the environment to the text with `${oc.env:NAME}` that gave it.
 _as_written: dict[Any, str] = {}
 
 

@@ -29,7 +29,7 @@ from loaderspec.config._calls import (
     profiler_calls,
 )
 from loaderspec.config._holding_out import check_share_is_scored
-from loaderspec.config._record import config_writer, resumed_folder
+from loaderspec.config._record import _ConfigWriter, resumed_folder
 from loaderspec.config._schema import LOADER_OPTIONS, SECTIONS
 from loaderspec.config.data import build, eval_loaders, train_loader
 from loaderspec.specs._contract import traits_of
@@ -125,7 +125,7 @@ def trainer_arguments(
         parallelism["fsdp"] = {**parallelism["fsdp"], "sync_module_states": True}
     arguments = {key: value for key, value in config.items() if key not in (*SECTIONS, *LOADER_OPTIONS)}
     arguments |= {key: [build(call) for call in collection_calls(config, key)] for key in COLLECTIONS}
-    arguments["callbacks"].append(config_writer(config))
+    arguments["callbacks"].append(_ConfigWriter(config))
     for entry in listed(config, "optimizer"):
         arguments["optimizers"] = _optimizer(named_call("optimizer", *entry), model)
     arguments["schedulers"] = [build(named_call("scheduler", *entry)) for entry in listed(config, "scheduler")] or None

@@ -159,14 +159,10 @@ def block_to_predict(config: dict[str, Any], label: str | None) -> tuple[Any, st
     blocks = {name.removeprefix("eval/"): found for name, found in _eval_blocks_with_share(config).items()}
     if label is None and len(blocks) > 1:
         raise DataError(f"There are several evaluation loaders. Choose one with --loader: {listing(blocks)}.")
-    blocks.setdefault("train", _training_block(config))
+    blocks.setdefault("train", (part_of_training(config, is_held_out=False), "train_loader"))
     if label is not None and label not in blocks:
         raise DataError(f"--loader: no loader is labelled {label!r}. {suggest(label, blocks)}")
     return blocks[label or next(iter(blocks))]
-
-
-def _training_block(config: dict[str, Any]) -> tuple[Any, str]:
-    return part_of_training(config, is_held_out=False), "train_loader"
 
 
 def predict_loader(
@@ -178,7 +174,7 @@ def predict_loader(
     if isinstance(most := config.get("device_eval_microbatch_size") or config.get("device_train_microbatch_size"), int):
         size = most * ranks
     if (block := _with_data(config, training, block, place)) is None:
-        block, place = _training_block(config)
+        block, place = part_of_training(config, is_held_out=False), "train_loader"
     evaluation = _Evaluation.after(config, training, predicts=True)
     spec = _seeded_spec(config, block, place, evaluation._replace(reads_training_files=place == "train_loader"))
     spec = spec._replace(dataset=as_evaluated(spec.dataset, training.dataset, place), shuffle=False)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from composer.metrics import LanguageCrossEntropy, LanguagePerplexity, MaskedAccuracy
@@ -104,20 +105,16 @@ class Wrapped(UncheckedHuggingFaceModel):
     def forward(self, batch: Any) -> Any:
         if not isinstance(batch, Mapping):
             return super().forward(batch)
-        inputs = self.inputs_of(batch)
+        self._check_ids(batch.get("input_ids"))
+        # transformers tells documents apart only without a cache and a padding mask.
+        inputs = {"use_cache": False, **batch}
+        if getattr(batch.get("attention_mask"), "ndim", 0) == 2 and holds_several_documents(batch):
+            del inputs["attention_mask"]
         if "flash" not in str(self.config._attn_implementation) or not holds_several_documents(batch):  # noqa: SLF001
             return super().forward(inputs)
         outputs = super().forward(_as_one_row(inputs))
         outputs["logits"] = outputs["logits"].reshape(*batch["input_ids"].shape, -1)
         return outputs
-
-    def inputs_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns the model's inputs. transformers tells documents apart only without a cache and a padding mask."""
-        self._check_ids(batch.get("input_ids"))
-        inputs = {"use_cache": False, **batch}
-        if getattr(batch.get("attention_mask"), "ndim", 0) == 2 and holds_several_documents(batch):
-            del inputs["attention_mask"]
-        return inputs
 
     def _check_ids(self, ids: torch.Tensor | None) -> None:
         """Refuses an id that has no embedding, which on a GPU would end the run with no word of the cause."""
@@ -167,8 +164,5 @@ class Wrapped(UncheckedHuggingFaceModel):
         return {}
 
     def _metadata_with(self, tokenizer: Any) -> dict[str, Any]:
-        own, self.tokenizer = self.tokenizer, tokenizer
-        try:
+        with patch.object(self, "tokenizer", tokenizer):
             return super().get_metadata()
-        finally:
-            self.tokenizer = own

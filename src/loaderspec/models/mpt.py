@@ -16,7 +16,7 @@ from loaderspec.models._wrapping import Wrapped, language_metrics
 
 __all__ = ["mpt_causal_lm"]
 
-# For each of Foundry's names for a module, GPT-2's.
+# This maps Foundry's names for modules to GPT-2's.
 _RENAMED = {
     "blocks": "h",
     "norm_1": "ln_1",
@@ -56,7 +56,7 @@ def mpt_causal_lm(
         resid_pdrop, emb_pdrop, attn_pdrop: The dropout of the blocks' outputs, the embeddings and the attention.
         norm_eps: What layer normalisation adds to the variance.
         tie_word_embeddings: Score tokens with the weights of the input embedding.
-        init_device, tokenizer, use_train_metrics: As for `hf_causal_lm`.
+        init_device, tokenizer, use_train_metrics: These mean what they do for `hf_causal_lm`.
     """
     if d_model % n_heads or (d_model * expansion_ratio) % 1:
         raise DataError(f"d_model ({d_model}) must be a multiple of n_heads, and whole when times expansion_ratio.")

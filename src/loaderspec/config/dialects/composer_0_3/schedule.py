@@ -40,9 +40,8 @@ class OldSchedule:
     def __call__(self, state: State) -> float:
         # Composer asks for the next step's rate before it moves the clock on, except when it builds the scheduler.
         step = int(state.timestamp.batch) + bool(state.schedulers)
-        return self.multiplier(step, len(state.train_dataloader))
+        epoch_steps = len(state.train_dataloader)
 
-    def multiplier(self, step: int, epoch_steps: int) -> float:
         def unit(part: Mapping[str, Any]) -> int:
             return epoch_steps if part["interval"] == "epoch" else 1
 

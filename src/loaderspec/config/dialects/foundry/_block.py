@@ -5,7 +5,7 @@ from typing import Any
 
 from loaderspec._errors import suggest
 from loaderspec.config._faults import Faults
-from loaderspec.config._types import fits
+from loaderspec.config._signatures import fits
 
 # These replace a value that has been refused, so that it is not reported as missing too.
 _STAND_INS = {"int": 1, "float": 1.0, "bool": True, "str": "?"}

@@ -10,7 +10,7 @@ from composer.utils import create_interval_scheduler, dist, format_name_with_dis
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 from loaderspec._errors import DataError
-from loaderspec._storage import File, Folder, temporary_folder
+from loaderspec._storage import Folder, temporary_folder
 from loaderspec.callbacks._plugin import hugging_face_model
 from loaderspec.trainer._checkpoints import Checkpoint, patiently_together, write_hugging_face
 
@@ -60,6 +60,4 @@ class HuggingFaceCheckpointer(Callback):
             is_apart = model.using_peft and bool(model.model.active_peft_config.base_model_name_or_path)
             write_hugging_face(checkpoint, Path(scratch), is_apart, self._dtype)
             for path in filter(Path.is_file, Path(scratch).rglob("*")):
-                target = folder.file(path.relative_to(scratch).as_posix())
-                with target.written_atomically() as temporary, temporary.create() as stream:
-                    stream.writelines(File(path).pieces())
+                folder.file(path.relative_to(scratch).as_posix()).upload(path)
