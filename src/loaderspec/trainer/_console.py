@@ -56,7 +56,10 @@ class ProgressLines(LoggerDestination):
         self._latest: dict[str, Any] = {}
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
-        self._latest |= {name: value for name, value in metrics.items() if name.startswith(("loss/", "metrics/"))}
+        for name, value in metrics.items():
+            is_number = isinstance(value, (int, float)) or (torch.is_tensor(value) and value.numel() == 1)
+            if is_number and name.startswith(("loss/", "metrics/")):
+                self._latest[name] = value
 
     def batch_start(self, state: State, logger: Logger) -> None:
         self._step = int(state.timestamp.batch)
@@ -86,10 +89,5 @@ class ProgressLines(LoggerDestination):
             return
         done = state.get_elapsed_duration()
         share = "" if done is None else f" ({min(1, float(done)):.0%})"
-        numbers = {name: value for name, value in self._latest.items() if _is_number(value)}
-        values = ", ".join(f"{name} {float(value):.4f}" for name, value in numbers.items())
+        values = ", ".join(f"{name} {float(value):.4f}" for name, value in self._latest.items())
         print(shown(f"{when}{share}: {values}"), file=self._stream, flush=True)
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, (int, float)) or (torch.is_tensor(value) and value.numel() == 1)

@@ -39,7 +39,6 @@ class Statistics:
         return moves
 
     def restore(self) -> None:
-        """Goes back to the statistics of the step's start."""
         for name, norm in self._norms.items():
             _unpack(self.at_start[name], norm)
 

@@ -22,7 +22,7 @@ from loaderspec.trainer._sharding import Unit, local_part, replicated_parameters
 class _Report(NamedTuple):
     """What a rank tells the others, besides its sums."""
 
-    # For each possible term, whether this rank has it: a parameter that no microbatch used keeps no gradient.
+    # Each byte says whether this rank has one term: a parameter that no microbatch used keeps no gradient.
     has_term: bytes
     # Each microbatch's losses, by its index.
     losses: dict[int, dict[str, float]]

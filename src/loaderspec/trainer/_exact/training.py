@@ -14,7 +14,7 @@ from loaderspec.callbacks import SpecCallback
 from loaderspec.callbacks._plugin import LoaderData
 from loaderspec.specs._contract import Stream, digest, digest_in_turn, seed_all
 from loaderspec.specs._order import make_key
-from loaderspec.trainer._exact.refusals import check_arguments, check_machines_alike, check_run
+from loaderspec.trainer._exact.refusals import check_arguments, check_run
 from loaderspec.trainer._exact.step import ExactStep
 from loaderspec.trainer._sharding import Unit, whole_state_dict
 
@@ -91,7 +91,6 @@ class BitExact:
     def training(self, data: LoaderData) -> Iterator[None]:
         self._data = data
         check_run(self._state, self._units, self._has_microbatch_size)
-        check_machines_alike(self._state)
         # Composer has seeded each rank differently, and the start of `fit` may draw.
         seed_all(make_key("fit start", self._state.rank_zero_seed))
         try:

@@ -89,13 +89,9 @@ class Gathering:
         # Under tensor parallelism several ranks have each microbatch. A rank takes its own.
         by_slot = {member.slot: member for member in chain(*self._by_rank, told)}
         self._members = [by_slot[slot] for slot in sorted(by_slot)]
+        self.microbatch_count = len(self._members)
         self._fetched: dict[Path, list[list[torch.Tensor]]] = {}
         self.value = with_fields(parts[0].value, {path: self._joined(path) for path in self._own[0]})
-
-    @property
-    def count(self) -> int:
-        """The number of microbatches in the global batch."""
-        return len(self._members)
 
     @property
     def own_span(self) -> range:

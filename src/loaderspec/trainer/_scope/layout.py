@@ -23,7 +23,7 @@ class Kind(Enum):
     MIXED = "made from several rows at once"
 
 
-# For each field, its kind or the axis that its rows are on.
+# A layout gives each field's kind, or the axis that its rows are on.
 Layout = Mapping[Path, int | Kind]
 
 

@@ -1,7 +1,6 @@
 """Running a rank's microbatches forward, and keeping of each what the whole batch's loss and metrics will need."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 from unittest.mock import patch
 
@@ -78,7 +77,9 @@ class Runner:
         batch, outputs = copied(whole["batch"]) if is_alone else whole["batch"], whole["outputs"]
         if dist.get_global_rank() > 0:
             self._data.guard.note_filler(metrics)
-        with _answering(self._model, batch, outputs):
+        forward = self._model.forward
+        # The model's forward pass on the whole batch gives the outputs that its microbatches gave.
+        with patch.object(self._model, "forward", lambda given: outputs if given is batch else forward(given)):
             scored = self._model.eval_forward(batch, outputs) if is_training else self._model.eval_forward(batch)
         for metric in metrics:
             self._model.update_metric(batch, scored, metric)
@@ -89,14 +90,6 @@ class Runner:
         self._data.guard.drop_filler_updates()
         if gathering is not None:
             gathering.close()
-
-
-@contextmanager
-def _answering(model: Any, batch: Batch, outputs: Any) -> Iterator[None]:
-    """Within it, the model's forward pass on that batch gives the outputs that its microbatches gave."""
-    forward = model.forward
-    with patch.object(model, "forward", lambda given: outputs if given is batch else forward(given)):
-        yield
 
 
 def detached(outputs: Any) -> Any:

@@ -160,7 +160,7 @@ class WholeBatchStep:
     def _join_statistics(self, gathering: Gathering) -> None:
         """Leaves BatchNorm's statistics as if one device had run the microbatches in turn."""
         if self._statistics is not None:
-            moves = self._statistics.moves(gathering.own_span, gathering.count)
+            moves = self._statistics.moves(gathering.own_span, gathering.microbatch_count)
             for move in moves.values() if self._data.is_echo else ():
                 move.zero_()
             sum_in_place(moves.values(), device_of(self._state))

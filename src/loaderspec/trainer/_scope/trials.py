@@ -19,7 +19,7 @@ _MOST_ROWS_A_GROUP = 16
 
 class Trial(NamedTuple):
     whole: Batch
-    # Each with its number of rows.
+    # Each piece comes with its number of rows.
     pieces: list[tuple[Batch, int]]
 
 
