@@ -10,15 +10,15 @@ from support import largest_difference, on_ranks
 from training import Hook, once_at, train
 
 from loaderspec import DataError
-from loaderspec.trainer._checkpoints import lease
+from loaderspec.trainer._checkpoints import lock
 
 ELSEWHERE = {"host": "other", "processes": "theirs", "pid": 7}
 
 
 @pytest.fixture
 def saving(bucket, monkeypatch):
-    monkeypatch.setattr(lease, "_RENEWAL_SECONDS", 0.2)
-    monkeypatch.setattr(lease, "_LAPSE_SECONDS", 2)
+    monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 0.2)
+    monkeypatch.setattr(lock, "_LAPSE_SECONDS", 2)
     return {"save_folder": f"{bucket.url}/run", "save_interval": "2ba", "autoresume": True}
 
 
@@ -44,7 +44,7 @@ def test_a_dead_jobs_lease_is_waited_out(bucket, saving, capsys):
 
 
 def test_a_job_that_has_lost_its_lease_saves_no_more(bucket, saving, monkeypatch):
-    monkeypatch.setattr(lease, "_RENEWAL_SECONDS", 60)
+    monkeypatch.setattr(lock, "_RENEWAL_SECONDS", 60)
     hook = once_at("batch_end", 3, lambda: bucket.put("run/.lease", json.dumps(ELSEWHERE)))
     with pytest.raises(DataError, match="in use by another job"):
         train(callbacks=[hook], **saving)

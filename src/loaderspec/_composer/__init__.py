@@ -28,13 +28,12 @@ patches.py:
     fully_shard: Composer does not pass FSDP2 the parameters to leave whole.
     StateDictOptions: FSDP1 must not offload a CPU's tensors to the CPU.
 
-optimizer_state.py, in `State`:
+states.py, in `State`:
     load_optim_state, get_optim_state_dict: Composer saves some optimizer states that it cannot load.
 
 tests/test_composer_internals.py holds the source to this list.
 """
 
-from loaderspec._composer.optimizer_state import mend_optimizer_load, sam_optimizer, save_optimizer_beneath
 from loaderspec._composer.patches import (
     HookedSaver,
     UncheckedHuggingFaceModel,
@@ -54,4 +53,5 @@ from loaderspec._composer.patches import (
     set_integrations,
     set_step_label,
 )
+from loaderspec._composer.states import boxed, mend_optimizer_load, sam_optimizer, save_optimizer_beneath, unboxed
 from loaderspec._composer.trainer import HookedTrainer, Losses

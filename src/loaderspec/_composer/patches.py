@@ -103,7 +103,7 @@ def leaving_whole(state: State, modules: list[torch.nn.Module], parameters: list
 
 
 def keep_from_offloading(state: State) -> None:
-    """For a checkpoint, FSDP1 moves tensors to the CPU and reuses their memory, which destroys them on a CPU."""
+    """Stops FSDP1 moving a checkpoint's tensors to the CPU and reusing their memory, which on a CPU ruins them."""
 
     def options(**given: Any) -> StateDictOptions:
         return StateDictOptions(**{**given, "cpu_offload": False})

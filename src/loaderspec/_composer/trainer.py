@@ -14,7 +14,7 @@ Losses = dict[str, torch.Tensor]
 
 
 class HookedTrainer(composer.Trainer):
-    """A subclass defines the hooks that the overrides below call, and uses no private name of Composer's."""
+    """A subclass defines the hooks and parts that the overrides below call, and uses no private name of Composer's."""
 
     _model = property(lambda self: self._original_model)
     _training_data = property(lambda self: self._train_data_spec)
@@ -37,7 +37,7 @@ class HookedTrainer(composer.Trainer):
             super()._wrap_model_for_distributed(model, optimizers)
 
     def _get_autoresume_checkpoint(self, *_: Any, **__: Any) -> str | None:
-        return self._find_latest_checkpoint()
+        return self._resuming.find_latest()
 
     def _train_loop(self) -> None:
         with self._around_training():
@@ -57,10 +57,10 @@ class HookedTrainer(composer.Trainer):
     def _accumulate_time_across_ranks(
         self, num_samples: float, num_tokens: int, batch_time: datetime.timedelta
     ) -> tuple[int, int, datetime.timedelta]:
-        return self._sum_over_ranks(num_samples, num_tokens, batch_time)
+        return self._watch.exchange(num_samples, num_tokens, batch_time)
 
     def _run_evaluators(self, event: Event) -> None:
-        self._evaluate_if_due(event)
+        self._evaluations.make_due(event, self._evaluate)
 
     def _eval_loop(self, evaluator: Evaluator, *arguments: Any, **options: Any) -> None:
         with self._around_evaluation(evaluator) as model, patch.object(self, "_original_model", model):

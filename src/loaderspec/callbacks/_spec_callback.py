@@ -3,10 +3,17 @@
 from copy import copy
 from typing import Any
 
-from composer.core import Callback, State
+from composer.core import Callback, Event, State
 from composer.loggers import Logger
 
-from loaderspec._composer import mend_optimizer_load, sam_optimizer, save_optimizer_beneath
+from loaderspec._composer import (
+    boxed,
+    mend_optimizer_load,
+    sam_optimizer,
+    save_optimizer_beneath,
+    set_integrations,
+    unboxed,
+)
 from loaderspec._errors import DataError
 from loaderspec.callbacks._plugin import (
     LoaderData,
@@ -15,13 +22,9 @@ from loaderspec.callbacks._plugin import (
     Scoring,
     TrainerFacts,
     Training,
-    boxed,
     check_documents_stay_apart,
-    finite_loss,
-    keep_dataset_state,
-    keep_integrations,
+    hugging_face_model,
     match_model_to_data,
-    unboxed,
     unwrapped_model,
     without_rows,
 )
@@ -90,13 +93,14 @@ class SpecCallback(Callback):
     def before_load(self, state: State, logger: Logger) -> None:
         self._is_sharded = state.fsdp_sharded_state_dict_enabled
         mend_optimizer_load(state)
-        keep_integrations(state, False)
+        # No load reads the description of a Hugging Face model, but a sharded one would insist on it.
+        set_integrations(state, dict)
         # Without a dataloader, a dataset's state has nowhere to go, yet a sharded load would insist on it.
-        keep_dataset_state(state, state.train_dataloader is not None)
+        _keep_dataset_state(state, state.train_dataloader is not None)
 
     def after_load(self, state: State, logger: Logger) -> None:
-        keep_integrations(state, True)
-        keep_dataset_state(state, True)
+        set_integrations(state, lambda: _integrations(state))
+        _keep_dataset_state(state, True)
         if not int(state.timestamp.batch) and hasattr(model := unwrapped_model(state), "begin_run"):
             model.begin_run()
         if (sam := sam_optimizer(state)) is not None:
@@ -125,7 +129,7 @@ class SpecCallback(Callback):
             return
         if getattr(unwrapped_model(state), "loss_scope", None) == "batch" and not self.facts.keeps_loss_scope:
             raise DataError("""The model's loss_scope is "batch", which only loaderspec.Trainer keeps. Use that.""")
-        keep_dataset_state(state, False)
+        _keep_dataset_state(state, False)
         state.dataset_resumption["train"] = True
         self._training = Training(training_data, state, self.facts)
         if self._saved is not None and int(state.timestamp.batch):
@@ -133,22 +137,13 @@ class SpecCallback(Callback):
         self._saved = None
         self._training.resume()
 
-    def epoch_start(self, state: State, logger: Logger) -> None:
+    def run_event(self, event: Event, state: State, logger: Logger) -> None:
+        super().run_event(event, state, logger)
         if self._training is not None:
-            self._training.begin_epoch()
-
-    def before_dataloader(self, state: State, logger: Logger) -> None:
-        if self._training is not None:
-            self._training.before_batch()
-
-    def after_dataloader(self, state: State, logger: Logger) -> None:
-        if self._training is not None:
-            self._training.begin_step()
+            self._training.run_event(event, state, logger)
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         self._guard.begin_batch()
-        if self._training is not None and self._training.data.dataloader.max_bad_rows:
-            logger.log_metrics({"data/bad_rows": self._training.data.bad_rows})
 
     def before_forward(self, state: State, logger: Logger) -> None:
         if self._training is not None:
@@ -157,32 +152,14 @@ class SpecCallback(Callback):
     def _probe_once(self, state: State, data: LoaderData | None) -> None:
         if data is None or not data.is_packed:
             return
-        if (rows := min(2, _microbatch_size(state, data.purpose == "train"))) not in self._rows_probed:
+        sizes = (item.device_eval_microbatch_size for item in state.evaluators if item.label == state.dataloader_label)
+        size = state.device_train_microbatch_size if data.purpose == "train" else next(sizes, None)
+        if (rows := min(2, size or 2)) not in self._rows_probed:
             check_documents_stay_apart(state, rows)
             self._rows_probed.add(rows)
 
-    def before_backward(self, state: State, logger: Logger) -> None:
-        if self._training is None or (microbatch := self._training.data.microbatch) is None:
-            return
-        if not microbatch.rows or (self._training.data.loss_counter and not microbatch.tokens):
-            state.loss = finite_loss(state.loss, state.outputs, state.model)
-
-    def after_backward(self, state: State, logger: Logger) -> None:
-        if self._training is not None and self._training.data.is_uncounted:
-            self._guard.note_filler((state.train_metrics or {}).values())
-
     def after_train_batch(self, state: State, logger: Logger) -> None:
         self._guard.end_batch()
-        if self._training is not None:
-            self._training.before_optimizer()
-
-    def batch_end(self, state: State, logger: Logger) -> None:
-        if self._training is not None:
-            self._training.end_step()
-
-    def epoch_end(self, state: State, logger: Logger) -> None:
-        if self._training is not None:
-            self._training.end_epoch()
 
     def fit_end(self, state: State, logger: Logger) -> None:
         self._release()
@@ -213,28 +190,21 @@ class SpecCallback(Callback):
     def eval_batch_end(self, state: State, logger: Logger) -> None:
         self._guard.end_batch()
 
-    def eval_end(self, state: State, logger: Logger) -> None:
-        self._end_scoring()
-
     def predict_start(self, state: State, logger: Logger) -> None:
         self._begin_scoring(state, "predict")
-
-    def predict_before_forward(self, state: State, logger: Logger) -> None:
-        self._probe_once(state, self._scoring.data)
 
     def predict_after_forward(self, state: State, logger: Logger) -> None:
         if self._scoring.data is not None and self._scoring.data.is_uncounted:
             lists = self._scoring.data.row_lists
             state.batch, state.outputs = without_rows(state.batch, lists), without_rows(state.outputs, lists)
 
-    def predict_end(self, state: State, logger: Logger) -> None:
-        self._end_scoring()
-
-    def _end_scoring(self) -> None:
+    def eval_end(self, state: State, logger: Logger) -> None:
         self._scoring.end()
         # Workers stay for the next evaluation only while training goes on.
         if self._training is None or self._training.cursor.driver is None:
             self._release()
+
+    predict_end, predict_before_forward = eval_end, eval_before_forward
 
     def _release(self) -> None:
         """Hands back every Loader, and undoes a step or an evaluation that an interrupt has left half done."""
@@ -247,6 +217,16 @@ class SpecCallback(Callback):
         self._release()
 
 
-def _microbatch_size(state: State, is_training: bool) -> int:
-    evaluated = (item.device_eval_microbatch_size for item in state.evaluators if item.label == state.dataloader_label)
-    return (state.device_train_microbatch_size if is_training else next(evaluated, None)) or 2
+def _keep_dataset_state(state: State, keep: bool) -> None:
+    """Sets whether Composer saves the dataset's state. For a Loader it never does: it expects Streaming's arguments."""
+    names = [name for name in state.serialized_attributes if name != "dataset_state"]
+    is_kept = keep and not isinstance(state.train_dataloader, Loader)
+    state.serialized_attributes = [*names, "dataset_state"] if is_kept else names
+
+
+def _integrations(state: State) -> dict[str, Any]:
+    """Describes a Hugging Face model, even if compiled, and without a key for each token in a sharded index."""
+    if (model := hugging_face_model(state)) is None:
+        return {}
+    metadata = model.get_metadata()
+    return {"huggingface": boxed(metadata) if state.fsdp_sharded_state_dict_enabled else metadata}

@@ -1,13 +1,12 @@
 """The order in which `loss_scope`, `bit_exact`, FSDP's corrections and checkpoints act on Composer's loop."""
 
-import datetime
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from composer.algorithms.sam import SAMOptimizer
-from composer.core import Evaluator, Event, TimeUnit
+from composer.core import Evaluator, TimeUnit
 from composer.utils import dist
 
 from loaderspec._composer import HookedTrainer, Losses
@@ -19,7 +18,7 @@ from loaderspec.trainer._sharding import Sharding, wrapping_in_fsdp
 
 
 class CorrectedTrainer(HookedTrainer):
-    """Defines the hooks of `HookedTrainer`. A hook's argument `run` does what Composer itself would do.
+    """Defines the hooks and the parts that `HookedTrainer` calls. A hook's `run` does what Composer itself would do.
 
     No part holds the Trainer: a cycle would keep a dropped Trainer from closing its callbacks at once.
     """
@@ -43,9 +42,6 @@ class CorrectedTrainer(HookedTrainer):
         with nullcontext() if self.state.fsdp_config is None else wrapping_in_fsdp(self.state, model, self._is_exact):
             yield
         self._resuming.before_load(self.state, self.logger, self._saver_in_use)
-
-    def _find_latest_checkpoint(self) -> str | None:
-        return self._resuming.find_latest()
 
     @contextmanager
     def _around_training(self) -> Iterator[None]:
@@ -111,12 +107,6 @@ class CorrectedTrainer(HookedTrainer):
         if is_last and (self._sharding.units or (self._scope.is_batch and dist.get_world_size() > 1)):
             self._sharding.agree_on_replicas()
         return losses
-
-    def _sum_over_ranks(self, rows: float, tokens: int, took: datetime.timedelta) -> tuple[Any, ...]:
-        return self._watch.exchange(rows, tokens, took)
-
-    def _evaluate_if_due(self, event: Event) -> None:
-        self._evaluations.make_due(event, self._evaluate)
 
     @contextmanager
     def _around_evaluation(self, evaluator: Evaluator) -> Iterator[Any]:

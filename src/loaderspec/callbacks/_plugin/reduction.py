@@ -14,10 +14,9 @@ from torch import Tensor, strided
 
 from loaderspec._composer import default_token_count, device_of
 from loaderspec._errors import DataError
-from loaderspec.callbacks._plugin.agreement import Tally, check_bad_rows, tally_all_ranks
 from loaderspec.callbacks._plugin.cutting import Cutter
 from loaderspec.callbacks._plugin.filler import MetricGuard
-from loaderspec.callbacks._plugin.positioning import ranks_per_batch
+from loaderspec.callbacks._plugin.ranks import Tally, check_bad_rows, ranks_per_batch, tally_all_ranks
 from loaderspec.callbacks._plugin.whole_batch import WholeBatch
 from loaderspec.specs import Loader
 from loaderspec.specs._batch import Batch, RowLists, copied, map_tensors, marked, row_lists_of, unmarked
@@ -117,12 +116,10 @@ class LoaderData(DataSpec):
             return self._whole.shown
         self.row_lists = row_lists_of(batch)
         batch = unmarked(batch) if self.row_lists else batch
-        return self._piece(batch, 0, self._real_rows_in(batch, self.loader.real_rows)) if self._predicts else batch
-
-    @property
-    def _predicts(self) -> bool:
-        """Whether this is a prediction, where Composer runs a rank's batch uncut and counts it for the clock."""
-        return self.purpose == "predict"
+        if self.purpose == "predict":
+            # Composer runs a rank's batch uncut, and counts it for the clock.
+            return self._piece(batch, 0, self._real_rows_in(batch, self.loader.real_rows))
+        return batch
 
     def _begin_microbatch(self, microbatch: Microbatch) -> Any:
         assert self.state is not None
@@ -145,7 +142,7 @@ class LoaderData(DataSpec):
         return {"total": total, "loss_generating": total}
 
     def _weighed(self, batch: Batch) -> Microbatch | None:
-        if self._predicts:
+        if self.purpose == "predict":
             return None
         return batch if isinstance(batch, Microbatch) else self.microbatch
 

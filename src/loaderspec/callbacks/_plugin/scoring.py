@@ -6,8 +6,7 @@ from weakref import WeakKeyDictionary
 
 from composer.core import State
 
-from loaderspec.callbacks._plugin.agreement import check_ranks_agree
-from loaderspec.callbacks._plugin.positioning import cut_epoch_steps, hand_back, take_over
+from loaderspec.callbacks._plugin.ranks import check_ranks_agree, cut_epoch_steps, hand_back, take_over
 from loaderspec.callbacks._plugin.reduction import LoaderData, Purpose
 from loaderspec.specs import Loader
 from loaderspec.specs._contract import as_evaluated, check_held_out, restore_generators, save_generators

@@ -5,19 +5,20 @@ import threading
 import warnings
 from typing import Any
 
-from composer.core import State
+from composer.core import Callback, State
+from composer.loggers import Logger
 
 from loaderspec._errors import DataError
-from loaderspec.callbacks._plugin.agreement import check_ranks_agree
-from loaderspec.callbacks._plugin.positioning import TrainerFacts, cut_epoch_steps, hand_back, take_over
+from loaderspec.callbacks._plugin.filler import finite_loss
+from loaderspec.callbacks._plugin.ranks import TrainerFacts, check_ranks_agree, cut_epoch_steps, hand_back, take_over
 from loaderspec.callbacks._plugin.reduction import LoaderData
 from loaderspec.specs._contract import Step, seed_all
 from loaderspec.specs._order import make_key
 from loaderspec.specs._runtime import IndexedSource, Position, cursor_of
 
 
-class Training:
-    """One `fit` on a Loader. Making it takes the Loader's cursor over, and `release` hands that back."""
+class Training(Callback):
+    """One `fit` on a Loader, whose events `SpecCallback` passes on. It holds the Loader's cursor until `release`."""
 
     def __init__(self, data: LoaderData, state: State, facts: TrainerFacts) -> None:
         self.data, self._state, self._facts = data, state, facts
@@ -78,27 +79,40 @@ class Training:
         if step:
             self._pass_skipped_steps()
 
-    def begin_epoch(self) -> None:
-        epoch = int(self._state.timestamp.epoch)
+    def epoch_start(self, state: State, logger: Logger) -> None:
+        epoch = int(state.timestamp.epoch)
         self.cursor.seek(epoch, 0)
-        seed_all(make_key("epoch start", self._state.rank_zero_seed, epoch))
+        seed_all(make_key("epoch start", state.rank_zero_seed, epoch))
         self._pass_skipped_steps()
 
-    def before_batch(self) -> None:
+    def before_dataloader(self, state: State, logger: Logger) -> None:
         # Composer would not end the pass here: it restarts its count on resume, and knows of no skipped steps.
-        if self._state.timestamp >= self._state.max_duration or self._is_past_the_cut:
+        if state.timestamp >= state.max_duration or self._is_past_the_cut:
             self.cursor.end_epoch()
-        self._bookmark = int(self._state.timestamp.batch), self.cursor.step, self.cursor.position
+        self._bookmark = int(state.timestamp.batch), self.cursor.step, self.cursor.position
 
-    def begin_step(self) -> None:
+    def after_dataloader(self, state: State, logger: Logger) -> None:
         self._scheduler_counts = self._count_scheduler_steps()
 
-    def before_optimizer(self) -> None:
+    def before_train_batch(self, state: State, logger: Logger) -> None:
+        if self.data.dataloader.max_bad_rows:
+            logger.log_metrics({"data/bad_rows": self.data.bad_rows})
+
+    def before_backward(self, state: State, logger: Logger) -> None:
+        microbatch = self.data.microbatch
+        if microbatch is not None and (not microbatch.rows or (self.data.loss_counter and not microbatch.tokens)):
+            state.loss = finite_loss(state.loss, state.outputs, state.model)
+
+    def after_backward(self, state: State, logger: Logger) -> None:
+        if self.data.is_uncounted:
+            self.data.guard.note_filler((state.train_metrics or {}).values())
+
+    def after_train_batch(self, state: State, logger: Logger) -> None:
         self.data.seed_model("optimizer")
         self._interrupts.begin()
 
-    def end_step(self) -> None:
-        state, clock, tokens = self._state, self._state.timestamp, self.data.trained_tokens
+    def batch_end(self, state: State, logger: Logger) -> None:
+        clock, tokens = state.timestamp, self.data.trained_tokens
         # Composer has counted the batch's tokens before algorithms such as SeqLengthWarmup cut it.
         if tokens is not None and (excess := int(clock.token) - int(state.previous_timestamp.token) - tokens):
             names = "token", "token_in_epoch", "token_in_iteration"
@@ -107,7 +121,7 @@ class Training:
         self._pass_skipped_steps()
         self._interrupts.end()
 
-    def end_epoch(self) -> None:
+    def epoch_end(self, *_: object) -> None:
         if self._idle_metrics is not None:
             self._state.train_metrics, self._idle_metrics = self._idle_metrics, None
 
@@ -116,7 +130,7 @@ class Training:
             self.cursor.go_to(position)
         hand_back(self.cursor)
         self._bookmark = None
-        self.end_epoch()
+        self.epoch_end()
         self._interrupts.end()
 
     def _count_scheduler_steps(self) -> list[int]:

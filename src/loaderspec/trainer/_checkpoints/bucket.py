@@ -4,17 +4,12 @@ A checkpoint is an object, or a sharded one's files beneath a prefix. `<latest>.
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import suppress
 
-from composer.utils import dist
-
-from loaderspec._errors import ChangedFileError, DataError, MissingFileError, writing
-from loaderspec._storage import DeniedError, File, Folder, temporary_folder
+from loaderspec._errors import ChangedFileError, DataError, MissingFileError
+from loaderspec._storage import DeniedError, File, Folder
 from loaderspec.trainer._checkpoints.names import NamePattern
 from loaderspec.trainer._checkpoints.sharded import INDEX, shard_sizes
-from loaderspec.trainer._checkpoints.together import patiently_together
 
 _SCHEMES = ("s3://", "gs://", "az://")
 POINTER = ".symlink"
@@ -50,7 +45,6 @@ def is_sharded(url: str) -> bool:
 
 
 def has_arrived(url: str) -> bool:
-    """Whether all of a checkpoint's files are there."""
     if not is_sharded(url):
         return File(url).exists()
     sizes, folder = shard_sizes(url), Folder(url)
@@ -77,22 +71,6 @@ def newest_first(link: str, patterns: list[NamePattern], is_overwriting: bool) -
         # Later ones may belong to a run that this one has been overwriting.
         clocks = {url: clock for url, clock in clocks.items() if clock <= known or not is_overwriting}
     return sorted(clocks, key=lambda url: (clocks[url], url == pointed), reverse=True)
-
-
-@contextmanager
-def downloaded(url: str) -> Iterator[Path]:
-    """Gives a copy of a checkpoint on each machine's disk, for the length of the block. All ranks must call it."""
-    leader = dist.get_global_rank() - dist.get_local_rank()
-    with temporary_folder() as own:
-        path = Path(dist.all_gather_object(str(own))[leader], File(url).name)
-        with patiently_together(f"download {url}"), writing(path):
-            if dist.get_local_rank() == 0:
-                if not File(url).exists():
-                    raise MissingFileError(f"There is no checkpoint at {url}. Train first, or name another.")
-                with path.open("wb") as file:
-                    file.writelines(File(url).pieces())
-        yield path
-        dist.barrier()
 
 
 def none_whole(name: str) -> DataError:

@@ -6,9 +6,9 @@ from typing import Any
 from composer.core import State
 from composer.utils import dist
 
+from loaderspec._composer import boxed, unboxed
 from loaderspec._errors import DataError, warn
 from loaderspec.callbacks import SpecCallback
-from loaderspec.callbacks._plugin import boxed, unboxed
 from loaderspec.specs._runtime import PREDATES_LOSS_CHECK, predates_loss_check
 
 

@@ -102,3 +102,17 @@ def repair_latest(patterns: list[NamePattern], link: Path) -> Path | None:
             f"remove {link} and the checkpoints beside it, or use another save_folder."
         )
     return None
+
+
+def roll_back(target: Path, patterns: list[NamePattern], link: Path) -> Path | None:
+    """Makes `target` the latest checkpoint. Returns the folder that later ones were moved into, if there were any."""
+    found = [path.resolve() for path in checkpoints_in(patterns)]
+    later = found[: found.index(target.resolve())]
+    names = (target.parent / f"rolled-back-{number}" for number in range(1, len(list(target.parent.iterdir())) + 2))
+    folder = next(name for name in names if not name.exists())
+    # Newest first, and the link last, so that after a kill the same command finishes the job.
+    for path in later:
+        folder.mkdir(exist_ok=True)
+        path.rename(folder / path.name)
+    point_link(link, target)
+    return folder if later else None

@@ -1,7 +1,7 @@
 """Autoresume: choosing among the checkpoints on the disk, with the loggers, and in Composer's other stores."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from composer.callbacks import CheckpointSaver
 from composer.core import State
@@ -13,7 +13,7 @@ from loaderspec.trainer._checkpoints.bucket import none_whole
 from loaderspec.trainer._checkpoints.files import is_whole, point_link, repair_latest
 from loaderspec.trainer._checkpoints.names import Names
 from loaderspec.trainer._checkpoints.stores import CheckpointStore
-from loaderspec.trainer._checkpoints.together import patiently_together, together
+from loaderspec.trainer._checkpoints.together import on_first_rank, patiently_together, together
 
 
 class _Candidate(NamedTuple):
@@ -21,14 +21,6 @@ class _Candidate(NamedTuple):
     remote_name: str
     # Whether rank 0 has found it whole on its disk.
     is_local: bool = False
-
-
-class _Search(NamedTuple):
-    """What rank 0 has found. A `fault` means that there has been a run, which must not start again from step 0."""
-
-    link: Path
-    candidates: list[_Candidate]
-    fault: str | None
 
 
 class Autoresume:
@@ -46,15 +38,11 @@ class Autoresume:
         """Returns the newest checkpoint that every machine has or can fetch, and points the `latest` link at it."""
         if self._is_sharded and self._buckets:
             # Composer reads these straight from the bucket, each rank only its part.
-            with together():
-                if dist.get_global_rank() == 0:
-                    self._repair_pointer(self._buckets[0])
+            on_first_rank(lambda: self._repair_pointer(self._buckets[0]))
             return None
         with patiently_together("look for a checkpoint"):
-            found = [self._search() if dist.get_global_rank() == 0 else None]
-        dist.broadcast_object_list(found)
-        assert found[0] is not None
-        link, candidates, fault = found[0]
+            found: Any = self._search() if dist.get_global_rank() == 0 else None
+        link, candidates, fault = dist.all_gather_object(found)[0]
         for candidate in candidates:
             if (lacking := self._rank_without(candidate, link)) is None:
                 return candidate.path
@@ -66,7 +54,8 @@ class Autoresume:
             raise DataError(fault)
         return None
 
-    def _search(self) -> _Search:
+    def _search(self) -> tuple[Path, list[_Candidate], str | None]:
+        """Returns the `latest` link, the candidates, and the error to raise if none can be had but there was a run."""
         link, names = Path(self._saver.latest_filename.format(self._state)).absolute(), self._names
         try:
             path, fault = repair_latest(names.of_both_kinds("local"), link), None
@@ -80,7 +69,7 @@ class Autoresume:
         if path is None and not self._is_sharded:
             # A logger may know the latest one by that name, and no other.
             candidates.append(_Candidate(link, self._latest))
-        return _Search(link, candidates, fault or (str(none_whole(held[0])) if held else None))
+        return link, candidates, fault or (str(none_whole(held[0])) if held else None)
 
     def _held_by(self, stores: list[CheckpointStore]) -> list[str]:
         """Returns the names of the checkpoints that the stores hold, newest first."""

@@ -1,30 +1,40 @@
-"""What a checkpoint holds of its model, read without the Trainer, the ranks or the sharding that saved it."""
+"""Reading a checkpoint, sharded or full, wherever it lies: its model alone, or all of it into a Trainer."""
 
 import re
 import shutil
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from composer.core import Timestamp
-from composer.utils import dist, get_compressor, is_compressed_pt, maybe_create_object_store_from_uri, parse_uri
+from composer.core import State, Timestamp
+from composer.utils import (
+    dist,
+    get_compressor,
+    is_compressed_pt,
+    maybe_create_object_store_from_uri,
+    parse_uri,
+    partial_format,
+)
+from torch.distributed.checkpoint import StorageReader
 
-from loaderspec._errors import DataError, MissingFileError
-from loaderspec._storage import temporary_folder
-from loaderspec.callbacks._plugin import unboxed
+from loaderspec._composer import filling_with, load_sharded, loading_as, unboxed
+from loaderspec._errors import DataError, MissingFileError, writing
+from loaderspec._storage import File, temporary_folder
+from loaderspec._weight_names import OF_REFERENCE
 from loaderspec.trainer._checkpoints import bucket
+from loaderspec.trainer._checkpoints.earlier import prepare_sharded_load
 from loaderspec.trainer._checkpoints.files import is_whole
-from loaderspec.trainer._checkpoints.sharded import INDEX, Key, read_parts
+from loaderspec.trainer._checkpoints.sharded import INDEX, Key, blank_of, read_parts, reader_of, with_plain_errors
 from loaderspec.trainer._checkpoints.stores import CheckpointStore
-from loaderspec.trainer._checkpoints.together import patiently_together, together
+from loaderspec.trainer._checkpoints.together import on_first_rank, patiently_together
 from loaderspec.trainer._checkpoints.unpickling import running_no_code
 
 LATEST = "latest-rank0.pt"
 _PARTS = ("model", "algorithms", "timestamp", "integrations")
-CALLBACK_KEY = ("state", "callbacks", "SpecCallback")
+_CALLBACK_KEY = ("state", "callbacks", "SpecCallback")
 _NAME_IN_TAR = "composer_states.pt"
 
 
@@ -60,7 +70,7 @@ def find_checkpoint(location: str, latest: str = LATEST) -> str:
 
 def read_checkpoint(place: str) -> Checkpoint:
     """Reads what a checkpoint holds of its model and its data. Every rank calls this together."""
-    state = _state_in(place, [*(("state", part) for part in _PARTS), CALLBACK_KEY])
+    state = _state_in(place, [*(("state", part) for part in _PARTS), _CALLBACK_KEY])
     if "model" not in state:
         raise DataError(f"{place} holds no model that Composer saved. Name a checkpoint from a run's save_folder.")
     timestamp = state.get("timestamp", {})
@@ -76,33 +86,32 @@ def read_checkpoint(place: str) -> Checkpoint:
 
 def notes_in(place: str) -> dict[str, Any]:
     """Returns what the Trainer has noted in a checkpoint about its run. Every rank calls this together."""
-    return dict(unboxed(_state_in(place, [CALLBACK_KEY]).get("callbacks", {}).get("SpecCallback", {})).get("notes", {}))
+    return dict(
+        unboxed(_state_in(place, [_CALLBACK_KEY]).get("callbacks", {}).get("SpecCallback", {})).get("notes", {})
+    )
 
 
 def _state_in(place: str, parts: list[Key]) -> dict[str, Any]:
     """Returns a checkpoint's state, with at least those parts."""
-    with at_hand(place) as (found, is_sharded):
+    with _at_hand(place) as (found, is_sharded):
         saved = read_parts(found, parts) if is_sharded else _read_file(Path(found))
     return saved["state"] if isinstance(saved, dict) and isinstance(saved.get("state"), dict) else {}
 
 
 @contextmanager
-def at_hand(place: str) -> Iterator[tuple[str, bool]]:
+def _at_hand(place: str) -> Iterator[tuple[str, bool]]:
     """Gives a place where a whole checkpoint can be read, and whether it is sharded. All ranks call it together."""
-    damaged = DamagedError(f"{place} is damaged, or is not a checkpoint. Name another.")
     if bucket.is_in_a_bucket(place):
-        with together():
-            found = dist.get_global_rank() == 0 and (bucket.is_sharded(place), bucket.has_arrived(place))
-        is_sharded, has_arrived = dist.all_gather_object(found)[0]
+        is_sharded, has_arrived = on_first_rank(lambda: (bucket.is_sharded(place), bucket.has_arrived(place)))
         if not has_arrived:
             raise DamagedError(f"There is no whole checkpoint at {place}. Train first, or name another.")
         if is_sharded:
             yield place, True
             return
-    with bucket.downloaded(place) if bucket.is_in_a_bucket(place) else _on_this_machine(place) as path:
+    with _on_this_machine(place) as path:
         with patiently_together(f"check {place}"):
             if dist.get_local_rank() == 0 and not is_whole(path):
-                raise damaged
+                raise DamagedError(f"{place} is damaged, or is not a checkpoint. Name another.")
         yield str(path), path.is_dir()
 
 
@@ -132,16 +141,54 @@ def _store_of(place: str, is_sharded: bool) -> CheckpointStore:
 
 @contextmanager
 def _on_this_machine(place: str) -> Iterator[Path]:
+    """Gives the checkpoint's path, or that of a copy on each machine's disk that lasts as long as the block."""
     scheme, _, name = parse_uri(place)
     if not scheme:
         yield Path(place)
         return
+    is_in_a_bucket, leader = bucket.is_in_a_bucket(place), dist.get_global_rank() - dist.get_local_rank()
     with temporary_folder() as own:
-        leader = dist.get_global_rank() - dist.get_local_rank()
-        path = Path(dist.all_gather_object(str(own))[leader], Path(name).name)
+        path = Path(dist.all_gather_object(str(own))[leader], Path(place if is_in_a_bucket else name).name)
         with patiently_together(f"download {place}"):
             stores = (_store_of(place, is_sharded) for is_sharded in (False, True))
-            if dist.get_local_rank() == 0 and not any(store.download(name, path) for store in stores):
+            if dist.get_local_rank() == 0 and is_in_a_bucket:
+                with writing(path), path.open("wb") as file:
+                    file.writelines(File(place).pieces())
+            elif dist.get_local_rank() == 0 and not any(store.download(name, path) for store in stores):
                 raise MissingFileError(f"There is no whole checkpoint at {place}. Train first, or name another.")
         yield path
         dist.barrier()
+
+
+def load_any_kind(load: Callable[..., Any], path: str, *, state: State, **options: Any) -> Any:
+    """Loads from the disk, a bucket, or the `object_store` among the options. `load` is Composer's function."""
+    with running_no_code(), with_plain_errors(), filling_with(_fill):
+        place = partial_format(path, run_name=state.run_name)
+        if options.get("object_store") is not None or not (bucket.is_in_a_bucket(place) or Path(place).exists()):
+            return load(path=path, state=state, **options)
+        # Composer would expect the kind of checkpoint that the run will save.
+        with _at_hand(place) as (found, is_sharded), loading_as(state, is_sharded):
+            if is_sharded:
+                return load_sharded(reader_of(found), state, **options)
+            return load(path=found, state=state, **options)
+
+
+def _fill(fill: Callable[..., None], *, state_dict: dict[str, Any], storage_reader: StorageReader, **more: Any) -> None:
+    """Fits a fresh Trainer's state to a sharded checkpoint, since `fill` insists on every key, and then fills it."""
+    index, fresh = storage_reader.read_metadata(), state_dict["state"]
+    if "SpecCallback" in fresh.get("callbacks", {}):
+        # Which keys it has depends on the checkpoint, and not on the kind that this run will save.
+        fresh["callbacks"]["SpecCallback"] = blank_of(index, _CALLBACK_KEY)
+    optimized = {
+        key[4] for key in index.planner_data.values() if key[:2] + key[3:4] == ("state", "optimizers", "state")
+    }
+    for optimizer in fresh.get("optimizers", {}).values():
+        # A parameter that has had no gradient yet has no state.
+        optimizer["state"] = {name: each for name, each in optimizer["state"].items() if name in optimized}
+    # The checkpoint that DPO starts from has no reference, which then stays as it was built.
+    saved = {key[2] for key in index.planner_data.values() if key[:2] == ("state", "model")}
+    lacking = [name for name in fresh.get("model", ()) if OF_REFERENCE.search(name) and name not in saved]
+    as_built = {name: fresh["model"].pop(name) for name in lacking}
+    prepare_sharded_load(fresh, saved)
+    fill(state_dict=state_dict, storage_reader=storage_reader, **more)
+    fresh.get("model", {}).update(as_built)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from composer.core import State
 from composer.loggers import Logger, RemoteUploaderDownloader
@@ -19,15 +19,13 @@ from loaderspec.specs import Loader
 from loaderspec.specs._runtime import cursor_of
 from loaderspec.trainer._checkpoints import bucket
 from loaderspec.trainer._checkpoints.earlier import mark_earlier_run
-from loaderspec.trainer._checkpoints.files import checkpoints_in
+from loaderspec.trainer._checkpoints.files import checkpoints_in, roll_back
 from loaderspec.trainer._checkpoints.finding import Autoresume
-from loaderspec.trainer._checkpoints.loading import load_any_kind
 from loaderspec.trainer._checkpoints.names import Names
-from loaderspec.trainer._checkpoints.reading import DamagedError, find_checkpoint, notes_in
-from loaderspec.trainer._checkpoints.rollback import Start, cannot_start_from, roll_back
+from loaderspec.trainer._checkpoints.reading import DamagedError, find_checkpoint, load_any_kind, notes_in
 from loaderspec.trainer._checkpoints.saver import safe_saver
 from loaderspec.trainer._checkpoints.settings import GivenSettings, Override
-from loaderspec.trainer._checkpoints.together import together
+from loaderspec.trainer._checkpoints.together import on_first_rank, together
 
 # Given to Composer as the load_path, where it would otherwise reach for a bucket with a client of its own.
 _OURS_TO_FIND = "a checkpoint in a bucket"
@@ -37,6 +35,27 @@ _WHOLE_STATE = {"load_weights_only": False, "ignore_keys": None, "exclude_algori
 def overrides_of(trainer: Any) -> list[Override]:
     """Returns the settings that a `loaderspec.Trainer` was given, but has from its checkpoint instead."""
     return trainer._resuming.overrides  # noqa: SLF001
+
+
+class _Start(NamedTuple):
+    """The `load_path` that a run was given, and the steps that it was to skip from there. Checkpoints record it."""
+
+    load_path: str | None
+    skipped: list[Any]
+
+    def is_news(self, recorded: list[Any] | None, is_own: bool) -> bool:
+        """Whether this is a new instruction, not a repeated one. `is_own` says that it names this run's checkpoint."""
+        if recorded is None:
+            return is_own
+        return self.load_path != recorded[0] or (is_own and self.skipped != recorded[1])
+
+
+def _cannot_start_from(load_path: str, latest: object, is_own: bool) -> DataError:
+    cause = "only a whole run on a disk can be rolled back" if is_own else "this run did not begin from it"
+    return DataError(
+        f"load_path is {load_path}, but {cause}, and autoresume would go on from {latest}. To start from it, choose "
+        "another run_name or save_folder. To go on, leave load_path out."
+    )
 
 
 class Resuming:
@@ -107,13 +126,13 @@ class Resuming:
         return self._autoresumes and saver is not None and saver.origin is not None and bool(saver.latest_filename)
 
     @property
-    def _start(self) -> Start:
+    def _start(self) -> _Start:
         load_path = self._given.get("load_path")
         if load_path is not None:
             load_path = format_name_with_dist(partial_format(str(load_path), rank=0), self._state.run_name)
         loader = self._state.train_dataloader
         skipped = cursor_of(loader).skips.ranges if isinstance(loader, Loader) else ()
-        return Start(without_secrets(load_path), list(map(str, skipped)))
+        return _Start(without_secrets(load_path), list(map(str, skipped)))
 
     def find_latest(self) -> str | None:
         """Returns the checkpoint that autoresume goes on from, if there is one."""
@@ -134,8 +153,10 @@ class Resuming:
         if target != latest.resolve():
             if not start.is_news(notes_in(str(latest)).get("start"), is_own):
                 return latest
-            if not is_own or self._given.get("load_weights_only") or any(map(_keeps_files, self._logger.destinations)):
-                raise cannot_start_from(start.load_path, latest, is_own)
+            # Autoresume would fetch back the later checkpoints that a logger has uploaded.
+            is_uploaded = any(isinstance(logger, RemoteUploaderDownloader) for logger in self._logger.destinations)
+            if not is_own or self._given.get("load_weights_only") or is_uploaded:
+                raise _cannot_start_from(start.load_path, latest, is_own)
             # Other ranks may still be reading the latest.
             dist.barrier()
             with together():
@@ -149,7 +170,7 @@ class Resuming:
         """Loads in place of Composer's `load`, and finds the checkpoint first if it is in a bucket."""
         if path != _OURS_TO_FIND:
             return load_any_kind(load, path, **options)
-        found = self._found_in_bucket() if self._autoresumes_from_bucket else []
+        found = on_first_rank(self._found_in_bucket) if self._autoresumes_from_bucket else []
         for url in found:
             try:
                 self._check_is_repeated(url)
@@ -169,13 +190,9 @@ class Resuming:
         return load_any_kind(load, parse_uri(path)[2], **options | {"object_store": store})
 
     def _found_in_bucket(self) -> list[str]:
-        saver, found = self.saver, []
-        assert saver is not None
-        with together():
-            if dist.get_global_rank() == 0:
-                patterns = Names(saver, self._state).of_both_kinds("remote")
-                found = bucket.newest_first(saver.link_in_bucket(self._state), patterns, saver.overwrite)
-        return dist.all_gather_object(found)[0]
+        saver = self._saver_in_use
+        patterns = Names(saver, self._state).of_both_kinds("remote")
+        return bucket.newest_first(saver.link_in_bucket(self._state), patterns, saver.overwrite)
 
     def _check_is_repeated(self, latest: str) -> None:
         """Refuses a `load_path` that is new to the run. Nothing in a bucket is moved, so there is no rolling back."""
@@ -183,9 +200,4 @@ class Resuming:
             patterns, key = Names(self.saver, self._state).of_both_kinds("remote"), parse_uri(start.load_path)[2]
             is_own = any(pattern.matches(key) for pattern in patterns)
             if start.is_news(notes_in(latest).get("start"), is_own):
-                raise cannot_start_from(start.load_path or "", latest, is_own)
-
-
-def _keeps_files(logger: Any) -> bool:
-    """Returns whether a logger uploads checkpoints, which autoresume would fetch back after a rollback."""
-    return isinstance(logger, RemoteUploaderDownloader)
+                raise _cannot_start_from(start.load_path or "", latest, is_own)

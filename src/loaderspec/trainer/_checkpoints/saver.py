@@ -18,13 +18,11 @@ from loaderspec._errors import UsedFolderError, writing
 from loaderspec.callbacks import SpecCallback
 from loaderspec.trainer._checkpoints import bucket
 from loaderspec.trainer._checkpoints.files import point_link
-from loaderspec.trainer._checkpoints.lease import Lease
-from loaderspec.trainer._checkpoints.lock import FolderLock
+from loaderspec.trainer._checkpoints.lock import FolderLock, Lease
 from loaderspec.trainer._checkpoints.names import Names
 from loaderspec.trainer._checkpoints.sharded import INDEX
-from loaderspec.trainer._checkpoints.together import patiently_together, together
-from loaderspec.trainer._checkpoints.uploads import Uploads
-from loaderspec.trainer._checkpoints.writing import remove_checkpoint, write_checkpoint
+from loaderspec.trainer._checkpoints.together import on_first_rank, patiently_together, together
+from loaderspec.trainer._checkpoints.writing import Uploads, remove_checkpoint, write_checkpoint
 
 # A key of the notes that checkpoints keep: the labels of the evaluations that were due when the run was ended.
 OWED = "owed evaluations"
@@ -116,13 +114,10 @@ class CheckpointSaver(HookedSaver):
         """Refuses to replace later checkpoints. Under autoresume, any later one is a killed upload's remains."""
         if self.overwrite or self._autoresume:
             return
-        patterns, clocks = Names(self, state).of_both_kinds("remote"), {}
-        with together():
-            if dist.get_global_rank() == 0:
-                clocks = bucket.listed(f"{self.origin}", patterns)
+        patterns = Names(self, state).of_both_kinds("remote")
         name = str(_checkpoint_of(self._remote_name(state), state))
         now = max(pattern.clock(name) for pattern in patterns)
-        if dist.all_gather_object(any(clock > now for clock in clocks.values()))[0]:
+        if on_first_rank(lambda: any(clock > now for clock in bucket.listed(f"{self.origin}", patterns).values())):
             raise FileExistsError
 
     def _remote_name(self, state: State) -> str:

@@ -113,13 +113,15 @@ class GivenSettings:
         if not (is_stale and int(clock.batch) and state.schedulers):
             return
         steps = int(clock.get(unit or TimeUnit.BATCH))
-        self._replay(steps)
-        for scheduler in state.schedulers:
-            if isinstance(scheduler, LambdaLR) and scheduler not in self._unstepped:
-                scheduler.last_epoch = steps - 1
-                # Composer's go by the clock, which it moves after it has stepped them.
-                with patch.object(state, "timestamp", clock.copy(batch=int(clock.batch) - 1)), _quietly():
-                    scheduler.step()
+        # torch warns of a scheduler that steps before its optimizer has.
+        with warnings.catch_warnings(action="ignore"):
+            self._replay(steps)
+            for scheduler in state.schedulers:
+                if isinstance(scheduler, LambdaLR) and scheduler not in self._unstepped:
+                    scheduler.last_epoch = steps - 1
+                    # Composer's go by the clock, which it moves after it has stepped them.
+                    with patch.object(state, "timestamp", clock.copy(batch=int(clock.batch) - 1)):
+                        scheduler.step()
 
     def _replay(self, steps: int) -> None:
         """Steps torch's schedulers again from the start, since they work out each rate from the one before."""
@@ -127,9 +129,8 @@ class GivenSettings:
             scheduler.load_state_dict(copy.deepcopy(unstepped))
         for group, given in zip(self._optimizers[0].param_groups, self._groups if self._unstepped else ()):
             group.update({name: value for name, value in given.items() if name != "params"})
-        with _quietly():
-            for scheduler in (item for _ in range(steps) for item in self._unstepped):
-                scheduler.step()
+        for scheduler in (item for _ in range(steps) for item in self._unstepped):
+            scheduler.step()
 
     def _current(self) -> Iterator[tuple[object, str, str, Any]]:
         state = self._state
@@ -158,11 +159,6 @@ def _described(scheduler: Any) -> dict[str, Any]:
     if isinstance(scheduler, LRScheduler):
         return scheduler.state_dict()
     return {name: str(value) for name, value in getattr(scheduler, "__dict__", {}).items() if not callable(value)}
-
-
-def _quietly() -> warnings.catch_warnings:
-    """Silences torch's warning of a scheduler that steps before its optimizer has."""
-    return warnings.catch_warnings(action="ignore")
 
 
 def _plain(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:

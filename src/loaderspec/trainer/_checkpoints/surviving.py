@@ -59,20 +59,17 @@ class StepWatch:
             if saver.uploads is not None and (is_any_spoilt or not is_any_sending):
                 saver.uploads.finish()
         if is_any_spoilt:
-            raise _spoilt_error(int(self._state.timestamp.batch), next(filter(None, dist.all_gather_object(spoilt))))
+            step, name = int(self._state.timestamp.batch), next(filter(None, dist.all_gather_object(spoilt)))
+            raise DataError(
+                f"Step {step} has left {name} with values that are not finite, so the run stops, and nothing of that "
+                f"step is saved. `loaderspec inspect FILE --step {step}` shows its rows. Lower the learning rate, clip "
+                f"the gradients, or add {step} to skip_steps."
+            )
         return round(all_rows), round(all_tokens), datetime.timedelta(seconds=seconds)
 
 
 def _is_finite(parameter: torch.Tensor) -> bool:
     return bool(local_part(parameter).detach().isfinite().all())
-
-
-def _spoilt_error(step: int, name: str) -> DataError:
-    return DataError(
-        f"Step {step} has left {name} with values that are not finite, so the run stops, and nothing of that step is "
-        f"saved. `loaderspec inspect FILE --step {step}` shows its rows. Lower the learning rate, clip the gradients, "
-        f"or add {step} to skip_steps."
-    )
 
 
 class Evaluations:

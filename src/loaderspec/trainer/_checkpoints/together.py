@@ -4,7 +4,7 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -29,6 +29,13 @@ def together() -> Iterator[None]:
     for theirs in dist.all_gather_object(None):
         if theirs is not None:
             raise theirs
+
+
+def on_first_rank(work: Callable[[], Any]) -> Any:
+    """Runs `work` on rank 0 alone. All ranks return its result, or raise its error."""
+    with together():
+        result = work() if dist.get_global_rank() == 0 else None
+    return dist.all_gather_object(result)[0]
 
 
 @contextmanager

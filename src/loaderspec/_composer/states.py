@@ -1,8 +1,7 @@
-"""Optimizer states that Composer saves but cannot load: with unused parameters, tensor parallelism, or SAM."""
+"""States that Composer saves but cannot load: with unused parameters, tensor parallelism, SAM, or varying keys."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -16,6 +15,7 @@ from loaderspec._errors import DataError
 from loaderspec._weight_names import OF_TRAINED_TABLE, WRAPPERS
 from loaderspec.specs._batch import map_tensors
 
+_BOX = "boxed"
 _OF_DDP = re.compile(r"^module\.(?=model\.)")
 
 
@@ -26,7 +26,9 @@ def mend_optimizer_load(state: State) -> None:
         for saved in (checkpoint["optimizers"] or {}).values():
             if state.tp_config is None:
                 _add_tables_of_added_tokens(saved, state)
-                _add_unused_parameters(saved)
+                # torch's load asks for every parameter's entry, even if it has had no gradient yet.
+                for name in (name for group in saved.get("param_groups", ()) for name in group["params"]):
+                    saved["state"].setdefault(name, {})
             elif state.fsdp_sharded_state_dict_enabled:
                 saved["state"] = map_tensors(lambda tensor: _own_part(tensor, state), saved.get("state", {}))
             else:
@@ -37,16 +39,11 @@ def mend_optimizer_load(state: State) -> None:
                 )
         State.load_optim_state(state, checkpoint, strict)
 
-    def get_optim_state_dict() -> dict[str, Any]:
-        with _unused_parameters_frozen(state):
-            return State.get_optim_state_dict(state)
-
-    state.load_optim_state, state.get_optim_state_dict = load_optim_state, get_optim_state_dict
+    state.load_optim_state, state.get_optim_state_dict = load_optim_state, partial(_optimizer_state, state)
 
 
-@contextmanager
-def _unused_parameters_frozen(state: State) -> Iterator[None]:
-    """Freezes parameters without optimizer state: FSDP1 saves an optimizer only if all others have some."""
+def _optimizer_state(state: State) -> dict[str, Any]:
+    """Gets the state with unused parameters frozen: FSDP1 saves an optimizer only if all others have state."""
     unused = []
     if state.fsdp_config_version == 1 and state.optimizers:
         optimizer = state.optimizers[0]
@@ -57,7 +54,7 @@ def _unused_parameters_frozen(state: State) -> Iterator[None]:
     try:
         for parameter in unused:
             parameter.requires_grad = False
-        yield
+        return State.get_optim_state_dict(state)
     finally:
         for parameter in unused:
             parameter.requires_grad = True
@@ -73,12 +70,6 @@ def _add_tables_of_added_tokens(saved: dict[str, Any], state: State) -> None:
             *group["params"],
             *(name for name in names if OF_TRAINED_TABLE.fullmatch(name) and name not in known),
         ]
-
-
-def _add_unused_parameters(saved: dict[str, Any]) -> None:
-    """Adds empty entries for parameters that have had no gradient yet, since torch's load asks for every one's."""
-    for name in (name for group in saved.get("param_groups", ()) for name in group["params"]):
-        saved["state"].setdefault(name, {})
 
 
 def _own_part(tensor: torch.Tensor, state: State) -> torch.Tensor:
@@ -114,3 +105,12 @@ def save_optimizer_beneath(sam: SAMOptimizer, state: State) -> None:
         return saved
 
     state.get_optim_state_dict = get_optim_state_dict
+
+
+def boxed(state: dict[str, Any]) -> dict[str, Any]:
+    """Puts `state` under one key, since a sharded load fills only a fresh Trainer's keys. A tuple is stored whole."""
+    return {_BOX: (state,)}
+
+
+def unboxed(saved: dict[str, Any]) -> dict[str, Any]:
+    return saved[_BOX][0] if _BOX in saved else saved
