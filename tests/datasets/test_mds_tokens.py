@@ -8,7 +8,7 @@ from training import train
 from writers import write_mds, write_mds_tokens
 
 from loaderspec import DataError, DataWarning, Loader
-from loaderspec.datasets import tokens
+from loaderspec.datasets import concat, tokens
 from loaderspec.datasets._text import mds_windows
 from loaderspec.models.tiny_gpt import tiny_gpt
 
@@ -143,6 +143,14 @@ def test_ids_that_the_tokenizer_lacks_are_refused(tmp_path):
     write_mds_tokens(tmp_path, np.array([[5, 6], [7, 999]]))
     with pytest.raises(DataError, match="row 1.*the id 999, past the vocabulary of 268"):
         whole(tokens.spec(tmp_path, tokenizer=tiny_tokenizer()))
+
+
+def test_rows_with_a_tokenizer_are_not_mixed_with_shifted_labels(tmp_path):
+    write_mds_tokens(tmp_path / "rows", np.array([[5, 6], [7, 8]]))
+    np.save(tmp_path / "corpus.npy", np.arange(9))
+    shifted = tokens.spec(tmp_path / "corpus.npy", max_seq_len=2, features="cerebras")
+    with pytest.raises(DataError, match="differ in features"):
+        concat.spec([tokens.spec(tmp_path / "rows", tokenizer=tiny_tokenizer()), shifted])
 
 
 def write_marked(folder, ids=(5, 6, 7, 8), **marks):

@@ -29,16 +29,13 @@ class Store:
         self.files, self.place = list(files), place or name_files(files)
         key = [_STORE_VERSION, cache_key(files), options, reading]
         self._folder = cached("text", key, lambda unfinished: self._build(unfinished, fill, reading))
-        record = self._record()
+        record = self.record()
         self.facts, self._dtypes = record["facts"], record["dtypes"]
         self.report(record["notes"])
 
-    def _record(self) -> dict[str, Any]:
+    def record(self) -> dict[str, Any]:
+        """Reads the stored facts, dtypes and notes. A fact that is too large to keep can so be read again."""
         return json.loads(self._folder.file("store.json").read())
-
-    def read_fact(self, name: str) -> Any:
-        """Reads again a fact that was too large to keep in `facts`."""
-        return self._record()["facts"][name]
 
     @property
     def marks(self) -> dict[str, str]:

@@ -17,19 +17,19 @@ from loaderspec.datasets._text import (
     Encoder,
     Masker,
     Respeller,
-    TextDataset,
+    StoredText,
+    count_labels,
     documents_of,
     dynamic_blocks,
     is_table,
     listed_files,
     premasked_blocks,
-    refuse_unsuited_tokenizer,
     tensors,
 )
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._batch import IGNORED, Batch, Ragged, Sample, group
+from loaderspec.specs._batch import IGNORED, Batch, Ragged, group
 from loaderspec.specs._contract import Traits, compared_on_resume
-from loaderspec.specs._order import Lengths, Rows
+from loaderspec.specs._order import Rows
 
 __all__ = ["spec"]
 
@@ -107,12 +107,12 @@ def spec(
     else:
         store = _packed_text(list(files), encoder, text_col, max_seq_len or 512, reading)
     if encoder is not None:
-        refuse_unsuited_tokenizer(store.place, store["input_ids"].values, encoder)
+        encoder.check_suits(store.place, store["input_ids"].values)
     width, most = max_seq_len or store.facts["width"], _most_predictions(store, max_predictions_per_seq)
     masker = None if encoder is None or is_masked else _masker(encoder, masked_lm_prob, mask_whole_word, most, width)
     most = most if masker is None else masker.most
-    dataset = _Bert(store, encoder, masker, features, gather_mlm_labels, width, most, bucket, max_tokens)
-    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
+    dataset = _Bert(store, encoder, masker, features, gather_mlm_labels, width, most)
+    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, bucket=bucket, max_tokens=max_tokens)
 
 
 def _packed_text(files: list[File], encoder: Encoder, column: str | int, length: int, reading: TextOptions) -> Store:
@@ -162,7 +162,7 @@ def _continues_a_word(encoder: Encoder) -> np.ndarray:
     return is_marked ^ marks_starts
 
 
-class _Bert(TextDataset):
+class _Bert(StoredText):
     """Rows of ids that `masker` masks as they are read. Without one, the store holds the masked positions."""
 
     most_threads = 4
@@ -176,15 +176,13 @@ class _Bert(TextDataset):
         gather: bool,
         width: int,
         most: int | None,
-        bucket: bool,
-        max_tokens: int | None,
     ) -> None:
         self.store, self.encoder, self.masker = store, encoder, masker
         self.features, self.gather, self.width, self.most = features, gather, width, most
         self.options = {"max_predictions_per_seq": most}
         self.pad_id = store.facts.get("pad_id", 0) if encoder is None else encoder.special("pad", "[PAD]")
-        padded = group(attention_mask=0, input_ids=self.pad_id, token_type_ids=0, labels=IGNORED)
-        super().__init__([padded] if features == "huggingface" else [], bucket, max_tokens)
+        if features == "huggingface":
+            self.groups = [group(attention_mask=0, input_ids=self.pad_id, token_type_ids=0, labels=IGNORED)]
 
     @property
     def is_random(self) -> bool:
@@ -195,17 +193,11 @@ class _Bert(TextDataset):
         return replace(
             super().traits,
             count_loss_tokens=self.count_loss_tokens,
-            tokenizer=self.encoder.tokenizer if self.encoder else None,
             meanings=lambda: {"features": self.features, **(self.encoder.meanings() if self.encoder else {})},
-            model_options=lambda: {"vocab_size": self.encoder and self.encoder.size, "features": self.features},
-            decode=self.decode,
         )
 
-    def __len__(self) -> int:
-        return len(self.store)
-
-    def row_lengths(self) -> Lengths:
-        return Lengths(self.store["input_ids"].lengths)
+    def model_options(self) -> dict[str, Any]:
+        return {**super().model_options(), "features": self.features}
 
     def read(self, rows: Rows) -> dict[str, torch.Tensor]:
         return tensors(self._arrays(rows))
@@ -252,10 +244,7 @@ class _Bert(TextDataset):
         return batch
 
     def count_loss_tokens(self, batch: Batch) -> int:
-        return int(batch["masked_lm_mask"].sum() if self.features == "cerebras" else (batch["labels"] != IGNORED).sum())
-
-    def decode(self, sample: Sample) -> str | None:
-        return self.encoder.decode(sample["input_ids"]) if self.encoder else None
+        return int(batch["masked_lm_mask"].sum()) if self.features == "cerebras" else count_labels(batch)
 
     def fingerprint(self) -> dict[str, Any]:
         return {
@@ -264,6 +253,3 @@ class _Bert(TextDataset):
             "max_seq_len": self.width,
             **self.store.marks,
         }
-
-    def locate(self, index: int) -> str:
-        return self.store.place

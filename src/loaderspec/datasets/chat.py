@@ -9,15 +9,7 @@ from loaderspec._errors import DataError, check_choice, refuse_idle_options
 from loaderspec._formats import TextOptions
 from loaderspec._storage import Paths
 from loaderspec.datasets import packed
-from loaderspec.datasets._chat import (
-    ChatFiles,
-    DialectOptions,
-    Examples,
-    Labeller,
-    TemplateOptions,
-    read_chat,
-    store_examples,
-)
+from loaderspec.datasets._chat import ChatFiles, DialectOptions, Labeller, read_chat, stored_examples
 from loaderspec.datasets._hub import Wanted
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import compared_on_resume
@@ -84,13 +76,12 @@ def spec(
     reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
     wanted = Wanted(None, train, labelled=not prompts_only)
     files = ChatFiles(path, wanted, reading, [named, prompt_col, response_col], optional_cols)
-    template = TemplateOptions(chat_template, template_options, parse_specials)
-    labeller = Labeller(tokenizer, max_seq_len, None if prompts_only else train_on, template)
+    taught = None if prompts_only else train_on
+    labeller = Labeller(tokenizer, max_seq_len, taught, chat_template, template_options, parse_specials)
     dialect = DialectOptions(named, prompt_col, as_chat, has_template=bool(labeller.tokenizer.chat_template))
     read = partial(read_chat, options=dialect, response_col=response_col, is_to_answer=prompts_only)
-    store = store_examples(files, lambda row: [read(row)], [""], labeller, [dialect, response_col])
-    examples = Examples(store, [""], labeller, bucket, max_tokens, files.facts)
-    unpacked = examples.as_spec(shuffle=shuffle, drop_last=drop_last)
+    examples = stored_examples(files, lambda row: [read(row)], [""], labeller, [dialect, response_col])
+    unpacked = examples.as_spec(shuffle=shuffle, drop_last=drop_last, bucket=bucket, max_tokens=max_tokens)
     made = packed.spec(unpacked, max_seq_len=max_seq_len) if pack else unpacked
     # None is recorded as False. Where they give different rows, the hash of the ids tells them apart.
     made.dataset.options = {**made.dataset.options, "as_chat": bool(as_chat)}

@@ -21,7 +21,7 @@ from loaderspec.datasets._labels import (
     refuse_doubtful_labels,
 )
 from loaderspec.datasets._store import Store, places_of
-from loaderspec.datasets._text import Encoder, Sentences, TextDataset, refuse_unsuited_tokenizer, tensors
+from loaderspec.datasets._text import Encoder, Sentences, StoredText, tensors
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import Ragged, Sample
 from loaderspec.specs._contract import Traits, compared_on_resume
@@ -115,10 +115,10 @@ def spec(
                 yield encoded | places_of(block, compress(range(len(kept)), kept), number, facts)
 
     store = Store(files, ["classification with places", sentences.options, label_col], fill, reading)
-    refuse_unsuited_tokenizer(store.place, store["input_ids"].values, sentences.encoder)
-    dataset = _Classification(store, sentences, label_names, unlabelled, bucket, max_tokens)
+    sentences.encoder.check_suits(store.place, store["input_ids"].values)
+    dataset = _Classification(store, sentences, label_names, unlabelled)
     dataset.options = {"label_col": label_col}
-    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
+    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, bucket=bucket, max_tokens=max_tokens)
 
 
 def _text_columns(file: File, reading: TextOptions) -> list[str]:
@@ -146,16 +146,8 @@ def _label_column(file: File, text_cols: Sequence[str | int], reading: TextOptio
     )
 
 
-class _Classification(TextDataset):
-    def __init__(
-        self,
-        store: Store,
-        sentences: Sentences,
-        label_names: LabelNames,
-        unlabelled: Unlabelled,
-        bucket: bool,
-        max_tokens: int | None,
-    ) -> None:
+class _Classification(StoredText):
+    def __init__(self, store: Store, sentences: Sentences, label_names: LabelNames, unlabelled: Unlabelled) -> None:
         self.store, self.sentences, self.has_labels = store, sentences, "labels" in store.columns
         found = store.facts["labels"]
         skipped = missing_labels(found, label_names, unlabelled)
@@ -171,19 +163,11 @@ class _Classification(TextDataset):
         if not len(self):
             raise DataError(f"{store.place} has no row with a label. To read it without, set label_col=False.")
         store.report({f"rows labelled {listing(sorted(skipped))} were skipped": len(store) - len(self)})
-        super().__init__([sentences.group], bucket, max_tokens)
+        self.encoder, self.groups = sentences.encoder, [sentences.group]
 
     @property
     def traits(self) -> Traits:
-        return replace(
-            super().traits,
-            learned={"label_names": self.label_names},
-            tokenizer=self.sentences.encoder.tokenizer,
-            meanings=self.sentences.encoder.meanings,
-            model_options=self.model_options,
-            decode=self.decode,
-            values_of=self._values_of,
-        )
+        return replace(super().traits, learned={"label_names": self.label_names}, values_of=self._values_of)
 
     def stored_rows(self, indices: np.ndarray) -> np.ndarray:
         return indices if self.kept is None else self.kept[indices]

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import islice
 from typing import Any, NamedTuple
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, suggest
 from loaderspec._formats import RecordReader, TextOptions, find_indexes
 from loaderspec._progress import progress_bar
 from loaderspec._storage import Paths, cache_key
@@ -18,27 +18,31 @@ from loaderspec.datasets._chat import (
     Examples,
     Labelled,
     Labeller,
-    Preprocess,
     Targets,
-    TemplateOptions,
     by_column,
     plain_rows,
-    preprocessor,
     prompt_of,
     stored_example,
     turns_of,
 )
 from loaderspec.datasets._hub import Wanted, open_hub_dataset
 from loaderspec.datasets._store import Store
-from loaderspec.datasets._text import load_tokenizer
+from loaderspec.datasets._text import count_labels, load_tokenizer
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._batch import IGNORED, Batch, PadCollate, PaddedFields, Ragged, RowSizes, group, with_sizes
+from loaderspec.specs._batch import IGNORED, Batch, Ragged, RowSizes, group, with_sizes
 from loaderspec.specs._contract import Traits, compared_on_resume, digest, spread
 from loaderspec.specs._order import Rows
 
 __all__ = ["spec"]
 
+Preprocess = Callable[[dict[str, Any]], Mapping[str, Any]]
+
 _ROWS_AT_ONCE = 1024
+_ALPACA_MARK = "### Response:"
+# Alpaca's prompt (Taori et al., 2023), which the models are later asked with.
+_ALPACA_TASK = (
+    "Below is an instruction that describes a task. Write a response that appropriately completes the request."
+)
 
 
 @compared_on_resume(but=("tokenizer", "preprocessing_fn", "split", "train", "config"))
@@ -79,12 +83,12 @@ def spec(
     """
     tokenizer, targets = load_tokenizer(tokenizer), Targets.of(target_prompts, target_responses, encoder_decoder)
     template = None if getattr(tokenizer, "chat_template", True) else CHATML
-    labeller = Labeller(tokenizer, max_seq_len, "last" if labelled else None, TemplateOptions(template))
+    labeller = Labeller(tokenizer, max_seq_len, "last" if labelled else None, template)
     if labeller.tokenizer.eos_token_id is None:
         raise DataError("A response must end in an end token, and the tokenizer has none. Set its eos_token.")
     reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
     source = _open(path, Wanted(split, train, labelled), config, reading)
-    preprocess = preprocessor(preprocessing_fn, str(path))
+    preprocess = _preprocessor(preprocessing_fn, str(path))
 
     def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         kept = _labelled(source, preprocess, labeller, targets, reader.notes)
@@ -115,6 +119,57 @@ def _open(path: Paths, wanted: Wanted, config: str | None, reading: TextOptions)
         return _FoundryRows(place, digest([cache_key(indexes), stored.fingerprint()]), lambda: plain_rows(stored))
     table = open_hub_dataset(path, wanted, config, False, (), reading)
     return _FoundryRows(place, table._fingerprint, lambda: table)
+
+
+def _alpaca(row: dict[str, Any]) -> dict[str, Any]:
+    before, after = row["text"].split(_ALPACA_MARK)
+    return {"prompt": before + _ALPACA_MARK, "response": after}
+
+
+def _dolly(row: dict[str, Any]) -> dict[str, Any]:
+    asked = "\n".join([row["instruction"], *filter(None, [row["input"]])])
+    return {"prompt": f"{_ALPACA_TASK}\n\n### Instruction:\n{asked}\n\n{_ALPACA_MARK}\n", "response": row["output"]}
+
+
+def _p3(row: dict[str, Any]) -> dict[str, Any]:
+    return {"prompt": f"{row['inputs']}:", "response": row["targets"]}
+
+
+def _spaced(row: dict[str, Any]) -> dict[str, Any]:
+    has_space = bool({row["inputs"][-1:], row["targets"][:1]} & set(" \n\t"))
+    return {"prompt": row["inputs"], "response": row["targets"] if has_space else f" {row['targets']}"}
+
+
+def _question_and_answer(row: dict[str, Any]) -> dict[str, Any]:
+    return {"messages": [{"role": "user", "content": row["Q"]}, {"role": "assistant", "content": row["A"]}]}
+
+
+def _renamed(columns: Mapping[str, str], row: dict[str, Any]) -> dict[str, Any]:
+    return {name: row[column] for name, column in columns.items()}
+
+
+# The functions that Foundry applies to these datasets.
+_BY_DATASET: dict[str, Preprocess] = {
+    "tatsu-lab/alpaca": _alpaca,
+    "HuggingFaceH4/databricks_dolly_15k": _dolly,
+    "bigscience/P3": _p3,
+    "Muennighoff/P3": _spaced,
+    "Muennighoff/flan": _spaced,
+    "teknium/OpenHermes-2.5": partial(_renamed, {"messages": "conversations"}),
+    "math-ai/StackMathQA": _question_and_answer,
+    "AI-MO/NuminaMath-CoT": partial(_renamed, {"messages": "messages"}),
+}
+
+
+def _preprocessor(given: Preprocess | Mapping[str, str] | str | None, dataset: str) -> Preprocess:
+    if given is None:
+        return _BY_DATASET.get(dataset, dict)
+    if isinstance(given, str):
+        if given not in _BY_DATASET:
+            hint = suggest(given, _BY_DATASET)
+            raise DataError(f"preprocessing_fn: there is no {given!r}. {hint} Name your own as module:function.")
+        return _BY_DATASET[given]
+    return partial(_renamed, given) if isinstance(given, Mapping) else given
 
 
 def _preprocessed(source: _FoundryRows, preprocess: Preprocess) -> Iterator[tuple[int, Mapping[str, Any]]]:
@@ -168,19 +223,13 @@ class _Examples(Examples):
 class _EncoderDecoderExamples(_Examples):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        inputs = group(False, attention_mask=0, input_ids=self.padding.pad_values["input_ids"])
-        self.padding = PaddedFields((inputs, group(False, labels=IGNORED)))
-        self.collate_fn = PadCollate(self.padding)
+        self.groups = [group(attention_mask=0, input_ids=self.pad_id), group(labels=IGNORED)]
 
     @property
     def traits(self) -> Traits:
-        return replace(super().traits, count_loss_tokens=_count_labels)
+        return replace(super().traits, count_loss_tokens=count_labels)
 
     def read(self, rows: Rows) -> Batch:
         batch, lengths = super().read(rows), self.store["labels"].bounds(rows.indices)[1]
         with_sizes(batch["labels"], RowSizes((lengths.tolist(),), IGNORED))
         return batch
-
-
-def _count_labels(batch: Batch) -> int:
-    return int((batch["labels"] != IGNORED).sum())

@@ -107,8 +107,9 @@ def spec(
     asked = BatchOptions(tokenizer, sentences, labels, collate_fn, pad_values or {})
     rows: ArrowRows | FormattedRows | FormattedStream
     if not is_stream and _is_plain_arrow(data, chosen := _chosen_columns(data, columns, bool(text))):
-        rows = ArrowRows(data, chosen, asked, bucket, max_tokens)
-        result = rows.as_spec(shuffle=shuffle, drop_last=drop_last, collate_fn=collate_fn or rows.collate_fn)
+        rows = ArrowRows(data, chosen, asked)
+        result = rows.as_spec(shuffle=shuffle, drop_last=drop_last, bucket=bucket, max_tokens=max_tokens)
+        result = result._replace(collate_fn=collate_fn or rows.collate_fn)
     else:
         rows = (FormattedStream if is_stream else FormattedRows)(data, columns, asked)
         if is_stream:

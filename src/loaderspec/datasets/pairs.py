@@ -1,7 +1,6 @@
 """Texts that belong together, such as a question and its answer, for training a sentence encoder."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -12,10 +11,10 @@ from loaderspec._errors import DataError, listing
 from loaderspec._formats import TABLE_SUFFIXES, RecordReader, TextOptions, match_column
 from loaderspec._storage import File, Paths, find_split_files
 from loaderspec.datasets._store import Store, places_of
-from loaderspec.datasets._text import Encoder, Sentences, TextDataset, refuse_unsuited_tokenizer, tensors
+from loaderspec.datasets._text import Encoder, Sentences, StoredText, tensors
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import Ragged, Sample
-from loaderspec.specs._contract import Traits, compared_on_resume
+from loaderspec.specs._contract import compared_on_resume
 from loaderspec.specs._order import Lengths, Rows
 
 __all__ = ["spec"]
@@ -77,8 +76,8 @@ def spec(
                 yield encoded
 
     store = Store(files, ["pairs", [side.options for side in sides]], fill, reading)
-    refuse_unsuited_tokenizer(store.place, store["anchor_input_ids"].values, encoder)
-    return _Pairs(store, sides, bucket, max_tokens).as_spec(shuffle=shuffle, drop_last=drop_last)
+    encoder.check_suits(store.place, store["anchor_input_ids"].values)
+    return _Pairs(store, sides).as_spec(shuffle=shuffle, drop_last=drop_last, bucket=bucket, max_tokens=max_tokens)
 
 
 def _text_columns(file: File, reading: TextOptions) -> Sequence[str | int]:
@@ -100,23 +99,12 @@ def _text_columns(file: File, reading: TextOptions) -> Sequence[str | int]:
     raise DataError(f"{file} {found}. Set text_cols to those of the anchor and the positive, by name or number.")
 
 
-class _Pairs(TextDataset):
-    def __init__(self, store: Store, sides: list[Sentences], bucket: bool, max_tokens: int | None) -> None:
+class _Pairs(StoredText):
+    encoder: Encoder
+
+    def __init__(self, store: Store, sides: list[Sentences]) -> None:
         self.store, self.sides, self.encoder = store, sides, sides[0].encoder
-        super().__init__([side.group for side in sides], bucket, max_tokens)
-
-    @property
-    def traits(self) -> Traits:
-        return replace(
-            super().traits,
-            tokenizer=self.encoder.tokenizer,
-            meanings=self.encoder.meanings,
-            model_options=lambda: {"vocab_size": self.encoder.size},
-            decode=self.decode,
-        )
-
-    def __len__(self) -> int:
-        return len(self.store)
+        self.groups = [side.group for side in sides]
 
     def row_lengths(self) -> Lengths:
         return Lengths(np.max([self.store[f"{side.prefix}input_ids"].lengths for side in self.sides], axis=0))
@@ -131,6 +119,3 @@ class _Pairs(TextDataset):
 
     def fingerprint(self) -> dict[str, Any]:
         return {"content": self.store.content, "tokenizing": [side.options for side in self.sides]} | self.store.marks
-
-    def locate(self, index: int) -> str:
-        return self.store.locate(index)

@@ -2,22 +2,12 @@
 
 import os
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from loaderspec._errors import refuse_idle_options
 from loaderspec._formats import TextOptions
 from loaderspec._storage import Paths
-from loaderspec.datasets._chat import (
-    ChatFiles,
-    DialectOptions,
-    Examples,
-    Labeller,
-    PairOptions,
-    TemplateOptions,
-    read_pair,
-    store_examples,
-)
+from loaderspec.datasets._chat import ChatFiles, DialectOptions, Labeller, PairOptions, read_pair, stored_examples
 from loaderspec.datasets._hub import Wanted
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import compared_on_resume
@@ -68,12 +58,10 @@ def spec(
     prompt, chosen, rejected = (None if column == name else column for name, column in usual.items())
     reading = TextOptions(encoding, max_ragged_rows, header, separator, quoting)
     files = ChatFiles(path, Wanted(None, train), reading, [prompt, chosen, rejected], optional_cols)
-    template = TemplateOptions(chat_template, template_options, parse_specials)
-    labeller = Labeller(tokenizer, max_seq_len, "assistant", template)
+    labeller = Labeller(tokenizer, max_seq_len, "assistant", chat_template, template_options, parse_specials)
     dialect = DialectOptions(None, prompt, as_chat, has_template=bool(labeller.tokenizer.chat_template))
     pair = PairOptions(chosen, rejected, prompt_col is not None and prompt_end is None, prompt_end)
-    store = store_examples(files, partial(read_pair, options=dialect, pair=pair), _SIDES, labeller, [dialect, pair])
-    examples = Examples(store, _SIDES, labeller, bucket, max_tokens, files.facts)
+    examples = stored_examples(files, lambda row: read_pair(row, dialect, pair), _SIDES, labeller, [dialect, pair])
     # None is recorded as False. Where they give different rows, the hash of the ids tells them apart.
     examples.options = {"as_chat": bool(as_chat)}
-    return examples.as_spec(shuffle=shuffle, drop_last=drop_last)
+    return examples.as_spec(shuffle=shuffle, drop_last=drop_last, bucket=bucket, max_tokens=max_tokens)

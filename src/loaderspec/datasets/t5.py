@@ -4,8 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import takewhile
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,13 +16,13 @@ from loaderspec.datasets._store import Store
 from loaderspec.datasets._text import (
     Encoder,
     Respeller,
-    TextDataset,
+    StoredText,
     check_row_count,
+    count_labels,
     documents_of,
     is_table,
     listed_files,
     lowest,
-    refuse_unsuited_tokenizer,
     tensors,
 )
 from loaderspec.specs import DataloaderSpec
@@ -82,13 +81,13 @@ def spec(
     refuse_idle_options("to text that is not a table", text_col=not has_tables and text_col != "text")
     encoder = Encoder.from_either(tokenizer, vocab_file, do_lower=None if vocab_file is None else False)
     store = _tokenised(files, encoder, text_col, reading)
-    refuse_unsuited_tokenizer(store.place, store["ids"].values, encoder)
-    noise = _Noise(noise_density, mean_span_length, _start_of(encoder) if features == "huggingface" else [])
-    sizes = _sizes(noise, check_count("max_seq_len", max_seq_len, least=3 + len(noise.start)), max_target_len)
-    bounds = _row_bounds(store["ids"].offsets[[0, -1]] if pack_sequences else store["ids"].offsets, sizes.text)
-    sentinels = _sentinels(encoder, extra_ids, sizes.spans)
-    dataset = _T5(store, bounds, encoder, sentinels, noise, sizes, features, bucket, max_tokens)
-    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
+    encoder.check_suits(store.place, store["ids"].values)
+    start = encoder.start_ids if features == "huggingface" else []
+    width = check_count("max_seq_len", max_seq_len, least=3 + len(start))
+    noise = _Noise(noise_density, mean_span_length, start, width, max_target_len)
+    bounds = _row_bounds(store["ids"].offsets[[0, -1]] if pack_sequences else store["ids"].offsets, noise.text_length)
+    dataset = _T5(store, bounds, encoder, _sentinels(encoder, extra_ids, noise.most_spans), noise, features)
+    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, bucket=bucket, max_tokens=max_tokens)
 
 
 def _tokenised(files: dict[File, int | None], encoder: Encoder, column: str | int, reading: TextOptions) -> Store:
@@ -114,14 +113,6 @@ def _tokenised(files: dict[File, int | None], encoder: Encoder, column: str | in
     return Store(list(files), ["documents", encoder.key, column, list(files.values())], fill, reading)
 
 
-def _start_of(encoder: Encoder) -> list[int]:
-    """Returns the ids that the tokenizer puts before any text: none for T5's own, and a start token for BART's."""
-    if encoder.is_file:
-        return []
-    encoding = encoder.backend().encode("a")
-    return encoding.ids[: len(list(takewhile(bool, encoding.special_tokens_mask)))]
-
-
 def _pieces(documents: Iterator[list[str]], encoder: Encoder) -> Iterator[Ragged]:
     known, unknown = encoder.vocabulary, encoder.special("unk", "<unk>")
     for texts in documents:
@@ -137,11 +128,20 @@ def _run_lengths(totals: np.ndarray, runs: np.ndarray, keys: np.ndarray) -> np.n
     return np.diff(columns + (np.cumsum(totals) - totals)[rows], prepend=0)
 
 
-class _Noise(NamedTuple):
-    density: float
-    mean_span: float
-    # The ids that every input begins with.
-    start: list[int]
+class _Noise:
+    """How much of a text is dropped, and the sizes that follow for an input of `width` ids that begins with `start`."""
+
+    def __init__(
+        self, density: float, mean_span: float, start: list[int], width: int, target_width: int | None
+    ) -> None:
+        self.density, self.mean_span, self.start, self.width = density, mean_span, start, width
+        candidates = np.arange(width - 1 - len(start), 2 * width + 2)
+        self.text_length = int(candidates[np.argmax(self.input_lengths(candidates) >= width)])
+        dropped, self.most_spans = map(int, self.amounts(self.text_length))
+        needed = dropped + self.most_spans + 1
+        self.target_width = target_width or needed
+        if self.target_width < needed:
+            raise DataError(f"max_seq_len={width} makes targets of {needed} tokens. Raise max_target_len.")
 
     def amounts(self, lengths: Any) -> tuple[np.ndarray, np.ndarray]:
         """Returns how many tokens to drop from rows of these lengths, and how many spans those form."""
@@ -152,25 +152,6 @@ class _Noise(NamedTuple):
     def input_lengths(self, lengths: np.ndarray) -> np.ndarray:
         dropped, spans = self.amounts(lengths)
         return len(self.start) + lengths - dropped + spans + 1
-
-
-class _Sizes(NamedTuple):
-    """The sizes of a full row: the tokens of its text, of its input and of its target, and its number of spans."""
-
-    text: int
-    input: int
-    target: int
-    spans: int
-
-
-def _sizes(noise: _Noise, width: int, target_width: int | None) -> _Sizes:
-    candidates = np.arange(width - 1 - len(noise.start), 2 * width + 2)
-    text = int(candidates[np.argmax(noise.input_lengths(candidates) >= width)])
-    dropped, spans = map(int, noise.amounts(text))
-    needed = dropped + spans + 1
-    if (target_width or needed) < needed:
-        raise DataError(f"max_seq_len={width} makes targets of {needed} tokens. Raise max_target_len.")
-    return _Sizes(text, width, target_width or needed, spans)
 
 
 def _row_bounds(documents: np.ndarray, length: int) -> np.ndarray:
@@ -191,29 +172,21 @@ def _sentinels(encoder: Encoder, extra_ids: int, spans: int) -> np.ndarray:
     return np.array(sentinels)
 
 
-class _T5(TextDataset):
+class _T5(StoredText):
     is_random = True
+    encoder: Encoder
 
     def __init__(
-        self,
-        store: Store,
-        bounds: np.ndarray,
-        encoder: Encoder,
-        sentinels: np.ndarray,
-        noise: _Noise,
-        sizes: _Sizes,
-        features: str,
-        bucket: bool,
-        max_tokens: int | None,
+        self, store: Store, bounds: np.ndarray, encoder: Encoder, sentinels: np.ndarray, noise: _Noise, features: str
     ) -> None:
         self.store, self.bounds, self.encoder, self.sentinels = store, bounds, encoder, sentinels
-        self.noise, self.width, self.target_width, self.features = noise, sizes.input, sizes.target, features
-        self.options = {"max_target_len": sizes.target}
+        self.noise, self.width, self.target_width, self.features = noise, noise.width, noise.target_width, features
+        self.options = {"max_target_len": noise.target_width}
         self.pad_id, self.eos_id = encoder.special("pad", "<pad>"), encoder.special("eos", "</s>")
         if features == "cerebras":
             self.start_id = encoder.special("bos", "<s>", *(() if encoder.is_file else ("<pad>",)))
-        groups = [group(attention_mask=0, input_ids=self.pad_id), group(labels=IGNORED)]
-        super().__init__(groups if features == "huggingface" else [], bucket, max_tokens)
+        else:
+            self.groups = [group(attention_mask=0, input_ids=self.pad_id), group(labels=IGNORED)]
 
     @property
     def traits(self) -> Traits:
@@ -221,10 +194,8 @@ class _T5(TextDataset):
         return replace(
             super().traits,
             count_loss_tokens=self.count_loss_tokens,
-            tokenizer=self.encoder.tokenizer,
             meanings=lambda: {"features": self.features, **self.encoder.meanings(), "extra_ids": first_sentinel},
             model_options=lambda: {"vocab_size": max(self.encoder.size, first_sentinel + 1), "features": self.features},
-            decode=self.decode,
         )
 
     def __len__(self) -> int:
@@ -275,8 +246,7 @@ class _T5(TextDataset):
         )
 
     def count_loss_tokens(self, batch: Batch) -> int:
-        is_cerebras = self.features == "cerebras"
-        return int(batch["decoder_attention_mask"].sum() if is_cerebras else (batch["labels"] != IGNORED).sum())
+        return int(batch["decoder_attention_mask"].sum()) if self.features == "cerebras" else count_labels(batch)
 
     def decode(self, sample: Sample) -> str:
         return " → ".join(self.encoder.decode(sample[name]) for name in ("input_ids", "labels"))
@@ -284,9 +254,6 @@ class _T5(TextDataset):
     def fingerprint(self) -> dict[str, Any]:
         facts = {"content": self.store.content, "tokenizer": self.encoder.key, "max_seq_len": self.width}
         return facts | self.store.marks | ({"start": self.noise.start} if self.noise.start else {})
-
-    def locate(self, index: int) -> str:
-        return self.store.place
 
 
 def _mask(rows: Ragged, width: int | None, dtype: Any) -> np.ndarray:

@@ -69,5 +69,5 @@ def spec(
     source = (PairSource if labelled else SourcesAlone)(path, tgt_path, [src_col, tgt_col], reading)
     reading.refuse_unless_delimited(source.files)
     given = [None if vocab is None else load_vocab(vocab) for vocab in (src_vocab, tgt_vocab)]
-    pairs = Pairs(source, given, max_seq_len, min_freq=min_freq, bucket=bucket, max_tokens=max_tokens)
-    return pairs.as_spec(shuffle=shuffle, drop_last=drop_last)
+    pairs = Pairs(source, given, max_seq_len, min_freq=min_freq)
+    return pairs.as_spec(shuffle=shuffle, drop_last=drop_last, bucket=bucket, max_tokens=max_tokens)

@@ -6,9 +6,8 @@
 
 from loaderspec.datasets._chat.dataset import Examples
 from loaderspec.datasets._chat.dialects import DialectOptions, read_chat
-from loaderspec.datasets._chat.labelling import LABELLING_VERSION, Labelled, Labeller, TemplateOptions
+from loaderspec.datasets._chat.labelling import LABELLING_VERSION, Labelled, Labeller
 from loaderspec.datasets._chat.pairs import PairOptions, read_pair
-from loaderspec.datasets._chat.preprocessing import Preprocess, preprocessor
 from loaderspec.datasets._chat.sources import ChatFiles, plain_rows
-from loaderspec.datasets._chat.storing import by_column, store_examples
+from loaderspec.datasets._chat.storing import by_column, stored_examples
 from loaderspec.datasets._chat.turns import CHATML, Targets, prompt_of, stored_example, turns_of

@@ -1,6 +1,6 @@
 """The dataset of the chat specs, which reads labelled examples back from the cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,37 +9,27 @@ import torch
 
 from loaderspec.datasets._chat.labelling import Labeller
 from loaderspec.datasets._store import Store
-from loaderspec.datasets._text import TextDataset, tensors
+from loaderspec.datasets._text import Encoder, StoredText, tensors
 from loaderspec.specs._batch import IGNORED, Documents, Sample, count_shifted_labels, group
 from loaderspec.specs._contract import OPTIONS, REFERENCE, Traits, digest, spread
 from loaderspec.specs._order import Lengths, Rows
 
 
-class Examples(TextDataset):
+class Examples(StoredText):
     """Rows of ids and labels, padded on the right. `sides` are the fields' prefixes, one for each answer of a pair."""
 
-    def __init__(
-        self,
-        store: Store,
-        sides: Sequence[str],
-        labeller: Labeller,
-        bucket: bool = False,
-        max_tokens: int | None = None,
-        source_facts: Mapping[str, Any] = {},
-    ) -> None:
+    encoder: Encoder
+
+    def __init__(self, store: Store, sides: Sequence[str], labeller: Labeller, source_facts: Any = None) -> None:
         self._source_facts = source_facts
         self.store, self.sides, self.encoder = store, sides, labeller.encoder
         self.key, self.limit, self.has_labels = labeller.key, labeller.limit, labeller.train_on is not None
         # Padding is masked and carries no loss, so any id will do.
         ids = labeller.tokenizer.pad_token_id, labeller.tokenizer.eos_token_id, 0
-        pads = {"attention_mask": 0, "input_ids": next(index for index in ids if index is not None)}
+        self.pad_id = next(index for index in ids if index is not None)
+        pads = {"attention_mask": 0, "input_ids": self.pad_id}
         pads |= {"labels": IGNORED} if self.has_labels else {}
-        super().__init__(
-            [group(False, **{side + name: pad for name, pad in pads.items()}) for side in sides], bucket, max_tokens
-        )
-
-    def __len__(self) -> int:
-        return len(self.store)
+        self.groups = [group(False, **{side + name: pad for name, pad in pads.items()}) for side in sides]
 
     @property
     def traits(self) -> Traits:
@@ -47,10 +37,7 @@ class Examples(TextDataset):
             super().traits,
             # Pairs have no field called "labels", and count no tokens: their loss is a mean over pairs.
             count_loss_tokens=count_shifted_labels if "labels" in self.padding.pad_values else None,
-            tokenizer=self.encoder.tokenizer,
-            meanings=self.encoder.meanings,
             model_options=lambda: {"vocab_size": self.encoder.size, "max_seq_len": self.limit},
-            decode=self.decode,
             values_of=self._values_of,
         )
 
@@ -68,10 +55,10 @@ class Examples(TextDataset):
         return Lengths(np.sum([self.store[f"{side}input_ids"].lengths for side in self.sides], axis=0))
 
     def read(self, rows: Rows) -> dict[str, torch.Tensor]:
-        batch, pads = {}, self.padding.pad_values
+        batch = {}
         for side in self.sides:
             ids = self.store[f"{side}input_ids"]
-            padded = batch[f"{side}input_ids"] = ids.take_padded(rows.indices, pads[f"{side}input_ids"])
+            padded = batch[f"{side}input_ids"] = ids.take_padded(rows.indices, self.pad_id)
             is_real = np.arange(padded.shape[1]) < ids.bounds(rows.indices)[1][:, None]
             batch[f"{side}attention_mask"] = is_real.astype(np.int64)
             if self.has_labels:
@@ -97,6 +84,3 @@ class Examples(TextDataset):
             for part in (rows.offsets, rows.values)
         ]
         return {"content": content, "tokenizing": self.key, OPTIONS: {"the hash of the ids and labels": digest(made)}}
-
-    def locate(self, index: int) -> str:
-        return self.store.locate(index)

@@ -4,9 +4,8 @@ import copy
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from itertools import chain, takewhile
+from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,18 +25,6 @@ from loaderspec.specs._contract import digest
 # Goes up whenever the same rows and options would give other ids or labels.
 LABELLING_VERSION = 2
 _TEMPLATES_KEPT = 64
-
-
-@dataclass(frozen=True)
-class TemplateOptions:
-    """The options of `chat.spec` and `preference.spec` that say how a conversation is written as text."""
-
-    chat_template: str | os.PathLike[str] | None = None
-    variables: Mapping[str, Any] | None = None
-    parse_specials: bool | None = None
-
-    def __post_init__(self) -> None:
-        check_choice("parse_specials", self.parse_specials, (None, True, False))
 
 
 class Written(NamedTuple):
@@ -69,21 +56,30 @@ class Labelled(NamedTuple):
 
 
 class Labeller:
-    """Makes ids and labels in three steps: `write` for each row, `tokenise` for many at once, and then `label`.
+    """Makes ids and labels in three steps: `write` for each row, `pieces.ids` for many at once, and then `label`.
 
-    `train_on` is the option of `chat.spec`, or None to keep only the prompts.
+    Its arguments are those of `chat.spec`. With `train_on=None` it keeps only the prompts.
     """
 
-    def __init__(self, tokenizer: Any, max_seq_len: int, train_on: str | None, options: TemplateOptions) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_seq_len: int,
+        train_on: str | None,
+        chat_template: str | os.PathLike[str] | None,
+        template_options: Mapping[str, Any] | None = None,
+        parse_specials: bool | None = None,
+    ) -> None:
+        check_choice("parse_specials", parse_specials, (None, True, False))
         self.encoder, self.limit = Encoder(tokenizer), check_count("max_seq_len", max_seq_len, least=2)
         if self.encoder.source is None:
             raise DataError(f"{self.encoder.name} is only a vocabulary. Give the model's Hugging Face tokenizer.")
-        self.train_on, self.parse_specials = train_on, options.parse_specials
-        self._variables = dict(options.variables or {})
-        if options.chat_template is not None:
+        self.train_on, self.parse_specials = train_on, parse_specials
+        self._variables = dict(template_options or {})
+        if chat_template is not None:
             # The model carries this copy into its checkpoints, and so is later asked the way that it was taught.
             self.encoder.source = copy.deepcopy(self.encoder.source)
-            self.encoder.source.chat_template = read_template(options.chat_template)
+            self.encoder.source.chat_template = read_template(chat_template)
         self.tokenizer: Any = self.encoder.source
         self.controls = Controls(self.tokenizer, self._variables, all_specials=self.parse_specials is False)
         self._specials = special_spellings(self.tokenizer)
@@ -180,27 +176,17 @@ class Labeller:
             if follows_question and example.answers[-1] != answers[-1] and self.pieces.fills_limit(example.texts[0]):
                 return
 
-    def tokenise(self, examples: Sequence[Written]) -> list[list[list[int]]]:
-        """Returns the ids of each piece of each example."""
-        return self.pieces.ids([example.pieces for example in examples], from_end=self.train_on is None)
-
     def label(self, written: Written, ids_by_piece: list[list[int]]) -> Labelled:
         self.pieces.check_stays_text(written.pieces, ids_by_piece)
         first, *others = ids_by_piece
-        if written.is_plain and first[: len(self._start)] != self._start:
-            first = self._start + first
+        if written.is_plain and first[: len(self.encoder.start_ids)] != self.encoder.start_ids:
+            first = self.encoder.start_ids + first
         ids = np.array([*first, *chain.from_iterable(others)], np.int32)
         if self.train_on is None and not len(ids):
             raise DataError("there is no prompt to answer. Correct or remove the row")
         is_taught = np.repeat(written.are_taught, [len(first), *map(len, others)])
         kept = slice(self.limit) if self.train_on else slice(-self.limit, None)
         return Labelled(ids[kept], np.where(is_taught, ids, IGNORED)[kept], len(ids) > self.limit, written.reference)
-
-    @cached_property
-    def _start(self) -> list[int]:
-        """The ids that the tokenizer puts before any text, such as a start token."""
-        encoding = self.encoder.backend().encode("a")
-        return encoding.ids[: len(list(takewhile(bool, encoding.special_tokens_mask)))]
 
 
 def _refuse_flagged_questions(conversation: Conversation, flag: bool, remedy: str) -> None:

@@ -13,6 +13,7 @@ from loaderspec._formats import Record, RecordReader
 from loaderspec.datasets._chat.cells import Row
 from loaderspec.datasets._chat.controls import MARK
 from loaderspec.datasets._chat.conversation import Completion, Conversation
+from loaderspec.datasets._chat.dataset import Examples
 from loaderspec.datasets._chat.labelling import LABELLING_VERSION, Labelled, Labeller, Written
 from loaderspec.datasets._chat.sources import ChatFiles
 from loaderspec.datasets._store import Store
@@ -45,8 +46,10 @@ class _Example(NamedTuple):
     labelled: Sequence[Labelled] = ()
 
 
-def store_examples(source: ChatFiles, read: Read, sides: Sequence[str], labeller: Labeller, options: object) -> Store:
-    """Returns the cached ids and labels of the source's rows, and makes them first if need be.
+def stored_examples(
+    source: ChatFiles, read: Read, sides: Sequence[str], labeller: Labeller, options: object
+) -> Examples:
+    """Returns the source's rows as a dataset, and labels them first unless they are in the cache.
 
     `sides` are the prefixes of `input_ids` and `labels`. `options` must hold all that affects what `read` gives.
     """
@@ -65,7 +68,7 @@ def store_examples(source: ChatFiles, read: Read, sides: Sequence[str], labeller
             del reader.notes[_STAYS_TEXT]
 
     key = [LABELLING_VERSION, labeller.key, labeller.parse_specials, source.facts, source.renamed, sides, options]
-    return Store(source.files, ["chat", *key], fill, source.reading)
+    return Examples(Store(source.files, ["chat", *key], fill, source.reading), sides, labeller, source.facts)
 
 
 @contextmanager
@@ -111,7 +114,8 @@ def _labelled(examples: Iterable[_Example], labeller: Labeller) -> Iterator[_Exa
         return sum(len(piece) for side in example.written for piece in side.pieces)
 
     for batch in batched(examples, characters, _CHARACTERS_AT_ONCE):
-        ids = iter(labeller.tokenise([side for example in batch for side in example.written]))
+        texts = [side.pieces for example in batch for side in example.written]
+        ids = iter(labeller.pieces.ids(texts, from_end=labeller.train_on is None))
         for example in batch:
             with _naming(example.record):
                 labelled = [labeller.label(side, next(ids)) for side in example.written]

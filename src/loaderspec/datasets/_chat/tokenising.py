@@ -18,7 +18,7 @@ class PieceTokenizer:
     """Gives the ids of each piece of a text. Of a long text it reads little more than the first `limit` tokens need."""
 
     def __init__(self, encoder: Encoder, controls: Controls, limit: int) -> None:
-        self._encoder, self._controls, self._limit = encoder, controls, limit
+        self._controls, self._limit = controls, limit
         self._backends = {(False, False): encoder.backend()}
         tokenizer: Any = encoder.source
         self._control_ids = set(tokenizer.convert_tokens_to_ids(controls.tokens)) - {tokenizer.unk_token_id}

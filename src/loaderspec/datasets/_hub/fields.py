@@ -9,7 +9,7 @@ import torch
 
 from loaderspec._errors import DataError, suggest
 from loaderspec.datasets._hub.labels import LabelOptions
-from loaderspec.datasets._text import Sentences, vocabulary_meanings
+from loaderspec.datasets._text import Sentences, count_labels, vocabulary_meanings
 from loaderspec.specs._batch import (
     IGNORED,
     TOKEN_FIELD_ROLES,
@@ -121,11 +121,7 @@ def label_counter(samples: Sequence[Mapping[str, Any]]) -> Callable[[Batch], int
     """Returns what counts the labels that carry loss. Labels that repeat the inputs are a causal model's."""
     pairs = [(np.asarray(sample["input_ids"]), np.asarray(sample["labels"])) for sample in samples]
     repeat = (ids.shape == labels.shape and ((ids == labels) | (labels == IGNORED)).all() for ids, labels in pairs)
-    return count_shifted_labels if all(repeat) else _count_labels
-
-
-def _count_labels(batch: Batch) -> int:
-    return int((batch["labels"] != IGNORED).sum())
+    return count_shifted_labels if all(repeat) else count_labels
 
 
 def loss_masks(samples: Sequence[Mapping[str, Any]]) -> list[str]:

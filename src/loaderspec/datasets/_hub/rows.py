@@ -29,16 +29,14 @@ from loaderspec.datasets._hub.fields import (
 )
 from loaderspec.datasets._hub.labels import ColumnLabels, label_column
 from loaderspec.datasets._store import Store
-from loaderspec.datasets._text import Sentences, TextDataset, refuse_unsuited_tokenizer
+from loaderspec.datasets._text import Sentences, TextDataset
 from loaderspec.specs._batch import Ragged, RowSizes, Sample, check_pad, count_packed_tokens, sizes_of, with_sizes
 from loaderspec.specs._contract import Traits, borrowed_generators
 from loaderspec.specs._order import Lengths, Rows
 
 
 class ArrowRows(TextDataset):
-    def __init__(
-        self, data: Any, columns: list[str], asked: BatchOptions, bucket: bool, max_tokens: int | None
-    ) -> None:
+    def __init__(self, data: Any, columns: list[str], asked: BatchOptions) -> None:
         sentences = asked.sentences
         self.data, self.names, self.sentences = data, columns, sentences
         self.dtype = asked_dtype(data)
@@ -53,7 +51,7 @@ class ArrowRows(TextDataset):
         samples = [row for row in stored if all(cell is not None for cell in row.values())] or stored
         groups = [sentences.group] if sentences else []
         groups += find_groups(samples, asked) if asked.pad_values or not sentences else []
-        super().__init__(groups, bucket, max_tokens)
+        self.groups = groups
         self.masks = loss_masks(samples)
         self.marks = self.labels.marks | mask_marks(samples, self.masks) | (self.store.marks if self.store else {})
         self.is_packed, self.tokenizer = are_packed(samples), asked.tokenizer
@@ -120,7 +118,7 @@ class ArrowRows(TextDataset):
                 )
 
         store = Store([], ["hugging face", self.data._fingerprint, content_of(table), sentences.options], fill)
-        refuse_unsuited_tokenizer(store.place, store["input_ids"].values, sentences.encoder)
+        sentences.encoder.check_suits(store.place, store["input_ids"].values)
         return store
 
     def __len__(self) -> int:

@@ -3,10 +3,10 @@
 from loaderspec.datasets._text.bert_files import dynamic_blocks, premasked_blocks
 from loaderspec.datasets._text.cerebras import check_row_count, documents_of, is_table, listed_files
 from loaderspec.datasets._text.corpus import Marking, pydoc_corpus, write_corpus
-from loaderspec.datasets._text.dataset import TextDataset, tensors
+from loaderspec.datasets._text.dataset import StoredText, TextDataset, count_labels, tensors
 from loaderspec.datasets._text.documents import TEXT_KINDS, read_documents
 from loaderspec.datasets._text.masking import Masker, lowest
-from loaderspec.datasets._text.mds_tokenised import open_mds_tokens
+from loaderspec.datasets._text.mds_tokens import open_mds_tokens
 from loaderspec.datasets._text.pairs import Pairs, PairSource, SourcesAlone
 from loaderspec.datasets._text.sentences import Sentences
 from loaderspec.datasets._text.token_files import is_bare, open_token_files, with_megatron_suffix
@@ -19,4 +19,3 @@ from loaderspec.datasets._text.tokenizers import (
     vocabulary_meanings,
 )
 from loaderspec.datasets._text.unicode_forms import Respeller
-from loaderspec.datasets._text.unknown import refuse_unsuited_tokenizer

@@ -11,8 +11,13 @@ from loaderspec._errors import DataError, warn
 from loaderspec._storage import File, Folder, cached, in_parallel
 from loaderspec.datasets._text.corpus_tokenizer import record_vocabulary
 from loaderspec.datasets._text.documents import Text
-from loaderspec.datasets._text.tokenizers import Encoder, batched, load_tokenizer, special_spellings
-from loaderspec.datasets._text.unknown import refuse_unknown_tokens, sample_of
+from loaderspec.datasets._text.tokenizers import (
+    Encoder,
+    batched,
+    load_tokenizer,
+    refuse_unknown_tokens,
+    special_spellings,
+)
 from loaderspec.specs._runtime import usable_cores
 
 CORPUS_VERSION = 1
@@ -130,7 +135,7 @@ def write_corpus(
             for start in range(0, tokens, _COPIED_TOKENS):
                 data[start : start + _COPIED_TOKENS] = np.frombuffer(spool.read(_COPIED_TOKENS * dtype.itemsize), dtype)
             remedy = "Use a --tokenizer for this text's language"
-            refuse_unknown_tokens(str(output), sample_of(data), encoder.unknown_id, remedy)
+            refuse_unknown_tokens(str(output), data, encoder.unknown_id, remedy)
             file.attrs.update(
                 loaderspec_corpus_version=CORPUS_VERSION,
                 tokenizer=encoder.name,

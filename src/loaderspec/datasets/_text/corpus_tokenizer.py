@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any
@@ -27,25 +26,15 @@ def record_vocabulary(corpus: h5py.File, ids: Mapping[str, int]) -> None:
     corpus.attrs["vocabulary_sha256"] = hashlib.sha256(text).hexdigest()
 
 
-@dataclass
 class CorpusTokenizer:
     """The tokenizer of one file. `hash` is None for bytes, and for a file that records only a name and a size."""
 
-    file: File
-    name: str
-    size: int
-    hash: str | None
-    # Whether one token both starts and ends each document.
-    starts_with_end: bool
-
-    @classmethod
-    def of(cls, file: File, attributes: Mapping[str, Any]) -> "CorpusTokenizer":
-        name, size, known = attributes["tokenizer"], attributes["vocab_size"], attributes.get("vocabulary_sha256")
-        return cls(file, str(name), int(size), known, bool(attributes.get("bos_id") == attributes["eos_id"]))
-
-    @property
-    def is_bytes(self) -> bool:
-        return self.name == "bytes"
+    def __init__(self, file: File, attributes: Mapping[str, Any]) -> None:
+        self.file, self.name, self.size = file, str(attributes["tokenizer"]), int(attributes["vocab_size"])
+        self.hash: str | None = attributes.get("vocabulary_sha256")
+        self.is_bytes = self.name == "bytes"
+        # Whether one token both starts and ends each document.
+        self.starts_with_end = bool(attributes.get("bos_id") == attributes["eos_id"])
 
     @cached_property
     def _named(self) -> Any:
@@ -64,7 +53,7 @@ class CorpusTokenizer:
         return tokens_in_order(self._named.get_vocab()) if is_likely else None
 
     @cached_property
-    def loaded(self) -> Any:
+    def source(self) -> Any:
         """The tokenizer that packed the file, or None if its name no longer loads one with that vocabulary."""
         is_same = self._named is not None and tokens_in_order(self._named.get_vocab()) == self.vocabulary
         return self._named if is_same else None
@@ -75,10 +64,10 @@ class CorpusTokenizer:
         known = {"tokenizer": self.name} if self.vocabulary is None else {"vocabulary": self.vocabulary}
         return {"kind of token": "pieces", **known}
 
-    def decode(self, ids: list[int]) -> str | None:
+    def decode(self, ids: Any) -> str | None:
         if self.is_bytes:
-            return bytes(ids).decode(errors="replace")
-        return None if self.loaded is None else self.loaded.decode(ids)
+            return bytes(ids.tolist()).decode(errors="replace")
+        return None if self.source is None else self.source.decode(ids.tolist())
 
 
 def common_tokenizer(of_files: Sequence[CorpusTokenizer]) -> CorpusTokenizer:

@@ -1,4 +1,4 @@
-"""The columns of MDS that hold tokens, and a number for each token."""
+"""Reads the column of MDS that holds tokens, and those that hold a number for each token."""
 
 import json
 from contextlib import suppress
@@ -30,7 +30,7 @@ class TokenColumns:
         name, encoding = self.tokens.name, self.tokens.encoding
         if not encoding.startswith(_ARRAY_ENCODINGS):
             raise DataError(f"{place}: {name!r} is {encoding}, not bytes or ndarray. Read it with mds.spec.")
-        # None if each row names its own.
+        # The dtype is None if each row records its own.
         self.dtype = None if encoding == "ndarray" else dtype_named([*encoding.split(":"), dtype or "int64"][1])
         if dtype is not None and encoding != "bytes" and (self.dtype is None or self.dtype != dtype_named(dtype)):
             raise DataError(f"{place} says that its tokens are {encoding}, not {dtype}. Leave out dtype.")
@@ -43,7 +43,7 @@ class TokenColumns:
         self.roles = roles_of(place, others, self._per_token(others), fields)
 
     def _per_token(self, names: list[str]) -> dict[str, np.ndarray]:
-        """Those that have a number for each token in the first row and the last, with their values there."""
+        """Returns the values in the first and last rows of those columns that have a number for each token there."""
         names = [name for name in names if self._by_name[name].encoding.startswith((*_ARRAY_ENCODINGS, "json"))]
         rows = self.rows.take(np.array([0, len(self.rows) - 1])) if names else []
         counts, found = [len(self.ids(row)) for row in rows], {}
@@ -59,7 +59,7 @@ class TokenColumns:
         return memoryview(row)[start:stop]
 
     def ids(self, row: Any) -> np.ndarray:
-        """A view of the row's bytes."""
+        """Returns a row's tokens, as a view of its bytes."""
         data = self._bytes(row, self.tokens.name)
         if self.tokens.encoding == "bytes" and self.dtype is not None:
             if len(data) % self.dtype.itemsize:
@@ -69,8 +69,11 @@ class TokenColumns:
             raise DataError(f"its tokens are {ids.dtype} of shape {ids.shape}, not a row of integers")
         return ids
 
+    def first_length(self) -> int:
+        return len(self.ids(self.rows.take(np.zeros(1, np.int64))[0]))
+
     def _checked(self, ids: np.ndarray) -> np.ndarray:
-        """Bytes do not say their type, which is judged by the start of each row."""
+        """Refuses bare bytes whose first ids in any row are too large for the dtype to be right."""
         if self.tokens.encoding == "bytes" and np.abs(ids[..., :32].astype(np.float64)).max(initial=0) >= LARGEST_ID:
             raise self._wrong_dtype()
         return ids
@@ -82,7 +85,7 @@ class TokenColumns:
         )
 
     def _numbers(self, row: Any, name: str, count: int) -> np.ndarray:
-        """Bytes are taken for integers of whichever width gives one for each of `count` tokens."""
+        """Decodes a cell. Bare bytes are read as integers of the width that gives one for each of `count` tokens."""
         data, encoding = self._bytes(row, name), self._by_name[name].encoding
         if encoding == "json":
             return np.asarray(json.loads(bytes(data)))
@@ -93,7 +96,7 @@ class TokenColumns:
         return np.frombuffer(data, self.dtype if is_like_ids else f"<i{width}")
 
     def matrix(self, rows: np.ndarray) -> np.ndarray | None:
-        """All rows' tokens at once, if they lie at the same place in each."""
+        """Returns all rows' tokens as one view, or None if they do not lie at the same place in each row."""
         ids, (start, stop) = self.ids(rows[0]), self.layout.bounds(rows[0])[self.tokens.name]
         headers = rows[:, : self.layout.header_bytes], rows[:, start : stop - ids.nbytes]
         if all((header == header[0]).all() for header in headers):
@@ -101,7 +104,6 @@ class TokenColumns:
         return None
 
     def cells(self, row: Any, pad_id: int) -> np.ndarray:
-        """As `cells_of` gives them."""
         ids = self.ids(row)
         marks = ((name, role, self._numbers(row, name, len(ids))) for name, role in self.roles.items())
         return cells_of(ids, marks, pad_id)
@@ -113,7 +115,7 @@ class TokenColumns:
         return self.dtype is not None and (others_are_fixed or self.tokens.size is not None)
 
     def most_tokens(self, row_bytes: np.ndarray) -> np.ndarray:
-        """How many tokens there is room for in rows of these sizes."""
+        """Returns how many tokens there is room for in rows of these sizes."""
         width = 1 if self.dtype is None else self.dtype.itemsize
         if self.tokens.size is not None:
             return np.full(len(row_bytes), self.tokens.size // width)
@@ -123,9 +125,3 @@ class TokenColumns:
             return room // width
         # An array opens with a byte for its axes, and then its length in as few bytes as hold it: 1, 2 or 4.
         return np.select([room >= 5 + (width << 16), room >= 3 + (width << 8)], [room - 5, room - 3], room - 2) // width
-
-
-def has_marked_tokens(rows: MdsRows, fields: Fields) -> bool:
-    """Whether it has tokens, and a column such as `labels` that goes with them."""
-    names = {column.name for column in rows.columns} | rows.unshared.keys()
-    return bool(names & {*TOKEN_COLUMNS}) and any(fields.get(name, TOKEN_FIELD_ROLES.get(name)) for name in names)

@@ -1,6 +1,6 @@
-"""Rows of tokens in MDS, as LLM Foundry's converters write them."""
+"""Reads MDS as LLM Foundry's `text` loader does: rows of tokens, or rows of text with a tokenizer."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,87 +8,46 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from loaderspec._errors import DataError, NotTheRowsFaultError, check_count, refuse_idle_options, warn
-from loaderspec._formats import MdsRows, rows_read_together
+from loaderspec._formats import MdsRows, RowLayout, ShardSizes, rows_read_together
 from loaderspec._storage import File
-from loaderspec.datasets._text.mds_columns import TokenColumns
-from loaderspec.datasets._text.mds_windows import Windows, length_of, row_lengths
+from loaderspec.datasets._store import Store
+from loaderspec.datasets._text.mds_columns import TOKEN_COLUMNS, TokenColumns
+from loaderspec.datasets._text.mds_windows import MdsWindows, length_of, row_lengths, rows_in_turn
 from loaderspec.datasets._text.token_files import check_ids_fit
-from loaderspec.datasets._text.token_marks import CELL, batch_of_cells, check_fields, padding_cells
-from loaderspec.datasets._text.token_rows import Asked, Tokens, unpadded_batch
-from loaderspec.specs._batch import offsets_of
-from loaderspec.specs._contract import Fetch
-from loaderspec.specs._order import Plan, part_of
+from loaderspec.datasets._text.token_marks import cells_of, check_fields
+from loaderspec.datasets._text.token_rows import Asked
+from loaderspec.datasets._text.tokenizers import Encoder
+from loaderspec.specs._batch import IGNORED, TOKEN_FIELD_ROLES, Ragged
 
 
-class MdsWindows(Tokens):
-    """Stored rows of these `lengths`, each cut into windows of `width` tokens. `kept` counts the stored rows."""
-
-    most_threads = 1
-    rows: MdsRows
-
-    def __init__(self, rows: MdsRows, facts: dict[str, Any], asked: Asked, lengths: np.ndarray, width: int) -> None:
-        super().__init__(rows.place, facts, asked, len(rows), width)
-        self.rows, self.windows, self.pad_id = rows, Windows(lengths, width), facts.get("pad_id") or 0
-        starts, stops = self.windows.before(np.array(self.kept.to_json())).T
-        self._bounds = offsets_of(stops - starts)
-        self._shifts = starts - self._bounds[:-1]
-        self.stored_in = rows
-        self.options = {"order": rows.ordering.order}
-
-    def __len__(self) -> int:
-        return int(self._bounds[-1])
-
-    def stored_rows(self, indices: np.ndarray) -> np.ndarray:
-        return indices + self._shifts[part_of(self._bounds, indices)]
-
-    def _cut(self, rows: Iterable[np.ndarray], within: np.ndarray) -> np.ndarray:
-        """One window of each row of cells, padded."""
-        windows = padding_cells((len(within), self.length), self.pad_id)
-        for window, cells, start in zip(windows, rows, (within * self.length).tolist()):
-            window[: max(0, len(cells) - start)] = cells[start : start + self.length]
-        return windows
-
-    def _batch(self, gathered: np.ndarray) -> dict[str, torch.Tensor]:
-        return batch_of_cells(gathered) if gathered.dtype == CELL else unpadded_batch(gathered)
-
-    def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
-        return self.rows.fetches(self.windows.find(self.stored_rows(indices))[0])
-
-    def _plan_of_rows(self) -> Plan:
-        if (blocks := self.rows.blocks) is None:
-            return Plan(len(self))
-        kept = [range(self.windows.before(part.start), self.windows.before(part.stop)) for part in self.kept.ranges]
-        return Plan(len(self), blocks=blocks._replace(bounds=self.windows.before(blocks.bounds)).within(kept))
-
-    def _content(self) -> str:
-        return self.rows.fingerprint
-
-    def fingerprint(self) -> dict[str, Any]:
-        windows = int(self.windows.before(len(self.rows)))
-        return {**super().fingerprint(), **({"windows": windows} if windows > len(self.rows) else {})}
-
-    def locate(self, index: int) -> str:
-        [row], [window] = self.windows.find(self.stored_rows(np.array([index])))
-        return self.rows.locate(int(row)) + (f", from token {window * self.length}" if window else "")
-
-
-def check_suits_mds(rows: MdsRows, asked: Asked) -> None:
+def open_mds_tokens(indexes: Sequence[File], asked: Asked, tokenizer: Any, check_hashes: bool) -> MdsWindows:
+    rows = MdsRows(indexes, asked.ordering, check_hashes)
     if asked.features != "huggingface" or asked.use_vsl:
         raise DataError(f"{rows.place} holds rows of tokens, not Cerebras' samples. Leave out features and use_vsl.")
-    check_fields(rows.place, [*(column.name for column in rows.columns), *rows.unshared], asked.fields)
+    shared = [column.name for column in rows.columns]
+    names = [*shared, *rows.unshared]
+    check_fields(rows.place, names, asked.fields)
     refuse_idle_options("without max_seq_len", truncate=asked.truncate and asked.max_seq_len is None)
+    if tokenizer is None:
+        return MdsTokens(rows, indexes, asked, {})
+    encoder = Encoder(tokenizer)
+    size, pad_id = max(encoder.size, max(encoder.vocabulary.values()) + 1), encoder.own_id("pad")
+    facts = {"tokenizer": encoder, "pad_id": pad_id, "vocab_size": size, "id_limit": size}
+    # Text is preferred to stored tokens, unless a column such as `labels` goes with those.
+    are_marked = {*names} & {*TOKEN_COLUMNS} and any(map({**TOKEN_FIELD_ROLES, **asked.fields}.get, names))
+    return (_MdsText if "text" in shared and not are_marked else MdsTokens)(rows, indexes, asked, facts)
 
 
 class MdsTokens(MdsWindows):
-    def __init__(
-        self, rows: MdsRows, indexes: Sequence[File], asked: Asked, facts: dict[str, Any] | None = None
-    ) -> None:
+    """Stored ids. A tokenizer's pad token is padding, but if it also ends or starts texts, only its repeats are."""
+
+    def __init__(self, rows: MdsRows, indexes: Sequence[File], asked: Asked, facts: dict[str, Any]) -> None:
         self.columns, self.asked = TokenColumns(rows, asked.dtype, asked.fields), asked
-        facts = {**(facts or {}), "roles": self.columns.roles}
+        facts = {**facts, "roles": self.columns.roles}
         if self.columns.dtype is not None:
             check_ids_fit(rows.place, self.columns.dtype, facts.get("vocab_size"))
         width = asked.max_seq_len
-        width = check_count("max_seq_len", self._first_length() if width is None else width)
+        width = check_count("max_seq_len", self.columns.first_length() if width is None else width)
         is_measured = asked.max_seq_len is not None and not asked.truncate
         lengths = row_lengths(self.columns, indexes, width) if is_measured else np.array([width])
         if (lengths == width + 1).all():
@@ -98,9 +57,19 @@ class MdsTokens(MdsWindows):
             )
         super().__init__(rows, facts, asked, lengths, width)
         self.rows_read_together = rows_read_together(max(rows.mean_row_bytes, width), self.is_fetched)
+        pad_id = facts.get("pad_id")
+        self.pad_is_also_text = pad_id is not None and pad_id in map(self.encoder.own_id, ("eos", "bos"))
+        is_told = {"attention_mask", "labels", "loss_mask"} & {*self.columns.roles.values()}
+        self._finds_padding = pad_id is not None and not (is_told and self.pad_is_also_text)
 
-    def _first_length(self) -> int:
-        return len(self.columns.ids(self.columns.rows.take(np.zeros(1, np.int64))[0]))
+    def _batch(self, gathered: np.ndarray) -> dict[str, torch.Tensor]:
+        batch = super()._batch(gathered)
+        if self._finds_padding:
+            is_padding = (batch["input_ids"] == self.pad_id) & (batch["labels"] == self.pad_id)
+            if self.pad_is_also_text:
+                is_padding &= batch["input_ids"].roll(1, dims=1) == self.pad_id
+            batch["labels"] = batch["labels"].masked_fill(is_padding, IGNORED)
+        return batch
 
     def _gather(self, stored: np.ndarray) -> np.ndarray:
         numbers, within = self.windows.find(stored)
@@ -129,3 +98,58 @@ class MdsTokens(MdsWindows):
     def _content(self) -> str:
         content = super()._content()
         return f"{content} as {self.columns.dtype}" if self.columns.tokens.encoding == "bytes" else content
+
+
+class _MdsText(MdsWindows):
+    """One document a row. To count their windows, all are tokenised once, unless they are to be truncated."""
+
+    def __init__(self, rows: MdsRows, indexes: Sequence[File], asked: Asked, facts: dict[str, Any]) -> None:
+        if asked.max_seq_len is None:
+            raise DataError(f"{rows.place} holds text, whose rows differ in length. Set max_seq_len.")
+        if (encoding := next(column.encoding for column in rows.columns if column.name == "text")) != "str":
+            raise DataError(f"{rows.place}: 'text' is {encoding}, not str. Read it with mds.spec.")
+        refuse_idle_options("to text", dtype=asked.dtype, fields=any(asked.fields.values()))
+        for name in (rows.common_names | rows.unshared.keys()) & TOKEN_FIELD_ROLES.keys() - asked.fields.keys():
+            raise DataError(
+                f"{rows.place} has {name!r} beside text, and it cannot be matched to tokens that are not stored. Store "
+                f"the tokens too, or to go without it, set fields={{{name!r}: None}}."
+            )
+        width = check_count("max_seq_len", asked.max_seq_len)
+        self.rows, self.layout, encoder = rows, RowLayout(rows.columns), facts["tokenizer"]
+        self.backend, self.store = encoder.backend(width if asked.truncate else None), None
+        if asked.truncate:
+            lengths, self.pad_is_also_text = np.array([width]), facts["pad_id"] in self.backend.encode("").ids
+        else:
+            files = [*indexes, *ShardSizes(indexes).files()]
+            key = ["MDS text", [file.identity for file in files], encoder.key, facts["pad_id"]]
+            self.store = Store([], key, lambda _, found: self._tokenise_all(facts["pad_id"], found), place=rows.place)
+            lengths, self.pad_is_also_text = self.store["ids"].lengths, self.store.facts["has_pad"]
+            encoder.check_suits(rows.place, self.store["ids"].values)
+        super().__init__(rows, facts, asked, lengths, width)
+        self.stored_in = rows if self.store is None else None
+
+    def _tokenise_all(self, pad_id: int | None, found: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
+        found["has_pad"] = False
+        for numbers, rows in rows_in_turn(self.rows, np.arange(len(self.rows)), "Tokenising"):
+            ids = self._encoded(numbers, rows)
+            found["has_pad"] |= pad_id is not None and pad_id in ids.values
+            yield {"ids": ids}
+
+    def _encoded(self, numbers: np.ndarray, rows: Iterable[Any]) -> Ragged:
+        texts = []
+        for number, row in zip(numbers.tolist(), map(bytes, rows)):
+            try:
+                texts.append(row[slice(*self.layout.bounds(row)["text"])].decode())
+            except ValueError as error:
+                raise DataError(f"{self.rows.locate(number)} is damaged: {error}. Write it again.") from error
+        return Ragged.of([row.ids for row in self.backend.encode_batch_fast(texts)])
+
+    def _gather(self, stored: np.ndarray) -> np.ndarray:
+        numbers, within = self.windows.find(stored)
+        if self.store is None:
+            documents, numbers = self._encoded(numbers, self.rows.take(numbers)), np.arange(len(numbers))
+        else:
+            documents = self.store["ids"]
+        starts = (within * self.length).tolist()
+        windows = (documents[number][start : start + self.length] for number, start in zip(numbers.tolist(), starts))
+        return self._cut((cells_of(ids, (), self.pad_id) for ids in windows), np.zeros_like(within))

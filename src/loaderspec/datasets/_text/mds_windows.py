@@ -1,7 +1,7 @@
-"""Cutting the rows of MDS into windows, and finding their lengths with as little reading as will do."""
+"""Cuts the rows of MDS into windows, and finds their lengths with as little reading as will do."""
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,17 @@ from loaderspec._formats import MdsRows, ShardSizes, rows_read_together
 from loaderspec._progress import progress_bar
 from loaderspec._storage import File, Folder, cached
 from loaderspec.datasets._text.mds_columns import TokenColumns
+from loaderspec.datasets._text.token_marks import padding_cells
+from loaderspec.datasets._text.token_rows import Asked, Tokens
 from loaderspec.specs._batch import offsets_of
-from loaderspec.specs._order import part_of
+from loaderspec.specs._contract import Fetch
+from loaderspec.specs._order import Plan, part_of
 
-# Of more data, the index is believed where it shows rows that are all alike. Each read then checks its rows.
+# Larger data is not measured if its index shows rows that are all alike. Each read then checks its rows.
 _ALWAYS_MEASURED_BYTES = 64 << 20
 
 
-class Windows:
+class _Windows:
     """Numbers the windows of `width` tokens, row after row. `lengths` is each row's, or one for all of them."""
 
     def __init__(self, lengths: np.ndarray, width: int) -> None:
@@ -27,32 +30,83 @@ class Windows:
         self._firsts = None if (counts == self._each).all() else offsets_of(counts)
 
     def before(self, rows: Any) -> Any:
-        """The number of each row's first window."""
+        """Returns the number of each row's first window."""
         return rows * self._each if self._firsts is None else self._firsts[rows]
 
     def find(self, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The row that each lies in, and its number within that row."""
+        """Returns the row that each window lies in, and its number within that row."""
         if self._firsts is None:
             return np.divmod(windows, self._each)
         rows = part_of(self._firsts, windows)
         return rows, windows - self._firsts[rows]
 
 
+class MdsWindows(Tokens):
+    """Stored rows of these `lengths`, each cut into windows of `width` tokens. `kept` counts the stored rows."""
+
+    most_threads = 1
+    # Many tokenizers have no pad token of their own, and are given their end token for one.
+    pad_is_also_text = False
+
+    def __init__(self, rows: MdsRows, facts: dict[str, Any], asked: Asked, lengths: np.ndarray, width: int) -> None:
+        super().__init__(rows.place, facts, asked, len(rows), width)
+        self.rows, self.windows, self.pad_id = rows, _Windows(lengths, width), facts.get("pad_id") or 0
+        starts, stops = self.windows.before(np.array(self.kept.to_json())).T
+        self._bounds = offsets_of(stops - starts)
+        self._shifts = starts - self._bounds[:-1]
+        self.stored_in = rows
+        self.options = {"order": rows.ordering.order}
+
+    def __len__(self) -> int:
+        return int(self._bounds[-1])
+
+    def stored_rows(self, indices: np.ndarray) -> np.ndarray:
+        return indices + self._shifts[part_of(self._bounds, indices)]
+
+    def _cut(self, rows: Iterable[np.ndarray], within: np.ndarray) -> np.ndarray:
+        """Returns one padded window of each row of cells. `within` has each window's number in its row."""
+        windows = padding_cells((len(within), self.length), self.pad_id)
+        for window, cells, start in zip(windows, rows, (within * self.length).tolist()):
+            window[: max(0, len(cells) - start)] = cells[start : start + self.length]
+        return windows
+
+    def fetches(self, indices: np.ndarray) -> Iterable[Fetch]:
+        return self.rows.fetches(self.windows.find(self.stored_rows(indices))[0]) if self.is_fetched else ()
+
+    def _plan_of_rows(self) -> Plan:
+        if (blocks := self.rows.blocks) is None:
+            return Plan(len(self))
+        kept = [range(self.windows.before(part.start), self.windows.before(part.stop)) for part in self.kept.ranges]
+        return Plan(len(self), blocks=blocks._replace(bounds=self.windows.before(blocks.bounds)).within(kept))
+
+    def _content(self) -> str:
+        return self.rows.fingerprint
+
+    def fingerprint(self) -> dict[str, Any]:
+        facts = super().fingerprint()
+        if (windows := int(self.windows.before(len(self.rows)))) > len(self.rows):
+            facts["windows"] = windows
+        if self.encoder:
+            facts["tokenizing"] = [self.encoder.key, self.facts["pad_id"]]
+        return {**facts, "pad token": "is also text"} if self.pad_is_also_text else facts
+
+    def locate(self, index: int) -> str:
+        [row], [window] = self.windows.find(self.stored_rows(np.array([index])))
+        return self.rows.locate(int(row)) + (f", from token {window * self.length}" if window else "")
+
+
 def length_of(cells: np.ndarray) -> int:
-    """Up to a row's last token that is not padding."""
+    """Returns a row's length up to its last token that is not padding."""
     return int(np.flatnonzero(cells["is_real"]).max(initial=-1)) + 1
 
 
 def row_lengths(columns: TokenColumns, indexes: Sequence[File], width: int) -> np.ndarray:
-    """Each row's length, or one for all. For a row that fits in `width`, it may be any number that does."""
+    """Returns each row's length, or one for all. A row that fits in `width` may be given any length that fits."""
     sizes, is_padded = ShardSizes(indexes), "attention_mask" in columns.roles.values()
     is_exact = sizes.have_one_layout and columns.is_length_known_by_size
     common = sizes.common() if sizes.total > _ALWAYS_MEASURED_BYTES else None
     if common is not None or columns.tokens.size is not None:
-        if is_exact:
-            lengths = columns.most_tokens(np.array([common or 0]))
-        else:
-            lengths = np.array([len(columns.ids(columns.rows.take(np.zeros(1, np.int64))[0]))])
+        lengths = columns.most_tokens(np.array([common or 0])) if is_exact else np.array([columns.first_length()])
         if lengths[0] <= width or not is_padded:
             return lengths
     files = sizes.files()
@@ -71,7 +125,7 @@ def row_lengths(columns: TokenColumns, indexes: Sequence[File], width: int) -> n
 
 
 def _measured(columns: TokenColumns, row: Any) -> int:
-    """A damaged row counts as one window, so that it is named, or replaced, when it comes to be read."""
+    """Returns a row's length. A damaged row counts as one window, so that it is named or replaced when it is read."""
     try:
         return length_of(columns.cells(row, 0)) if "attention_mask" in columns.roles.values() else len(columns.ids(row))
     except NotTheRowsFaultError:
@@ -81,7 +135,7 @@ def _measured(columns: TokenColumns, row: Any) -> int:
 
 
 def rows_in_turn(rows: MdsRows, numbers: np.ndarray, task: str) -> Iterator[tuple[np.ndarray, Any]]:
-    """Some of the `numbers` at a time, with those rows' bytes."""
+    """Yields some of the `numbers` at a time, with those rows' bytes."""
     step = max(1, rows_read_together(rows.mean_row_bytes, rows.is_fetched))
     with progress_bar(task, total=len(numbers), unit="row", delay=2) as bar:
         for start in range(0, len(numbers), step):

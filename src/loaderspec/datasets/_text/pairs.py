@@ -17,9 +17,9 @@ from loaderspec._formats import BLOCK_ROWS, TABLE_SUFFIXES, ColumnKey, RecordRea
 from loaderspec._storage import File, Paths, find_split_files, in_parallel, read_lines
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text.cerebras import is_table
-from loaderspec.datasets._text.dataset import TextDataset
+from loaderspec.datasets._text.dataset import StoredText
 from loaderspec.datasets._text.parallel import parallel_files, side_files
-from loaderspec.datasets._text.unknown import describe_unknown, refuse_unknown_tokens, sample_of, unknown_share
+from loaderspec.datasets._text.tokenizers import describe_unknown, refuse_unknown_tokens, sample_of, unknown_share
 from loaderspec.datasets._vocabularies import SentencePieceVocab, SimpleVocab, Vocabulary, add_counts
 from loaderspec.specs._batch import Batch, Group, Ragged, Sample, ragged_places
 from loaderspec.specs._contract import Traits, digest, spread
@@ -146,15 +146,11 @@ def _ids_of(words: Sequence[str], vocab: Vocabulary) -> np.ndarray:
     return np.where(np.isin(ids, vocab.special_ids), vocab.unk_idx, ids)
 
 
-def _numbers_in(side: Ragged, indices: np.ndarray) -> np.ndarray:
-    return side.values[ragged_places(*side.bounds(indices))[0]]
-
-
 def _counted(side: Ragged, indices: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the numbers of the words in these rows, in order of first appearance, and the count of each."""
     counts, in_order = np.zeros(size, np.int64), [np.empty(0, np.int64)]
     for start in range(0, len(indices), _ROWS_COUNTED_AT_ONCE):
-        numbers = _numbers_in(side, indices[start : start + _ROWS_COUNTED_AT_ONCE])
+        numbers = side.take(indices[start : start + _ROWS_COUNTED_AT_ONCE]).values
         new, firsts = np.unique(numbers[counts[numbers] == 0], return_index=True)
         in_order.append(new[firsts.argsort()])
         counts += np.bincount(numbers, minlength=size)
@@ -162,7 +158,7 @@ def _counted(side: Ragged, indices: np.ndarray, size: int) -> tuple[np.ndarray, 
     return found, counts[found]
 
 
-class Pairs(TextDataset):
+class Pairs(StoredText):
     """Rows of `(src, tgt)`, each SOS, ids, EOS. A vocabulary that is not `given` is learned from this data.
 
     Rows are cut to `max_seq_len`. Without one, a very long row is refused.
@@ -176,8 +172,6 @@ class Pairs(TextDataset):
         *,
         min_freq: int | None = None,
         config: Any = None,
-        bucket: bool = False,
-        max_tokens: int | None = None,
     ) -> None:
         self.source, self.min_freq, self.config = source, min_freq, config
         self.max_seq_len = _LONGEST_BY_DEFAULT if max_seq_len is None else check_count("max_seq_len", max_seq_len, 2)
@@ -197,8 +191,7 @@ class Pairs(TextDataset):
                 known = np.flatnonzero(table != vocab.unk_idx).tolist()
                 self.has_other_forms |= any(words[number] not in vocab.token2idx for number in known)
         self.src_vocab, self.tgt_vocab = self.vocabularies
-        groups = [Group(((str(side), vocab.pad_idx),)) for side, vocab in enumerate(self.vocabularies)]
-        super().__init__(groups, bucket, max_tokens)
+        self.groups = [Group(((str(side), vocab.pad_idx),)) for side, vocab in enumerate(self.vocabularies)]
         self._check_lengths(may_cut=max_seq_len is not None)
         self.unknown_shares = [self._check_unknown_tokens(side) for side in range(2)]
 
@@ -226,7 +219,7 @@ class Pairs(TextDataset):
         share = unknown_share(sample if table is None else table[sample], unknown)
         if table is None:
             remedy = f"Give a SentencePiece model of its language as {_SIDES[side]}_vocab"
-            refuse_unknown_tokens(self._place(side), sample, unknown, remedy)
+            refuse_unknown_tokens(self._place(side), self.sides[side].values, unknown, remedy)
         elif side in self.learned_sides:
             self._refuse_rare_words(side, share, _NEARLY_ALL)
         elif share > _MOSTLY:
@@ -252,10 +245,10 @@ class Pairs(TextDataset):
     def learn(self, indices: np.ndarray) -> dict[str, Any]:
         learned = {}
         for side in self.learned_sides:
-            stored, (words, _) = self.sides[side], self.store.read_fact("words")[side]
+            stored, (words, _) = self.sides[side], self.store.record()["facts"]["words"][side]
             numbers, counts = _counted(stored, indices, len(words))
             vocab = self._vocabulary([words[number] for number in numbers.tolist()], counts.tolist())
-            sample = _ids_of(words, vocab)[sample_of(_numbers_in(stored, spread(indices)))]
+            sample = _ids_of(words, vocab)[sample_of(stored.take(spread(indices)).values)]
             self._refuse_rare_words(side, unknown_share(sample, vocab.unk_idx), _MOSTLY)
             learned[f"{_SIDES[side]}_vocab"] = vocab
         return learned
@@ -266,16 +259,8 @@ class Pairs(TextDataset):
 
     @property
     def traits(self) -> Traits:
-        return replace(
-            super().traits,
-            count_loss_tokens=self.count_loss_tokens,
-            learned={"src_vocab": self.src_vocab, "tgt_vocab": self.tgt_vocab},
-            model_options=self.model_options,
-            decode=self.decode,
-        )
-
-    def __len__(self) -> int:
-        return len(self.store)
+        learned = {"src_vocab": self.src_vocab, "tgt_vocab": self.tgt_vocab}
+        return replace(super().traits, count_loss_tokens=self.count_loss_tokens, learned=learned)
 
     def side_lengths(self, side: Ragged) -> np.ndarray:
         return np.minimum(side.lengths + 2, self.max_seq_len)
@@ -317,9 +302,6 @@ class Pairs(TextDataset):
         options = {"columns": self.source.columns, "max_seq_len": self.max_seq_len}
         forms = {"unicode": "either form"} if self.has_other_forms else {}
         return {"content": self.store.content, "vocabularies": vocabularies, **options, **forms}
-
-    def locate(self, index: int) -> str:
-        return self.store.place
 
     def model_options(self) -> dict[str, Any]:
         sizes = {"src_vocab_size": len(self.src_vocab), "tgt_vocab_size": len(self.tgt_vocab)}

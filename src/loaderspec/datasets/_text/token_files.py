@@ -1,4 +1,4 @@
-"""Opening token files (HDF5, .npy, .bin) and the facts stored beside them."""
+"""Opens files of tokens (HDF5, .npy, .bin), and reads the facts that are stored beside them."""
 
 import codecs
 import io
@@ -45,12 +45,12 @@ _OTHER_FORMATS = {
     b"\x89HDF\r\n": ("an HDF5 file", "Rename it to end in .h5"),
     b"version https://git-lfs": ("a Git LFS pointer", "Run `git lfs pull`"),
 }
-# What is read of a file to tell its format. Of a remote one, less.
+# How much is read from the start of a file to tell its format.
 _HEAD_BYTES, _REMOTE_HEAD_BYTES = 64 << 10, 8 << 10
 
 
 def with_megatron_suffix(entry: Location) -> Location:
-    """Megatron names a pair of files by what their names share."""
+    """Returns the .bin file of a Megatron pair, given its prefix or its .idx file. Other paths stay as they are."""
     if File(entry).suffix == ".idx":
         return f"{str(entry)[:-4]}.bin"
     is_prefix = not File(entry).suffix.endswith((".bin", ".npy", ".h5", ".json")) and File(f"{entry}.idx").exists()
@@ -58,7 +58,7 @@ def with_megatron_suffix(entry: Location) -> Location:
 
 
 class _TokenFile(NamedTuple):
-    """One file's tokens, the arrays that go with them, and what it says of itself."""
+    """One file's tokens, the arrays that go with them, such as labels, and the facts that it records."""
 
     tokens: StoredArray
     marks: Mapping[str, StoredArray] = {}
@@ -70,14 +70,14 @@ class _TokenFile(NamedTuple):
 def open_token_files(
     files: Sequence[File], dtype: str | None, fields: Fields
 ) -> tuple[dict[str, JoinedArray], dict[str, Any]]:
-    """The tokens, under "", and the arrays that go with them, each joined across the files. Also the files' facts."""
+    """Returns the files' arrays, joined and by name, and the facts that they record. The tokens have the name ""."""
     reader, facts = Hdf5Reader(), dict[str, Any]()
     opened = list(for_each_file(lambda file: _open(file, reader, dtype, fields), files))
     arrays = {"": JoinedArray([each.tokens for each in opened], "the tokens")}
     if tokenizers := [each.tokenizer for each in opened if each.tokenizer]:
         facts["tokenizer"] = common_tokenizer(tokenizers)
     for file, each in zip(files, opened):
-        _agree(facts, file, **{"roles": {}, "fill_ids": [], **each.facts})
+        _add_facts(facts, file, **{"roles": {}, "fill_ids": [], **each.facts})
     facts["starts_with_end"] = all(each.tokenizer and each.tokenizer.starts_with_end for each in opened)
     for name in facts["roles"]:
         arrays[name] = JoinedArray([each.marks[name] for each in opened], repr(name), widens=True)
@@ -85,13 +85,13 @@ def open_token_files(
     stored = {*facts.get("features", ()), *(name for each in opened for name in each.other_arrays)}
     check_fields(name_files(files), sorted(stored), fields)
     check_ids_fit(name_files(files), arrays[""].dtype, facts.get("vocab_size"))
-    # What `pack` wrote needs no check.
+    # Ids are checked against the vocabulary as they are read, unless `pack` wrote all the files.
     facts["id_limit"] = facts.get("vocab_size") if len(tokenizers) < len(files) else None
     return arrays, facts
 
 
 def is_bare(file: File) -> bool:
-    """Whether it may be tokens with no header to give their type, as `tofile` writes them under any name."""
+    """Whether a file may hold tokens without a header that gives their type, as NumPy's `tofile` writes them."""
     if file.suffix == ".npy":
         return not file.read(_REMOTE_HEAD_BYTES).startswith(np.lib.format.MAGIC_PREFIX)
     return file.suffix == ".bin"
@@ -131,7 +131,7 @@ def _open_hdf5(opened: h5py.File, file: File, reader: Hdf5Reader, fields: Fields
     if (version := attributes.get("loaderspec_corpus_version", 0)) > CORPUS_VERSION:
         raise DataError(f"{file} is a corpus of version {version}, which is not known yet. Upgrade loaderspec.")
     others = {name: item for name in opened if name not in ("data", VOCABULARY) and (item := opened.get(name))}
-    # That of an array with a number for each token, whether `data` is flat or holds samples.
+    # An array with a number for each token has this shape, whether `data` is flat or holds samples.
     shape = tokens.shape[::2]
     head = _VALUES_JUDGED if len(shape) == 1 else 1
     per_token = {name: item[:head] for name, item in others.items() if getattr(item, "shape", None) == shape}
@@ -151,11 +151,11 @@ def _open_hdf5(opened: h5py.File, file: File, reader: Hdf5Reader, fields: Fields
     if not version:
         return _TokenFile(tokens, marks, facts, list(others))
     facts |= {"vocab_size": int(attributes["vocab_size"]), "eos_id": int(attributes["eos_id"])}
-    return _TokenFile(tokens, marks, facts, list(others), CorpusTokenizer.of(file, attributes))
+    return _TokenFile(tokens, marks, facts, list(others), CorpusTokenizer(file, attributes))
 
 
 def _fill_ids(opened: h5py.File, tokens: StoredArray) -> list[int]:
-    """The ids that a corpus declares to be padding or missing. An end token that doubles as padding is not one."""
+    """Returns the ids that a corpus declares to be padding or missing, less an end token that doubles as padding."""
 
     def declared(*names: str) -> set[int]:
         found = (holder.attrs.get(name) for holder in (opened, opened["data"]) for name in names)
@@ -173,7 +173,7 @@ def check_ids_fit(place: str, dtype: np.dtype[Any], vocab_size: int | None) -> N
         )
 
 
-def _agree(facts: dict[str, Any], file: File, **found: Any) -> None:
+def _add_facts(facts: dict[str, Any], file: File, **found: Any) -> None:
     for name, value in found.items():
         if value is not None and facts.setdefault(name, value) != value:
             what = "the fields " if name == "roles" else f"{name}="
@@ -198,7 +198,7 @@ def _open_bin(file: File, dtype: str | None) -> MappedArray:
     size, head = file.size, file.read(_HEAD_BYTES if file.is_at_hand else _REMOTE_HEAD_BYTES)
     words = np.frombuffer(head[: len(head) // 4 * 4], "<u4")
     if len(head) >= _LLM_C_HEADER and int(words[0]) in _LLM_C_DTYPES:
-        return _whole(MappedArray(file, (int(words[2]),), np.dtype(_LLM_C_DTYPES[int(words[0])]), _LLM_C_HEADER))
+        return _untruncated(MappedArray(file, (int(words[2]),), np.dtype(_LLM_C_DTYPES[int(words[0])]), _LLM_C_HEADER))
     stored = dtype_named(dtype or "<u2")
     _check_they_are_tokens(file, head, None if dtype is None else stored)
     if size % stored.itemsize:
@@ -209,7 +209,7 @@ def _open_bin(file: File, dtype: str | None) -> MappedArray:
 
 
 def _check_they_are_tokens(file: File, head: bytes, given: np.dtype[Any] | None) -> None:
-    """A .bin file does not say what it holds. A dtype that is `given` confirms whatever could be tokens of it."""
+    """Refuses a bare file whose first bytes look like another format, or like tokens of another type."""
     for start, (kind, remedy) in _OTHER_FORMATS.items():
         if head.startswith(start):
             raise DataError(f"{file} is {kind}, not bare tokens. {remedy}.")
@@ -233,7 +233,7 @@ def _check_they_are_tokens(file: File, head: bytes, given: np.dtype[Any] | None)
 
 
 def _is_text(head: bytes) -> bool:
-    """In any script. Nearly every run of tokens has a byte that is a control character, or that breaks UTF-8."""
+    """Tells text from tokens, nearly all runs of which have a control character or a byte that breaks UTF-8."""
     encoding = "utf-16" if head.startswith(codecs.BOM_UTF16_LE) else "utf-8"
     with suppress(UnicodeError):
         return not re.search(r"[\0-\x08\x0e-\x1f]", codecs.getincrementaldecoder(encoding)().decode(head))
@@ -254,17 +254,17 @@ def _open_npy(file: File) -> MappedArray:
     if not shape or (is_fortran and sum(size > 1 for size in shape) > 1):
         raise DataError(f"{file} is a scalar or in Fortran order. Save np.ascontiguousarray(tokens) instead.")
     array = MappedArray(file, shape, dtype, head.tell())
-    return array if dtype.hasobject else _whole(array)
+    return array if dtype.hasobject else _untruncated(array)
 
 
-def _whole(array: MappedArray) -> MappedArray:
+def _untruncated(array: MappedArray) -> MappedArray:
     if array.file.size < array.end:
         raise array.file.truncated(array.file.size, array.end)
     return array
 
 
 def _read_data_params(files: Sequence[File], facts: dict[str, Any]) -> None:
-    """Add what Cerebras' writers leave in `data_params.json`."""
+    """Adds to `facts` what Cerebras' writers leave in `data_params.json`."""
     for folder in dict.fromkeys(file.parent for file in files):
         file = folder.file("data_params.json")
         if not file.exists():
@@ -273,5 +273,5 @@ def _read_data_params(files: Sequence[File], facts: dict[str, Any]) -> None:
         processing = params.get("processing", {}) if isinstance(params, dict) else None
         if not isinstance(processing, dict) or not isinstance(params.get("features") or [], list):
             raise DataError(f"{file}: expected an object, with a list as its 'features'. Correct or remove the file.")
-        _agree(facts, file, features=params.get("features") or None, vocab_size=processing.get("vocab_size"))
-        _agree(facts, file, inverted_mask=bool(processing.get("inverted_mask")))
+        _add_facts(facts, file, features=params.get("features") or None, vocab_size=processing.get("vocab_size"))
+        _add_facts(facts, file, inverted_mask=bool(processing.get("inverted_mask")))

@@ -3,19 +3,18 @@
 from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
-import torch
 
 from loaderspec._errors import DataError, NotTheRowsFaultError, check_choice, suggest
 from loaderspec.specs._batch import IGNORED, TOKEN_FIELD_ROLES, as_mask, is_tokenizers_extra
 
-# What a user says that stored fields are, by their names. None leaves one out.
+# The spec's `fields`: the role of each stored field, or None to leave it out.
 Fields = Mapping[str, str | None]
 
-# One place in a row. Its label is for the model to shift, and `starts` is set where stored positions restart.
+# A cell is one token of a row. Its label is not shifted, and `starts` is set where stored positions restart.
 CELL = np.dtype([("id", np.int64), ("label", np.int64), ("is_real", bool), ("starts", bool)], align=True)
 
 _ROLES = ("labels", "loss_mask", "attention_mask", "position_ids", None)
-# These often hold a whole row's class, or its answer as text.
+# These are labels only if they have a number for each token: they often hold a row's class, or its answer as text.
 _MAYBE_LABELS = ("label", "target", "targets")
 
 
@@ -29,9 +28,9 @@ def check_fields(place: object, stored: Collection[str], fields: Fields) -> None
 def roles_of(
     place: object, stored: Collection[str], per_token: Mapping[str, np.ndarray], fields: Fields
 ) -> dict[str, str]:
-    """What each of the `stored` fields is, for those that are used.
+    """Returns the role of each stored field that is used, and refuses one with a number a token but no known role.
 
-    `per_token` has some values of the fields that hold a number for each token. None of those is passed over unasked.
+    `per_token` has some values of the fields that hold a number for each token.
     """
     known = {**TOKEN_FIELD_ROLES, **{name: "labels" for name in _MAYBE_LABELS if name in per_token}, **fields}
     roles = {name: role for name in sorted(stored) if (role := known.get(name))}
@@ -56,7 +55,7 @@ def padding_cells(shape: tuple[int, ...], pad_id: int = 0) -> np.ndarray:
 
 
 def cells_of(ids: np.ndarray, marks: Iterable[tuple[str, str, np.ndarray]], pad_id: int = 0) -> np.ndarray:
-    """Rows of `ids`, or one, as cells. `marks` are the name, the role and the values of each stored field.
+    """Returns one row of `ids`, or several, as cells. `marks` are the name, role and values of each stored field.
 
     A cell of padding is added to each row, which holds the last label if the labels were stored shifted.
     """
@@ -83,7 +82,7 @@ def cells_of(ids: np.ndarray, marks: Iterable[tuple[str, str, np.ndarray]], pad_
 
 
 def _take_labels(whole: np.ndarray, stored: np.ndarray, name: str) -> None:
-    """Each label is its own token or, in a row that was stored shifted, the next one."""
+    """Writes the stored labels into the cells, and shifts them back in any row that was stored shifted."""
     cells = whole[..., :-1]
     # Written to an unsigned type, -100 wraps round.
     is_wrapped = (stored == np.array(IGNORED).astype(stored.dtype)) & (stored != cells["id"])
@@ -106,8 +105,3 @@ def _restarts(positions: np.ndarray, is_real: np.ndarray, name: str) -> np.ndarr
             f"or to go without them, set fields={{{name!r}: None}}."
         )
     return positions == 0
-
-
-def batch_of_cells(cells: np.ndarray) -> dict[str, torch.Tensor]:
-    names = {"input_ids": "id", "attention_mask": "is_real", "labels": "label"}
-    return {name: torch.from_numpy(cells[field].astype(np.int64)) for name, field in names.items()}

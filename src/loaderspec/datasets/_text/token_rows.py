@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, check_count, listing
-from loaderspec._formats import ArrayRows, JoinedArray, MdsRows, Ordering, rows_read_together
+from loaderspec._formats import ArrayRows, JoinedArray, Ordering, rows_read_together
 from loaderspec._storage import name_files
 from loaderspec.datasets._data_subset import DataSubset
-from loaderspec.datasets._text.token_marks import CELL, Fields, batch_of_cells, cells_of
+from loaderspec.datasets._text.token_marks import CELL, Fields, cells_of
 from loaderspec.specs._batch import (
     IGNORED,
     TOKEN_FIELD_ROLES,
@@ -49,16 +49,15 @@ class Asked(NamedTuple):
 
 
 class Tokens(Dataset):
-    """The files at `place` hold `rows` rows of `length` tokens.
+    """The base of token datasets. The files at `place` hold `rows` rows of `length` tokens.
 
-    `facts` is what the files say of themselves. Among them, `roles` says what the fields beside the tokens are, and
-    `id_limit` is a number that every id must be below.
+    `facts` are what the files record. Among them, `roles` says what the fields beside the tokens are, `id_limit` is a
+    number that every id must be below, and `tokenizer` is an `Encoder` or a `CorpusTokenizer`.
     """
-
-    rows: ArrayRows | MdsRows
 
     def __init__(self, place: str, facts: dict[str, Any], asked: Asked, rows: int, length: int) -> None:
         self.facts, self.features, self.length = facts, asked.features, length
+        self.encoder: Any = facts.get("tokenizer")
         self.kept = DataSubset(asked.data_subset, rows, place)
         self.num_samples = None if asked.num_samples is None else check_count("num_samples", asked.num_samples)
         self.has_positions = "position_ids" in facts.get("roles", {}).values()
@@ -66,8 +65,8 @@ class Tokens(Dataset):
         if self.is_packed and (asked.features != "huggingface" or asked.use_vsl):
             cause = "document_mask gives" if asked.document_mask else f"The position_ids in {place} give"
             raise DataError(f"{cause} Hugging Face's features, with positions. Leave out features and use_vsl.")
-        # Set if rows are cut into documents at that token.
         needs_end = asked.document_mask and not (self.has_positions and asked.eos_id is None)
+        # The token at which rows are cut into documents, or None if they are not cut at a token.
         self.eos_id = _end_of_documents(place, facts, asked) if needs_end else None
         self.starts_with_end = facts.get("starts_with_end") and self.eos_id == facts["eos_id"]
 
@@ -78,21 +77,26 @@ class Tokens(Dataset):
             count_loss_tokens=self.count_loss_tokens,
             masks_loss=self.features == "cerebras",
             is_packed=self.is_packed,
-            tokenizer=self._tokenizer,
-            meanings=self._meanings,
+            tokenizer=lambda: self.encoder and self.encoder.source,
+            meanings=lambda: {"features": self.features, **(self.encoder.meanings() if self.encoder else {})},
             model_options=self.model_options,
             decode=self.decode,
-            plan=self._plan,
+            plan=lambda: replace(self._plan_of_rows(), epoch_rows=self.num_samples),
         )
 
     def __len__(self) -> int:
         return len(self.kept)
 
     def _gather(self, stored: np.ndarray) -> np.ndarray:
+        """Returns these stored rows as ids of their stored type, or as cells if they have labels or padding."""
         raise NotImplementedError
 
     def _batch(self, gathered: np.ndarray) -> dict[str, torch.Tensor]:
-        raise NotImplementedError
+        if gathered.dtype == CELL:
+            names = {"input_ids": "id", "attention_mask": "is_real", "labels": "label"}
+            return {name: torch.from_numpy(gathered[field].astype(np.int64)) for name, field in names.items()}
+        inputs = _tensor(gathered, torch.int64)
+        return {"input_ids": inputs, "attention_mask": _ones_like(inputs), "labels": copy_on_write(inputs)}
 
     def _plan_of_rows(self) -> Plan:
         raise NotImplementedError
@@ -110,7 +114,7 @@ class Tokens(Dataset):
         return gathered["id"][gathered["is_real"]] if gathered.dtype == CELL else gathered
 
     def _checked(self, gathered: np.ndarray) -> np.ndarray:
-        """On a GPU, an id that the model lacks ends the run with no word of the cause."""
+        """Refuses an id outside the vocabulary, which on a GPU would end the run with no word of the cause."""
         ids, limit = self._ids_of(gathered), self.facts.get("id_limit")
         if ids.dtype.kind == "i" and (least := ids.min(initial=0)) < 0:
             raise DataError(f"it has the id {least}, which is no token. Its type may have been too narrow")
@@ -135,7 +139,7 @@ class Tokens(Dataset):
 
     def read_many(self, batches: Sequence[Rows]) -> list[Deferred]:
         gathered = self._checked(self._gather(self.stored_rows(np.concatenate([rows.indices for rows in batches]))))
-        # Widened, a batch is a dozen times the size: made ahead, it would only push the others out of the cache.
+        # A finished batch is a dozen times as large, and if made ahead would push the others out of the CPU's cache.
         return [Deferred(self._finished, gathered[a:b]) for a, b in pairwise(accumulate(map(len, batches), initial=0))]
 
     def count_loss_tokens(self, batch: Batch) -> int:
@@ -148,17 +152,8 @@ class Tokens(Dataset):
             return count_packed_tokens(batch)
         return batch["input_ids"].numel() if self.features == "cerebras" else int(batch["attention_mask"].sum())
 
-    def _tokenizer(self) -> Any:
-        return self.facts["tokenizer"].loaded if "tokenizer" in self.facts else None
-
     def decode(self, sample: Sample) -> str | None:
-        return self.facts["tokenizer"].decode(sample["input_ids"].tolist()) if "tokenizer" in self.facts else None
-
-    def _meanings(self) -> dict[str, Any]:
-        return {"features": self.features, **(self.facts["tokenizer"].meanings() if "tokenizer" in self.facts else {})}
-
-    def _plan(self) -> Plan:
-        return replace(self._plan_of_rows(), epoch_rows=self.num_samples)
+        return self.encoder.decode(sample["input_ids"]) if self.encoder else None
 
     def fingerprint(self) -> dict[str, Any]:
         said = {
@@ -186,9 +181,7 @@ def _end_of_documents(place: str, facts: dict[str, Any], asked: Asked) -> int:
 
 
 class _ArrayTokens(Tokens):
-    """Rows start `stride` apart in `arrays`, of which "" is the tokens."""
-
-    rows: ArrayRows
+    """Tokens in `arrays[""]`. The rows of a flat array start `stride` tokens apart."""
 
     def __init__(
         self, arrays: dict[str, JoinedArray], facts: dict[str, Any], asked: Asked, rows: int, length: int
@@ -197,16 +190,14 @@ class _ArrayTokens(Tokens):
         facts = {**facts, "vocab_size": facts.get("vocab_size") or (256 if data.dtype == np.uint8 else None)}
         super().__init__(name_files(data.files), facts, asked, rows, length)
         self.data, self.stride = data, length if len(data.shape) == 1 else 0
-        self.rows = self.stored_in = ArrayRows(data.files, arrays, asked.ordering, self.stride, self._read_length)
+        # Cerebras' labels are shifted, and so need one token more.
+        read_length = length + (self.features == "cerebras") if self.stride else 1
+        self.rows = self.stored_in = ArrayRows(data.files, arrays, asked.ordering, self.stride, read_length)
         self.options = {"dtype": data.dtype.name, "order": asked.ordering.order}
         # A mapped gather is too quick to share out: more threads would only queue for the GIL.
         if self.rows.is_mapped:
             self.most_threads = 1
-            self.rows_read_together = rows_read_together(data.row_bytes * self._read_length, self.is_fetched)
-
-    @property
-    def _read_length(self) -> int:
-        return self.length + (self.features == "cerebras") if self.stride else 1
+            self.rows_read_together = rows_read_together(data.row_bytes * read_length, self.is_fetched)
 
     def _gather(self, stored: np.ndarray) -> np.ndarray:
         return self.rows.take("", stored)
@@ -226,7 +217,7 @@ class _ArrayTokens(Tokens):
 
 
 class Corpus(_ArrayTokens):
-    """Row i is the L + 1 tokens from i * L, across documents and files."""
+    """A flat corpus. Row i is the window that starts at token i * max_seq_len, across documents and files."""
 
     def __init__(self, arrays: dict[str, JoinedArray], facts: dict[str, Any], asked: Asked) -> None:
         data, place = arrays[""], name_files(arrays[""].files)
@@ -256,18 +247,13 @@ class Corpus(_ArrayTokens):
 
     def _batch(self, gathered: np.ndarray) -> dict[str, torch.Tensor]:
         if self.features == "huggingface":
-            return batch_of_cells(gathered) if self._is_marked else unpadded_batch(gathered)
+            return super()._batch(gathered)
         ids = gathered["id"] if self._is_marked else gathered
         inputs, labels = _tensor(ids[:, :-1], torch.int32), _tensor(ids[:, 1:], torch.int32)
         if not self._is_marked:
             return {"input_ids": inputs, "attention_mask": _ones_like(inputs), "labels": labels}
         has_loss = (gathered["label"][:, 1:] != IGNORED) & gathered["is_real"][:, 1:]
         return {"input_ids": inputs, "attention_mask": _tensor(has_loss, torch.int32), "labels": labels}
-
-
-def unpadded_batch(ids: np.ndarray) -> dict[str, torch.Tensor]:
-    inputs = _tensor(ids, torch.int64)
-    return {"input_ids": inputs, "attention_mask": _ones_like(inputs), "labels": copy_on_write(inputs)}
 
 
 def _ones_like(tensor: torch.Tensor) -> torch.Tensor:
@@ -288,7 +274,7 @@ def _ones(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
 
 
 class Samples(_ArrayTokens):
-    """Rows of [features, L], with shifted labels and a loss mask."""
+    """Cerebras' samples, each of shape [features, length], with shifted labels and a loss mask."""
 
     def __init__(self, arrays: dict[str, JoinedArray], facts: dict[str, Any], asked: Asked) -> None:
         (rows, count, length), place, use_vsl = arrays[""].shape, name_files(arrays[""].files), asked.use_vsl
@@ -328,7 +314,7 @@ class Samples(_ArrayTokens):
 
 
 def _by_role(place: str, names: list[str], fields: Fields, facts: dict[str, Any]) -> list[str | None]:
-    """The features of samples by the names that batches give them, and None for those that are left out."""
+    """Returns the name that each feature has in a batch, or None for one that is left out."""
     roles = [fields.get(name, TOKEN_FIELD_ROLES.get(name, name)) for name in names]
     for name in (name for name, role in zip(names, roles) if role not in (*_VSL_FEATURES, "loss_mask", None)):
         raise DataError(
@@ -336,7 +322,7 @@ def _by_role(place: str, names: list[str], fields: Fields, facts: dict[str, Any]
             f"fields={{{name!r}: 'loss_mask'}}, or to go without it, set fields={{{name!r}: None}}."
         )
     if "loss_mask" in roles and "attention_mask" in roles:
-        # The other then marks padding, which the loss mask tells too.
+        # The attention mask then only marks padding, which can be found from the loss mask.
         facts["roles"] = {names[roles.index("loss_mask")]: "loss_mask"}
         roles[roles.index("attention_mask")] = None
     return ["attention_mask" if role == "loss_mask" else role for role in roles]

@@ -1,12 +1,13 @@
-"""Loads Hugging Face tokenizers, by name, folder or object, and WordPiece vocabulary files."""
+"""Loads Hugging Face tokenizers and WordPiece vocabulary files, and refuses one that does not suit a text."""
 
 import copy
 import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +21,10 @@ from loaderspec.specs._contract import digest
 STRETCH_CHARACTERS = 1 << 19
 _SPACE = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
 _Item = TypeVar("_Item")
+_SAMPLED_RUNS, _RUN_LENGTH = 64, 1024
+_FEWEST_JUDGED = 100
+# A tokenizer gives one <unk> for a whole run of letters, so text in another script comes to less than half.
+_TOO_MANY = 0.4
 
 
 def stretches_of(text: str) -> Iterator[str]:
@@ -91,6 +96,27 @@ def vocabulary_meanings(ids: Mapping[str, int]) -> dict[str, Any]:
     return {"kind of token": "pieces", "vocabulary": tokens_in_order(ids)}
 
 
+def sample_of(ids: np.ndarray) -> np.ndarray:
+    """Returns a sample of ids in evenly spaced runs, so that few pages of a mapped file are read."""
+    starts = range(0, len(ids), max(_RUN_LENGTH, len(ids) // _SAMPLED_RUNS))
+    return np.concatenate([ids[:0], *(ids[start : start + _RUN_LENGTH] for start in starts)])
+
+
+def unknown_share(sample: np.ndarray, unknown_id: int | None) -> float:
+    """Returns the share of these ids that are <unk>, or 0 if they are too few to judge."""
+    return float(np.mean(sample == unknown_id)) if len(sample) >= _FEWEST_JUDGED else 0.0
+
+
+def describe_unknown(place: str, share: float) -> str:
+    return f"{place}: about {share:.0%} of the tokens are <unk>, from which a model learns nothing."
+
+
+def refuse_unknown_tokens(place: str, ids: np.ndarray, unknown_id: int | None, remedy: str) -> None:
+    """Refuses a tokenizer's ids if so many are <unk> that it cannot have been made for this text."""
+    if (share := unknown_share(sample_of(ids), unknown_id)) > _TOO_MANY:
+        raise DataError(f"{describe_unknown(place, share)} {remedy}.")
+
+
 class Encoder:
     """A fast tokenizer, or a WordPiece vocabulary file, with what the datasets need to know of it."""
 
@@ -115,11 +141,13 @@ class Encoder:
             self.vocabulary, self.size = self.source.get_vocab(), len(self.source)
             self.do_lower = bool(getattr(self.source, "do_lower_case", False))
 
+    def own_id(self, role: str) -> int | None:
+        return getattr(self.source, f"{role}_token_id", None)
+
     def special(self, role: str, *spellings: str) -> int:
         """Returns the id of the tokenizer's own token for that role, or else that of the first known spelling."""
-        found = getattr(self.source, f"{role}_token_id", None)
         options = [self.vocabulary.get(text) for spelling in spellings for text in (spelling, spelling.lower())]
-        found = next((index for index in [found, *options] if index is not None), None)
+        found = next((index for index in [self.own_id(role), *options] if index is not None), None)
         if found is None:
             raise DataError(f"{self.name} has no {role} token ({spellings[0]}). Add one, or use another vocabulary.")
         return found
@@ -189,9 +217,23 @@ class Encoder:
     def _tokens(self) -> dict[int, str]:
         return _tokens_by_id(self.vocabulary)
 
-    def tokenizer(self) -> Any:
-        """Returns the Hugging Face tokenizer, or None for a vocabulary file."""
-        return self.source
+    @cached_property
+    def start_ids(self) -> list[int]:
+        """The ids that the tokenizer puts before any text, such as a start token. A vocabulary file has none."""
+        if self.is_file:
+            return []
+        encoding = self.backend().encode("a")
+        return encoding.ids[: len(list(takewhile(bool, encoding.special_tokens_mask)))]
+
+    def check_suits(self, place: str, ids: np.ndarray) -> None:
+        """Refuses this tokenizer if it could not spell the text that it made these ids of."""
+        unknown_id = None
+        with suppress(DataError):
+            unknown_id = self.special("unk", "[UNK]", "<unk>")
+        # GPT-2's unknown token is also its end token, and no text is unknown to it.
+        if unknown_id != self.own_id("eos"):
+            remedy = f"Use a tokenizer for this text's language, in place of {self.name}"
+            refuse_unknown_tokens(place, ids, unknown_id, remedy)
 
     def meanings(self) -> dict[str, Any]:
         return vocabulary_meanings(self.vocabulary)
