@@ -26,6 +26,7 @@ from writers import write_mds, write_tars
 from loaderspec import DataError, DataWarning, Loader
 from loaderspec.datasets import cifar10, hdf5_images, imagefolder, mds, mnist, webdataset
 from loaderspec.datasets._vision import augment as _augment
+from loaderspec.specs._order import below
 from loaderspec.specs._runtime import cursor_of
 
 CIFAR, IMAGENET = ((0.4914, 0.4822, 0.4465), (0.247, 0.243, 0.261)), ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
@@ -62,7 +63,7 @@ def test_crop_and_flip_equal_torchvisions(tmp_path, source):
     images, _, keys = whole(
         cifar10.spec(write_cifar(tmp_path, 60)) if source == "cifar" else hdf5_images.spec(path, **options)
     )
-    offsets, flips = _augment.crop_offsets(keys, 4), _augment.flips(keys)
+    offsets, flips = below(keys[:, None], np.arange(1, 3), 9), _augment.flips(keys)
     for image, original, (top, left), flip in zip(images, data, offsets.tolist(), flips, strict=True):
         expected = functional.crop(functional.pad(Image.fromarray(original.transpose(1, 2, 0)), 4), top, left, 32, 32)
         assert (image - normalised(functional.hflip(expected) if flip else expected, CIFAR)).abs().max() < 1e-5

@@ -9,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 
 from loaderspec._errors import DataError, warn
-from loaderspec._formats import PLAIN_UTF8, RecordReader, Records, TextOptions
+from loaderspec._formats import PLAIN_UTF8, RecordReader, TextOptions
 from loaderspec._progress import progress_bar
 from loaderspec._storage import File, Folder, cache_key, cached, fingerprint_files, name_files
 from loaderspec.specs._batch import Ragged
@@ -62,7 +62,6 @@ class Store:
 
     @cached_property
     def content(self) -> str:
-        """The fingerprint of the source files."""
         return fingerprint_files(self.files)
 
     def locate(self, index: int) -> str:
@@ -99,10 +98,10 @@ def mark(facts: dict[str, Any], name: str, value: str) -> None:
     facts.setdefault("marks", {})[name] = value
 
 
-def places_of(block: Records, rows: Iterable[int], file_number: int, facts: dict[str, Any]) -> dict[str, Ragged]:
-    """Returns the column that says where these rows of the block stand in their file."""
-    facts.setdefault("units", {})[str(file_number)] = block.unit
-    return {"place": Ragged.of([(file_number, block.numbers[row]) for row in rows], np.int64)}
+def places_of(unit: str, numbers: Iterable[int], file_number: int, facts: dict[str, Any]) -> dict[str, Ragged]:
+    """Returns the column that says where rows stand in their file: at these `numbers` of lines or records."""
+    facts.setdefault("units", {})[str(file_number)] = unit
+    return {"place": Ragged.of([(file_number, number) for number in numbers], np.int64)}
 
 
 class _ColumnWriter:

@@ -4,8 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from loaderspec.datasets._operations import source_of, spec_over
-from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Selection, stated_facts
 
 
@@ -24,7 +22,3 @@ class LabelledRows(Selection):
         source = self.sources[0].dataset
         facts = stated_facts(getattr(source, "dataset", source))
         return {**facts, "rows without a label": len(source) - len(self)}
-
-
-def without_unlabelled(spec: DataloaderSpec, is_missing: np.ndarray) -> DataloaderSpec:
-    return spec_over(LabelledRows([source_of(spec)], np.flatnonzero(~is_missing)), [spec], None, None)

@@ -52,10 +52,10 @@ class Vocabulary:
         raise NotImplementedError
 
     def _ids(self, sentence: str) -> list[int]:
-        raise NotImplementedError
+        return self.tokens_to_indices(sentence.split())
 
     def _text(self, ids: list[int]) -> str:
-        raise NotImplementedError
+        return " ".join(self.indices_to_tokens(ids))
 
     def to_json(self) -> dict[str, Any]:
         return {"version": VOCABULARY_VERSION, "specials": self.specials}
@@ -124,12 +124,6 @@ class SimpleVocab(Vocabulary):
 
     def idx_to_token(self, idx: int) -> str:
         return self.idx2token.get(idx, self.specials["unk_token"])
-
-    def _ids(self, sentence: str) -> list[int]:
-        return self.tokens_to_indices(sentence.split())
-
-    def _text(self, ids: list[int]) -> str:
-        return " ".join(self.indices_to_tokens(ids))
 
     def to_json(self) -> dict[str, Any]:
         ids = sorted(self.idx2token.keys() - set(self.special_ids))

@@ -194,10 +194,8 @@ class _Bert(StoredText):
             super().traits,
             count_loss_tokens=self.count_loss_tokens,
             meanings=lambda: {"features": self.features, **(self.encoder.meanings() if self.encoder else {})},
+            model_options=lambda: {**self.model_options(), "features": self.features},
         )
-
-    def model_options(self) -> dict[str, Any]:
-        return {**super().model_options(), "features": self.features}
 
     def read(self, rows: Rows) -> dict[str, torch.Tensor]:
         return tensors(self._arrays(rows))

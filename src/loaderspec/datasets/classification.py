@@ -99,9 +99,7 @@ def spec(
             texts = list(map(block.texts, range(len(block.columns))))
             if not label_cols:
                 # Rows without text stay, so that predictions line up with the file.
-                yield sentences.encode(texts, reader.notes, facts) | places_of(
-                    block, range(len(texts[0])), number, facts
-                )
+                yield sentences.encode(texts, reader.notes, facts) | places_of(block.unit, block.numbers, number, facts)
                 continue
             labels = texts.pop(0)
             kept = [bool(label) and any(row) for label, *row in zip(labels, *texts)]
@@ -112,7 +110,7 @@ def spec(
             if any(kept):
                 encoded = sentences.encode([list(compress(column, kept)) for column in texts], reader.notes, facts)
                 encoded["labels"] = Ragged.of([[ids[label]] for label in compress(labels, kept)])
-                yield encoded | places_of(block, compress(range(len(kept)), kept), number, facts)
+                yield encoded | places_of(block.unit, compress(block.numbers, kept), number, facts)
 
     store = Store(files, ["classification with places", sentences.options, label_col], fill, reading)
     sentences.encoder.check_suits(store.place, store["input_ids"].values)
@@ -204,8 +202,7 @@ class _Classification(StoredText):
         return self.store.locate(index if self.kept is None else self.kept[index])
 
     def model_options(self) -> dict[str, Any]:
-        is_regression = self.label_values.dtype.kind == "f"
-        classes = (
-            1 if is_regression else len(self.label_names or ()) or max(2, int(self.label_values.max(initial=0)) + 1)
-        )
-        return {"vocab_size": self.sentences.encoder.size, "num_classes": classes}
+        if self.label_values.dtype.kind == "f":
+            return {**super().model_options(), "num_classes": 1}
+        classes = len(self.label_names or ()) or max(2, int(self.label_values.max(initial=0)) + 1)
+        return {**super().model_options(), "num_classes": classes}

@@ -24,8 +24,9 @@ from loaderspec.datasets._hub import (
     subsampled,
 )
 from loaderspec.datasets._labels import LabelNames, Unlabelled
+from loaderspec.datasets._operations import source_of, spec_over
 from loaderspec.datasets._text import Encoder, Sentences, load_tokenizer
-from loaderspec.datasets._unlabelled import without_unlabelled
+from loaderspec.datasets._unlabelled import LabelledRows
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Stream, compared_on_resume
 
@@ -128,7 +129,7 @@ def spec(
     if (is_missing := rows.labels.is_missing) is None or not labelled:
         return result
     warn(f"{is_missing.sum()} of the dataset's {len(data)} rows have no label, and were skipped.")
-    return without_unlabelled(result, is_missing)
+    return spec_over(LabelledRows([source_of(result)], np.flatnonzero(~is_missing)), [result], None, None)
 
 
 def _check_columns(data: Any, text: Sequence[str], columns: Sequence[str]) -> None:

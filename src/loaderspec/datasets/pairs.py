@@ -70,7 +70,7 @@ def spec(
             kept = list(map(all, zip(*texts)))
             reader.notes["rows with an empty text were skipped"] += kept.count(False)
             if any(kept):
-                encoded = places_of(block, compress(range(len(kept)), kept), number, facts)
+                encoded = places_of(block.unit, compress(block.numbers, kept), number, facts)
                 for side, column in zip(sides, texts):
                     encoded |= side.encode([list(compress(column, kept))], reader.notes, facts)
                 yield encoded

@@ -104,19 +104,17 @@ def _tokenised(files: dict[File, int | None], encoder: Encoder, column: str | in
             check_row_count(file, listed, counts["documents"], counts["lines"])
 
         blocks = (texts for file, listed in files.items() for texts in documents(file, listed))
-        for rows in _pieces(blocks, encoder) if encoder.is_file else encoder.plain_ids(blocks):
-            if encoder.is_file:
-                unknown = rows.values == encoder.special("unk", "<unk>")
-                reader.notes["pieces are not in the vocabulary"] += int(unknown.sum())
+        if not encoder.is_file:
+            yield from ({"ids": rows} for rows in encoder.plain_ids(blocks))
+            return
+        known, unknown = encoder.vocabulary, encoder.special("unk", "<unk>")
+        for texts in blocks:
+            pieces = (text.replace("\0", "").split() for text in texts)
+            rows = Ragged.of([[known.get(piece, unknown) for piece in row] for row in pieces])
+            reader.notes["pieces are not in the vocabulary"] += int((rows.values == unknown).sum())
             yield {"ids": rows}
 
     return Store(list(files), ["documents", encoder.key, column, list(files.values())], fill, reading)
-
-
-def _pieces(documents: Iterator[list[str]], encoder: Encoder) -> Iterator[Ragged]:
-    known, unknown = encoder.vocabulary, encoder.special("unk", "<unk>")
-    for texts in documents:
-        yield Ragged.of([[known.get(piece, unknown) for piece in text.replace("\0", "").split()] for text in texts])
 
 
 def _run_lengths(totals: np.ndarray, runs: np.ndarray, keys: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Turns conversations, and prompts with their responses, from a file's rows into ids and labels.
 
-`sources` gives the rows, and `dialects` and `pairs` read each as a `conversation`. `templates`, `answers` and
-`examples` write that as text, `labelling` makes ids and labels of it, `storing` caches those, and `dataset` reads them.
+`sources` gives the rows, and `dialects` and `pairs` read each as a `conversation`. `templates` and `answers`
+write that as text, `labelling` makes ids and labels of it, `storing` caches those, and `dataset` reads them.
 """
 
 from loaderspec.datasets._chat.dataset import Examples

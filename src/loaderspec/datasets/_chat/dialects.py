@@ -19,11 +19,7 @@ Said = str | list[Message]
 
 
 class DialectOptions(NamedTuple):
-    """The options of a spec that say how its rows are read. A column that is None is found by its usual names.
-
-    Attributes:
-        has_template: Whether there is a chat template, which a question and its answer then go through by default.
-    """
+    """The options of a spec that say how its rows are read. A column that is None is found by its usual names."""
 
     messages_col: ColumnKey | None = None
     prompt_col: ColumnKey | None = None

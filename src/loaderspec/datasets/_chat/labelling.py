@@ -12,10 +12,9 @@ import numpy as np
 
 from loaderspec._errors import DataError, check_choice, check_count
 from loaderspec._formats import has_surrogate
-from loaderspec.datasets._chat.answers import Answers
+from loaderspec.datasets._chat.answers import Answers, Example, examples_of
 from loaderspec.datasets._chat.controls import MARK, Controls
 from loaderspec.datasets._chat.conversation import Completion, Conversation
-from loaderspec.datasets._chat.examples import Example, examples_of
 from loaderspec.datasets._chat.templates import Template, read_template
 from loaderspec.datasets._chat.tokenising import PieceTokenizer
 from loaderspec.datasets._text import Encoder, special_spellings
@@ -42,8 +41,6 @@ class Written(NamedTuple):
 
 
 class Labelled(NamedTuple):
-    """An example as it is stored."""
-
     ids: np.ndarray
     labels: np.ndarray
     is_truncated: bool

@@ -154,10 +154,8 @@ def _call(given: dict[str, Any], place: str) -> dict[str, Any]:
     if not isinstance(function.get("name"), str):
         raise DataError(f"{place}'s tool_calls has a call without a name: {function!r:.60}. Correct or remove the row")
     if "arguments" in given:
-        function, given = (
-            {"arguments": given["arguments"]} | function,
-            {k: v for k, v in given.items() if k != "arguments"},
-        )
+        given = dict(given)
+        function = {"arguments": given.pop("arguments")} | function
     for key in function.keys() & {"arguments", "parameters", "args", "input"}:
         arguments = function[key]
         # Some writers turn arguments that are already text into text again.

@@ -22,10 +22,7 @@ _MDS_ROWS_AT_ONCE = 256
 class ChatFiles:
     """Finds the files of a chat spec's path, and reads their rows one by one.
 
-    Args:
-        wanted: The split to take of a saved dataset that has several.
-        named: The columns that the options name, which are read beside those of the usual names.
-        renamed: The spec's `optional_cols`.
+    The `named` columns are read beside those of the usual names. `renamed` is the spec's `optional_cols`.
     """
 
     def __init__(
@@ -78,12 +75,8 @@ class ChatFiles:
 def _with_bare_messages(records: Iterator[Record], columns: Collection[ColumnKey]) -> Iterator[Record]:
     """Yields the records, but as one conversation if they are the bare messages of a JSON document."""
     first = list(islice(records, 1))
-    if (
-        first
-        and first[0].unit == "record"
-        and is_message(first[0].cells)
-        and not any(name in first[0].cells for name in columns)
-    ):
+    is_bare = first and first[0].unit == "record" and is_message(first[0].cells)
+    if is_bare and not any(name in first[0].cells for name in columns):
         yield first[0]._replace(cells=[record.cells for record in chain(first, records)])
     else:
         yield from chain(first, records)

@@ -10,13 +10,14 @@ import numpy as np
 
 from loaderspec._errors import DataError
 from loaderspec._formats import Record, RecordReader
+from loaderspec._storage import File
 from loaderspec.datasets._chat.cells import Row
 from loaderspec.datasets._chat.controls import MARK
 from loaderspec.datasets._chat.conversation import Completion, Conversation
 from loaderspec.datasets._chat.dataset import Examples
 from loaderspec.datasets._chat.labelling import LABELLING_VERSION, Labelled, Labeller, Written
 from loaderspec.datasets._chat.sources import ChatFiles
-from loaderspec.datasets._store import Store
+from loaderspec.datasets._store import Store, places_of
 from loaderspec.datasets._text import batched
 from loaderspec.specs._batch import Ragged
 from loaderspec.specs._contract import REFERENCE
@@ -54,13 +55,17 @@ def stored_examples(
     `sides` are the prefixes of `input_ids` and `labels`. `options` must hold all that affects what `read` gives.
     """
 
+    def written(file: File, reader: RecordReader) -> Iterator[_Example]:
+        for record in source.records(file, reader):
+            with _naming(record):
+                for texts in _written(read(source.row_of(record)), labeller, reader.notes):
+                    yield _Example(record._replace(cells=None), texts)
+
     def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
         for number, file in enumerate(source.files):
-            written = _written_rows(source.records(file, reader), source, read, labeller, reader.notes)
-            kept = _with_targets(_labelled(written, labeller), labeller, reader.notes)
+            kept = _with_targets(_labelled(written(file, reader), labeller), labeller, reader.notes)
             for block in batched(kept, lambda example: len(example.labelled[0].ids), _TOKENS_AT_ONCE):
-                facts.setdefault("units", {})[str(number)] = block[0].record.unit
-                columns = {"place": Ragged.of([(number, example.record.number) for example in block], np.int64)}
+                columns = places_of(block[0].record.unit, (example.record.number for example in block), number, facts)
                 for side, labelled in zip(sides, zip(*(example.labelled for example in block))):
                     columns |= by_column(labelled, side, labeller)
                 yield columns
@@ -77,15 +82,6 @@ def _naming(record: Record) -> Iterator[None]:
         yield
     except DataError as error:
         raise DataError(f"{record.place}: {error}{'' if str(error).endswith('?') else '.'}") from error.__cause__
-
-
-def _written_rows(
-    records: Iterable[Record], source: ChatFiles, read: Read, labeller: Labeller, notes: Counter[str]
-) -> Iterator[_Example]:
-    for record in records:
-        with _naming(record):
-            for sides in _written(read(source.row_of(record)), labeller, notes):
-                yield _Example(record._replace(cells=None), sides)
 
 
 def _written(

@@ -186,9 +186,8 @@ class Template:
 
     def _check_shows(self, name: str, conversation: Conversation, without: Conversation) -> None:
         stop = next(filter(None, conversation.answers()), len(conversation.messages))
-        if self.text(conversation.up_to(stop), asks_for_answer=True) == self.text(
-            without.up_to(stop), asks_for_answer=True
-        ):
+        shown, hidden = (self.text(each.up_to(stop), asks_for_answer=True) for each in (conversation, without))
+        if shown == hidden:
             raise DataError(
                 f"the chat template leaves out this row's {name}. Give a chat_template that writes them, or leave them "
                 f"out with optional_cols={{{name!r}: None}}"

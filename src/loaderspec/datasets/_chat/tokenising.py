@@ -41,9 +41,9 @@ class PieceTokenizer:
     def check_stays_text(self, pieces: Sequence[str], ids: list[list[int]]) -> None:
         """Refuses a spelling that this tokenizer can write in no other way than as the control token."""
         for piece, own in zip(pieces, ids):
-            if MARK in piece and sum(map(self._control_ids.__contains__, own)) > len(
-                self._controls.pattern.findall(piece)
-            ):
+            if MARK not in piece:
+                continue
+            if sum(map(self._control_ids.__contains__, own)) > len(self._controls.pattern.findall(piece)):
                 raise DataError(
                     "it spells a control token, which this tokenizer cannot write as text. Correct or remove the row, "
                     "or set parse_specials=True if the token is meant"

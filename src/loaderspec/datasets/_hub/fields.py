@@ -124,21 +124,17 @@ def label_counter(samples: Sequence[Mapping[str, Any]]) -> Callable[[Batch], int
     return count_shifted_labels if all(repeat) else count_labels
 
 
-def loss_masks(samples: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Returns the fields that say which of a row's labels carry loss, judged by some samples."""
+def loss_masks(samples: Sequence[Mapping[str, Any]]) -> tuple[list[str], dict[str, Any]]:
+    """Returns the fields that say which labels carry loss, and a fingerprint's fact about any that change a sample."""
 
     def lies_along_labels(name: str, sample: Mapping[str, Any]) -> bool:
         cells: list[Any] = [sample.get(name), sample.get("labels")]
         return all(map(_is_sequence, cells)) and np.shape(cells[0]) == np.shape(cells[1]) and _are_ids(cells[1])
 
-    return [name for name in _LOSS_MASKS if all(lies_along_labels(name, sample) for sample in samples)]
-
-
-def mask_marks(samples: Sequence[Mapping[str, Any]], masks: Sequence[str]) -> dict[str, Any]:
-    """Returns a fingerprint's fact about the masks that take the loss off any of the samples' labels, if any do."""
+    masks = [name for name in _LOSS_MASKS if all(lies_along_labels(name, sample) for sample in samples)]
     cells = ((name, np.asarray(sample[name]), np.asarray(sample["labels"])) for name in masks for sample in samples)
     changing = sorted({name for name, mask, labels in cells if (labels[mask == 0] != IGNORED).any()})
-    return {"loss mask": changing} if changing else {}
+    return masks, {"loss mask": changing} if changing else {}
 
 
 def masked(labels: Any, masks: Sequence[Any]) -> torch.Tensor:

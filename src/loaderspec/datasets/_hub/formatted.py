@@ -16,7 +16,6 @@ from loaderspec.datasets._hub.fields import (
     find_groups,
     label_counter,
     loss_masks,
-    mask_marks,
     masked,
 )
 from loaderspec.datasets._hub.labels import LABEL_COLUMNS, ColumnLabels, LabelOptions, label_column, stored_column
@@ -31,7 +30,7 @@ Row = dict[str, Any]
 
 
 def has_transform(data: Any) -> bool:
-    """Returns whether a dataset has a transform from `with_transform`. A stream never has."""
+    """Returns whether a dataset has a transform from `with_transform`. A stream has none."""
     return hasattr(data, "select") and data.format["type"] == "custom"
 
 
@@ -59,8 +58,8 @@ class _Formatted(BuiltIn):
         # A resumed run is given the names that it learned. If they are the dataset's own, they are no change.
         if self.labels.names is None or self.labels.names != self.labels.own_names:
             self.options = {**self.options, "label_names": self.labels.names}
-        self.masks = loss_masks(samples)
-        self.marks = self.labels.marks | mask_marks(samples, self.masks) | facts.get("marks", {})
+        self.masks, mask_marks = loss_masks(samples)
+        self.marks = self.labels.marks | mask_marks | facts.get("marks", {})
         self.padding = PaddedFields(tuple(find_groups(samples, asked)))
         self.is_packed, self.tokenizer = are_packed(samples), asked.tokenizer
         has_labels = asked.collate_fn is None and "labels" in self.padding.pad_values

@@ -134,7 +134,8 @@ def _load_folder(datasets: Any, folder: Folder, asked: _OpeningOptions) -> Any |
 
 def _files_to_choose_from(folder: Folder, asked: _OpeningOptions) -> list[File]:
     """Returns a folder's data files, or none if only the library can read it: it has media or a dataset card."""
-    media = sum(map(_is_media, folder.files(recursive=True)))
+    kinds = (mimetypes.guess_type(file.name)[0] or "" for file in folder.files(recursive=True))
+    media = sum(kind.startswith(("image/", "audio/", "video/")) for kind in kinds)
     try:
         files = data_in(folder, _KINDS_OF_FILE)
     except MissingFileError:
@@ -150,10 +151,6 @@ def _files_to_choose_from(folder: Folder, asked: _OpeningOptions) -> list[File]:
     has_card = card.exists() and re.search(rb"^(configs|dataset_info):", card.read(), re.MULTILINE)
     are_notes = media > len(files) and all(file.suffix in (".txt", ".json") for file in files)
     return [] if asked.config or has_card or are_notes else files
-
-
-def _is_media(file: File) -> bool:
-    return (mimetypes.guess_type(file.name)[0] or "").startswith(("image/", "audio/", "video/"))
 
 
 def _load_files(datasets: Any, files: list[File], split: str, asked: _OpeningOptions) -> Any:

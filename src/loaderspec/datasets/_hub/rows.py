@@ -24,7 +24,6 @@ from loaderspec.datasets._hub.fields import (
     judged_places,
     label_counter,
     loss_masks,
-    mask_marks,
     masked,
 )
 from loaderspec.datasets._hub.labels import ColumnLabels, label_column
@@ -46,16 +45,19 @@ class ArrowRows(TextDataset):
         self.labels.survey(data)
         self.meanings = {**asked.meanings(), "label_names": self.labels.names}
         has_text_labels = "labels" in self.columns and self.columns["labels"].is_text
+        chosen = data.format["columns"]
+        # The fields that `with_format` applies to.
+        self._formatted = [name for name, each in self.columns.items() if each.name in chosen and not each.is_text]
         self.options = {"label_names": self.labels.names if has_text_labels else None}
         stored = data.with_format("arrow")[judged_places(data)].select(columns).to_pylist()
         samples = [row for row in stored if all(cell is not None for cell in row.values())] or stored
-        groups = [sentences.group] if sentences else []
-        groups += find_groups(samples, asked) if asked.pad_values or not sentences else []
-        self.groups = groups
-        self.masks = loss_masks(samples)
-        self.marks = self.labels.marks | mask_marks(samples, self.masks) | (self.store.marks if self.store else {})
+        found = find_groups(samples, asked) if asked.pad_values or not sentences else []
+        self.groups = [sentences.group, *found] if sentences else found
+        self.masks, mask_marks = loss_masks(samples)
+        self.marks = self.labels.marks | mask_marks | (self.store.marks if self.store else {})
         self.is_packed, self.tokenizer = are_packed(samples), asked.tokenizer
-        self.pads = {name: (value, item.left) for item in groups for name, value in item.fields}
+        self.pads = {name: (value, item.left) for item in self.groups for name, value in item.fields}
+        self._adds_mask = bool(self.pads) and "attention_mask" not in self.columns and not self.is_packed
         for name in self.columns.keys() & asked.pad_values.keys():
             check_pad(name, asked.pad_values[name], torch.from_numpy(np.empty(0, self.columns[name].dtype)).dtype)
         self.label_counter = label_counter(samples) if "labels" in self.pads and "labels" in columns else None
@@ -165,22 +167,12 @@ class ArrowRows(TextDataset):
             read.append(batch)
         return read
 
-    @cached_property
-    def _adds_mask(self) -> bool:
-        return bool(self.pads) and "attention_mask" not in self.columns and not self.is_packed
-
     def _field(self, name: str, part: torch.Tensor | np.ndarray | list[str]) -> Any:
         if isinstance(part, np.ndarray):
             part = with_sizes(torch.from_numpy(part), RowSizes() if part.ndim > 1 and name not in self.pads else None)
         if isinstance(part, torch.Tensor) and self.dtype is not None and name in self._formatted:
             return with_sizes(part.to(self.dtype), sizes_of(part))
         return part
-
-    @cached_property
-    def _formatted(self) -> list[str]:
-        """The fields that `with_format` applies to."""
-        chosen = self.data.format["columns"]
-        return [name for name, column in self.columns.items() if column.name in chosen and not column.is_text]
 
     def _dense(self, name: str, lists: Ragged, sizes: list[int], dtype: DTypeLike) -> list[torch.Tensor]:
         if name not in self.pads and np.ptp(lists.lengths):

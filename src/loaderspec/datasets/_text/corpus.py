@@ -102,11 +102,8 @@ def _encoded(encoder: _Bytes | _Pretrained, dtype: np.dtype, batch: list[Text]) 
     return np.concatenate([np.asarray(part, dtype) for part in parts]), documents, spelled
 
 
-def write_corpus(
-    texts: Iterable[Text], output: File, tokenizer: str = "bytes", marking: Marking | None = None
-) -> CorpusSize:
+def write_corpus(texts: Iterable[Text], output: File, tokenizer: str, marking: Marking) -> CorpusSize:
     """Writes `texts` as one contiguous array `data`, with an end token after each document."""
-    marking = marking or Marking()
     encoder = _Bytes(marking) if tokenizer == "bytes" else _Pretrained(tokenizer, marking)
     dtype = np.min_scalar_type(encoder.vocab_size - 1)
     batches = batched((text for text in texts if text.text), lambda text: len(text.text), _BATCH_CHARACTERS)
@@ -162,6 +159,6 @@ def pydoc_corpus() -> File:
         texts.append("\n\n".join(fresh))
 
     def build(folder: Folder) -> None:
-        write_corpus(map(Text, texts), folder.file("pydoc.h5"))
+        write_corpus(map(Text, texts), folder.file("pydoc.h5"), "bytes", Marking())
 
     return cached("pydoc", [CORPUS_VERSION, texts], build).file("pydoc.h5").pinned()

@@ -39,6 +39,9 @@ class TokenColumns:
                 f"{rows.unshared[other]}. Read them with separate specs, or to go without it, set "
                 f"fields={{{other!r}: None}}."
             )
+        others_are_fixed = all(column.size is not None for column in rows.columns if column != self.tokens)
+        # Whether `most_tokens` is exact.
+        self.is_length_known_by_size = self.dtype is not None and (others_are_fixed or self.tokens.size is not None)
         others = [other for other in self._by_name if other != name]
         self.roles = roles_of(place, others, self._per_token(others), fields)
 
@@ -107,12 +110,6 @@ class TokenColumns:
         ids = self.ids(row)
         marks = ((name, role, self._numbers(row, name, len(ids))) for name, role in self.roles.items())
         return cells_of(ids, marks, pad_id)
-
-    @property
-    def is_length_known_by_size(self) -> bool:
-        """Whether `most_tokens` is exact."""
-        others_are_fixed = all(column.size is not None for column in self.rows.columns if column != self.tokens)
-        return self.dtype is not None and (others_are_fixed or self.tokens.size is not None)
 
     def most_tokens(self, row_bytes: np.ndarray) -> np.ndarray:
         """Returns how many tokens there is room for in rows of these sizes."""

@@ -95,9 +95,11 @@ class MdsTokens(MdsWindows):
                 "the index fit rows that are all alike. Raise max_seq_len, or set truncate=True to lose its end."
             )
 
-    def _content(self) -> str:
-        content = super()._content()
-        return f"{content} as {self.columns.dtype}" if self.columns.tokens.encoding == "bytes" else content
+    def fingerprint(self) -> dict[str, Any]:
+        facts = super().fingerprint()
+        if self.columns.tokens.encoding == "bytes":
+            facts["content"] += f" as {self.columns.dtype}"
+        return facts
 
 
 class _MdsText(MdsWindows):

@@ -79,11 +79,8 @@ class MdsWindows(Tokens):
         kept = [range(self.windows.before(part.start), self.windows.before(part.stop)) for part in self.kept.ranges]
         return Plan(len(self), blocks=blocks._replace(bounds=self.windows.before(blocks.bounds)).within(kept))
 
-    def _content(self) -> str:
-        return self.rows.fingerprint
-
     def fingerprint(self) -> dict[str, Any]:
-        facts = super().fingerprint()
+        facts: dict[str, Any] = {"content": self.rows.fingerprint, **super().fingerprint()}
         if (windows := int(self.windows.before(len(self.rows)))) > len(self.rows):
             facts["windows"] = windows
         if self.encoder:

@@ -101,9 +101,6 @@ class Tokens(Dataset):
     def _plan_of_rows(self) -> Plan:
         raise NotImplementedError
 
-    def _content(self) -> str:
-        raise NotImplementedError
-
     def stored_rows(self, indices: np.ndarray) -> np.ndarray:
         return self.kept.stored(indices)
 
@@ -162,7 +159,6 @@ class Tokens(Dataset):
             "start token": self.starts_with_end and "is the end token",
         }
         return {
-            "content": self._content(),
             "max_seq_len": self.length,
             "data_subset": self.kept.to_json(),
             "num_samples": self.num_samples,
@@ -208,8 +204,8 @@ class _ArrayTokens(Tokens):
     def stored_files(self) -> Sequence[Any]:
         return self.rows.files
 
-    def _content(self) -> str:
-        return self.rows.fingerprint()
+    def fingerprint(self) -> dict[str, Any]:
+        return {"content": self.rows.fingerprint(), **super().fingerprint()}
 
     def locate(self, index: int) -> str:
         row = int(self.kept.stored(np.array([index]))[0])

@@ -72,27 +72,13 @@ def special_spellings(tokenizer: Any) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
 
-def read_vocabulary(path: Location) -> tuple[dict[str, int], int]:
-    """Reads a file of one token a line. Returns each token's id, which is its last line from 0, and the line count."""
-    tokens = [line.strip() for line in read_lines(find_files(path, (".txt", ".vocab"))[0])]
-    while tokens and not tokens[-1]:
-        tokens.pop()
-    return {token: index for index, token in enumerate(tokens)}, len(tokens)
-
-
-def _tokens_by_id(ids: Mapping[str, int]) -> dict[int, str]:
-    """Maps each id to its token, which is the first if several share the id."""
-    return {index: token for token, index in reversed(list(ids.items()))}
-
-
 def tokens_in_order(ids: Mapping[str, int]) -> tuple[str | None, ...]:
-    """Returns each id's token, or None for an id that has none."""
-    tokens = _tokens_by_id(ids)
+    """Returns each id's token, which is the first if several share the id, or None for an id that has none."""
+    tokens = {index: token for token, index in reversed(list(ids.items()))}
     return tuple(map(tokens.get, range(max(tokens, default=-1) + 1)))
 
 
 def vocabulary_meanings(ids: Mapping[str, int]) -> dict[str, Any]:
-    """Returns what each id stands for, in the form of `Traits.meanings`."""
     return {"kind of token": "pieces", "vocabulary": tokens_in_order(ids)}
 
 
@@ -127,7 +113,10 @@ class Encoder:
             raise DataError("This text needs a tokenizer. Give a Hugging Face name or a vocabulary file.")
         self.name = str(tokenizer) if isinstance(tokenizer, (str, os.PathLike)) else type(tokenizer).__name__
         if self.is_file:
-            self.vocabulary, self.size = read_vocabulary(tokenizer)
+            tokens = [line.strip() for line in read_lines(find_files(tokenizer, (".txt", ".vocab"))[0])]
+            while tokens and not tokens[-1]:
+                tokens.pop()
+            self.vocabulary, self.size = {token: index for index, token in enumerate(tokens)}, len(tokens)
             is_uncased = all(token == token.lower() or token.startswith(("[", "<")) for token in self.vocabulary)
             self.do_lower = is_uncased if do_lower is None else do_lower
             if self.do_lower:
@@ -215,7 +204,7 @@ class Encoder:
 
     @cached_property
     def _tokens(self) -> dict[int, str]:
-        return _tokens_by_id(self.vocabulary)
+        return {index: token for index, token in enumerate(tokens_in_order(self.vocabulary)) if token is not None}
 
     @cached_property
     def start_ids(self) -> list[int]:

@@ -16,8 +16,7 @@ _FORMS: tuple[_Form, _Form] = ("NFC", "NFD")
 class Respeller:
     """Rewrites text in the form that a vocabulary file uses: "é" may be one character, or an "e" and an accent.
 
-    Args:
-        is_split: Whether the text is already split into pieces, and so is looked up as it stands.
+    `is_split` says that the text is already split into pieces, and so is looked up as it stands.
     """
 
     def __init__(self, encoder: Encoder, is_split: bool = False) -> None:

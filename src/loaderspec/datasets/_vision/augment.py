@@ -21,11 +21,6 @@ def flips(keys: np.ndarray) -> np.ndarray:
     return uniform(keys, 0) < 0.5
 
 
-def crop_offsets(keys: np.ndarray, padding: int) -> np.ndarray:
-    """Returns the top and the left of each row's crop within its padded image."""
-    return below(keys[:, None], np.arange(1, 3), 2 * padding + 1)
-
-
 @dataclass(frozen=True)
 class CropAndFlip:
     """Pads with zeros, crops back to size at a random place, and mirrors half the images."""
@@ -38,7 +33,7 @@ class CropAndFlip:
         if pad := self.padding:
             padded = np.zeros((count, channels, height + 2 * pad, width + 2 * pad), images.dtype)
             padded[:, :, pad:-pad, pad:-pad] = images
-            top, left = crop_offsets(keys, pad).T
+            top, left = below(keys[:, None], np.arange(1, 3), 2 * pad + 1).T
             images = sliding_window_view(padded, (1, 1, height, width))[np.arange(count), :, top, left, 0, 0]
         if self.flip:
             images, chosen = np.ascontiguousarray(images), flips(keys)

@@ -1,4 +1,4 @@
-"""PictureFolder a folder's images, and keeping that list in the cache as flat arrays."""
+"""Finding which of a folder's files are pictures, and keeping that list in the cache as flat arrays."""
 
 import os
 import re
@@ -7,15 +7,78 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from loaderspec._errors import DataError, MissingFileError
 from loaderspec._formats import RecordReader
-from loaderspec._storage import Folder
+from loaderspec._storage import File, Folder
 from loaderspec.datasets._store import Store
-from loaderspec.datasets._vision.file_formats import COMMON_SUFFIXES, NOTE_SUFFIXES, check_opened, format_of, suffix_of
 from loaderspec.specs._batch import Ragged
 
+
+def _words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+_COMMON_SUFFIXES = _words("jpg jpeg png ppm pgm bmp tif tiff webp gif jfif")
+# Annotations and notes, which are no pictures in any form.
+_NOTE_SUFFIXES = _words("aae csv db htm html ini json jsonl log md py sh tsv txt xml xmp yaml yml")
+
+# Pillow knows these, but needs another program to draw them.
+_DRAWINGS = _words("emf eps wmf")
+# These are listed, and not asked of Pillow, so that every machine finds the same rows or else refuses them.
+_PILLOWS = _words(
+    "apng avif avifs blp bw cur dcx dds dib fit fits flc fli ftc ftu gbr icb icns ico im j2c j2k jp2 jpc jpe jpf jpx "
+    "mpo msp pbm pcd pcx pfm pnm psd pxr qoi ras rgb rgba sgi tga vda vst xbm xpm"
+)
+# Pillow opens these only with a plugin.
+_PLUGINS = _words(
+    "3fr arw bpg cr2 cr3 crw czi dcm dicom dng exr hdr heic heif hif ima jxl jxr lif mha mrxs nd2 ndpi nef nii nrrd "
+    "nrw orf pam pef raf raw rw2 sr2 srw svg svs x3f xcf"
+)
+_PICTURES = _COMMON_SUFFIXES | _PILLOWS | _PLUGINS | _DRAWINGS
+
+# A file's name may also end in anything, such as "jpg_large" or a number. Only its first bytes then tell what it is.
+_PLAIN_SUFFIX = re.compile(r"[a-z][a-z0-9]{0,3}")
+_HEAD_BYTES = 132
+_SIGNATURES = {
+    "jpg": rb"\xff\xd8\xff",
+    "png": rb"\x89PNG",
+    "gif": rb"GIF8",
+    "tif": rb"II[*+]\0|MM\0[*+]",
+    "webp": rb"RIFF....WEBP",
+    "bmp": rb"BM....\0\0\0\0",
+    "avif": rb"....ftypavi",
+    "heic": rb"....ftyp(hei|mif1)",
+    "dcm": rb".{128}DICM",
+}
 _MASK_ENDING = re.compile(r"[-_.](mask|seg|segmentation)(_?\d+)?$", re.IGNORECASE)
+
+
+def _suffix_of(name: str) -> str:
+    """Returns a file's suffix in lower case, without its dot and without a final ".gz"."""
+    _, dot, suffix = name.lower().removesuffix(".gz").rpartition(".")
+    return suffix if dot else ""
+
+
+def _format_of(folder: Folder, name: str) -> str | None:
+    """Returns the usual suffix of this file's format, or None if it is no picture."""
+    if (suffix := _suffix_of(name)) in _PICTURES:
+        return f"{suffix}.gz" if name.lower().endswith(".gz") else suffix
+    if suffix in _NOTE_SUFFIXES or _PLAIN_SUFFIX.fullmatch(suffix):
+        return None
+    head = folder.file(name).read(_HEAD_BYTES)
+    return next((suffix for suffix, mark in _SIGNATURES.items() if re.match(mark, head, re.DOTALL)), None)
+
+
+def _check_opened(kind: str, example: File) -> None:
+    """Refuses a format, as `_format_of` names it, that Pillow cannot open here."""
+    if kind not in _COMMON_SUFFIXES and (kind in _DRAWINGS or f".{kind}" not in Image.registered_extensions()):
+        pattern = f"*.{kind}" if example.name.lower().endswith(kind) else f"*{example.name}"
+        raise DataError(
+            f"{example} is a picture in a format, {kind.upper()}, that Pillow cannot open. Convert such files, "
+            f"register a Pillow plugin for them, or leave them out, as with exclude=[{pattern!r}]."
+        )
 
 
 def is_stray(name: str) -> bool:
@@ -51,7 +114,7 @@ class PictureFolder:
         """Returns the top folders that hold pictures, each of which is listed only up to its first picture."""
 
         def has_pictures(top: str) -> bool:
-            return any(format_of(folder, name) for folder, _, names in self.walk(top) for name in names)
+            return any(_format_of(folder, name) for folder, _, names in self.walk(top) for name in names)
 
         return list(filter(has_pictures, self.tops()))
 
@@ -103,7 +166,7 @@ def index_images(listing: PictureFolder) -> Store:
         if set(store.facts["folders"]) <= set(folders):
             # This check is not cached with the index, since it depends on the plugins that this process has.
             for kind, path in store.facts["formats"].items():
-                check_opened(kind, root.file(path))
+                _check_opened(kind, root.file(path))
             return store
         folders = sorted({*folders, *store.facts["folders"]})
 
@@ -114,13 +177,13 @@ def _pictures_among(
     """Returns the names that are pictures, and adds what else the names show to `facts` and the reader's notes."""
     pictures = []
     for name in names:
-        suffix = suffix_of(name)
-        if (kind := format_of(folder, name)) is not None:
+        suffix = _suffix_of(name)
+        if (kind := _format_of(folder, name)) is not None:
             pictures.append(name)
             facts["formats"].setdefault(kind, _joined(path, name))
-            if suffix not in COMMON_SUFFIXES and suffix not in facts["odd_suffixes"]:
+            if suffix not in _COMMON_SUFFIXES and suffix not in facts["odd_suffixes"]:
                 facts["odd_suffixes"].append(suffix)
-        elif path and suffix and suffix not in NOTE_SUFFIXES:
+        elif path and suffix and suffix not in _NOTE_SUFFIXES:
             reader.notes[f"files were passed over that are no known pictures; exclude=['*.{suffix}'] confirms it"] += 1
     if not facts["masks"]:
         stems = {name.rpartition(".")[0]: name for name in pictures}
