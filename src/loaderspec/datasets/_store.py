@@ -9,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 
 from loaderspec._errors import DataError, warn
-from loaderspec._formats import PLAIN_UTF8, RecordReader, Records, TextOptions
+from loaderspec._formats import PLAIN_UTF8, RecordReader, TextOptions
 from loaderspec._progress import progress_bar
 from loaderspec._storage import File, Folder, cache_key, cached, fingerprint_files, name_files
 from loaderspec.specs._batch import Ragged
@@ -29,16 +29,13 @@ class Store:
         self.files, self.place = list(files), place or name_files(files)
         key = [_STORE_VERSION, cache_key(files), options, reading]
         self._folder = cached("text", key, lambda unfinished: self._build(unfinished, fill, reading))
-        record = self._record()
+        record = self.record()
         self.facts, self._dtypes = record["facts"], record["dtypes"]
         self.report(record["notes"])
 
-    def _record(self) -> dict[str, Any]:
+    def record(self) -> dict[str, Any]:
+        """Reads the stored facts, dtypes and notes. A fact that is too large to keep can so be read again."""
         return json.loads(self._folder.file("store.json").read())
-
-    def read_fact(self, name: str) -> Any:
-        """Reads again a fact that was too large to keep in `facts`."""
-        return self._record()["facts"][name]
 
     @property
     def marks(self) -> dict[str, str]:
@@ -65,7 +62,6 @@ class Store:
 
     @cached_property
     def content(self) -> str:
-        """The fingerprint of the source files."""
         return fingerprint_files(self.files)
 
     def locate(self, index: int) -> str:
@@ -102,10 +98,10 @@ def mark(facts: dict[str, Any], name: str, value: str) -> None:
     facts.setdefault("marks", {})[name] = value
 
 
-def places_of(block: Records, rows: Iterable[int], file_number: int, facts: dict[str, Any]) -> dict[str, Ragged]:
-    """Returns the column that says where these rows of the block stand in their file."""
-    facts.setdefault("units", {})[str(file_number)] = block.unit
-    return {"place": Ragged.of([(file_number, block.numbers[row]) for row in rows], np.int64)}
+def places_of(unit: str, numbers: Iterable[int], file_number: int, facts: dict[str, Any]) -> dict[str, Ragged]:
+    """Returns the column that says where rows stand in their file: at these `numbers` of lines or records."""
+    facts.setdefault("units", {})[str(file_number)] = unit
+    return {"place": Ragged.of([(file_number, number) for number in numbers], np.int64)}
 
 
 class _ColumnWriter:

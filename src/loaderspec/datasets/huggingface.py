@@ -24,8 +24,9 @@ from loaderspec.datasets._hub import (
     subsampled,
 )
 from loaderspec.datasets._labels import LabelNames, Unlabelled
+from loaderspec.datasets._operations import source_of, spec_over
 from loaderspec.datasets._text import Encoder, Sentences, load_tokenizer
-from loaderspec.datasets._unlabelled import without_unlabelled
+from loaderspec.datasets._unlabelled import LabelledRows
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Stream, compared_on_resume
 
@@ -107,8 +108,9 @@ def spec(
     asked = BatchOptions(tokenizer, sentences, labels, collate_fn, pad_values or {})
     rows: ArrowRows | FormattedRows | FormattedStream
     if not is_stream and _is_plain_arrow(data, chosen := _chosen_columns(data, columns, bool(text))):
-        rows = ArrowRows(data, chosen, asked, bucket, max_tokens)
-        result = rows.as_spec(shuffle=shuffle, drop_last=drop_last, collate_fn=collate_fn or rows.collate_fn)
+        rows = ArrowRows(data, chosen, asked)
+        result = rows.as_spec(shuffle=shuffle, drop_last=drop_last, bucket=bucket, max_tokens=max_tokens)
+        result = result._replace(collate_fn=collate_fn or rows.collate_fn)
     else:
         rows = (FormattedStream if is_stream else FormattedRows)(data, columns, asked)
         if is_stream:
@@ -127,7 +129,7 @@ def spec(
     if (is_missing := rows.labels.is_missing) is None or not labelled:
         return result
     warn(f"{is_missing.sum()} of the dataset's {len(data)} rows have no label, and were skipped.")
-    return without_unlabelled(result, is_missing)
+    return spec_over(LabelledRows([source_of(result)], np.flatnonzero(~is_missing)), [result], None, None)
 
 
 def _check_columns(data: Any, text: Sequence[str], columns: Sequence[str]) -> None:

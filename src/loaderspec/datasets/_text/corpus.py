@@ -11,8 +11,13 @@ from loaderspec._errors import DataError, warn
 from loaderspec._storage import File, Folder, cached, in_parallel
 from loaderspec.datasets._text.corpus_tokenizer import record_vocabulary
 from loaderspec.datasets._text.documents import Text
-from loaderspec.datasets._text.tokenizers import Encoder, batched, load_tokenizer, special_spellings
-from loaderspec.datasets._text.unknown import refuse_unknown_tokens, sample_of
+from loaderspec.datasets._text.tokenizers import (
+    Encoder,
+    batched,
+    load_tokenizer,
+    refuse_unknown_tokens,
+    special_spellings,
+)
 from loaderspec.specs._runtime import usable_cores
 
 CORPUS_VERSION = 1
@@ -97,11 +102,8 @@ def _encoded(encoder: _Bytes | _Pretrained, dtype: np.dtype, batch: list[Text]) 
     return np.concatenate([np.asarray(part, dtype) for part in parts]), documents, spelled
 
 
-def write_corpus(
-    texts: Iterable[Text], output: File, tokenizer: str = "bytes", marking: Marking | None = None
-) -> CorpusSize:
+def write_corpus(texts: Iterable[Text], output: File, tokenizer: str, marking: Marking) -> CorpusSize:
     """Writes `texts` as one contiguous array `data`, with an end token after each document."""
-    marking = marking or Marking()
     encoder = _Bytes(marking) if tokenizer == "bytes" else _Pretrained(tokenizer, marking)
     dtype = np.min_scalar_type(encoder.vocab_size - 1)
     batches = batched((text for text in texts if text.text), lambda text: len(text.text), _BATCH_CHARACTERS)
@@ -130,7 +132,7 @@ def write_corpus(
             for start in range(0, tokens, _COPIED_TOKENS):
                 data[start : start + _COPIED_TOKENS] = np.frombuffer(spool.read(_COPIED_TOKENS * dtype.itemsize), dtype)
             remedy = "Use a --tokenizer for this text's language"
-            refuse_unknown_tokens(str(output), sample_of(data), encoder.unknown_id, remedy)
+            refuse_unknown_tokens(str(output), data, encoder.unknown_id, remedy)
             file.attrs.update(
                 loaderspec_corpus_version=CORPUS_VERSION,
                 tokenizer=encoder.name,
@@ -157,6 +159,6 @@ def pydoc_corpus() -> File:
         texts.append("\n\n".join(fresh))
 
     def build(folder: Folder) -> None:
-        write_corpus(map(Text, texts), folder.file("pydoc.h5"))
+        write_corpus(map(Text, texts), folder.file("pydoc.h5"), "bytes", Marking())
 
     return cached("pydoc", [CORPUS_VERSION, texts], build).file("pydoc.h5").pinned()
