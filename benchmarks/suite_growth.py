@@ -110,8 +110,8 @@ def many_sources(folder, shared):
     from itertools import islice
 
     from loaderspec import Loader
+    from loaderspec._formats import budget
     from loaderspec.datasets import mixture, tabular
-    from loaderspec.datasets._tables import budget
 
     budget.BUDGET_BYTES = budget.BUDGET_BYTES if shared else 1 << 40
     before = memory("VmHWM")

@@ -227,7 +227,9 @@ def test_sources_with_different_vocabularies_are_refused(text_specs, kind):
 
 def test_a_vocabulary_agrees_with_one_that_adds_to_it_unless_that_moves_the_sentinels(text_specs):
     assert (
-        concat.spec([text_specs["bert"](WORDS[:30]), text_specs["bert"](WORDS)]).dataset.model_options()["vocab_size"]
+        concat.spec([text_specs["bert"](WORDS[:30]), text_specs["bert"](WORDS)]).dataset.traits.model_options()[
+            "vocab_size"
+        ]
         == 48
     )
     with pytest.raises(DataError, match="differ in extra_ids"):

@@ -19,6 +19,7 @@ from torch.utils.data import Subset
 from training import trainer_for
 
 from loaderspec import DataError, DataWarning, Loader, to_dataspec
+from loaderspec._errors import FunctionError
 from loaderspec._formats import ParquetShard
 from loaderspec._formats import hdf5 as hdf5_format
 from loaderspec.datasets import (
@@ -36,6 +37,7 @@ from loaderspec.datasets import (
     translation,
     weighted,
 )
+from loaderspec.specs._runtime import cursor_of
 
 
 def counting(start, stop, **fields):
@@ -134,7 +136,7 @@ def test_rows_of_equally_many_tokens_need_no_counter(tmp_path):
     np.save(tmp_path / "a.npy", np.arange(99))
     source = tokens.spec(tmp_path, max_seq_len=4)
     kept = mapped.spec(source, function=lambda row: {name: row[name] for name in ("input_ids", "labels")})
-    assert kept.dataset.count_loss_tokens(Loader(kept, 2).peek()) == 6
+    assert kept.dataset.traits.count_loss_tokens(Loader(kept, 2).peek()) == 6
     with no_warnings():
         pairs = mapped.spec(source, function=lambda row: (row["input_ids"], row["labels"]))
         assert to_dataspec(Loader(pairs, 2)).token_counter is None
@@ -161,8 +163,10 @@ def test_a_function_that_renames_unequal_labels_must_say_how_to_count_them(pairs
     ],
 )
 def test_the_data_is_not_blamed_for_a_functions_fault(make):
-    with pytest.raises(DataError, match="Mend that function"):
-        Loader(mixture.spec([make()], weights=[1]), 2).peek()
+    for join in concat.spec, partial(mixture.spec, weights=[1]):
+        with pytest.raises(DataError) as error:
+            Loader(join([make()]), 2).peek()
+        assert isinstance(error.value, FunctionError) or "Mend that function" in str(error.value)
 
 
 @pytest.mark.parametrize(
@@ -325,24 +329,28 @@ def test_bucketing_and_token_budgets_are_kept(pairs, operation):
         assert sum(size[0] for size in sizes) == len(loader.dataset)
 
 
-def test_torchs_subset_says_what_its_order_loses(pairs):
+def test_torchs_subset_keeps_bucketing_and_counting(pairs):
     source = translation.spec(pairs)
-    with pytest.warns(DataWarning, match="without its source's bucketing.*split.spec"):
+    with no_warnings():
         loader = Loader(spec_of(Subset(source.dataset, range(100))), 8)
+    assert loader.state_dict()["order_kind"] == "bucketed"
     # With neither a collate_fn nor a split_fn, it is padded, trimmed and weighed as its source is.
-    assert to_dataspec(loader).token_counter == source.dataset.count_loss_tokens
+    assert to_dataspec(loader).token_counter == source.dataset.traits.count_loss_tokens
     assert loader.peek()[0].shape[0] == 8
-    with pytest.warns(DataWarning):
-        assert to_dataspec(Loader(spec_of(loader.dataset, collate_fn=len), 8)).token_counter is None
+    assert to_dataspec(Loader(spec_of(loader.dataset, collate_fn=len), 8)).token_counter is None
 
 
 @pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
 def test_a_row_group_is_decoded_about_once_and_by_one_rank(tmp_path, monkeypatch, operation):
     pq.write_table(pa.table({"id": np.arange(2_000_000)}), tmp_path / "a.parquet", row_group_size=10_000)
-    spec, decoded, take = operation(tabular.spec(tmp_path, drop_last=False)), [], ParquetShard.take_block
+    spec, decoded, take = (
+        operation(tabular.spec(tmp_path, order="blocks", drop_last=False)),
+        [],
+        ParquetShard.take_block,
+    )
     monkeypatch.setattr(ParquetShard, "take_block", lambda *given: decoded.append(1) or take(*given))
     if operation is OPERATIONS["mapped"]:
-        assert "200 blocks in 16 lanes" in Loader(spec, 4096).state_dict()["order"]
+        assert "200 blocks in 16 distant lanes" in Loader(spec, 4096).state_dict()["order"]
         return
     loader = Loader(spec, 4096)
     assert sum(len(features["id"]) for features, _ in loader) == len(spec.dataset)
@@ -358,7 +366,7 @@ def test_a_row_group_is_decoded_about_once_and_by_one_rank(tmp_path, monkeypatch
 def test_balancing_a_sorted_table_balances_every_batch_and_gives_the_right_rows(tmp_path):
     ids = np.arange(200_000)
     pq.write_table(pa.table({"id": ids, "y": ids >= 198_000}), tmp_path / "a.parquet", row_group_size=2000)
-    train = split.spec(tabular.spec(tmp_path, labels="y"), fractions=[0.9, 0.1], part=0, stratify="y")
+    train = split.spec(tabular.spec(tmp_path, labels="y", order="blocks"), fractions=[0.9, 0.1], part=0, stratify="y")
     loader = Loader(weighted.spec(train, balance_by="y"), 1024)
     batches = list(loader)
     assert max(abs(labels.float().mean() - 0.5) for _, labels in batches) <= 1 / 16
@@ -393,11 +401,12 @@ def test_composers_image_algorithms_reach_the_training_part_alone(tmp_path):
     assert global_batches(val, 4) == before[1]
 
 
-def test_the_order_of_large_operations_never_changes(tmp_path):
+@pytest.mark.parametrize("earlier_plan", ["0.1", None])
+def test_the_order_of_large_operations_never_changes(tmp_path, earlier_plan):
     """Past the sizes at which the permutation, the windows and the lanes change their ways."""
     ids = np.arange(60_000)
     pq.write_table(pa.table({"y": ids >= 59_000}), tmp_path / "a.parquet", row_group_size=500)
-    table = tabular.spec(tmp_path, labels="y")
+    table = tabular.spec(tmp_path, labels="y", order=None if earlier_plan else "blocks")
     specs = {
         "split": split.spec(table, fractions=[0.7, 0.2, 0.1], part=[0, 2], seed=3, stratify="y"),
         "groups": split.spec(table, fractions=[0.7, 0.3], part=0, stratify="y", groups=ids * 7 % 1001),
@@ -410,6 +419,7 @@ def test_the_order_of_large_operations_never_changes(tmp_path):
     found = {}
     for name, spec in specs.items():
         loader = Loader(spec, 16, seed=5)
+        cursor_of(loader)._earlier_plan = earlier_plan
         loader.set_epoch(1)
         state = loader.state_dict()
         found[name] = rounded_digest(
@@ -419,7 +429,7 @@ def test_the_order_of_large_operations_never_changes(tmp_path):
                 [value for key, value in state["fingerprint"].items() if "hash" in key],
             ]
         )
-    assert found == {
+    expected = {
         "split": "7e1100d5fb52ff30",
         "groups": "97022fda499de807",
         "balanced": "f303e6f1b10047df",
@@ -428,6 +438,13 @@ def test_the_order_of_large_operations_never_changes(tmp_path):
         "budget": "b061bd9800de638a",
         "nested": "60bbf8ee6ad43694",
     }
+    in_distant_lanes = {
+        "split": "a9854db892509af4",
+        "groups": "27f188fba9b2e819",
+        "balanced": "4ae74318037da679",
+        "concat": "074486e7e2f801ea",
+    }
+    assert found == expected | ({} if earlier_plan else in_distant_lanes)
 
 
 @pytest.mark.parametrize("batched", [False, True])

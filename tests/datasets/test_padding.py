@@ -237,7 +237,7 @@ def test_translation_keeps_tokens_that_a_function_makes_of_the_pad_id(tmp_path):
     assert len(set(expected)) > 1
     for spec in source, mapped.spec(source, function=lambda pair: (pair[0] * 0, pair[1])):
         assert widths(spec, name=0) == expected
-        assert spec.dataset.count_tokens(whole(spec)) == sum(len(src) + len(tgt) for src, tgt in source.dataset)
+        assert spec.dataset.traits.count_tokens(whole(spec)) == sum(len(src) + len(tgt) for src, tgt in source.dataset)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -274,7 +274,7 @@ def test_bucketed_pads_a_new_field_on_the_side_of_its_source():
 def test_bucketed_counts_tokens_by_their_lengths():
     rows = [{"input_ids": torch.zeros(length, dtype=torch.long)} for length in LENGTHS]
     spec = bucketed.spec(rows, lengths=LENGTHS, pad_values={"input_ids": 0})
-    assert spec.dataset.count_tokens(whole(spec)) == 8
+    assert spec.dataset.traits.count_tokens(whole(spec)) == 8
     assert spec.dataset.traits.count_padding(whole(spec)) == (4, 12)
 
 

@@ -177,7 +177,7 @@ def test_a_full_order_mixes_a_sorted_table_of_few_row_groups(tmp_path):
         batches = Loader(tabular.spec(tmp_path, labels="y", **options), 1000).epochs(3)
         return max(abs(labels.float().mean() - 0.5) for _, labels in batches)
 
-    assert worst(order="full") < 0.06 < worst() <= 2 / 3
+    assert worst(order="full") == worst() < 0.06 < worst(order="blocks") <= 2 / 3
 
 
 def test_a_value_that_fills_a_share_gets_a_bucket_to_itself():

@@ -155,7 +155,8 @@ def decoded(monkeypatch):
 
 
 def test_ranks_and_resumes_decode_only_their_share_and_sorted_labels_mix(tmp_path, decoded):
-    spec = tabular.spec(write(tmp_path / "a.parquet", 500, id=range(64_000), y=np.arange(64_000) // 32_000), labels="y")
+    path = write(tmp_path / "a.parquet", 500, id=range(64_000), y=np.arange(64_000) // 32_000)
+    spec = tabular.spec(path, labels="y", order="blocks")
     batches = list(Loader(spec, 256))
     assert sorted(torch.cat([found["id"] for found, _ in batches]).tolist()) == list(range(64_000))
     assert max(abs(labels.float().mean() - 0.5) for _, labels in batches) <= 1 / 16

@@ -4,10 +4,13 @@ import warnings
 from functools import cache
 from itertools import islice
 
+import cases
 import pytest
+from operations import OPERATIONS
 from released_cases import CASES, SEED, Case, own
 from released_digests import STATE_EPOCH, digest, golden, middle_step, stored
 from released_interface import DATASETS
+from support import pads_of, rounded_digest, rows_of
 
 from loaderspec import DataError, Loader
 from loaderspec.specs._runtime import cursor_of
@@ -77,3 +80,14 @@ def test_a_released_state_goes_on_with_the_released_batches(name, spec_for):
         loader.load_state_dict(STATES[name], strict=True)
         step = middle_step(case, loader)
         assert list(map(digest, islice(loader, 2))) == [expected[f"step {step}"], expected[f"step {step + 1}"]]
+
+
+@pytest.mark.parametrize("name", stored("earlier_batches"))
+def test_a_run_that_began_in_blocks_keeps_its_order_beneath_each_operation(name, tmp_path):
+    operation, _, source = ("", "", name) if name in cases.CASES else name.partition("_of_")
+    spec = OPERATIONS.get(operation, lambda spec: spec)(cases.CASES[source](tmp_path))._replace(prefetch_fn=None)
+    state = {**Loader(spec, 5, seed=5).state_dict(), "earlier_plan": "0.1"}
+    with Loader(spec, 5) as loader:
+        loader.load_state_dict(state, strict=False)
+        batches = [rows_of(batch, pads_of(spec)) for batch in loader.epochs(2)]
+    assert rounded_digest(batches) == stored("earlier_batches")[name]

@@ -13,6 +13,7 @@ CHANGED = {
         ["datasets.bucketed", "datasets.cifar10", "datasets.hdf5_images", "datasets.imagefolder", "datasets.mnist"],
         "spec changed the default of drop_last from True to None",
     ),
+    "datasets.tabular": "spec changed the default of window from 16 to None",
     "datasets.translation": "spec changed the default of max_seq_len from 512 to None",
     **dict.fromkeys(["loaderspec", "specs"], "Loader changed the default of pin_memory from False to None"),
 }

@@ -1,6 +1,7 @@
 """Sorted data mixes in every slice of a batch, and planning does not grow with the run."""
 
 import tracemalloc
+from itertools import pairwise
 
 import numpy as np
 import pyarrow
@@ -12,7 +13,8 @@ from torch.utils.data import Subset, TensorDataset
 
 from loaderspec import DataError, Loader
 from loaderspec.datasets import hdf5, mixture, tabular, tokens, weighted
-from loaderspec.specs._order import Dealer, InTurns, Quotas, Stage, quotas
+from loaderspec.specs._batch import even_bounds
+from loaderspec.specs._order import Blocks, Dealer, InTurns, OrderRequest, Quotas, Share, Stage, quotas
 from loaderspec.specs._order.seating import seated
 
 ROWS = 32_000
@@ -37,8 +39,9 @@ SORTED = {
 
 
 @pytest.mark.parametrize("name", SORTED)
-def test_every_microbatch_has_rows_of_both_halves(tmp_path, name):
-    is_late = np.array(list(Loader(SORTED[name](tmp_path), 256).sampler)).reshape(-1, 32) >= ROWS // 2
+@pytest.mark.parametrize("batch_size", [256, 1000])
+def test_every_microbatch_has_rows_of_both_halves(tmp_path, name, batch_size):
+    is_late = np.array(list(Loader(SORTED[name](tmp_path), batch_size).sampler)).reshape(-1, 32) >= ROWS // 2
     assert np.mean(np.abs(is_late.mean(axis=1) - 0.5) < 0.3) > 0.97
 
 
@@ -47,16 +50,26 @@ def test_a_small_table_is_shuffled_as_a_list_is(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_seats_are_those_of_sorting_the_whole_batch(seed):
+def test_a_batch_is_sorted_by_its_benches_places(seed):
     random = np.random.default_rng(seed)
     widths, size = random.integers(1, 3, random.integers(1, 9)), int(random.integers(40, 90))
     seating = InTurns(random.random(len(widths)), widths).restarting(size)
     start, stop = sorted(random.choice(3 * size, 2, replace=False))
     draws = np.arange(start, stop)
-    benches = np.repeat(np.arange(len(widths)), widths)[draws % size % widths.sum()]
+    benches = np.append(np.arange(len(widths)), np.flatnonzero(widths == 2))[draws % size % widths.sum()]
     expected = draws[seating.places[benches].argsort(kind="stable")]
     first = int(random.integers(0, len(draws)))
     assert seated(seating, np.array([[start, stop, first, len(draws)]])).tolist() == expected[first:].tolist()
+
+
+@pytest.mark.parametrize("batch_size", [1000, 1024, 2504])
+@pytest.mark.parametrize("unit", ["run", "group"])
+def test_a_machine_needs_only_its_own_lanes(batch_size, unit):
+    order = Blocks(np.arange(65) * 4000, 64, unit, is_default=True).ordered(OrderRequest(1, True, batch_size))
+    for first, last in pairwise(even_bounds(batch_size, 8)):
+        shares = [Share(start, start + batch_size, first, last) for start in range(0, 100 * batch_size, batch_size)]
+        blocks = {block for rows in order.select(0, shares) for block in (rows.indices // 4000).tolist()}
+        assert len(blocks) == 8
 
 
 def test_a_sources_draws_are_found_again_from_its_own_count():

@@ -36,7 +36,6 @@ from loaderspec._formats.megatron import megatron_index_of, open_megatron
 from loaderspec._formats.parquet import PARQUET_SUFFIXES, ParquetShard, common_schema, common_type, essence
 from loaderspec._formats.pictures import Picture, has_unnamed_band, read_picture, turn_of, upright
 from loaderspec._formats.records import BLOCK_ROWS, TABLE_SUFFIXES, Record, RecordReader, Records, has_surrogate
-from loaderspec._formats.shard_sizes import ShardSizes
 from loaderspec._formats.shards import Shards
 from loaderspec._formats.tar import KEY, TAR_SUFFIXES, TarRows
 from loaderspec._formats.times import TIME_UNITS, ticks_of, times_in, unit_of

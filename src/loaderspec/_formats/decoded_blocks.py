@@ -16,8 +16,7 @@ import numpy as np
 from loaderspec._errors import DataError, NotTheRowsFaultError
 from loaderspec._formats.blocks import SHUFFLED_FULLY_UP_TO, BlockReader, Ordering
 from loaderspec._formats.budget import HeldBlock, SpilledBlock, room_ahead_unheld, within_budget
-from loaderspec._formats.columns import Columns, joined, taken
-from loaderspec._formats.shuffled import Shuffled, batch_of, shuffled
+from loaderspec._formats.columns import Columns, Shuffled, batch_of, joined, shuffled, taken
 from loaderspec._storage import Memo, Range, fetched_together, in_parallel
 from loaderspec.specs._contract import Fetch
 from loaderspec.specs._order import Piece, PieceRows, Plan, Rows, part_of
@@ -68,7 +67,9 @@ class DecodedBlocks(BlockReader[HeldBlock | SpilledBlock]):
     ) -> None:
         self._arguments = bounds, decode, ranges_of, ordering, size
         self.decode, self._ranges_of, self.is_fetched = decode, ranges_of, ranges_of is not None
-        self.ordering = ordering.decided(size)
+        # A window that is asked for is one of blocks, however small the data.
+        has_window = ordering.window is not None
+        self.ordering = ordering._replace(order=ordering.order or ("blocks" if has_window else None)).decided(size)
         self.blocks = self.ordering.blocks(bounds, "group")
         window = self.blocks.window if self.ordering.is_by_blocks else self.blocks.number
         super().__init__(bounds, partial(_decoded, decode), Memo(2 * window + 2), np.ones(len(bounds), np.int64))

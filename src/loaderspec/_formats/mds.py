@@ -66,13 +66,13 @@ class MdsRows:
 
     def __init__(self, indexes: Sequence[File], ordering: Ordering, check_hashes: bool) -> None:
         self.place, self._checks_hashes = name_files(indexes), check_hashes
-        self._shards = read_indexes(indexes)
+        self._indexes, self._shards = indexes, read_indexes(indexes)
         self.columns, self.unshared = shared_columns(self._shards)
         others = {shard.columns for shard in self._shards} - {tuple(self.columns)}
         self._other_layouts = {columns: RowLayout(columns) for columns in others}
         rows, sizes = np.array([(shard.rows, shard.raw.size) for shard in self._shards]).T
         self._shard_bounds, self.ordering = offsets_of(rows), ordering.decided(int(sizes.sum()))
-        self.mean_row_bytes = int(sizes.sum() // rows.sum())
+        self.mean_row_bytes, self.has_one_layout = int(sizes.sum() // rows.sum()), not others
         self._is_compressed = any(shard.codec for shard in self._shards)
         # Only a whole shard can be unpacked, or held against its hash.
         are_whole = self._is_compressed or (check_hashes and any(shard.raw.hash for shard in self._shards))
@@ -113,6 +113,25 @@ class MdsRows:
         """Refuses any of these columns that the shards do not have alike."""
         for name in filter(self.unshared.get, names):
             raise DataError(f"{self.unshared[name]}. Read them with separate specs, or leave that column out.")
+
+    def common_row_size(self) -> int | None:
+        """Returns the rows' mean size if that is the same whole number in every shard, as it is for equal rows."""
+        (size, rest), *others = {divmod(shard.rows_size, shard.rows) for shard in self._shards}
+        return None if rest or others else size
+
+    def row_sizes(self) -> np.ndarray | None:
+        """Returns every row's size, from the offsets at the start of each shard, or None if any is compressed."""
+        if self._is_compressed:
+            return None
+        tables = [Range(self._file(at)[0], 4, 8 + 4 * shard.rows) for at, shard in enumerate(self._shards)]
+        groups = (fetched_together(tables[at : at + 256]) for at in range(0, len(tables), 256))
+        return np.concatenate([np.diff(table.view("<u4")) for group in groups for table in group])
+
+    def identity(self) -> list[object]:
+        """Names these versions of the indexes and of every shard, for whatever is prepared from them."""
+        self._find_shards()
+        files = [file for file, _ in in_parallel(self._file, range(len(self._shards)))]
+        return [file.identity for file in (*self._indexes, *files)]
 
     def _name(self, number: int) -> str:
         shard = self._shards[number]

@@ -1,5 +1,6 @@
 """The `index.json` of Mosaic Streaming's MDS datasets."""
 
+import json
 import posixpath
 import re
 from collections import Counter
@@ -57,6 +58,8 @@ class ShardEntry(NamedTuple):
     codec: str | None
     compressed: Stored | None
     columns: tuple[Column, ...]
+    # The bytes of all its rows, without the offsets and the settings that come before them.
+    rows_size: int
 
 
 def find_indexes(path: Paths) -> list[File]:
@@ -183,7 +186,9 @@ def _entry(shard: dict[str, Any], folder: Folder, index: File) -> ShardEntry:
         raise DataError(f"{index}: {raw.name} cannot hold {shard['samples']} rows in {raw.size} bytes. Mend the index.")
     columns = _columns(*zip(shard["column_names"], shard["column_encodings"], shard["column_sizes"], strict=True))
     compressed = _stored(shard["zip_data"], index) if codec else None
-    return ShardEntry(folder, shard["samples"], raw, codec, compressed, columns)
+    settings = json.dumps({name: shard[name] for name in shard if name not in ("raw_data", "zip_data", "samples")})
+    rows_size = raw.size - 4 * (shard["samples"] + 2) - len(settings)
+    return ShardEntry(folder, shard["samples"], raw, codec, compressed, columns, rows_size)
 
 
 def _stored(entry: dict[str, Any], index: File) -> Stored:

@@ -5,12 +5,14 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from loaderspec._errors import DataError, suggest
 from loaderspec._formats import NUMBER
 from loaderspec._storage import File, read_json
+from loaderspec.specs._contract import Selection, stated_facts
 
 # The label of every row in data that is read without its labels.
 NO_LABEL = -1
@@ -109,3 +111,20 @@ def refuse_like_labels(found: Mapping[str, str], option: str = "label_names") ->
                 f"{found[label]}: the labels {label!r} and {first!r} differ only in case, spacing or encoding, or by "
                 f"a full stop. Spell them alike, or if they are two classes, list all in {option}."
             )
+
+
+class LabelledRows(Selection):
+    """The rows of one source that have a label.
+
+    A `split` deals out all of the source's rows, so that a row's part does not depend on which others have a label.
+    """
+
+    kept: np.ndarray
+
+    def stored_rows(self, indices: np.ndarray) -> np.ndarray:
+        return self.kept[indices]
+
+    def fingerprint(self) -> dict[str, Any]:
+        source = self.sources[0].dataset
+        facts = stated_facts(getattr(source, "dataset", source))
+        return {**facts, "rows without a label": len(source) - len(self)}

@@ -18,7 +18,6 @@ from loaderspec.datasets._text import (
     Masker,
     Respeller,
     StoredText,
-    count_labels,
     documents_of,
     dynamic_blocks,
     is_table,
@@ -27,7 +26,7 @@ from loaderspec.datasets._text import (
     tensors,
 )
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._batch import IGNORED, Batch, Ragged, group
+from loaderspec.specs._batch import IGNORED, Batch, Ragged, count_labels, group
 from loaderspec.specs._contract import Traits, compared_on_resume
 from loaderspec.specs._order import Rows
 

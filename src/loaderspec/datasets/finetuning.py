@@ -27,9 +27,9 @@ from loaderspec.datasets._chat import (
 )
 from loaderspec.datasets._hub import Wanted, open_hub_dataset
 from loaderspec.datasets._store import Store
-from loaderspec.datasets._text import count_labels, load_tokenizer
+from loaderspec.datasets._text import load_tokenizer
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._batch import IGNORED, Batch, Ragged, RowSizes, group, with_sizes
+from loaderspec.specs._batch import IGNORED, Batch, Ragged, RowSizes, count_labels, group, with_sizes
 from loaderspec.specs._contract import Traits, compared_on_resume, digest, spread
 from loaderspec.specs._order import Rows
 

@@ -23,10 +23,9 @@ from loaderspec.datasets._hub import (
     open_hub_dataset,
     subsampled,
 )
-from loaderspec.datasets._labels import LabelNames, Unlabelled
+from loaderspec.datasets._labels import LabelledRows, LabelNames, Unlabelled
 from loaderspec.datasets._operations import source_of, spec_over
 from loaderspec.datasets._text import Encoder, Sentences, load_tokenizer
-from loaderspec.datasets._unlabelled import LabelledRows
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Stream, compared_on_resume
 

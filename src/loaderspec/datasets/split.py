@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError, check_count
+from loaderspec.datasets._labels import LabelledRows
 from loaderspec.datasets._operations import (
     MOST_ROWS,
     as_array,
@@ -17,7 +18,6 @@ from loaderspec.datasets._operations import (
     source_of,
     spec_over,
 )
-from loaderspec.datasets._unlabelled import LabelledRows
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Dataset, Selection, compared_on_resume, learning_from
 from loaderspec.specs._order import Dealer, in_chunks, lined_up, make_key, uniform

@@ -18,7 +18,6 @@ from loaderspec.datasets._text import (
     Respeller,
     StoredText,
     check_row_count,
-    count_labels,
     documents_of,
     is_table,
     listed_files,
@@ -26,7 +25,7 @@ from loaderspec.datasets._text import (
     tensors,
 )
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._batch import IGNORED, Batch, Ragged, Sample, group, ragged_places
+from loaderspec.specs._batch import IGNORED, Batch, Ragged, Sample, count_labels, group, ragged_places
 from loaderspec.specs._contract import Traits, compared_on_resume
 from loaderspec.specs._order import Lengths, Rows, draw
 

@@ -4,16 +4,3 @@ from loaderspec.diagnostics._bench import recommended, timings
 from loaderspec.diagnostics._contract import check_contract
 from loaderspec.diagnostics._inspect import batch_at, brief, image_grid, previews, spans, summary
 from loaderspec.diagnostics._verify import verify
-
-__all__ = [
-    "check_contract",
-    "batch_at",
-    "brief",
-    "image_grid",
-    "previews",
-    "recommended",
-    "spans",
-    "summary",
-    "timings",
-    "verify",
-]

@@ -56,7 +56,7 @@ def _require_same(expected: Batch, found: Batch, rows: Rows, when: str) -> None:
 
 
 def _check_reads(spec: DataloaderSpec, reader: Reader) -> None:
-    dataset, size = reader.dataset, len(reader.dataset)
+    size = len(reader.dataset)
     _require(size, "The dataset has no rows")
     # From the last row to the first and out of order, with a row that comes twice.
     indices = np.random.default_rng(0).permutation(np.linspace(size - 1, 0, _ROWS_TRIED).round().astype(np.int64))

@@ -78,9 +78,7 @@ class BlockDataset(Dataset):
         bounds = offsets_of(np.array([block.rows for _, _, block in decoder.blocks]))
         ranges_of = None if all(file.is_at_hand for file in self.files) else decoder.ranges_of
         size = sum(block.stop - block.start for _, _, block in decoder.blocks)
-        # A window that is asked for is one of blocks, however small the data.
-        ordering = Ordering(order or (None if window is None else "blocks"), window)
-        self.stored_in = DecodedBlocks(bounds, decoder, ranges_of, ordering, size)
+        self.stored_in = DecodedBlocks(bounds, decoder, ranges_of, Ordering(order, window), size)
 
     def __len__(self) -> int:
         return int(self.stored_in.bounds[-1])
@@ -92,6 +90,10 @@ class BlockDataset(Dataset):
     @property
     def traits(self) -> Traits:
         return Traits(plan=self.stored_in.plan)
+
+    def begin_pass(self) -> None:
+        for file in () if self.stored_in.ordering.is_by_blocks else self.files:
+            file.check_unchanged()
 
     def stored_files(self) -> Sequence[File]:
         return self.files

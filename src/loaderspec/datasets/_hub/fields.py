@@ -9,7 +9,7 @@ import torch
 
 from loaderspec._errors import DataError, suggest
 from loaderspec.datasets._hub.labels import LabelOptions
-from loaderspec.datasets._text import Sentences, count_labels, vocabulary_meanings
+from loaderspec.datasets._text import Sentences, vocabulary_meanings
 from loaderspec.specs._batch import (
     IGNORED,
     TOKEN_FIELD_ROLES,
@@ -17,6 +17,7 @@ from loaderspec.specs._batch import (
     Group,
     PadCollate,
     PaddedFields,
+    count_labels,
     count_shifted_labels,
     holds_several_documents,
 )

@@ -29,7 +29,15 @@ from loaderspec.datasets._hub.fields import (
 from loaderspec.datasets._hub.labels import ColumnLabels, label_column
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text import Sentences, TextDataset
-from loaderspec.specs._batch import Ragged, RowSizes, Sample, check_pad, count_packed_tokens, sizes_of, with_sizes
+from loaderspec.specs._batch import (
+    Ragged,
+    RowSizes,
+    Sample,
+    check_pad,
+    count_packed_tokens,
+    sizes_of,
+    with_sizes,
+)
 from loaderspec.specs._contract import Traits, borrowed_generators
 from loaderspec.specs._order import Lengths, Rows
 
@@ -61,10 +69,10 @@ class ArrowRows(TextDataset):
         for name in self.columns.keys() & asked.pad_values.keys():
             check_pad(name, asked.pad_values[name], torch.from_numpy(np.empty(0, self.columns[name].dtype)).dtype)
         self.label_counter = label_counter(samples) if "labels" in self.pads and "labels" in columns else None
-        if self.label_counter and asked.collate_fn and not self._can_count_labels_after(asked.collate_fn):
+        if self.label_counter and asked.collate_fn and not self._cancount_labels_after(asked.collate_fn):
             self.label_counter = None
 
-    def _can_count_labels_after(self, collate_fn: Callable[[list[Any]], Any]) -> bool:
+    def _cancount_labels_after(self, collate_fn: Callable[[list[Any]], Any]) -> bool:
         """Returns whether a user's collator gives a label for each token, tried on two rows."""
         with borrowed_generators(), suppress(Exception):
             return collate_fn(self.samples(Rows.keyed_by_index(np.arange(2) % len(self))))["labels"].ndim > 1

@@ -19,7 +19,16 @@ from loaderspec._errors import (
     suggest,
     warn,
 )
-from loaderspec._formats import PLAIN_UTF8, Column, Columns, DecodedBlocks, Ordering, TextOptions, unit_of
+from loaderspec._formats import (
+    PARQUET_SUFFIXES,
+    PLAIN_UTF8,
+    Column,
+    Columns,
+    DecodedBlocks,
+    Ordering,
+    TextOptions,
+    unit_of,
+)
 from loaderspec._storage import File, read_json
 from loaderspec.datasets._labels import LABEL_FIELDS
 from loaderspec.datasets._tables.categories import Categorify
@@ -77,8 +86,7 @@ def open_table(
     source = open_source(
         path, hints, [*text, *given.categories], decimal, reading, order, are_chosen=columns is not None
     )
-    # A window that is asked for is one of blocks, however small the table.
-    ordering = Ordering(order or (None if window is None else "blocks"), window)
+    ordering = Ordering(order, window)
     return Table(
         source, columns, labels, transforms or (), given, ordering, labelled=labelled, missing_labels=missing_labels
     )
@@ -157,6 +165,12 @@ class Table(Dataset):
 
     def stored_files(self) -> Sequence[File]:
         return self.source.originals
+
+    def begin_pass(self) -> None:
+        """Refuses a Parquet file that has changed, although its rows may all be in memory."""
+        for file in () if self.reader.ordering.is_by_blocks else self.stored_files():
+            if file.suffix in PARQUET_SUFFIXES:
+                file.check_unchanged()
 
     def stored_rows(self, indices: np.ndarray) -> np.ndarray:
         return self.source.kept[indices] if isinstance(self.source, SomeRows) else indices

@@ -3,7 +3,7 @@
 from loaderspec.datasets._text.bert_files import dynamic_blocks, premasked_blocks
 from loaderspec.datasets._text.cerebras import check_row_count, documents_of, is_table, listed_files
 from loaderspec.datasets._text.corpus import Marking, pydoc_corpus, write_corpus
-from loaderspec.datasets._text.dataset import StoredText, TextDataset, count_labels, tensors
+from loaderspec.datasets._text.dataset import StoredText, TextDataset, tensors
 from loaderspec.datasets._text.documents import TEXT_KINDS, read_documents
 from loaderspec.datasets._text.masking import Masker, lowest
 from loaderspec.datasets._text.mds_tokens import open_mds_tokens

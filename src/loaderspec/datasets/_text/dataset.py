@@ -12,7 +12,7 @@ from loaderspec._errors import check_count
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text.tokenizers import Encoder
 from loaderspec.specs import DataloaderSpec
-from loaderspec.specs._batch import IGNORED, Batch, Group, PadCollate, PaddedFields, Sample
+from loaderspec.specs._batch import Group, PadCollate, PaddedFields, Sample
 from loaderspec.specs._contract import Dataset, Traits
 from loaderspec.specs._order import Lengths, Plan
 
@@ -81,10 +81,6 @@ class StoredText(TextDataset):
 
     def locate(self, index: int) -> str:
         return self.store.locate(index) if "place" in self.store.columns else self.store.place
-
-
-def count_labels(batch: Batch) -> int:
-    return int((batch["labels"] != IGNORED).sum())
 
 
 def tensors(arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:

@@ -8,7 +8,7 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
 from loaderspec._errors import DataError, NotTheRowsFaultError, check_count, refuse_idle_options, warn
-from loaderspec._formats import MdsRows, RowLayout, ShardSizes, rows_read_together
+from loaderspec._formats import MdsRows, RowLayout, rows_read_together
 from loaderspec._storage import File
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text.mds_columns import TOKEN_COLUMNS, TokenColumns
@@ -29,19 +29,19 @@ def open_mds_tokens(indexes: Sequence[File], asked: Asked, tokenizer: Any, check
     check_fields(rows.place, names, asked.fields)
     refuse_idle_options("without max_seq_len", truncate=asked.truncate and asked.max_seq_len is None)
     if tokenizer is None:
-        return MdsTokens(rows, indexes, asked, {})
+        return MdsTokens(rows, asked, {})
     encoder = Encoder(tokenizer)
     size, pad_id = max(encoder.size, max(encoder.vocabulary.values()) + 1), encoder.own_id("pad")
     facts = {"tokenizer": encoder, "pad_id": pad_id, "vocab_size": size, "id_limit": size}
     # Text is preferred to stored tokens, unless a column such as `labels` goes with those.
     are_marked = {*names} & {*TOKEN_COLUMNS} and any(map({**TOKEN_FIELD_ROLES, **asked.fields}.get, names))
-    return (_MdsText if "text" in shared and not are_marked else MdsTokens)(rows, indexes, asked, facts)
+    return (_MdsText if "text" in shared and not are_marked else MdsTokens)(rows, asked, facts)
 
 
 class MdsTokens(MdsWindows):
     """Stored ids. A tokenizer's pad token is padding, but if it also ends or starts texts, only its repeats are."""
 
-    def __init__(self, rows: MdsRows, indexes: Sequence[File], asked: Asked, facts: dict[str, Any]) -> None:
+    def __init__(self, rows: MdsRows, asked: Asked, facts: dict[str, Any]) -> None:
         self.columns, self.asked = TokenColumns(rows, asked.dtype, asked.fields), asked
         facts = {**facts, "roles": self.columns.roles}
         if self.columns.dtype is not None:
@@ -49,7 +49,7 @@ class MdsTokens(MdsWindows):
         width = asked.max_seq_len
         width = check_count("max_seq_len", self.columns.first_length() if width is None else width)
         is_measured = asked.max_seq_len is not None and not asked.truncate
-        lengths = row_lengths(self.columns, indexes, width) if is_measured else np.array([width])
+        lengths = row_lengths(self.columns, width) if is_measured else np.array([width])
         if (lengths == width + 1).all():
             warn(
                 f"{rows.place}: every row has {width + 1} tokens, so its second window holds one token and teaches "
@@ -105,7 +105,7 @@ class MdsTokens(MdsWindows):
 class _MdsText(MdsWindows):
     """One document a row. To count their windows, all are tokenised once, unless they are to be truncated."""
 
-    def __init__(self, rows: MdsRows, indexes: Sequence[File], asked: Asked, facts: dict[str, Any]) -> None:
+    def __init__(self, rows: MdsRows, asked: Asked, facts: dict[str, Any]) -> None:
         if asked.max_seq_len is None:
             raise DataError(f"{rows.place} holds text, whose rows differ in length. Set max_seq_len.")
         if (encoding := next(column.encoding for column in rows.columns if column.name == "text")) != "str":
@@ -122,8 +122,7 @@ class _MdsText(MdsWindows):
         if asked.truncate:
             lengths, self.pad_is_also_text = np.array([width]), facts["pad_id"] in self.backend.encode("").ids
         else:
-            files = [*indexes, *ShardSizes(indexes).files()]
-            key = ["MDS text", [file.identity for file in files], encoder.key, facts["pad_id"]]
+            key = ["MDS text", rows.identity(), encoder.key, facts["pad_id"]]
             self.store = Store([], key, lambda _, found: self._tokenise_all(facts["pad_id"], found), place=rows.place)
             lengths, self.pad_is_also_text = self.store["ids"].lengths, self.store.facts["has_pad"]
             encoder.check_suits(rows.place, self.store["ids"].values)

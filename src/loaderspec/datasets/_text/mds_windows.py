@@ -1,15 +1,15 @@
 """Cuts the rows of MDS into windows, and finds their lengths with as little reading as will do."""
 
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from loaderspec._errors import NotTheRowsFaultError
-from loaderspec._formats import MdsRows, ShardSizes, rows_read_together
+from loaderspec._formats import MdsRows, rows_read_together
 from loaderspec._progress import progress_bar
-from loaderspec._storage import File, Folder, cached
+from loaderspec._storage import Folder, cached
 from loaderspec.datasets._text.mds_columns import TokenColumns
 from loaderspec.datasets._text.token_marks import padding_cells
 from loaderspec.datasets._text.token_rows import Asked, Tokens
@@ -97,19 +97,18 @@ def length_of(cells: np.ndarray) -> int:
     return int(np.flatnonzero(cells["is_real"]).max(initial=-1)) + 1
 
 
-def row_lengths(columns: TokenColumns, indexes: Sequence[File], width: int) -> np.ndarray:
+def row_lengths(columns: TokenColumns, width: int) -> np.ndarray:
     """Returns each row's length, or one for all. A row that fits in `width` may be given any length that fits."""
-    sizes, is_padded = ShardSizes(indexes), "attention_mask" in columns.roles.values()
-    is_exact = sizes.have_one_layout and columns.is_length_known_by_size
-    common = sizes.common() if sizes.total > _ALWAYS_MEASURED_BYTES else None
+    stored, is_padded = columns.rows, "attention_mask" in columns.roles.values()
+    is_exact = stored.has_one_layout and columns.is_length_known_by_size
+    common = stored.common_row_size() if stored.mean_row_bytes * len(stored) > _ALWAYS_MEASURED_BYTES else None
     if common is not None or columns.tokens.size is not None:
         lengths = columns.most_tokens(np.array([common or 0])) if is_exact else np.array([columns.first_length()])
         if lengths[0] <= width or not is_padded:
             return lengths
-    files = sizes.files()
 
     def measure(folder: Folder) -> None:
-        row_bytes = sizes.each(files) if sizes.have_one_layout else None
+        row_bytes = stored.row_sizes() if stored.has_one_layout else None
         lengths = np.full(len(columns.rows), width + 1) if row_bytes is None else columns.most_tokens(row_bytes)
         if row_bytes is None or is_padded or not is_exact:
             for numbers, rows in rows_in_turn(columns.rows, np.flatnonzero(lengths > width), "Measuring rows"):
@@ -117,7 +116,7 @@ def row_lengths(columns: TokenColumns, indexes: Sequence[File], width: int) -> n
         with folder.file("lengths.npy").create() as stream:
             np.save(stream, lengths[:1] if (lengths == lengths[0]).all() or lengths.max() <= width else lengths)
 
-    key = [[file.identity for file in (*indexes, *files)], str(columns.dtype), columns.roles, width]
+    key = [stored.identity(), str(columns.dtype), columns.roles, width]
     return np.load(io.BytesIO(cached("lengths", key, measure).file("lengths.npy").read()))
 
 

@@ -6,6 +6,7 @@ from loaderspec.specs._batch.documents import (
     Documents,
     PackedRows,
     as_mask,
+    count_labels,
     count_packed_tokens,
     count_shifted_labels,
     cut_into_documents,

@@ -159,6 +159,10 @@ def count_packed_tokens(batch: Batch) -> int:
     return int(((is_past_a_start.shape[1] - padding) * is_past_a_start.any(dim=1)).sum())
 
 
+def count_labels(batch: Batch) -> int:
+    return int((batch["labels"] != IGNORED).sum())
+
+
 def count_shifted_labels(batch: Batch) -> int:
     """Counts the labels that a causal model's loss averages over, which leaves out each row's first."""
     return int((batch["labels"][:, 1:] != IGNORED).sum())

@@ -45,6 +45,7 @@ from loaderspec.specs._contract.seeding import (
     save_generators,
     seed_all,
     seed_host,
+    state_of,
 )
 from loaderspec.specs._contract.spec import DataloaderSpec
 from loaderspec.specs._contract.stream import SHUFFLE_BUFFER, Stream

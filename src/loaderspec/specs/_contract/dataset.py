@@ -181,7 +181,7 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
         """Whether its class was written outside this package."""
         return not type(self).__module__.startswith("loaderspec.")
 
-    @property
+    @cached_property
     def has_extension(self) -> bool:
         """Whether it, or a dataset that it is made of, `is_extension`."""
         return self.is_extension

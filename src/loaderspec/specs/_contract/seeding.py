@@ -105,7 +105,7 @@ class Owned:
             _seed(generator, make_key(path, key))
 
     def states(self) -> States:
-        return [(generator, _state_of(generator)) for generator in self.generators.values()]
+        return [(generator, state_of(generator)) for generator in self.generators.values()]
 
     def mark(self) -> str:
         """Returns a short hash of the generators' states, which any draw changes, or "" if there is no generator."""
@@ -191,7 +191,7 @@ def restore_states(states: States) -> None:
             _bits_of(generator).state = state
 
 
-def _state_of(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, torch.Generator):

@@ -51,6 +51,7 @@ class View(Dataset):
         self.bounds = offsets_of(np.array([len(source.dataset) for source in sources]))
         check_agree([source.dataset.traits for source in sources])
         self.allows_threads = self.allows_threads and all(source.dataset.allows_threads for source in sources)
+        self.has_extension = self.is_extension or any(source.dataset.has_extension for source in sources)
         self.keeps_tuples = all(source.dataset.keeps_tuples for source in sources)
         self.most_threads = max(source.dataset.most_threads for source in sources)
 
@@ -61,10 +62,6 @@ class View(Dataset):
         parts = self._by_source(rows)
         batches = [source.read(own) for source, _, own in parts]
         return batches[0] if len(batches) == 1 else join_batches(batches, _places_of(parts), self.padding)
-
-    @property
-    def has_extension(self) -> bool:
-        return self.is_extension or any(source.dataset.has_extension for source in self.sources)
 
     def source_samples(self, rows: Rows) -> Iterable[Sample]:
         """The rows one by one, each as its own source gives it."""

@@ -103,7 +103,7 @@ class BlockOrder(Order):
         by_place = [list(range(first, self.lanes, half)) for first in np.argsort(np.arange(half) * GOLDEN_STEP % 1)]
         seats = {lane: seat for seat, lane in enumerate(lane for pair in by_place for lane in pair)}
         pairs = [by_place[place] for place in spread_turns(half)]
-        turns = [lane for pair in pairs for lane in pair]
+        turns = [pair[0] for pair in pairs] + [pair[1] for pair in pairs if len(pair) == 2]
         benches = pairs if is_paired else [[lane] for lane in turns]
         places = np.array([seats[bench[0]] + len(bench) / 2 for bench in benches]) / self.lanes
         return np.array(turns), InTurns(places, np.array(list(map(len, benches))))

@@ -1,7 +1,7 @@
 """Where in its global batch each draw sits, so that a rank's slice keeps to the same few blocks.
 
-Draws are dealt to benches. A batch is sorted by the place of each draw's bench, and within a bench by the draws' own
-order. A rank finds its slice by counting, and so never lists the rows of the other ranks.
+Draws are dealt to benches, each of one lane or of a pair. A batch is sorted by the place of each draw's bench, and on a
+bench the two lanes alternate. A rank finds its slice by counting, and so never lists the rows of the other ranks.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,13 +27,20 @@ class Seating(Protocol):
 
 
 class InTurns:
-    """Each bench in turn takes as many draws as its width. The turns start anew after each of the `periods`."""
+    """Each bench in turn takes a draw, and then each that has two lanes takes another.
+
+    So a batch that the machines divide evenly gives each the same benches every time. The turns start anew after each
+    of the `periods`.
+    """
 
     def __init__(self, places: np.ndarray, widths: np.ndarray, periods: Sequence[int] = ()) -> None:
         self.places, self._widths, self._periods = places, widths, tuple(periods)
-        self._first_turns = offsets_of(widths)[:-1]
+        lanes, is_pair = int(widths.sum()), widths == 2
+        # The turn of each bench's first lane, and of its second. One that it lacks never comes.
+        seconds = np.where(is_pair, len(widths) - 1 + is_pair.cumsum(), lanes)
+        self._turns = np.stack([np.arange(len(widths)), seconds])
         # From the longest: a period, and the draws that each bench has in it.
-        self._cycles = [(int(widths.sum()), widths)]
+        self._cycles = [(lanes, widths)]
         for period in periods:
             self._cycles.insert(0, (period, self.counts(np.array([period]))[0]))
 
@@ -46,14 +53,14 @@ class InTurns:
         for period, in_period in self._cycles:
             whole, draws = np.divmod(draws, period)
             counts += whole[:, None] * in_period
-        return counts + np.clip(draws[:, None] - self._first_turns, 0, self._widths)
+        return counts + (draws[:, None] > self._turns[0]) + (draws[:, None] > self._turns[1])
 
     def draws(self, benches: np.ndarray, earlier: np.ndarray) -> np.ndarray:
-        draws = self._first_turns[benches]
+        draws = np.zeros_like(earlier)
         for period, in_period in self._cycles:
             whole, earlier = np.divmod(earlier, in_period[benches])
             draws += whole * period
-        return draws + earlier
+        return draws + self._turns[earlier, benches]
 
     def runs(self, start: int, stop: int, first: int, last: int) -> Iterator[tuple[int, int, range]]:
         """Yields each turn that fills some of the slots `first` to `last` of a batch within the first period.
@@ -67,7 +74,7 @@ class InTurns:
             slots = range(max(0, slot), min(last - first, end))
             for own in filter(None, (slots[member::width] for member in range(width))):
                 rounds, member = divmod(before[bench] + own.start - slot, width)
-                yield int(self._first_turns[bench]) + member, rounds, own
+                yield int(self._turns[member, bench]), rounds, own
             slot = end
 
 

@@ -15,7 +15,7 @@ from loaderspec.specs._runtime.fetching import FetchAhead, warn_if_machines_shar
 from loaderspec.specs._runtime.microbatches import MicrobatchReader, bundled
 from loaderspec.specs._runtime.migration import reading_by
 from loaderspec.specs._runtime.source import Batches, Position, Settings
-from loaderspec.specs._runtime.threads import end_background_work, map_ahead, usable_cores
+from loaderspec.specs._runtime.threads import map_ahead, usable_cores
 from loaderspec.specs._runtime.workers import Workers
 
 _ROWS_PLANNED_AT_ONCE = 8192
@@ -133,6 +133,5 @@ class IndexedSource:
         return ((step, pin(finish(batch))) for step, batch in self._read.many(steps))
 
     def close(self) -> None:
-        end_background_work()
         if self._workers is not None:
             self._workers.close()

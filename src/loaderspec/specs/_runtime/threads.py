@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from contextvars import ContextVar
-from functools import cache, partial
+from functools import partial
 from itertools import islice
 from typing import TypeVar
 
@@ -69,26 +69,21 @@ def map_ahead(
                 raise error
 
 
-def _background_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(8, usable_cores()), "loaderspec-background")
-
-
-_pool_outside_passes = cache(_background_pool)
 # A forked child has none of its parent's threads.
-os.register_at_fork(after_in_child=_pool_outside_passes.cache_clear)
 os.register_at_fork(after_in_child=partial(_pool_of_pass.set, None))
 
 
 def run_in_background(task: Callable[[], object]) -> None:
     """Starts work that a later read would otherwise do itself. Its result and errors are dropped; it may never run."""
-    # The pool has been closed, or the program is ending.
-    with suppress(RuntimeError):
-        (_pool_of_pass.get() or _pool_outside_passes()).submit(task)
+    if (pool := _pool_of_pass.get()) is not None:
+        # The pool has been closed, or the program is ending.
+        with suppress(RuntimeError):
+            pool.submit(task)
 
 
 def with_own_background(batches: Generator[_Result, None, None]) -> Generator[_Result, None, None]:
     """Yields a pass's batches. The background work that reading them starts is the pass's own, and ends with it."""
-    pool = _background_pool()
+    pool = ThreadPoolExecutor(min(8, usable_cores()), "loaderspec-background")
     try:
         while True:
             outer = _pool_of_pass.set(pool)
@@ -102,9 +97,3 @@ def with_own_background(batches: Generator[_Result, None, None]) -> Generator[_R
     finally:
         batches.close()
         close_pool(pool)
-
-
-def end_background_work() -> None:
-    """Ends the background work that reads outside any pass have started, such as the one that finds a schema."""
-    close_pool(_pool_outside_passes())
-    _pool_outside_passes.cache_clear()

@@ -13,9 +13,10 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from loaderspec.specs._contract import borrowed_generators, restore_states
+from loaderspec.specs._contract import borrowed_generators, restore_states, state_of
 
 _TORCHS_OWN = frozenset(vars(nn.Module())) - {"training", "_buffers"}
+_GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
 _CONTAINERS = (list, dict, set, deque)
 # A longer container is taken for a table, such as a vocabulary, which would be slow to copy in every step.
 _MOST_ITEMS = 4096
@@ -35,7 +36,7 @@ class Snapshot:
         }
         tensors = [*model.buffers(), *filter(_is_a_plain_tensor, held)]
         self._values = [(tensor, tensor.detach().clone()) for tensor in tensors if not nn.parameter.is_lazy(tensor)]
-        self._generators = [(item, found) for item in held if (found := _state_of(item)) is not None]
+        self._generators = [(item, state_of(item)) for item in held if type(item) in _GENERATORS]
 
     def restore(self, with_generators: bool = True) -> None:
         for module, attributes in self._attributes.items():
@@ -84,15 +85,6 @@ def _attributes_of(module: nn.Module) -> dict[str, Any]:
 def _is_a_plain_tensor(value: Any) -> bool:
     """Returns whether this is a tensor that is neither trained nor a view, whose memory FSDP may have freed."""
     return isinstance(value, torch.Tensor) and not value.requires_grad and not value._is_view()
-
-
-def _state_of(value: Any) -> Any:
-    """Returns the state of a random generator, or None for anything else."""
-    if isinstance(value, (torch.Generator, np.random.RandomState)):
-        return value.get_state()
-    if isinstance(value, np.random.Generator):
-        return value.bit_generator.state
-    return value.getstate() if type(value) is random.Random else None
 
 
 @contextmanager

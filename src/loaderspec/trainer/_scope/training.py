@@ -13,7 +13,7 @@ from composer.utils import dist, model_eval_mode
 from loaderspec._composer import Losses
 from loaderspec._errors import DataError, warn
 from loaderspec.callbacks._plugin import LoaderData, ranks_per_batch
-from loaderspec.specs._batch import IGNORED, Batch, count_shifted_labels
+from loaderspec.specs._batch import Batch, count_labels, count_shifted_labels
 from loaderspec.specs._contract import Counter
 from loaderspec.trainer._checkpoints import excuse_loss
 from loaderspec.trainer._exact import ExactStep
@@ -183,11 +183,7 @@ def _models_counter(model: Any, data: LoaderData, batch: Batch) -> Counter | Non
         return None
     if data.token_counter and not _has_transformers_loss(model):
         return None
-    return count_shifted_labels if model.shift_labels and labels.ndim > 1 else _count_labels
-
-
-def _count_labels(batch: Batch) -> int:
-    return int((batch["labels"] != IGNORED).sum())
+    return count_shifted_labels if model.shift_labels and labels.ndim > 1 else count_labels
 
 
 def _has_transformers_loss(model: HuggingFaceModel) -> bool:
