@@ -14,6 +14,7 @@ from loaderspec import DataError, Loader
 from loaderspec._formats import budget
 from loaderspec.datasets import concat, hdf5, mapped, mixture, split, tokens, weighted
 from loaderspec.datasets._operations import values
+from loaderspec.specs._contract import check_held_out
 from loaderspec.specs._order import permutation
 
 
@@ -109,3 +110,17 @@ def test_many_rows_take_few_bytes_each_and_too_many_are_refused(operation, new_c
 def test_a_function_may_be_mapped_over_sources_that_give_numbers_and_tensors():
     both = concat.spec([spec_of([torch.tensor(1), torch.tensor(2)]), spec_of([3, np.int64(4)])], shuffle=False)
     assert Loader(mapped.spec(both, function=lambda sample: sample), 4).peek().tolist() == [1, 2, 3, 4]
+
+
+def test_a_resume_and_the_check_of_held_out_rows_copy_no_large_part(new_cache):
+    new_cache()
+    source = spec_of(range(1 << 21))
+    train, val = (split.spec(source, fractions=[0.99, 0.01], part=part) for part in (0, 1))
+    loader = Loader(train, 8)
+    state = loader.state_dict()
+    tracemalloc.start()
+    loader.load_state_dict(state)
+    check_held_out(val.dataset, train.dataset, "eval")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 << 21

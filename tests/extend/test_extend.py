@@ -265,3 +265,10 @@ def test_the_docs_format_is_short_and_trains_from_a_bucket_as_from_a_disk(tmp_pa
     ]
     assert hashes[0] == hashes[1]
     assert global_batches(points["spec"](url), 8000) == global_batches(points["spec"](tmp_path / "data"), 8000)
+
+
+def test_an_attribute_that_hides_a_method_is_refused():
+    dataset = Squares()
+    dataset.samples = [1, 2]
+    with pytest.raises(DataError, match="'samples' hides the method"):
+        spec_of(dataset)

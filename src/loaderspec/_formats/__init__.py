@@ -3,11 +3,7 @@
 from loaderspec._formats.array_rows import ArrayRows, find_array_files
 from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray
 from loaderspec._formats.arrow import ArrowColumn, is_list, is_number, is_text, list_offsets
-from loaderspec._formats.blocks import (
-    SHUFFLED_FULLY_UP_TO,
-    Ordering,
-    rows_read_together,
-)
+from loaderspec._formats.blocks import SHUFFLED_FULLY_UP_TO, Ordering, rows_read_together
 from loaderspec._formats.budget import room_ahead_unheld
 from loaderspec._formats.cell_types import as_parquet
 from loaderspec._formats.columns import Column, Columns, take

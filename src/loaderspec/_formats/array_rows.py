@@ -1,6 +1,6 @@
 """Reads a dataset's rows from joined arrays, in either order and wherever their files lie."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
@@ -11,11 +11,10 @@ from loaderspec._formats.blocks import MappedBlocks, Ordering, rows_per_block
 from loaderspec._formats.hdf5 import bounds_of_large_chunks
 from loaderspec._storage import File, Paths, find_files, fingerprint_files, name_files, natural
 from loaderspec.specs._batch import empty
-from loaderspec.specs._contract import Fetch
 from loaderspec.specs._order import Plan
 
 
-class ArrayRows:
+class ArrayRows(MappedBlocks[dict[str, np.ndarray]]):
     """Row i is each array's element i. With a `stride`, it is the `length` elements from i * `stride` on."""
 
     def __init__(
@@ -28,29 +27,25 @@ class ArrayRows:
         files_as_text: Sequence[File] | None = None,
     ) -> None:
         self.files, self.arrays, self._ordering = list(files), dict(arrays), ordering
-        self.files_as_text = files_as_text
+        self.files_as_text, self.first = files_as_text, next(iter(arrays.values()))
         self._is_windows, self._stride, self._length = stride > 0, max(1, stride), length
-        self._elements = len(next(iter(arrays.values())))
         row_bytes = self._stride * sum(array.row_bytes for array in arrays.values())
-        rows = -(-self._elements // self._stride)
+        rows = -(-len(self.first) // self._stride)
         # A block is made of whole chunks, whose size is taken from the first file.
         chunk = -(-max(array.parts[0].block_rows for array in arrays.values()) // self._stride)
         self._block_rows = -(-int(rows_per_block(row_bytes, rows * row_bytes)) // chunk) * chunk
-        self._bounds = np.append(np.arange(0, rows, self._block_rows), rows)
+        bounds = np.append(np.arange(0, rows, self._block_rows), rows)
         for array in arrays.values():
             array.cold.reads_around = ordering.is_by_blocks
         self.is_mapped = all(array.is_mapped for array in arrays.values())
-        self.is_fetched = not all(file.is_at_hand for file in files)
-        window, sizes = ordering.blocks(self._bounds).window, np.diff(self._bounds) * row_bytes
         # Arrays that are at hand are gathered from where they lie.
-        self._reader = MappedBlocks(
-            self._bounds, sizes, self._load, window, name_files(files) if self.is_fetched else None
-        )
+        cached_for = None if all(file.is_at_hand for file in files) else name_files(files)
+        super().__init__(bounds, np.diff(bounds) * row_bytes, self._fetch, ordering.blocks(bounds).window, cached_for)
 
-    def _load(self, blocks: list[int]) -> list[dict[str, np.ndarray]]:
+    def _fetch(self, blocks: list[int]) -> list[dict[str, np.ndarray]]:
         starts = [block * self._block_rows * self._stride for block in blocks]
         length = (self._block_rows - 1) * self._stride + self._length
-        bounds = [(start, min(self._elements, start + length)) for start in starts]
+        bounds = [(start, min(len(self.first), start + length)) for start in starts]
         by_array = [array.span_of_each(bounds) for array in self.arrays.values()]
         return [dict(zip(self.arrays, spans)) for spans in zip(*by_array)]
 
@@ -59,7 +54,7 @@ class ArrayRows:
         if not self.is_fetched:
             return array.windows(rows * self._stride, self._length) if self._is_windows else array.take(rows)
         out = empty((len(rows), *((self._length,) if self._is_windows else array.shape[1:])), array.dtype)
-        for block, slots, within in self._reader.parts(rows):
+        for block, slots, within in self.parts(rows):
             out[slots] = (self._as_windows(block[name]) if self._is_windows else block[name])[within]
         return out
 
@@ -67,14 +62,11 @@ class ArrayRows:
         shape = (len(data) - self._length) // self._stride + 1, self._length
         return np.ndarray(shape, data.dtype, data, strides=(self._stride * data.itemsize, data.itemsize))
 
-    def fetches(self, rows: np.ndarray) -> Iterator[Fetch]:
-        return self._reader.fetches(rows)
-
     def plan(self, kept: Sequence[range]) -> Plan:
         """Plans a dataset of the `kept` rows. By default only large compressed chunks are shuffled in blocks."""
         plan = Plan(sum(map(len, kept)))
         if self._ordering.is_by_blocks:
-            return replace(plan, blocks=self._ordering.blocks(self._bounds).within(kept))
+            return replace(plan, blocks=self._ordering.blocks(self.bounds).within(kept))
         starts = [range(part.start * self._stride, part.stop * self._stride, self._stride) for part in kept]
         bounds = bounds_of_large_chunks(list(self.arrays.values()), starts)
         chunks = None if bounds is None else self._ordering.blocks(bounds, "group")
@@ -84,9 +76,12 @@ class ArrayRows:
         """Numbers the rows as if the files were sorted as text. A `split` deals by this, so it is a stored format."""
         if self.files_as_text is None:
             return None
-        sizes = dict(zip(self.files, np.diff(next(iter(self.arrays.values())).bounds).tolist()))
+        sizes = dict(zip(self.files, np.diff(self.first.bounds).tolist()))
         firsts = dict(zip(self.files_as_text, accumulate(map(sizes.__getitem__, self.files_as_text), initial=0)))
         return np.concatenate([firsts[file] + np.arange(rows) for file, rows in sizes.items()])
+
+    def locate(self, row: int) -> str:
+        return self.first.locate(row * self._stride, "token" if self._stride > 1 else "row")
 
     def fingerprint(self) -> str:
         return fingerprint_files(self.files, is_spread=self._ordering.is_by_blocks)

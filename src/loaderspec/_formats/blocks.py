@@ -3,14 +3,14 @@
 Blocks follow from sizes and counts alone, so the order is the same wherever the data lies.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from loaderspec._errors import check_choice, check_count, refuse_idle_options
 from loaderspec._formats.budget import Share, room_ahead
-from loaderspec._storage import Memo, cache_limit, in_units, too_small
+from loaderspec._storage import File, Memo, cache_limit, in_units, too_small
 from loaderspec.specs._contract import Fetch
 from loaderspec.specs._order import Blocks, Unit, group_by, part_of
 
@@ -82,6 +82,8 @@ class BlockReader(Generic[_Block]):
     """
 
     is_fetched: bool
+    # Those that its rows come from, if it reads each of them whole.
+    files: Sequence[File] = ()
 
     def __init__(
         self, bounds: np.ndarray, load: Callable[[list[int]], Iterable[_Block]], held: Memo | Share, weights: np.ndarray

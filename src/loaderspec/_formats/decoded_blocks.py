@@ -65,7 +65,6 @@ class DecodedBlocks(BlockReader[HeldBlock | SpilledBlock]):
         ordering: Ordering,
         size: int,
     ) -> None:
-        self._arguments = bounds, decode, ranges_of, ordering, size
         self.decode, self._ranges_of, self.is_fetched = decode, ranges_of, ranges_of is not None
         # A window that is asked for is one of blocks, however small the data.
         has_window = ordering.window is not None
@@ -79,8 +78,11 @@ class DecodedBlocks(BlockReader[HeldBlock | SpilledBlock]):
         # Blocks that a piece is still waiting for, which a neighbouring piece can share.
         self._awaited: weakref.WeakValueDictionary[int, _Lazy[Columns]] = weakref.WeakValueDictionary()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return DecodedBlocks, self._arguments
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_awaited": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _awaited=weakref.WeakValueDictionary())
 
     def plan(self) -> Plan:
         blocks, rows = self.blocks, int(self.bounds[-1])

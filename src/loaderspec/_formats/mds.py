@@ -32,7 +32,7 @@ from loaderspec._storage import (
     read_only_what_is_used,
 )
 from loaderspec.specs._batch import empty, offsets_of
-from loaderspec.specs._contract import Fetch, digest
+from loaderspec.specs._contract import digest
 from loaderspec.specs._order import part_of
 
 # Up to this many shards are looked for at the start. With more, each is looked for when it is first read.
@@ -61,7 +61,7 @@ class _Wanted(NamedTuple):
     stops: np.ndarray
 
 
-class MdsRows:
+class MdsRows(MappedBlocks[_Region]):
     """Reads rows with the `columns` that all shards share. `unshared` says how the shards differ in the others."""
 
     def __init__(self, indexes: Sequence[File], ordering: Ordering, check_hashes: bool) -> None:
@@ -84,7 +84,7 @@ class MdsRows:
         is_remote = any(index.is_remote for index in indexes)
         self.is_fetched = is_remote or self._is_compressed
         self._is_by_range = is_remote and self.ordering.is_by_blocks and not are_whole
-        self._bounds = bounds if self._is_by_range else self._shard_bounds
+        self.bounds = bounds if self._is_by_range else self._shard_bounds
         region_sizes = (
             np.diff(bounds) * (sizes // rows)[part_of(self._shard_bounds, bounds[:-1])] if self._is_by_range else sizes
         )
@@ -95,10 +95,10 @@ class MdsRows:
         if len(self._shards) <= _MOST_FOUND_AT_ONCE:
             self._find_shards()
         window = self.blocks.window if self.blocks and self.is_fetched else None
-        self._regions = MappedBlocks(self._bounds, region_sizes, load, window, self.place if self.is_fetched else None)
+        super().__init__(self.bounds, region_sizes, load, window, self.place if self.is_fetched else None)
         if self.is_fetched and self.blocks is None:
             in_cache = filter(self._needs_cache, range(len(self._shards)))
-            self._room = claim_room({self._name(number): int(sizes[number]) for number in in_cache}, self.place)
+            self._claim = claim_room({self._name(number): int(sizes[number]) for number in in_cache}, self.place)
 
     def __len__(self) -> int:
         return int(self._shard_bounds[-1])
@@ -185,7 +185,7 @@ class MdsRows:
 
     def _fetch_blocks(self, blocks: list[int]) -> list[_Region]:
         """Fetches the offsets of all these blocks, and then their rows."""
-        numbers = part_of(self._shard_bounds, self._bounds[blocks]).tolist()
+        numbers = part_of(self._shard_bounds, self.bounds[blocks]).tolist()
         list(in_parallel(self._file, set(numbers) - self._files.keys()))
         places = list(map(self._place_of, blocks, numbers))
         pages = self._pages.get_all(
@@ -201,7 +201,7 @@ class MdsRows:
     def _place_of(self, block: int, number: int) -> tuple[ShardEntry, Range, slice]:
         """Returns a block's shard, the page of that shard's offsets to fetch, and the block's part of the page."""
         shard = self._shards[number]
-        start, stop = (self._bounds[block : block + 2] - self._shard_bounds[number]).tolist()
+        start, stop = (self.bounds[block : block + 2] - self._shard_bounds[number]).tolist()
         row_bytes = shard.raw.size // shard.rows
         # With a power of two, neighbouring blocks ask for the same page although their sizes differ by a row.
         page = 1 << int((stop - start) * max(1, _OFFSETS_SHARE * row_bytes / 4)).bit_length()
@@ -212,7 +212,7 @@ class MdsRows:
     def take(self, rows: np.ndarray) -> np.ndarray | list[bytes]:
         """Returns each row's bytes, as one matrix if all are equally long."""
         wanted = []
-        for region, slots, places in self._regions.parts(rows):
+        for region, slots, places in self.parts(rows):
             region.file.check_unchanged()
             wanted.append(_Wanted(region, slots, region.offsets[places], region.offsets[1:][places]))
         spans = ((part.region.path, part.starts, part.stops) for part in wanted if part.region.path)
@@ -224,9 +224,6 @@ class MdsRows:
         return [
             row if own is None else own.rewritten(row, self.columns) for row, own in zip(map(bytes, taken), layouts)
         ]
-
-    def fetches(self, rows: np.ndarray) -> Iterator[Fetch]:
-        return self._regions.fetches(rows)
 
     def locate(self, row: int) -> str:
         number = int(part_of(self._shard_bounds, row))

@@ -28,7 +28,7 @@ from loaderspec._storage import (
     with_compression,
 )
 from loaderspec.specs._batch import offsets_of
-from loaderspec.specs._contract import Fetch, digest
+from loaderspec.specs._contract import digest
 from loaderspec.specs._order import part_of
 
 TAR_SUFFIXES = (*with_compression(".tar"), ".tgz")
@@ -45,7 +45,7 @@ class _Tar(NamedTuple):
     samples: list[Member]
 
 
-class TarRows:
+class TarRows(MappedBlocks[_Tar]):
     """Reads the samples of `files`, which are either tars or wids indexes of tars."""
 
     def __init__(self, files: Sequence[File], ordering: Ordering) -> None:
@@ -62,17 +62,17 @@ class TarRows:
         if not self._entries:
             raise DataError(f"{self.place} holds no samples. Name their files as <key>.<field>, such as 0001.jpg.")
         rows, sizes = np.array([(entry.rows, entry.size) for entry in self._entries]).T
-        self._bounds, self.ordering = offsets_of(rows), ordering.decided(int(sizes.sum()))
-        self.blocks = self.ordering.blocks(self._bounds, "shard") if self.ordering.is_by_blocks else None
+        self.bounds, self.ordering = offsets_of(rows), ordering.decided(int(sizes.sum()))
+        self.blocks = self.ordering.blocks(self.bounds, "shard") if self.ordering.is_by_blocks else None
         in_cache = {str(entry.file): entry.size for entry in self._entries if _needs_cache(entry.file)}
-        self.is_fetched, self._cold = bool(in_cache), ColdReads()
-        window, load = self.blocks and self.blocks.window, partial(in_parallel, self._load)
-        self._tars = MappedBlocks(self._bounds, sizes, load, window, self.place if in_cache else None)
+        self._cold = ColdReads()
+        window, load = self.blocks and self.blocks.window, partial(in_parallel, self._open)
+        super().__init__(self.bounds, sizes, load, window, self.place if in_cache else None)
         if in_cache and self.blocks is None:
-            self._room = claim_room(in_cache, self.place)
+            self._claim = claim_room(in_cache, self.place)
 
     def __len__(self) -> int:
-        return int(self._bounds[-1])
+        return int(self.bounds[-1])
 
     def _file(self, number: int) -> File:
         entry = self._entries[number]
@@ -84,7 +84,7 @@ class TarRows:
             raise _disagreement(file, f"{file.size} bytes", entry.size)
         return file
 
-    def _load(self, number: int) -> _Tar:
+    def _open(self, number: int) -> _Tar:
         entry = self._entries[number]
         tar = _opened(self._file(number), entry.hash)
         if len(tar.samples) != entry.rows:
@@ -95,7 +95,7 @@ class TarRows:
         """Returns each sample's key, and those of `fields` that it has. None stands for all its fields."""
         found: list[dict[str, bytes]] = [{} for _ in range(len(rows))]
         wanted = []
-        for tar, slots, within in self._tars.parts(rows):
+        for tar, slots, within in self.parts(rows):
             places = []
             tar.file.check_unchanged()
             for slot, row in zip(slots.tolist(), within.tolist()):
@@ -121,16 +121,13 @@ class TarRows:
         """Returns the first sample's fields, without fetching its whole tar."""
         return first_fields(self._file(0))
 
-    def fetches(self, rows: np.ndarray) -> Iterator[Fetch]:
-        return self._tars.fetches(rows)
-
     def locate(self, row: int) -> str:
-        number = int(part_of(self._bounds, row))
-        return f"{self._entries[number].file}, sample {row - self._bounds[number]}"
+        number = int(part_of(self.bounds, row))
+        return f"{self._entries[number].file}, sample {row - self.bounds[number]}"
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest([self._bounds, fingerprint_spread([entry.size for entry in self._entries], self._file)])
+        return digest([self.bounds, fingerprint_spread([entry.size for entry in self._entries], self._file)])
 
 
 def _disagreement(file: File, found: str, listed: int) -> DataError:

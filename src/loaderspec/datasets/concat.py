@@ -26,6 +26,6 @@ def spec(
 
 class _Concat(Selection):
     @property
-    def reads_batches(self) -> bool:
+    def reads_batches(self) -> bool:  # type: ignore[override]
         """torch's collate would drop a field or widen a dtype that sources disagree on. Joining batches refuses."""
         return self.collate_fn is None or super().reads_batches

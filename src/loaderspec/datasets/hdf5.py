@@ -75,12 +75,11 @@ class _Hdf5(Dataset):
                 self.units[key] = unit
             if steps:
                 self.decoding[key] = [f"units: {unit}" if step == "units" else step for step in steps]
-        self.rows, self._first = ArrayRows(files, self.arrays, ordering, files_as_text=as_text), self.arrays[keys[0]]
-        self.stored_in = self.rows
+        self.rows = self.stored_in = ArrayRows(files, self.arrays, ordering, files_as_text=as_text)
         self.options, self._given_units = {"order": ordering.order}, dict(units)
 
     def __len__(self) -> int:
-        return len(self._first)
+        return len(self.rows.first)
 
     def read(self, rows: Rows) -> dict[str, Any]:
         return {key: _to_field(self.rows.take(key, rows.indices)) for key in self.arrays}
@@ -101,15 +100,9 @@ class _Hdf5(Dataset):
     def source_records(self) -> np.ndarray | None:
         return self.rows.records()
 
-    def stored_files(self) -> Sequence[Any]:
-        return self.rows.files
-
     def fingerprint(self) -> dict[str, Any]:
         facts = {"keys": sorted(self.arrays), "content": self.rows.fingerprint()}
         return {**facts, "decoded": self.decoding} if self.decoding else facts
-
-    def locate(self, index: int) -> str:
-        return self._first.locate(index)
 
 
 def _to_field(values: np.ndarray) -> Any:

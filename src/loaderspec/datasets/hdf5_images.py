@@ -159,11 +159,5 @@ class _Hdf5Images(ArrayImages):
     def source_records(self) -> np.ndarray | None:
         return self.rows.records() if len(self) == len(self.array) else None
 
-    def stored_files(self) -> Sequence[Any]:
-        return self.rows.files
-
     def content(self) -> str:
         return self.rows.fingerprint()
-
-    def locate(self, index: int) -> str:
-        return self.array.locate(int(self.kept.stored(np.array([index]))[0]))

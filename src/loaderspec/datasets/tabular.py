@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from loaderspec._formats import TextOptions
+from loaderspec._formats import Ordering, TextOptions
 from loaderspec.datasets._compat import MerlinLoader as Loader
 from loaderspec.datasets._tables import (
     Bucketize,
@@ -93,8 +93,7 @@ def spec(
         transforms,
         categories=categories,
         statistics=statistics,
-        window=window,
-        order=order,
+        ordering=Ordering(order, window),
         decimal=decimal,
         reading=TextOptions(encoding, max_ragged_rows, header, separator, quoting, totals),
         labelled=labelled,

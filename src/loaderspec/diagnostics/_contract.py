@@ -4,7 +4,6 @@ import json
 import pickle
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset
@@ -31,7 +30,7 @@ def check_contract(make_spec: Callable[[], DataloaderSpec]) -> None:
     Raises:
         AssertionError: Names the promise that is broken, and a row and a field that show it.
     """
-    spec, is_stream = make_spec(), False
+    spec = make_spec()
     try:
         if not (is_stream := isinstance(spec.dataset, IterableDataset)):
             with borrowed_generators():
@@ -74,9 +73,14 @@ def _check_reads(spec: DataloaderSpec, reader: Reader) -> None:
             for at, batch in enumerate(pool.map(reader.read, batches * (_READS_ON_THREADS // len(batches)))):
                 when = "when threads read at once. Share no buffer or file position, or set allows_threads = False"
                 _require_same(as_returned[at % len(batches)][1], batch, batches[at % len(batches)], when)
-    if (twin := _pickled(spec)) is not None:
-        found = reader_of(twin.dataset, twin.collate_fn).read(batches[0])
-        _require_same(as_returned[0][1], found, batches[0], "in a pickled copy of the dataset")
+    # Only workers that are spawned need a pickle, so a dataset may have none.
+    try:
+        pickled = pickle.dumps(spec)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return
+    twin = pickle.loads(pickled)
+    found = reader_of(twin.dataset, twin.collate_fn).read(batches[0])
+    _require_same(as_returned[0][1], found, batches[0], "in a pickled copy of the dataset")
 
 
 def _check_batch(reader: Reader, rows: Rows, batch: Batch) -> None:
@@ -90,12 +94,3 @@ def _check_batch(reader: Reader, rows: Rows, batch: Batch) -> None:
     if not dataset.is_random:
         rekeyed = reader.read(Rows(rows.indices, draw(rows.keys, 1)))
         _require_same(batch, rekeyed, rows, "under other keys, although is_random is False")
-
-
-def _pickled(spec: DataloaderSpec) -> Any:
-    """A copy made by pickle, or None if there can be none. Only workers that are spawned need one."""
-    try:
-        data = pickle.dumps(spec)
-    except (pickle.PicklingError, AttributeError, TypeError):
-        return None
-    return pickle.loads(data)

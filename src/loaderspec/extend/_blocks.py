@@ -60,7 +60,7 @@ class BlockDataset(Dataset):
         window: 16 by default.
     """
 
-    stored_in: DecodedBlocks
+    stored_in: "_FormatReader"
     is_random = False
 
     def __init__(
@@ -71,14 +71,7 @@ class BlockDataset(Dataset):
         order: Literal["full", "blocks"] | None = None,
         window: int | None = None,
     ) -> None:
-        self.files = find_files(path, format.suffixes, key=natural)
-        self._decoder = decoder = _Decoder(self.files, format)
-        if not decoder.blocks:
-            raise DataError(f"{name_files(self.files)} holds no rows. Check the path.")
-        bounds = offsets_of(np.array([block.rows for _, _, block in decoder.blocks]))
-        ranges_of = None if all(file.is_at_hand for file in self.files) else decoder.ranges_of
-        size = sum(block.stop - block.start for _, _, block in decoder.blocks)
-        self.stored_in = DecodedBlocks(bounds, decoder, ranges_of, Ordering(order, window), size)
+        self.stored_in = _FormatReader(find_files(path, format.suffixes, key=natural), format, Ordering(order, window))
 
     def __len__(self) -> int:
         return int(self.stored_in.bounds[-1])
@@ -92,29 +85,31 @@ class BlockDataset(Dataset):
         return Traits(plan=self.stored_in.plan)
 
     def begin_pass(self) -> None:
-        for file in () if self.stored_in.ordering.is_by_blocks else self.files:
+        for file in () if self.stored_in.ordering.is_by_blocks else self.stored_in.files:
             file.check_unchanged()
 
-    def stored_files(self) -> Sequence[File]:
-        return self.files
-
     def fingerprint(self) -> dict[str, Any]:
-        return {"content": fingerprint_files(self.files, is_spread=self.stored_in.ordering.is_by_blocks)}
-
-    def locate(self, index: int) -> str:
-        at = int(part_of(self.stored_in.bounds, index))
-        file, number, _ = self._decoder.blocks[at]
-        return f"{file}, block {number}, row {index - self.stored_in.bounds[at]}"
+        return {"content": fingerprint_files(self.stored_in.files, is_spread=self.stored_in.ordering.is_by_blocks)}
 
 
-class _Decoder:
+class _FormatReader(DecodedBlocks):
     """Runs a format, and checks all that it returns."""
 
-    def __init__(self, files: Sequence[File], format: BlockFormat) -> None:
-        self._format = format
-        # Each block that has rows, with its file and its number there.
-        self.blocks = [item for listed in for_each_file(self._blocks_of, files) for item in listed if item[2].rows]
+    def __init__(self, files: Sequence[File], format: BlockFormat, ordering: Ordering) -> None:
+        self.files, self._format = files, format
         self._layout: dict[str, str] | None = None
+        # Each block that has rows, with its file and its number there.
+        self._listed = [item for listed in for_each_file(self._blocks_of, files) for item in listed if item[2].rows]
+        if not self._listed:
+            raise DataError(f"{name_files(files)} holds no rows. Check the path.")
+        rows, starts, stops = np.array([block[:3] for _, _, block in self._listed]).T
+        ranges_of = None if all(file.is_at_hand for file in files) else self._ranges
+        super().__init__(offsets_of(rows), self._decoded, ranges_of, ordering, int((stops - starts).sum()))
+
+    def locate(self, row: int) -> str:
+        at = int(part_of(self.bounds, row))
+        file, number, _ = self._listed[at]
+        return f"{file}, block {number}, row {row - self.bounds[at]}"
 
     def _blocks_of(self, file: File) -> list[tuple[File, int, Block]]:
         try:
@@ -133,12 +128,12 @@ class _Decoder:
                 )
         return [(file, number, block) for number, block in enumerate(blocks)]
 
-    def ranges_of(self, at: int) -> list[Range]:
-        file, _, block = self.blocks[at]
+    def _ranges(self, at: int) -> list[Range]:
+        file, _, block = self._listed[at]
         return [Range(file, int(block.start), int(block.stop))]
 
-    def __call__(self, at: int) -> Columns:
-        (file, number, block), [wanted] = self.blocks[at], self.ranges_of(at)
+    def _decoded(self, at: int) -> Columns:
+        (file, number, block), [wanted] = self._listed[at], self._ranges(at)
         data, place = wanted.fetched().tobytes(), f"{file}, block {number}"
         try:
             columns = {name: _as_array(cells) for name, cells in self._format.decode(data, block).items()}

@@ -104,9 +104,6 @@ class _ShardRows(Dataset):
         units = {} if self.cropping is None else self.cropping.normalize.fingerprint()
         return {"content": self.columns.rows.fingerprint, **units}
 
-    def locate(self, index: int) -> str:
-        return self.columns.rows.locate(index)
-
 
 class _ColumnRows(_ShardRows):
     """Gives dicts by column. Pictures are normalised row by row, since a transform or wrapper may move them."""

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,6 @@ from loaderspec._errors import (
     calling,
     check_choice,
     listing,
-    refuse_idle_options,
     suggest,
     warn,
 )
@@ -49,10 +48,11 @@ from loaderspec.datasets._tables.transforms import (
 )
 from loaderspec.specs._batch import Batch, Ragged, collate_ragged
 from loaderspec.specs._contract import Dataset, Fetch, Traits, digest, seed_host
-from loaderspec.specs._order import Plan, Rows
+from loaderspec.specs._order import Rows
 
 Categories = Mapping[str, Sequence[Any]] | str | os.PathLike[str] | None
 Statistics = Mapping[str, Mapping[str, Any]] | str | os.PathLike[str] | None
+_BY_SIZE = Ordering(None, None)
 
 
 def open_table(
@@ -63,8 +63,7 @@ def open_table(
     *,
     categories: Categories = None,
     statistics: Statistics = None,
-    window: int | None = None,
-    order: Literal["full", "blocks"] | None = None,
+    ordering: Ordering = _BY_SIZE,
     decimal: str | None = None,
     reading: TextOptions = PLAIN_UTF8,
     labelled: bool = True,
@@ -72,8 +71,6 @@ def open_table(
 ) -> "Table":
     """Opens a table. `tabular.spec` describes the arguments."""
     check_choice("missing_labels", missing_labels, ("refuse", "skip", "keep"))
-    check_choice("order", order, (None, "blocks", "full"))
-    refuse_idle_options('with order="full"', window=order == "full" and window is not None)
     columns, labels = (None if names is None else column_names(names) for names in (columns, labels))
     transforms = [transforms] if isinstance(transforms, Transform) or callable(transforms) else transforms
     given = Learned(_by_column("categories", categories), _by_column("statistics", statistics))
@@ -83,10 +80,8 @@ def open_table(
     named = [name for item in transforms or () if isinstance(item, ColumnTransform) for name in item.columns or ()]
     hints = list(dict.fromkeys([*(columns or ()), *(labels or ()), *text, *named]))
     hints = hints if labelled else [name for name in hints if name not in (labels or ())]
-    source = open_source(
-        path, hints, [*text, *given.categories], decimal, reading, order, are_chosen=columns is not None
-    )
-    ordering = Ordering(order, window)
+    text += given.categories
+    source = open_source(path, hints, text, decimal, reading, ordering.order, are_chosen=columns is not None)
     return Table(
         source, columns, labels, transforms or (), given, ordering, labelled=labelled, missing_labels=missing_labels
     )
@@ -205,12 +200,9 @@ class Table(Dataset):
             stored_schema=self.stored_schema,
             batch_schema=self._batch_schema,
             label_columns=self.label_columns,
-            plan=self._plan,
+            plan=lambda: replace(self.reader.plan(), epoch_rows=None if self.passes == 1 else self.passes * len(self)),
             values_of=self._values_of,
         )
-
-    def _plan(self) -> Plan:
-        return replace(self.reader.plan(), epoch_rows=None if self.passes == 1 else self.passes * len(self))
 
     def stored_schema(self) -> Schema:
         return schema_of_columns(self.decoder.empty)

@@ -201,15 +201,8 @@ class _ArrayTokens(Tokens):
     def _plan_of_rows(self) -> Plan:
         return self.rows.plan(self.kept.ranges)
 
-    def stored_files(self) -> Sequence[Any]:
-        return self.rows.files
-
     def fingerprint(self) -> dict[str, Any]:
         return {"content": self.rows.fingerprint(), **super().fingerprint()}
-
-    def locate(self, index: int) -> str:
-        row = int(self.kept.stored(np.array([index]))[0])
-        return self.data.locate(row * self.stride, "token") if self.stride > 1 else self.data.locate(row)
 
 
 class Corpus(_ArrayTokens):

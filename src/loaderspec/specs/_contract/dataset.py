@@ -4,11 +4,13 @@ import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
+from loaderspec._errors import DataError
 from loaderspec.specs._batch import (
     Batch,
     Documents,
@@ -53,8 +55,11 @@ class BlockSource(Protocol):
     """Rows in files, which may have to be fetched or unpacked before they are read."""
 
     is_fetched: bool
+    files: Sequence[Any]
 
     def fetches(self, rows: np.ndarray) -> Iterable[Fetch]: ...
+
+    def locate(self, row: int) -> str: ...
 
 
 class Lesson(NamedTuple):
@@ -117,6 +122,8 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
 
     # Where its `stored_rows` lie, if that is in files which may need fetching.
     stored_in: BlockSource | None = None
+    # Whether it is read by `read`. If not, its `samples` are collated.
+    reads_batches = True
     # Whether samples that are tuples make a batch that is a tuple. torch's collation makes a list.
     keeps_tuples = True
     # Whether `read` may run on other threads than the main one.
@@ -147,11 +154,6 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
         """
         raise NotImplementedError
 
-    @property
-    def reads_batches(self) -> bool:
-        """Whether it is read by `read`. If not, its `samples` are collated."""
-        return True
-
     @cached_property
     def padding(self) -> PaddedFields:
         """The padded fields of its batches."""
@@ -181,11 +183,6 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
         """Whether its class was written outside this package."""
         return not type(self).__module__.startswith("loaderspec.")
 
-    @cached_property
-    def has_extension(self) -> bool:
-        """Whether it, or a dataset that it is made of, `is_extension`."""
-        return self.is_extension
-
     def samples(self, rows: Rows) -> Iterable[Sample]:
         """The rows one by one and without padding, for another `collate_fn`."""
         batch, count, padding = self.read(rows), len(rows), self.padding
@@ -213,7 +210,7 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
         return () if self.stored_in is None else self.stored_in.fetches(self.stored_rows(indices))
 
     def begin_pass(self) -> None:
-        """Refuses what has changed since the dataset was made, if it cannot follow."""
+        """Is called before each pass, to refuse data that has changed since the dataset was made."""
 
     def has_other_rows(self) -> bool:
         """Whether rows that its plan was made for have been exchanged for others, although it is as long as before."""
@@ -244,11 +241,11 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
 
     def stored_files(self) -> Sequence[Any]:
         """The files that its rows come from, if it reads each of them whole."""
-        return ()
+        return () if self.stored_in is None else self.stored_in.files
 
     def locate(self, index: int) -> str | None:
         """Says where a row is stored, for errors and for `inspect`."""
-        return None
+        return None if self.stored_in is None else self.stored_in.locate(int(self.stored_rows(np.array([index]))[0]))
 
     def __getitem__(self, index: int) -> Sample:
         return self.__getitems__([index])[0]
@@ -271,6 +268,8 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
             drop_last: Leave out an epoch's last batch when it is short.
             fields: Any other fields of the `DataloaderSpec`, such as `prefetch_fn`.
         """
+        for name in (name for name in vars(self) if isinstance(getattr(Dataset, name, None), FunctionType)):
+            raise DataError(f"{type(self).__name__}'s attribute {name!r} hides the method of that name. Rename it.")
         split_fn = self.padding if self.padding.groups else split_batch
         fields = {"collate_fn": self.collate_fn, "split_fn": split_fn, **fields}
         return DataloaderSpec(dataset=self, drop_last=drop_last, shuffle=shuffle, **fields)

@@ -177,7 +177,7 @@ def _check_rows(scored: Origin, trained: Origin, label: str) -> None:
     if not scored.parts and scored.facts.get("max_seq_len") != trained.facts.get("max_seq_len"):
         return
     ours, theirs = (_stored(each.dataset, each.rows()) for each in (scored, trained))
-    if not (shared := len(np.intersect1d(ours, theirs, assume_unique=True))):
+    if not (shared := np.count_nonzero(theirs.take(theirs.searchsorted(ours), mode="clip") == ours)):
         return
     problem = f"{shared} of the {len(ours)} rows of the {label} data are trained on"
     if scored.parts and any(digest(scored.parts[0].kept) == digest(part.kept) for part in trained.parts):

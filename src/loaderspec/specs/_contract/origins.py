@@ -28,7 +28,8 @@ class Origin:
 
     def rows(self) -> np.ndarray:
         """Returns the distinct rows, in ascending order."""
-        return np.arange(len(self.dataset)) if self.indices is None else np.unique(self.indices)
+        rows = np.arange(len(self.dataset)) if self.indices is None else self.indices
+        return rows if (rows[1:] > rows[:-1]).all() else np.unique(rows)
 
     @cached_property
     def facts(self) -> dict[str, Any]:
@@ -82,6 +83,12 @@ def _is_wrapped(inner: Any, wrapper: Any) -> bool:
 
 
 def datasets_within(dataset: Any) -> list[Any]:
-    """Returns a dataset and all that it wraps, each once."""
-    found = {id(each): each for origin in origins_of(dataset) for each in (*origin.wrappers, origin.dataset)}
-    return list(found.values())
+    """Returns a dataset and all that it wraps, each once and the outermost first."""
+    found, seen = [dataset], {id(dataset)}
+    for each in found:
+        # A view would list its rows as well, which may be very many.
+        parts = [(source.dataset, None) for source in each.sources] if isinstance(each, View) else _beneath(each, None)
+        new = {id(part): part for part, _ in parts if id(part) not in seen}
+        found += new.values()
+        seen |= new.keys()
+    return found

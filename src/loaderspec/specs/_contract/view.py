@@ -51,7 +51,6 @@ class View(Dataset):
         self.bounds = offsets_of(np.array([len(source.dataset) for source in sources]))
         check_agree([source.dataset.traits for source in sources])
         self.allows_threads = self.allows_threads and all(source.dataset.allows_threads for source in sources)
-        self.has_extension = self.is_extension or any(source.dataset.has_extension for source in sources)
         self.keeps_tuples = all(source.dataset.keeps_tuples for source in sources)
         self.most_threads = max(source.dataset.most_threads for source in sources)
 
@@ -83,9 +82,7 @@ class View(Dataset):
 
     def rows_beneath(self, indices: np.ndarray | None) -> np.ndarray | None:
         """The sources' rows that these rows are made of. None stands for all rows, in the argument and the result."""
-        if indices is None:
-            return None if self.kept is None else self._source_rows(np.arange(len(self)))
-        return self._source_rows(indices)
+        return self.kept if indices is None else self._source_rows(indices)
 
     @cached_property
     def padding(self) -> PaddedFields:
@@ -171,6 +168,7 @@ class Selection(View):
 
     def __init__(self, sources: Sequence[Reader], kept: np.ndarray | None = None) -> None:
         super().__init__(sources, kept)
+        self._shares_collate = all(source.collate_fn == sources[0].collate_fn for source in sources)
         self.rows_read_together = sources[0].dataset.rows_read_together if len(sources) == 1 else None
 
     def __repr__(self) -> str:
@@ -179,16 +177,12 @@ class Selection(View):
         return f"<Part: {len(self):,} rows of {', '.join(repr(source.dataset) for source in self.sources)}>"
 
     @cached_property
-    def _shares_collate(self) -> bool:
-        return all(source.collate_fn == self.sources[0].collate_fn for source in self.sources)
-
-    @cached_property
     def collate_fn(self) -> Collate | None:
         needs_padding = self.padding.groups and not self._shares_collate and _give_like_batches(self.sources)
         return PadCollate(self.padding) if needs_padding else self.sources[0].collate_fn
 
     @property
-    def reads_batches(self) -> bool:
+    def reads_batches(self) -> bool:  # type: ignore[override]
         """Whether it is read by `read`. A user's `collate_fn` must see all of a batch's samples to pad them."""
         return _give_like_batches(self.sources) or not self._shares_collate
 

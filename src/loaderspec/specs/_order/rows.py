@@ -38,7 +38,7 @@ class Rows:
 
     @staticmethod
     def keyed_by_index(indices: np.ndarray, in_order: bool = False) -> "Rows":
-        """For a read outside any run, which must not depend on a seed."""
+        """Makes the rows for a read outside any run, with keys that depend on no seed."""
         return Rows(indices, draw(0, indices), in_order)
 
     @staticmethod

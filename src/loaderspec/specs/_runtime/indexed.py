@@ -8,7 +8,7 @@ import numpy as np
 
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Batch
-from loaderspec.specs._contract import DataloaderSpec, Step, StepReader, Traits, finish, traits_of
+from loaderspec.specs._contract import DataloaderSpec, Step, StepReader, Traits, datasets_within, finish, traits_of
 from loaderspec.specs._order import Share
 from loaderspec.specs._runtime.device import pin
 from loaderspec.specs._runtime.fetching import FetchAhead, warn_if_machines_share_blocks
@@ -34,7 +34,7 @@ class IndexedSource:
         self._read_rows = StepReader(self.reader, settings.replace_bad_rows)
         self._read = MicrobatchReader(self._read_rows) if settings.dealing else self._read_rows
         self.name, self.size, self.steps = self.order.name, len(spec.dataset), self.order.steps
-        self._is_untried = self.reader.dataset.has_extension
+        self._is_untried = any(getattr(each, "is_extension", None) is True for each in datasets_within(spec.dataset))
         self._workers: Workers | None = None
         if self.order.size == 0:
             raise DataError("The dataset has 0 rows, so there is no batch to load. Check its path and filters.")
@@ -107,9 +107,9 @@ class IndexedSource:
                 self._workers = Workers(self._read, self.spec, settings)
             yield from self._workers.run(steps)
             return
-        if self._is_untried and not settings.dealing and (first := next(steps, None)) is not None:
-            watched, self._is_untried = self._read_rows.watched(first), False
-            yield watched
+        if self._is_untried and (first := next(steps, None)) is not None:
+            watched, self._is_untried = self._read_rows.watched((first.microbatches or [first])[0]), False
+            yield self._read(first) if settings.dealing else watched
         if self.reader.thread_safe and settings.prefetch_factor and (most := self.reader.dataset.most_threads):
             threads = settings.num_workers or min(usable_cores(), most)
             read = self._read_pinned if settings.pin_memory else self._read.many

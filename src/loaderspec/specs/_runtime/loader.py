@@ -7,11 +7,11 @@ from contextlib import closing
 from typing import Any, NoReturn
 
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset
 
 from loaderspec._errors import DataError, check_count, refuse_idle_options
 from loaderspec.specs._batch import Batch, Field, schema_of, unmarked_unless_misread
-from loaderspec.specs._contract import BuiltIn, DataloaderSpec, OwnDataset, View
+from loaderspec.specs._contract import BuiltIn, DataloaderSpec, datasets_within
 from loaderspec.specs._runtime.cursor import Cursor
 from loaderspec.specs._runtime.device import Preparer
 from loaderspec.specs._runtime.indexed import IndexedSource
@@ -310,22 +310,8 @@ def _check_workers_can_persist(source: Source) -> None:
         refuse_idle_options("for a stream, whose worker ends with each pass", persistent_workers=True)
     elif not source.uses_processes:
         refuse_idle_options("for a dataset that is read without worker processes", persistent_workers=True)
-    if (told := _with_set_epoch(source.spec.dataset)) is not None:
+    for told in (each for each in datasets_within(source.spec.dataset) if hasattr(type(each), "set_epoch")):
         raise DataError(
             f"{type(told).__name__} has a set_epoch, but persistent workers would keep serving their copies of its "
             "first epoch. Leave persistent_workers out."
         )
-
-
-def _with_set_epoch(dataset: Any) -> Any:
-    """Returns the dataset, or one within it, that has a `set_epoch`, or None if there is none."""
-    if hasattr(type(dataset), "set_epoch"):
-        return dataset
-    parts: list[Any]
-    if isinstance(dataset, View):
-        parts = [source.dataset for source in dataset.sources]
-    elif isinstance(dataset, ConcatDataset):
-        parts = dataset.datasets
-    else:
-        parts = [dataset.dataset] if isinstance(dataset, (OwnDataset, Subset)) else []
-    return next((found for found in map(_with_set_epoch, parts) if found is not None), None)
