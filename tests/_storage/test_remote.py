@@ -46,6 +46,7 @@ def test_a_url_gives_the_same_batches_and_states(tmp_path, bucket, monkeypatch, 
     for alias, module in list(vars(cases).items()):
         if getattr(module, "__package__", "") == "loaderspec.datasets":
             monkeypatch.setattr(cases, alias, SimpleNamespace(**{**vars(module), "spec": from_the_bucket(module.spec)}))
+    monkeypatch.setattr(cases, "pages", from_the_bucket(cases.pages))
     remote = cases.CASES[name](tmp_path / "remote")
     (tmp_path / "remote").rename(tmp_path / "gone")
 

@@ -244,7 +244,8 @@ def types_of(batch):
         return {name: types_of(part) for name, part in batch.items()}
     if isinstance(batch, tuple) or (isinstance(batch, list) and torch.is_tensor(batch[0])):
         return type(batch).__name__, [types_of(part) for part in batch]
-    return type(batch).__name__, getattr(batch, "dtype", None)
+    # A list may be of a subclass that marks it as having one item a row.
+    return "list" if isinstance(batch, list) else type(batch).__name__, getattr(batch, "dtype", None)
 
 
 @pytest.mark.filterwarnings("ignore:torch's", "ignore:A Subset")

@@ -4,6 +4,7 @@ import re
 import threading
 import time
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -12,7 +13,8 @@ from extending import Pages, pages, write_pages
 from support import ROOT, commanded, global_batches
 
 from loaderspec import DataError, Loader, extend
-from loaderspec.datasets import bucketed, mapped
+from loaderspec.config._signatures import live_signature
+from loaderspec.datasets import bucketed, hdf5, mapped
 
 
 class Squares(extend.Dataset):
@@ -192,6 +194,7 @@ def test_a_formats_files_are_joined_by_their_numbers(tmp_path):
     ("change", "says"),
     [
         (lambda columns, block: {"id": columns["id"][1:]}, "listed with 4 rows"),
+        (lambda columns, block: {"id": np.ma.masked_less(columns["id"], 99)}, "lose its mask"),
         (lambda columns, block: 1 / 0, "block .* cannot be decoded: ZeroDivisionError"),
         (lambda columns, block: {"id": columns["id"].astype("i4" if block.start else "i8")}, "another block has"),
     ],
@@ -272,3 +275,69 @@ def test_an_attribute_that_hides_a_method_is_refused():
     dataset.samples = [1, 2]
     with pytest.raises(DataError, match="'samples' hides the method"):
         spec_of(dataset)
+
+
+@pytest.mark.parametrize("kept", [np.arange(40) % 2 == 0, [3, 1], [1, 1], [-1, 2], [0, 40]])
+def test_rows_to_keep_must_be_ascending_numbers(kept):
+    with pytest.raises(DataError, match="ascending row numbers below 40"):
+        Negated([extend.source_of(spec_of(Squares()))], kept)
+
+
+def test_an_operation_draws_apart_from_its_source():
+    class Drawing(Squares):
+        def read(self, rows):
+            return torch.from_numpy(extend.uniform(rows.keys, 0))
+
+    class Less(extend.View):
+        def read(self, rows):
+            return super().read(rows) - torch.from_numpy(extend.uniform(rows.keys, 0))
+
+    source = spec_of(Drawing())
+    assert Loader(extend.spec_over(Less([extend.source_of(source)], [0, 5, 7]), [source]), 3).peek().all()
+
+
+class Lists(Pages):
+    def __init__(self, scale=1):
+        self.scale = scale
+
+    def decode(self, data, block):
+        return {"v": [np.zeros(1 + row) for row in range(block.rows)]}
+
+
+def compressed_lists(folder):
+    with h5py.File(folder / "a.h5", "w") as file:
+        file.create_dataset("v", (4,), h5py.vlen_dtype("f8"), chunks=(4,), compression="gzip")
+        for row in range(4):
+            file["v"][row] = np.zeros(1 + row)
+    return hdf5.spec(folder, keys="v")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [compressed_lists, lambda folder: spec_of(extend.BlockDataset(write_pages(folder / "a.pages", range(4)), Lists()))],
+)
+def test_editing_a_batchs_lists_changes_no_later_batch(tmp_path, make):
+    for batch in Loader(make(tmp_path), 4, prefetch_factor=0).epochs(2):
+        for row in batch["v"]:
+            assert not row.any()
+            row += 1
+
+
+def test_a_resume_notices_another_setting_of_a_format(tmp_path):
+    path = write_pages(tmp_path / "a.pages", range(4))
+    state = Loader(spec_of(extend.BlockDataset(path, Lists(1))), 4).state_dict()
+    with pytest.raises(DataError, match="scale was 1 and is now 2"):
+        Loader(spec_of(extend.BlockDataset(path, Lists(2))), 4).load_state_dict(state)
+
+
+def test_blocks_that_overlap_are_refused(tmp_path):
+    class Stuck(Pages):
+        def blocks(self, file):
+            return [extend.Block(4, 0, 9)] * 2
+
+    with pytest.raises(DataError, match="overlap"):
+        extend.BlockDataset(write_pages(tmp_path / "a.pages", range(8)), Stuck())
+
+
+def test_a_yaml_gives_an_operation_its_source_without_an_annotation():
+    assert live_signature(lambda spec, factor: spec).parameters["spec"].annotation == "DataloaderSpec"

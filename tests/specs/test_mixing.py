@@ -12,7 +12,7 @@ from support import spec_of, write_h5
 from torch.utils.data import Subset, TensorDataset
 
 from loaderspec import DataError, Loader
-from loaderspec.datasets import hdf5, mixture, tabular, tokens, weighted
+from loaderspec.datasets import bucketed, hdf5, mixture, tabular, tokens, weighted
 from loaderspec.specs._batch import even_bounds
 from loaderspec.specs._order import Blocks, Dealer, InTurns, OrderRequest, Quotas, Share, Stage, quotas
 from loaderspec.specs._order.seating import seated
@@ -114,3 +114,16 @@ def test_a_subset_out_of_order_is_refused_around_stages():
     mixed = mixture.spec([spec_of(range(9))] * 2, weights=[1, 1], stages=[{"start": 5, "weights": [1, 2]}])
     with pytest.raises(DataError, match="stages cannot be kept"):
         list(Loader(mixed._replace(dataset=Subset(mixed.dataset, [3, 1, 12])), 1))
+
+
+@pytest.mark.parametrize("blocks", [3, 7, 15])
+def test_an_odd_number_of_blocks_leaves_no_rank_with_one_half(blocks):
+    order = Blocks(np.arange(blocks + 1) * 1600, 16, "group", is_default=True).ordered(OrderRequest(0, True, 64))
+    for first in range(0, 64, 8):
+        shares = [Share(start, start + 64, first, first + 8) for start in range(0, order.size, 64)]
+        assert 0.35 < np.mean([rows.indices >= order.size / 2 for rows in order.select(0, shares)]) < 0.65
+
+
+def test_a_subset_in_a_new_spec_keeps_the_padding_of_bucketed():
+    padded = bucketed.spec([torch.ones(size) for size in range(1, 9)], lengths=range(1, 9), pad_values=0)
+    assert Loader(spec_of(Subset(padded.dataset, [0, 2, 4])), 3).peek().shape == (3, 5)

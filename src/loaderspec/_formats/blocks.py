@@ -56,7 +56,7 @@ class Ordering(NamedTuple):
 
 
 def rows_per_block(row_bytes: int | np.ndarray, total_bytes: int) -> np.ndarray:
-    """A megabyte's worth; less if that would leave few blocks for the lanes, and more if there would be very many."""
+    """Makes blocks of a megabyte: less if that would leave few for the lanes, and more if there would be very many."""
     size = _USUAL_BYTES
     while size > _SMALLEST_BYTES and total_bytes < size * _FEWEST_BLOCKS:
         size //= 2
@@ -66,7 +66,7 @@ def rows_per_block(row_bytes: int | np.ndarray, total_bytes: int) -> np.ndarray:
 
 
 def rows_read_together(row_bytes: int, is_fetched: bool) -> int:
-    """A few such reads are under way, and all their blocks must fit in the cache."""
+    """How many rows one read takes. A few such reads are under way, and all their blocks must fit in the cache."""
     return (min(_FETCHED_READ_BYTES, room_ahead() // 8) if is_fetched else _READ_BYTES) // max(1, row_bytes)
 
 

@@ -6,5 +6,3 @@ The names offered here import no torch. `data` builds Loaders without Composer, 
 from loaderspec.config._holding_out import how_to_get_a_score
 from loaderspec.config._load import load_config, read_config
 from loaderspec.config._yaml import as_recorded, to_yaml
-
-__all__ = ["as_recorded", "how_to_get_a_score", "load_config", "read_config", "to_yaml"]

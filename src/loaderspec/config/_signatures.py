@@ -128,11 +128,11 @@ def live_signature(function: Callable[..., Any]) -> Signature:
     except ValueError:
         return Signature({}, True)
     names = getattr(inspect.getmodule(function), "__dict__", {})
-    parameters = {
-        parameter.name: Parameter(_live_text(parameter.annotation, names), parameter.default is parameter.empty)
-        for parameter in found
-        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-    }
+    parameters = {}
+    for each in (each for each in found if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)):
+        is_source = each.name == "spec" and each.annotation is each.empty
+        annotation = "DataloaderSpec" if is_source else _live_text(each.annotation, names)
+        parameters[each.name] = Parameter(annotation, each.default is each.empty)
     return Signature(parameters, any(parameter.kind is parameter.VAR_KEYWORD for parameter in found))
 
 

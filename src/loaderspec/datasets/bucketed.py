@@ -79,6 +79,9 @@ def spec(
     elif collate_fn is None and isinstance(getattr(result.collate_fn, "padding", None), PaddedFields):
         # The collate_fn is a built-in source's own, which must now pad these fields too.
         collate_fn = replace(result.collate_fn, padding=padding)  # type: ignore[type-var]
+    if not bucketed.reads_batches:
+        # So the dataset is padded in another spec too, such as one of its Subset.
+        bucketed.collate_fn = collate_fn or result.collate_fn
     return result._replace(collate_fn=collate_fn or result.collate_fn, split_fn=padding)
 
 

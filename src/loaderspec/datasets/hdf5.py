@@ -1,5 +1,6 @@
 """Named arrays in one HDF5 file or many."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -109,8 +110,8 @@ def _to_field(values: np.ndarray) -> Any:
     if values.dtype.names:
         return {name: _to_field(values[name].copy()) for name in values.dtype.names}
     if values.dtype.kind == "O" and not isinstance(values.flat[0], (str, bytes)):
-        # Sequences of varying length stay in an array, whose first axis is plainly the rows.
-        return values
+        # Sequences of varying length stay in an array, whose first axis is plainly the rows. A chunk keeps its own.
+        return copy.deepcopy(values)
     if values.dtype.kind in "OSUV":
         return values.tolist()
     # torch has no extended floats.

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -71,6 +73,7 @@ class BlockDataset(Dataset):
         order: Literal["full", "blocks"] | None = None,
         window: int | None = None,
     ) -> None:
+        self.options = {name: value for name, value in vars(format).items() if isinstance(value, (int, float))}
         self.stored_in = _FormatReader(find_files(path, format.suffixes, key=natural), format, Ordering(order, window))
 
     def __len__(self) -> int:
@@ -78,7 +81,8 @@ class BlockDataset(Dataset):
 
     def read(self, rows: Rows) -> dict[str, Any]:
         columns = ((name, np.asarray(column)) for name, column in self.stored_in.gather(rows).items())
-        return {name: RowList(cells) if cells.dtype.hasobject else torch.from_numpy(cells) for name, cells in columns}
+        # A block keeps its own objects, which whoever gets the batch may edit.
+        return {name: RowList(deepcopy(own)) if own.dtype.hasobject else torch.from_numpy(own) for name, own in columns}
 
     @property
     def traits(self) -> Traits:
@@ -114,8 +118,6 @@ class _FormatReader(DecodedBlocks):
     def _blocks_of(self, file: File) -> list[tuple[File, int, Block]]:
         try:
             blocks = [Block(*block) for block in self._format.blocks(file)]
-        except (DataError, MemoryError):
-            raise
         except Exception as error:
             raise DataError(
                 f"{file}: its blocks cannot be listed: {error!r}. Check the file and the format."
@@ -126,6 +128,8 @@ class _FormatReader(DecodedBlocks):
                     f"{file} has {file.size} bytes, but lists {rows} rows in bytes {start} to {stop}. It may be "
                     "truncated: copy it again, or check the format."
                 )
+        if any(one.header is two.header is None and one.start <= two.start < one.stop for one, two in pairwise(blocks)):
+            raise DataError(f"{file}: the format lists blocks that overlap, and so repeat rows. Check their starts.")
         return [(file, number, block) for number, block in enumerate(blocks)]
 
     def _ranges(self, at: int) -> list[Range]:
@@ -137,8 +141,6 @@ class _FormatReader(DecodedBlocks):
         data, place = wanted.fetched().tobytes(), f"{file}, block {number}"
         try:
             columns = {name: _as_array(cells) for name, cells in self._format.decode(data, block).items()}
-        except MemoryError:
-            raise
         except Exception as error:
             raise DataError(f"{place} cannot be decoded: {error!r}") from error
         if (counts := {len(cells) for cells in columns.values()}) != {block.rows}:
@@ -153,8 +155,10 @@ class _FormatReader(DecodedBlocks):
 
 
 def _as_array(cells: Any) -> np.ndarray:
-    """Numbers in this machine's byte order, and anything else as one object a row."""
+    """Copies numbers in this machine's byte order, and anything else as one object a row."""
+    if np.ma.is_masked(cells):
+        raise ValueError("a masked array would lose its mask, so fill it")
     cells = cells.numpy() if torch.is_tensor(cells) else cells
     if isinstance(cells, np.ndarray) and cells.dtype.kind in "biufc":
-        return cells.astype(cells.dtype.newbyteorder("="), copy=False)
+        return np.array(cells, cells.dtype.newbyteorder("="))
     return np.fromiter(cells.tolist() if isinstance(cells, np.ndarray) else cells, object, len(cells))

@@ -92,10 +92,6 @@ class _ShardRows(Dataset):
         return self.transform is not None
 
     @property
-    def is_random(self) -> bool:
-        return self.runs_user_code or self.is_augmented
-
-    @property
     def traits(self) -> Traits:
         meanings = self.cropping.normalize.meanings if self.cropping and self.transform is None else None
         return Traits(plan=lambda: Plan(len(self), blocks=self.columns.rows.blocks), meanings=meanings)

@@ -60,10 +60,6 @@ class Images(Dataset, VisionDataset):
     def runs_user_code(self) -> bool:
         return self.transform is not None
 
-    @property
-    def is_random(self) -> bool:
-        return self.runs_user_code or self.is_augmented
-
     def stored_rows(self, indices: np.ndarray) -> np.ndarray:
         return self.kept.stored(indices)
 

@@ -176,7 +176,7 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
     @property
     def is_random(self) -> bool:
         """Whether a read uses the rows' keys. An extension is taken to, unless it says otherwise."""
-        return self.runs_user_code or self.is_extension
+        return self.runs_user_code or self.is_augmented or self.is_extension
 
     @property
     def is_extension(self) -> bool:
@@ -270,6 +270,8 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
         """
         for name in (name for name in vars(self) if isinstance(getattr(Dataset, name, None), FunctionType)):
             raise DataError(f"{type(self).__name__}'s attribute {name!r} hides the method of that name. Rename it.")
+        if not isinstance(getattr(self.traits, "padding", None), PaddedFields):
+            raise DataError("traits must be a property that returns Traits, and their padding what padded() returns.")
         split_fn = self.padding if self.padding.groups else split_batch
         fields = {"collate_fn": self.collate_fn, "split_fn": split_fn, **fields}
         return DataloaderSpec(dataset=self, drop_last=drop_last, shuffle=shuffle, **fields)

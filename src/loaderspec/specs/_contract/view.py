@@ -24,7 +24,7 @@ from loaderspec.specs._contract.own_arrays import OwnArrays, layout_of
 from loaderspec.specs._contract.own_dataset import OwnDataset
 from loaderspec.specs._contract.reading import Reader
 from loaderspec.specs._contract.traits import Traits, check_agree, merged, plan_of
-from loaderspec.specs._order import Plan, Rows, concatenated, group_by, part_of
+from loaderspec.specs._order import Plan, Rows, concatenated, draw, group_by, make_key, part_of
 
 _DEEPEST_NESTING = 32
 
@@ -33,11 +33,11 @@ class View(Dataset):
     """A dataset made of the rows of other datasets, which are numbered end to end.
 
     It has its sources' traits, order, fetching and fingerprints. `read` gives their batch, so a subclass overrides
-    that to change it. A row's key reaches its source untouched.
+    that to change it. An extension's sources get other keys than it does, so that its draws and theirs are unrelated.
 
     Args:
         sources: What `source_of` makes of each spec.
-        kept: The only rows to have, as ascending int64.
+        kept: The only rows to have, as ascending row numbers.
     """
 
     # Whether it is a part of a `split`, and so promises rows that the other parts lack.
@@ -49,6 +49,10 @@ class View(Dataset):
         if self.depth > _DEEPEST_NESTING:
             raise DataError(f"Specs are nested more than {_DEEPEST_NESTING} deep. Join them in one step, as a list.")
         self.bounds = offsets_of(np.array([len(source.dataset) for source in sources]))
+        if self.is_extension and kept is not None:
+            self.kept = kept = np.asarray(kept)
+            if kept.dtype.kind not in "iu" or (np.diff(kept, prepend=-1, append=self.bounds[-1]) <= 0).any():
+                raise DataError(f"kept must be ascending row numbers below {self.bounds[-1]}, not {kept!r:.60}.")
         check_agree([source.dataset.traits for source in sources])
         self.allows_threads = self.allows_threads and all(source.dataset.allows_threads for source in sources)
         self.keeps_tuples = all(source.dataset.keeps_tuples for source in sources)
@@ -73,6 +77,9 @@ class View(Dataset):
     def _by_source(self, rows: Rows) -> list[tuple[Reader, np.ndarray | slice, Rows]]:
         """Returns each source that has some of the rows, their slots, and the rows as that source numbers them."""
         rows = rows if self.kept is None else rows.renumbered(self._source_rows)
+        if self.is_extension:
+            rows = rows.renumbered(np.asarray)
+            rows.keys = draw(rows.keys ^ np.uint64(make_key("view")), 0)
         if len(self.sources) == 1:
             return [(self.sources[0], slice(None), rows)]
         return [(self.sources[source], slots, own) for source, slots, own in rows.by_part(self.bounds)]

@@ -74,11 +74,15 @@ class _Layout(NamedTuple):
 class BlockOrder(Order):
     """The order that this module describes. `in_turns` says where in a batch each lane's rows sit."""
 
+    may_pair = True
+
     def __init__(self, blocks: Blocks, request: OrderRequest) -> None:
         super().__init__(int(blocks.bounds[-1]), request)
         self.bounds, self.window, self._unit = np.unique(blocks.bounds), blocks.window, blocks.unit
         self.lanes = min(blocks.window, len(self.bounds) - 1)
-        self.turns, seating = self.take_turns(is_paired=blocks.is_default or blocks.window >= _PAIRED_FROM)
+        if is_paired := self.may_pair and self.lanes > 1 and (blocks.is_default or blocks.window >= _PAIRED_FROM):
+            self.lanes -= self.lanes % 2
+        self.turns, seating = self.take_turns(is_paired)
         self.seating = self.in_turns = seating.restarting(self.size)
         # The lanes that come first in each turn have a row more.
         sizes = np.empty(self.lanes, np.int64)

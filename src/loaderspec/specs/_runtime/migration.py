@@ -222,6 +222,8 @@ def _suspected(facts: Mapping[str, Any], options: Mapping[str, Any], changed: se
 class _SpreadLanes(BlockOrder):
     """The order of all blocks but those that are decoded together. A batch is arranged lane by lane."""
 
+    may_pair = False
+
     @property
     def name(self) -> OrderName:
         return OrderName(f"{len(self.bounds) - 1} blocks in {self.lanes} spread lanes")
@@ -278,7 +280,11 @@ class _Planned(Dataset):
 def _earlier_plan(dataset: Any, buckets_row_groups: bool) -> Plan:
     if not isinstance(dataset, View):
         plan = plan_of(dataset)
-        return replace(plan, blocks=_earlier_blocks(plan.blocks or plan.unused_blocks))
+        if (blocks := plan.blocks or plan.unused_blocks) is None:
+            return plan
+        window = blocks.window // 2 if blocks.unit == "shard" and blocks.is_default else blocks.window
+        order = _StaggeredLanes if blocks.unit == "group" else _SpreadLanes
+        return replace(plan, blocks=blocks._replace(window=window, order=order))
     if hasattr(dataset, "wrapper"):
         # torch's Subset and ConcatDataset were shuffled plainly.
         return Plan(len(dataset))
@@ -291,13 +297,6 @@ def _earlier_plan(dataset: Any, buckets_row_groups: bool) -> Plan:
     elif _is_bucketed(dataset) and not buckets_row_groups:
         plan = replace(plan, blocks=None)
     return replace(plan, max_tokens=None) if _is_mixture(dataset) else plan
-
-
-def _earlier_blocks(blocks: Blocks | None) -> Blocks | None:
-    if blocks is None:
-        return None
-    window = blocks.window // 2 if blocks.unit == "shard" and blocks.is_default else blocks.window
-    return blocks._replace(window=window, order=_StaggeredLanes if blocks.unit == "group" else _SpreadLanes)
 
 
 def _is_bucketed(dataset: Any) -> bool:

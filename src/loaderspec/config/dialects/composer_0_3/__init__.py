@@ -2,5 +2,3 @@
 
 from loaderspec.config.dialects.composer_0_3._reading import is_composers
 from loaderspec.config.dialects.composer_0_3._translate import translate
-
-__all__ = ["is_composers", "translate"]
