@@ -53,15 +53,5 @@ from loaderspec._composer.patches import (
     set_integrations,
     set_step_label,
 )
-from loaderspec._composer.states import (
-    AT_START,
-    OF_REFERENCE,
-    OF_TRAINED_TABLE,
-    WRAPPERS,
-    boxed,
-    mend_optimizer_load,
-    sam_optimizer,
-    save_optimizer_beneath,
-    unboxed,
-)
+from loaderspec._composer.states import boxed, mend_optimizer_load, sam_optimizer, save_optimizer_beneath, unboxed
 from loaderspec._composer.trainer import HookedTrainer, Losses

@@ -28,11 +28,7 @@ _Block = TypeVar("_Block")
 
 
 class Ordering(NamedTuple):
-    """A spec's `order` and `window`.
-
-    Attributes:
-        is_default: The order was not asked for, but `decided`.
-    """
+    """A spec's `order` and `window`. `is_default` says that the order was not asked for, but `decided`."""
 
     order: Literal["full", "blocks"] | None
     window: int | None

@@ -129,16 +129,17 @@ def _set_aside(array: np.ndarray) -> Scratch:
     return Scratch(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
-def within_budget(columns: Columns, reader: object) -> HeldBlock | SpilledBlock:
-    """Keeps a decoded block in memory, or on the disk if several readers have used up the budget.
-
-    A reader that is alone keeps all in memory, since its order and window say how much that is.
-    """
+def is_over_budget(size: int, reader: object) -> bool:
+    """Whether so many more bytes must go to the disk. A reader that is alone holds all that its order needs."""
     held = list(_in_memory.values())
+    return any(owner != id(reader) for owner, _ in held) and size <= BUDGET_BYTES < size + sum(own for _, own in held)
+
+
+def within_budget(columns: Columns, reader: object) -> HeldBlock | SpilledBlock:
+    """Keeps a decoded block in memory, or on the disk if several readers have used up the budget."""
     arrays = [item.values if isinstance(item, Ragged) else item for item in columns.values()]
     size = sum(array.nbytes for array in arrays)
-    may_spill = any(owner != id(reader) for owner, _ in held) and not any(array.dtype.hasobject for array in arrays)
-    if may_spill and size <= BUDGET_BYTES < size + sum(theirs for _, theirs in held):
+    if is_over_budget(size, reader) and not any(array.dtype.hasobject for array in arrays):
         # Without room on the disk, it stays in memory.
         with suppress(OSError):
             return SpilledBlock(columns)

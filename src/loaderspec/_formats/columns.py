@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from loaderspec.specs._batch import Ragged
+from loaderspec.specs._batch import Ragged, empty
 from loaderspec.specs._order import Stretch
 
 Column = np.ndarray | Ragged
@@ -54,7 +54,7 @@ def shuffled(columns: Columns, rows: np.ndarray) -> Shuffled:
 
 
 def _matrix(columns: list[np.ndarray], rows: np.ndarray) -> np.ndarray:
-    matrix = np.empty((len(columns), len(rows)), _narrowest_type(columns))
+    matrix = empty((len(columns), len(rows)), _narrowest_type(columns))
     for column, out in zip(columns, matrix):
         # With the default mode, NumPy would write to a buffer first.
         column.astype(matrix.dtype, copy=False).take(rows, out=out, mode="clip")
@@ -75,7 +75,7 @@ def batch_of(pieces: Sequence[Shuffled], stretches: Sequence[Stretch], size: int
     first = pieces[0]
     columns: Columns = {}
     for dtype, (names, _) in first.matrices.items():
-        matrix = np.empty((len(names), size), dtype)
+        matrix = empty((len(names), size), dtype)
         for piece, (_, start, stop, slots) in zip(pieces, stretches):
             matrix[:, slots] = piece.matrices[dtype][1][:, start:stop]
         columns |= dict(zip(names, matrix))

@@ -15,7 +15,7 @@ import numpy as np
 
 from loaderspec._errors import DataError, NotTheRowsFaultError
 from loaderspec._formats.blocks import SHUFFLED_FULLY_UP_TO, BlockReader, Ordering
-from loaderspec._formats.budget import HeldBlock, SpilledBlock, room_ahead_unheld, within_budget
+from loaderspec._formats.budget import HeldBlock, SpilledBlock, is_over_budget, room_ahead_unheld, within_budget
 from loaderspec._formats.columns import Columns, Shuffled, batch_of, joined, shuffled, taken
 from loaderspec._storage import Memo, Range, fetched_together, in_parallel
 from loaderspec.specs._contract import Fetch
@@ -73,7 +73,7 @@ class DecodedBlocks(BlockReader[HeldBlock | SpilledBlock]):
         window = self.blocks.window if self.ordering.is_by_blocks else self.blocks.number
         super().__init__(bounds, partial(_decoded, decode), Memo(2 * window + 2), np.ones(len(bounds), np.int64))
         # Small data is made one block as soon as a shuffled read needs several.
-        self._is_joined, self._whole = not self.ordering.is_by_blocks and size <= SHUFFLED_FULLY_UP_TO, Memo(1)
+        self._size, self._whole = size, Memo(1)
         self._in_order = Memo(max(_BLOCKS_KEPT_IN_ORDER, _ROWS_KEPT_IN_ORDER // int(np.diff(bounds).max())))
         # Blocks that a piece is still waiting for, which a neighbouring piece can share.
         self._awaited: weakref.WeakValueDictionary[int, _Lazy[Columns]] = weakref.WeakValueDictionary()
@@ -85,10 +85,8 @@ class DecodedBlocks(BlockReader[HeldBlock | SpilledBlock]):
         self.__dict__.update(state, _awaited=weakref.WeakValueDictionary())
 
     def plan(self) -> Plan:
-        blocks, rows = self.blocks, int(self.bounds[-1])
-        if self.ordering.is_by_blocks:
-            return Plan(rows, blocks=blocks)
-        return Plan(rows, unused_blocks=blocks if self.ordering.is_default else None)
+        plan = Plan(int(self.bounds[-1]), unused_blocks=self.blocks if self.ordering.is_default else None)
+        return Plan(plan.size, blocks=self.blocks) if self.ordering.is_by_blocks else plan
 
     def _fetches_of(self, blocks: list[int]) -> Iterator[Fetch]:
         assert self._ranges_of is not None
@@ -102,7 +100,7 @@ class DecodedBlocks(BlockReader[HeldBlock | SpilledBlock]):
             return self._from_pieces(rows)
         indices = rows.indices
         is_scattered = not rows.in_order and np.ptp(part_of(self.bounds, [indices.min(), indices.max()]))
-        whole = self._whole.get("all", self._join) if self._is_joined and is_scattered else None
+        whole = self._whole.get("all", self._join) if is_scattered else None
         return self._from_blocks(rows) if whole is None else whole.take(indices)
 
     def _from_pieces(self, rows: PieceRows) -> Columns:
@@ -120,7 +118,9 @@ class DecodedBlocks(BlockReader[HeldBlock | SpilledBlock]):
         return piece.keep(self, make)
 
     def _join(self) -> HeldBlock | SpilledBlock | None:
-        """All the blocks as one. It gives None if a block has a fault, which is left to the reads that need it."""
+        """Returns all the blocks as one, or None if they are too large, or one has a fault for its reads to name."""
+        if self.ordering.is_by_blocks or self._size > SHUFFLED_FULLY_UP_TO or is_over_budget(self._size, self.decode):
+            return None
         try:
             blocks = list(in_parallel(self.decode, range(len(self.bounds) - 1), usable_cores()))
         except NotTheRowsFaultError:

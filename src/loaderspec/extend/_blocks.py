@@ -119,9 +119,7 @@ class _FormatReader(DecodedBlocks):
         try:
             blocks = [Block(*block) for block in self._format.blocks(file)]
         except Exception as error:
-            raise DataError(
-                f"{file}: its blocks cannot be listed: {error!r}. Check the file and the format."
-            ) from error
+            raise DataError(f"{file} cannot be cut into blocks: {error!r}. Check the file and the format.") from error
         for rows, start, stop, _ in blocks:
             if rows < 0 or not 0 <= start <= stop <= file.size:
                 raise DataError(

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from loaderspec._composer import AT_START, OF_TRAINED_TABLE
 from loaderspec._errors import DataError, import_extra, suggest
+from loaderspec._weight_names import AT_START, OF_TRAINED_TABLE
 
 _TASKS = {"CausalLM": "CAUSAL_LM", "Seq2SeqLM": "SEQ_2_SEQ_LM", "SequenceClassification": "SEQ_CLS"}
 # peft's other initialisations need data or quantised weights before training, or change how it is trained.

@@ -11,8 +11,8 @@ import torch
 from torch.nn import functional
 from torchmetrics import MeanMetric
 
-from loaderspec._composer import WRAPPERS
 from loaderspec._errors import DataError
+from loaderspec._weight_names import WRAPPERS
 from loaderspec.models._adapters import add_copy_of_adapter, as_at_start, name_of_original
 from loaderspec.models._predicting import Predictions
 from loaderspec.models._wrapping import Wrapped

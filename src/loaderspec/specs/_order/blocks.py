@@ -10,7 +10,7 @@ The price: rows of one block arrive within a stretch of the epoch rather than al
 
 import weakref
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
@@ -178,7 +178,6 @@ class BlockOrder(Order):
         """Returns a piece, which stays the same object for as long as any planned batch holds it."""
         piece = self._pieces.get((epoch, at))
         if piece is None:
-            first, size, _ = (int(column[at]) for column in self._layout(epoch))
-            key = self.key("piece", epoch, first)
-            piece = self._pieces[epoch, at] = Piece(first, lambda: first + sorted_permutation(size, key))
+            first = int(self._layout(epoch).first_rows[at])
+            piece = self._pieces[epoch, at] = Piece(first, partial(self._shuffled, epoch, at))
         return piece

@@ -118,10 +118,6 @@ class _WeightedOrder(Order):
             reached = ends[-1]
             yield self._line[part], ends
 
-    @cached_property
-    def _length(self) -> float:
-        return max(ends[-1] for _, ends in self._along_the_line())
-
     def _draw(self, epoch: int) -> _Copies:
         # The marks move on by a step each epoch, so a row that is drawn in few epochs comes at even intervals.
         offset = (uniform(self.key("marks"), 0)[0] + epoch * GOLDEN_STEP) % 1
@@ -129,8 +125,9 @@ class _WeightedOrder(Order):
 
         def count() -> np.ndarray:
             counts, passed = np.empty_like(self._line, dtype), 0
+            length = max(ends[-1] for _, ends in self._along_the_line())
             for some, ends in self._along_the_line():
-                marks = np.minimum((ends / self._length * self.size + offset).astype(np.int64), self.size)
+                marks = np.minimum((ends / length * self.size + offset).astype(np.int64), self.size)
                 counts[some], passed = np.diff(marks, prepend=passed), marks[-1]
             return np.cumsum(counts, dtype=dtype, out=counts)
 

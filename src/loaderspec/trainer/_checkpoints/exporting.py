@@ -8,10 +8,10 @@ import torch
 import yaml
 from composer.models import HuggingFaceModel
 
-from loaderspec._composer import OF_REFERENCE
 from loaderspec._errors import DataError, import_extra, listing, warn, writing
 from loaderspec._secrets import without_secrets
 from loaderspec._storage import File, temporary_folder, written_atomically
+from loaderspec._weight_names import OF_REFERENCE
 from loaderspec.trainer._checkpoints.adapters import for_its_base, merged
 from loaderspec.trainer._checkpoints.reading import Checkpoint, find_checkpoint, read_checkpoint
 

@@ -20,9 +20,10 @@ from composer.utils import (
 )
 from torch.distributed.checkpoint import StorageReader
 
-from loaderspec._composer import OF_REFERENCE, filling_with, load_sharded, loading_as, unboxed
+from loaderspec._composer import filling_with, load_sharded, loading_as, unboxed
 from loaderspec._errors import DataError, MissingFileError, writing
 from loaderspec._storage import File, temporary_folder
+from loaderspec._weight_names import OF_REFERENCE
 from loaderspec.trainer._checkpoints import bucket
 from loaderspec.trainer._checkpoints.earlier import prepare_sharded_load
 from loaderspec.trainer._checkpoints.files import is_whole
