@@ -5,6 +5,7 @@ import tracemalloc
 
 import h5py
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch
 from support import spec_of
@@ -12,7 +13,7 @@ from writers import numbered_ids, write_mds_tokens
 
 from loaderspec import DataError, Loader
 from loaderspec._formats import budget
-from loaderspec.datasets import concat, hdf5, mapped, mixture, split, tokens, weighted
+from loaderspec.datasets import concat, hdf5, mapped, mixture, split, tabular, tokens, weighted
 from loaderspec.datasets._operations import values
 from loaderspec.specs._contract import check_held_out
 from loaderspec.specs._order import permutation
@@ -124,3 +125,11 @@ def test_a_resume_and_the_check_of_held_out_rows_copy_no_large_part(new_cache):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2 << 21
+
+
+def test_row_groups_whose_ids_need_other_widths_give_their_own_values(tmp_path):
+    ids = np.arange(4000)
+    table = {"id": ids, "growing": ids**3, "falling": 2000 - ids, "small": ids % 3}
+    pyarrow.parquet.write_table(pyarrow.table(table), tmp_path / "a.parquet", row_group_size=100)
+    for batch, _ in Loader(tabular.spec(tmp_path, order="blocks"), 96):
+        assert all(batch[name].tolist() == values[batch["id"]].tolist() for name, values in table.items())

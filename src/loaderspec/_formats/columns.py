@@ -30,60 +30,54 @@ def joined(stretches: Sequence[tuple[Any, int, int]]) -> Column:
 class Shuffled(NamedTuple):
     """A piece of a block with its rows in the order of the batches, so that a batch is only slices of such pieces.
 
-    Columns of single numbers lie in one matrix for each type, so that they are copied together.
-
-    Attributes:
-        matrices: By the type of their batches: those columns' names, and a row for each, in as few bytes as they need.
+    Columns of single numbers lie in as few bytes as they need. Alike ones share a matrix, and are copied together.
     """
 
-    names: list[str]
-    matrices: dict[np.dtype, tuple[list[str], np.ndarray]]
+    dtypes: dict[str, np.dtype]
+    matrices: dict[tuple[str, ...], np.ndarray]
     others: Columns
 
 
 def shuffled(columns: Columns, rows: np.ndarray) -> Shuffled:
-    by_type: dict[np.dtype, dict[str, np.ndarray]] = {}
-    others = {}
+    alike: dict[tuple[np.dtype, np.dtype], dict[str, np.ndarray]] = {}
+    piece = Shuffled({}, {}, {})
     for name, column in columns.items():
+        piece.dtypes[name] = (column.values if isinstance(column, Ragged) else column).dtype
         if isinstance(column, np.ndarray) and column.ndim == 1:
-            by_type.setdefault(column.dtype, {})[name] = column
+            alike.setdefault((column.dtype, _narrowest_type(column)), {})[name] = column
         else:
-            others[name] = take(column, rows)
-    matrices = {dtype: (list(own), _matrix(list(own.values()), rows)) for dtype, own in by_type.items()}
-    return Shuffled(list(columns), matrices, others)
+            piece.others[name] = take(column, rows)
+    for (_, dtype), own in alike.items():
+        matrix = piece.matrices[tuple(own)] = empty((len(own), len(rows)), dtype)
+        for column, out in zip(own.values(), matrix):
+            # With the default mode, NumPy would write to a buffer first.
+            column.astype(dtype, copy=False).take(rows, out=out, mode="clip")
+    return piece
 
 
-def _matrix(columns: list[np.ndarray], rows: np.ndarray) -> np.ndarray:
-    matrix = empty((len(columns), len(rows)), _narrowest_type(columns))
-    for column, out in zip(columns, matrix):
-        # With the default mode, NumPy would write to a buffer first.
-        column.astype(matrix.dtype, copy=False).take(rows, out=out, mode="clip")
-    return matrix
-
-
-def _narrowest_type(columns: list[np.ndarray]) -> np.dtype:
+def _narrowest_type(column: np.ndarray) -> np.dtype:
     """Ids are mostly stored in eight bytes and need fewer."""
-    if columns[0].dtype.kind != "i":
-        return columns[0].dtype
     # One pass, where the least and the greatest would take two. A negative number sets the highest bit.
-    bits = int(np.bitwise_or.reduce([np.bitwise_or.reduce(column) for column in columns]))
-    return columns[0].dtype if bits < 0 else np.min_scalar_type(~bits)
+    bits = int(np.bitwise_or.reduce(column)) if column.dtype.kind == "i" else -1
+    return column.dtype if bits < 0 else np.min_scalar_type(~bits)
 
 
 def batch_of(pieces: Sequence[Shuffled], stretches: Sequence[Stretch], size: int) -> Columns:
     """The `size` rows that these stretches take of their pieces."""
     first = pieces[0]
-    columns: Columns = {}
-    for dtype, (names, _) in first.matrices.items():
-        matrix = empty((len(names), size), dtype)
-        for piece, (_, start, stop, slots) in zip(pieces, stretches):
-            matrix[:, slots] = piece.matrices[dtype][1][:, start:stop]
-        columns |= dict(zip(names, matrix))
+    matrices = {names: empty((len(names), size), first.dtypes[names[0]]) for names in first.matrices}
+    columns: dict[str, Any] = {name: row for names, matrix in matrices.items() for name, row in zip(names, matrix)}
+    for piece, (_, start, stop, slots) in zip(pieces, stretches):
+        for names, matrix in piece.matrices.items():
+            if names in matrices:
+                matrices[names][:, slots] = matrix[:, start:stop]
+            else:
+                for name, row in zip(names, matrix):
+                    columns[name][slots] = row[start:stop]
     if first.others:
-        slots = np.arange(size)
-        places = np.empty(size, np.int64)
-        places[np.concatenate([slots[stretch.slots] for stretch in stretches])] = slots
+        numbers, places = np.arange(size), np.empty(size, np.int64)
+        places[np.concatenate([numbers[stretch.slots] for stretch in stretches])] = numbers
         for name in first.others:
             parts = [(piece.others[name], stretch.start, stretch.stop) for piece, stretch in zip(pieces, stretches)]
             columns[name] = take(joined(parts), places)
-    return {name: columns[name] for name in first.names}
+    return {name: columns[name] for name in first.dtypes}

@@ -86,7 +86,7 @@ class _WeightedOrder(Order):
 
     def __init__(self, plan: Plan, rows: RowWeights, request: OrderRequest) -> None:
         super().__init__(plan.epoch_size, request)
-        self.rows, self.blocks = rows, plan.blocks
+        self.rows, self.blocks, self._length = rows, plan.blocks, 0.0
         self._copies = lru_cache(maxsize=2)(self._draw)
         # Each epoch's copies have blocks of their own, but as a rule the same lanes as these.
         evenly = self.blocks and self.blocks._replace(bounds=np.array(even_bounds(self.size, self.blocks.number)))
@@ -125,9 +125,9 @@ class _WeightedOrder(Order):
 
         def count() -> np.ndarray:
             counts, passed = np.empty_like(self._line, dtype), 0
-            length = max(ends[-1] for _, ends in self._along_the_line())
+            self._length = self._length or max(ends[-1] for _, ends in self._along_the_line())
             for some, ends in self._along_the_line():
-                marks = np.minimum((ends / length * self.size + offset).astype(np.int64), self.size)
+                marks = np.minimum((ends / self._length * self.size + offset).astype(np.int64), self.size)
                 counts[some], passed = np.diff(marks, prepend=passed), marks[-1]
             return np.cumsum(counts, dtype=dtype, out=counts)
 
