@@ -103,6 +103,8 @@ def cached_bytes(key: object, name: object, produce: Callable[[], Iterable[bytes
             for piece in produce():
                 _grow(folder, {found: WantedBlock(key, name, file.tell() + len(piece))})
                 file.write(piece)
+                # A large one would otherwise be held while its copy is mapped.
+                del piece
         return _finish(folder, {path: found})[0]
 
 

@@ -9,7 +9,7 @@ from loaderspec.specs._order.hashing import draw, mix
 # A Feistel network mixes poorly when its halves have few bits. Up to this size, sorting hashes is uniform and as quick.
 _SORTED_UP_TO = 4096
 _ROUNDS = 6
-_CHUNK_ROWS = 1 << 20
+_CHUNK_ROWS = 1 << 18
 
 
 def permuted_range(size: int, key: int) -> np.ndarray:
