@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, import_extra, suggest
-from loaderspec.specs._batch import children, is_plain_list, leaves
+from loaderspec.specs._batch import ROW_LISTS, children, is_plain_list, leaves
 from loaderspec.specs._contract import Dataset, traits_of
 
 
@@ -57,7 +57,7 @@ def _plain(node: Any) -> Any:
     if isinstance(node, torch.Tensor):
         return node.detach().cpu().numpy()
     parts = children(node)
-    if parts is None or is_plain_list(node):
+    if parts is None or is_plain_list(list(node) if isinstance(node, ROW_LISTS) else node):
         return np.asarray(node)
     kept = {key: _plain(part) for key, part in parts.items() if part is not None}
     if not isinstance(node, (tuple, list)):
