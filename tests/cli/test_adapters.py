@@ -1,6 +1,7 @@
 """With LoRA, the model that is exported is the one that was trained, and DPO's reference is the model at step 0."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -36,7 +37,9 @@ def with_new_end():
 
 def trained_logits(folder, tokenizer, model, **options):
     """On a chat, after some steps on it."""
-    data = chat.spec(write_chats(folder / "chats.jsonl", [turns("Q", "A")] * 2), tokenizer=tokenizer, max_seq_len=32)
+    # A file for each rank, or one would replace what another is reading.
+    path = write_chats(folder / f"chats-{os.getpid()}.jsonl", [turns("Q", "A")] * 2)
+    data = chat.spec(path, tokenizer=tokenizer, max_seq_len=32)
     logits = []
     note = Hook(eval_after_forward=lambda state: logits.append(state.outputs.detach().float()))
     options |= {"save_folder": str(folder / "run"), "save_interval": "100ba", "eval_interval": "100ba"}

@@ -165,11 +165,11 @@ def test_packed_and_unpacked_give_the_same_loss_and_gradients(tmp_path, kind):
 
 def test_a_packed_step_on_two_ranks_is_an_unpacked_one_on_one(tmp_path):
     def main(pack):
-        spec = chats(tmp_path, pack=pack)
+        spec = chat.spec(path, tokenizer=tiny_tokenizer(), max_seq_len=128, drop_last=False, pack=pack)
         options = {"global_train_batch_size": len(spec.dataset), "device_train_microbatch_size": 1}
         return train(hf_causal_lm(name), spec, **options)
 
-    name = save_tiny_model(tmp_path / "model")
+    name, path = save_tiny_model(tmp_path / "model"), write_chats(tmp_path / "a.jsonl", conversations(12))
     assert largest_difference(on_ranks(2, main, True)[0], on_ranks(1, main, False)[0]) < 1e-5
 
 
