@@ -98,7 +98,7 @@ class CursorMachine(RuleBasedStateMachine):
     @rule(epoch=strategies.integers(0, 3), data=strategies.data())
     def resume_at(self, epoch, data):
         step, known = data.draw(strategies.integers(0, self.steps)), self.sought or self.handed
-        self.cursor.resume_at(epoch, step)
+        self.cursor.resume_at(epoch * self.steps + step, epoch, step)
         self.sought, self.stays = known if step and known[0] == epoch and known[1] else (epoch, step), True
 
     @rule()

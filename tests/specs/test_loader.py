@@ -228,7 +228,7 @@ def test_a_version_1_state_still_loads_and_a_later_one_is_refused():
     loader.load_state_dict({**state, "fingerprint": {"rows": 10}})
     assert [batch[0].tolist() for batch in loader] == lists(plain().epochs(3))[7:]
     with pytest.raises(DataError, match="Upgrade"):
-        loader.load_state_dict({**state, "version": 2})
+        loader.load_state_dict({**state, "version": 3})
 
 
 def test_a_loader_pickles_with_its_position():

@@ -133,7 +133,7 @@ class SpecCallback(Callback):
         state.dataset_resumption["train"] = True
         self._training = Training(training_data, state, self.facts)
         if self._saved is not None and int(state.timestamp.batch):
-            self._training.cursor.load_state_dict(self._saved, self._strict)
+            self._training.cursor.load_state_dict(self._saved, self._strict, int(state.timestamp.epoch))
         self._saved = None
         self._training.resume()
 

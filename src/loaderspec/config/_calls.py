@@ -82,9 +82,19 @@ def nested_kind(value: Any, annotation: str) -> str | None:
     return "transform" if isinstance(value, dict) and "name" in value and "Callable" in annotation else None
 
 
+def named_specs(value: Any, annotation: str) -> dict[Any, Any] | None:
+    """Returns an option's blocks by name, if it has specs by name. An override takes one out by setting it to null."""
+    if not isinstance(value, dict) or "Mapping[str, DataloaderSpec]" not in annotation:
+        return None
+    return {name: block for name, block in value.items() if block is not None}
+
+
 def nested_blocks(call: Call) -> Iterator[tuple[str, Any, str]]:
     """Yields the kind, the block and the dotted path of each spec and each transform among a call's options."""
     for name, parameter in call.target.signature().parameters.items():
+        if (named := named_specs(call.options.get(name), parameter.annotation)) is not None:
+            yield from (("dataset", block, f"{call.place}.{name}.{key}") for key, block in named.items())
+            continue
         for item, key in listed(call.options, name):
             if kind := nested_kind(item, parameter.annotation):
                 yield kind, item, f"{call.place}.{key}"

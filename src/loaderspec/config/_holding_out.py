@@ -27,9 +27,15 @@ def with_training_data(block: dict[str, Any], config: dict[str, Any]) -> dict[st
 def part_of_training(config: dict[str, Any], is_held_out: bool) -> dict[str, Any]:
     """Returns a block for the share that `val_fraction` holds out, or for the rest of the training data."""
     block, share = config["train_loader"], config.get("val_fraction")
-    if share is None:
-        return block
+    return block if share is None else _part_of(block, share, is_held_out)
+
+
+def _part_of(block: dict[str, Any], share: float, is_held_out: bool) -> dict[str, Any]:
     options = block.get("dataset") or {}
+    if block["name"] == "mixture" and isinstance(specs := options.get("specs"), dict):
+        # Each named source is split by itself, so that what it holds out stays as others come and go.
+        parts = {name: _part_of(source, share, is_held_out) for name, source in specs.items() if source is not None}
+        return {**block, "dataset": {**options, "specs": parts}}
     source = {"name": block["name"], "dataset": options}
     split = {"spec": source, "fractions": [1 - share, share], "part": int(is_held_out), "learn_from": 0}
     part = {"name": "split", "dataset": split}

@@ -22,7 +22,7 @@ from loaderspec.config._holding_out import lacks_data, with_training_data
 from loaderspec.config._signatures import Parameter, Signature, fits, static_fields, static_signature
 
 EVAL_LOADER_OPTIONS = ("num_workers", "prefetch_factor", "persistent_workers", "pin_memory")
-LOADER_OPTIONS = (*EVAL_LOADER_OPTIONS, "max_bad_rows", "skip_steps")
+LOADER_OPTIONS = (*EVAL_LOADER_OPTIONS, "max_bad_rows", "skip_steps", "exclude_rows")
 # Keys that are not passed to the Trainer as they stand.
 SECTIONS = {
     "variables": Parameter("dict", False),

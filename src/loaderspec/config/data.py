@@ -6,13 +6,15 @@ from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError, NoHeldOutSplitError, causes_of, listing, suggest
 from loaderspec._storage import Folder
-from loaderspec.config._calls import Call, dataset_call, eval_blocks, named_call, nested_kind
+from loaderspec.config._calls import Call, dataset_call, eval_blocks, named_call, named_specs, nested_kind
 from loaderspec.config._holding_out import lacks_data, part_of_training, with_training_data
 from loaderspec.config._kept import kept_by_run, values_of
 from loaderspec.config._schema import EVAL_LOADER_OPTIONS, LOADER_OPTIONS
 from loaderspec.specs import DataloaderSpec, Loader
 from loaderspec.specs._contract import as_evaluated, check_held_out, has_same_source, seed_host, traits_of, with_learned
 from loaderspec.specs._order import make_key
+from loaderspec.specs._runtime import cursor_of
+from loaderspec.specs._steering import Clock
 
 # The operations that keep the same rows whether or not their sources read labels.
 _BLIND_TO_LABELS = tuple(f"loaderspec.datasets.{name}" for name in ("bucketed", "concat", "mixture", "packed"))
@@ -74,6 +76,8 @@ def _converted(value: Any, annotation: str, place: str, evaluation: _Evaluation 
     """Returns the argument that a YAML value stands for: a spec, a transform, a function, a `Path` or itself."""
     if isinstance(value, list):
         return [_converted(item, annotation, f"{place}.{index}", evaluation) for index, item in enumerate(value)]
+    if (named := named_specs(value, annotation)) is not None:
+        return {name: build_spec(block, f"{place}.{name}", evaluation) for name, block in named.items()}
     if kind := nested_kind(value, annotation):
         return build_spec(value, place, evaluation) if kind == "dataset" else build(named_call(kind, value, place))
     if isinstance(value, str) and ":" in value and "Callable" in annotation:
@@ -113,7 +117,12 @@ def train_loader(config: dict[str, Any], run_folder: Folder | None = None) -> Lo
     if run_folder is not None:
         kept = kept_by_run(run_folder, config, traits_of(spec.dataset).learned)
         spec = spec._replace(dataset=with_learned(spec.dataset, kept))
-    return _loader(config, block, spec, config["global_train_batch_size"], LOADER_OPTIONS)
+    loader = _loader(config, block, spec, config["global_train_batch_size"], LOADER_OPTIONS)
+    # A Trainer tells it the same. The commands that run no model need it for a mixture's stages.
+    duration, subset = config.get("max_duration"), config.get("train_subset_num_batches", -1)
+    cursor_of(loader).cut = subset if subset > 0 else None
+    cursor_of(loader).set_clock(Clock(f"{duration}ep" if str(duration).isdigit() else duration, 0))
+    return loader
 
 
 def eval_loaders(config: dict[str, Any], training: DataloaderSpec) -> dict[str, Loader]:

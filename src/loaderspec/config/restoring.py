@@ -24,7 +24,7 @@ from loaderspec.trainer._checkpoints import LATEST, Checkpoint, find_checkpoint,
 # Given in place of a checkpoint, this asks for the model as the config builds it.
 NO_CHECKPOINT = "none"
 _ONLY_FOR_TRAINING = ("save_", "load_", "autoresume", "callbacks", "loggers", "profiler", "scheduler", "eval_interval")
-_ABOUT_THE_TRAINING_LOADER = ("max_bad_rows", "skip_steps", "train_subset_num_batches")
+_ABOUT_THE_TRAINING_LOADER = ("max_bad_rows", "skip_steps", "exclude_rows", "train_subset_num_batches")
 _CHANGE_AN_ADAPTER = ("r", "lora_alpha", "use_rslora", "use_dora", "alpha_pattern", "rank_pattern")
 _CHANGE_NO_SCORE = re.compile(r"^_|version|dtype|use_cache|architectures|drop|label|token_id")
 _AS_TRAINED = "Give the config and overrides that trained it, which are in the config.yaml beside it."

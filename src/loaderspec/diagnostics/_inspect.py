@@ -28,7 +28,7 @@ from loaderspec.specs._batch import (
 )
 from loaderspec.specs._contract import Traits, plan_of
 from loaderspec.specs._order import Mixed, Span, part_of
-from loaderspec.specs._runtime import IndexedSource, Position, cursor_of
+from loaderspec.specs._runtime import IndexedSource, Position, Skips, cursor_of
 
 _STEPS_SAMPLED = 32
 _ROWS_SAMPLED = 1 << 16
@@ -68,13 +68,11 @@ def summary(loader: Loader, subset: int) -> dict[str, Any]:
 
 def batch_at(loader: Loader, number: int, subset: int) -> tuple[dict[str, Any], Any, int | None]:
     """Returns facts about a step, its batch before `prefetch_fn`, and its number of rows if they can be told apart."""
-    steps = _steps_in_epoch(loader, subset)
-    epoch, within = divmod(number, steps) if steps else (0, number)
     cursor = cursor_of(loader)
-    skipped = cursor.skips._replace(epoch_steps=steps).has(epoch, within, steps)
-    cursor.skips = cursor.skips._replace(ranges=())
-    source = cursor.source
-    start = source.start_of(epoch, within)
+    numbering = cursor.source.numbering
+    epoch, within = numbering.place_of(number)
+    skipped, cursor.skips = cursor.skips.has(numbering, epoch, within), Skips()
+    source, start = cursor.source, numbering.start_of(epoch, within)
     with closing(source.batches(Position(epoch, start))) as batches:
         step, batch = next(batches, (None, None))
     if step is None:

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -63,9 +64,9 @@ class Trainer(CorrectedTrainer):
         global_train_batch_size: Rows in a training step, over all ranks.
         global_eval_batch_size: Rows in a step of `eval` or `predict`. Defaults to the training size.
         device_eval_microbatch_size: Rows that a rank evaluates at once. Defaults to `device_train_microbatch_size`.
-        num_workers, prefetch_factor, persistent_workers, pin_memory, max_bad_rows, skip_steps: See `Loader`.
-            Evaluation never replaces a row.
-        strict_resume: Refuse a checkpoint that was saved on other data.
+        num_workers, prefetch_factor, persistent_workers, pin_memory, max_bad_rows, skip_steps, exclude_rows: See
+            `Loader`. Evaluation never replaces a row.
+        strict_resume: Refuse a checkpoint that was saved on other data. False steers the run to the new data.
         accumulate_train_batch_on_tokens: Weigh microbatches by their loss tokens, and not by their rows. Defaults to
             whether the training data or the model counts such tokens.
         loss_scope: "batch" takes the model's loss over the whole global batch, and "microbatch" over each microbatch by
@@ -87,6 +88,7 @@ class Trainer(CorrectedTrainer):
         pin_memory: bool | None = None,
         max_bad_rows: int = 0,
         skip_steps: Sequence[int | str] = (),
+        exclude_rows: Sequence[Any] | Mapping[str, Any] | str | Path | None = None,
         strict_resume: bool = True,
         accumulate_train_batch_on_tokens: bool | None = None,
         loss_scope: Literal["batch", "microbatch"] | None = None,
@@ -105,6 +107,7 @@ class Trainer(CorrectedTrainer):
             "pin_memory": pin_memory,
         }
         self._train_options: dict[str, Any] = {"max_bad_rows": max_bad_rows, "skip_steps": skip_steps}
+        self._train_options |= {} if exclude_rows is None else {"exclude_rows": exclude_rows}
         microbatch_size = composer_kwargs.get("device_train_microbatch_size")
         self._eval_microbatch_size = device_eval_microbatch_size or microbatch_size
         composer_kwargs["precision"] = composer_kwargs.get("precision") or default_precision(composer_kwargs)
@@ -140,8 +143,10 @@ class Trainer(CorrectedTrainer):
             if self._train_batch_size is None:
                 raise DataError("A spec has no batch size. Give the Trainer global_train_batch_size.")
             data = Loader(data, self._train_batch_size, **self._train_options, **self._loader_options)
-        elif data is not None and any(self._train_options.values()):
-            raise DataError("max_bad_rows and skip_steps apply to a spec. Give them to your Loader instead.")
+        elif data is not None and ("exclude_rows" in self._train_options or any(self._train_options.values())):
+            raise DataError(
+                "max_bad_rows, skip_steps and exclude_rows apply to a spec. Give them to your Loader instead."
+            )
         data = to_dataspec(data) if isinstance(data, Loader) else data
         if isinstance(data, LoaderData):
             self._default_batch_size = size = data.dataloader.global_batch_size

@@ -9,7 +9,7 @@ from composer.utils import dist
 
 from loaderspec._composer import device_of
 from loaderspec._errors import DataError
-from loaderspec.specs._contract import UnreadableRowError, without_options
+from loaderspec.specs._contract import UnreadableRowError, digest, without_options
 from loaderspec.specs._runtime import Cursor, Dealing, Driver, find_rank
 
 
@@ -19,6 +19,7 @@ class TrainerFacts:
 
     keeps_loss_scope: bool = False
     is_bit_exact: bool = False
+    keeps_a_journal: bool = False
     # The size of the whole microbatches that ranks take in the evaluation under way.
     exact_eval_size: int | None = None
     steps_schedulers_by_batch: bool | None = None
@@ -29,7 +30,7 @@ def ranks_per_batch(state: State) -> int:
     return 1 if state.tp_config is None else state.device_mesh.size(-1)
 
 
-def take_over(cursor: Cursor, state: State, microbatch_size: int | None = None) -> None:
+def take_over(cursor: Cursor, state: State, microbatch_size: int | None = None, has_checksums: bool = False) -> None:
     """Gives a cursor its data-parallel rank, its device and, unless it has one, the Trainer's seed.
 
     With a `microbatch_size`, ranks take whole microbatches.
@@ -43,7 +44,7 @@ def take_over(cursor: Cursor, state: State, microbatch_size: int | None = None) 
             f"{world_size}, so rows would be lost or repeated. Leave out rank and world_size."
         )
     dealing = None if microbatch_size is None else Dealing(microbatch_size, in_turn=state.fsdp_enabled)
-    cursor.driver = Driver(rank, world_size, device_of(state), dealing)
+    cursor.driver = Driver(rank, world_size, device_of(state), dealing, has_checksums=has_checksums)
     cursor.inherit_seed(state.rank_zero_seed)
 
 
@@ -99,6 +100,7 @@ def check_ranks_agree(cursor: Cursor) -> None:
         "position": state["rows"],
         "drop_last": cursor.spec.drop_last,
         "skip_steps": cursor.skips.ranges,
+        "the hash of exclude_rows": digest(cursor.excluded.by_source),
         # An option may rightly hold a function that knows its rank.
         **without_options(state["fingerprint"]),
     }

@@ -1,6 +1,7 @@
 """Keeping a training Loader and Composer's clock in step, through resumes, skipped steps and interrupts."""
 
 import signal
+import sys
 import threading
 import warnings
 from typing import Any
@@ -14,7 +15,8 @@ from loaderspec.callbacks._plugin.ranks import TrainerFacts, check_ranks_agree, 
 from loaderspec.callbacks._plugin.reduction import LoaderData
 from loaderspec.specs._contract import Step, seed_all
 from loaderspec.specs._order import make_key
-from loaderspec.specs._runtime import IndexedSource, Position, cursor_of
+from loaderspec.specs._runtime import Position, cursor_of
+from loaderspec.specs._steering import Clock, next_tokens
 
 
 class Training(Callback):
@@ -36,15 +38,26 @@ class Training(Callback):
         self._scheduler_counts: list[int] = []
         # Algorithms have just edited the dataset's transform, of which running workers hold an old copy.
         cursor.release()
-        take_over(cursor, state, state.device_train_microbatch_size if facts.is_bit_exact else None)
-        if cursor.driver is not None and not cursor.is_stream and cut_epoch_steps(cursor, state) is None:
-            cursor.driver = cursor.driver._replace(before_pass=self._take_length)
-        if cursor.skips.ranges:
-            cursor.skips = cursor.skips._replace(epoch_steps=cut_epoch_steps(cursor, state))
+        take_over(
+            cursor, state, state.device_train_microbatch_size if facts.is_bit_exact else None, facts.keeps_a_journal
+        )
+        cursor.cut = cut_epoch_steps(cursor, state)
+        self._sets_length = not cursor.is_stream and cursor.cut is None
+        if cursor.driver is not None and self._sets_length:
+            cursor.driver = cursor.driver._replace(before_pass=self._lift_length)
+        # The count of tokens at which the next stage of a mixture starts, if one does.
+        self._tokens_due: int | None = None
+        self._tell_time()
 
-    def _take_length(self) -> None:
-        """Gives Composer the epoch's length. It asks only once, and would cut short a dataset that has grown."""
-        self._state.dataloader_len = self.cursor.source.steps
+    def _lift_length(self) -> None:
+        """Keeps Composer from cutting short a pass that is longer than it was told. `before_dataloader` undoes it."""
+        self._state.dataloader_len = sys.maxsize
+
+    def _tell_time(self) -> None:
+        cursor, state = self.cursor, self._state
+        cursor.set_clock(Clock(state.max_duration and str(state.max_duration), int(state.timestamp.token)))
+        planner = cursor.source.planner
+        self._tokens_due = planner and next_tokens(planner.schedule, cursor.clock)
 
     @property
     def is_stopped(self) -> bool:
@@ -61,31 +74,37 @@ class Training(Callback):
     @property
     def _is_past_the_cut(self) -> bool:
         """Whether an epoch that Composer cuts short is over. Composer restarts its own count on resume."""
-        steps = cut_epoch_steps(self.cursor, self._state)
-        return steps is not None and int(self._state.timestamp.batch_in_epoch) >= steps
+        return self.cursor.cut is not None and int(self._state.timestamp.batch_in_epoch) >= self.cursor.cut
 
     def resume(self) -> None:
         """Puts the cursor where the clock is."""
         cursor, state = self.cursor, self._state
         step = int(state.timestamp.batch_in_epoch)
-        cursor.resume_at(int(state.timestamp.epoch), step)
+        cursor.resume_at(int(state.timestamp.batch), int(state.timestamp.epoch), step)
+        self._take_length()
         if self._is_past_the_cut:
             cursor.end_epoch()
         if step and cursor.next_start.done:
             # Only the epoch's end is left, where Composer would compute metrics that have had no update.
             self._idle_metrics, state.train_metrics = state.train_metrics, {}
         check_ranks_agree(cursor)
-        self._check_step_numbers()
         if step:
             self._pass_skipped_steps()
 
     def epoch_start(self, state: State, logger: Logger) -> None:
         epoch = int(state.timestamp.epoch)
         self.cursor.seek(epoch, 0)
+        self.cursor.count_from(int(state.timestamp.batch), 0)
         seed_all(make_key("epoch start", state.rank_zero_seed, epoch))
         self._pass_skipped_steps()
 
+    def _take_length(self) -> None:
+        """Gives Composer an epoch's length. It asks only once, and a dataset may have grown or been steered since."""
+        if self._sets_length:
+            self._state.dataloader_len = self.cursor.source.steps
+
     def before_dataloader(self, state: State, logger: Logger) -> None:
+        self._take_length()
         # Composer would not end the pass here: it restarts its count on resume, and knows of no skipped steps.
         if state.timestamp >= state.max_duration or self._is_past_the_cut:
             self.cursor.end_epoch()
@@ -118,6 +137,7 @@ class Training(Callback):
             names = "token", "token_in_epoch", "token_in_iteration"
             state.timestamp = clock.copy(**{name: int(getattr(clock, name)) - excess for name in names})
         self._schedulers_moved = self._count_scheduler_steps() != self._scheduler_counts
+        self._begin_any_stage()
         self._pass_skipped_steps()
         self._interrupts.end()
 
@@ -136,26 +156,24 @@ class Training(Callback):
     def _count_scheduler_steps(self) -> list[int]:
         return [getattr(scheduler, "last_epoch", 0) for scheduler in self._state.schedulers]
 
-    def _check_step_numbers(self) -> None:
-        source, skips, start = self.cursor.source, self.cursor.skips, self.cursor.next_start
-        if not skips.ranges or not isinstance(source, IndexedSource):
+    def _begin_any_stage(self) -> None:
+        """Starts a mixture's next stage once the clock has counted its tokens."""
+        if self._tokens_due is None:
             return
-        steps, now = int(self._state.dataloader_len), int(self._state.timestamp.batch)
-        step = start.epoch * steps + min(steps, source.order.step_at(start.epoch, start.rows))
-        # The clock may already have passed steps that the Loader has yet to skip.
-        if step > now or not all(skips.has(*divmod(between, steps), steps) for between in range(step, now)):
+        if not (tokens := int(self._state.timestamp.token)):
             raise DataError(
-                f"The run is at step {now} but its data at step {step}, as after a change of batch size, so skip_steps "
-                "would skip other batches. Resume with the earlier batch size."
+                "A stage starts at a count of tokens, but this data has none to count. Give the start in batches or "
+                "rows, or give the datasets a count_tokens(batch) method."
             )
+        if tokens >= self._tokens_due:
+            self._tell_time()
 
     def _pass_skipped_steps(self) -> None:
         """Moves the clock and the schedulers past steps that the Loader leaves out, so that later ones do not shift."""
         state, skips, told = self._state, self.cursor.skips, self._facts.steps_schedulers_by_batch
-        steps = None if state.dataloader_len is None else int(state.dataloader_len)
         steps_schedulers = self._schedulers_moved if told is None else told
         while skips.ranges and (now := state.timestamp) < state.max_duration:
-            if not skips.has(int(now.epoch), int(now.batch_in_epoch), steps):
+            if not skips.has(self.cursor.source.numbering, int(now.epoch), int(now.batch_in_epoch)):
                 return
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")

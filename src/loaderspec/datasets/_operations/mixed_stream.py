@@ -1,9 +1,9 @@
 """A mixture with a stream among its sources, which is a stream too, and an endless one."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from loaderspec.specs._batch import Sample
 from loaderspec.specs._contract import (
     Schedule,
     Stream,
+    StreamMixture,
     Traits,
     check_agree,
     draw_item_key,
@@ -23,7 +24,7 @@ from loaderspec.specs._contract import (
     plan_of,
     source_fingerprints,
 )
-from loaderspec.specs._order import OrderRequest, Quotas, Rows
+from loaderspec.specs._order import Course, OrderRequest, Rows, Track
 from loaderspec.specs._runtime import KEEPS_BLOCKS, plan_beside_a_stream
 
 _TURNS_DEALT_AT_ONCE = 4096
@@ -33,21 +34,31 @@ _FEWEST_ROWS_AHEAD, _MOST_ROWS_AHEAD = 64, 1 << 17
 _Place = dict[str, Any]
 
 
-class MixedStream(Stream):
-    """Draws rows by weight. If all its streams have a state, so does it, and it resumes without a replay."""
+class MixedStream(StreamMixture):
+    """Draws rows by weight. If all its streams have a state, so does it, and it resumes without a replay.
 
-    def __init__(self, specs: Sequence[DataloaderSpec], stages: Schedule, shuffle: bool) -> None:
+    Its state has a place for each track of its course, so also for a source that has been dropped.
+    """
+
+    def __init__(self, specs: Mapping[str, DataloaderSpec], stages: Schedule, shuffle: bool) -> None:
         super().__init__(source=None)
-        self.datasets, self.stages = [spec.dataset for spec in specs], stages
+        self.names, self.stages, self._datasets = list(specs), stages, [spec.dataset for spec in specs.values()]
         self.parts = [
-            _Streamed(spec) if isinstance(spec.dataset, IterableDataset) else _Indexed(spec, index, shuffle)
-            for index, spec in enumerate(specs)
+            _Streamed(spec) if isinstance(spec.dataset, IterableDataset) else _Indexed(spec, name, shuffle)
+            for name, spec in specs.items()
         ]
         check_agree([part.source.traits for part in self.parts])
-        self.options = {"sources shuffled": [isinstance(part, _Indexed) and part.shuffle for part in self.parts]}
+        are_shuffled = [isinstance(part, _Indexed) and part.shuffle for part in self.parts]
+        self.options = {"sources shuffled": are_shuffled}
+        self.order_names = ["shuffled" if is_shuffled else "sequential" for is_shuffled in are_shuffled]
+        self._course = Course(tuple(Track(name, place) for place, name in enumerate(specs)), tuple(stages))
         self._epoch = 0
         self._restored: dict[str, Any] | None = None
         self._live: dict[str, Any] = {}
+
+    @property
+    def datasets(self) -> list[Any]:
+        return self._datasets
 
     @property
     def traits(self) -> Traits:
@@ -56,19 +67,44 @@ class MixedStream(Stream):
     def fingerprint(self) -> dict[str, Any]:
         return {**source_fingerprints(self.datasets), "weights": self.stages}
 
+    def follow(self, course: Course) -> None:
+        self._course = course
+
     def __iter__(self) -> Iterator[Sample]:
+        for time in (stage.start for stage in self._course.stages if isinstance(stage.start, str)):
+            raise DataError(f"A stage starts at {time}, but only the outermost mixture has the run's clock. Give rows.")
         # The Loader has just seeded torch by its seed and the epoch.
-        places = [{"seed": draw_item_key(), "pass": 0, "read": 0, KEEPS_BLOCKS: True} for _ in self.parts]
-        self._live, self._restored = self._restored or {"drawn": 0, "places": places}, None
+        places = [{"seed": draw_item_key(), "pass": 0, "read": 0, KEEPS_BLOCKS: True} for _ in self._course.tracks]
+        self._live, self._restored = self._restored or {"drawn": 0, "places": []}, None
+        self._live["places"] += places[len(self._live["places"]) :]
         return self._rows(self._live)
 
+    @property
+    def _parts_by_track(self) -> list["_Streamed | _Indexed | _Dropped"]:
+        return [_Dropped() if track.place is None else self.parts[track.place] for track in self._course.tracks]
+
     def _rows(self, live: dict[str, Any]) -> Iterator[Sample]:
-        sources = [part.rows(place, self._epoch) for part, place in zip(self.parts, live["places"])]
-        quotas = Quotas(self.stages)
+        sources = [_caught_up(part, place, self._epoch) for part, place in zip(self._parts_by_track, live["places"])]
+        quotas = self._course.quotas()
         for start in count(live["drawn"], _TURNS_DEALT_AT_ONCE):
             for source in quotas.deal(np.arange(start, start + _TURNS_DEALT_AT_ONCE))[0].tolist():
                 live["drawn"] += 1
                 yield next(sources[source])
+
+    def passes(self, course: Course, drawn: Sequence[int], bookmark: dict[str, Any] | None) -> dict[int, float]:
+        places, found = ((bookmark or {}).get("state") or {}).get("places", []), {}
+        for number, at in ((number, track.place) for number, track in enumerate(course.tracks)):
+            if at is not None and isinstance(part := self.parts[at], _Indexed):
+                found[at] = drawn[number] / plan_of(part.source).epoch_size
+            elif at is not None and number < len(places):
+                found[at] = places[number]["pass"]
+        return found
+
+    def bookmark_from_alone(self, bookmark: dict[str, Any]) -> dict[str, Any]:
+        if bookmark["state"] is None:
+            return bookmark
+        place = {"seed": 0, "pass": 0, "read": bookmark["read"], "state": bookmark["state"], KEEPS_BLOCKS: True}
+        return {**bookmark, "state": {"drawn": bookmark["read"], "places": [place]}}
 
     @property
     def owners(self) -> tuple[Any, Any]:
@@ -85,13 +121,31 @@ class MixedStream(Stream):
     def state(self) -> dict[str, Any]:
         if self._restored is not None:
             return copy.deepcopy(self._restored)
-        return {**self._live, "places": [part.saved(place) for part, place in zip(self.parts, self._live["places"])]}
+        places = [part.saved(place) for part, place in zip(self._parts_by_track, self._live["places"])]
+        return {**self._live, "places": places}
 
     def starting_state(self) -> None:
         return None
 
     def restore(self, state: dict[str, Any] | None) -> None:
         self._restored = copy.deepcopy(state)
+
+
+def _caught_up(part: "_Streamed | _Indexed | _Dropped", place: _Place, epoch: int) -> Iterator[Sample]:
+    """Yields a source's rows, but not those that a replay had to pass over while it was dropped."""
+    yield from islice(part.rows(place, epoch), 0 if isinstance(part, _Dropped) else place.pop("behind", 0), None)
+
+
+class _Dropped:
+    """Stands for a source that is gone. Only a replay draws from it, and throws those rows away."""
+
+    def saved(self, place: _Place) -> _Place:
+        return dict(place)
+
+    def rows(self, place: _Place, epoch: int) -> Iterator[Sample]:
+        while True:
+            place["behind"] = place.get("behind", 0) + 1
+            yield None
 
 
 class _Streamed:
@@ -135,12 +189,12 @@ class _Streamed:
 class _Indexed:
     """Reads a dataset, pass after pass."""
 
-    def __init__(self, spec: DataloaderSpec, index: int, shuffle: bool) -> None:
-        self.dataset, self.source = spec.dataset, source_of(spec, f"Source {index}").dataset
+    def __init__(self, spec: DataloaderSpec, name: str, shuffle: bool) -> None:
+        self.dataset, self.source = spec.dataset, source_of(spec, f"Source {name}").dataset
         self.shuffle = shuffle and spec.shuffle
         if plan_of(self.source).max_tokens:
             raise DataError(
-                f"Source {index} has max_tokens, which a mixture with a stream cannot keep: a stream's lengths are not "
+                f"Source {name} has max_tokens, which a mixture with a stream cannot keep: a stream's lengths are not "
                 "known ahead. Leave out max_tokens, and lower the batch size instead."
             )
 

@@ -5,6 +5,7 @@ from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BuiltIn, Collate, Dataset, Deferred, Fetch, draw_item_key, finish
 from loaderspec.specs._contract.faults import RowFault, UnreadableRowError
 from loaderspec.specs._contract.fingerprint import (
+    CHOICE_OF_ROWS,
     OPTIONS,
     ROW_WEIGHTS,
     Change,
@@ -28,6 +29,7 @@ from loaderspec.specs._contract.held_out import (
     facts_named,
     has_same_source,
 )
+from loaderspec.specs._contract.mixtures import Mixture, StreamMixture
 from loaderspec.specs._contract.options import compared_on_resume
 from loaderspec.specs._contract.origins import datasets_within, origins_of
 from loaderspec.specs._contract.own_data import OwnData

@@ -25,11 +25,15 @@ class Fingerprint(dict[str, Any]):
 
 
 class Schedule(list[Stage]):
-    """A mixture's weights, stage by stage. Only their ratios count, and only in the stages that have begun."""
+    """A mixture's weights, stage by stage. Only their ratios count, and only in the stages that have begun.
+
+    Whether a stage with a time has begun depends on the run's clock, so the Loader compares those.
+    """
 
     def agrees(self, saved: Any, drawn: int) -> bool:
         def begun(stages: Any) -> list[Any]:
-            return [(start, Dealer(weights).shares()) for start, weights in stages if start < max(1, drawn)]
+            counted = (stage for stage in stages if not isinstance(stage[0], str))
+            return [(start, Dealer(weights).shares()) for start, weights in counted if start < max(1, drawn)]
 
         return isinstance(saved, list) and begun(saved) == begun(self)
 
@@ -119,8 +123,9 @@ def changes(saved: Mapping[str, Any], current: Fingerprint, drawn: int, keeps_sh
     options, schedule = current.get(OPTIONS, {}), current.get("weights")
     keeps_shares = keeps_shares and not current.keys() & {CHOICE_OF_ROWS, ROW_WEIGHTS}
     counts = []
-    if isinstance(schedule, Schedule) and keeps_shares:
-        counts = Quotas(schedule).counts(np.array([drawn]))[0].tolist()
+    if isinstance(schedule, Schedule):
+        keeps_shares = keeps_shares and not any(isinstance(stage.start, str) for stage in schedule)
+        counts = Quotas(schedule).counts_at(drawn) if keeps_shares else []
     drawn_from = {f"source {index}": count for index, count in enumerate(counts)}
     compared = [(key, saved.get(key), current.get(key)) for key in {**saved, **current} if key != OPTIONS]
     compared += [(name, value, options[name]) for name, value in saved.get(OPTIONS, {}).items() if name in options]

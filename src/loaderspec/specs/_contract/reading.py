@@ -15,7 +15,7 @@ from loaderspec.specs._contract.faults import RowFault, UnreadableRowError
 from loaderspec.specs._contract.own_dataset import OwnDataset, name_row
 from loaderspec.specs._contract.seeding import OwnGenerators, borrowed_generators, mark_of_host, seed_host
 from loaderspec.specs._contract.traits import plan_of
-from loaderspec.specs._order import Rows, make_key, uniform
+from loaderspec.specs._order import Rows, StandIns, make_key, uniform
 
 _REPLACEMENT_TRIES = 32
 
@@ -41,6 +41,8 @@ class Step:
     stream_state: Any = None
     # When each microbatch is made on its own: a step for each of this rank's.
     microbatches: list["Step"] = field(default_factory=list)
+    # If a trainer has asked for them: this rank's terms of the checksums of the rows' numbers and of their values.
+    checksums: tuple[int, int | None] | None = None
 
     def key(self, purpose: str) -> int:
         """Returns a key for this step on this rank."""
@@ -94,8 +96,8 @@ class Reader:
 class StepReader:
     """Reads a step's rows, and names or replaces those that cannot be read."""
 
-    def __init__(self, reader: Reader, replace_bad_rows: bool = False) -> None:
-        self.reader, self.replace_bad_rows = reader, replace_bad_rows
+    def __init__(self, reader: Reader, replace_bad_rows: bool = False, stand_ins: StandIns | None = None) -> None:
+        self.reader, self.replace_bad_rows, self.stand_ins = reader, replace_bad_rows, stand_ins
         self._own_generators = OwnGenerators()
 
     def begin_pass(self) -> None:
@@ -178,6 +180,8 @@ class StepReader:
                 step.bad_rows.setdefault(original, str(fault))
             chance = float(uniform(row.keys ^ make_key("replacement"), attempt)[0])
             index = plan_of(self.reader.dataset).replacement(original, chance, step.stop - step.start)
+            if self.stand_ins is not None and self.stand_ins.are_excluded(np.array([index]))[0]:
+                index = self.stand_ins.of(index, int(row.keys[0]), step.stop - step.start)
         raise UnreadableRowError(
             f"{step.bad_rows[original]} Nor could {_REPLACEMENT_TRIES - 1} others that may take its place. "
             f"{fault.remedy}."

@@ -157,8 +157,11 @@ class View(Dataset):
         row = index - int(self.bounds[source])
         place = self.sources[source].dataset.locate(row)
         if len(self.sources) > 1:
-            return f"source {source}: {place or f'row {row}'}"
+            return f"source {self.name_of(source)}: {place or f'row {row}'}"
         return place or (None if self.kept is None else f"row {row} of the source")
+
+    def name_of(self, source: int) -> str:
+        return str(source)
 
     @property
     def given_datasets(self) -> list[Any]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loaderspec.specs._order.course import Course, Epochs, Start
 from loaderspec.specs._order.hashing import draw, make_key
 from loaderspec.specs._order.permutation import permute
 from loaderspec.specs._order.rows import Rows, group_by
@@ -22,6 +23,7 @@ class OrderRequest(NamedTuple):
     Attributes:
         batch_size: It is None for a source within a mixture, which forms no batches of its own.
         each_once: Give every row once, as evaluation needs, whatever weighs the rows or resizes an epoch.
+        course: For the outermost mixture of a run that has been steered, or whose stages go by a trainer's clock.
     """
 
     seed: int
@@ -29,6 +31,7 @@ class OrderRequest(NamedTuple):
     batch_size: int | None = None
     drop_last: bool = False
     each_once: bool = False
+    course: Course | None = None
 
 
 class OrderName(NamedTuple):
@@ -60,9 +63,12 @@ class Order:
 
     # Set where rows are read in blocks. Without it, a batch's rows stand in the order of their positions.
     seating: Seating | None = None
+    # The most draws that are sorted together.
+    window_rows = 1
 
     def __init__(self, size: int, request: OrderRequest) -> None:
         self.size, self.request, self.batch_size = size, request, request.batch_size or 1
+        self.epochs = Epochs(Start(), size, size)
 
     @property
     def name(self) -> OrderName:
@@ -73,11 +79,22 @@ class Order:
     def steps(self) -> int:
         return count_steps(self.size, self.batch_size, self.request.drop_last)
 
-    def start_of(self, epoch: int, step: int) -> int:
-        return min(step * self.batch_size, self.size)
+    @property
+    def unsorted(self) -> "Order":
+        """The order of its draws, before any batching by length."""
+        return self
 
-    def step_at(self, epoch: int, start: int) -> int:
-        return -(-start // self.batch_size)
+    def start_of(self, epoch: int, step: int, start: int = 0) -> int:
+        """Returns the position that is `step` batches after the one that begins at `start`."""
+        return min(start + step * self.batch_size, self.size)
+
+    def step_at(self, epoch: int, position: int, start: int = 0) -> int:
+        """Counts the batches from the one that begins at `start` up to a position."""
+        return -(-(position - start) // self.batch_size)
+
+    def steps_left(self, epoch: int, start: int) -> int:
+        """Counts the batches from the one that begins at `start` to the end of the epoch."""
+        return count_steps(max(0, self.size - start), self.batch_size, self.request.drop_last)
 
     def stop_of(self, epoch: int, start: int) -> int | None:
         """Returns where the batch that begins at `start` ends, or None if the epoch is over."""
@@ -88,7 +105,7 @@ class Order:
 
     def drawn_by(self, epoch: int, position: int) -> int:
         """Counts the rows that the run has drawn by a position, with those that are only waiting to be sorted."""
-        return epoch * self.size + position
+        return self.epochs.drawn_before(epoch) + position
 
     @property
     def stage_starts(self) -> list[int]:
@@ -115,7 +132,7 @@ class Order:
         if self.seating is None:
             positions = self._positions(shares)
         else:
-            before = epoch * self.size
+            before = self.epochs.drawn_before(epoch)
             positions = seated(self.seating, np.array(shares) + [before, before, 0, 0]) - before
         rows = Rows(self.rows_at(epoch, positions), self._keys(epoch, positions), in_order=not self.request.shuffle)
         return [rows[batch] for batch in self._slices(shares)]

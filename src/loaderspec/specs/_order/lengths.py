@@ -63,6 +63,10 @@ class BucketOrder(Order):
     def name(self) -> OrderName:
         return OrderName(f"bucketed{_of(self.inner)}", f"a batch size of {self.batch_size}")
 
+    @property
+    def unsorted(self) -> Order:
+        return self.inner
+
     def drawn_by(self, epoch: int, position: int) -> int:
         return super().drawn_by(epoch, min(self.size, position + -position % self.window_rows))
 
@@ -98,7 +102,7 @@ class BudgetOrder(Order):
                 "Raise that, or lower max_seq_len."
             )
         self.inner, self.lengths, self.sort_keys, self.max_tokens = inner, rows.lengths, rows.sort_keys(), max_tokens
-        self.cuts = self._cut_epoch(0)
+        self.cuts, self.window_rows = self._cut_epoch(0), self.size
         self._epoch = lru_cache(maxsize=1)(self._arrange)
 
     @property
@@ -110,8 +114,12 @@ class BudgetOrder(Order):
     def steps(self) -> int:
         return len(self.cuts) - 1
 
+    @property
+    def unsorted(self) -> Order:
+        return self.inner
+
     def drawn_by(self, epoch: int, position: int) -> int:
-        return (epoch + 1) * self.size
+        return (epoch + bool(position)) * self.size
 
     def _drawn(self, epoch: int) -> np.ndarray:
         return np.arange(self.size)
@@ -148,11 +156,14 @@ class BudgetOrder(Order):
         places = [start + _interleave(size) for start, size in zip(cuts[visits].tolist(), sizes.tolist())]
         return rows[np.concatenate(places)], offsets_of(sizes)
 
-    def start_of(self, epoch: int, step: int) -> int:
-        return int(self._epoch(epoch)[1][step])
+    def start_of(self, epoch: int, step: int, start: int = 0) -> int:
+        return int(self._epoch(epoch)[1][min(self.steps, self.step_at(epoch, start) + step)]) if step else start
 
-    def step_at(self, epoch: int, start: int) -> int:
-        return int(self._epoch(epoch)[1].searchsorted(start))
+    def step_at(self, epoch: int, position: int, start: int = 0) -> int:
+        return 0 if position == start else int(np.diff(self._epoch(epoch)[1].searchsorted([start, position]))[0])
+
+    def steps_left(self, epoch: int, start: int) -> int:
+        return max(0, self.steps - self.step_at(epoch, start))
 
     def stop_of(self, epoch: int, start: int) -> int | None:
         starts = self._epoch(epoch)[1]

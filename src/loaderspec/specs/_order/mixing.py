@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from loaderspec._errors import DataError, listing, warn
 from loaderspec.specs._batch import even_bounds, offsets_of
 from loaderspec.specs._order.base import Order, OrderName, OrderRequest
 from loaderspec.specs._order.blocks import Blocks
+from loaderspec.specs._order.course import Course, Epochs, Track
 from loaderspec.specs._order.hashing import make_key
 from loaderspec.specs._order.lengths import Lengths
 from loaderspec.specs._order.plan import Draws, Plan, RowWeights
@@ -25,11 +26,11 @@ _BENCHES = 64
 _NEVER = 1 << 48
 
 
-def mixed(parts: Sequence[Plan], shuffles: Sequence[bool], stages: Sequence[Stage], epoch_rows: int | None) -> Plan:
-    """Plans draws from sources by weight. A source that `shuffles` marks False is always read in its stored order."""
-    draws = Mixed(tuple(parts), tuple(shuffles), tuple(stages))
-    max_tokens = min((part.max_tokens for part in parts if part.max_tokens), default=None)
-    return replace(_side_by_side(parts), draws=draws, epoch_rows=epoch_rows, max_tokens=max_tokens)
+def mixed(parts: Mapping[str, Plan], shuffles: Sequence[bool], stages: Sequence[Stage], epoch_rows: int | None) -> Plan:
+    """Plans draws from named sources by weight. One that `shuffles` marks False is always read in its stored order."""
+    draws = Mixed(tuple(parts.values()), tuple(shuffles), tuple(stages), tuple(parts))
+    max_tokens = min((part.max_tokens for part in draws.parts if part.max_tokens), default=None)
+    return replace(_side_by_side(draws.parts), draws=draws, epoch_rows=epoch_rows, max_tokens=max_tokens)
 
 
 def concatenated(parts: Sequence[Plan]) -> Plan:
@@ -77,6 +78,8 @@ class Mixed:
     parts: tuple[Plan, ...]
     shuffles: tuple[bool, ...]
     stages: tuple[Stage, ...] | None
+    # Only a mixture's sources have names. Those of a concatenation have none.
+    names: tuple[str, ...] | None = None
 
     @property
     def schedule(self) -> tuple[Stage, ...]:
@@ -102,7 +105,7 @@ class Mixed:
         return any(part.has_rows_to_draw for part in self.parts)
 
     def order(self, plan: Plan, request: OrderRequest) -> Order:
-        return _MixedOrder(self, plan.epoch_size, request)
+        return MixedOrder(self, plan.epoch_size, request)
 
     def among(self, rows: np.ndarray) -> Draws:
         each = zip(self.parts, np.split(rows, rows.searchsorted(self.bounds[1:-1])), self.bounds)
@@ -144,20 +147,28 @@ class Mixed:
         )
 
 
-class _MixedOrder(Order):
+class MixedOrder(Order):
+    """Deals draws among the tracks of its `course`, each of which goes through its own order."""
+
     def __init__(self, mix: Mixed, size: int, request: OrderRequest) -> None:
         super().__init__(size, request)
+        course = request.course or _course_as_written(mix)
+        first_end = size
         if request.drop_last and size > self.batch_size:
             # An epoch draws only what it hands out, so that drop_last costs no source a row.
             self.size -= size % self.batch_size
+            first_end = self.size - (self.size - course.start.rows) % self.batch_size
+        self.epochs = Epochs(course.start, first_end, self.size)
         self.bounds, self.is_end_to_end = mix.bounds, mix.stages is None and not request.shuffle
+        self.tracks = course.tracks
         self.sources = {
-            source: part.order(OrderRequest(make_key("source", request.seed, source), request.shuffle and shuffles))
-            for source, (part, shuffles) in enumerate(zip(mix.parts, mix.shuffles))
-            if part.has_rows_to_draw
+            number: order_of_track(mix, request, number, track)
+            for number, track in enumerate(course.tracks)
+            if track.place is not None and mix.parts[track.place].has_rows_to_draw
         }
-        self.stages = list(map(self._without_empty_sources, mix.schedule))
-        self.quotas = Quotas(self.stages)
+        self.stages = list(map(self._without_empty_sources, course.stages))
+        self.course = replace(course, stages=tuple(self.stages))
+        self.quotas = self.course.quotas()
         if any(order.seating for order in self.sources.values()):
             evenly = InTurns((spread_turns(_BENCHES) + 0.5) / _BENCHES, np.ones(_BENCHES, np.int64))
             self.seating = _SeatedTogether(
@@ -170,7 +181,8 @@ class _MixedOrder(Order):
         if not any(weights):
             raise DataError(f"No row is left to draw from row {stage.start} on. Keep some, or change the weights.")
         if empty:
-            warn(f"No row is left to draw of source {listing(empty)}, so the others share its weight.")
+            names = listing(self.tracks[source].name for source in empty)
+            warn(f"No row is left to draw of source {names}, so the others share its weight.")
         return Stage(stage.start, weights)
 
     @property
@@ -191,17 +203,22 @@ class _MixedOrder(Order):
     def _draws_until(self, source: int, own_draws: int) -> int:
         """Returns how many draws it takes until a source has had `own_draws`, or 0 if it never does."""
         draws = bisect_left(
-            range(_NEVER), own_draws, key=lambda total: self.quotas.counts(np.array([total]))[0, source]
+            range(_NEVER), own_draws, self.stages[0].start, key=lambda total: self.quotas.counts_at(total)[source]
         )
         return draws % _NEVER
 
     def rows_at(self, epoch: int, positions: np.ndarray) -> np.ndarray:
-        draws = epoch * self.size + positions
+        draws = self.epochs.drawn_before(epoch) + positions
         sources, earlier = self._in_turns(draws) if self.is_end_to_end else self.quotas.deal(draws)
         rows = np.empty(len(draws), np.int64)
         for source, slots in group_by(sources):
-            rows[slots] = self.bounds[source] + self.sources[source].rows_across_epochs(earlier[slots])
+            rows[slots] = self.rows_of(source, earlier[slots])
         return rows
+
+    def rows_of(self, source: int, earlier: np.ndarray) -> np.ndarray:
+        """Returns the rows that a track gives after so many `earlier` ones."""
+        track = self.tracks[source]
+        return self.bounds[track.place] + self.sources[source].rows_across_epochs(track.own_draws(earlier))
 
     def _in_turns(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Does what `Quotas.deal` does, but each source gives a whole epoch before the next has its turn."""
@@ -210,6 +227,23 @@ class _MixedOrder(Order):
         rounds, within = np.divmod(draws, starts[-1])
         sources = part_of(starts, within)
         return sources, rounds * sizes[sources] + within - starts[sources]
+
+
+def order_of_track(mix: Mixed, request: OrderRequest, number: int, track: Track) -> Order:
+    """Returns the order in which a source that is present gives its rows, pass after pass."""
+    assert track.place is not None
+    seed = request.seed if track.began_alone else make_key("source", request.seed, number)
+    return mix.parts[track.place].order(OrderRequest(seed, request.shuffle and mix.shuffles[track.place]))
+
+
+def _course_as_written(mix: Mixed) -> Course:
+    for time in (stage.start for stage in mix.schedule if isinstance(stage.start, str)):
+        raise DataError(
+            f"A stage starts at {time}, but its mixture lies within another or within a concat, and only the "
+            "outermost goes by the run's clock. Give that start as a number of rows."
+        )
+    names = mix.names or map(str, range(len(mix.parts)))
+    return Course(tuple(Track(name, place) for place, name in enumerate(names)), mix.schedule)
 
 
 class _SeatedTogether:

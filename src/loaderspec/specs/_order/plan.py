@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,8 +11,10 @@ import numpy as np
 from loaderspec._errors import DataError
 from loaderspec.specs._order.base import Order, OrderRequest, ResizedOrder
 from loaderspec.specs._order.blocks import Blocks
+from loaderspec.specs._order.course import Start
 from loaderspec.specs._order.lengths import BucketOrder, BudgetOrder, DrawnBudgetOrder, Lengths
 from loaderspec.specs._order.permutation import in_chunks
+from loaderspec.specs._order.regrouping import RegroupedFrom
 
 
 class Draws(Protocol):
@@ -131,10 +134,14 @@ class Plan:
             return self._drawn(request)
         if self.max_tokens is not None:
             budget = BudgetOrder if self.sees_each_once else DrawnBudgetOrder
-            return budget(self._drawn(request._replace(drop_last=False)), self.lengths(), self.max_tokens)
-        if self.bucket and request.shuffle:
-            return BucketOrder(self._drawn(request), self.lengths())
-        return self._drawn(request)
+            regroup: Callable[[Order], Order] = partial(budget, rows=self.lengths(), max_tokens=self.max_tokens)
+            request = request._replace(drop_last=False)
+        elif self.bucket and request.shuffle:
+            regroup = partial(BucketOrder, rows=self.lengths())
+        else:
+            return self._drawn(request)
+        drawn = self._drawn(request)
+        return regroup(drawn) if drawn.epochs.start == Start() else RegroupedFrom(drawn, regroup)
 
     def _drawn(self, request: OrderRequest) -> Order:
         if self.draws is not None:

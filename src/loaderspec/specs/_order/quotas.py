@@ -7,7 +7,7 @@ would be exact only at the blocks' ends.
 
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,9 @@ _LARGEST_DENOMINATOR = 2**30
 
 
 class Stage(NamedTuple):
-    start: int
+    """Weights that hold from a draw on. In a spec, `start` may instead be one of Composer's times, such as "9ba"."""
+
+    start: Any
     weights: tuple[float, ...]
 
 
@@ -35,10 +37,10 @@ class Dealer:
         """Returns the share of every split. The draws depend on nothing else about the weights."""
         return [self._share, *self._sides[0].shares(), *self._sides[1].shares()] if self._sides else []
 
-    def _to_first_half(self, draws: np.ndarray) -> np.ndarray:
+    def _to_first_half(self, draws: Any) -> Any:
         """Counts how many of the first `draws` draws go to the first half."""
         part, whole = self._share.as_integer_ratio()
-        rounds, rest = np.divmod(draws, whole)
+        rounds, rest = divmod(draws, whole)
         return rounds * part + (rest * part + whole // 2) // whole
 
     def deal(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -52,7 +54,7 @@ class Dealer:
             sources[~is_first] += self._half
         return sources, earlier
 
-    def counts(self, draws: np.ndarray) -> list[np.ndarray]:
+    def counts(self, draws: Any) -> list[Any]:
         """Counts, for each source, how many of the first `draws` draws it has."""
         if not self._sides:
             return [draws]
@@ -72,18 +74,21 @@ class Dealer:
 
 
 class Quotas:
-    """Does what a `Dealer` does, through stages of different weights. A stage costs nothing until it has begun."""
+    """Does what a `Dealer` does, through stages of different weights. A stage costs nothing until it has begun.
 
-    def __init__(self, stages: Sequence[Stage]) -> None:
+    `used` has each source's draws before the first stage. A stage may lack weights for the last sources.
+    """
+
+    def __init__(self, stages: Sequence[Stage], used: Sequence[int] | None = None) -> None:
         self.stages, self._starts = stages, np.array([stage.start for stage in stages])
         # For each stage that has been reached: its dealer, and each source's draws before it.
-        self._reached = {0: (Dealer(stages[0].weights), np.zeros(len(stages[0].weights), np.int64))}
+        self._reached = {0: (Dealer(stages[0].weights), np.array(used or [0] * len(stages[0].weights), np.int64))}
 
     def _stage(self, number: int) -> tuple[Dealer, np.ndarray]:
         for at in range(len(self._reached), number + 1):
             dealer, used = self._reached[at - 1]
             length = self._starts[at] - self._starts[at - 1]
-            self._reached[at] = Dealer(self.stages[at].weights), used + dealer.counts(length)
+            self._reached[at] = Dealer(self.stages[at].weights), _added(used, np.array(dealer.counts(length)))
         return self._reached[number]
 
     def deal(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -96,11 +101,17 @@ class Quotas:
 
     def counts(self, draws: np.ndarray) -> np.ndarray:
         """Returns a row for each of `draws`, with the number of earlier draws that each source has had."""
-        counts = np.empty((len(draws), len(self.stages[0].weights)), np.int64)
+        counts = np.empty((len(draws), len(self._reached[0][1])), np.int64)
         for number, slots in group_by(part_of(self._starts, draws)):
             dealer, used = self._stage(number)
-            counts[slots] = used + np.stack(dealer.counts(draws[slots] - self._starts[number]), axis=1)
+            counts[slots] = _added(used, np.stack(dealer.counts(draws[slots] - self._starts[number]), axis=1))
         return counts
+
+    def counts_at(self, draw: int) -> list[int]:
+        """Returns each source's draws before this one, and is quicker than `counts` for one."""
+        number = int(part_of(self._starts, draw))
+        dealer, used = self._stage(number)
+        return _added(used, np.array(dealer.counts(draw - self.stages[number].start))).tolist()
 
     def draws(self, source: int, earlier: np.ndarray) -> np.ndarray:
         """Reverses `deal`, for draws that `counts` has already been asked about."""
@@ -109,3 +120,10 @@ class Quotas:
         for number, slots in group_by(part_of(used, earlier)):
             draws[slots] = self._starts[number] + self._reached[number][0].draws(source, earlier[slots] - used[number])
         return draws
+
+
+def _added(used: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Adds counts along their last axis, which may lack the last sources."""
+    total = np.tile(used, (*counts.shape[:-1], 1))
+    total[..., : counts.shape[-1]] += counts
+    return total

@@ -3,10 +3,9 @@
 import sys
 import time
 import weakref
-from collections.abc import Callable, Generator, Mapping
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +13,19 @@ from torch.utils.data import IterableDataset
 
 from loaderspec._errors import DataError, warn
 from loaderspec.specs._batch import Batch
-from loaderspec.specs._contract import DataloaderSpec, Fingerprint, OwnData, Reader, Step, fingerprint_of
+from loaderspec.specs._contract import DataloaderSpec, Reader, Step
+from loaderspec.specs._order import Course, Mark
+from loaderspec.specs._runtime.excluding import Exclusions
 from loaderspec.specs._runtime.indexed import IndexedSource
 from loaderspec.specs._runtime.microbatches import Dealing
 from loaderspec.specs._runtime.migration import earlier_plan_of, with_files_as_saved
 from loaderspec.specs._runtime.passes import Pass, report_bad_rows
 from loaderspec.specs._runtime.ranks import find_rank
+from loaderspec.specs._runtime.resuming import GoingOn, Resume
 from loaderspec.specs._runtime.source import Position, Settings, Skips, Source
-from loaderspec.specs._runtime.state import check_state, saved_position, write_state
+from loaderspec.specs._runtime.state import Identity, saved_position, write_state
 from loaderspec.specs._runtime.stream import StreamSource
+from loaderspec.specs._steering import Clock, is_timed, unknown_time
 
 _MOST_LOOKS = 10
 
@@ -37,6 +40,8 @@ class Driver(NamedTuple):
     dealing: Dealing | None = None
     # Called when the trainer is about to iterate, after all its callbacks have begun the epoch.
     before_pass: Callable[[], None] | None = None
+    # Whether each step gets its `checksums`.
+    has_checksums: bool = False
 
 
 @dataclass(eq=False, kw_only=True)
@@ -55,6 +60,9 @@ class Cursor:
     filler: bool
     max_bad_rows: int
     skips: Skips
+    excluded: Exclusions
+    # The number of steps that a trainer cuts each epoch to.
+    cut: int | None = None
     num_workers: int = 0
     prefetch_factor: int = 2
     persistent_workers: bool = False
@@ -64,7 +72,12 @@ class Cursor:
 
     def __post_init__(self) -> None:
         self._inherited_seed = 0
-        self._own_data = OwnData(self.spec.dataset)
+        self._identity = Identity(self.spec.dataset)
+        # What steps are counted from, and for a run that has been steered, how its sources go on.
+        self._mark = Mark()
+        self.course: Course | None = None
+        self.clock = Clock()
+        self._is_redirected = False
         self._position = Position(0, 0)
         self._sought: Position | None = None
         # Set by a loaded state whose run began in an order that new runs no longer get.
@@ -122,11 +135,11 @@ class Cursor:
     @property
     def source(self) -> Source:
         """Where batches come from. It is made anew when the spec, the settings or the dataset's length change."""
+        if self._identity.dataset is not self.spec.dataset:
+            self._identity, self.course = Identity(self.spec.dataset), None
         settings, source = self._settings(), self._source
         if source is not None and source.spec is self.spec and self._running() is None and source.is_outgrown:
-            self.__dict__.pop("_fingerprint", None)
-            self._own_data = OwnData(self.spec.dataset)
-            source = None
+            self._identity, source = Identity(self.spec.dataset), None
         if source is None or source.settings != settings or source.spec is not self.spec:
             source = (StreamSource if self.is_stream else IndexedSource)(self.spec, settings)
             self._source, self._primed = source, None
@@ -151,6 +164,12 @@ class Cursor:
             replace_bad_rows=self.max_bad_rows > 0,
             pin_memory=(on_cuda if self.pin_memory is None else self.pin_memory) and torch.cuda.is_available(),
             skips=self.skips,
+            excluded=self.excluded,
+            mark=self._mark,
+            cut=self.cut,
+            course=self.course,
+            clock=self.clock,
+            has_checksums=self.driver is not None and self.driver.has_checksums,
             earlier_plan=self._earlier_plan,
             ranks_are_live=is_driven or (rank, world_size) == find_rank(None, None),
         )
@@ -168,9 +187,10 @@ class Cursor:
             return self._position.epoch
         return self.next_start.epoch + (self.next_start.done and not self._stays_in_epoch)
 
-    @cached_property
-    def _fingerprint(self) -> Fingerprint:
-        return fingerprint_of(self.spec.dataset)
+    def beginning_of(self, epoch: int) -> Position:
+        """Returns where an epoch begins, or else where the run was last steered within it."""
+        start = None if self.course is None or self.is_stream or self.each_once else self.course.start
+        return Position(epoch, start.rows if start is not None and start.epoch == epoch else 0)
 
     @property
     def position(self) -> Position:
@@ -178,42 +198,107 @@ class Cursor:
         return self._sought or self._position
 
     def state_dict(self, position: Position | None = None) -> dict[str, Any]:
-        return write_state(position or self.position, self.source, self._fingerprint, self._own_data)
+        return write_state(position or self.position, self.source, self._identity)
 
     # Moving it.
 
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool) -> None:
-        position, before = saved_position(state), self._earlier_plan
-        if (as_saved := with_files_as_saved(self.spec, state["fingerprint"])) is not self.spec:
-            self.spec = as_saved
-            self.__dict__.pop("_fingerprint", None)
-        try:
-            self._earlier_plan = None
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool, epoch: int = 0) -> None:
+        """Goes where a state was saved, or to the start of `epoch` if a trainer has since moved on to that."""
+        position = saved_position(state)
+        position = Position(epoch, 0) if epoch > position.epoch else position
+        self.spec = with_files_as_saved(self.spec, state["fingerprint"])
+        with self._undone_on_error():
+            self._earlier_plan, self.course, self._mark, self.given_seed = None, None, Mark(), state["seed"]
             self._earlier_plan = earlier_plan_of(state, self.source)
-            position = check_state(state, position, self.source, self._fingerprint, self._own_data, strict)
+            going_on = Resume(state, position, self.source, self._identity).checked(strict)
+            self._take(going_on)
+        if going_on.course is None:
+            self._identity.own_data.keep_to(state.get("own_data", {}))
+        self.go_to(going_on.position, stay_in_epoch=False)
+
+    @contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        before = self._earlier_plan, self.course, self._mark, self.given_seed, self.global_batch_size, self.clock
+        try:
+            yield
         except DataError:
-            self._earlier_plan = before
+            self._earlier_plan, self.course, self._mark, self.given_seed, self.global_batch_size, self.clock = before
             raise
-        self.given_seed = state["seed"]
-        self._own_data.keep_to(state.get("own_data", {}))
-        self.go_to(position, stay_in_epoch=False)
+
+    def _take(self, going_on: GoingOn) -> None:
+        """Takes a course, and a mark unless counting from the run's start gives the same numbers."""
+        self.course, mark = going_on.course, going_on.mark or Mark()
+        numbering = self.source.numbering
+        is_plain = self.course is None or not self.course.history
+        is_plain = is_plain and numbering.number(mark.epoch, mark.step_in_epoch) == mark.step
+        self._mark = Mark() if is_plain and numbering.start_of(mark.epoch, mark.step_in_epoch) == mark.rows else mark
+
+    def change(self, global_batch_size: int | None = None, clock: Clock | None = None) -> None:
+        """Takes another batch size or clock from the next batch on, so that no row is lost or repeated."""
+        position = self._position if self._running() else self.next_start
+        state = self.state_dict(position) if position[:2] != (0, 0) else None
+        with self._undone_on_error():
+            self.global_batch_size, self.clock = global_batch_size or self.global_batch_size, clock or self.clock
+            self.course, self._mark = None, Mark()
+            if state is None:
+                return
+            self._take(going_on := Resume(state, position, self.source, self._identity).unchecked())
+        if self._running():
+            self._position, self._is_redirected = going_on.position, True
+        elif going_on.position != position:
+            self.go_to(going_on.position, self._stays_in_epoch)
+
+    def set_clock(self, clock: Clock) -> None:
+        """Tells it a trainer's time, which matters only if the stages of a mixture go by that."""
+        planner = self.source.planner
+        if clock != self.clock and planner is not None and is_timed(planner.schedule):
+            self.change(clock=clock)
 
     def seek(self, epoch: int, step: int) -> None:
-        steps = self.source.steps
+        numbering, mark = self.source.numbering, self._mark
+        steps = numbering._replace(length=self.source.steps).steps_in(epoch)
         if not self.is_stream and steps is not None and step > steps:
             raise DataError(f"Cannot seek to step {step}: an epoch has {steps} steps.")
-        self.go_to(Position(epoch, self.source.start_of(epoch, step), done=step == steps))
+        if (epoch, step) < (mark.epoch, mark.step_in_epoch):
+            self._check_not_steered_since(epoch)
+        self.go_to(Position(epoch, numbering.start_of(epoch, step), done=step == steps))
+
+    def _check_not_steered_since(self, epoch: int) -> None:
+        """Refuses to go back into an epoch whose rows today's spec may no longer give."""
+        course = self.course
+        if course is None or not course.history:
+            return
+        if (epoch, 0) < course.start[:2] or (self.is_stream and epoch == course.start.epoch):
+            step, change = course.history[-1]
+            raise DataError(
+                f"That is before step {step}, at which this run was steered: {change}. To go back there, load a state "
+                "from before it into a Loader of the earlier spec."
+            )
 
     def set_epoch(self, epoch: int) -> None:
+        if self.next_start.epoch != epoch:
+            self._check_not_steered_since(epoch)
         self.go_to(self.next_start if self.next_start.epoch == epoch else Position(epoch, 0))
 
-    def resume_at(self, epoch: int, step: int) -> None:
-        """Goes where a trainer's clock says. A known position in that epoch wins: the batch size may have changed."""
+    def resume_at(self, number: int, epoch: int, step: int) -> None:
+        """Goes where a trainer's clock says: to a step of an epoch, whose `number` in the run it is."""
         known = self.position
+        if not number:
+            self.course, self._mark = None, Mark()
         if step and known.epoch == epoch and known.rows:
+            # The batch size may have changed, and then the step no longer tells the position.
             self.go_to(known)
         else:
             self.seek(epoch, step if self.is_stream else min(step, self.source.steps or 0))
+        self.count_from(number, step)
+
+    def count_from(self, number: int, step: int) -> None:
+        """Numbers the next step as a trainer does. Its clock may be ahead by steps that are yet to be left out."""
+        (epoch, rows, _, done), skips = self.next_start, self.skips
+        own = self.source.numbering.mark_at(epoch, rows, done)
+        between = range(number if own is None else own.step, number)
+        if own is None or own.step > number or not all(map(skips.has_number, between)):
+            self._mark = Mark(number, epoch + 1) if done else Mark(number, epoch, step, rows)
 
     def end_epoch(self) -> None:
         """Hands out no more batches in the pass under way, or else in the next."""
@@ -238,13 +323,13 @@ class Cursor:
     def batches(self) -> Generator[Batch, None, None]:
         """Yields the batches of one pass, with the marks on their lists of one item a row."""
         current = self._prime()
-        self._primed, self._sought, self._live = None, None, weakref.ref(current)
+        self._primed, self._sought, self._live, self._is_redirected = None, None, weakref.ref(current), False
         if current.start.rows == 0 or current.start.epoch != self._position.epoch:
             self.bad_rows = {}
         self._count_looks(current.start)
         self._position = self._after_a_break = current.start
         handed = 0
-        with closing(current):
+        try:
             asked = time.perf_counter()
             while (item := current.take()) is not None:
                 (step, batch), self.waited = item, time.perf_counter() - asked
@@ -256,10 +341,22 @@ class Cursor:
                     self._after_a_break, self._looks = Position(step.epoch + 1, 0), 0
                 yield batch
                 asked = time.perf_counter()
+                if self._is_redirected and current.ended_by is None:
+                    current = self._redirected(current)
             if current.ended_by == "another pass":
                 raise DataError("Another pass over this Loader has begun. Use a Loader for each concurrent pass.")
             if current.ended_by is None:
                 self._position = self._position._replace(done=True)
+        finally:
+            current.close()
+
+    def _redirected(self, current: Pass) -> Pass:
+        """Returns a pass in place of one that has read ahead on a course that no longer holds."""
+        current.close()
+        current.source.close()
+        other, self._is_redirected = Pass(self.source, self._position, False, self.target_device), False
+        self._live = weakref.ref(other)
+        return other
 
     def _count_looks(self, start: Position) -> None:
         """Warns a loop that trains on `next(iter(loader))`, where a DataLoader would give another batch each time."""
@@ -300,9 +397,21 @@ class Cursor:
         if (earlier := self._latest()) is not None and earlier.ended_by is None:
             earlier.close("stop" if self._position.done else "another pass")
         source = self.source
+        if not self.each_once:
+            self._check_can_train(source)
         if self._primed is None:
             self._primed = Pass(source, self.next_start, not self._stays_in_epoch, self.target_device)
         return self._primed
+
+    def _check_can_train(self, source: Source) -> None:
+        """Refuses what only a loaded state or a trainer could still have made right."""
+        dropped = [track.name for track in self.course.tracks] if self.course else []
+        self.excluded.check_sources(source.names or [None], dropped)
+        if source.planner is not None and (time := unknown_time(source.planner.schedule, self.clock)):
+            raise DataError(
+                f"A stage starts at {time}, which takes a Composer Trainer's clock and a max_duration in batches, "
+                "epochs, rows or tokens. Give the spec to such a Trainer, or give the start in batches, epochs or rows."
+            )
 
     def close_passes(self) -> None:
         """Ends the pass under way, and any that `peek` began. Persistent workers stay."""
@@ -320,5 +429,5 @@ class Cursor:
     def stop(self) -> None:
         epoch = self.epoch
         self.release()
-        self._position = self._after_a_break = Position(epoch, 0)
+        self._position = self._after_a_break = self.beginning_of(epoch)
         self._sought = None

@@ -150,12 +150,15 @@ def warn_if_machines_share_blocks(dataset: Dataset, order: Order, settings: Sett
     machines = settings.world_size // ranks_on_this_machine()
     if machines < 2 or settings.rank or not order.request.shuffle or not order.steps:
         return
-    starts = [order.start_of(0, step) for step in range(min(order.steps, _STEPS_JUDGED))]
-    batches = [(start, order.stop_of(0, start) or start) for start in starts]
+    epoch = order.unsorted.epochs.start.epoch + bool(order.unsorted.epochs.start.rows)
+    starts = [order.start_of(epoch, step) for step in range(min(order.steps, _STEPS_JUDGED))]
+    batches = [(start, order.stop_of(epoch, start) or start) for start in starts]
 
     def bytes_for(parts: int) -> int:
         shares = [Share(start, stop, *even_bounds(stop - start, parts)[parts // 2 :][:2]) for start, stop in batches]
-        indices = [rows.indices for rows in order.select(0, [share for share in shares if share.last > share.first])]
+        indices = [
+            rows.indices for rows in order.select(epoch, [share for share in shares if share.last > share.first])
+        ]
         return sum(fetch.size for fetch in dataset.fetches(np.concatenate(indices)))
 
     if batches[0][1] < machines or (needed := bytes_for(1)) * order.steps < _TRIFLING_BYTES * len(batches):

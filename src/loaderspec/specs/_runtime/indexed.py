@@ -9,7 +9,7 @@ import numpy as np
 from loaderspec._errors import DataError
 from loaderspec.specs._batch import Batch
 from loaderspec.specs._contract import DataloaderSpec, Step, StepReader, Traits, datasets_within, finish, traits_of
-from loaderspec.specs._order import Share
+from loaderspec.specs._order import Course, MixedOrder, Share, StandIns, part_of
 from loaderspec.specs._runtime.device import pin
 from loaderspec.specs._runtime.fetching import FetchAhead, warn_if_machines_share_blocks
 from loaderspec.specs._runtime.microbatches import MicrobatchReader, bundled
@@ -17,6 +17,7 @@ from loaderspec.specs._runtime.migration import reading_by
 from loaderspec.specs._runtime.source import Batches, Position, Settings
 from loaderspec.specs._runtime.threads import map_ahead, usable_cores
 from loaderspec.specs._runtime.workers import Workers
+from loaderspec.specs._steering import Planner, mixture_within, numbering_of
 
 _ROWS_PLANNED_AT_ONCE = 8192
 _STEPS_PLANNED_AT_ONCE = 256
@@ -30,8 +31,14 @@ class IndexedSource:
     def __init__(self, spec: DataloaderSpec, settings: Settings) -> None:
         self.spec, self.settings = spec, settings
         self.reader, self.plan = reading_by(settings.earlier_plan, spec)
-        self.order = self.plan.order(settings.order_request(spec))
-        self._read_rows = StepReader(self.reader, settings.replace_bad_rows)
+        request, shows_sources = settings.order_request(spec), mixture_within(spec.dataset) is not None
+        self.planner = Planner(self.plan, request, settings.clock, settings.mark, settings.cut, shows_sources)
+        self.order = self.planner.order(settings.course)
+        self.numbering, self.epochs = numbering_of(self.order, settings.mark, settings.cut), self.order.unsorted.epochs
+        self.names, self.bounds = self.planner.mix.names, self.planner.mix.bounds
+        excluded = () if settings.each_once else settings.excluded.among(self.names or [None], self.bounds)
+        self._stand_ins = StandIns(self.plan, np.asarray(excluded)) if len(excluded) else None
+        self._read_rows = StepReader(self.reader, settings.replace_bad_rows, self._stand_ins)
         self._read = MicrobatchReader(self._read_rows) if settings.dealing else self._read_rows
         self.name, self.size, self.steps = self.order.name, len(spec.dataset), self.order.steps
         self._is_untried = any(getattr(each, "is_extension", None) is True for each in datasets_within(spec.dataset))
@@ -54,8 +61,18 @@ class IndexedSource:
     def is_outgrown(self) -> bool:
         return len(self.spec.dataset) != self.size or self.reader.dataset.has_other_rows()
 
-    def start_of(self, epoch: int, step: int) -> int:
-        return self.order.start_of(epoch, step)
+    def course_in(self, epoch: int) -> Course | None:
+        drawn, has_course = self.order.unsorted, self.names is not None or self.settings.course is not None
+        return drawn.course if has_course and isinstance(drawn, MixedOrder) else None
+
+    def sources_of(self, step: Step) -> np.ndarray:
+        rows = [each.rows.indices[: each.count] for each in step.microbatches or [step] if each.rows is not None]
+        return part_of(self.bounds, np.concatenate(rows))
+
+    def passes_by(self, position: Position) -> dict[int, float]:
+        assert isinstance(drawn := self.order.unsorted, MixedOrder)
+        counts = drawn.quotas.counts_at(drawn.drawn_by(position.epoch, position.rows))
+        return {drawn.tracks[number].place or 0: counts[number] / order.size for number, order in drawn.sources.items()}
 
     def drawn_by(self, position: Position) -> int:
         return self.order.drawn_by(position.epoch, position.rows)
@@ -75,10 +92,15 @@ class IndexedSource:
                 start, stop = stop, order.stop_of(epoch, stop)
             steps[-1].is_last = stop is None
             for step, rows in zip(steps, order.select(epoch, shares)):
-                if settings.skips.ranges and settings.skips.has(epoch, order.step_at(epoch, step.start), order.steps):
+                if settings.skips.ranges and self._is_skipped(step):
                     continue
+                if self._stand_ins is not None:
+                    rows = self._stand_ins.put_into(rows, step.stop - step.start)
                 step.rows = rows if step.count else rows[np.zeros(max(1, settings.filler_rows), np.int64)]
                 yield step
+
+    def _is_skipped(self, step: Step) -> bool:
+        return self.settings.skips.has(self.numbering, step.epoch, self.numbering.step_in_epoch(step.epoch, step.start))
 
     def batches(self, position: Position) -> Batches:
         dataset, settings = self.reader.dataset, self.settings
@@ -127,7 +149,8 @@ class IndexedSource:
         return {"least_group": steps, "largest_group": steps} if dataset.is_fetched else {"least_group": steps}
 
     def probe(self) -> tuple[Step, Batch]:
-        return self._read_rows(next(step for epoch in itertools.count() for step in self.steps_from(epoch, 0)))
+        epochs = itertools.count(self.epochs.start.epoch + bool(self.epochs.start.rows))
+        return self._read_rows(next(step for epoch in epochs for step in self.steps_from(epoch, 0)))
 
     def _read_pinned(self, steps: list[Step]) -> Iterator[tuple[Step, Batch]]:
         return ((step, pin(finish(batch))) for step, batch in self._read.many(steps))

@@ -1,6 +1,7 @@
 """The Loader: a spec, a global batch size and a position."""
 
 import copy
+import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
@@ -14,6 +15,7 @@ from loaderspec.specs._batch import Batch, Field, schema_of, unmarked_unless_mis
 from loaderspec.specs._contract import BuiltIn, DataloaderSpec, datasets_within
 from loaderspec.specs._runtime.cursor import Cursor
 from loaderspec.specs._runtime.device import Preparer
+from loaderspec.specs._runtime.excluding import Exclusions
 from loaderspec.specs._runtime.indexed import IndexedSource
 from loaderspec.specs._runtime.other_trainers import (
     LIGHTNING,
@@ -62,10 +64,10 @@ class Loader(DataLoader[Any]):
         filler: Give a rank that has no rows in a step a real row in place of a zero-row batch. See `real_rows`.
         max_bad_rows: Unreadable rows to replace, with a warning, in an epoch. One more is an error.
         skip_steps: Steps to leave out, counted from 0 across epochs: numbers, or ranges such as "200-210".
+        exclude_rows: Rows that each get a stand-in: their numbers, under a mixture by source, or a file of them.
     """
 
     spec: DataloaderSpec = _on_cursor("spec")
-    global_batch_size: int = _on_cursor("global_batch_size")
     seed: int = _on_cursor("seed")
     num_workers: int = _on_cursor("num_workers")
     prefetch_factor: int = _on_cursor("prefetch_factor")
@@ -92,6 +94,7 @@ class Loader(DataLoader[Any]):
         filler: bool = False,
         max_bad_rows: int = 0,
         skip_steps: Iterable[int | str | range] = (),
+        exclude_rows: Iterable[Any] | Mapping[str, Iterable[int]] | str | os.PathLike[str] = (),
     ) -> None:
         _check_spec(spec)
         if seed is None and spec.generator is not None:
@@ -106,6 +109,7 @@ class Loader(DataLoader[Any]):
             filler=filler,
             max_bad_rows=check_count("max_bad_rows", max_bad_rows, least=0),
             skips=Skips.of(skip_steps),
+            excluded=Exclusions(exclude_rows),
         )
         super().__init__(
             (),  # type: ignore[arg-type]
@@ -136,6 +140,14 @@ class Loader(DataLoader[Any]):
             f"<Loader of {data}: {'' if steps is None else f'{steps:,} '}batches of {self.global_batch_size}, seed "
             f"{self.seed}, rank {self.rank} of {self.world_size}, {position.rows:,} rows into epoch {position.epoch}>"
         )
+
+    @property
+    def global_batch_size(self) -> int:
+        return self._cursor.global_batch_size
+
+    @global_batch_size.setter
+    def global_batch_size(self, size: int) -> None:
+        self._cursor.change(global_batch_size=check_count("global_batch_size", size))
 
     @property
     def rank(self) -> int:
@@ -234,7 +246,8 @@ class Loader(DataLoader[Any]):
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Takes the seed of a `state` from `state_dict`, and starts the next pass where it was saved.
 
-        If the data has changed since, it raises `DataError`, or with `strict=False` warns and goes on.
+        If the data has changed since, it raises `DataError`. With `strict=False` it goes on, each source of a mixture
+        from its own place, and warns of what has changed.
         """
         self._cursor.load_state_dict(state, strict)
 

@@ -8,6 +8,7 @@ rows change, or the ids that a model has learned, it is refused with the options
 """
 
 import copy
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -25,6 +26,7 @@ from loaderspec.specs._contract import (
     Change,
     DataloaderSpec,
     Dataset,
+    Mixture,
     OwnDataset,
     Reader,
     Selection,
@@ -55,6 +57,7 @@ from loaderspec.specs._order import (
     spread_turns,
 )
 from loaderspec.specs._runtime.source import Source
+from loaderspec.specs._steering import mixture_facts
 
 # The name of the change that a state's order has undergone.
 ORDER = "the order"
@@ -124,7 +127,37 @@ def earlier_plan_of(state: Mapping[str, Any], source: Source) -> str | None:
         with suppress(DataError):
             if _is_of_kind(state, plan(reader.dataset).order(request).name):
                 return name
-    return None
+    # The sources have changed, and those that the run had must go on in their blocks' order.
+    return "0.1" if re.search(r"blocks in \d+ (spread )?lanes|a window of \d+,", state["order"]) else None
+
+
+def with_course(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Adds what steering needs to a state that lacks it, from its fingerprint and the name of its order."""
+    if "batch_size" in state:
+        return state
+    order, path = state["order"], mixture_facts(state["fingerprint"])
+    found: dict[str, Any] = {}
+    if batch_size := re.search(r"a batch size of (\d+)$|and (\d+) rows a batch", order):
+        found["batch_size"] = int(batch_size[1] or batch_size[2])
+    if "stream with a buffer" not in order:
+        epoch_rows, facts = re.search(r"(\d+) rows an epoch", order), state["fingerprint"]
+        resized = facts.get(OPTIONS, {}).get("num_samples") or facts.get("num_samples")
+        found["epoch_rows"] = int(epoch_rows[1]) if epoch_rows else resized or facts.get("rows", 0)
+    if path and ("mixture of" in order or "epoch_rows" not in found):
+        stages, orders = path[-1]["weights"], _orders_of_sources(order)
+        tracks = [{"name": str(place), "place": place} for place in range(len(stages[0][1]))]
+        for track, own in zip(tracks, orders if len(orders) == len(tracks) else ()):
+            track["order"] = own
+        # Had drop_last been off, no epoch would have been cut otherwise for it.
+        cutting = {"first_end": found.get("epoch_rows"), "drop_last": True}
+        found["course"] = {"tracks": tracks, "stages": stages, "start": [0, 0, 0], "history": [], **cutting}
+    return {**state, **found}
+
+
+def _orders_of_sources(order: str) -> list[str]:
+    """Splits the list in the name of a mixture's order. That of a mixture within is left unknown."""
+    listed = re.fullmatch(r"[^(]*\(([^()]*)\)[^()]*", order)
+    return re.split(r", (?!\d+ rows an epoch)", listed[1]) if listed else []
 
 
 def _is_of_kind(state: Mapping[str, Any], order: OrderName) -> bool:
@@ -304,7 +337,7 @@ def _is_bucketed(dataset: Any) -> bool:
 
 
 def _is_mixture(dataset: Any) -> bool:
-    return hasattr(dataset, "stages")
+    return isinstance(dataset, Mixture)
 
 
 # By the name that a run's later states give it. `bucketed` kept to row groups only under order="blocks".

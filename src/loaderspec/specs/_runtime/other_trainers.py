@@ -87,7 +87,7 @@ class LoaderSampler(DistributedSampler[int]):
         source = self._cursor.source
         if not isinstance(source, IndexedSource):
             raise TypeError("A stream's rows have no indices.")
-        return source.steps_from(self._cursor.epoch, 0)
+        return source.steps_from(*self._cursor.beginning_of(self._cursor.epoch)[:2])
 
     def __iter__(self) -> Iterator[int]:
         for step in self._steps():

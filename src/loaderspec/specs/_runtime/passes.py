@@ -24,7 +24,7 @@ class Pass:
     """The batches from `start` to its epoch's end. With `roll_over`, a start at the end gives the next epoch's."""
 
     def __init__(self, source: Source, start: Position, roll_over: bool, device: torch.device | None) -> None:
-        self.start = start
+        self.source, self.start = source, start
         self.ended_by: Ending | None = None
         self._batches = with_own_background(_finished(source, start, roll_over, device))
         self._peeked: tuple[Step, Batch] | None = None

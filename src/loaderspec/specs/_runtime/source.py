@@ -1,15 +1,19 @@
 """Where a cursor's batches come from: an indexed dataset or a stream, behind one interface."""
 
 import re
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from loaderspec._errors import DataError, check_count
 from loaderspec.specs._batch import Batch
 from loaderspec.specs._contract import DataloaderSpec, Step, Traits
-from loaderspec.specs._order import OrderName, OrderRequest
+from loaderspec.specs._order import Course, Epochs, Mark, Numbering, OrderName, OrderRequest
+from loaderspec.specs._runtime.excluding import Exclusions
 from loaderspec.specs._runtime.microbatches import Dealing
 from loaderspec.specs._runtime.ranks import share_of
+from loaderspec.specs._steering import Clock, Planner, StreamPlanner
 
 Batches = Generator[tuple[Step, Batch], None, None]
 
@@ -26,8 +30,6 @@ class Skips(NamedTuple):
     """The steps to leave out of a run, numbered from 0 and across epochs."""
 
     ranges: tuple[range, ...] = ()
-    # Set when a trainer cuts epochs short.
-    epoch_steps: int | None = None
 
     @classmethod
     def of(cls, steps: Iterable[int | str | range]) -> "Skips":
@@ -45,12 +47,13 @@ class Skips(NamedTuple):
             )
         return cls(tuple(ranges))
 
-    def has(self, epoch: int, step: int, steps: int | None) -> bool:
-        """Returns whether a step is left out. If epochs have no length, only the first one's steps have numbers."""
-        length = self.epoch_steps or steps
-        if step >= (length or step + 1) or (length is None and epoch):
-            return False
-        return any(epoch * (length or 0) + step in skipped for skipped in self.ranges)
+    def has(self, numbering: Numbering, epoch: int, step: int) -> bool:
+        """Returns whether an epoch's step is left out. One whose number is not known never is."""
+        number = numbering.number(epoch, step) if self.ranges else None
+        return number is not None and self.has_number(number)
+
+    def has_number(self, number: int) -> bool:
+        return any(number in skipped for skipped in self.ranges)
 
 
 class Settings(NamedTuple):
@@ -70,6 +73,13 @@ class Settings(NamedTuple):
     replace_bad_rows: bool
     pin_memory: bool
     skips: Skips
+    excluded: Exclusions
+    # What steps are counted from, and the number that a trainer cuts each epoch to.
+    mark: Mark
+    cut: int | None
+    course: Course | None
+    clock: Clock
+    has_checksums: bool
     earlier_plan: str | None
     # False when the caller chose another rank than its own, as one process that plays several does.
     ranks_are_live: bool
@@ -91,6 +101,19 @@ class Source(Protocol):
 
     spec: DataloaderSpec
     settings: Settings
+    numbering: Numbering
+
+    @property
+    def planner(self) -> Planner | StreamPlanner | None:
+        """What lays out its course. A stream that is no mixture has none."""
+
+    @property
+    def names(self) -> Sequence[str] | None:
+        """The names of its sources, or None if it is no mixture."""
+
+    @property
+    def epochs(self) -> Epochs | None:
+        """How draws fall into epochs, or None for a stream."""
 
     @property
     def name(self) -> OrderName: ...
@@ -114,8 +137,14 @@ class Source(Protocol):
     def is_used_up(self) -> bool:
         """Whether a batch that has been read cannot be read again."""
 
-    def start_of(self, epoch: int, step: int) -> int:
-        """Returns how many rows of its epoch come before a step."""
+    def course_in(self, epoch: int) -> Course | None:
+        """Returns the course of a mixture or of a run that has been steered, or else None."""
+
+    def sources_of(self, step: Step) -> np.ndarray:
+        """Returns the place in `names` of the source of each of a step's real rows on this rank."""
+
+    def passes_by(self, position: Position) -> dict[int, float]:
+        """Returns how often each of a mixture's sources has been gone through, by its place, where that is known."""
 
     def drawn_by(self, position: Position) -> int:
         """Returns how many rows were read to reach a position, with those that wait in a shuffle buffer."""

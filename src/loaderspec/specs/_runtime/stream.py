@@ -8,6 +8,7 @@ from functools import partial
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch.distributed as dist
 
 from loaderspec._errors import DataError, warn
@@ -18,16 +19,21 @@ from loaderspec.specs._contract import (
     OwnGenerators,
     Step,
     Stream,
+    StreamMixture,
     Traits,
     borrowed_generators,
     seed_host,
 )
-from loaderspec.specs._order import OrderName, count_steps, make_key
+from loaderspec.specs._order import Course, Order, OrderName, Quotas, count_steps, make_key
 from loaderspec.specs._runtime.microbatches import Microbatches
 from loaderspec.specs._runtime.ranks import has_process_group, share_of
 from loaderspec.specs._runtime.source import Batches, Position, Settings
-from loaderspec.specs._runtime.stream_rows import StreamRows
+from loaderspec.specs._runtime.stream_rows import StreamRows, draws_at
 from loaderspec.specs._runtime.workers import Workers
+from loaderspec.specs._steering import StreamPlanner, next_tokens, numbering_of
+
+# More rows than any run reads.
+_ENDLESS = 1 << 60
 
 
 class _Take(NamedTuple):
@@ -45,6 +51,7 @@ class StreamSource:
     """The `Source` of a stream. Each rank reads it all and keeps a slice, unless the stream shards itself."""
 
     is_outgrown = False
+    epochs = None
 
     def __init__(self, spec: DataloaderSpec, settings: Settings) -> None:
         self.spec, self.settings = spec, settings
@@ -53,6 +60,16 @@ class StreamSource:
         self.batch_size, self._collator = settings.batch_size, Collator(spec.collate_fn, self.stream.traits.padding)
         # For `probe`: reading a stream that has a state would move it under a pass.
         self._first_batch: Batch | None = None
+        batching = Order(_ENDLESS if self.size is None else self.size, settings.order_request(spec))
+        self.numbering = numbering_of(batching, settings.mark, settings.cut, has_length=self.size is not None)
+        self.planner, self.names = None, None
+        if isinstance(self.stream, StreamMixture):
+            self.planner = StreamPlanner(self.stream, self.buffer, settings.clock, settings.mark, self.numbering)
+            self.names = self.stream.names
+            self._check_stages_can_be_kept(self.stream)
+        self._dealing: tuple[int, Course, Quotas] | None = None
+        if len(settings.excluded) and not settings.each_once:
+            raise DataError("exclude_rows goes by row numbers, which a stream has not. Skip them inside the stream.")
         if settings.replace_bad_rows:
             raise DataError("max_bad_rows cannot replace a stream's rows. Skip them inside the stream instead.")
         if self.stream.sharded and self.batch_size < settings.world_size:
@@ -62,6 +79,13 @@ class StreamSource:
             )
         if self.steps == 0:
             raise self._too_short(f"has {self.stream.size} rows")
+
+    def _check_stages_can_be_kept(self, mixture: StreamMixture) -> None:
+        if next_tokens(mixture.stages, self.settings.clock) is not None and not mixture.has_state:
+            raise DataError(
+                "A stage starts at a count of tokens, where the streams must go back to the row in hand, and one has "
+                "no state. Give it state_dict() and load_state_dict(), or give the start in batches or rows."
+            )
 
     def _too_short(self, finding: str) -> DataError:
         return DataError(
@@ -94,8 +118,26 @@ class StreamSource:
     def drawn_by(self, position: Position) -> int:
         return position.rows + -position.rows % self.buffer
 
-    def start_of(self, epoch: int, step: int) -> int:
-        return min(step * self.batch_size, self.stream.size or step * self.batch_size)
+    def course_in(self, epoch: int) -> Course | None:
+        return None if self.planner is None else self._dealt_in(epoch)[0]
+
+    def _dealt_in(self, epoch: int) -> tuple[Course, Quotas]:
+        assert self.planner is not None
+        if self._dealing is None or self._dealing[0] != epoch:
+            course = self.planner.course_in(epoch, self.settings.course)
+            self._dealing = epoch, course, course.quotas()
+        return self._dealing[1:]
+
+    def sources_of(self, step: Step) -> np.ndarray:
+        course, quotas = self._dealt_in(step.epoch)
+        slots = [np.arange(each.first, each.first + each.count) for each in step.microbatches or [step]]
+        draws = draws_at(step.start + np.concatenate(slots), self.settings.seed, step.epoch, self.buffer)
+        return np.array([track.place or 0 for track in course.tracks])[quotas.deal(draws)[0]]
+
+    def passes_by(self, position: Position) -> dict[int, float]:
+        assert isinstance(self.stream, StreamMixture)
+        course, quotas = self._dealt_in(position.epoch)
+        return self.stream.passes(course, quotas.counts_at(position.rows), position.stream_state)
 
     def probe(self) -> tuple[Step, Batch]:
         if self.is_used_up:
@@ -103,7 +145,9 @@ class StreamSource:
         step = Step(self.settings.seed, 0, 0, 0, 0, 0)
         if self._first_batch is not None:
             return step, copy.deepcopy(self._first_batch)
-        with closing(self._takes(0, 0, None)) as takes:
+        # A steered epoch may begin with rows of a source that is gone.
+        epoch = 0 if self.settings.course is None else self.settings.course.start.epoch + 1
+        with closing(self._takes(epoch, 0, None)) as takes:
             return step, next(takes)[1]
 
     def _takes(self, epoch: int, start: int, bookmark: Any) -> Generator[tuple[_Take, Batch], None, None]:
@@ -111,6 +155,8 @@ class StreamSource:
         settings, sharded, size = self.settings, self.stream.sharded, self.stream.size
         rank, seed = settings.rank, settings.seed
         first, last = share_of(self.batch_size, rank, settings.world_size)
+        if isinstance(self.stream, StreamMixture):
+            self.stream.follow(self._dealt_in(epoch)[0])
         with closing(StreamRows(self.stream, seed, epoch, self.buffer, rank if sharded else 0)) as stream:
             with borrowed_generators(), stream.own_generators():
                 stream.go_to(start, bookmark)
@@ -176,9 +222,10 @@ class StreamSource:
                 raise self._too_short(f"ran out in epoch {position.epoch}")
             if opening is not None and self._first_batch is None and self.stream.has_state:
                 self._first_batch = copy.deepcopy(opening[1])
-            length = self.steps
             for step, batch in chain([opening] if opening else [], steps):
-                if not settings.skips.has(step.epoch, step.start // self.batch_size, length):
+                if not settings.skips.has(
+                    self.numbering, step.epoch, self.numbering.step_in_epoch(step.epoch, step.start)
+                ):
                     yield step, batch
 
     def _slice(self, position: Position, takes: Iterator[tuple[_Take, Batch]]) -> Batches:

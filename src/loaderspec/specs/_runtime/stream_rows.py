@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from loaderspec._errors import DataError, warn
 from loaderspec.specs._contract import (
     SHUFFLE_BUFFER,
@@ -15,11 +17,23 @@ from loaderspec.specs._contract import (
     restore_states,
     seed_host,
 )
-from loaderspec.specs._order import make_key, permuted_range
+from loaderspec.specs._order import group_by, make_key, permuted_range
 
 # Ranks compare this many rows to find out whether they read the same stream.
 _OPENING_ROWS = 8
 _END = object()
+
+
+def draws_at(positions: np.ndarray, seed: int, epoch: int, buffer: int) -> np.ndarray:
+    """Returns which rows of an endless stream, in the order of their reading, are handed out at these positions."""
+    draws = positions.copy()
+    for start, slots in group_by(positions - positions % buffer) if buffer > 1 else ():
+        draws[slots] = start + _shuffle(buffer, seed, epoch, start, 0)[positions[slots] - start]
+    return draws
+
+
+def _shuffle(rows: int, seed: int, epoch: int, start: int, shard: int) -> np.ndarray:
+    return permuted_range(rows, make_key("buffer", seed, epoch, start, shard))
 
 
 class _StreamGenerators:
@@ -154,7 +168,7 @@ class StreamRows:
         while len(rows) < (self.buffer if self.buffer > 1 else wanted) and (row := self._next()) is not _END:
             rows.append(row)
         if self.buffer > 1 and rows:
-            order = permuted_range(len(rows), make_key("buffer", self.seed, self.epoch, start, self.shard))
+            order = _shuffle(len(rows), self.seed, self.epoch, start, self.shard)
             rows = [rows[index] for index in order.tolist()]
         self._waiting = rows[::-1]
         return bool(rows)

@@ -16,6 +16,7 @@ from loaderspec._errors import DataError, warn
 from loaderspec._secrets import without_secrets
 from loaderspec.callbacks import SpecCallback
 from loaderspec.specs import Loader
+from loaderspec.specs._contract import digest
 from loaderspec.specs._runtime import cursor_of
 from loaderspec.trainer._checkpoints import bucket
 from loaderspec.trainer._checkpoints.earlier import mark_earlier_run
@@ -38,7 +39,7 @@ def overrides_of(trainer: Any) -> list[Override]:
 
 
 class _Start(NamedTuple):
-    """The `load_path` that a run was given, and the steps that it was to skip from there. Checkpoints record it."""
+    """The `load_path` that a run was given, and the steps and rows to leave out from there. Checkpoints record it."""
 
     load_path: str | None
     skipped: list[Any]
@@ -131,8 +132,10 @@ class Resuming:
         if load_path is not None:
             load_path = format_name_with_dist(partial_format(str(load_path), rank=0), self._state.run_name)
         loader = self._state.train_dataloader
-        skipped = cursor_of(loader).skips.ranges if isinstance(loader, Loader) else ()
-        return _Start(without_secrets(load_path), list(map(str, skipped)))
+        if not isinstance(loader, Loader):
+            return _Start(without_secrets(load_path), [])
+        skipped, excluded = cursor_of(loader).skips.ranges, cursor_of(loader).excluded
+        return _Start(without_secrets(load_path), [*map(str, skipped), *[digest(excluded.by_source)] * bool(excluded)])
 
     def find_latest(self) -> str | None:
         """Returns the checkpoint that autoresume goes on from, if there is one."""
