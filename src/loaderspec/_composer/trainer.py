@@ -57,7 +57,7 @@ class HookedTrainer(composer.Trainer):
     def _accumulate_time_across_ranks(
         self, num_samples: float, num_tokens: int, batch_time: datetime.timedelta
     ) -> tuple[int, int, datetime.timedelta]:
-        return self._watch.exchange(num_samples, num_tokens, batch_time)
+        return self._watch.exchange(num_samples, num_tokens, batch_time, self._recorder)
 
     def _run_evaluators(self, event: Event) -> None:
         self._evaluations.make_due(event, self._evaluate)

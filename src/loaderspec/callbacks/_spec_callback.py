@@ -54,6 +54,8 @@ class SpecCallback(Callback):
         self.facts = TrainerFacts()
         # What `loaderspec.Trainer` keeps in the callback's state, which the callback only saves and loads.
         self.kept: dict[str, Any] = {}
+        # A part of `loaderspec.Trainer` that hears events. As a callback of its own, checkpoints would list it.
+        self.listener: Callback | None = None
 
     @staticmethod
     def of(state: State) -> "SpecCallback":
@@ -70,10 +72,15 @@ class SpecCallback(Callback):
         """Whether a callback has ended the training that is under way."""
         return self._training is not None and self._training.is_stopped
 
+    @property
+    def loader_state(self) -> dict[str, Any] | None:
+        """The training Loader's state, from before any batch that has not been trained on yet."""
+        if self._saved is not None or self._training is None:
+            return self._saved
+        return self._training.cursor.state_dict(self._training.before_unfinished_step)
+
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"train": self._saved}
-        if self._saved is None and self._training is not None:
-            state["train"] = self._training.cursor.state_dict(self._training.before_unfinished_step)
+        state: dict[str, Any] = {"train": self.loader_state}
         if self._sam is not None:
             state["sam_steps"] = self._sam.global_step
         state |= {"stopped": True} if self.is_stopped else {}
@@ -141,6 +148,8 @@ class SpecCallback(Callback):
         super().run_event(event, state, logger)
         if self._training is not None:
             self._training.run_event(event, state, logger)
+        if self.listener is not None:
+            self.listener.run_event(event, state, logger)
 
     def before_train_batch(self, state: State, logger: Logger) -> None:
         self._guard.begin_batch()

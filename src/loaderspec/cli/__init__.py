@@ -11,6 +11,7 @@ from loaderspec._errors import DataError
 from loaderspec._secrets import shown
 from loaderspec.cli import _data_commands as data
 from loaderspec.cli import _model_commands as model
+from loaderspec.cli import _run_commands as run
 from loaderspec.cli._console import echo
 from loaderspec.cli._ranks import report_to_launcher
 
@@ -35,8 +36,8 @@ class _Commands(click.Group):
             sys.exit(1)
 
 
-_WITH_A_MODEL = model.train, model.evaluate, model.predict, model.export
-_ON_DATA = data.pack, data.migrate, data.verify, data.inspect, data.bench, data.cache
+_WITH_A_MODEL = model.train, model.evaluate, model.predict, model.export, run.replay
+_ON_DATA = data.pack, data.migrate, data.verify, data.inspect, data.bench, data.cache, run.diff
 
 
 @click.group(

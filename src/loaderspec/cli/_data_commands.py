@@ -1,6 +1,7 @@
 """The commands that need no model: `verify`, `inspect`, `bench`, `migrate`, `pack` and `cache`."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -48,17 +49,19 @@ def inspect(
     """Describe FILE's training data, or show one of its batches."""
     config = _data_config(file, overrides)
 
-    from loaderspec.config.data import train_loader
+    from loaderspec.config.history import loader_with
     from loaderspec.diagnostics import batch_at, brief, image_grid, previews, spans, summary
 
-    subset = config.get("train_subset_num_batches", -1)
-    with train_loader(config) as loader:
+    loader, remark = loader_with(config, step)
+    if remark is not None:
+        echo(remark, err=True)
+    with loader:
         loader.num_workers = loader.prefetch_factor = 0
         if step is None:
-            facts = summary(loader, subset)
+            facts = summary(loader)
             echo(json.dumps(facts) if as_json else _described(facts))
             return
-        facts, batch, rows = batch_at(loader, step, subset)
+        facts, batch, rows = batch_at(loader, step)
     if (image or not as_json) and (grid := image_grid(batch, most)) is not None:
         facts["image"] = image or f"step-{step}.png"
         grid.save(facts["image"])
@@ -71,7 +74,8 @@ def inspect(
         echo(f"The collate_fn does not keep rows apart. Of rows {facts['rows']} it made: {brief(batch)}")
     for slot, preview in enumerate(previews(loader, batch, rows or 0, most)):
         place = f" ({facts['files'][slot]})" if facts["files"] and facts["files"][slot] else ""
-        echo(f"row {facts['rows'][slot]}{place}: {preview}" if facts["rows"] else preview)
+        row = facts["rows"] and facts.get("source_rows", facts["rows"])[slot]
+        echo(f"row {row}{place}: {preview}" if facts["rows"] else preview)
     if rows is not None and rows > most:
         echo(f"... and {rows - most} more rows.")
     if "image" in facts:
@@ -79,13 +83,27 @@ def inspect(
 
 
 def _described(facts: dict[str, Any]) -> str:
-    lines = [
-        f"{key.replace('_', ' ')}: {value}" for key, value in facts.items() if key != "schema" and value is not None
-    ]
+    by_themselves = "schema", "stages", "sources", "steered", "tokens_per_step"
+    plain = {key: value for key, value in facts.items() if key not in by_themselves and value is not None}
+    lines = [*(f"{key.replace('_', ' ')}: {value}" for key, value in plain.items()), *_mixture_lines(facts)]
     for name, field in facts["schema"].items():
         shape = ", ".join("*" if axis is None else str(axis) for axis in field["shape"])
         lines.append(f"field {name!r}: {field['dtype']} [{shape}]")
     return "\n".join(lines)
+
+
+def _mixture_lines(facts: dict[str, Any]) -> Iterator[str]:
+    for change in facts.get("steered", ()):
+        yield f"steered at step {change['step']}: {change['change']}"
+    for stage in facts.get("stages", ()):
+        shares = ", ".join(f"{name} {share:.1%}" for name, share in stage["shares"].items())
+        yield ("from row {row}: " if stage["step"] is None else "from step {step}: ").format(**stage) + shares
+    for name, source in facts.get("sources", {}).items():
+        said = {"rows": "{:,} rows", "drawn": "{:,} drawn by the end", "passes": "{:.2f} passes"}
+        known = (text.format(source[key]) for key, text in said.items() if source[key] is not None)
+        yield f"source {name}: {', '.join(known) or 'a stream'}"
+    if facts.get("tokens_per_step"):
+        yield f"Times in tokens are placed as if each step had {facts['tokens_per_step']:,.0f}."
 
 
 @yaml_command

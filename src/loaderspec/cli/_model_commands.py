@@ -9,11 +9,8 @@ import click
 
 from loaderspec._errors import DataError, refuse_idle_options
 from loaderspec.cli._console import echo, say, show_warnings_plainly, yaml_command
-from loaderspec.cli._ranks import on_each_rank
+from loaderspec.cli._ranks import on_each_rank, processes_option
 
-processes_option = click.option(
-    "-n", "--processes", type=click.IntRange(min=1), default=1, help="Ranks to start on this machine."
-)
 checkpoint_option = click.option(
     "--checkpoint", metavar="PATH", help="A checkpoint or a run's folder, or `none`. Default: the run's latest."
 )
@@ -139,13 +136,13 @@ def _score_lines(scores: dict[str, dict[str, Any]]) -> Iterator[str]:
 def train(processes: int, file: str, overrides: tuple[str, ...]) -> None:
     """Train from a YAML FILE, or a recipe such as `quickstart`. OVERRIDES are key.path=value."""
     with on_each_rank(processes, file, overrides) as config:
-        _run(config)
+        _run(config, file)
 
 
-def _run(config: dict[str, Any]) -> None:
+def _run(config: dict[str, Any], file: str) -> None:
     from loaderspec.config.building import build_trainer, kept_at
 
-    trainer = build_trainer(config)
+    trainer = build_trainer(config, file)
     state = trainer.state
     first_step, began = int(state.timestamp.batch), time.monotonic()
     if first_step:

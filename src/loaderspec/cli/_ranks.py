@@ -21,6 +21,10 @@ from loaderspec.cli._console import show_warnings_plainly
 _ERROR_FOLDER = "LOADERSPEC_ERROR_FOLDER"
 _LAUNCHER = "LOADERSPEC_LAUNCHER_PID"
 
+processes_option = click.option(
+    "-n", "--processes", type=click.IntRange(min=1), default=1, help="Ranks to start on this machine."
+)
+
 
 def _launch(processes: int, arguments: Sequence[str]) -> int:
     """Runs `loaderspec *arguments` on each rank, and returns the exit status."""
@@ -93,21 +97,41 @@ def on_each_rank(processes: int, file: str, overrides: Sequence[str]) -> Iterato
     """Yields this rank's config. With several `processes`, it instead reruns the command on each, and exits."""
     from loaderspec.config import load_config, read_config
 
-    _die_with_launcher()
-    adopt_slurm_ranks()
-    show_warnings_plainly()
+    _prepare(processes)
     if processes > 1:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            raise DataError("A launcher has already started the ranks. Leave out -n.")
         # A mistake in the file is reported once, before any rank starts.
         with warnings.catch_warnings(action="ignore"):
             read_config(file, overrides, processes)
+    config = load_config(file, overrides) if processes == 1 else {}
+    with _as_a_rank(processes, [file, *overrides]):
+        yield config
+
+
+@contextmanager
+def joined_ranks(processes: int, arguments: Sequence[str]) -> Iterator[None]:
+    """Does what `on_each_rank` does, for a command with these arguments that has no YAML."""
+    _prepare(processes)
+    with _as_a_rank(processes, arguments):
+        yield
+
+
+def _prepare(processes: int) -> None:
+    _die_with_launcher()
+    adopt_slurm_ranks()
+    show_warnings_plainly()
+    if processes > 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise DataError("A launcher has already started the ranks. Leave out -n.")
+
+
+@contextmanager
+def _as_a_rank(processes: int, arguments: Sequence[str]) -> Iterator[None]:
+    if processes > 1:
         context = click.get_current_context()
         options = [each for each in context.command.params if isinstance(each, click.Option)]
         given = {each.opts[-1]: context.params[str(each.name)] for each in options if each.name != "processes"}
-        flags = [flag if value is True else f"{flag}={value}" for flag, value in given.items() if value]
-        sys.exit(_launch(processes, [str(context.command.name), file, *overrides, *flags]))
-    config = load_config(file, overrides)
+        given = {flag: value for flag, value in given.items() if value is not None and value is not False}
+        flags = [flag if value is True else f"{flag}={value}" for flag, value in given.items()]
+        sys.exit(_launch(processes, [str(context.command.name), *arguments, *flags]))
 
     import torch
 
@@ -118,7 +142,7 @@ def on_each_rank(processes: int, file: str, overrides: Sequence[str]) -> Iterato
     # Composer warns of these things, which `SpecCallback` takes care of.
     for message in r"\s*The current world size", "No batches were trained", "Cannot split":
         warnings.filterwarnings("ignore", message)
-    yield config
+    yield
     if torch.distributed.is_initialized():
         # torch holds the GIL while it waits for gloo's threads, which need it to let go of the last collective.
         time.sleep(0.25)

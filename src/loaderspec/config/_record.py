@@ -12,6 +12,7 @@ from composer.loggers import ConsoleLogger, Logger, ProgressBarLogger
 from composer.utils import dist, format_name_with_dist, parse_uri, partial_format
 
 from loaderspec._errors import DataError, warn
+from loaderspec._journal import CONFIG, JOURNAL
 from loaderspec._secrets import without_secrets
 from loaderspec._storage import Folder
 from loaderspec.config._calls import COLLECTIONS
@@ -19,6 +20,7 @@ from loaderspec.config._kept import recorded_in, run_folder_at
 from loaderspec.config._yaml import CONFIG_NAME, as_recorded, to_yaml
 from loaderspec.specs._contract import to_json, traits_of
 from loaderspec.trainer._checkpoints import LATEST, Override
+from loaderspec.trainer._recording import Recorder
 
 
 def resumed_folder(config: dict[str, Any]) -> Folder | None:
@@ -56,6 +58,12 @@ class _ConfigWriter(Callback):
             with suppress(DataError, ImportError):
                 _warn_of_changes(recorded_in(folder), as_recorded(self._config))
 
+    def tell(self, recorder: Recorder, file: str) -> None:
+        """Has the journal keep the config with each start, which is what a replay builds."""
+        recorded = as_recorded(self._config)
+        recorder.settings = {key: value for key, value in _flattened(recorded) if "exclude_rows" not in key.split(".")}
+        recorder.files[CONFIG], recorder.facts["yaml_folder"] = to_yaml(recorded), os.path.dirname(file)
+
     # The start of `fit` would be too early: its checks may yet refuse this run.
     def batch_start(self, state: State, logger: Logger) -> None:
         is_due, self._is_due = self._is_due, False
@@ -66,7 +74,9 @@ class _ConfigWriter(Callback):
                 destination.log_hyperparameters(without_secrets(as_recorded(self._config)))
         if (folder := self._folder(state)) is None:
             return
-        files = {CONFIG_NAME: to_yaml(as_recorded(self._config))}
+        step = int(state.timestamp.batch) if state.load_path else 0
+        since = f"# In effect since step {step}. The folder {JOURNAL} has the config of every start.\n"
+        files = {CONFIG_NAME: since * bool(step) + to_yaml(as_recorded(self._config))}
         for name, value in traits_of(state.train_dataloader.dataset).learned.items():
             if value is not None:
                 files[f"{name}.json"] = to_json(value)

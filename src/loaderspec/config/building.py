@@ -36,6 +36,7 @@ from loaderspec.specs._contract import traits_of
 from loaderspec.trainer import Trainer
 from loaderspec.trainer._checkpoints import overrides_of, patiently_together
 from loaderspec.trainer._exact import one_thread
+from loaderspec.trainer._recording import recorder_of
 
 # Composer's default, in seconds.
 _DIST_TIMEOUT = 300.0
@@ -43,12 +44,14 @@ _DIST_TIMEOUT = 300.0
 _PATTERN = "param_str_match"
 
 
-def build_trainer(config: dict[str, Any]) -> Trainer:
+def build_trainer(config: dict[str, Any], file: str = "") -> Trainer:
+    """Builds the Trainer of a config, which was read from `file`."""
     check_share_is_scored(config)
     arguments = trainer_arguments_on_devices(config, resumed_folder(config))
     trainer = trainer_from(arguments)
     *_, writer = arguments["callbacks"]
     writer.note_resume(trainer.state, overrides_of(trainer), arguments)
+    writer.tell(recorder_of(trainer), file)
     return trainer
 
 

@@ -121,7 +121,8 @@ def train_loader(config: dict[str, Any], run_folder: Folder | None = None) -> Lo
     # A Trainer tells it the same. The commands that run no model need it for a mixture's stages.
     duration, subset = config.get("max_duration"), config.get("train_subset_num_batches", -1)
     cursor_of(loader).cut = subset if subset > 0 else None
-    cursor_of(loader).set_clock(Clock(f"{duration}ep" if str(duration).isdigit() else duration, 0))
+    if cursor_of(loader).source.names is not None:
+        cursor_of(loader).clock = Clock(f"{duration}ep" if str(duration).isdigit() else duration, 0)
     return loader
 
 

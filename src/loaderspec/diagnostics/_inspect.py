@@ -10,6 +10,7 @@ import torch
 
 from loaderspec._errors import DataError
 from loaderspec.diagnostics._comparing import as_array
+from loaderspec.diagnostics._stages import stages_of
 from loaderspec.specs import Loader
 from loaderspec.specs._batch import (
     IGNORED,
@@ -26,7 +27,7 @@ from loaderspec.specs._batch import (
     shape_of,
     slice_rows,
 )
-from loaderspec.specs._contract import Traits, plan_of
+from loaderspec.specs._contract import Step, Traits, plan_of
 from loaderspec.specs._order import Mixed, Span, part_of
 from loaderspec.specs._runtime import IndexedSource, Position, Skips, cursor_of
 
@@ -35,18 +36,14 @@ _ROWS_SAMPLED = 1 << 16
 _LONGEST_PREVIEW = 160
 
 
-def _steps_in_epoch(loader: Loader, subset: int) -> int | None:
-    limits = [cursor_of(loader).source.steps, None if subset < 0 else subset]
-    return min((limit for limit in limits if limit is not None), default=None)
-
-
-def summary(loader: Loader, subset: int) -> dict[str, Any]:
-    """Returns the facts that `loaderspec inspect` prints. `subset` limits an epoch's steps, unless it is negative."""
-    source = cursor_of(loader).source
+def summary(loader: Loader) -> dict[str, Any]:
+    """Returns the facts that `loaderspec inspect` prints, from the epoch that the Loader is in."""
+    cursor = cursor_of(loader)
+    source, first = cursor.source, cursor.whole_epoch()
     facts: dict[str, Any] = {
         "size": source.size,
         "global_batch_size": loader.global_batch_size,
-        "steps_per_epoch": _steps_in_epoch(loader, subset),
+        "steps_per_epoch": source.numbering.length,
         "seed": loader.seed,
         "order": str(source.name),
         "schema": {
@@ -54,19 +51,19 @@ def summary(loader: Loader, subset: int) -> dict[str, Any]:
             for name, field in loader.output_schema.items()
         },
     }
-    with closing(source.batches(Position(0, 0))) as batches:
+    with closing(source.batches(first)) as batches:
         each = (source.traits.count_padding(batch) for _, batch in batches)
         counts = [next(each)]
         counts += islice(each, _STEPS_SAMPLED - 1 if counts[0][1] else 0)
     padding, cells = np.sum(counts, axis=0).tolist()
     facts["padding_share"] = round(padding / cells, 4) if cells else None
     if isinstance(source, IndexedSource) and isinstance(mix := plan_of(source.reader.dataset).draws, Mixed):
-        drawn = part_of(mix.bounds, source.order.rows_at(0, np.arange(min(source.order.size, _ROWS_SAMPLED))))
+        drawn = part_of(mix.bounds, source.order.rows_at(first.epoch, np.arange(min(source.order.size, _ROWS_SAMPLED))))
         facts["mixture_shares"] = (np.bincount(drawn, minlength=len(mix.parts)) / len(drawn)).round(4).tolist()
-    return facts
+    return facts | stages_of(loader)
 
 
-def batch_at(loader: Loader, number: int, subset: int) -> tuple[dict[str, Any], Any, int | None]:
+def batch_at(loader: Loader, number: int) -> tuple[dict[str, Any], Any, int | None]:
     """Returns facts about a step, its batch before `prefetch_fn`, and its number of rows if they can be told apart."""
     cursor = cursor_of(loader)
     numbering = cursor.source.numbering
@@ -80,18 +77,39 @@ def batch_at(loader: Loader, number: int, subset: int) -> tuple[dict[str, Any], 
     rows = None if step.rows is None else step.rows.indices.tolist()
     facts = {"step": number, "epoch": epoch, "step_in_epoch": within, "skipped": skipped, "rows": rows}
     files = None if rows is None or cursor.reader is None else list(map(cursor.reader.dataset.locate, rows))
+    if source.names is not None:
+        facts["sources"] = [source.names[place] for place in source.sources_of(step)]
+    if isinstance(source, IndexedSource) and source.names is not None:
+        facts["source_rows"] = (np.array(rows) - source.bounds[source.sources_of(step)]).tolist()
     return facts | {"files": files}, batch, step.count if rows_if_clear(batch, step.count) == step.count else None
 
 
 def previews(loader: Loader, batch: Batch, rows: int, most: int) -> Iterator[str]:
     """Yields a line for each of the first `most` rows: its decoded text, or else the start of each field."""
     traits = cursor_of(loader).source.traits
-    batch = traits.padding.with_stated_sizes(batch)
-    for slot in range(min(rows, most)):
-        sample = row_of(traits.padding.trim_padding(slice_rows(batch, slot, slot + 1, rows)), 0)
+    for sample in islice(_samples(batch, rows, traits), most):
         text = traits.decode and traits.decode(sample)
         # The text is quoted, so that control characters in the data never reach the terminal.
         yield _marked_text(sample, traits) or (repr(text) if text else brief(sample))
+
+
+def _samples(batch: Batch, rows: int, traits: Traits) -> Iterator[Sample]:
+    batch = traits.padding.with_stated_sizes(batch)
+    return (row_of(traits.padding.trim_padding(slice_rows(batch, slot, slot + 1, rows)), 0) for slot in range(rows))
+
+
+def described_rows(loader: Loader, batch: Batch, step: Step) -> Iterator[dict[str, Any]]:
+    """Yields each row of a step's batch: its source, its number in that, where it is stored, and its text."""
+    source, count = cursor_of(loader).source, step.count
+    places = source.sources_of(step).tolist() if source.names and count else [0] * count
+    samples = _samples(batch, count, source.traits) if rows_if_clear(batch, count) == count else [None] * count
+    for slot, (place, sample) in enumerate(zip(places, samples)):
+        name, row, where = source.names and source.names[place], None, None
+        if isinstance(source, IndexedSource) and step.rows is not None:
+            index = int(step.rows.indices[slot])
+            row, where = index - int(source.bounds[place]), source.reader.dataset.locate(index)
+        text = "" if sample is None else (source.traits.decode and source.traits.decode(sample)) or brief(sample)
+        yield {"row": row, "source": name, "where": where and where.removeprefix(f"source {name}: "), "text": text}
 
 
 def spans(loader: Loader, batch: Batch, rows: int) -> list[dict[str, Any]] | None:

@@ -71,7 +71,10 @@ class Embedder(Wrapped):
         return scores.masked_fill(is_a_copy, -torch.inf)
 
     def loss(self, outputs: Any, batch: Any) -> torch.Tensor:
-        return ContrastiveLoss.of(self._scores(outputs)).mean()
+        return self.row_losses(outputs, batch).mean()
+
+    def row_losses(self, outputs: Any, batch: Any) -> torch.Tensor:
+        return ContrastiveLoss.of(self._scores(outputs))
 
     def eval_forward(self, batch: Any, outputs: Any = None) -> torch.Tensor:
         return self._scores(self(batch) if outputs is None else outputs)

@@ -83,7 +83,10 @@ class Dpo(Wrapped):
         return {f"{side}_reward": self.beta * (new - old) for side, new, old in zip(_SIDES, now, before)}
 
     def loss(self, outputs: Any, batch: Any) -> torch.Tensor:
-        return PreferenceLoss.of(_margins(outputs)).mean()
+        return self.row_losses(outputs, batch).mean()
+
+    def row_losses(self, outputs: Any, batch: Any) -> torch.Tensor:
+        return PreferenceLoss.of(_margins(outputs))
 
     def eval_forward(self, batch: Any, outputs: Any = None) -> Any:
         return self(batch) if outputs is None else outputs

@@ -1,4 +1,4 @@
-"""The order in which `loss_scope`, `bit_exact`, FSDP's corrections and checkpoints act on Composer's loop."""
+"""The order in which `loss_scope`, `bit_exact`, FSDP, checkpoints and the journal act on Composer's loop."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -13,6 +13,7 @@ from loaderspec._composer import HookedTrainer, Losses
 from loaderspec.callbacks import SpecCallback
 from loaderspec.trainer._checkpoints import Evaluations, Resuming, StepWatch, going_on_after_failure
 from loaderspec.trainer._exact import BitExact, building_exactly, evaluating_exactly
+from loaderspec.trainer._recording import Recorder
 from loaderspec.trainer._scope import LossScope, chosen_scope
 from loaderspec.trainer._sharding import Sharding, wrapping_in_fsdp
 
@@ -33,6 +34,8 @@ class CorrectedTrainer(HookedTrainer):
         self._exact = BitExact(self.state, self._sharding.units, arguments) if bit_exact else None
         self._scope = LossScope(scope, by_tokens, self.state, self.engine, self._model, self._sharding)
         self._watch = StepWatch(self.state, self._resuming.saver)
+        self._recorder = Recorder(self.state, self.logger, self._model, scope, self._resuming.saver)
+        self._given = {"bit_exact": bit_exact, "loss_scope": scope, **self._resuming.settings.given}
         self._evaluations = Evaluations(self.state, self.engine)
         self._facts = SpecCallback.of(self.state).facts
         self._facts.keeps_loss_scope, self._facts.is_bit_exact = True, bit_exact
@@ -51,6 +54,7 @@ class CorrectedTrainer(HookedTrainer):
             nullcontext() if self._exact is None else self._exact.training(self._training_data),
             self._sharding.training(),
             going_on_after_failure(self.state, self.logger, self._resuming.saver),
+            self._recorder.training(self._training_data, self._sharding.units if self._is_exact else None, self._given),
         ):
             self._watch.begin_training()
             self._evaluations.begin_training()
@@ -60,6 +64,7 @@ class CorrectedTrainer(HookedTrainer):
     def _run_step(self, run: Callable[[], Losses]) -> Losses | None:
         """Trains on one global batch, and returns the losses that Composer is to average over the ranks and log."""
         self._scope.begin_step()
+        self._recorder.begin_step()
         # An evaluation may have left weights gathered.
         self._sharding.reshard()
         with self._watch.checking_weights():
@@ -77,6 +82,7 @@ class CorrectedTrainer(HookedTrainer):
         self._scope.begin_gradient(is_size_known=not self.state.auto_microbatching or self.first_train_batch_complete)
         self.accumulate_train_batch_on_tokens = self._scope.weighs_by_tokens
         loss = run()
+        self._recorder.note_gradients(are_applied=True)
         steers_by_loss = any(isinstance(item, (SAMOptimizer, torch.optim.LBFGS)) for item in self.state.optimizers)
         if steers_by_loss and self._exact is None:
             # All ranks must take the same turn.
@@ -102,8 +108,12 @@ class CorrectedTrainer(HookedTrainer):
             self._sharding.reshard()
         if exact_step is not None and not self._scope.is_batch:
             exact_step.add(losses)
+        if self._exact is not None and not is_last:
+            return {}
         if self._exact is not None:
-            return self._exact.finish_step() if is_last else {}
+            losses = self._exact.finish_step()
+            self._recorder.note_gradients(are_applied=False)
+            return losses
         if is_last and (self._sharding.units or (self._scope.is_batch and dist.get_world_size() > 1)):
             self._sharding.agree_on_replicas()
         return losses

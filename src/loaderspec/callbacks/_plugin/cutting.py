@@ -13,6 +13,7 @@ from loaderspec.specs._batch import (
     Batch,
     PaddedFields,
     count_rows,
+    even_bounds,
     leaves,
     map_leaves,
     marked,
@@ -43,6 +44,8 @@ class Cutter:
     row_counter: Counter | None
     step: Step
     is_weighed_by_rows: bool
+    # In a replay, the run's own number of ranks. No piece spans two of their shares, so each draws as it did.
+    replayed_ranks: int | None = None
 
     def rows_in(self, batch: Batch, expected: int) -> int:
         if self.row_counter is not None:
@@ -74,11 +77,16 @@ class Cutter:
             return self._cut_by_split_fn(batch, rows, expected, size)
         if self.row_counter is not None and rows > size:
             _check_first_axes(batch, rows)
-        bounds = [*range(0, max(rows, 1), size), rows]
+        bounds = self._bounds(rows, size)
         batch = padding.with_stated_sizes(batch) if padding else batch
-        pieces = list(map(unmarked, split_at(batch, bounds) if rows > size else [batch]))
+        pieces = list(map(unmarked, split_at(batch, bounds) if len(bounds) > 2 else [batch]))
         counts = [stop - start for start, stop in pairwise(bounds)]
         return list(map(padding.trim_padding, pieces)) if padding else pieces, counts
+
+    def _bounds(self, rows: int, size: int) -> list[int]:
+        shares = even_bounds(self.step.stop - self.step.start, self.replayed_ranks) if self.replayed_ranks else ()
+        within = sorted({0, *(slot - self.step.first for slot in shares if 0 < slot - self.step.first < rows)})
+        return [*(at for start, stop in pairwise([*within, max(rows, 1)]) for at in range(start, stop, size)), rows]
 
     def _cut_by_split_fn(self, batch: Batch, rows: int, expected: int, size: int) -> tuple[list[Batch], list[int]]:
         if not rows:

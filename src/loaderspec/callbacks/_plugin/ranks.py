@@ -19,7 +19,7 @@ class TrainerFacts:
 
     keeps_loss_scope: bool = False
     is_bit_exact: bool = False
-    keeps_a_journal: bool = False
+    has_checksums: bool = False
     # The size of the whole microbatches that ranks take in the evaluation under way.
     exact_eval_size: int | None = None
     steps_schedulers_by_batch: bool | None = None

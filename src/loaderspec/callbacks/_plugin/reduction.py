@@ -138,7 +138,7 @@ class LoaderData(DataSpec):
     def _tokens(self, batch: Batch) -> dict[str, int]:
         if microbatch := self._weighed(batch):
             return {"total": microbatch.tokens, "loss_generating": microbatch.tokens + microbatch.stands_in}
-        total = sum(self._all_tokens_in(unmarked(part)) for part, _ in self._clocked(batch))
+        total = sum(self.all_tokens_in(unmarked(part)) for part, _ in self._clocked(batch))
         return {"total": total, "loss_generating": total}
 
     def _weighed(self, batch: Batch) -> Microbatch | None:
@@ -165,7 +165,8 @@ class LoaderData(DataSpec):
     @property
     def cutter(self) -> Cutter:
         is_weighed_by_rows = self.purpose == "train" and self.loss_counter is None
-        return Cutter(self.loader.spec, self.padding, self.row_counter, self.step, is_weighed_by_rows)
+        ranks = None if self.step.microbatches else cursor_of(self.loader).replayed_ranks
+        return Cutter(self.loader.spec, self.padding, self.row_counter, self.step, is_weighed_by_rows, ranks)
 
     def marked(self, piece: Batch) -> Batch:
         """Returns a piece of the current batch with marks on its lists of one item a row."""
@@ -196,7 +197,7 @@ class LoaderData(DataSpec):
                 return self.cutter.rows_in(marked(batch, self.row_lists), expected)
         return expected
 
-    def _all_tokens_in(self, batch: Batch) -> int:
+    def all_tokens_in(self, batch: Batch) -> int:
         """Counts the tokens that are not padding, which are those that Composer's clock goes by."""
         if self._all_token_counter is not None:
             return self._all_token_counter(batch)
@@ -211,7 +212,7 @@ class LoaderData(DataSpec):
         if not (rows and self.loader.real_rows):
             return Microbatch(data, offset, 0, 0)
         counter = self.loss_counter if self.purpose == "train" else None
-        return Microbatch(data, offset, rows, int((counter or self._all_tokens_in)(data)))
+        return Microbatch(data, offset, rows, int((counter or self.all_tokens_in)(data)))
 
     def _split(self, batch: Batch, size: int | float) -> list[Microbatch]:
         self.microbatch = None

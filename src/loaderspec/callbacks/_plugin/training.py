@@ -39,7 +39,7 @@ class Training(Callback):
         # Algorithms have just edited the dataset's transform, of which running workers hold an old copy.
         cursor.release()
         take_over(
-            cursor, state, state.device_train_microbatch_size if facts.is_bit_exact else None, facts.keeps_a_journal
+            cursor, state, state.device_train_microbatch_size if facts.is_bit_exact else None, facts.has_checksums
         )
         cursor.cut = cut_epoch_steps(cursor, state)
         self._sets_length = not cursor.is_stream and cursor.cut is None
@@ -57,7 +57,7 @@ class Training(Callback):
         cursor, state = self.cursor, self._state
         cursor.set_clock(Clock(state.max_duration and str(state.max_duration), int(state.timestamp.token)))
         planner = cursor.source.planner
-        self._tokens_due = planner and next_tokens(planner.schedule, cursor.clock)
+        self._tokens_due = None if planner is None else next_tokens(planner.schedule, cursor.clock)
 
     @property
     def is_stopped(self) -> bool:

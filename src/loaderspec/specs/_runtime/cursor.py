@@ -63,6 +63,8 @@ class Cursor:
     excluded: Exclusions
     # The number of steps that a trainer cuts each epoch to.
     cut: int | None = None
+    # See `Settings`.
+    replayed_ranks: int | None = None
     num_workers: int = 0
     prefetch_factor: int = 2
     persistent_workers: bool = False
@@ -169,6 +171,7 @@ class Cursor:
             cut=self.cut,
             course=self.course,
             clock=self.clock,
+            replayed_ranks=self.replayed_ranks,
             has_checksums=self.driver is not None and self.driver.has_checksums,
             earlier_plan=self._earlier_plan,
             ranks_are_live=is_driven or (rank, world_size) == find_rank(None, None),
@@ -191,6 +194,10 @@ class Cursor:
         """Returns where an epoch begins, or else where the run was last steered within it."""
         start = None if self.course is None or self.is_stream or self.each_once else self.course.start
         return Position(epoch, start.rows if start is not None and start.epoch == epoch else 0)
+
+    def whole_epoch(self) -> Position:
+        """Returns the start of the first epoch that can be read from there: a steered one may need what is gone."""
+        return Position(0 if self.course is None or not self.course.history else self.course.start.epoch + 1, 0)
 
     @property
     def position(self) -> Position:

@@ -68,16 +68,19 @@ def _entries(given: Any, place: str, source: str | None = None) -> Iterator[_Ent
     if isinstance(given, Mapping) and source is None:
         if isinstance(given.get("rows"), list) and "matches" in given:
             yield from _entries(given["rows"], place)
+        elif isinstance(given.get("row"), int):
+            yield from _entries([given], place)
         else:
             yield from (entry for name, rows in given.items() for entry in _entries(rows, place, str(name)))
         return
-    if given is not None and (isinstance(given, (str, bytes, Mapping)) or not isinstance(given, Iterable)):
+    given = given.tolist() if hasattr(given, "tolist") else [] if given is None else given
+    if isinstance(given, (str, bytes, Mapping)) or not isinstance(given, Iterable):
         raise DataError(f"{place} cannot be {given!r:.60}. {_FORMS}.")
-    for item in given.tolist() if hasattr(given, "tolist") else given or ():
+    for item in given:
         name, row = (item.get("source"), item.get("row")) if isinstance(item, Mapping) else (None, item)
-        if check_count(f"A row of {place}", row, least=0) >= 10**18:
+        if (number := check_count(f"A row of {place}", row, least=0)) >= 10**18:
             raise DataError(f"{place} has row {row}, and no dataset has so many. Check it.")
-        yield source if name is None else str(name), int(row)
+        yield source if name is None else str(name), number
 
 
 def _in_file(file: File) -> Iterator[_Entry]:
@@ -85,13 +88,9 @@ def _in_file(file: File) -> Iterator[_Entry]:
         raise DataError(f"{file} is larger than 1 GiB. To leave out so many rows, use filtered.spec.")
     lines = [(number, line) for number, line in enumerate(read_lines(file), 1) if line.strip()]
     opening = lines[0][1].strip() if lines else ""
-    if (
-        opening.startswith("{")
-        and opening.endswith("}")
-        and (len(lines) > 1 or re.search(r'"row"\s*:[^[]*$', opening) and "[" not in opening)
-    ):
+    if opening.startswith("{") and opening.endswith("}"):
         for number, line in lines:
-            yield from _entries([parse_json(line, place := f"{file}, line {number}")], place)
+            yield from _entries(parse_json(line, place := f"{file}, line {number}"), place)
     elif opening.startswith(("[", "{")):
         yield from _entries(parse_json("\n".join(line for _, line in lines), str(file)), str(file))
     else:

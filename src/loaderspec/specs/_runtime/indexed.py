@@ -3,13 +3,15 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import closing
+from functools import cached_property
 
 import numpy as np
 
 from loaderspec._errors import DataError
-from loaderspec.specs._batch import Batch
+from loaderspec.specs._batch import Batch, PaddedFields
 from loaderspec.specs._contract import DataloaderSpec, Step, StepReader, Traits, datasets_within, finish, traits_of
 from loaderspec.specs._order import Course, MixedOrder, Share, StandIns, part_of
+from loaderspec.specs._runtime.checksums import checksums_of, has_known_rows
 from loaderspec.specs._runtime.device import pin
 from loaderspec.specs._runtime.fetching import FetchAhead, warn_if_machines_share_blocks
 from loaderspec.specs._runtime.microbatches import MicrobatchReader, bundled
@@ -68,6 +70,13 @@ class IndexedSource:
     def sources_of(self, step: Step) -> np.ndarray:
         rows = [each.rows.indices[: each.count] for each in step.microbatches or [step] if each.rows is not None]
         return part_of(self.bounds, np.concatenate(rows))
+
+    @cached_property
+    def _known_padding(self) -> PaddedFields | None:
+        return self.reader.dataset.padding if has_known_rows(self.reader) else None
+
+    def checksums_of(self, step: Step, batch: Batch) -> tuple[int, int | None]:
+        return checksums_of(step, batch, self.bounds, self._known_padding)
 
     def passes_by(self, position: Position) -> dict[int, float]:
         assert isinstance(drawn := self.order.unsorted, MixedOrder)

@@ -83,6 +83,8 @@ def _on_host(source: Source, start: Position, roll_over: bool) -> Batches:
     if not start.done:
         with closing(source.batches(start)) as batches:
             for step, batch in batches:
+                if settings.has_checksums:
+                    step.checksums = source.checksums_of(step, batch)
                 if step.count == 0 and not settings.filler_rows:
                     batch = _emptied(batch)
                 yield step, batch

@@ -80,6 +80,8 @@ class Settings(NamedTuple):
     course: Course | None
     clock: Clock
     has_checksums: bool
+    # In a replay, the run's own number of ranks, each of whose shares one rank now takes whole.
+    replayed_ranks: int | None
     earlier_plan: str | None
     # False when the caller chose another rank than its own, as one process that plays several does.
     ranks_are_live: bool
@@ -89,6 +91,10 @@ class Settings(NamedTuple):
 
     def slots(self, rows: int) -> list[tuple[int, int]]:
         """Returns the stretches of a global batch that this rank reads one by one. Filler's stretch is empty."""
+        if self.dealing is None and self.replayed_ranks:
+            ranks = share_of(self.replayed_ranks, self.rank, self.world_size)
+            first, last = (share_of(rows, rank, self.replayed_ranks)[0] for rank in ranks)
+            return [(min(first, rows), min(last, rows))]
         if self.dealing is None:
             return [share_of(rows, self.rank, self.world_size)]
         size = self.dealing.microbatch_size
@@ -142,6 +148,9 @@ class Source(Protocol):
 
     def sources_of(self, step: Step) -> np.ndarray:
         """Returns the place in `names` of the source of each of a step's real rows on this rank."""
+
+    def checksums_of(self, step: Step, batch: Batch) -> tuple[int, int | None]:
+        """Returns this rank's terms of the checksums of a step's row numbers and, if those can be known, its values."""
 
     def passes_by(self, position: Position) -> dict[int, float]:
         """Returns how often each of a mixture's sources has been gone through, by its place, where that is known."""

@@ -72,7 +72,8 @@ def timing_of(source: Source) -> list[Any]:
     planner, settings = source.planner, source.settings
     if planner is None or not is_timed(planner.schedule):
         return []
-    return [settings.clock.duration, next_tokens(planner.schedule, settings.clock), settings.cut]
+    clock = settings.clock
+    return [clock.duration, next_tokens(planner.schedule, clock), settings.cut, *(clock.estimate or ())]
 
 
 def saved_position(state: Mapping[str, Any]) -> Position:

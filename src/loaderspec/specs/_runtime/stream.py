@@ -25,6 +25,7 @@ from loaderspec.specs._contract import (
     seed_host,
 )
 from loaderspec.specs._order import Course, Order, OrderName, Quotas, count_steps, make_key
+from loaderspec.specs._runtime.checksums import checksums_of, is_our_collate
 from loaderspec.specs._runtime.microbatches import Microbatches
 from loaderspec.specs._runtime.ranks import has_process_group, share_of
 from loaderspec.specs._runtime.source import Batches, Position, Settings
@@ -57,7 +58,8 @@ class StreamSource:
         self.spec, self.settings = spec, settings
         self.stream = Stream.of(spec.dataset)
         self.buffer = self.stream.shuffle_buffer if spec.shuffle else 1
-        self.batch_size, self._collator = settings.batch_size, Collator(spec.collate_fn, self.stream.traits.padding)
+        self._traits = self.stream.traits
+        self.batch_size, self._collator = settings.batch_size, Collator(spec.collate_fn, self._traits.padding)
         # For `probe`: reading a stream that has a state would move it under a pass.
         self._first_batch: Batch | None = None
         batching = Order(_ENDLESS if self.size is None else self.size, settings.order_request(spec))
@@ -133,6 +135,10 @@ class StreamSource:
         slots = [np.arange(each.first, each.first + each.count) for each in step.microbatches or [step]]
         draws = draws_at(step.start + np.concatenate(slots), self.settings.seed, step.epoch, self.buffer)
         return np.array([track.place or 0 for track in course.tracks])[quotas.deal(draws)[0]]
+
+    def checksums_of(self, step: Step, batch: Batch) -> tuple[int, int | None]:
+        is_known = is_our_collate(self.spec.collate_fn) and self._traits.count_rows is None
+        return checksums_of(step, batch, None, self._traits.padding if is_known else None)
 
     def passes_by(self, position: Position) -> dict[int, float]:
         assert isinstance(self.stream, StreamMixture)

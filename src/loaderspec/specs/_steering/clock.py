@@ -14,10 +14,14 @@ _UNITS = "5000sp, 200ba, 3ep, 2e9tok or 0.9dur"
 
 
 class Clock(NamedTuple):
-    """What only a trainer knows: its `max_duration`, and the tokens that it had counted when it last told."""
+    """What only a trainer knows: its `max_duration`, and the tokens that it had counted when it last told.
+
+    A command that trains nothing gives an `estimate`: the steps that had those tokens, and the tokens in a later one.
+    """
 
     duration: str | None = None
     tokens: int | None = None
+    estimate: tuple[int, float] | None = None
 
 
 def _parsed(time: str) -> tuple[Fraction, str] | None:
@@ -89,11 +93,19 @@ def placed(
     return stages[::-1]
 
 
+def draws_in_run(clock: Clock, numbering: Numbering, draw_at: Callable[[int, int], int | None]) -> int | None:
+    """Returns how many draws a run has made by its end, or None if the clock does not tell."""
+    return _draw_of("1dur", clock, numbering, draw_at)
+
+
 def _draw_of(time: str, clock: Clock, numbering: Numbering, draw_at: Callable[[int, int], int | None]) -> int | None:
     # A share of a run is rounded down, as it is for Composer's schedulers.
     match _in_own_unit(time, clock):
         case value, "sp":
             return math.floor(value)
+        case value, "tok" if clock.estimate and math.floor(value) > (clock.tokens or 0):
+            step = clock.estimate[0] + math.ceil((math.floor(value) - (clock.tokens or 0)) / clock.estimate[1])
+            return _draw_of(f"{step}ba", clock, numbering, draw_at)
         case value, "tok":
             return 0 if math.floor(value) <= (clock.tokens or 0) else None
         case value, "ba":

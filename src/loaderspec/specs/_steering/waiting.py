@@ -45,7 +45,8 @@ def with_what_is_owed(saved: Saved, tracks: Sequence[Track], order: Order, at: S
     first = max(stop - order.window_rows, at.drawn - at.rows, saved.course.start.drawn)
     found = []
     for number, (track, *span) in enumerate(zip(tracks, quotas.counts_at(first), quotas.counts_at(stop))):
-        draws, last = np.arange(*span), span[1]
+        draws: np.ndarray = np.arange(*span)
+        last = span[1]
         if len(draws):
             is_mixed = isinstance(unsorted, MixedOrder) and not saved.is_bare
             rows = unsorted.rows_of(number, draws) if is_mixed else unsorted.rows_across_epochs(draws)  # type: ignore[attr-defined]

@@ -5,6 +5,7 @@ import glob
 import lzma
 import os
 import re
+import shutil
 import stat
 import tarfile
 import zipfile
@@ -15,6 +16,7 @@ import torch
 from composer.utils import dist
 
 from loaderspec._errors import DataError, listing, warn
+from loaderspec._journal import JOURNAL
 from loaderspec._storage import discard, written_atomically
 from loaderspec.trainer._checkpoints.names import NamePattern
 from loaderspec.trainer._checkpoints.sharded import shard_sizes
@@ -104,15 +106,17 @@ def repair_latest(patterns: list[NamePattern], link: Path) -> Path | None:
     return None
 
 
-def roll_back(target: Path, patterns: list[NamePattern], link: Path) -> Path | None:
-    """Makes `target` the latest checkpoint. Returns the folder that later ones were moved into, if there were any."""
+def roll_back(target: Path, patterns: list[NamePattern], link: Path) -> Path:
+    """Makes `target` the latest checkpoint. Returns the folder that has the later ones, and the journal as it was."""
     found = [path.resolve() for path in checkpoints_in(patterns)]
     later = found[: found.index(target.resolve())]
     names = (target.parent / f"rolled-back-{number}" for number in range(1, len(list(target.parent.iterdir())) + 2))
     folder = next(name for name in names if not name.exists())
+    folder.mkdir()
+    if (journal := link.parent / JOURNAL).is_dir():
+        shutil.copytree(journal, folder / JOURNAL)
     # Newest first, and the link last, so that after a kill the same command finishes the job.
     for path in later:
-        folder.mkdir(exist_ok=True)
         path.rename(folder / path.name)
     point_link(link, target)
-    return folder if later else None
+    return folder

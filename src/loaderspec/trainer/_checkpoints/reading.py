@@ -1,5 +1,6 @@
 """Reading a checkpoint, sharded or full, wherever it lies: its model alone, or all of it into a Trainer."""
 
+import os
 import re
 import shutil
 import tarfile
@@ -82,6 +83,21 @@ def read_checkpoint(place: str) -> Checkpoint:
         unboxed(state.get("callbacks", {}).get("SpecCallback", {})).get("train"),
         unboxed(state.get("integrations", {}).get("huggingface", {})) or None,
     )
+
+
+def place_in(place: str) -> tuple[list[int], dict[str, Any] | None]:
+    """Returns a checkpoint's clock, as its steps, epoch, step in that and tokens, and its Loader's state."""
+    state = _state_in(place, [("state", "timestamp"), _CALLBACK_KEY])
+    clock, callback = state.get("timestamp", {}), unboxed(state.get("callbacks", {}).get("SpecCallback", {}))
+    counts = (
+        clock.get(Timestamp.__name__, clock).get(name, 0) for name in ("batch", "epoch", "batch_in_epoch", "token")
+    )
+    return list(map(int, counts)), callback.get("train")
+
+
+def is_there(place: str) -> bool:
+    """Whether a checkpoint is on the disk, or has arrived in a bucket."""
+    return bucket.has_arrived(place) if bucket.is_in_a_bucket(place) else os.path.exists(place)
 
 
 def notes_in(place: str) -> dict[str, Any]:

@@ -165,7 +165,7 @@ class Resuming:
             with together():
                 if dist.get_global_rank() == 0:
                     aside = roll_back(target, patterns, Path(saver.latest_filename.format(self._state)))
-                    print(f"Rolling back to {start.load_path}. Later checkpoints are in {aside}.", file=sys.stderr)
+                    print(f"Rolling back to {start.load_path}. The run as it was is in {aside}.", file=sys.stderr)
         self._is_a_new_start = True
         return Path(start.load_path)
 

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -68,6 +69,8 @@ class CheckpointSaver(HookedSaver):
         self._autoresume, self._lock, self.termination = autoresume, FolderLock(), _Termination()
         self._given_folder, self._saved_as_stopped = folder, False
         self.uploads: Uploads | None = None
+        # Is called with a checkpoint's name within the folder, or None if the run could not go on from it.
+        self.before_save: Callable[[str | None], None] | None = None
         # The Trainer takes this for its save_folder before `init`, and must know if that is a bucket.
         self.folder: str = folder
 
@@ -79,6 +82,11 @@ class CheckpointSaver(HookedSaver):
             self.uploads = Uploads(Lease(partial_format(self.folder, run_name=state.run_name, rank=0).rstrip("/")))
         if self.remote_uploader is not None:
             Path(self.tmp_dir_for_symlink.name).mkdir(0o700)
+
+    @property
+    def journal_folder(self) -> str | None:
+        """The save_folder, unless it is in a store that only Composer can write to."""
+        return self._given_folder if self.origin is not None or not parse_uri(self._given_folder)[0] else None
 
     def link_in_bucket(self, state: State) -> str:
         return f"{self.origin}/{self.latest_remote_file_name.format(state).lstrip('/')}"
@@ -177,6 +185,9 @@ class CheckpointSaver(HookedSaver):
 
     def save(self, state: State, logger: Logger) -> None:
         self._saved_as_stopped = SpecCallback.of(state).is_stopped
+        if self.before_save is not None:
+            name = _checkpoint_of(checkpoint.get_save_filename(state, self.filename.filename), state)
+            self.before_save(None if self.weights_only else str(name))
         self._save_to_disk(state, logger) if self.uploads is None else self._save_to_bucket(state, self.uploads)
 
     def _save_to_bucket(self, state: State, uploads: Uploads) -> None:

@@ -3,6 +3,7 @@
 import datetime
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from composer.core import Engine, Evaluator, Event, State
@@ -10,6 +11,7 @@ from composer.loggers import Logger
 from composer.utils import dist
 from torch.nn.parameter import is_lazy
 
+from loaderspec._composer import device_of
 from loaderspec._errors import DataError
 from loaderspec.callbacks import SpecCallback
 from loaderspec.trainer._checkpoints.saver import OWED, CheckpointSaver
@@ -24,8 +26,8 @@ class StepWatch:
     def __init__(self, state: State, saver: CheckpointSaver | None) -> None:
         self._state, self._saver = state, saver
         self._watched: dict[str, torch.Tensor] | None = None
-        # The name of a parameter that the last step has left with values that are not finite.
-        self._spoilt: str | None = None
+        # Whether the last step may have left values that are not finite. It stays on the device until `exchange`.
+        self._is_doubtful = torch.tensor(False)
 
     def begin_training(self) -> None:
         self._watched = None
@@ -39,33 +41,52 @@ class StepWatch:
         yield
         parts = [local_part(item).detach() for item in self._watched.values() if not is_lazy(item)]
         # The norm is quick, but may overflow although all values are finite.
-        if parts and not torch.nn.utils.get_total_norm(parts).isfinite():
-            self._spoilt = next((name for name, item in self._watched.items() if not _is_finite(item)), None)
+        self._is_doubtful = ~torch.nn.utils.get_total_norm(parts).isfinite()
 
-    def exchange(self, rows: float, tokens: int, took: datetime.timedelta) -> tuple[int, int, datetime.timedelta]:
-        """Returns a batch's rows and tokens over all ranks, and rank 0's time. The news travels in the same sum."""
-        saver, spoilt, self._spoilt = self._saver, self._spoilt, None
+    def exchange(
+        self, rows: float, tokens: int, took: datetime.timedelta, recorder: Any
+    ) -> tuple[int, int, datetime.timedelta]:
+        """Returns a batch's rows and tokens over all ranks, and rank 0's time.
+
+        The news travels in the same sum, and so do the `terms` of the recorder, which is given their totals.
+        """
+        saver, (on_host, on_device) = self._saver, recorder.terms()
         seconds = took.total_seconds() if dist.get_global_rank() == 0 else 0
         is_sending = saver is not None and saver.uploads is not None and saver.uploads.is_sending
-        news = [spoilt is not None, saver is not None and saver.termination.is_heard, is_sending]
-        counts = [rows, tokens, seconds, *news]
-        if dist.get_world_size() > 1:
-            summed = self._state.device.tensor_to_device(torch.tensor(counts, dtype=torch.float64))
-            dist.all_reduce(summed)
-            counts = summed.tolist()
-        all_rows, all_tokens, seconds, is_any_spoilt, is_any_ending, is_any_sending = counts
+        news = [saver is not None and saver.termination.is_heard, is_sending]
+        totals = self._summed([rows, tokens, seconds, *news, *on_host], [*on_device, self._is_doubtful])
+        all_rows, all_tokens, seconds, is_any_ending, is_any_sending, *recorded, is_any_doubtful = totals
+        recorder.end_step(recorded)
+        spoilt = self._first_spoilt() if is_any_doubtful else None
         if saver is not None:
             saver.termination.is_agreed = bool(is_any_ending)
-            if saver.uploads is not None and (is_any_spoilt or not is_any_sending):
+            if saver.uploads is not None and (spoilt or not is_any_sending):
                 saver.uploads.finish()
-        if is_any_spoilt:
-            step, name = int(self._state.timestamp.batch), next(filter(None, dist.all_gather_object(spoilt)))
+        if spoilt:
+            step = int(self._state.timestamp.batch)
             raise DataError(
-                f"Step {step} has left {name} with values that are not finite, so the run stops, and nothing of that "
-                f"step is saved. `loaderspec inspect FILE --step {step}` shows its rows. Lower the learning rate, clip "
-                f"the gradients, or add {step} to skip_steps."
+                f"Step {step} has left {spoilt} with values that are not finite, so the run stops, and nothing of that "
+                f"step is saved. `loaderspec inspect FILE --step {step}` shows its rows, and `loaderspec replay` their "
+                f"losses. Lower the learning rate, clip the gradients, or add {step} to skip_steps."
             )
         return round(all_rows), round(all_tokens), datetime.timedelta(seconds=seconds)
+
+    def _summed(self, on_host: list[float], on_device: list[torch.Tensor]) -> list[float]:
+        """Sums over the ranks in one collective, and waits for the device once."""
+        # Apple's GPUs have no float64.
+        device = torch.device("cpu") if self._state.device.name == "mps" else device_of(self._state)
+        terms = torch.cat([tensor.reshape(-1).to(device).double() for tensor in on_device])
+        if dist.get_world_size() == 1:
+            return on_host + terms.tolist()
+        terms = torch.cat([torch.tensor(on_host, dtype=torch.float64).to(device), terms])
+        dist.all_reduce(terms)
+        return terms.tolist()
+
+    def _first_spoilt(self) -> str | None:
+        """Names a parameter that has values which are not finite on any rank. All ranks call it together."""
+        watched = {name: item for name, item in (self._watched or {}).items() if not is_lazy(item)}
+        own = next((name for name, item in watched.items() if not _is_finite(item)), None)
+        return next(filter(None, dist.all_gather_object(own)), None)
 
 
 def _is_finite(parameter: torch.Tensor) -> bool:

@@ -54,6 +54,14 @@ class Snapshot:
         if with_generators:
             restore_states(self._generators)
 
+    def has_changed(self) -> bool:
+        """Whether an attribute or a buffer is no longer as it was. A generator of the model's is taken not to be."""
+        has_other_values = any(not torch.equal(tensor, values) for tensor, values in self._values)
+        return has_other_values or any(self.changed_attributes()) or bool(self._generators) or self._has_other_buffers()
+
+    def _has_other_buffers(self) -> bool:
+        return any(self._has_other_items(attributes["_buffers"]) for attributes in self._attributes.values())
+
     def changed_attributes(self) -> Iterator[tuple[nn.Module, str]]:
         """Yields the attributes that have since been set, or been given other items. Buffers are not among them."""
         for module, attributes in self._attributes.items():
