@@ -9,7 +9,7 @@ import pickle
 import threading
 import warnings
 from collections.abc import Mapping
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 import pytest
@@ -85,6 +85,18 @@ def test_bit_exacts_microbatches_hold_the_same_rows_on_any_world(spec):
     for world in 1, 2, 4:
         by_step = zip(*(microbatches_on(rank, world) for rank in range(world)), strict=True)
         assert [list(chain(*by_rank)) for by_rank in by_step] == expected
+
+
+def test_the_journals_checksums_are_the_same_on_any_world(spec):
+    def checksums(world, dealing=None):
+        by_rank = []
+        for rank in range(world):
+            with Loader(spec, BATCH, seed=5) as loader:
+                cursor_of(loader).driver = Driver(rank, world, torch.device("cpu"), dealing, has_checksums=True)
+                by_rank.append([[term or 0 for term in cursor_of(loader).step.checksums] for _ in islice(loader, 4)])
+        return (np.sum(by_rank, axis=0) % 2**32).tolist()
+
+    assert checksums(1) == checksums(3) == checksums(2, Dealing(1, in_turn=True))
 
 
 def test_another_seed_or_epoch_gives_another_order(spec):

@@ -14,6 +14,7 @@ trainer.py, in `composer.Trainer`:
 
 patches.py:
     _device: It is the `torch.device` of a Composer `Device`.
+    _dataloader_len: Composer cuts a pass off at it, and lets nobody set it above the length of an epoch.
     _convert_time: It gives a scheduler's times in the run's own unit.
     _default_get_num_tokens_in_batch: It is Composer's count of tokens, for data that has no counter.
     _get_progress_string: The console would count steps from 1, and within each epoch.
@@ -45,6 +46,7 @@ from loaderspec._composer.patches import (
     filling_with,
     keep_from_offloading,
     leaving_whole,
+    lift_length,
     load_sharded,
     loading_as,
     loading_with,

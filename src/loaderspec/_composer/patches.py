@@ -127,3 +127,8 @@ class UncheckedHuggingFaceModel(HuggingFaceModel):
 
     def _check_tokenizer_and_maybe_resize_embeddings(self, allow_embedding_resizing: bool) -> None:
         """Does nothing: only the data's ids have to fit, and some tokenizers have more ids than their own model."""
+
+
+def lift_length(state: State) -> None:
+    """Keeps Composer from cutting off the pass that it is about to begin. Set `dataloader_len` again once it has."""
+    state._dataloader_len = None  # noqa: SLF001

@@ -1,14 +1,15 @@
 """Keeping a training Loader and Composer's clock in step, through resumes, skipped steps and interrupts."""
 
 import signal
-import sys
 import threading
 import warnings
+from functools import partial
 from typing import Any
 
 from composer.core import Callback, State
 from composer.loggers import Logger
 
+from loaderspec._composer import lift_length
 from loaderspec._errors import DataError
 from loaderspec.callbacks._plugin.filler import finite_loss
 from loaderspec.callbacks._plugin.ranks import TrainerFacts, check_ranks_agree, cut_epoch_steps, hand_back, take_over
@@ -44,14 +45,11 @@ class Training(Callback):
         cursor.cut = cut_epoch_steps(cursor, state)
         self._sets_length = not cursor.is_stream and cursor.cut is None
         if cursor.driver is not None and self._sets_length:
-            cursor.driver = cursor.driver._replace(before_pass=self._lift_length)
+            # A pass that is steered on its way may have more steps than it began with.
+            cursor.driver = cursor.driver._replace(before_pass=partial(lift_length, state))
         # The count of tokens at which the next stage of a mixture starts, if one does.
         self._tokens_due: int | None = None
         self._tell_time()
-
-    def _lift_length(self) -> None:
-        """Keeps Composer from cutting short a pass that is longer than it was told. `before_dataloader` undoes it."""
-        self._state.dataloader_len = sys.maxsize
 
     def _tell_time(self) -> None:
         cursor, state = self.cursor, self._state
@@ -101,7 +99,7 @@ class Training(Callback):
     def _take_length(self) -> None:
         """Gives Composer an epoch's length. It asks only once, and a dataset may have grown or been steered since."""
         if self._sets_length:
-            self._state.dataloader_len = self.cursor.source.steps
+            self._state.dataloader_len = -1
 
     def before_dataloader(self, state: State, logger: Logger) -> None:
         self._take_length()

@@ -115,7 +115,7 @@ class Resume:
     @property
     def _has_same_names(self) -> bool:
         present = sorted((track.place, track.name) for track in self._saved.course.tracks if track.place is not None)
-        return [name for _, name in present] == [*(self._source.names or [None])]
+        return [name for _, name in present] == ([None] if self._source.names is None else list(self._source.names))
 
     @property
     def _has_same_schedule(self) -> bool:

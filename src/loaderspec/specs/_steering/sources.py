@@ -130,12 +130,16 @@ class Matcher:
         saved, facts = _core(track.known_by["facts"]), as_saved(_core(source.facts))
         if track.name == source.name:
             return saved.get("rows") == facts.get("rows")
-        return None in (track.name, source.name) and without_options(saved) == without_options(facts) and len(facts) > 1
+        return (
+            None in (track.name, source.name)
+            and without_options(saved) == without_options(facts)
+            and _tells_of_data(facts)
+        )
 
     def _may_be(self, number: int, source: Source) -> bool:
         """Whether data that looks the same is taken to be. Under another name, its length alone is not enough."""
         names = self._tracks[number].name, source.name
-        is_well_known = _core(source.facts).keys() - {"rows"} or source.own_data.facts["data"]
+        is_well_known = _tells_of_data(source.facts) or source.own_data.facts["data"]
         return bool(is_well_known) or names[0] == names[1] or any(name is None or name.isdigit() for name in names)
 
 
@@ -146,3 +150,13 @@ def _core(facts: Any) -> Any:
     ):
         facts = facts["source 0"]
     return type(facts)({name: value for name, value in facts.items() if name != "lengths"})
+
+
+def _tells_of_data(facts: Mapping[str, Any]) -> bool:
+    """Whether a fingerprint says more of the data than how long it is and what was done with it."""
+    sources = {name for name in facts if name.startswith("source ")}
+    return (
+        any(_tells_of_data(facts[name]) for name in sources)
+        if sources
+        else bool(facts.keys() - {"rows", "lengths", OPTIONS})
+    )
