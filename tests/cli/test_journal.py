@@ -52,7 +52,7 @@ def mixture_of(stages=None, **weights):
 
 @pytest.fixture
 def folder(tmp_path):
-    for seed, (name, rows) in enumerate({"a": 50, "b": 21, "c": 33}.items()):
+    for seed, (name, rows) in enumerate({"a": 50, "b": 21, "c": 33, "held": 4}.items()):
         write_h5(
             tmp_path / f"{name}.h5", data=np.random.default_rng(seed).integers(1, 30, 8 * rows + 1, dtype=np.uint8)
         )
@@ -73,6 +73,8 @@ def write_config(folder, **changes):
         "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 0.1}},
         "callbacks": {"meddling:Meddler": {}},
         "train_loader": mixture_of(a=2, b=1),
+        "eval_loader": tokens_in("held"),
+        "eval_interval": "3ba",
         "save_folder": "runs/{run_name}",
         "save_interval": "4ba",
         "autoresume": True,
@@ -207,6 +209,18 @@ def test_it_survives_a_kill_and_a_torn_step(folder):
     first, second = (start.facts for start in Journal(folder / "runs/two").starts)
     assert (first["world_size"], second["world_size"], second["first_step"], second["changed"]) == (1, 2, 4, {})
     assert second["versions"]["torch"] and second["devices"] and second["loader"]["fingerprint"]["rows"] == 71
+
+
+def test_the_steps_that_a_resume_has_replaced_can_still_be_compared_and_replayed(folder):
+    write_config(folder, max_duration="12ba", save_interval="2ba")
+    with pytest.raises(EOFError):
+        train(folder, KILL_AT="8")
+    for name in "ep0-ba8-rank0.pt", "ep0-ba6-rank0.pt", "latest-rank0.pt":
+        (folder / "runs/one" / name).unlink()
+    train(folder, "optimizer.lr=0.1")
+    found = diff(first := folder / "runs/one/journal/start-0001", folder / "runs/one")
+    assert (found["step"], found["differs"], found["settings"]) == (4, ["weights"], {"optimizer.lr": [0.01, 0.1]})
+    assert replay(folder, 7, first)["matches"]
 
 
 def test_it_is_kept_in_a_bucket(folder, bucket):

@@ -23,7 +23,9 @@ def saving(bucket, monkeypatch):
 
 
 def keys_in(bucket):
-    return sorted(item["Key"] for item in bucket.client.list_objects_v2(Bucket=bucket.name).get("Contents", []))
+    """All but the journal's."""
+    keys = (item["Key"] for item in bucket.client.list_objects_v2(Bucket=bucket.name).get("Contents", []))
+    return sorted(key for key in keys if "/journal/" not in key)
 
 
 def test_a_second_job_is_refused_while_the_first_lives(bucket, saving):

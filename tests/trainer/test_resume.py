@@ -122,7 +122,7 @@ def test_a_crash_while_saving_leaves_a_fixed_name_whole(tmp_path, monkeypatch):
 def test_old_checkpoints_are_rotated_across_a_resume(tmp_path):
     for duration in "3ba", "8ba":
         resumable(tmp_path, max_duration=duration, save_num_checkpoints_to_keep=2)
-    assert sorted(os.listdir(tmp_path)) == ["ep1-ba7-rank0.pt", "ep1-ba8-rank0.pt", "latest-rank0.pt"]
+    assert sorted(os.listdir(tmp_path)) == ["ep1-ba7-rank0.pt", "ep1-ba8-rank0.pt", "journal", "latest-rank0.pt"]
 
 
 def test_sigterm_on_one_rank_saves_and_stops_all(tmp_path):

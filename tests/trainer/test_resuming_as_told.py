@@ -112,7 +112,7 @@ def test_a_load_path_rolls_a_run_back_once_and_keeps_later_checkpoints_aside(tmp
 
     assert on_ranks(world, main)[0] == ([2, 4, 5, 6, 7], 0)
     aside = sorted(os.listdir(tmp_path / "run/rolled-back-1"))
-    assert aside == ["ep0-ba4-rank0.pt", "ep1-ba6-rank0.pt", "ep1-ba8-rank0.pt"]
+    assert aside == ["ep0-ba4-rank0.pt", "ep1-ba6-rank0.pt", "ep1-ba8-rank0.pt", "journal"]
 
 
 def test_a_load_path_that_the_run_began_from_is_passed_over_and_another_is_refused(tmp_path):

@@ -90,7 +90,7 @@ def test_it_trains_as_one_rank_does_and_resumes_on_the_same_world_and_on_another
     unbroken, (first, resumed) = on_ranks(KINDS[kind][1], main)[0]
     assert largest_difference(run(None)[1], unbroken) < 1e-5
     assert (first, largest_difference(unbroken, resumed)) == (3, 0)
-    assert sorted(os.listdir(tmp_path / "run")) == ["ep1-ba5", "ep1-ba6", "latest-rank0.pt"]
+    assert sorted(os.listdir(tmp_path / "run")) == ["ep1-ba5", "ep1-ba6", "journal", "latest-rank0.pt"]
 
     first, moved = on_ranks(3, run, "FSDP2" if kind == "FSDP2" else "FSDP1", **resumable(tmp_path / "copy"))[0]
     assert first == 3
@@ -221,7 +221,7 @@ def test_a_full_disk_on_one_rank_is_named_on_all_and_leaves_nothing(tmp_path):
             run("FSDP1", **resumable(tmp_path))
 
     on_ranks(2, main)
-    assert not os.listdir(tmp_path)
+    assert os.listdir(tmp_path) == ["journal"]
 
 
 def test_composers_own_trainer_resumes_and_a_trainer_without_data_loads(tmp_path):

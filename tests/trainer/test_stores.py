@@ -58,7 +58,7 @@ def test_fresh_machines_resume_from_a_logger(tmp_path, sharded, machines):
 
     (first, resumed), (_, unbroken) = on_ranks(2, main)[0]
     assert (first, largest_difference(resumed, unbroken)) == (2, 0)
-    assert sorted(os.listdir(tmp_path / "new/saved/run"))[2:] == ["latest-rank0.pt"]
+    assert sorted(os.listdir(tmp_path / "new/saved/run"))[2:] == ["journal", "latest-rank0.pt"]
 
 
 @pytest.mark.parametrize("fault", ["missing", "cut"])

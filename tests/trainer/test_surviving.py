@@ -236,7 +236,7 @@ def test_a_full_disk_is_named_on_every_rank_and_leaves_the_last_checkpoint(tmp_p
         return caught.value.errno
 
     assert on_ranks(2, main)[0] == errno.EFBIG
-    assert sorted(os.listdir(tmp_path)) == [name.format(batch=1), "latest-rank0.pt"]
+    assert sorted(os.listdir(tmp_path)) == [name.format(batch=1), "journal", "latest-rank0.pt"]
 
 
 def test_a_step_takes_no_more_collectives_than_stock_composers(tmp_path):

@@ -1,6 +1,7 @@
 """Reading a journal: its starts, and of each the steps that no later start has replaced."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +15,7 @@ from loaderspec._errors import DataError, MissingFileError
 from loaderspec._journal.layout import FACTS, IN_A_START, IS_SKIPPED, IS_WRITTEN, JOURNAL, JOURNAL_VERSION, record_type
 from loaderspec._storage import File, Folder, for_each_file, read_json
 
+_WITHIN_A_RUN = re.compile(rf"(?:(?P<run>.*)/)?{JOURNAL}/start-(?P<start>\d+)")
 _FACTS = {"first_step": int, "modules": list, "settings": dict, "versions": dict, "world_size": int}
 
 
@@ -75,19 +77,24 @@ def _bytes_of(file: File) -> bytes:
 
 
 class Journal:
-    """The run in a folder as it now stands. A start that a later one has wholly replaced is not among its `starts`."""
+    """The run in a folder as it now stands, or, given the folder of one of its starts, as it stood after that.
+
+    A start that a later one has wholly replaced is not among its `starts`.
+    """
 
     def __init__(self, run: str) -> None:
-        folder = Folder(str(run).rstrip("/") or "/")
-        self.run, found = folder, files_by_start(folder.folder(JOURNAL))
-        if not found and folder.name == JOURNAL:
-            self.run, found = folder.parent, files_by_start(folder)
+        named = _WITHIN_A_RUN.fullmatch(str(run).rstrip("/") or "/")
+        self.run = Folder(named["run"] or ".") if named else Folder(str(run).rstrip("/") or "/")
+        found = files_by_start(self.run.folder(JOURNAL))
+        facts = {number: _facts_in(files[FACTS]) for number, files in sorted(found.items()) if FACTS in files}
+        later = [number for number in facts if named and number > int(named["start"])]
+        # A later start has saved its own checkpoints under the names of those beyond its first step.
+        self._kept_up_to = min((facts.pop(number)["first_step"] for number in later), default=None)
         self.starts: list[Start] = []
-        for _, files in sorted(found.items(), reverse=True):
+        for number in reversed(facts):
             limit = self.starts[0].first if self.starts else None
-            start = Start(_facts_in(files[FACTS]), files, limit) if FACTS in files else None
-            if start is not None and (limit is None or start.first < limit):
-                self.starts.insert(0, start)
+            if limit is None or facts[number]["first_step"] < limit:
+                self.starts.insert(0, Start(facts[number], found[number], limit))
         if not self.starts:
             raise NoJournalError(
                 f"{run} has no journal. Name a run's save_folder, in which one is kept from the run's first step on."
@@ -115,8 +122,9 @@ class Journal:
 
     def checkpoints(self) -> Iterator[tuple[int, str]]:
         """Yields the step and the name of each checkpoint that the run has saved, whether or not it is still there."""
-        for start in self.starts:
-            yield from ((note["step"], note["checkpoint"]) for note in start.notes if "checkpoint" in note)
+        for note in (note for start in self.starts for note in start.notes if "checkpoint" in note):
+            if self._kept_up_to is None or note["step"] <= self._kept_up_to:
+                yield note["step"], note["checkpoint"]
 
 
 def _facts_in(file: File) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from loaderspec.config._names import Target, find
 COLLECTIONS = {"algorithms": "algorithm", "callbacks": "callback", "loggers": "logger"}
 # The one key of the optimizer's block that is not an argument of the optimizer.
 PARAM_GROUPS = "param_groups"
+# How an option that takes specs by name is annotated.
+NAMED_SPECS = "Mapping[str, DataloaderSpec]"
 
 
 class Call(NamedTuple):
@@ -84,7 +86,7 @@ def nested_kind(value: Any, annotation: str) -> str | None:
 
 def named_specs(value: Any, annotation: str) -> dict[Any, Any] | None:
     """Returns an option's blocks by name, if it has specs by name. An override takes one out by setting it to null."""
-    if not isinstance(value, dict) or "Mapping[str, DataloaderSpec]" not in annotation:
+    if not isinstance(value, dict) or NAMED_SPECS not in annotation:
         return None
     return {name: block for name, block in value.items() if block is not None}
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError, NoHeldOutSplitError, causes_of, listing, suggest
 from loaderspec._storage import Folder
-from loaderspec.config._calls import Call, dataset_call, eval_blocks, named_call, named_specs, nested_kind
+from loaderspec.config._calls import NAMED_SPECS, Call, dataset_call, eval_blocks, named_call, named_specs, nested_kind
 from loaderspec.config._holding_out import lacks_data, part_of_training, with_training_data
 from loaderspec.config._kept import kept_by_run, values_of
 from loaderspec.config._schema import EVAL_LOADER_OPTIONS, LOADER_OPTIONS
@@ -75,6 +75,7 @@ def build(call: Call, *arguments: Any, evaluation: _Evaluation | None = None, **
 def _converted(value: Any, annotation: str, place: str, evaluation: _Evaluation | None) -> Any:
     """Returns the argument that a YAML value stands for: a spec, a transform, a function, a `Path` or itself."""
     if isinstance(value, list):
+        annotation = annotation.replace(NAMED_SPECS, "")
         return [_converted(item, annotation, f"{place}.{index}", evaluation) for index, item in enumerate(value)]
     if (named := named_specs(value, annotation)) is not None:
         return {name: build_spec(block, f"{place}.{name}", evaluation) for name, block in named.items()}

@@ -27,7 +27,7 @@ class StepWatch:
         self._state, self._saver = state, saver
         self._watched: dict[str, torch.Tensor] | None = None
         # Whether the last step may have left values that are not finite. It stays on the device until `exchange`.
-        self._is_doubtful = torch.tensor(False)
+        self._doubts: list[torch.Tensor] = []
 
     def begin_training(self) -> None:
         self._watched = None
@@ -41,7 +41,7 @@ class StepWatch:
         yield
         parts = [local_part(item).detach() for item in self._watched.values() if not is_lazy(item)]
         # The norm is quick, but may overflow although all values are finite.
-        self._is_doubtful = ~torch.nn.utils.get_total_norm(parts).isfinite()
+        self._doubts = [~torch.nn.utils.get_total_norm(parts).isfinite()]
 
     def exchange(
         self, rows: float, tokens: int, took: datetime.timedelta, recorder: Any
@@ -54,7 +54,8 @@ class StepWatch:
         seconds = took.total_seconds() if dist.get_global_rank() == 0 else 0
         is_sending = saver is not None and saver.uploads is not None and saver.uploads.is_sending
         news = [saver is not None and saver.termination.is_heard, is_sending]
-        totals = self._summed([rows, tokens, seconds, *news, *on_host], [*on_device, self._is_doubtful])
+        doubts, self._doubts = self._doubts, []
+        totals = self._summed([rows, tokens, seconds, *news, *on_host], [*on_device, *doubts]) + [0] * (not doubts)
         all_rows, all_tokens, seconds, is_any_ending, is_any_sending, *recorded, is_any_doubtful = totals
         recorder.end_step(recorded)
         spoilt = self._first_spoilt() if is_any_doubtful else None
@@ -75,10 +76,10 @@ class StepWatch:
         """Sums over the ranks in one collective, and waits for the device once."""
         # Apple's GPUs have no float64.
         device = torch.device("cpu") if self._state.device.name == "mps" else device_of(self._state)
-        terms = torch.cat([tensor.reshape(-1).to(device).double() for tensor in on_device])
+        parts = [tensor.reshape(-1).to(device).double() for tensor in on_device]
         if dist.get_world_size() == 1:
-            return on_host + terms.tolist()
-        terms = torch.cat([torch.tensor(on_host, dtype=torch.float64).to(device), terms])
+            return on_host + (torch.cat(parts).tolist() if parts else [])
+        terms = torch.cat([torch.tensor(on_host, dtype=torch.float64).to(device), *parts])
         dist.all_reduce(terms)
         return terms.tolist()
 

@@ -55,6 +55,8 @@ class Recorder:
         self.watched: tuple[int, Callable[[StepSeen], None]] | None = None
         self._writer: JournalWriter | None = None
         self._course: Course | None = None
+        # Evaluation exchanges its counts in the same way, and has nothing to record.
+        self._is_in_a_step = False
 
     @property
     def _run(self) -> Folder | None:
@@ -81,7 +83,7 @@ class Recorder:
         try:
             yield
         finally:
-            callback.listener = None
+            callback.listener, self._is_in_a_step = None, False
             if self._saver is not None:
                 self._saver.before_save = None
             writer, self._writer = self._writer, None
@@ -121,6 +123,7 @@ class Recorder:
             # A stage has begun at a count of tokens, which the data alone does not tell.
             self._writer.note(int(state.timestamp.batch), loader=callback.loader_state)
         self._has_begun, self._course, self._by_module = True, course, list[torch.Tensor]()
+        self._is_in_a_step = True
         self._names: Sequence[str] = ()
         self._counts: list[float] = []
         callback.listener = None
@@ -164,6 +167,8 @@ class Recorder:
 
     def terms(self) -> tuple[list[float], list[torch.Tensor]]:
         """Returns this rank's terms once the optimizer has stepped: those on the host, and those on the device."""
+        if not self._is_in_a_step:
+            return [], []
         on_device = [*self._by_module, self._modules.of_weights()] if self._modules is not None else []
         if SpecCallback.of(self._state).listener is not None and self._tally is not None:
             on_device.append(self._tally.terms())
@@ -172,6 +177,9 @@ class Recorder:
 
     def end_step(self, totals: list[float]) -> None:
         """Takes the sums of all ranks' `terms`."""
+        is_in_a_step, self._is_in_a_step = self._is_in_a_step, False
+        if not is_in_a_step:
+            return
         state, left = self._state, iter(totals)
         rows, values, *counts = islice(left, 2 + len(self._counts))
         own = (None if self._data is None else self._data.step.checksums) or (None, None)
