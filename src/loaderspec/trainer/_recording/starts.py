@@ -21,7 +21,7 @@ from loaderspec.specs import Loader
 from loaderspec.specs._contract import digest
 from loaderspec.specs._runtime import cursor_of
 
-_PACKAGES = ("loaderspec", "torch", "mosaicml", "numpy", "transformers")
+_PACKAGES = ("loaderspec", "torch", "composer", "numpy", "transformers")
 
 
 def device_name(state: State) -> str:
