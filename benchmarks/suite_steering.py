@@ -11,7 +11,7 @@ import numpy as np
 from harness import table
 from suite_training import on_ranks
 
-TURNS, STEPS_A_TURN = 40, 6
+TURNS, STEPS_A_TURN = 24, 6
 SOURCES = CHANGES = 100
 MILLION = 10**6
 
@@ -42,6 +42,27 @@ def quickstart_with(folder, sources, is_recorded):
     return trainer
 
 
+def timed_recording():
+    """Returns a list that gets the seconds of each call that a step makes for the journal or the figures."""
+    from loaderspec.specs._runtime import IndexedSource
+    from loaderspec.trainer._recording import Recorder, tally
+
+    def timed(function):
+        def call(*arguments, **keywords):
+            began = time.perf_counter()
+            result = function(*arguments, **keywords)
+            calls.append(time.perf_counter() - began)
+            return result
+
+        return call
+
+    calls, own = [], ("begin_step", "note_gradients", "terms", "end_step")
+    heard = ((tally.LossTally, name) for name in ("before_train_batch", "before_loss", "after_loss"))
+    for owner, name in (IndexedSource, "checksums_of"), *((Recorder, name) for name in own), *heard:
+        setattr(owner, name, timed(getattr(owner, name)))
+    return calls
+
+
 @table(
     "The journal and the figures by source",
     settings=[{"sources": sources, "ranks": ranks} for sources in (1, 4) for ranks in (1, 2)],
@@ -50,23 +71,28 @@ def cost_of_a_step(folder, sources, ranks):
     import composer
 
     class Clock(composer.Callback):
+        def __init__(self, calls):
+            self.calls = calls
+
         def fit_start(self, state, logger):
             self.ticks = []
 
         def batch_end(self, state, logger):
-            self.ticks.append(time.perf_counter())
+            self.ticks.append((time.perf_counter(), sum(self.calls)))
 
     def run():
         trainers, seconds = [quickstart_with(folder, sources, is_recorded) for is_recorded in (True, False)], ([], [])
+        clock = Clock(timed_recording())
         for trainer in trainers:
-            trainer.state.callbacks.append(Clock())
+            trainer.state.callbacks.append(clock)
         for _ in range(TURNS):
             for trainer, found in zip(trainers, seconds):
+                clock.calls.clear()
                 trainer.fit(duration=f"{STEPS_A_TURN}ba")
-                found.append(statistics.median(np.diff(trainer.state.callbacks[-1].ticks)))
+                found.append(np.median(np.diff(clock.ticks, axis=0), axis=0))
         return seconds
 
-    recorded, plain = np.array(on_ranks(ranks, run))
+    (recorded, within), (plain, _) = np.array(on_ranks(ranks, run)).transpose(0, 2, 1)
     low, middle, high = np.quantile(plain / recorded, [0.25, 0.5, 0.75])
     return {
         "The quickstart on": "its corpus" if sources == 1 else f"a mixture of {sources}",
@@ -74,6 +100,7 @@ def cost_of_a_step(folder, sources, ranks):
         "Steps a second, with": round(1 / np.median(recorded), 2),
         "Without": round(1 / np.median(plain), 2),
         "Ratio: median over alternating turns (quartiles)": f"{middle:.3f} ({low:.3f} to {high:.3f})",
+        "Share of a step that is spent on them": f"{np.median(within / recorded):.1%}",
     }
 
 

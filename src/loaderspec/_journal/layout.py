@@ -1,6 +1,7 @@
 """The files of a journal, and the bytes of a step. All of this is a stored format."""
 
 import re
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -39,8 +40,10 @@ class Step(NamedTuple):
     values: int | None
     modules: Sequence[int] = ()
 
-    def as_record(self) -> np.ndarray:
+    def as_bytes(self) -> bytes:
         flags = IS_WRITTEN | HAS_ROWS * (self.rows is not None) | HAS_VALUES * (self.values is not None)
-        by_module = np.array(self.modules, np.uint32).reshape(len(BY_MODULE), -1)
-        fields = flags, self.loss, self.rows or 0, self.values or 0, by_module
-        return np.array([fields], record_type(by_module.shape[1]))
+        checksums = self.rows or 0, self.values or 0, *self.modules
+        return struct.pack(f"<Bd{len(checksums)}I", flags, self.loss, *checksums)
+
+    def as_record(self) -> np.ndarray:
+        return np.frombuffer(self.as_bytes(), record_type(len(self.modules) // len(BY_MODULE)))

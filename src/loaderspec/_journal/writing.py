@@ -1,5 +1,6 @@
 """Adding a start and its steps to a journal. A journal that cannot be written never stops a run."""
 
+import io
 import json
 import os
 import time
@@ -42,17 +43,21 @@ class _Growing:
         self.folder, self._pattern, self._number = folder, pattern, 0
         # In a bucket, the bytes of the current object, and how many of them have arrived. On a disk, those not written.
         self.held, self._arrived = bytearray(), 0
+        # A file on a disk stays open until it is made durable.
+        self._stream: io.FileIO | None = None
 
     def write(self, is_durable: bool) -> None:
-        file = self.folder.file(self._pattern.format(self._number))
-        if file.is_remote:
-            self._upload(file)
-        elif self.held or (is_durable and file.exists()):
-            with open(file.local_path(), "ab", buffering=0) as stream:
-                while self.held:
-                    del self.held[: stream.write(self.held)]
-                if is_durable:
-                    os.fsync(stream.fileno())
+        if self.folder.is_remote:
+            self._upload(self.folder.file(self._pattern.format(self._number)))
+            return
+        if self.held and self._stream is None:
+            self._stream = open(self.folder.file(self._pattern.format(0)).local_path(), "ab", buffering=0)  # noqa: SIM115
+        while self.held and self._stream is not None:
+            del self.held[: self._stream.write(self.held)]
+        if is_durable and self._stream is not None:
+            with self._stream as stream:
+                self._stream = None
+                os.fsync(stream.fileno())
 
     def _upload(self, file: File) -> None:
         # Steps may be added meanwhile, by another thread.
@@ -86,7 +91,7 @@ class JournalWriter:
     def add(self, number: int, step: Step) -> None:
         """Adds a step, and notes any before it as skipped. On a disk it then outlives the process."""
         self._skip_to(number)
-        self._steps.held += step.as_record().tobytes()
+        self._steps.held += step.as_bytes()
         self._next_step = number + 1
         if not self._journal.is_remote:
             self._write(is_durable=False)

@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn import functional
 
 from loaderspec._errors import DataError
-from loaderspec._row_losses import token_losses
 from loaderspec.models._predicting import Predictions, tokens_of
 from loaderspec.specs._batch import IGNORED
 
@@ -122,9 +121,6 @@ class _TinyGpt(ComposerModel):
 
     def loss(self, outputs: torch.Tensor, batch: Any) -> torch.Tensor:
         return functional.cross_entropy(outputs.flatten(0, 1), self._targets(batch).flatten(), ignore_index=IGNORED)
-
-    def row_losses(self, outputs: torch.Tensor, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        return token_losses(outputs, self._targets(batch), IGNORED)
 
     def eval_forward(self, batch: Any, outputs: Any = None) -> torch.Tensor:
         return self(batch) if outputs is None else outputs

@@ -74,6 +74,8 @@ class LoaderData(DataSpec):
         self.bad_rows = 0
         # All ranks' tokens once algorithms have had their say on the batch, if they were counted.
         self.trained_tokens: int | None = None
+        # The tokens in this rank's batch, when they were last counted for the clock.
+        self.clocked_tokens = 0
         self._whole: WholeBatch | None = None
         # Where the current batch has lists of one item a row.
         self.row_lists: RowLists = {}
@@ -138,7 +140,7 @@ class LoaderData(DataSpec):
     def _tokens(self, batch: Batch) -> dict[str, int]:
         if microbatch := self._weighed(batch):
             return {"total": microbatch.tokens, "loss_generating": microbatch.tokens + microbatch.stands_in}
-        total = sum(self.all_tokens_in(unmarked(part)) for part, _ in self._clocked(batch))
+        total = self.clocked_tokens = sum(self.all_tokens_in(unmarked(part)) for part, _ in self._clocked(batch))
         return {"total": total, "loss_generating": total}
 
     def _weighed(self, batch: Batch) -> Microbatch | None:

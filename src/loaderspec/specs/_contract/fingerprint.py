@@ -35,7 +35,7 @@ class Schedule(list[Stage]):
             counted = (stage for stage in stages if not isinstance(stage[0], str))
             return [(start, Dealer(weights).shares()) for start, weights in counted if start < max(1, drawn)]
 
-        return isinstance(saved, list) and begun(saved) == begun(self)
+        return isinstance(saved, list) and (saved == as_saved(self) or begun(saved) == begun(self))
 
 
 class Widened(NamedTuple):

@@ -44,6 +44,17 @@ class Step:
     # If a trainer has asked for them: this rank's terms of the checksums of the rows' numbers and of their values.
     checksums: tuple[int, int | None] | None = None
 
+    @property
+    def slots(self) -> np.ndarray:
+        """Where in the global batch each of this rank's real rows is."""
+        return np.concatenate([np.arange(own.first, own.first + own.count) for own in self.microbatches or [self]])
+
+    @property
+    def indices(self) -> np.ndarray | None:
+        """The number of each of this rank's real rows, or None in a stream."""
+        parts = [own.rows.indices[: own.count] for own in self.microbatches or [self] if own.rows is not None]
+        return np.concatenate(parts) if parts else None
+
     def key(self, purpose: str) -> int:
         """Returns a key for this step on this rank."""
         return make_key(purpose, self.seed, self.epoch, self.start + self.first)

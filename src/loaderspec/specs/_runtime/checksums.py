@@ -54,22 +54,17 @@ def checksums_of(
         bounds: Where each source's rows begin, since a row is known by its number within its source.
         padding: The batch's padded fields, or None to leave the values out.
     """
-    numbers = values = 0
-    for own, part in zip(step.microbatches, batch) if isinstance(batch, Microbatches) else [(step, batch)]:
-        if not own.count:
-            continue
-        slots = np.arange(own.first, own.first + own.count)
-        rows = own.start + slots if own.rows is None else own.rows.indices[: own.count]
-        numbers += _sum_over_rows(rows if bounds is None else rows - bounds[part_of(bounds, rows)], slots)
-        if padding is not None:
-            values += _sum_over_rows(
-                sum(_by_field(part, "", own.count, padding), np.zeros(own.count, np.uint64)), slots
-            )
-    return numbers % 2**32, None if padding is None else values % 2**32
-
-
-def _sum_over_rows(hashes: np.ndarray, slots: np.ndarray) -> int:
-    return int((draw(hashes.astype(np.uint64), slots) >> np.uint64(32)).sum())
+    if not step.count:
+        return 0, None if padding is None else 0
+    slots, rows = step.slots, step.indices
+    hashes = np.zeros((2, step.count), np.uint64)
+    hashes[0] = step.start + slots if rows is None or bounds is None else rows - bounds[part_of(bounds, rows)]
+    if padding is not None:
+        each = zip(step.microbatches, batch) if isinstance(batch, Microbatches) else [(step, batch)]
+        for parts in zip(*(_fields(part, "", own.count) for own, part in each if own.count)):
+            hashes[1] += _of_field([array for _, array in parts], parts[0][0], padding)
+    numbers, values = ((draw(hashes, slots) >> np.uint64(32)).sum(axis=1) % 2**32).tolist()
+    return numbers, None if padding is None else values
 
 
 @lru_cache(maxsize=4096)
@@ -78,43 +73,52 @@ def _factors(name: str, axis: int, size: int) -> np.ndarray:
     return draw(make_key(f"checksum of {name}", axis), np.arange(size)) | _ONE
 
 
-def _by_field(node: Any, name: str, rows: int, padding: PaddedFields) -> Iterator[np.ndarray]:
-    """Yields a hash of each row for each field. Lists of tensors, and sparse tensors, are left out."""
+def _fields(node: Any, name: str, rows: int) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields each field as an array with an entry a row. Lists of tensors, and sparse tensors, are left out."""
     if is_dense(node) or isinstance(node, np.ndarray):
-        if node.ndim and len(node) == rows and (cells := _as_integers(node)) is not None:
-            yield _of_array(cells, node, name, padding)
+        if node.ndim and node.shape[0] == rows and (cells := _as_array(node)) is not None:
+            yield name, cells
     elif is_plain_list(node) or isinstance(node, ROW_LISTS):
-        if len(node) == rows and all(isinstance(item, (str, bytes, int, float)) for item in node):
-            yield np.array([zlib.crc32(ascii(item).encode()) for item in node], np.uint64) * _factors(name, 0, 1)
+        if len(node) == rows:
+            plain = (item if isinstance(item, (str, bytes, int, float)) else None for item in node)
+            yield name, np.array([0 if item is None else zlib.crc32(ascii(item).encode()) for item in plain])
     elif (parts := children(node)) is not None:
         pairs = ragged_pairs(parts)
-        for offsets, values in pairs.items():
-            if parts[values].ndim == 1 and (cells := _as_integers(parts[values])) is not None:
-                totals = np.append(np.uint64(0), draw(cells.astype(np.uint64), 0).cumsum())
-                yield np.diff(totals[np.asarray(parts[offsets])]) * _factors(f"{name}.{values}", 0, 1)
-        for key in parts.keys() - pairs.keys() - set(pairs.values()):
-            yield from _by_field(parts[key], f"{name}.{key}" if name else str(key), rows, padding)
+        for key, part in parts.items():
+            if key in pairs and (cells := _as_array(parts[pairs[key]])) is not None and cells.ndim == 1:
+                totals = np.append(np.uint64(0), draw(_bits(cells), 0).cumsum())
+                yield f"{name}.{key}", np.diff(totals[np.asarray(part)])
+            elif key not in pairs and key not in pairs.values():
+                yield from _fields(part, f"{name}.{key}" if name else str(key), rows)
 
 
-def _as_integers(array: Any) -> np.ndarray | None:
-    """Returns the bits of an array's cells, or None if they are no plain numbers on the host."""
-    if isinstance(array, np.ndarray):
-        return array.view(f"i{array.itemsize}") if array.dtype.kind in "biuf" and array.itemsize <= 8 else None
-    if not array.is_cpu or array.is_complex() or array.is_quantized:
-        return None
-    return array.detach().view(getattr(torch, f"int{8 * array.element_size()}")).numpy()
+def _as_array(field: Any) -> np.ndarray | None:
+    """Returns a field's cells, or None if they are no plain numbers on the host."""
+    if isinstance(field, torch.Tensor):
+        if not field.is_cpu or field.is_quantized:
+            return None
+        is_numpys = not field.is_floating_point() or field.dtype in (torch.float16, torch.float32, torch.float64)
+        field = (field if is_numpys else field.float()).numpy(force=True)
+    return field if field.dtype.kind in "biuf" and field.itemsize <= 8 else None
 
 
-def _of_array(cells: np.ndarray, field: Any, name: str, padding: PaddedFields) -> np.ndarray:
+def _bits(cells: np.ndarray) -> np.ndarray:
+    return cells.view(f"u{cells.itemsize}").astype(np.uint64, copy=False)
+
+
+def _of_field(parts: list[np.ndarray], name: str, padding: PaddedFields) -> np.ndarray:
+    """Returns a hash of each row of a field, which is given microbatch by microbatch."""
     if (pad := padding.pad_values.get(name)) is None:
-        flat = cells.reshape(len(cells), -1)
+        flat = [part.reshape(len(part), -1) for part in parts]
         # The stride is odd, so that it does not keep to one column of a picture.
-        cells = flat[:, :: flat.shape[1] // _MOST_CELLS | 1].astype(np.uint64)
-    else:
+        parts = [part[:, :: part.shape[1] // _MOST_CELLS | 1] for part in flat]
+    if any(part.shape[1:] != parts[0].shape[1:] for part in parts):
+        return np.concatenate([_of_field([part], name, padding) for part in parts])
+    cells = _bits(np.concatenate(parts))
+    if pad is not None:
         # Padding becomes 0, and so counts for nothing.
-        blank = field.new_full([1], pad) if torch.is_tensor(field) else np.full(1, pad, field.dtype)
-        cells = cells.astype(np.uint64) - np.asarray(_as_integers(blank)).astype(np.uint64)
+        cells = cells - _bits(np.array([pad]).astype(parts[0].dtype))
     for axis in range(cells.ndim - 1, 0, -1):
         factors = _factors(name, axis, 1 << cells.shape[axis].bit_length())[: cells.shape[axis]]
-        cells = cells @ (factors[::-1] if padding.is_left(name) else factors)
+        cells = cells @ (factors[::-1] if pad is not None and padding.is_left(name) else factors)
     return cells

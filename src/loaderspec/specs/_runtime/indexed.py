@@ -68,8 +68,7 @@ class IndexedSource:
         return drawn.course if has_course and isinstance(drawn, MixedOrder) else None
 
     def sources_of(self, step: Step) -> np.ndarray:
-        rows = [each.rows.indices[: each.count] for each in step.microbatches or [step] if each.rows is not None]
-        return part_of(self.bounds, np.concatenate(rows))
+        return part_of(self.bounds, step.indices)
 
     @cached_property
     def _known_padding(self) -> PaddedFields | None:

@@ -10,7 +10,16 @@ from loaderspec.specs._order import Course, Mark, OrderName
 from loaderspec.specs._runtime.migration import ORDER, corrections_for, is_earlier, order_kind_of, with_course
 from loaderspec.specs._runtime.source import Position, Source
 from loaderspec.specs._runtime.state import Identity, timing_of
-from loaderspec.specs._steering import Planner, Turn, choices_around, mixture_facts, read_course, turn, unknown_time
+from loaderspec.specs._steering import (
+    Planner,
+    StreamPlanner,
+    Turn,
+    choices_around,
+    mixture_facts,
+    read_course,
+    turn,
+    unknown_time,
+)
 
 _CHANGED = "The data has changed since this state was saved"
 _LOOSELY = "strict=False (for a Trainer or a YAML, strict_resume=False)"
@@ -101,11 +110,26 @@ class Resume:
         is_timed_alike = is_unplaced or self._state.get("course", {}).get("clock") == timing_of(source)
         keeps_stages = is_timed_alike and self._has_same_names and self._has_same_schedule
         planner, sources = replace(source.planner, mark=self._mark or Mark()), self._identity.sources_in(source)
+        if keeps_stages and self._is_unchanged_on_its_course(planner):
+            return Turn(self._saved.course)
         steered = turn(self._saved, at, sources, planner, self._settled, keeps_stages)
         fingerprints = self._state["fingerprint"], self._identity.fingerprint
         if self._are_both_mixtures and choices_around(fingerprints[0]) != choices_around(fingerprints[1]):
             steered.doubts.append(_OTHER_CHOICE)
         return steered
+
+    def _is_unchanged_on_its_course(self, planner: Planner | StreamPlanner) -> bool:
+        """Whether the data and its batching are as saved, which spares comparing source by source."""
+        saved, is_same_data = self._saved, all(change.name == ORDER for change in self._found)
+        is_cut_alike = (saved.batch_size, saved.drop_last) == (
+            self._source.settings.batch_size,
+            self._source.spec.drop_last,
+        )
+        if not (is_same_data and is_cut_alike and isinstance(planner, Planner)):
+            return False
+        # With other epochs than it was saved with, a course may make no order at all.
+        is_as_long = saved.epochs is not None and saved.epochs.size == planner.epoch_size
+        return is_as_long and str(planner.order(saved.course).name) == self._state["order"]
 
     @property
     def _are_both_mixtures(self) -> bool:

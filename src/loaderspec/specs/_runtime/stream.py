@@ -132,8 +132,7 @@ class StreamSource:
 
     def sources_of(self, step: Step) -> np.ndarray:
         course, quotas = self._dealt_in(step.epoch)
-        slots = [np.arange(each.first, each.first + each.count) for each in step.microbatches or [step]]
-        draws = draws_at(step.start + np.concatenate(slots), self.settings.seed, step.epoch, self.buffer)
+        draws = draws_at(step.start + step.slots, self.settings.seed, step.epoch, self.buffer)
         return np.array([track.place or 0 for track in course.tracks])[quotas.deal(draws)[0]]
 
     def checksums_of(self, step: Step, batch: Batch) -> tuple[int, int | None]:

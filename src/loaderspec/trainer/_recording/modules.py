@@ -1,10 +1,13 @@
 """Checksums of gradients and weights by module. Each is a sum over the numbers, so sharding does not change it."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
+import numpy as np
 import torch
 from composer.core import State
 from composer.utils import dist
+from torch._utils import _flatten_dense_tensors
 
 from loaderspec._composer import device_of
 from loaderspec._weight_names import WRAPPERS
@@ -29,18 +32,22 @@ class ModuleChecksums:
         self._factors = torch.tensor([_factor(shards.get(item, 1)) for item in self._parameters], device=self._device)
 
     def of_gradients(self) -> torch.Tensor:
-        return self._of([parameter.grad for parameter in self._parameters])
+        """Returns a sum for each parameter, for `by_module`."""
+        return self._of(
+            [item.new_empty(0) if item.grad is None else local_part(item.grad) for item in self._parameters]
+        )
 
     def of_weights(self) -> torch.Tensor:
-        return self._of(self._parameters)
+        return self._of(list(map(local_part, self._parameters)))
 
     @torch.no_grad()
-    def _of(self, tensors: Sequence[torch.Tensor | None]) -> torch.Tensor:
-        nothing = torch.empty(0, dtype=torch.int32, device=self._device)
-        bits = [nothing if tensor is None else _bits_of(local_part(tensor)).to(self._device) for tensor in tensors]
-        sums = torch.stack([each for group in _groups(bits) for each in _sums(group)])
-        totals = torch.zeros(len(self.names), dtype=torch.int64, device=self._device)
-        return totals.index_add_(0, self._owners, sums * self._factors) % 2**32
+    def _of(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.cat([_sums(group).to(self._device) for group in _groups(tensors)])
+
+    def by_module(self, sums: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Returns the terms of each module in turn, for each of the sums by parameter."""
+        totals = torch.zeros(len(sums), len(self.names), dtype=torch.int64, device=self._device)
+        return totals.index_add_(1, self._owners, torch.stack(list(sums)) * self._factors) % 2**32
 
 
 def _factor(shards: int) -> int:
@@ -49,33 +56,33 @@ def _factor(shards: int) -> int:
     return (1 - _OF_A_COPY * (copies - 1)) % 2**32 if dist.get_global_rank() < shards else _OF_A_COPY
 
 
-def _bits_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.reshape(-1).view({1: torch.int8, 2: torch.int16}.get(tensor.element_size(), torch.int32))
-
-
 def _groups(tensors: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    """Yields small tensors together, since each operation has a fixed cost."""
-    group, size = list[torch.Tensor](), 0
-    for tensor in tensors:
-        if group and size + tensor.numel() > _NUMBERS_AT_ONCE:
-            yield group
-            group, size = [], 0
-        group.append(tensor)
-        size += tensor.numel()
-    yield group
+    """Yields small tensors of one type together, since each operation has a fixed cost."""
+    for _, alike in groupby(tensors, lambda tensor: (tensor.dtype, tensor.device)):
+        group, size = list[torch.Tensor](), 0
+        for tensor in alike:
+            if (size := size + tensor.numel()) > _NUMBERS_AT_ONCE and group:
+                yield group
+                group, size = [], tensor.numel()
+            group.append(tensor)
+        yield group
 
 
-def _sums(group: list[torch.Tensor]) -> list[torch.Tensor]:
+def _sums(group: list[torch.Tensor]) -> torch.Tensor:
+    """Returns the sum of each tensor's scrambled bits, in 32 bits."""
+    size = group[0].element_size()
+    bits = _flatten_dense_tensors(group).view({1: torch.int8, 2: torch.int16}.get(size, torch.int32))
     if len(group) == 1:
-        parts = [_scrambled(part).sum(dtype=torch.int32) for part in group[0].split(_NUMBERS_AT_ONCE)]
-        return [torch.stack(parts).sum(dtype=torch.int32)]
-    return [
-        part.sum(dtype=torch.int32) for part in _scrambled(torch.cat(group)).split([item.numel() for item in group])
-    ]
+        parts = [_scrambled(part).sum(dtype=torch.int32) for part in bits.split(_NUMBERS_AT_ONCE)]
+        return torch.stack(parts).sum(0, keepdim=True, dtype=torch.int32)
+    counts = np.array([tensor.numel() for tensor in group]) * max(1, size // 4)
+    if bits.is_cpu and counts.all():
+        # One call, where torch needs one for each tensor.
+        return torch.from_numpy(np.add.reduceat(_scrambled(bits).numpy(), counts.cumsum() - counts, dtype=np.int32))
+    return torch.stack([part.sum(dtype=torch.int32) for part in _scrambled(bits).split(counts.tolist())])
 
 
 def _scrambled(bits: torch.Tensor) -> torch.Tensor:
-    """Maps 32 bits one to one, and 0 to 0. A change to one number always shows in a sum, and several seldom cancel."""
+    """Maps 32 bits one to one, and keeps 0. A change to one number always shows in a sum, and several seldom cancel."""
     bits = bits.int()
-    folded = (bits >> 16).bitwise_and_(0xFFFF).bitwise_xor_(bits)
-    return folded.addcmul_(folded, folded, value=2)
+    return torch.addcmul(bits, bits, bits, value=2)

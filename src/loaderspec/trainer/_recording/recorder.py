@@ -133,32 +133,28 @@ class Recorder:
     def _begin_tally(self, data: LoaderData, callback: SpecCallback) -> None:
         source, step = cursor_of(data.loader).source, data.step
         if self.watched is not None and self.watched[0] == int(self._state.timestamp.batch):
-            own = [np.arange(each.first, each.first + each.count) for each in step.microbatches or [step]]
-            groups, count = np.concatenate(own), step.stop - step.start
+            groups, count = step.slots, step.stop - step.start
         elif self.watched is None and source.names is not None:
             self._names, groups, count = source.names, source.sources_of(step), len(source.names)
-            rows = np.bincount(groups, minlength=count) * (not data.is_echo)
-            self._counts = [*rows.tolist(), *self._tokens_by_source(data, groups, count)]
+            self._counts = self._rows_and_tokens(data, groups, count)
         else:
             return
         callback.listener = self._tally = self._tally or LossTally(self._state, self._model, data, self._scope)
         self._tally.begin_step(groups, count)
 
-    def _tokens_by_source(self, data: LoaderData, sources: np.ndarray, count: int) -> list[float]:
-        """Counts this rank's tokens as the clock does. All are NaN if the batch's rows cannot be told apart."""
-        tokens = np.zeros(count)
-        for part, rows in data.parts_of(self._state.batch):
-            own, sources = sources[:rows], sources[rows:]
-            if not (total := data.all_tokens_in(part)):
-                continue
-            if data.step.is_reshaped or data.row_counter is not None or rows_if_clear(part, rows) != rows:
-                return [np.nan] * count
-            if torch.is_tensor(ids := named_fields(part).get("input_ids")) and ids.numel() == total:
-                tokens += np.bincount(own, minlength=count) * (total / rows)
-                continue
-            for source, slots in group_by(own):
-                tokens[source] += total if len(slots) == rows else data.all_tokens_in(rows_of(part, slots, rows))
-        return tokens.tolist()
+    def _rows_and_tokens(self, data: LoaderData, sources: np.ndarray, count: int) -> list[float]:
+        """Counts this rank's rows of each source, and then its tokens as the clock does."""
+        rows = np.bincount(sources, minlength=count) * (not data.is_echo)
+        batches = [batch for batch, own in data.as_read(self._state.batch) if own.count]
+        shapes: list[Any] = [getattr(named_fields(batch).get("input_ids"), "shape", ()) for batch in batches]
+        width = shapes[0][1] if shapes and len(shapes[0]) == 2 else 0
+        if (
+            all(shape[1:] == (width,) for shape in shapes)
+            and data.clocked_tokens == width * len(sources)
+            or not data.clocked_tokens
+        ):
+            return [*rows.tolist(), *(rows * width * bool(data.clocked_tokens)).tolist()]
+        return [*rows.tolist(), *_tokens_by_source(data, self._state.batch, sources, count)]
 
     def note_gradients(self, are_applied: bool) -> None:
         """Takes the checksums of the gradients as they were summed, or as the optimizer is about to get them."""
@@ -169,7 +165,7 @@ class Recorder:
         """Returns this rank's terms once the optimizer has stepped: those on the host, and those on the device."""
         if not self._is_in_a_step:
             return [], []
-        on_device = [*self._by_module, self._modules.of_weights()] if self._modules is not None else []
+        on_device = [self._modules.by_module([*self._by_module, self._modules.of_weights()])] if self._modules else []
         if SpecCallback.of(self._state).listener is not None and self._tally is not None:
             on_device.append(self._tally.terms())
         checksums = None if self._data is None or self._data.is_echo else self._data.step.checksums
@@ -209,6 +205,18 @@ class Recorder:
         if why_not is not None and not self._has_warned and len(self._names) > 1 and dist.get_global_rank() == 0:
             self._has_warned = True
             warn(f"{type(self._model).__name__}'s loss is not logged by source, since {why_not}.")
+
+
+def _tokens_by_source(data: LoaderData, batch: Any, sources: np.ndarray, count: int) -> list[float]:
+    """Counts the tokens of rows that differ in them. All are NaN if the batch's rows cannot be told apart."""
+    tokens = np.zeros(count)
+    for part, rows in data.parts_of(batch):
+        own, sources = sources[:rows], sources[rows:]
+        if data.step.is_reshaped or data.row_counter is not None or rows_if_clear(part, rows) != rows:
+            return [np.nan] * count
+        for source, slots in group_by(own):
+            tokens[source] += data.all_tokens_in(part if len(slots) == rows else rows_of(part, slots, rows))
+    return tokens.tolist()
 
 
 def recorder_of(trainer: Any) -> Recorder:
