@@ -7,7 +7,6 @@ would be exact only at the blocks' ends.
 
 from collections.abc import Sequence
 from fractions import Fraction
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,10 +73,6 @@ class Dealer:
         return rounds * whole + (rest * whole + whole // 2) // (whole - part)
 
 
-# A resume asks for the same dealer several times, and its fractions are slow to work out.
-_dealer = lru_cache(maxsize=8)(Dealer)
-
-
 class Quotas:
     """Does what a `Dealer` does, through stages of different weights. A stage costs nothing until it has begun.
 
@@ -87,15 +82,13 @@ class Quotas:
     def __init__(self, stages: Sequence[Stage], used: Sequence[int] | None = None) -> None:
         self.stages, self._starts = stages, np.array([stage.start for stage in stages])
         # For each stage that has been reached: its dealer, and each source's draws before it.
-        self._reached = {
-            0: (_dealer(tuple(stages[0].weights)), np.array(used or [0] * len(stages[0].weights), np.int64))
-        }
+        self._reached = {0: (Dealer(stages[0].weights), np.array(used or [0] * len(stages[0].weights), np.int64))}
 
     def _stage(self, number: int) -> tuple[Dealer, np.ndarray]:
         for at in range(len(self._reached), number + 1):
             dealer, used = self._reached[at - 1]
             length = self._starts[at] - self._starts[at - 1]
-            self._reached[at] = _dealer(tuple(self.stages[at].weights)), _added(used, np.array(dealer.counts(length)))
+            self._reached[at] = Dealer(self.stages[at].weights), _added(used, np.array(dealer.counts(length)))
         return self._reached[number]
 
     def deal(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
