@@ -1,5 +1,6 @@
 """The journal, and the commands that read it: `diff`, `replay` and `inspect`."""
 
+import contextlib
 import json
 import os
 import re
@@ -16,6 +17,8 @@ from support import ROOT, commanded, invoke, write_h5
 from test_docs import blocks
 
 from loaderspec._journal import Journal
+from loaderspec.config import load_config
+from loaderspec.config.data import eval_loaders, train_loader
 
 OWN_CODE = """
 import json, os, signal, torch
@@ -285,6 +288,31 @@ def test_inspect_shows_the_stages_and_how_often_each_source_repeats(folder):
     assert [(stage["step"], stage["shares"]["b"]) for stage in facts["stages"]] == [(0, 0.333333), (50, 1), (80, 0)]
     assert facts["sources"]["a"] == {"rows": 50, "drawn": 320, "passes": 6.4}
     assert "source b: 21 rows, 280 drawn by the end, 13.33 passes" in commanded(folder, "inspect", "run.yaml")
+
+
+def test_the_commands_without_a_model_take_stages_with_times(folder):
+    write_config(folder, train_loader=mixture_of([{"start": "0.5dur", "weights": [0, 1]}], a=2, b=1))
+    assert "OK" in commanded(folder, "verify", "run.yaml")
+    assert "Recommended" in commanded(folder, "bench", "run.yaml", "--seconds", 0)
+
+
+def test_val_fraction_holds_out_the_same_rows_as_sources_come_and_go(folder):
+    def held_out_after_training(loader, steps):
+        write_config(
+            folder, train_loader=loader, val_fraction=0.2, eval_loader=None, max_duration=steps, strict_resume=False
+        )
+        train(folder)
+        config = load_config(str(folder / "run.yaml"))
+        dataset = eval_loaders(config, train_loader(config).spec)["eval"].dataset
+        return {tuple(dataset[index]["input_ids"].tolist()) for index in range(len(dataset))}
+
+    with contextlib.chdir(folder):
+        first, second = (
+            held_out_after_training(tokens_in("a"), "3ba"),
+            held_out_after_training(mixture_of(b=1, a=1), "6ba"),
+        )
+    assert first < second and len(first) == 10
+    assert "the only dataset is now source a" in inspect(folder)["steered"][0]["change"]
 
 
 def test_the_step_that_spoils_the_weights_can_be_replayed(folder):

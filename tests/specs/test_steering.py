@@ -303,6 +303,7 @@ REPLAYED = {"matches": True, "rows": [{"row": 3, "source": "a", "loss": 2}, {"ro
         '# Step 5\n\na 3  # loss 2, it\'s "odd" 9\nb\t7',
         '\ufeffsource,row\r\n"a","3"\r\nb, 7\r\n',
         "a;3\nb;7\na;3\n",
+        'Row;Why, then;Source\n3;"odd; very";a\n;;\n7;;b\n',
     ],
 )
 def test_a_file_of_rows_is_read_as_people_save_it(tmp_path, text):

@@ -12,6 +12,7 @@ from composer.algorithms import LabelSmoothing
 from composer.loggers import InMemoryLogger
 from composer.models import ComposerModel
 from composer.utils import dist
+from support import Counter as Stream
 from support import no_warnings, on_ranks, spec_of
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -19,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from training import Hook, Images, Sequences, TokenModel, bits, classifier, train, trainer_for
 
 from loaderspec import DataError, DataWarning, Loader
-from loaderspec.datasets import bucketed, chat, mixture, preference, synthetic
+from loaderspec.datasets import bucketed, chat, mixture, preference, stream, synthetic
 from loaderspec.models.huggingface import hf_causal_lm, hf_dpo
 from loaderspec.specs._runtime import cursor_of
 
@@ -72,6 +73,17 @@ def test_a_stage_starts_at_a_share_of_the_run(duration, subset, step):
         {row // 40 for row in rows} for _, rows in seen_in(spec, max_duration=duration, train_subset_num_batches=subset)
     ]
     assert sources == [{0}] * step + [{1}] * (len(sources) - step) and len(sources) > step
+
+
+def test_a_share_of_the_run_moves_when_a_second_fit_makes_it_longer():
+    sources = [spec_of(Sequences([3] * 40)), spec_of(Sequences([4] * 40))]
+    spec, seen = mixture.spec(sources, weights=[1, 0], stages=[{"start": "0.5dur", "weights": [0, 1]}]), []
+    note = Hook(batch_start=lambda state: seen.append(cursor_of(state.dataloader).step.rows.indices.tolist()))
+    trainer = trainer_for(TokenModel(), train_dataloader=spec, global_train_batch_size=4, callbacks=[note])
+    trainer.fit(duration="4ba")
+    trainer.fit(duration="12ba")
+    assert [rows[0] // 40 for rows in seen] == [0] * 2 + [1] * 2 + [0] * 4 + [1] * 8
+    assert len({row for rows in seen for row in rows}) == 64
 
 
 def test_a_stage_in_tokens_needs_tokens():
@@ -159,6 +171,73 @@ def test_each_sources_loss_is_that_of_its_own_rows(tmp_path, kind, ranks, bit_ex
     for name, values in expected.items():
         assert found[name] == pytest.approx(values, rel=1e-4), name
     assert found["b/passes"] == pytest.approx(np.cumsum(expected["b/rows"]) / size)
+
+
+def test_a_compiled_hugging_face_models_losses_come_from_its_logits(tmp_path):
+    save_tiny_model(tmp_path / "base")
+    for part, chosen in zip("ab", (slice(14), slice(14, None))):
+        write_chats(tmp_path / f"causal{part}.jsonl", conversations(24)[chosen])
+
+    def losses():
+        model, sources, _ = case("causal", tmp_path)
+        return logged(model, mixture.spec(dict(zip("ab", sources)), weights=[4, 3]))["b/loss"]
+
+    with patch("loaderspec.trainer._recording.losses._kept_by_autograd", lambda *_: None):
+        from_logits = losses()
+    assert from_logits == pytest.approx(losses(), rel=1e-5)
+
+
+class Contrasting(ComposerModel):
+    loss_scope = "batch"
+
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, batch):
+        return self.scale * batch[0]
+
+    def row_losses(self, outputs, batch):
+        return (outputs @ outputs.T).logsumexp(1)
+
+    def loss(self, outputs, batch):
+        return self.row_losses(outputs, batch).mean()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_loss_over_the_whole_batch_is_divided_by_the_models_own_method(ranks):
+    spec = mixture.spec({name: synthetic.spec(20, 6, seed=seed) for seed, name in enumerate("ab")}, weights=[4, 3])
+    loader = Loader(spec, 7, seed=3)
+    losses, is_a = Contrasting().row_losses(loader.peek()[0], None).numpy(), np.array(list(loader.sampler)[:7]) < 20
+    found = on_ranks(ranks, lambda: logged(Contrasting(), spec, steps=1))[0]
+    assert [*found["a/loss"], *found["b/loss"]] == pytest.approx([losses[is_a].mean(), losses[~is_a].mean()])
+
+
+def test_a_streams_rows_are_told_by_source_through_its_shuffle_buffer(tmp_path):
+    class Sixes(Stream):
+        def state_dict(self):
+            return {"at": self.at, "no JSON": torch.zeros(1)}
+
+    class Means(Contrasting):
+        loss_scope = None
+
+        def row_losses(self, outputs, batch):
+            return outputs.mean(1)
+
+    sources = {"a": stream.spec(Sixes(9, lambda _: (torch.full([2], 6.0), 0))), "b": spec_of([(torch.ones(2), 0)] * 14)}
+    found = logged(Means(), mixture.spec(sources, weights=[1, 1]), steps=6, save_folder=str(tmp_path))
+    assert set(found["a/loss"]) == {6} and set(found["b/loss"]) == {1} and found["b/passes"][-1] == 1.5
+
+
+def test_the_journal_of_a_script_has_no_text_of_its_settings(tmp_path):
+    class Notifier(Hook):
+        def __init__(self, address):
+            super().__init__()
+            self.address = address
+
+    train(save_folder=str(tmp_path), callbacks=[Notifier("https://example.com/T0/hidden")], max_duration="1ba")
+    [facts] = tmp_path.glob("journal/*/start.json")
+    assert "Notifier.address" in facts.read_text() and "hidden" not in facts.read_text()
 
 
 def test_each_sources_tokens_add_up_to_the_clocks():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError, MissingFileError
 from loaderspec._journal import Journal, NoJournalError, Start
-from loaderspec._storage import Folder
+from loaderspec._storage import is_url
 from loaderspec.config._kept import run_folder_at
 from loaderspec.config._starts import config_of
 from loaderspec.config.data import train_loader
@@ -15,6 +15,8 @@ from loaderspec.diagnostics import estimate_tokens
 from loaderspec.specs import Loader
 from loaderspec.specs._runtime import cursor_of
 from loaderspec.specs._steering import Clock
+
+_BUCKETS = ("s3://", "gs://", "az://")
 
 
 class Found(NamedTuple):
@@ -27,9 +29,12 @@ class Found(NamedTuple):
 def loader_with(config: dict[str, Any], step: int | None) -> Found:
     """Returns the Loader that made a step of the config's run, or that will. None stands for the steps to come."""
     run, journal = _filled_in(config, "save_folder"), None
-    with suppress(NoJournalError, ImportError):
-        journal = Journal(run) if run else None
-    checkpoint, is_a_new_start = _checkpoint_to_resume(config, run, journal)
+    try:
+        with suppress(NoJournalError):
+            journal = Journal(run) if run and (not is_url(run) or run.startswith(_BUCKETS)) else None
+        checkpoint, is_a_new_start = _checkpoint_to_resume(config, run, journal)
+    except (DataError, ImportError) as error:
+        return _by_itself(config, f"its run cannot be read. {error}")
     loader = train_loader(config, run_folder_at(os.path.dirname(checkpoint)) if checkpoint else None)
     done, remark = 0, None
     if checkpoint is None:
@@ -38,8 +43,7 @@ def loader_with(config: dict[str, Any], step: int | None) -> Found:
         try:
             done = _resume(loader, checkpoint, config)
         except DataError as error:
-            estimate_tokens(loader := train_loader(config), 0)
-            return Found(loader, f"This is the file by itself, since it cannot go on from {checkpoint}. {error}")
+            return _by_itself(config, f"it cannot go on from {checkpoint}. {error}")
         remark = f"This goes on from {checkpoint}."
     start = None if step is None or journal is None else journal.start_of(step)
     if step is not None and start is not None and checkpoint is not None and (step < done or not is_a_new_start):
@@ -50,6 +54,11 @@ def loader_with(config: dict[str, Any], step: int | None) -> Found:
             "not have that step, so inspect it with the config and the save_folder that trained on it."
         )
     return Found(loader, remark)
+
+
+def _by_itself(config: dict[str, Any], reason: str) -> Found:
+    estimate_tokens(loader := train_loader(config), 0)
+    return Found(loader, f"This is the file as a new run would read it, since {reason}")
 
 
 def _filled_in(config: dict[str, Any], key: str) -> str | None:
@@ -91,7 +100,7 @@ def _resume(loader: Loader, checkpoint: str, config: dict[str, Any]) -> int:
 
 
 def _as_trained(start: Start, step: int, run: str | None) -> Loader:
-    loader = train_loader(config_of(start, with_model=False), run_folder_at(str(Folder(run or ""))))
+    loader = train_loader(config_of(start, with_model=False), run_folder_at(run or ""))
     states = [
         start.facts["loader"],
         *(note["loader"] for note in start.notes if "loader" in note and note["step"] <= step),

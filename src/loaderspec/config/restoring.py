@@ -100,7 +100,7 @@ def _check_same_training_data(training: Loader, evaluation: dict[str, Loader], c
     try:
         # Nothing is resumed here, so the warnings about how a resume would go on do not apply.
         with warnings.catch_warnings(action="ignore"):
-            copy.copy(training).load_state_dict(saved)
+            copy.copy(training).load_state_dict({**saved, "excluded": 0})
     except DataError as error:
         raise DataError(
             f"{checkpoint.place} was trained on other data than train_loader names, so its ids and classes may mean "

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from loaderspec.specs import Loader
 from loaderspec.specs._runtime import cursor_of, usable_cores
+from loaderspec.specs._steering import AT_THE_START
 
 # More workers are recommended only when they are this much faster: they cost memory, and cores that training needs.
 _WORTHWHILE = 1.1
@@ -25,6 +26,7 @@ def timings(loader: Loader, seconds: float) -> Iterator[Timing]:
     for workers, depth in [*((count, 2) for count in counts), (counts[-1], 8)]:
         options = {"num_workers": workers, "prefetch_factor": depth, "max_bad_rows": loader.max_bad_rows}
         with Loader(loader.spec, loader.global_batch_size, seed=loader.seed, **options) as timed:  # type: ignore[arg-type]
+            cursor_of(timed).set_clock(AT_THE_START)
             began, batches = time.perf_counter(), iter(timed.epochs(1 << 62))
             next(batches)
             first, rows = time.perf_counter(), 0

@@ -28,6 +28,7 @@ from loaderspec.specs._batch import (
 from loaderspec.specs._contract import Step, Stream, borrowed_generators, reader_of, seed_host, traits_of
 from loaderspec.specs._order import Rows
 from loaderspec.specs._runtime import cursor_of
+from loaderspec.specs._steering import AT_THE_START
 
 Batches = dict[int, tuple[Step, Any]]
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
@@ -80,6 +81,7 @@ class _Replay:
             cursor = cursor_of(loader)
             # Nothing changes the dataset between these passes, so workers need not start anew for each.
             cursor.persistent_workers = True
+            cursor.set_clock(AT_THE_START)
             start, last = 0, None if cursor.is_stream else len(loader) - 1
             if resume_after is not None:
                 loader.load_state_dict(json.loads(json.dumps(self.states[resume_after])))

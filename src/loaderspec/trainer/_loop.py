@@ -35,7 +35,7 @@ class CorrectedTrainer(HookedTrainer):
         self._scope = LossScope(scope, by_tokens, self.state, self.engine, self._model, self._sharding)
         self._watch = StepWatch(self.state, self._resuming.saver)
         self._recorder = Recorder(self.state, self.logger, self._model, scope, self._resuming.saver)
-        self._given = {"bit_exact": bit_exact, "loss_scope": scope, **self._resuming.settings.given}
+        self._given = {"bit_exact": bit_exact, "loss_scope": scope, **self._resuming.settings.recorded}
         self._evaluations = Evaluations(self.state, self.engine)
         self._facts = SpecCallback.of(self.state).facts
         self._facts.keeps_loss_scope, self._facts.is_bit_exact = True, bit_exact

@@ -242,7 +242,9 @@ class Cursor:
 
     def change(self, global_batch_size: int | None = None, clock: Clock | None = None) -> None:
         """Takes another batch size or clock from the next batch on, so that no row is lost or repeated."""
-        position = self._position if self._running() else self.next_start
+        # After a look at one batch, the next pass begins before the position.
+        is_a_look = self._running() is None and self.next_start[:2] < self.position[:2]
+        position = self.next_start if is_a_look else self.position
         state = self.state_dict(position) if position[:2] != (0, 0) else None
         with self._undone_on_error():
             self.global_batch_size, self.clock = global_batch_size or self.global_batch_size, clock or self.clock
@@ -252,7 +254,7 @@ class Cursor:
             self._take(going_on := Resume(state, position, self.source, self._identity).unchecked())
         if self._running():
             self._position, self._is_redirected = going_on.position, True
-        elif going_on.position != position:
+        elif is_a_look or going_on.position != position:
             self.go_to(going_on.position, self._stays_in_epoch)
 
     def set_clock(self, clock: Clock) -> None:

@@ -1,5 +1,6 @@
 """Reading `exclude_rows`: a list, lists by source, what `loaderspec replay` gives, or a file of any of these."""
 
+import csv
 import json
 import os
 import re
@@ -14,7 +15,6 @@ from loaderspec._storage import File, parse_json, read_lines
 
 _LARGEST_FILE = 1 << 30
 _LINE = re.compile(r'\s*(?:(?P<source>"(?:[^"\\]|\\.)*"|[^#"]*?)\s*[\s,;]\s*)??(?:"?(?P<row>\d{1,18})"?)?\s*(?:#.*)?')
-_HEADER = re.compile(r'\s*("?source"?\s*[\s,;]\s*)?"?row"?\s*', re.IGNORECASE)
 _FORMS = "Give a list of row numbers, under a mixture such a list for each source's name, or a file"
 
 # A source's name, or None for a dataset that is no mixture, and a row's number in that.
@@ -93,8 +93,23 @@ def _in_file(file: File) -> Iterator[_Entry]:
             yield from _entries(parse_json(line, place := f"{file}, line {number}"), place)
     elif opening.startswith(("[", "{")):
         yield from _entries(parse_json("\n".join(line for _, line in lines), str(file)), str(file))
+    elif "row" in re.split(r'[\s,;"]+', opening.lower()) and not opening.startswith("#") and not opening[-1].isdigit():
+        yield from _in_table(lines, file)
     else:
-        yield from _in_text(lines[1:] if _HEADER.fullmatch(opening) else lines, file)
+        yield from _in_text(lines, file)
+
+
+def _in_table(lines: list[tuple[int, str]], file: File) -> Iterator[_Entry]:
+    """Reads a spreadsheet's columns `row` and `source`, whatever others it has."""
+    separator = max(",;\t ", key=lambda mark: mark in lines[0][1])
+    records = csv.reader((line for _, line in lines), delimiter=separator, skipinitialspace=True)
+    names = [name.strip().lower() for name in next(records)]
+    for cells in (dict(zip(names, map(str.strip, record))) for record in records if any(record)):
+        if not re.fullmatch(r"\d{1,18}", row := cells.get("row", ""), re.ASCII):
+            raise DataError(
+                f"{file}, line {lines[records.line_num - 1][0]}: {row!r:.60} is no row's number. Correct it."
+            )
+        yield cells.get("source") or None, int(row)
 
 
 def _in_text(lines: list[tuple[int, str]], file: File) -> Iterator[_Entry]:

@@ -24,6 +24,10 @@ class Clock(NamedTuple):
     estimate: tuple[int, float] | None = None
 
 
+# For a check or a timing of the first steps, in which no stage with a time has begun.
+AT_THE_START = Clock("1e9ba", 0)
+
+
 def _parsed(time: str) -> tuple[Fraction, str] | None:
     found = _TIME.fullmatch(time)
     return None if found is None else (Fraction(found[1].replace("_", "")), found[2].lower())

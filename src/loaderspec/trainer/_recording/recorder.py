@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from composer.core import State
 from composer.loggers import Logger
@@ -17,12 +16,11 @@ from loaderspec._journal import EXCLUDED, JOURNAL, JournalWriter, Step
 from loaderspec._storage import Folder
 from loaderspec.callbacks import SpecCallback
 from loaderspec.callbacks._plugin import LoaderData, ranks_per_batch
-from loaderspec.specs._batch import named_fields, rows_if_clear
-from loaderspec.specs._order import Course, group_by
+from loaderspec.specs._order import Course
 from loaderspec.specs._runtime import cursor_of
 from loaderspec.trainer._checkpoints import CheckpointSaver
-from loaderspec.trainer._recording.losses import rows_of
 from loaderspec.trainer._recording.modules import ModuleChecksums
+from loaderspec.trainer._recording.sources import figures_by_source, rows_and_tokens
 from loaderspec.trainer._recording.starts import device_name, facts_of_start, settings_of
 from loaderspec.trainer._recording.tally import LossTally
 from loaderspec.trainer._sharding import Unit
@@ -68,14 +66,10 @@ class Recorder:
         """Surrounds one `fit`. `units` are FSDP's, or None without `bit_exact`."""
         state, callback = self._state, SpecCallback.of(self._state)
         self._data = data if isinstance(data, LoaderData) else None
-        callback.facts.has_checksums = self._has_checksums = self._run is not None or self.watched is not None
-        self._modules = ModuleChecksums(state, units) if units is not None and self._has_checksums else None
-        self._first_step, self._given, self._has_begun, self._has_warned = (
-            int(state.timestamp.batch),
-            given,
-            False,
-            False,
-        )
+        callback.facts.has_checksums = has_checksums = self._run is not None or self.watched is not None
+        self._modules = ModuleChecksums(state, units) if units is not None and has_checksums else None
+        self._first_step, self._given = int(state.timestamp.batch), given
+        self._has_begun = self._has_warned = False
         self._devices = dist.all_gather_object(device_name(state)) if self._run is not None else []
         self._tally: LossTally | None = None
         if self._saver is not None:
@@ -96,11 +90,12 @@ class Recorder:
         """Adds this start. That waits for the first step, since `fit` may yet refuse the run."""
         state, callback, files = self._state, SpecCallback.of(self._state), dict(self.files)
         facts = facts_of_start(state, run, settings_of(state, {**self._given, **self.settings}), self._devices)
+        facts["data_parallel_ranks"] = dist.get_world_size() // ranks_per_batch(state)
         facts |= {
-            "data_parallel_ranks": dist.get_world_size() // ranks_per_batch(state),
-            "loader": callback.loader_state,
+            "loader": _loader_state(callback),
+            "modules": self._modules.names if self._modules else [],
+            **self.facts,
         }
-        facts |= {"modules": self._modules.names if self._modules else [], **self.facts}
         if self._data is not None and (excluded := cursor_of(self._data.loader).excluded):
             files[EXCLUDED] = json.dumps(excluded.as_given())
         self._writer = JournalWriter(run.folder(JOURNAL), {"first_step": self._first_step, **facts}, files)
@@ -121,10 +116,9 @@ class Recorder:
             self._begin_journal(run)
         elif self._writer is not None and course is not self._course:
             # A stage has begun at a count of tokens, which the data alone does not tell.
-            self._writer.note(int(state.timestamp.batch), loader=callback.loader_state)
+            self._writer.note(int(state.timestamp.batch), loader=_loader_state(callback))
         self._has_begun, self._course, self._by_module = True, course, list[torch.Tensor]()
         self._is_in_a_step = True
-        self._names: Sequence[str] = ()
         self._counts: list[float] = []
         callback.listener = None
         if data is not None:
@@ -135,26 +129,12 @@ class Recorder:
         if self.watched is not None and self.watched[0] == int(self._state.timestamp.batch):
             groups, count = step.slots, step.stop - step.start
         elif self.watched is None and source.names is not None:
-            self._names, groups, count = source.names, source.sources_of(step), len(source.names)
-            self._counts = self._rows_and_tokens(data, groups, count)
+            groups, count = source.sources_of(step), len(source.names)
+            self._counts = rows_and_tokens(data, self._state.batch, groups, count)
         else:
             return
         callback.listener = self._tally = self._tally or LossTally(self._state, self._model, data, self._scope)
         self._tally.begin_step(groups, count)
-
-    def _rows_and_tokens(self, data: LoaderData, sources: np.ndarray, count: int) -> list[float]:
-        """Counts this rank's rows of each source, and then its tokens as the clock does."""
-        rows = np.bincount(sources, minlength=count) * (not data.is_echo)
-        batches = [batch for batch, own in data.as_read(self._state.batch) if own.count]
-        shapes: list[Any] = [getattr(named_fields(batch).get("input_ids"), "shape", ()) for batch in batches]
-        width = shapes[0][1] if shapes and len(shapes[0]) == 2 else 0
-        if (
-            all(shape[1:] == (width,) for shape in shapes)
-            and data.clocked_tokens == width * len(sources)
-            or not data.clocked_tokens
-        ):
-            return [*rows.tolist(), *(rows * width * bool(data.clocked_tokens)).tolist()]
-        return [*rows.tolist(), *_tokens_by_source(data, self._state.batch, sources, count)]
 
     def note_gradients(self, are_applied: bool) -> None:
         """Takes the checksums of the gradients as they were summed, or as the optimizer is about to get them."""
@@ -190,33 +170,17 @@ class Recorder:
         losses = self._tally.means(list(left))
         if self.watched is not None:
             self.watched[1](StepSeen(step, names, losses, self._tally.why_not))
-        else:
-            self._log_sources(counts, losses, self._tally.why_not)
-
-    def _log_sources(self, counts: list[float], losses: list[float | None] | None, why_not: str | None) -> None:
-        assert self._data is not None
-        cursor, rows, tokens = cursor_of(self._data.loader), counts[: len(self._names)], counts[len(self._names) :]
-        passes, metrics = cursor.source.passes_by(cursor.position), dict[str, Any]()
-        for place, name in enumerate(self._names):
-            figures = {"loss": losses and losses[place], "rows": round(rows[place]), "passes": passes.get(place)}
-            figures["tokens"] = round(tokens[place]) if sum(tokens) > 0 else None
-            metrics |= {f"sources/{name}/{key}": value for key, value in figures.items() if value is not None}
-        self._logger.log_metrics(metrics)
-        if why_not is not None and not self._has_warned and len(self._names) > 1 and dist.get_global_rank() == 0:
-            self._has_warned = True
-            warn(f"{type(self._model).__name__}'s loss is not logged by source, since {why_not}.")
+        elif self._data is not None:
+            self._logger.log_metrics(figures_by_source(self._data, counts, losses))
+            if self._tally.why_not is not None and not self._has_warned and dist.get_global_rank() == 0:
+                self._has_warned = True
+                warn(f"{type(self._model).__name__}'s loss is not logged by source, since {self._tally.why_not}.")
 
 
-def _tokens_by_source(data: LoaderData, batch: Any, sources: np.ndarray, count: int) -> list[float]:
-    """Counts the tokens of rows that differ in them. All are NaN if the batch's rows cannot be told apart."""
-    tokens = np.zeros(count)
-    for part, rows in data.parts_of(batch):
-        own, sources = sources[:rows], sources[rows:]
-        if data.step.is_reshaped or data.row_counter is not None or rows_if_clear(part, rows) != rows:
-            return [np.nan] * count
-        for source, slots in group_by(own):
-            tokens[source] += data.all_tokens_in(part if len(slots) == rows else rows_of(part, slots, rows))
-    return tokens.tolist()
+def _loader_state(callback: SpecCallback) -> dict[str, Any] | None:
+    """Returns the Loader's state less a stream's own, which may be anything."""
+    state = callback.loader_state
+    return state and {key: value for key, value in state.items() if key != "stream"}
 
 
 def recorder_of(trainer: Any) -> Recorder:

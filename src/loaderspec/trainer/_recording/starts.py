@@ -34,6 +34,7 @@ def settings_of(state: State, given: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the settings that are in effect, by name and as plain values. `given` are those known already."""
     settings = {
         **given,
+        "max_duration": str(state.max_duration),
         "seed": state.rank_zero_seed,
         "precision": state.precision.value,
         "device_train_microbatch_size": state.device_train_microbatch_size,
