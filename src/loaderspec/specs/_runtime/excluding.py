@@ -93,15 +93,20 @@ def _in_file(file: File) -> Iterator[_Entry]:
             yield from _entries(parse_json(line, place := f"{file}, line {number}"), place)
     elif opening.startswith(("[", "{")):
         yield from _entries(parse_json("\n".join(line for _, line in lines), str(file)), str(file))
-    elif "row" in re.split(r'[\s,;"]+', opening.lower()) and not opening.startswith("#") and not opening[-1].isdigit():
-        yield from _in_table(lines, file)
+    elif separator := next((mark for mark in ",;\t " if "row" in _cells(opening.lower(), mark)), None):
+        yield from _in_table(lines, separator, file)
     else:
         yield from _in_text(lines, file)
 
 
-def _in_table(lines: list[tuple[int, str]], file: File) -> Iterator[_Entry]:
+def _cells(header: str, separator: str) -> list[str]:
+    """Splits a line that may be a header. A comment is none, nor is a line that ends in a row's number."""
+    is_a_header = "#" not in header and not header[-1:].isdigit()
+    return [cell.strip(' "') for cell in header.split(separator)] if is_a_header else []
+
+
+def _in_table(lines: list[tuple[int, str]], separator: str, file: File) -> Iterator[_Entry]:
     """Reads a spreadsheet's columns `row` and `source`, whatever others it has."""
-    separator = max(",;\t ", key=lambda mark: mark in lines[0][1])
     records = csv.reader((line for _, line in lines), delimiter=separator, skipinitialspace=True)
     names = [name.strip().lower() for name in next(records)]
     for cells in (dict(zip(names, map(str.strip, record))) for record in records if any(record)):
