@@ -35,7 +35,7 @@ class Meddler(Callback):
             os.kill(os.getpid(), signal.SIGKILL)
         if "ROWS_TO" in os.environ:
             with open(os.environ["ROWS_TO"], "a") as file:
-                print(json.dumps([self.step, cursor_of(state.dataloader).step.rows.indices.tolist()]), file=file)
+                print(json.dumps([self.step, cursor_of(state.dataloader).step.indices.tolist()]), file=file)
 
     def after_train_batch(self, state, logger):
         if os.environ.get("FLIP_AT") == f"{self.step} on {dist.get_global_rank()}":
@@ -290,6 +290,21 @@ def test_inspect_shows_the_stages_and_how_often_each_source_repeats(folder):
     assert "source b: 21 rows, 280 drawn by the end, 13.33 passes" in commanded(folder, "inspect", "run.yaml")
 
 
+def test_inspect_foresees_a_stage_in_tokens_after_skipped_steps(folder):
+    loader = mixture_of([{"start": "200tok", "weights": [0, 1]}], a=1, b=0)
+    write_config(folder, train_loader=loader, skip_steps=["1-2", 2, 8], max_duration="10ba")
+    foreseen = [inspect(folder, "--step", step)["rows"] for step in (6, 7, 9)]
+    train(folder, ROWS_TO=str(folder / "rows.jsonl"))
+    trained = dict(map(json.loads, (folder / "rows.jsonl").read_text().splitlines()))
+    assert foreseen == [trained[step] for step in (6, 7, 9)] and max(trained[6]) < 50 <= min(trained[7])
+
+
+def test_inspect_refuses_rows_that_training_would(folder):
+    for text, said in ("aa 3", "Did you mean 'a'"), ("a 3 4", "line 1: 'a 3 4' is no row"):
+        (folder / "bad.txt").write_text(text)
+        assert said in commanded(folder, "inspect", "run.yaml", "exclude_rows=bad.txt", fails=True)
+
+
 def test_the_commands_without_a_model_take_stages_with_times(folder):
     write_config(folder, train_loader=mixture_of([{"start": "0.5dur", "weights": [0, 1]}], a=2, b=1))
     assert "OK" in commanded(folder, "verify", "run.yaml")
@@ -337,6 +352,8 @@ def test_what_is_no_journal_is_named(folder):
     result = invoke("diff", folder / "runs/one", folder)
     assert result.exit_code == 2 and "has no journal" in result.stderr
     assert "has steps 0 to 7" in commanded(folder, "replay", "runs/one", "--step", 8, fails=True)
+    assert diff(folder / "runs/one/journal", folder / "runs/one")["step"] is None
+    assert f"relative to {folder}" in commanded(folder / "runs", "replay", "one", "--step", 0, fails=True)
     [facts] = (folder / "runs/one/journal").rglob("start.json")
     for text, said in ('{"version": 2}', "Upgrade loaderspec"), ("[]", "not as a run wrote it"):
         facts.write_text(text)

@@ -250,6 +250,17 @@ def test_new_weights_wait_for_a_streams_shuffle_buffer():
         run_through(of(a=1), of(b=1))
 
 
+def test_a_streams_shuffle_buffer_keeps_to_a_stage_with_a_time():
+    def of(*stages):
+        return mixture.spec({"a": counting(0), "b": counting(100)}, weights=[1, 0], stages=stages)
+
+    stage = {"start": "5ba", "weights": [0, 1]}
+    whole = take(Loader(of(stage), 8), 12)
+    assert [row // 100 for row in whole] == [0] * 40 + [1] * 56 and whole[:40] != sorted(whole[:40])
+    seen = take(loader := Loader(of(stage), 8), 7)
+    assert seen + take(steered(loader, of()), 5) == whole
+
+
 # Leaving rows out.
 
 
@@ -319,6 +330,7 @@ def test_a_file_of_rows_is_read_as_people_save_it(tmp_path, text):
         (A, 3, "cannot be 3"),
         (A, range(40), "leaves no row"),
         (A, {"a": [1]}, "no mixture"),
+        (named(a=1, b=1), {"a": "nothing.txt"}, "nothing.txt does not exist"),
         (A, "nothing.txt", "nothing.txt does not exist"),
         (A, ["1\n2.5"], "line 2: '2.5' is no row"),
         (named(a=1, b=1), [1], "List them by source"),

@@ -68,7 +68,11 @@ def compare(first: Journal, second: Journal) -> Parting:
                 at = int(parted[0])
                 one_step = {name: each[at] for name, each in found.items()}
                 return _parting(some[at], compared, ours, theirs, one_step)
-    return Parting(None, compared, all(_are_exact(ours, theirs) for ours, theirs, _ in stretches))
+    is_exact = all(_are_exact(ours, theirs) for ours, theirs, _ in stretches)
+    settings = _differing(*map(_settings_of, stretches[-1][:2]))
+    return Parting(
+        None, compared, is_exact, settings={name: both for name, both in settings.items() if not _LAYOUT.match(name)}
+    )
 
 
 def _in_common(first: Journal, second: Journal) -> Iterator[tuple[Start, Start, range]]:

@@ -15,7 +15,7 @@ from loaderspec._errors import DataError, MissingFileError
 from loaderspec._journal.layout import FACTS, IN_A_START, IS_SKIPPED, IS_WRITTEN, JOURNAL, JOURNAL_VERSION, record_type
 from loaderspec._storage import File, Folder, for_each_file, read_json
 
-_WITHIN_A_RUN = re.compile(rf"(?:(?P<run>.*)/)?{JOURNAL}/start-(?P<start>\d+)")
+_WITHIN_A_RUN = re.compile(rf"(?:(?P<run>.*)/)?{JOURNAL}(?:/start-(?P<start>\d+))?")
 _FACTS = {"first_step": int, "modules": list, "settings": dict, "versions": dict, "world_size": int}
 
 
@@ -84,10 +84,12 @@ class Journal:
 
     def __init__(self, run: str) -> None:
         named = _WITHIN_A_RUN.fullmatch(str(run).rstrip("/") or "/")
+        # A run's own folder may have that name too.
+        named = None if named and not named["start"] and files_by_start(Folder(run).folder(JOURNAL)) else named
         self.run = Folder(named["run"] or ".") if named else Folder(str(run).rstrip("/") or "/")
         found = files_by_start(self.run.folder(JOURNAL))
         facts = {number: _facts_in(files[FACTS]) for number, files in sorted(found.items()) if FACTS in files}
-        later = [number for number in facts if named and number > int(named["start"])]
+        later = [number for number in facts if named and named["start"] and number > int(named["start"])]
         # A later start has saved its own checkpoints under the names of those beyond its first step.
         self._kept_up_to = min((facts.pop(number)["first_step"] for number in later), default=None)
         self.starts: list[Start] = []

@@ -1,6 +1,7 @@
 """The commands that need no model: `verify`, `inspect`, `bench`, `migrate`, `pack` and `cache`."""
 
 import json
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -52,6 +53,8 @@ def inspect(
     from loaderspec.config.history import loader_with
     from loaderspec.diagnostics import batch_at, brief, image_grid, previews, spans, summary
 
+    # A stream is always read up to the step.
+    warnings.filterwarnings("ignore", "Replaying")
     loader, remark = loader_with(config, step)
     if remark is not None:
         echo(remark, err=True)
@@ -83,7 +86,7 @@ def inspect(
 
 
 def _described(facts: dict[str, Any]) -> str:
-    by_themselves = "schema", "stages", "sources", "steered", "tokens_per_step"
+    by_themselves = "schema", "stages", "sources", "steered", "tokens_per_step", "counts_rows_left_out"
     plain = {key: value for key, value in facts.items() if key not in by_themselves and value is not None}
     lines = [*(f"{key.replace('_', ' ')}: {value}" for key, value in plain.items()), *_mixture_lines(facts)]
     for name, field in facts["schema"].items():
@@ -97,11 +100,13 @@ def _mixture_lines(facts: dict[str, Any]) -> Iterator[str]:
         yield f"steered at step {change['step']}: {change['change']}"
     for stage in facts.get("stages", ()):
         shares = ", ".join(f"{name} {share:.1%}" for name, share in stage["shares"].items())
-        yield ("from row {row}: " if stage["step"] is None else "from step {step}: ").format(**stage) + shares
+        yield ("from an earlier step: " if stage["step"] is None else f"from step {stage['step']}: ") + shares
     for name, source in facts.get("sources", {}).items():
         said = {"rows": "{:,} rows", "drawn": "{:,} drawn by the end", "passes": "{:.2f} passes"}
         known = (text.format(source[key]) for key, text in said.items() if source[key] is not None)
         yield f"source {name}: {', '.join(known) or 'a stream'}"
+    if facts.get("counts_rows_left_out"):
+        yield "That includes the rows of steps which are skipped, or cut from an epoch."
     if facts.get("tokens_per_step"):
         yield f"Times in tokens are placed as if each step had {facts['tokens_per_step']:,.0f}."
 

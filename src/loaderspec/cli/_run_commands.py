@@ -62,6 +62,7 @@ def _described(parting: Any) -> Iterator[str]:
             else "in their data. Only bit_exact runs have checksums of their arithmetic"
         )
         yield "The runs agree in steps {} to {}, ".format(*parting.compared) + f"{what}."
+        yield from [f"Their settings differ in {listing(parting.settings, _MOST_LISTED)}."] * bool(parting.settings)
         return
     yield f"The runs part at step {parting.step}: {_CAUSES[parting.cause]}."
     yield f"  what differs: {listing(parting.differs)}"
@@ -118,6 +119,8 @@ def _listed(found: Any) -> Iterator[str]:
         yield comment(f"The loss cannot be told by row, since {found.why_no_losses}.")
     for row in found.rows:
         loss = "no loss" if row["loss"] is None else f"loss {row['loss']:.4f}"
-        text = f"{row['text'][:_LONGEST_TEXT]!r}{'…' * (len(row['text']) > _LONGEST_TEXT)}"
+        # A chat's answer is at its end.
+        text, half = row["text"], _LONGEST_TEXT // 2
+        text = repr(text) if len(text) <= _LONGEST_TEXT else f"{text[:half]!r}…{text[-half:]!r}"
         about = ", ".join(filter(None, [loss, row["where"], row["source"] if row["row"] is None else None]))
         yield ("" if row["row"] is None else f"{as_line(row['source'], row['row'])}  ") + comment(f"{about}: {text}")

@@ -62,7 +62,8 @@ class _ConfigWriter(Callback):
         """Has the journal keep the config with each start, which is what a replay builds."""
         recorded = as_recorded(self._config)
         recorder.settings = {key: value for key, value in _flattened(recorded) if "exclude_rows" not in key.split(".")}
-        recorder.files[CONFIG], recorder.facts["yaml_folder"] = to_yaml(recorded), os.path.dirname(file)
+        recorder.files[CONFIG] = to_yaml(recorded)
+        recorder.facts = without_secrets({"working_folder": os.getcwd(), "yaml_folder": os.path.dirname(file)})
 
     # The start of `fit` would be too early: its checks may yet refuse this run.
     def batch_start(self, state: State, logger: Logger) -> None:
@@ -94,10 +95,13 @@ class _ConfigWriter(Callback):
 def _warn_of_changes(recorded: dict[str, Any], current: dict[str, Any]) -> None:
     # Neither side of the comparison may show a secret.
     before, now = (dict(_flattened(without_secrets(config))) for config in (recorded, current))
+    # The Loader says in one line how a run is steered.
+    told_elsewhere: tuple[str, ...] = "strict_resume", "train_loader.dataset.specs", "train_loader.dataset.weights"
+    told_elsewhere += ("train_loader.",) * (before.get("train_loader.name") != now.get("train_loader.name"))
     changed = [
         f"{key} was {_shown(before.get(key))}, and {_shown(now.get(key))} is now in effect"
         for key in {**before, **now}
-        if before.get(key) != now.get(key)
+        if before.get(key) != now.get(key) and not key.startswith(told_elsewhere)
     ]
     if changed:
         warn(f"The config has changed since this run last trained: {'; '.join(changed)}.")

@@ -43,16 +43,20 @@ def loader_with(config: dict[str, Any], step: int | None) -> Found:
         try:
             done = _resume(loader, checkpoint, config)
         except DataError as error:
-            return _by_itself(config, f"it cannot go on from {checkpoint}. {error}")
+            return _by_itself(
+                config, f"it cannot go on from {checkpoint}. For that run, inspect the config.yaml beside it. {error}"
+            )
         remark = f"This goes on from {checkpoint}."
     start = None if step is None or journal is None else journal.start_of(step)
     if step is not None and start is not None and checkpoint is not None and (step < done or not is_a_new_start):
-        return Found(_as_trained(start, step, run), f"This is the step as {run} trained on it.")
+        redone = " No checkpoint has it, so a resume makes it anew." * (step >= done)
+        return Found(_as_trained(start, step, run), f"This is the step as {run} had it.{redone}")
     if step is not None and step < cursor_of(loader).source.numbering.mark.step:
         raise DataError(
             f"Step {step} is before {checkpoint}, and the run's data or batch size has changed since. Its journal does "
             "not have that step, so inspect it with the config and the save_folder that trained on it."
         )
+    cursor_of(loader).check_can_train()
     return Found(loader, remark)
 
 

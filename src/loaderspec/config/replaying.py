@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
@@ -83,8 +84,7 @@ def replay(journal: Journal, step: int, overrides: Sequence[str]) -> Replayed:
     starts, source = [start for start in journal.starts if start.stop > done and start.first <= step], checkpoint
     with temporary_folder() as own, warnings.catch_warnings(action="ignore"):
         for start in starts:
-            config = _for_a_replay(config_of(start, overrides), start, source)
-            arguments = trainer_arguments_on_devices(config, _folder_of(journal), evaluates=False)
+            arguments = _arguments_of(start, journal, source, overrides)
             # The ranks have only now been joined.
             scratch = f"{dist.all_gather_object(str(own))[0]}/{start.first}"
             watch = _Watch(step, step + 1 if start is last else start.stop)
@@ -114,6 +114,16 @@ def _nearest_checkpoint(journal: Journal, step: int) -> tuple[int, str | None]:
             "journal begins, is not there. Put one back."
         )
     return first.first, first.facts["loaded"] if first.first else None
+
+
+def _arguments_of(start: Start, journal: Journal, checkpoint: str | None, overrides: Sequence[str]) -> dict[str, Any]:
+    try:
+        config = _for_a_replay(config_of(start, overrides), start, checkpoint)
+        return trainer_arguments_on_devices(config, _folder_of(journal), evaluates=False)
+    except DataError as error:
+        if (folder := start.facts.get("working_folder")) in (None, os.getcwd()):
+            raise
+        raise DataError(f"{error} The run's paths are relative to {folder}, in which it was started.") from error
 
 
 def _folder_of(journal: Journal) -> Any:

@@ -99,8 +99,8 @@ def _in_order(weights: Mapping[Any, Any], names: list[str]) -> list[Any]:
 
 class _Mixture(Selection, Mixture):
     def __init__(self, specs: Mapping[str, DataloaderSpec], stages: Schedule, num_samples: int | None) -> None:
-        super().__init__([source_of(item, f"Source {name}") for name, item in specs.items()])
         self.names, self.stages, self.num_samples = list(specs), stages, num_samples
+        super().__init__([source_of(item, f"Source {name}") for name, item in specs.items()])
         self.shuffles = [item.shuffle for item in specs.values()]
 
     @property

@@ -10,7 +10,7 @@ from loaderspec.specs import Loader
 from loaderspec.specs._batch import is_dense, named_fields
 from loaderspec.specs._order import Course, MixedOrder
 from loaderspec.specs._runtime import IndexedSource, Source, cursor_of
-from loaderspec.specs._steering import draws_in_run, next_tokens
+from loaderspec.specs._steering import Estimate, draws_in_run, next_tokens
 
 _STEPS_SAMPLED = 16
 
@@ -25,7 +25,7 @@ def estimate_tokens(loader: Loader, steps_done: int) -> None:
     with closing(source.batches(cursor.whole_epoch())) as batches:
         counts = [_tokens_in(batch, source) for _, batch in islice(batches, _STEPS_SAMPLED)]
     if any(counts):
-        cursor.change(clock=clock._replace(estimate=(steps_done, float(np.mean(counts)))))
+        cursor.change(clock=clock._replace(estimate=Estimate(steps_done, float(np.mean(counts)), cursor.skips.ranges)))
 
 
 def _tokens_in(batch: Any, source: Source) -> int:
@@ -61,8 +61,9 @@ def stages_of(loader: Loader) -> dict[str, Any]:
         for size in [sizes.get(number)]
     }
     steered = [{"step": step, "change": change} for step, change in course.history]
-    found = {"stages": stages, "sources": {name: sources[name] for name in names}, "steered": steered}
-    return found | {"tokens_per_step": cursor.clock.estimate and cursor.clock.estimate[1]}
+    found: dict[str, Any] = {"stages": stages, "sources": {name: sources[name] for name in names}, "steered": steered}
+    found["counts_rows_left_out"] = bool(cursor.skips.ranges) or source.numbering.length != source.steps
+    return found | {"tokens_per_step": cursor.clock.estimate and cursor.clock.estimate.tokens_per_step}
 
 
 def _by_name(course: Course, weights: tuple[float, ...]) -> dict[Any, float]:

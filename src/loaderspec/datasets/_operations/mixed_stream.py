@@ -47,7 +47,7 @@ class MixedStream(StreamMixture):
             _Streamed(spec) if isinstance(spec.dataset, IterableDataset) else _Indexed(spec, name, shuffle)
             for name, spec in specs.items()
         ]
-        check_agree([part.source.traits for part in self.parts])
+        check_agree([part.source.traits for part in self.parts], self.names.__getitem__)
         are_shuffled = [isinstance(part, _Indexed) and part.shuffle for part in self.parts]
         self.options = {"sources shuffled": are_shuffled}
         self.order_names = ["shuffled" if is_shuffled else "sequential" for is_shuffled in are_shuffled]

@@ -160,7 +160,7 @@ def _largest_options(sources: Sequence[Traits]) -> dict[str, Any]:
     return largest([{}, *(dict(traits.model_options()) for traits in sources if traits.model_options)])
 
 
-def check_agree(sources: Sequence[Traits]) -> None:
+def check_agree(sources: Sequence[Traits], name_of: Callable[[int], str] = str) -> None:
     """Refuses sources whose rows cannot share a batch, because an id or a pad value would mean two things."""
     seen: dict[str, tuple[int, Any]] = {}
     for source, traits in enumerate(sources if len(sources) > 1 else ()):
@@ -171,8 +171,8 @@ def check_agree(sources: Sequence[Traits]) -> None:
             earlier, theirs = seen.setdefault(name, (source, meaning))
             if any(first != second for first, second in zip(theirs, meaning)):
                 raise DataError(
-                    f"Sources {earlier} and {source} differ in {name}, so one id would mean two things. "
-                    f"Give all the same {name}."
+                    f"Sources {name_of(earlier)} and {name_of(source)} differ in {name}, so one id would mean two "
+                    f"things. Give all the same {name}."
                 )
             if len(meaning) > len(theirs):
                 seen[name] = source, meaning

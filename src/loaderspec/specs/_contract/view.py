@@ -53,7 +53,7 @@ class View(Dataset):
             self.kept = kept = np.asarray(kept)
             if kept.dtype.kind not in "iu" or (np.diff(kept, prepend=-1, append=self.bounds[-1]) <= 0).any():
                 raise DataError(f"kept must be ascending row numbers below {self.bounds[-1]}, not {kept!r:.60}.")
-        check_agree([source.dataset.traits for source in sources])
+        check_agree([source.dataset.traits for source in sources], self.name_of)
         self.allows_threads = self.allows_threads and all(source.dataset.allows_threads for source in sources)
         self.keeps_tuples = all(source.dataset.keeps_tuples for source in sources)
         self.most_threads = max(source.dataset.most_threads for source in sources)

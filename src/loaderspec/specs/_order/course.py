@@ -71,12 +71,14 @@ class Course:
     Attributes:
         stages: Each has a weight for each track. The first is under way at the start.
         history: For each time that the run was steered, the step and a sentence.
+        cuts: The draws that a stream's shuffle buffer moves no row across: where a stage with a time starts.
     """
 
     tracks: tuple[Track, ...]
     stages: tuple[Stage, ...]
     start: Start = Start()
     history: tuple[tuple[int | None, str], ...] = ()
+    cuts: tuple[int, ...] = ()
 
     def quotas(self) -> Quotas:
         return Quotas(self.stages, [track.drawn for track in self.tracks])

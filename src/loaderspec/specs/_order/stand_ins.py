@@ -52,8 +52,11 @@ class StandIns:
                 fits &= self._lengths[first + candidates] <= self._plan.max_tokens // batch_rows
             if fits.any():
                 return first + int(candidates[fits.argmax()])
+        mix, whose = self._plan.draws, "its dataset"
+        if isinstance(mix, Mixed) and mix.names is not None:
+            whose = f"source {mix.names[part_of(mix.bounds, row)]}"
         raise DataError(
-            f"exclude_rows leaves no row that could stand in for row {row - first} of its source: all that are of its "
+            f"exclude_rows leaves no row that could stand in for row {row - first} of {whose}: all that are of its "
             "class, or fit in its batch, are excluded too. Drop the source, or use filtered.spec."
         )
 

@@ -407,13 +407,14 @@ class Cursor:
             earlier.close("stop" if self._position.done else "another pass")
         source = self.source
         if not self.each_once:
-            self._check_can_train(source)
+            self.check_can_train()
         if self._primed is None:
             self._primed = Pass(source, self.next_start, not self._stays_in_epoch, self.target_device)
         return self._primed
 
-    def _check_can_train(self, source: Source) -> None:
+    def check_can_train(self) -> None:
         """Refuses what only a loaded state or a trainer could still have made right."""
+        source = self.source
         dropped = [track.name for track in self.course.tracks] if self.course else []
         self.excluded.check_sources(source.names or [None], dropped)
         if source.planner is not None and (time := unknown_time(source.planner.schedule, self.clock)):

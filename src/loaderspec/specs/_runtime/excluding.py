@@ -14,7 +14,9 @@ from loaderspec._errors import DataError, check_count, listing, suggest
 from loaderspec._storage import File, parse_json, read_lines
 
 _LARGEST_FILE = 1 << 30
-_LINE = re.compile(r'\s*(?:(?P<source>"(?:[^"\\]|\\.)*"|[^#"]*?)\s*[\s,;]\s*)??(?:"?(?P<row>\d{1,18})"?)?\s*(?:#.*)?')
+_LINE = re.compile(
+    r'\s*(?:(?P<source>"(?:[^"\\]|\\.)*"|[^#"\s,;]*)\s*[\s,;]\s*)??(?:"?(?P<row>\d{1,18})"?)?\s*(?:#.*)?'
+)
 _FORMS = "Give a list of row numbers, under a mixture such a list for each source's name, or a file"
 
 # A source's name, or None for a dataset that is no mixture, and a row's number in that.
@@ -73,6 +75,9 @@ def _entries(given: Any, place: str, source: str | None = None) -> Iterator[_Ent
         else:
             yield from (entry for name, rows in given.items() for entry in _entries(rows, place, str(name)))
         return
+    if isinstance(given, (str, os.PathLike)) and source is not None and place == "exclude_rows":
+        yield from ((name or source, row) for name, row in _in_file(File(given)))
+        return
     given = given.tolist() if hasattr(given, "tolist") else [] if given is None else given
     if isinstance(given, (str, bytes, Mapping)) or not isinstance(given, Iterable):
         raise DataError(f"{place} cannot be {given!r:.60}. {_FORMS}.")
@@ -124,7 +129,7 @@ def _in_text(lines: list[tuple[int, str]], file: File) -> Iterator[_Entry]:
         if found is None or (found["source"] and found["row"] is None):
             raise DataError(
                 f"{file}, line {number}: {line!r:.60} is no row. Write a row's number on each line, under a mixture "
-                "after its source's name. A # begins a comment."
+                "after its source's name, which needs quotes if it has spaces. A # begins a comment."
             )
         if found["row"] is not None:
             name = found["source"] or None

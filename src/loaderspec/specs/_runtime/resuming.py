@@ -157,7 +157,7 @@ class Resume:
         if steered.is_resorted:
             news.append(str(Change(ORDER, self._state["order"], str(self._source.name))))
         if steered.is_reweighted and not any(change.name == "weights" for change in outside):
-            news.append("other weights are in effect")
+            news.append("another stage holds" if self._has_same_schedule else "other weights are in effect")
         return news
 
     def _check_turn(self, steered: Turn, strict: bool) -> None:

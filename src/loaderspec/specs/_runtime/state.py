@@ -73,7 +73,7 @@ def timing_of(source: Source) -> list[Any]:
     if planner is None or not is_timed(planner.schedule):
         return []
     clock = settings.clock
-    return [clock.duration, next_tokens(planner.schedule, clock), settings.cut, *(clock.estimate or ())]
+    return [clock.duration, next_tokens(planner.schedule, clock), settings.cut, *(clock.estimate or ())[:2]]
 
 
 def saved_position(state: Mapping[str, Any]) -> Position:

@@ -132,7 +132,7 @@ class StreamSource:
 
     def sources_of(self, step: Step) -> np.ndarray:
         course, quotas = self._dealt_in(step.epoch)
-        draws = draws_at(step.start + step.slots, self.settings.seed, step.epoch, self.buffer)
+        draws = draws_at(step.start + step.slots, self.settings.seed, step.epoch, self.buffer, course.cuts)
         return np.array([track.place or 0 for track in course.tracks])[quotas.deal(draws)[0]]
 
     def checksums_of(self, step: Step, batch: Batch) -> tuple[int, int | None]:
@@ -160,9 +160,10 @@ class StreamSource:
         settings, sharded, size = self.settings, self.stream.sharded, self.stream.size
         rank, seed = settings.rank, settings.seed
         first, last = share_of(self.batch_size, rank, settings.world_size)
-        if isinstance(self.stream, StreamMixture):
-            self.stream.follow(self._dealt_in(epoch)[0])
-        with closing(StreamRows(self.stream, seed, epoch, self.buffer, rank if sharded else 0)) as stream:
+        if (course := self.course_in(epoch)) is not None and isinstance(self.stream, StreamMixture):
+            self.stream.follow(course)
+        cuts = () if course is None else course.cuts
+        with closing(StreamRows(self.stream, seed, epoch, self.buffer, rank if sharded else 0, cuts)) as stream:
             with borrowed_generators(), stream.own_generators():
                 stream.go_to(start, bookmark)
             collates = OwnGenerators()

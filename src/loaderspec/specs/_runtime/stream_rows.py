@@ -1,6 +1,6 @@
 """A stream's rows in their seeded order, from any position."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,16 +24,18 @@ _OPENING_ROWS = 8
 _END = object()
 
 
-def draws_at(positions: np.ndarray, seed: int, epoch: int, buffer: int) -> np.ndarray:
+def draws_at(positions: np.ndarray, seed: int, epoch: int, buffer: int, cuts: Sequence[int]) -> np.ndarray:
     """Returns which rows of an endless stream, in the order of their reading, are handed out at these positions."""
     draws = positions.copy()
     for start, slots in group_by(positions - positions % buffer) if buffer > 1 else ():
-        draws[slots] = start + _shuffle(buffer, seed, epoch, start, 0)[positions[slots] - start]
+        draws[slots] = start + _shuffle(buffer, seed, epoch, start, 0, cuts)[positions[slots] - start]
     return draws
 
 
-def _shuffle(rows: int, seed: int, epoch: int, start: int, shard: int) -> np.ndarray:
-    return permuted_range(rows, make_key("buffer", seed, epoch, start, shard))
+def _shuffle(rows: int, seed: int, epoch: int, start: int, shard: int, cuts: Sequence[int]) -> np.ndarray:
+    """Returns the order of the buffer that was filled from row `start` on. It moves no row across one of `cuts`."""
+    order = permuted_range(rows, make_key("buffer", seed, epoch, start, shard))
+    return order[np.searchsorted(cuts, start + order, "right").argsort(kind="stable")] if cuts else order
 
 
 class _StreamGenerators:
@@ -89,9 +91,11 @@ class _StreamGenerators:
 class StreamRows:
     """Shuffles one whole buffer at a time, so that the stream's state at a buffer's start is all a resume needs."""
 
-    def __init__(self, stream: Stream, seed: int, epoch: int, buffer: int, shard: int) -> None:
+    def __init__(
+        self, stream: Stream, seed: int, epoch: int, buffer: int, shard: int, cuts: Sequence[int] = ()
+    ) -> None:
         self.stream, self.seed, self.epoch, self.buffer, self.shard = stream, seed, epoch, buffer, shard
-        self.has_state = stream.has_state
+        self.has_state, self._cuts = stream.has_state, cuts
         self.taken = self.read = 0
         self.opening: list[str] = []
         self._waiting: list[Any] = []
@@ -168,7 +172,7 @@ class StreamRows:
         while len(rows) < (self.buffer if self.buffer > 1 else wanted) and (row := self._next()) is not _END:
             rows.append(row)
         if self.buffer > 1 and rows:
-            order = _shuffle(len(rows), self.seed, self.epoch, start, self.shard)
+            order = _shuffle(len(rows), self.seed, self.epoch, start, self.shard, self._cuts)
             rows = [rows[index] for index in order.tolist()]
         self._waiting = rows[::-1]
         return bool(rows)

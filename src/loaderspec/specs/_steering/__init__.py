@@ -3,6 +3,7 @@
 from loaderspec.specs._steering.clock import (
     AT_THE_START,
     Clock,
+    Estimate,
     checked_start,
     draws_in_run,
     is_timed,

@@ -10,18 +10,32 @@ from loaderspec._errors import DataError, check_count
 from loaderspec.specs._order import Numbering, Stage
 
 _TIME = re.compile(r"\s*(\d[\d_]*\.?\d*(?:e[-+]?\d\d?)?|\.\d+)\s*(sp|ba|ep|tok|dur)\s*", re.IGNORECASE)
+_DrawAt = Callable[[int, int], int | None]
 _UNITS = "5000sp, 200ba, 3ep, 2e9tok or 0.9dur"
 
 
-class Clock(NamedTuple):
-    """What only a trainer knows: its `max_duration`, and the tokens that it had counted when it last told.
+class Estimate(NamedTuple):
+    """For a command that trains nothing: the steps that had the clock's tokens, and the tokens in each later one."""
 
-    A command that trains nothing gives an `estimate`: the steps that had those tokens, and the tokens in a later one.
-    """
+    steps: int
+    tokens_per_step: float
+    skipped: tuple[range, ...]
+
+    def step_after(self, tokens: int) -> int:
+        """Returns the first step before which so many more tokens have been counted."""
+        step, reached = self.steps + math.ceil(tokens / self.tokens_per_step), self.steps
+        for skipped in sorted(self.skipped, key=lambda steps: steps.start):
+            if skipped.start < step and skipped.stop > reached:
+                step, reached = step + skipped.stop - max(reached, skipped.start), skipped.stop
+        return step
+
+
+class Clock(NamedTuple):
+    """What only a trainer knows: its `max_duration`, and the tokens that it had counted when it last told."""
 
     duration: str | None = None
     tokens: int | None = None
-    estimate: tuple[int, float] | None = None
+    estimate: Estimate | None = None
 
 
 # For a check or a timing of the first steps, in which no stage with a time has begun.
@@ -80,7 +94,7 @@ def next_tokens(schedule: Sequence[Stage], clock: Clock) -> int | None:
 
 
 def placed(
-    schedule: Sequence[Stage], clock: Clock, numbering: Numbering, draw_at: Callable[[int, int], int | None]
+    schedule: Sequence[Stage], clock: Clock, numbering: Numbering, draw_at: _DrawAt, buffer: int = 1
 ) -> list[Stage]:
     """Returns the stages with a draw for each start. The last whose time has come holds, whatever its unit.
 
@@ -88,28 +102,32 @@ def placed(
 
     Args:
         draw_at: Gives the first draw of an epoch's step, 0 if that is long past, or None if it never comes.
+        buffer: The rows that a stream has read ahead at a time. A stage by tokens can only begin after those.
     """
     stages: list[Stage] = []
     for stage in reversed(schedule):
-        start = _draw_of(stage.start, clock, numbering, draw_at) if isinstance(stage.start, str) else stage.start
+        start = (
+            _draw_of(stage.start, clock, numbering, draw_at, buffer) if isinstance(stage.start, str) else stage.start
+        )
         if start is not None and (not stages or start < stages[-1].start):
             stages.append(Stage(start, stage.weights))
     return stages[::-1]
 
 
-def draws_in_run(clock: Clock, numbering: Numbering, draw_at: Callable[[int, int], int | None]) -> int | None:
+def draws_in_run(clock: Clock, numbering: Numbering, draw_at: _DrawAt) -> int | None:
     """Returns how many draws a run has made by its end, or None if the clock does not tell."""
     return _draw_of("1dur", clock, numbering, draw_at)
 
 
-def _draw_of(time: str, clock: Clock, numbering: Numbering, draw_at: Callable[[int, int], int | None]) -> int | None:
+def _draw_of(time: str, clock: Clock, numbering: Numbering, draw_at: _DrawAt, buffer: int = 1) -> int | None:
     # A share of a run is rounded down, as it is for Composer's schedulers.
     match _in_own_unit(time, clock):
         case value, "sp":
             return math.floor(value)
         case value, "tok" if clock.estimate and math.floor(value) > (clock.tokens or 0):
-            step = clock.estimate[0] + math.ceil((math.floor(value) - (clock.tokens or 0)) / clock.estimate[1])
-            return _draw_of(f"{step}ba", clock, numbering, draw_at)
+            step = clock.estimate.step_after(math.floor(value) - (clock.tokens or 0))
+            draw = _draw_of(f"{step}ba", clock, numbering, draw_at)
+            return draw and draw + -draw % buffer
         case value, "tok":
             return 0 if math.floor(value) <= (clock.tokens or 0) else None
         case value, "ba":

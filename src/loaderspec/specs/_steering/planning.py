@@ -128,7 +128,13 @@ class StreamPlanner:
         if course is not None and course.start.epoch == epoch:
             return course
         course = replace(course or Course(first_tracks(self.mixture.names), ()), start=Start(epoch))
-        return replace(course, stages=tuple(self.stages_on(course)))
+        stages = tuple(self.stages_on(course))
+        return replace(course, stages=stages, cuts=self.cuts_among(stages))
+
+    def cuts_among(self, stages: Sequence[Stage]) -> tuple[int, ...]:
+        """Returns the starts that are not given in rows. A buffer has always been shuffled across those that are."""
+        in_rows = {stage.start for stage in self.schedule}
+        return tuple(stage.start for stage in stages if stage.start not in in_rows)
 
     def order_name(self, track: Track) -> str:
         return "" if track.place is None else self.mixture.order_names[track.place]
@@ -141,4 +147,4 @@ class StreamPlanner:
                 return numbering.start_of(epoch, step)
             return 0 if epoch <= course.start.epoch else None
 
-        return placed(_by_track(self.schedule, course.tracks), self.clock, numbering, draw_at)
+        return placed(_by_track(self.schedule, course.tracks), self.clock, numbering, draw_at, self.buffer)

@@ -49,6 +49,7 @@ def write_course(
         "stages": [[int(start), list(map(float, weights))] for start, weights in course.stages],
         "start": list(course.start),
         "history": list(map(list, course.history)),
+        **({"cuts": list(map(int, course.cuts))} if course.cuts else {}),
     }
 
 
@@ -62,7 +63,8 @@ def read_course(state: Mapping[str, Any]) -> Saved:
         saved = {"tracks": [only], "stages": [[0, [1.0]]], "start": [0, 0, 0], "history": [], "first_end": size}
     stages = tuple(Stage(start, tuple(weights)) for start, weights in saved["stages"])
     tracks = tuple(_read_track(track, state["fingerprint"]) for track in saved["tracks"])
-    course = Course(tracks, stages, Start(*saved["start"]), tuple(map(tuple, saved["history"])))
+    history, cuts = tuple(map(tuple, saved["history"])), tuple(saved.get("cuts", ()))
+    course = Course(tracks, stages, Start(*saved["start"]), history, cuts)
     return Saved(
         course,
         epochs=None if size is None else Epochs(course.start, saved["first_end"], size),

@@ -199,4 +199,6 @@ def _turn_stream(found: Turn, planner: StreamPlanner, epoch: int, position: int,
         )
     wanted = course.stages if keeps_stages and not found.news + found.doubts else planner.stages_on(course)
     found.is_reweighted = settled > 0 and _is_reweighted(course.stages, wanted, settled)
-    found.course = replace(course, stages=joined(course.stages, wanted, settled))
+    stages = joined(course.stages, wanted, settled)
+    cuts = *(cut for cut in course.cuts if cut < settled), *(cut for cut in planner.cuts_among(stages) if cut > settled)
+    found.course = replace(course, stages=stages, cuts=cuts)
