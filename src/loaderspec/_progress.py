@@ -36,13 +36,19 @@ class _Lines:
 
 
 def progress_bar(
-    what: str, items: Iterable[Any] | None = None, *, total: int | None = None, unit: str = "B", delay: float = 1
+    what: str,
+    items: Iterable[Any] | None = None,
+    *,
+    total: int | None = None,
+    initial: int = 0,
+    unit: str = "B",
+    delay: float = 1,
 ) -> "tqdm[Any]":
     """Returns a bar labelled `what`, which shows only after `delay` seconds."""
     options: dict[str, Any] = {"total": total, "unit": unit, "unit_scale": unit == "B", "delay": delay}
     if not is_watched(sys.stderr):
         options |= {"file": _Lines(), "ncols": 0, "position": 0, "mininterval": SECONDS_BETWEEN_LINES, "miniters": 1}
-    return tqdm(items, shown(what), **options)
+    return tqdm(items, shown(what), initial=initial, **options)
 
 
 @contextmanager

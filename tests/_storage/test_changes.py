@@ -17,7 +17,7 @@ from writers import write_tars
 
 from loaderspec import DataError, DataWarning, Loader
 from loaderspec._formats import budget
-from loaderspec._storage import File, fingerprint
+from loaderspec._storage import File, fingerprint, inputs
 from loaderspec.datasets import hdf5, imagefolder, mapped, tabular, tokens, translation, webdataset
 
 
@@ -83,7 +83,8 @@ def test_a_tars_index_does_not_outlive_it(tmp_path):
 
 
 def test_what_is_prepared_of_a_large_file_does_not_outlive_an_edit_between_its_probes(tmp_path, monkeypatch):
-    monkeypatch.setattr(fingerprint, "_HASHED_WHOLE_BYTES", 100)
+    for module in fingerprint, inputs:
+        monkeypatch.setattr(module, "HASHED_WHOLE_BYTES", 100)
     path = write_lines(tmp_path / "a.csv", ["x", *["1"] * 9000, "2", *["1"] * 9000])
     assert whole(tabular.spec(path))[0]["x"].max() == 2
     rewrite_unnoticed(path, path.read_bytes().replace(b"2", b"3"))

@@ -16,7 +16,7 @@ import torch
 from relay import free_port
 from support import ROOT, commanded, invoke, largest_difference, on_ranks, run_command
 
-from loaderspec.datasets._text.corpus import pydoc_corpus
+from loaderspec._corpus import pydoc_corpus
 
 SHORT = ["quickstart", "max_duration=6ba", "save_interval=3ba", "eval_subset_num_batches=1", "model.d_model=16"]
 SHORT += ["optimizer.name=sgd", "optimizer.lr=0.1", "scheduler=null", "progress_bar=false"]

@@ -8,7 +8,8 @@ from hypothesis import given, settings, strategies
 from support import global_batches, whole
 
 from loaderspec import DataError
-from loaderspec._formats import TextOptions, as_parquet, budget, cell_types, delimited
+from loaderspec._formats import budget
+from loaderspec._records import TextOptions, as_parquet, cell_types, delimited
 from loaderspec._storage import File, text
 from loaderspec.datasets import mixture, tabular
 from loaderspec.datasets._text import tokenizers

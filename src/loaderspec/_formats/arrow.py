@@ -1,7 +1,5 @@
 """Helpers for Arrow's types, and a reader that gathers a column's rows without making Python objects of its values."""
 
-import json
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,20 +7,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import DataError
+from loaderspec._records import is_list, is_number, is_text
 from loaderspec.specs._batch import Ragged
 from loaderspec.specs._order import part_of
-
-
-def is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
-
-
-def is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-
-
-def is_text(kind: pa.DataType) -> bool:
-    return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
 
 
 def list_offsets(array: pa.Array) -> np.ndarray:
@@ -30,27 +17,6 @@ def list_offsets(array: pa.Array) -> np.ndarray:
     if pa.types.is_fixed_size_list(array.type):
         return (np.arange(len(array) + 1) + array.offset) * array.type.list_size
     return array.offsets.to_numpy()
-
-
-def plain_values(array: pa.Array) -> list[Any]:
-    """Returns an array's values as JSON would hold them.
-
-    Arrow gives every object the keys of all the others in its column, as nulls. Those are left out.
-    """
-    return [_plain(value, array.type) for value in array.to_pylist()]
-
-
-def _plain(value: Any, kind: pa.DataType) -> Any:
-    if value is None or isinstance(value, (int, float)):
-        return value
-    if isinstance(kind, pa.JsonType):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-    if isinstance(kind, pa.StructType):
-        return {key: _plain(item, kind.field(key).type) for key, item in value.items() if item is not None}
-    if isinstance(kind, pa.MapType):
-        return {key: _plain(item, kind.item_type) for key, item in value}
-    return [_plain(item, kind.value_type) for item in value] if is_list(kind) else value
 
 
 class ArrowColumn:

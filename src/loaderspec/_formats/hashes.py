@@ -42,4 +42,4 @@ def check_once(file: File, expected: Hash | None) -> None:
         folder.file("size").write_text(str(sum(map(len, checked(file.pieces(), expected, file)))))
 
     if expected is not None:
-        cached("hash", [file.identity, expected], check)
+        cached("hash", [file.identity, expected], check, is_shared=False)

@@ -20,6 +20,7 @@ from loaderspec._formats.mds_values import RowLayout
 from loaderspec._storage import (
     ColdReads,
     File,
+    FileInputs,
     Memo,
     Range,
     ask_for,
@@ -127,11 +128,11 @@ class MdsRows(MappedBlocks[_Region]):
         groups = (fetched_together(tables[at : at + 256]) for at in range(0, len(tables), 256))
         return np.concatenate([np.diff(table.view("<u4")) for group in groups for table in group])
 
-    def identity(self) -> list[object]:
+    def identity(self) -> FileInputs:
         """Names these versions of the indexes and of every shard, for whatever is prepared from them."""
         self._find_shards()
         files = [file for file, _ in in_parallel(self._file, range(len(self._shards)))]
-        return [file.identity for file in (*self._indexes, *files)]
+        return FileInputs([*self._indexes, *files], by_version=True)
 
     def _name(self, number: int) -> str:
         shard = self._shards[number]

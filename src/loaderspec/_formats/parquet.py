@@ -1,43 +1,21 @@
 """Reads Parquet files a row group at a time, and finds one type for a column that several store differently."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from loaderspec._errors import DataError
-from loaderspec._formats.arrow import is_list, is_text
 from loaderspec._formats.shards import Shard
+from loaderspec._records import decoding, is_list, is_text, open_parquet
 from loaderspec._storage import File
 from loaderspec.specs._order import part_of
 
-PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
-_TAIL_BYTES, _PAGE_BYTES = 4 << 10, 1 << 20
+_TAIL_BYTES = 4 << 10
 # Columns this near each other are fetched in one request.
 _LARGEST_GAP_BYTES = 16 << 10
-
-
-@contextmanager
-def decoding(file: File, fault: Callable[[], str]) -> Iterator[None]:
-    """Raises Arrow's errors as a `DataError` that begins with `fault()`, unless the file is unreadable or changed."""
-    try:
-        with file.reading():
-            yield
-    except (DataError, MemoryError):
-        raise
-    except (OSError, pa.ArrowException) as error:
-        file.check_unchanged()
-        raise DataError(f"{fault()} ({str(error).strip()}). Write it again, or leave it out.") from error
-
-
-def open_parquet(file: File, ranges: Sequence[tuple[int, int]] = (), **options: Any) -> pq.ParquetFile:
-    """Opens a file with Arrow. Of a remote one, each of the byte `ranges` is fetched in one request."""
-    with decoding(file, lambda: f"{file} is truncated or is not Parquet"):
-        return pq.ParquetFile(file.random_access(_PAGE_BYTES, ranges), **{"pre_buffer": False, **options})
 
 
 def _footer_alone(file: File) -> pq.ParquetFile:

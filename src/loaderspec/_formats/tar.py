@@ -11,22 +11,30 @@ from loaderspec._errors import DataError, MissingFileError, MissingShardError, N
 from loaderspec._formats.blocks import MappedBlocks, Ordering
 from loaderspec._formats.hashes import Hash, check_once, checked
 from loaderspec._formats.tar_index import Member, TarEntry, first_fields, read_wids_index, scan_tar, write_wids_index
-from loaderspec._progress import progress_bar
 from loaderspec._storage import (
     ColdReads,
     File,
+    FileInputs,
     Folder,
+    Preparation,
+    Progress,
     Spans,
+    Tasks,
     cache_limit,
     cached,
     cached_bytes,
+    cached_from_tasks,
     claim_room,
+    current_preparation,
     fingerprint_spread,
+    for_each_file,
     in_parallel,
     name_files,
+    preparing,
     read_only_what_is_used,
     with_compression,
 )
+from loaderspec._tasks import Workers
 from loaderspec.specs._batch import offsets_of
 from loaderspec.specs._contract import digest
 from loaderspec.specs._order import part_of
@@ -34,7 +42,8 @@ from loaderspec.specs._order import part_of
 TAR_SUFFIXES = (*with_compression(".tar"), ".tgz")
 KEY = "__key__"
 _PIECE_BYTES = 4 << 20
-_COUNTED_AT_ONCE = 4
+# Less is counted sooner than processes start.
+_SHARED_OUT_FROM_BYTES = 16 << 20
 
 
 class _Tar(NamedTuple):
@@ -55,9 +64,13 @@ class TarRows(MappedBlocks[_Tar]):
         if ordering.order == "full":
             # Tars that cannot fit are refused before they are all downloaded to be counted.
             claim_room({str(file): file.size for file in tars if file.is_remote}, self.place)
+        # Tars are opened long after the spec is made.
+        self._prepared_folder = current_preparation().folder
         listed = [entry for index in ([_counted(tars)] if tars else files) for entry in read_wids_index(index)]
         # The user's own files are pinned already.
         listed = [entry._replace(file=file) for entry, file in zip(listed, tars)] or listed
+        if current_preparation().is_for_others and not tars and listed:
+            _counted([entry.file.pinned() for entry in listed])
         self._entries = [entry for entry in listed if entry.rows > 0]
         if not self._entries:
             raise DataError(f"{self.place} holds no samples. Name their files as <key>.<field>, such as 0001.jpg.")
@@ -86,7 +99,7 @@ class TarRows(MappedBlocks[_Tar]):
 
     def _open(self, number: int) -> _Tar:
         entry = self._entries[number]
-        tar = _opened(self._file(number), entry.hash)
+        tar = _opened(self._file(number), entry.hash, self._prepared_folder)
         if len(tar.samples) != entry.rows:
             raise _disagreement(tar.file, f"{len(tar.samples)} samples", entry.rows)
         return tar._replace(data=read_only_what_is_used(tar.data))
@@ -147,7 +160,7 @@ def _unpacked(file: File) -> Iterator[bytes]:
         yield from iter(partial(stream.read, _PIECE_BYTES), b"")
 
 
-def _opened(file: File, expected: Hash | None) -> _Tar:
+def _opened(file: File, expected: Hash | None, prepared_folder: str | None, is_for_others: bool = False) -> _Tar:
     """Maps a tar, fetched and unpacked if need be. The places of its samples are found once, and cached."""
     if _is_compressed(file) or not file.is_remote:
         check_once(file, expected)
@@ -160,24 +173,33 @@ def _opened(file: File, expected: Hash | None) -> _Tar:
     def scan(folder: Folder) -> None:
         folder.file("samples.json").write_text(json.dumps(scan_tar(data, file)))
 
-    return _Tar(file, data, path, json.loads(cached("tar", file.identity, scan).file("samples.json").read()))
+    with preparing(Preparation(prepared_folder, is_for_others=is_for_others)):
+        scanned = cached("tar", FileInputs([file], by_version=True), scan)
+    return _Tar(file, data, path, json.loads(scanned.file("samples.json").read()))
 
 
 def _counted(tars: Sequence[File]) -> File:
     """Counts the tars' samples once, and returns a wids index of them in the cache."""
+    prepared_folder, is_for_others = current_preparation().folder, current_preparation().is_for_others
 
-    def count(file: File) -> TarEntry:
-        return TarEntry(file, len(_opened(file, None).samples), file.size)
+    def count(number: int, output: File, progress: Progress | None) -> None:
+        output.write_text(str(len(_opened(tars[number], None, prepared_folder, is_for_others).samples)))
+        if progress:
+            progress(tars[number].size)
 
-    def build(folder: Folder) -> None:
-        at_once = max(1, min(_COUNTED_AT_ONCE, cache_limit() // max(1, *(2 * file.size for file in tars))))
-        counting = progress_bar("Counting", in_parallel(count, tars, at_once), total=len(tars), unit="tar", delay=2)
-        write_wids_index(list(counting), folder.file("index.json"))
+    def plan(workers: Workers) -> Tasks:
+        sizes = [file.size for file in tars]
+        at_once = 1 if sum(sizes) < _SHARED_OUT_FROM_BYTES else max(1, cache_limit() // (2 * max(sizes)))
+        return Tasks("Counting", sizes, count, at_once)
+
+    def join(outputs: list[File], folder: Folder) -> None:
+        counts = for_each_file(lambda output: int(output.read()), outputs)
+        write_wids_index([TarEntry(tar, rows, tar.size) for tar, rows in zip(tars, counts)], folder.file("index.json"))
         is_new.append(True)
 
     is_new: list[bool] = []
-    index = cached("wids", [file.identity for file in tars], build).file("index.json")
-    if is_new and tars[0].is_remote:
+    index = cached_from_tasks("wids", FileInputs(tars, by_version=True), plan, join).file("index.json")
+    if is_new and tars[0].is_remote and prepared_folder is None:
         warn(
             f"{name_files(tars)}: every tar was downloaded, to count its samples. To spare other machines that, upload "
             f"{index} beside them, and give its URL as the path."

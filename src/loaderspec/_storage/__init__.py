@@ -15,7 +15,7 @@ from loaderspec._storage.cache_folder import cache_root
 from loaderspec._storage.client import DeniedError
 from loaderspec._storage.cold import ColdReads, Spans, ask_for, read_only_what_is_used
 from loaderspec._storage.data_files import data_in, is_hidden
-from loaderspec._storage.file import File, Folder, Location, for_each_file, is_url
+from loaderspec._storage.file import File, Folder, Location, codec_of, for_each_file, is_url
 from loaderspec._storage.finding import (
     Paths,
     as_pattern,
@@ -31,9 +31,12 @@ from loaderspec._storage.finding import (
     root_of,
     with_compression,
 )
-from loaderspec._storage.fingerprint import cache_key, fingerprint_files, fingerprint_spread
+from loaderspec._storage.fingerprint import fingerprint_files, fingerprint_spread
+from loaderspec._storage.inputs import FileInputs, Inputs, RowInputs, checksum_of, hash_of
+from loaderspec._storage.joining import Tasks, cached_from_tasks, not_shared
 from loaderspec._storage.locks import NoLocksError, locked
 from loaderspec._storage.memo import Memo
+from loaderspec._storage.prepared import Preparation, UnfinishedError, current_preparation, preparing
 from loaderspec._storage.ranges import Range, claim_room, fetch_for_reading, fetched_together, mirror
 from loaderspec._storage.scratch import Scratch
 from loaderspec._storage.splits import (
@@ -46,7 +49,10 @@ from loaderspec._storage.splits import (
 )
 from loaderspec._storage.text import (
     LONGEST_LINE,
+    UNDECODED,
     Progress,
+    Span,
+    not_decodable,
     parse_json,
     read_json,
     read_line_blocks,

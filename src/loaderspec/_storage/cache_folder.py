@@ -11,7 +11,7 @@ import platformdirs
 
 from loaderspec._errors import DataError
 
-DERIVED_ENTRY = re.compile(r"[a-z]+-[0-9a-f]{16}(\.unfinished)?")
+DERIVED_ENTRY = re.compile(r"[a-z]+-[0-9a-f]{16}(\.unfinished|\.tasks)?")
 # Removing a file there breaks another machine's mapping of it, and locks may not reach other machines.
 _SHARED_FILE_SYSTEMS = re.compile(r"nfs4?|lustre|gpfs|cifs|smb3|ceph|beegfs|wekafs|panfs|afs|9p|fuse\..*")
 

@@ -6,9 +6,11 @@ import io
 import os
 import re
 import shutil
+import socket
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self, TypeVar
 
@@ -27,8 +29,9 @@ from loaderspec._errors import (
     warn,
     writing,
 )
-from loaderspec._storage.atomic import written_atomically
+from loaderspec._storage.atomic import discard, written_atomically
 from loaderspec._storage.cache_folder import is_derived
+from loaderspec._storage.remote_reader import RangeReader
 from loaderspec._threads import in_parallel
 
 Location = str | os.PathLike[str]
@@ -45,6 +48,16 @@ CLASSES_FOR_URLS: dict[type, type] = {}
 
 def is_url(location: object) -> bool:
     return isinstance(location, str) and _URL.match(location) is not None and not location.startswith("file://")
+
+
+def codec_of(opening: bytes) -> str | None:
+    """Returns the compression that a file's first bytes show, if any."""
+    return next((name for name, mark in _CODECS.items() if re.match(mark, opening)), None)
+
+
+def _read_between(stream: IO[bytes], base: int, start: int, stop: int) -> bytes:
+    stream.seek(base + start)
+    return stream.read(stop - start)
 
 
 class _UnreadableFileError(DataError, OSError):
@@ -137,6 +150,13 @@ class File(_Place):
     def identity(self) -> tuple[str, int, str]:
         """Its absolute location, size and version: a key for caching what is made from its present bytes."""
         return str(self.absolute()), self.size, self.version
+
+    @property
+    def stamp(self) -> list[object]:
+        """Like `identity`, but the same on every machine that has this disk, which an inode's number may not be."""
+        with self.reading():
+            status = self._path.stat()
+        return [str(self.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
     def pinned(self) -> "File":
         """Returns a `File` for the bytes that are there now. Once they change, reading it raises a `DataError`."""
@@ -328,18 +348,25 @@ class File(_Place):
             return np.frombuffer(whole, np.uint8)
 
     @contextmanager
-    def stream(self) -> Iterator[tuple[io.BufferedReader, Callable[[], int]]]:
+    def stream(self, span: tuple[int, int] | None = None) -> Iterator[tuple[io.BufferedReader, Callable[[], int]]]:
         """Opens it for reading from start to end, and unpacks it if it is gzip, zstd or bzip2.
+
+        Args:
+            span: The start and the stop of the only bytes to give, which are then never unpacked.
 
         Yields:
             The stream of unpacked bytes, and a function that returns how many stored bytes have been read.
         """
         with self.open() as stored:
-            opening = stored.peek(16)
-            codec = next((name for name, mark in _CODECS.items() if re.match(mark, opening)), None)
-            data = stored if codec is None else io.BufferedReader(pyarrow.CompressedInputStream(stored, codec))
+            start, stop = span or (0, 0)
+            data = stored
+            if span is not None:
+                data = io.BufferedReader(RangeReader(partial(_read_between, stored, start), stop - start), 1 << 20)
+                stored.seek(start)
+            elif (codec := codec_of(stored.peek(16))) is not None:
+                data = io.BufferedReader(pyarrow.CompressedInputStream(stored, codec))
             try:
-                yield data, stored.tell
+                yield data, lambda: stored.tell() - start
             except OSError as error:
                 raise DataError(f"{self} cannot be read: {error}. Check it, or copy it again.") from error
         self.check_unchanged()
@@ -355,15 +382,24 @@ class File(_Place):
         self._path.unlink()
 
     @contextmanager
-    def written_atomically(self) -> Iterator["File"]:
-        """Gives a local `File` to write, which replaces this one only if the `with` block succeeds."""
-        with writing(self), written_atomically(self._path) as unfinished:
+    def written_atomically(self, by_many_machines: bool = False) -> Iterator["File"]:
+        """Gives a local `File` to write, which replaces this one only if the `with` block succeeds.
+
+        Args:
+            by_many_machines: Whether another machine may be writing the same file, on a disk that both have.
+        """
+        with writing(self), written_atomically(self._path, socket.gethostname() * by_many_machines) as unfinished:
             yield File(unfinished)
 
     def upload(self, source: Path) -> None:
         """Replaces it with a copy of a local file."""
-        with self.written_atomically() as temporary:
+        with self.written_atomically(by_many_machines=True) as temporary:
             shutil.copyfile(source, temporary.local_path())
+
+    def replace_text(self, text: str) -> None:
+        """Replaces it with this text, at once."""
+        with self.written_atomically(by_many_machines=True) as temporary:
+            temporary.write_text(text)
 
 
 class Folder(_Place):
@@ -394,6 +430,15 @@ class Folder(_Place):
         return [
             folder.file(name) for folder, names in self.walk(lambda _: False, follows_links=False) for name in names
         ]
+
+    def names_now(self) -> set[str]:
+        """Lists it afresh, and returns its files' names. A folder that does not exist has none."""
+        folder = Folder(str(self))
+        return {file.name for file in folder.files()} if folder.exists() else set()
+
+    def remove(self) -> None:
+        """Removes it with all that it holds, if it exists."""
+        discard(self._path)
 
     @contextmanager
     def _listing(self) -> Iterator[None]:

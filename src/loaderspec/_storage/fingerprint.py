@@ -9,7 +9,7 @@ from loaderspec._storage.file import File, for_each_file
 from loaderspec._threads import in_parallel
 
 # These decide a fingerprint, and so are part of the stored format.
-_HASHED_WHOLE_BYTES = 32 << 20
+HASHED_WHOLE_BYTES = 32 << 20
 _PROBE_BYTES = 4096
 _MOST_PROBES = 64
 _SPREAD_PROBES = 32
@@ -23,8 +23,8 @@ def fingerprint_files(files: Sequence[File], is_spread: bool = False) -> str:
     sizes = [file.size for file in files]
     if is_spread:
         return fingerprint_spread(sizes, files.__getitem__)
-    is_small = sum(sizes) <= _HASHED_WHOLE_BYTES
-    probes = max(2, min(_MOST_PROBES, _HASHED_WHOLE_BYTES // _PROBE_BYTES // max(1, len(files))))
+    is_small = sum(sizes) <= HASHED_WHOLE_BYTES
+    probes = max(2, min(_MOST_PROBES, HASHED_WHOLE_BYTES // _PROBE_BYTES // max(1, len(files))))
     hasher = hashlib.sha256(repr(sizes).encode())
 
     def sample(file: File) -> bytes:
@@ -46,11 +46,3 @@ def fingerprint_spread(sizes: Sequence[int], file_at: Callable[[int], File]) -> 
 
     places = [bounds[-1] * (2 * at + 1) // (2 * _SPREAD_PROBES) for at in range(_SPREAD_PROBES * bool(bounds[-1]))]
     return hashlib.sha256(repr(list(sizes)).encode() + b"".join(in_parallel(probe, places))).hexdigest()[:16]
-
-
-def cache_key(files: Sequence[File]) -> list[object]:
-    """Returns a key for what is prepared from these files. It has their versions if a fingerprint only samples them."""
-    if any(file.is_remote for file in files):
-        return [file.identity for file in files]
-    is_sampled = sum(file.size for file in files) > _HASHED_WHOLE_BYTES
-    return [fingerprint_files(files), [(file.suffix, file.version if is_sampled else None) for file in files]]

@@ -133,6 +133,10 @@ class RemoteFile(_Remote, File):
         return self._made_up_version
 
     @property
+    def stamp(self) -> list[object]:
+        return list(self.identity)
+
+    @property
     def is_at_hand(self) -> bool:
         return self._claim is not None
 
@@ -243,7 +247,7 @@ class RemoteFile(_Remote, File):
         return _copy_of([self], self.parent).file(self.name).local_path()
 
     @contextmanager
-    def written_atomically(self) -> Iterator[File]:
+    def written_atomically(self, by_many_machines: bool = False) -> Iterator[File]:
         with temporary_folder() as folder, writing(folder):
             yield Folder(folder).file(self.name)
             self.upload(folder / self.name)
@@ -266,7 +270,7 @@ def _copy_of(files: Sequence[File], root: Folder) -> Folder:
     def build(folder: Folder) -> None:
         list(in_parallel(lambda file: copy(file, folder), files, _REQUESTS_AT_ONCE))
 
-    return cached("copy", [file.identity for file in files], build).folder("copy")
+    return cached("copy", [file.identity for file in files], build, is_shared=False).folder("copy")
 
 
 class RemoteFolder(_Remote, Folder):
@@ -328,6 +332,9 @@ class RemoteFolder(_Remote, Folder):
 
     def local_path(self) -> str:
         return _copy_of(self.files(recursive=True), self).local_path()
+
+    def remove(self) -> None:
+        list(in_parallel(lambda file: file.remove(), RemoteFolder(str(self)).files(recursive=True)))
 
     def scratch_file(self) -> IO[bytes]:
         return tempfile.TemporaryFile()

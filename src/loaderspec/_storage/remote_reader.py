@@ -1,4 +1,4 @@
-"""An object in a store as a seekable stream."""
+"""An object in a store, or a span of a file, as a seekable stream."""
 
 import io
 from collections.abc import Callable, Generator, Sequence

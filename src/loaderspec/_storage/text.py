@@ -4,7 +4,7 @@ import codecs
 import io
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError
 from loaderspec._storage.file import File
@@ -19,18 +19,38 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
 }
 # Bytes that cannot be decoded become this, which no text holds, so that the error can name their line.
-_UNDECODED = "\udcff"
-codecs.register_error("loaderspec", lambda error: (_UNDECODED, error.end))  # type: ignore[attr-defined]
+UNDECODED = "\udcff"
+codecs.register_error("loaderspec", lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
 
 # Is told how many more of the stored bytes have been read.
 Progress = Callable[[int], object]
 
 
-def read_pieces(file: File, encoding: str = "utf-8", progress: Progress | None = None) -> Iterator[str]:
-    """Yields a file's text in large pieces, with CRLF as LF. A lone CR stays, unless the file has no LF."""
-    with file.stream() as (data, bytes_read):
-        encoding = next((name for mark, name in _MARKS.items() if data.peek(4).startswith(mark)), encoding)
-        lines, reported, is_old_mac = 0, 0, None
+class Span(NamedTuple):
+    """Whole characters of an uncompressed file whose lines end in LF or CRLF, by their bytes."""
+
+    start: int
+    stop: int
+    lines_before: int = 0
+
+
+def read_pieces(
+    file: File,
+    encoding: str = "utf-8",
+    progress: Progress | None = None,
+    span: Span | None = None,
+    is_strict: bool = True,
+) -> Iterator[str]:
+    """Yields a file's text in large pieces, with CRLF as LF. A lone CR stays, unless the file has no LF.
+
+    Args:
+        span: The only part of the file to read.
+        is_strict: Whether bytes that cannot be decoded are refused, or else become `UNDECODED`.
+    """
+    with file.stream(span and span[:2]) as (data, bytes_read):
+        lines, reported, is_old_mac = (span.lines_before, 0, False) if span else (0, 0, None)
+        if span is None or span.start == 0:
+            encoding = next((name for mark, name in _MARKS.items() if data.peek(4).startswith(mark)), encoding)
         for text in _decoded(file, data, encoding):
             if is_old_mac is None:
                 if text[:200].count("\0") > len(text[:200]) // 4:
@@ -38,9 +58,9 @@ def read_pieces(file: File, encoding: str = "utf-8", progress: Progress | None =
                 is_old_mac = "\n" not in text and (text.endswith("\r") or text.count("\r") > 1)
             if "\r" in text:
                 text = text.replace("\r\n", "\n").replace("\r", "\n" if is_old_mac else "\r")
-            if _UNDECODED in text:
-                raise _not_decodable(file, lines + 1 + text.count("\n", 0, text.index(_UNDECODED)), encoding)
-            lines += text.count("\n")
+            if is_strict and UNDECODED in text:
+                raise not_decodable(file, lines + 1 + text.count("\n", 0, text.index(UNDECODED)), encoding)
+            lines += text.count("\n") if is_strict else 0
             if progress is not None:
                 progress(bytes_read() - reported)
                 reported = bytes_read()
@@ -58,20 +78,26 @@ def _decoded(file: File, data: io.BufferedReader, encoding: str) -> Iterator[str
     except LookupError:
         raise DataError(f"{encoding!r} is not an encoding. Try utf-8, cp1252 or utf-16.") from None
     except UnicodeError:
-        raise _not_decodable(file, 1, encoding) from None
+        raise not_decodable(file, 1, encoding) from None
 
 
-def _not_decodable(file: File, line: int, encoding: str) -> DataError:
+def not_decodable(file: File, line: int, encoding: str) -> DataError:
     return DataError(
         f"{file}, line {line}: this is not {encoding} text. Save the file as UTF-8, or name its encoding (Windows "
         "often writes cp1252)."
     )
 
 
-def read_line_blocks(file: File, encoding: str = "utf-8", progress: Progress | None = None) -> Iterator[list[str]]:
+def read_line_blocks(
+    file: File,
+    encoding: str = "utf-8",
+    progress: Progress | None = None,
+    span: Span | None = None,
+    is_strict: bool = True,
+) -> Iterator[list[str]]:
     """Yields a file's lines, many at a time. Only a line feed ends one: tabs and U+2028 are text."""
-    unfinished, count = io.StringIO(), 0
-    for text in read_pieces(file, encoding, progress):
+    unfinished, count = io.StringIO(), span.lines_before if span else 0
+    for text in read_pieces(file, encoding, progress, span, is_strict):
         *lines, rest = text.split("\n")
         if lines:
             lines[0] = unfinished.getvalue() + lines[0]

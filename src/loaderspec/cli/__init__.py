@@ -11,6 +11,7 @@ from loaderspec._errors import DataError
 from loaderspec._secrets import shown
 from loaderspec.cli import _data_commands as data
 from loaderspec.cli import _model_commands as model
+from loaderspec.cli import _preparing_commands as preparing
 from loaderspec.cli import _run_commands as run
 from loaderspec.cli._console import echo
 from loaderspec.cli._ranks import report_to_launcher
@@ -37,7 +38,7 @@ class _Commands(click.Group):
 
 
 _WITH_A_MODEL = model.train, model.evaluate, model.predict, model.export, run.replay
-_ON_DATA = data.pack, data.migrate, data.verify, data.inspect, data.bench, data.cache, run.diff
+_ON_DATA = preparing.pack, preparing.prepare, data.migrate, data.verify, data.inspect, data.bench, data.cache, run.diff
 
 
 @click.group(

@@ -34,7 +34,7 @@ def evaluate(
     """Score a checkpoint on FILE's evaluation data, and on any benchmarks."""
     refuse_idle_options("without --tasks", include_path=include_path is not None and tasks is None)
     with on_each_rank(processes, file, overrides) as config:
-        from loaderspec._formats import to_strict_json
+        from loaderspec._records import to_strict_json
         from loaderspec.config import how_to_get_a_score
         from loaderspec.config.restoring import benchmarks, chosen_checkpoint, restore
 
@@ -88,7 +88,7 @@ def predict(
     processes: int,
 ) -> None:
     """Write a checkpoint's output for each row of FILE's evaluation data, which needs no labels."""
-    from loaderspec._formats import check_writable
+    from loaderspec._records import check_writable
     from loaderspec._storage import File
 
     check_writable(File(output))

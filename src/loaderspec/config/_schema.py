@@ -31,6 +31,7 @@ SECTIONS = {
     "train_loader": Parameter("dict", True),
     "eval_loader": Parameter("dict | list | None", False),
     "eval_loaders": Parameter("list | None", False),
+    "prepared_folder": Parameter("str | None", False),
     "val_fraction": Parameter("float | None", False),
     "eval_first": Parameter("bool", False),
     "optimizer": Parameter("dict | None", False),

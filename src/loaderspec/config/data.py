@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError, NoHeldOutSplitError, causes_of, listing, suggest
-from loaderspec._storage import Folder
+from loaderspec._storage import Folder, Preparation, current_preparation, preparing
 from loaderspec.config._calls import NAMED_SPECS, Call, dataset_call, eval_blocks, named_call, named_specs, nested_kind
 from loaderspec.config._holding_out import lacks_data, part_of_training, with_training_data
 from loaderspec.config._kept import kept_by_run, values_of
@@ -105,16 +105,23 @@ def _loader(config: dict[str, Any], block: dict[str, Any], spec: DataloaderSpec,
     return Loader(spec, size, seed=None if spec.generator else config["seed"], **options)
 
 
-def _seeded_spec(config: dict[str, Any], *arguments: Any) -> DataloaderSpec:
+def seeded_spec(config: dict[str, Any], *arguments: Any) -> DataloaderSpec:
     # A user's random split must come out the same on every rank, and for training and evaluation alike.
     seed_host(make_key("making the data", config["seed"]))
-    return build_spec(*arguments)
+    if current_preparation().is_for_others:
+        return build_spec(*arguments)
+    with preparing(Preparation(prepared_folder_of(config))):
+        return build_spec(*arguments)
+
+
+def prepared_folder_of(config: dict[str, Any]) -> str | None:
+    return str(Folder(config["prepared_folder"]).absolute()) if config.get("prepared_folder") else None
 
 
 def train_loader(config: dict[str, Any], run_folder: Folder | None = None) -> Loader:
     """Builds the training Loader, with the vocabularies and statistics of the run in `run_folder`, if it is given."""
     block = part_of_training(config, is_held_out=False)
-    spec = _seeded_spec(config, block, "train_loader")
+    spec = seeded_spec(config, block, "train_loader")
     if run_folder is not None:
         kept = kept_by_run(run_folder, config, traits_of(spec.dataset).learned)
         spec = spec._replace(dataset=with_learned(spec.dataset, kept))
@@ -133,7 +140,7 @@ def eval_loaders(config: dict[str, Any], training: DataloaderSpec) -> dict[str, 
     loaders = {}
     for label, (block, place) in _eval_blocks_with_share(config).items():
         if (block := _with_data(config, training, block, place)) is not None:
-            spec = _seeded_spec(config, block, place, _Evaluation.after(config, training))
+            spec = seeded_spec(config, block, place, _Evaluation.after(config, training))
             check_held_out(spec.dataset, training.dataset, label)
             spec = spec._replace(dataset=as_evaluated(spec.dataset, training.dataset, label))
             loaders[label] = _loader(config, block, spec, size, EVAL_LOADER_OPTIONS)
@@ -157,7 +164,7 @@ def _with_data(config: dict[str, Any], training: DataloaderSpec, block: Any, pla
         return None
     block = with_training_data(block, config)
     try:
-        spec = _seeded_spec(config, block, place, _Evaluation.after(config, training))
+        spec = seeded_spec(config, block, place, _Evaluation.after(config, training))
     except DataError as error:
         if any(isinstance(cause, NoHeldOutSplitError) for cause in causes_of(error)):
             return None
@@ -187,6 +194,6 @@ def predict_loader(
     if (block := _with_data(config, training, block, place)) is None:
         block, place = part_of_training(config, is_held_out=False), "train_loader"
     evaluation = _Evaluation.after(config, training, predicts=True)
-    spec = _seeded_spec(config, block, place, evaluation._replace(reads_training_files=place == "train_loader"))
+    spec = seeded_spec(config, block, place, evaluation._replace(reads_training_files=place == "train_loader"))
     spec = spec._replace(dataset=as_evaluated(spec.dataset, training.dataset, place), shuffle=False)
     return _loader(config, block, spec, size, EVAL_LOADER_OPTIONS), place

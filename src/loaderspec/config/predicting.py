@@ -10,7 +10,7 @@ import torch
 from composer.utils import dist
 
 from loaderspec._errors import DataError
-from loaderspec._formats import Write, table_writer
+from loaderspec._records import Write, table_writer
 from loaderspec._storage import File
 from loaderspec.callbacks._plugin import LoaderData, in_place_of_forward, unwrapped_model
 from loaderspec.config._yaml import leaves

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError, suggest
-from loaderspec._formats import NUMBER
+from loaderspec._records import NUMBER
 from loaderspec._storage import File, read_json
 from loaderspec.specs._contract import Selection, stated_facts
 

@@ -1,34 +1,41 @@
 """Rows that are worked out once, such as tokenised text, and kept in the cache as ragged columns."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import IO, Any
 
 import numpy as np
 
 from loaderspec._errors import DataError, warn
-from loaderspec._formats import PLAIN_UTF8, RecordReader, TextOptions
 from loaderspec._progress import progress_bar
-from loaderspec._storage import File, Folder, cache_key, cached, fingerprint_files, name_files
+from loaderspec._records import PLAIN_UTF8, RecordReader, TextOptions
+from loaderspec._storage import File, FileInputs, Folder, cached, cached_from_tasks, fingerprint_files, name_files
+from loaderspec.datasets._filling import Block, Fill, Found, InTasks
 from loaderspec.specs._batch import Ragged
 
 _STORE_VERSION = 3
-
-# Yields blocks of rows by column, and may add to the facts that it is given.
-Fill = Callable[[RecordReader, dict[str, Any]], Iterable[Mapping[str, Ragged]]]
 
 
 class Store:
     """The columns and facts that `fill` makes of some files, once for these `options`. Messages call it `place`."""
 
     def __init__(
-        self, files: Sequence[File], options: object, fill: Fill, reading: TextOptions = PLAIN_UTF8, place: str = ""
+        self,
+        files: Sequence[File],
+        options: object,
+        fill: Fill | InTasks,
+        reading: TextOptions = PLAIN_UTF8,
+        place: str = "",
     ) -> None:
         self.files, self.place = list(files), place or name_files(files)
-        key = [_STORE_VERSION, cache_key(files), options, reading]
-        self._folder = cached("text", key, lambda unfinished: self._build(unfinished, fill, reading))
+        key = [_STORE_VERSION, FileInputs(files), options, reading]
+        if isinstance(fill, InTasks):
+            plan = partial(fill.tasks, reading)
+            self._folder = cached_from_tasks("text", key, plan, lambda made, new: self._write(new, *fill.joined(made)))
+        else:
+            self._folder = cached("text", key, lambda new: self._build(new, fill, reading))
         record = self.record()
         self.facts, self._dtypes = record["facts"], record["dtypes"]
         self.report(record["notes"])
@@ -66,8 +73,7 @@ class Store:
 
     def locate(self, index: int) -> str:
         """Returns the file and the line or record that a row came from. It needs the column from `places_of`."""
-        file, number = self["place"][index].tolist()
-        return f"{self.files[file]}, {self.facts['units'][str(file)]} {number}"
+        return place_of(self["place"][index], self.files, self.facts)
 
     def report(self, notes: Mapping[str, int]) -> None:
         """Warns once of all the notes, such as "rows were skipped", whose count is not zero."""
@@ -75,22 +81,27 @@ class Store:
             warn(f"{self.place}: {'; '.join(counted)}.")
 
     def _build(self, folder: Folder, fill: Fill, reading: TextOptions) -> None:
-        facts: dict[str, Any] = {}
-        writers: dict[str, _ColumnWriter] = {}
-        total = sum(file.size for file in self.files)
-        with progress_bar("Tokenising", total=total) as bar, ExitStack() as stack:
+        with progress_bar("Tokenising", total=sum(file.size for file in self.files)) as bar:
             reader = RecordReader(reading, bar.update)
-            for name, rows in (column for block in fill(reader, facts) for column in block.items()):
+            found = Found({}, reader.notes)
+            self._write(folder, fill(reader, found.facts), found)
+
+    def _write(self, folder: Folder, blocks: Iterable[Block], found: Found) -> None:
+        """Writes the blocks, and then what was `found` on the way."""
+        writers: dict[str, _ColumnWriter] = {}
+        with ExitStack() as stack:
+            for name, rows in (column for block in blocks for column in block.items()):
                 if name not in writers:
                     files = (folder.file(f"{len(writers)}.{kind}") for kind in ("values", "offsets"))
                     values, offsets = (stack.enter_context(file.create()) for file in files)
                     writers[name] = _ColumnWriter(values, offsets, rows.values.dtype.name)
                 writers[name].append(rows)
+        notes = {what: count for what, count in found.notes.items() if count}
         if not any(writer.size for writer in writers.values()):
-            notes = "".join(f"; {count} {what}" for what, count in reader.notes.items() if count)
-            raise DataError(f"{self.place} holds no rows of text{notes}. Check the path and the columns.")
+            counted = "".join(f"; {count} {what}" for what, count in notes.items())
+            raise DataError(f"{self.place} holds no rows of text{counted}. Check the path and the columns.")
         dtypes = {name: writer.dtype for name, writer in writers.items()}
-        folder.file("store.json").write_text(json.dumps({"dtypes": dtypes, "facts": facts, "notes": reader.notes}))
+        folder.file("store.json").write_text(json.dumps({"dtypes": dtypes, "facts": found.facts, "notes": notes}))
 
 
 def mark(facts: dict[str, Any], name: str, value: str) -> None:
@@ -102,6 +113,12 @@ def places_of(unit: str, numbers: Iterable[int], file_number: int, facts: dict[s
     """Returns the column that says where rows stand in their file: at these `numbers` of lines or records."""
     facts.setdefault("units", {})[str(file_number)] = unit
     return {"place": Ragged.of([(file_number, number) for number in numbers], np.int64)}
+
+
+def place_of(cell: np.ndarray, files: Sequence[File], facts: dict[str, Any]) -> str:
+    """Puts a cell of that column into words."""
+    file, number = cell.tolist()
+    return f"{files[file]}, {facts['units'][str(file)]} {number}"
 
 
 class _ColumnWriter:

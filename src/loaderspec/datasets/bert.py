@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, check_choice, check_count, refuse_idle_options
-from loaderspec._formats import RecordReader, TextOptions
+from loaderspec._records import RecordReader, TextOptions
 from loaderspec._storage import File, Paths
+from loaderspec.datasets._filling import Block, Found, InTasks, shares_of_files
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text import (
     Encoder,
@@ -123,18 +124,24 @@ def _packed_text(files: list[File], encoder: Encoder, column: str | int, length:
         rows = np.pad(ids.reshape(-1, width), ((0, 0), (1, 1)), constant_values=((0, 0), ends))
         return {"input_ids": Ragged.from_lengths(rows.ravel(), np.full(len(rows), width + 2))}
 
-    def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
-        facts["width"] = length
+    def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[Block]:
+        blocks = (
+            list(filter(None, block)) for part in reader.parts for block in documents_of(reader, part.file, column)
+        )
+        return ({"ids": ids} for ids in encoder.plain_ids(list(respell(texts, facts)) for texts in blocks if texts))
+
+    def end_to_end(blocks: Iterator[Block], found: Found) -> Iterator[Block]:
+        found.facts["width"] = length
         left: np.ndarray = np.empty(0, np.int32)
-        blocks = (list(filter(None, block)) for file in files for block in documents_of(reader, file, column))
-        for flat in encoder.plain_ids(list(respell(texts, facts)) for texts in blocks if texts):
-            ids = np.concatenate([left, flat.values])
+        for block in blocks:
+            ids = np.concatenate([left, block["ids"].values])
             whole, left = np.split(ids, [len(ids) - len(ids) % (length - 2)])
             yield rows_of(whole, length - 2)
         if len(left):
             yield rows_of(left, len(left))
 
-    return Store(files, ["masked text", encoder.key, column, length], fill, reading)
+    in_tasks = InTasks(lambda _: shares_of_files(files, reading, fill, has_plain_text=True), end_to_end)
+    return Store(files, ["masked text", encoder.key, column, length], in_tasks, reading)
 
 
 def _most_predictions(store: Store, given: int | None) -> int | None:

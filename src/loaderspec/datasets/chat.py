@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Literal
 
 from loaderspec._errors import DataError, check_choice, refuse_idle_options
-from loaderspec._formats import TextOptions
+from loaderspec._records import TextOptions
 from loaderspec._storage import Paths
 from loaderspec.datasets import packed
 from loaderspec.datasets._chat import ChatFiles, DialectOptions, Labeller, read_chat, stored_examples

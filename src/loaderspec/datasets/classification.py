@@ -1,17 +1,19 @@
 """Labelled sentences and sentence pairs."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import compress
+from functools import partial
+from itertools import compress, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 
 from loaderspec._errors import DataError, listing, refuse_idle_options, warn
-from loaderspec._formats import TABLE_SUFFIXES, RecordReader, TextOptions, match_column
+from loaderspec._records import TABLE_SUFFIXES, RecordReader, TextOptions, match_column
 from loaderspec._storage import File, Paths, find_split_files
+from loaderspec.datasets._filling import Block, Found, InTasks, shares_of_files
 from loaderspec.datasets._labels import (
     LABEL_FIELDS,
     LabelNames,
@@ -20,7 +22,7 @@ from loaderspec.datasets._labels import (
     number_labels,
     refuse_doubtful_labels,
 )
-from loaderspec.datasets._store import Store, places_of
+from loaderspec.datasets._store import Store, place_of, places_of
 from loaderspec.datasets._text import Encoder, Sentences, StoredText, tensors
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import Ragged, Sample
@@ -91,32 +93,51 @@ def spec(
     label_cols = [] if label_col is False else [label_col]
     refuse_idle_options("without a column of labels", unlabelled=not label_cols and np.size(unlabelled))
 
-    def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
-        ids: dict[str, int] = {}
-        places = facts["labels"] = {}
-        columns = [*label_cols, *sentences.columns]
-        for number, block in ((at, block) for at, file in enumerate(files) for block in reader.blocks([file], columns)):
-            texts = list(map(block.texts, range(len(block.columns))))
-            if not label_cols:
-                # Rows without text stay, so that predictions line up with the file.
-                yield sentences.encode(texts, reader.notes, facts) | places_of(block.unit, block.numbers, number, facts)
-                continue
-            labels = texts.pop(0)
-            kept = [bool(label) and any(row) for label, *row in zip(labels, *texts)]
-            reader.notes[_SKIPPED] += kept.count(False)
-            for row, label in compress(enumerate(labels), kept):
-                if label not in ids:
-                    ids[label], places[label] = len(ids), block.place(row)
-            if any(kept):
-                encoded = sentences.encode([list(compress(column, kept)) for column in texts], reader.notes, facts)
-                encoded["labels"] = Ragged.of([[ids[label]] for label in compress(labels, kept)])
-                yield encoded | places_of(block.unit, compress(block.numbers, kept), number, facts)
+    def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[Block]:
+        for part in reader.parts:
+            for block in reader.blocks([part.file], [*label_cols, *sentences.columns]):
+                texts = list(map(block.texts, range(len(block.columns))))
+                labels = texts.pop(0) if label_cols else []
+                # Without labels, rows without text stay, so that predictions line up with the file.
+                kept = [bool(label) and any(row) for label, *row in zip(labels, *texts)] or [True] * len(block.numbers)
+                reader.notes[_SKIPPED] += kept.count(False)
+                if any(kept):
+                    encoded = sentences.encode([list(compress(column, kept)) for column in texts], reader.notes, facts)
+                    encoded |= {"labels": _as_bytes(compress(labels, kept))} if label_cols else {}
+                    yield encoded | places_of(block.unit, compress(block.numbers, kept), part.number, facts)
 
-    store = Store(files, ["classification with places", sentences.options, label_col], fill, reading)
+    in_tasks = InTasks(lambda _: shares_of_files(files, reading, fill), partial(_with_labels_numbered, files))
+    store = Store(files, ["classification with places", sentences.options, label_col], in_tasks, reading)
     sentences.encoder.check_suits(store.place, store["input_ids"].values)
     dataset = _Classification(store, sentences, label_names, unlabelled)
     dataset.options = {"label_col": label_col}
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, bucket=bucket, max_tokens=max_tokens)
+
+
+def _as_bytes(labels: Iterable[str]) -> Ragged:
+    encoded = [label.encode() for label in labels]
+    return Ragged.from_lengths(np.frombuffer(b"".join(encoded), np.uint8), np.array(list(map(len, encoded))))
+
+
+def _with_labels_numbered(files: list[File], blocks: Iterator[Block], found: Found) -> Iterator[Block]:
+    """Numbers the labels in order of appearance, and records as the fact "labels" where each first stands."""
+    ids: dict[bytes, int] = {}
+    places = found.facts["labels"] = {}
+    for block in blocks:
+        if "labels" not in block:
+            yield block
+            continue
+        text = block["labels"].values.tobytes()
+        labels = [text[start:stop] for start, stop in pairwise(block["labels"].offsets.tolist())]
+        for row, label in enumerate(labels):
+            if label not in ids:
+                ids[label], places[label.decode()] = len(ids), place_of(block["place"][row], files, found.facts)
+        yield {
+            **block,
+            "labels": Ragged.from_lengths(
+                np.array([ids[label] for label in labels], np.int32), np.ones(len(labels), np.int64)
+            ),
+        }
 
 
 def _text_columns(file: File, reading: TextOptions) -> list[str]:

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError, suggest
-from loaderspec._formats import RecordReader, TextOptions, find_indexes
-from loaderspec._progress import progress_bar
-from loaderspec._storage import Paths, cache_key
+from loaderspec._formats import find_indexes
+from loaderspec._records import RecordReader, TextOptions
+from loaderspec._storage import Inputs, Paths, RowInputs, checksum_of
+from loaderspec._tokenizers import load_tokenizer
 from loaderspec.datasets import mds
 from loaderspec.datasets._chat import (
     CHATML,
@@ -25,9 +26,9 @@ from loaderspec.datasets._chat import (
     stored_example,
     turns_of,
 )
+from loaderspec.datasets._filling import Block, InTasks, shares_of_rows
 from loaderspec.datasets._hub import Wanted, open_hub_dataset
 from loaderspec.datasets._store import Store
-from loaderspec.datasets._text import load_tokenizer
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import IGNORED, Batch, Ragged, RowSizes, count_labels, group, with_sizes
 from loaderspec.specs._contract import Traits, compared_on_resume, digest, spread
@@ -90,35 +91,43 @@ def spec(
     source = _open(path, Wanted(split, train, labelled), config, reading)
     preprocess = _preprocessor(preprocessing_fn, str(path))
 
-    def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
-        kept = _labelled(source, preprocess, labeller, targets, reader.notes)
+    def fill(own: range, reader: RecordReader, facts: dict[str, Any]) -> Iterator[Block]:
+        kept = _labelled(source, own, preprocess, labeller, targets, reader.notes)
         while block := dict(islice(kept, _ROWS_AT_ONCE)):
             yield by_column(list(block.values()), "", labeller) | {"place": Ragged.of([[number] for number in block])}
 
-    rows = (repr(row) for _, row in _preprocessed(source, preprocess))
-    made = reduce(lambda *both: digest(both), rows, "") if callable(preprocessing_fn) else [preprocessing_fn, str(path)]
-    key = ["finetuning", LABELLING_VERSION, source.key, labeller.key, repr(targets), made]
+    made: object = [preprocessing_fn, str(path) if str(path) in _BY_DATASET else None]
+    if callable(preprocessing_fn):
+        rows = _preprocessed(source, range(source.size), preprocess)
+        made = checksum_of(repr(row).encode() for _, row in rows)
+    key = ["finetuning", LABELLING_VERSION, source.inputs, labeller.key, repr(targets), made]
     kind = _EncoderDecoderExamples if encoder_decoder and labelled else _Examples
-    store = Store([], key, fill, place=source.place)
+    in_tasks = InTasks(lambda _: shares_of_rows(source.size, fill))
+    # A function of the user's may draw numbers, which only this process has seeded.
+    store = Store(
+        [], key, partial(fill, range(source.size)) if callable(preprocessing_fn) else in_tasks, place=source.place
+    )
     return kind(store, [""], labeller).as_spec(shuffle=shuffle, drop_last=drop_last)
 
 
 class _FoundryRows(NamedTuple):
-    """The rows to label, with their name for errors and a key that identifies them in the cache."""
+    """The rows to label: their name for errors, what identifies them in the cache, and a way to read some."""
 
     place: str
-    key: str
-    rows: Callable[[], Iterable[dict[str, Any]]]
+    inputs: Inputs
+    size: int
+    rows: Callable[[range], Iterable[dict[str, Any]]]
 
 
 def _open(path: Paths, wanted: Wanted, config: str | None, reading: TextOptions) -> _FoundryRows:
     place = f"{path}, split {wanted.split}" if wanted.split else str(path)
-    if wanted.split is None and (indexes := find_indexes(path)):
+    if wanted.split is None and find_indexes(path):
         reading.refuse_unless_delimited(())
         stored = mds.spec(path).dataset
-        return _FoundryRows(place, digest([cache_key(indexes), stored.fingerprint()]), lambda: plain_rows(stored))
+        return _FoundryRows(place, stored.stored_in.identity(), len(stored), partial(plain_rows, stored))
     table = open_hub_dataset(path, wanted, config, False, (), reading)
-    return _FoundryRows(place, table._fingerprint, lambda: table)
+    inputs = RowInputs(table._fingerprint, len(table), lambda: table.iter(_ROWS_AT_ONCE))
+    return _FoundryRows(place, inputs, len(table), lambda own: table.select(own) if own else ())
 
 
 def _alpaca(row: dict[str, Any]) -> dict[str, Any]:
@@ -172,8 +181,8 @@ def _preprocessor(given: Preprocess | Mapping[str, str] | str | None, dataset: s
     return partial(_renamed, given) if isinstance(given, Mapping) else given
 
 
-def _preprocessed(source: _FoundryRows, preprocess: Preprocess) -> Iterator[tuple[int, Mapping[str, Any]]]:
-    for number, row in enumerate(source.rows()):
+def _preprocessed(source: _FoundryRows, own: range, preprocess: Preprocess) -> Iterator[tuple[int, Mapping[str, Any]]]:
+    for number, row in zip(own, source.rows(own)):
         try:
             yield number, dict(preprocess(row))
         except Exception as error:
@@ -182,9 +191,9 @@ def _preprocessed(source: _FoundryRows, preprocess: Preprocess) -> Iterator[tupl
 
 
 def _labelled(
-    source: _FoundryRows, preprocess: Preprocess, labeller: Labeller, targets: Targets, notes: Counter[str]
+    source: _FoundryRows, own: range, preprocess: Preprocess, labeller: Labeller, targets: Targets, notes: Counter[str]
 ) -> Iterator[tuple[int, Labelled]]:
-    for number, row in progress_bar("Tokenising", _preprocessed(source, preprocess), unit=" rows"):
+    for number, row in _preprocessed(source, own, preprocess):
         try:
             example = None if targets.encoder_decoder or labeller.train_on is None else stored_example(row, labeller)
             turns = turns_of(row, labeller, targets) if example is None else []

@@ -7,7 +7,9 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from loaderspec._errors import DataError, refuse_idle_options, suggest, warn
-from loaderspec._formats import ArrowColumn, TextOptions, is_list, match_column
+from loaderspec._formats import ArrowColumn
+from loaderspec._records import TextOptions, is_list, match_column
+from loaderspec._tokenizers import load_tokenizer
 from loaderspec.datasets import bucketed
 from loaderspec.datasets._hub import (
     LABEL_COLUMNS,
@@ -25,7 +27,7 @@ from loaderspec.datasets._hub import (
 )
 from loaderspec.datasets._labels import LabelledRows, LabelNames, Unlabelled
 from loaderspec.datasets._operations import source_of, spec_over
-from loaderspec.datasets._text import Encoder, Sentences, load_tokenizer
+from loaderspec.datasets._text import Encoder, Sentences
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Stream, compared_on_resume
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, listing
-from loaderspec._formats import TABLE_SUFFIXES, RecordReader, TextOptions, match_column
+from loaderspec._records import TABLE_SUFFIXES, RecordReader, TextOptions, match_column
 from loaderspec._storage import File, Paths, find_split_files
+from loaderspec.datasets._filling import InTasks, shares_of_files
 from loaderspec.datasets._store import Store, places_of
 from loaderspec.datasets._text import Encoder, Sentences, StoredText, tensors
 from loaderspec.specs import DataloaderSpec
@@ -65,7 +66,9 @@ def spec(
     sides = [Sentences(encoder, column, max_seq_len, side) for side, column in zip(_SIDES, columns)]
 
     def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
-        for number, block in ((at, block) for at, file in enumerate(files) for block in reader.blocks([file], columns)):
+        for number, block in (
+            (part.number, block) for part in reader.parts for block in reader.blocks([part.file], columns)
+        ):
             texts = list(map(block.texts, range(len(sides))))
             kept = list(map(all, zip(*texts)))
             reader.notes["rows with an empty text were skipped"] += kept.count(False)
@@ -75,7 +78,8 @@ def spec(
                     encoded |= side.encode([list(compress(column, kept))], reader.notes, facts)
                 yield encoded
 
-    store = Store(files, ["pairs", [side.options for side in sides]], fill, reading)
+    in_tasks = InTasks(lambda _: shares_of_files(files, reading, fill))
+    store = Store(files, ["pairs", [side.options for side in sides]], in_tasks, reading)
     encoder.check_suits(store.place, store["anchor_input_ids"].values)
     return _Pairs(store, sides).as_spec(shuffle=shuffle, drop_last=drop_last, bucket=bucket, max_tokens=max_tokens)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from loaderspec._errors import refuse_idle_options
-from loaderspec._formats import TextOptions
+from loaderspec._records import TextOptions
 from loaderspec._storage import Paths
 from loaderspec.datasets._chat import ChatFiles, DialectOptions, Labeller, PairOptions, read_pair, stored_examples
 from loaderspec.datasets._hub import Wanted

@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, check_choice, check_count, refuse_idle_options
-from loaderspec._formats import RecordReader, TextOptions
+from loaderspec._records import RecordReader, TextOptions
 from loaderspec._storage import File, Paths
+from loaderspec.datasets._filling import InTasks, shares_of_files
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text import (
     Encoder,
@@ -102,7 +103,7 @@ def _tokenised(files: dict[File, int | None], encoder: Encoder, column: str | in
                     yield list(respell(texts, facts))
             check_row_count(file, listed, counts["documents"], counts["lines"])
 
-        blocks = (texts for file, listed in files.items() for texts in documents(file, listed))
+        blocks = (texts for part in reader.parts for texts in documents(part.file, files[part.file]))
         if not encoder.is_file:
             yield from ({"ids": rows} for rows in encoder.plain_ids(blocks))
             return
@@ -113,7 +114,10 @@ def _tokenised(files: dict[File, int | None], encoder: Encoder, column: str | in
             reader.notes["pieces are not in the vocabulary"] += int((rows.values == unknown).sum())
             yield {"ids": rows}
 
-    return Store(list(files), ["documents", encoder.key, column, list(files.values())], fill, reading)
+    # A file whose rows are to be counted is read whole.
+    cuts = all(listed is None for listed in files.values())
+    in_tasks = InTasks(lambda _: shares_of_files(list(files), reading, fill, has_plain_text=True, cuts=cuts))
+    return Store(list(files), ["documents", encoder.key, column, list(files.values())], in_tasks, reading)
 
 
 def _run_lengths(totals: np.ndarray, runs: np.ndarray, keys: np.ndarray) -> np.ndarray:

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from loaderspec._formats import Ordering, TextOptions
+from loaderspec._formats import Ordering
+from loaderspec._records import TextOptions
 from loaderspec.datasets._compat import MerlinLoader as Loader
 from loaderspec.datasets._tables import (
     Bucketize,

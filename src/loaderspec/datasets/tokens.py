@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from loaderspec._errors import DataError, check_choice, refuse_idle_options
+from loaderspec._corpus import pydoc_corpus, refuse_unfinished
+from loaderspec._errors import DataError, MissingFileError, check_choice, refuse_idle_options
 from loaderspec._formats import HDF5_SUFFIXES, Ordering, bring_to_hand, find_indexes
-from loaderspec._storage import File, Location, Paths, entries_of, find_files
+from loaderspec._storage import File, Folder, Location, Paths, entries_of, find_files
 from loaderspec.datasets._text import (
     Asked,
     Corpus,
@@ -14,7 +15,6 @@ from loaderspec.datasets._text import (
     is_bare,
     open_mds_tokens,
     open_token_files,
-    pydoc_corpus,
     with_megatron_suffix,
 )
 from loaderspec.specs import DataloaderSpec
@@ -53,7 +53,7 @@ def spec(
 
     Args:
         path: A file, folder, glob or list of HDF5, `.npy` or `.bin` files; a Megatron prefix; or folders of MDS.
-            "builtin:pydoc" is a small sample text.
+            A folder from `loaderspec pack` is one corpus. "builtin:pydoc" is a small sample text.
         max_seq_len: The length of a corpus's windows. Samples have their own. A longer row of MDS gives several
             windows, and a shorter one is padded.
         truncate: Keep only the first `max_seq_len` tokens of each row of MDS, as LLM Foundry does.
@@ -108,7 +108,13 @@ def spec(
 
 
 def _token_files(entries: list[Location]) -> list[File]:
-    files = find_files(list(map(with_megatron_suffix, entries)), HDF5_SUFFIXES, (".npy", ".bin"))
+    try:
+        files = find_files(list(map(with_megatron_suffix, entries)), HDF5_SUFFIXES, (".npy", ".bin"))
+    except MissingFileError:
+        # A corpus may not yet have a single shard.
+        for folder in filter(lambda folder: folder.exists(), map(Folder, entries)):
+            refuse_unfinished(folder)
+        raise
     # A glob takes both files of Megatron's pairs.
     indexes = {f"{str(file)[:-4]}.idx" for file in files if file.suffix == ".bin"}
     files = [file for file in files if str(file) not in indexes]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from loaderspec._errors import refuse_idle_options
-from loaderspec._formats import TextOptions
+from loaderspec._records import TextOptions
 from loaderspec._storage import Paths
 from loaderspec.datasets._compat import BucketBatchSampler, Config, NMTDataset, collate_fn, create_dataloaders
 from loaderspec.datasets._text import Pairs, PairSource, SourcesAlone

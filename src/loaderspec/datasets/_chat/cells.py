@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from loaderspec._errors import DataError, listing, suggest
-from loaderspec._formats import ColumnKey
+from loaderspec._records import ColumnKey
 
 # What NumPy prints otherwise than Python: the items of an array without commas, and `array(..., dtype=object)`. Quoted
 # text is matched first, so that it is passed over.

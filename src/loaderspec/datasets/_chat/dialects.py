@@ -4,7 +4,7 @@ import re
 from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError, listing
-from loaderspec._formats import ColumnKey
+from loaderspec._records import ColumnKey
 from loaderspec.datasets._chat import columns
 from loaderspec.datasets._chat.cells import Row, from_text, is_blank, object_of, objects_of, parsed, text_of
 from loaderspec.datasets._chat.columns import leaving_out, only_of, repeats

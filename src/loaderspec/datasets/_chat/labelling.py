@@ -4,20 +4,21 @@ import copy
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from loaderspec._errors import DataError, check_choice, check_count
-from loaderspec._formats import has_surrogate
+from loaderspec._records import has_surrogate
+from loaderspec._storage import Memo
+from loaderspec._tokenizers import special_spellings
 from loaderspec.datasets._chat.answers import Answers, Example, examples_of
 from loaderspec.datasets._chat.controls import MARK, Controls
 from loaderspec.datasets._chat.conversation import Completion, Conversation
 from loaderspec.datasets._chat.templates import Template, read_template
 from loaderspec.datasets._chat.tokenising import PieceTokenizer
-from loaderspec.datasets._text import Encoder, special_spellings
+from loaderspec.datasets._text import Encoder
 from loaderspec.specs._batch import IGNORED
 from loaderspec.specs._contract import digest
 
@@ -81,7 +82,7 @@ class Labeller:
         self.controls = Controls(self.tokenizer, self._variables, all_specials=self.parse_specials is False)
         self._specials = special_spellings(self.tokenizer)
         self.pieces = PieceTokenizer(self.encoder, self.controls, self.limit)
-        self._writers = lru_cache(_TEMPLATES_KEPT)(self._new_writer)
+        self._writers = Memo(_TEMPLATES_KEPT)
 
     @property
     def key(self) -> str:
@@ -91,7 +92,8 @@ class Labeller:
 
     def writer_for(self, conversation: Conversation) -> Answers:
         """Returns the writer for a conversation, whose tools and variables may call for a template of their own."""
-        return self._writers(bool(conversation.tools), json.dumps(conversation.variables, default=str))
+        kind = bool(conversation.tools), json.dumps(conversation.variables, default=str)
+        return self._writers.get(kind, lambda: self._new_writer(*kind))
 
     def _new_writer(self, has_tools: bool, variables: str) -> Answers:
         return Answers(Template(self.tokenizer, self._variables | json.loads(variables), has_tools))

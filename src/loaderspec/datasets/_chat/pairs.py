@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from loaderspec._errors import DataError, listing
-from loaderspec._formats import ColumnKey
+from loaderspec._records import ColumnKey
 from loaderspec.datasets._chat.cells import Row
 from loaderspec.datasets._chat.columns import CHOSEN, REJECTED, leaving_out, refuse_media, repeats
 from loaderspec.datasets._chat.conversation import Completion, Conversation, Message

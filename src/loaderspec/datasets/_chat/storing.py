@@ -3,22 +3,24 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from loaderspec._errors import DataError
-from loaderspec._formats import Record, RecordReader
+from loaderspec._records import Record, RecordReader
 from loaderspec._storage import File
+from loaderspec._tokenizers import batched
 from loaderspec.datasets._chat.cells import Row
 from loaderspec.datasets._chat.controls import MARK
 from loaderspec.datasets._chat.conversation import Completion, Conversation
 from loaderspec.datasets._chat.dataset import Examples
 from loaderspec.datasets._chat.labelling import LABELLING_VERSION, Labelled, Labeller, Written
 from loaderspec.datasets._chat.sources import ChatFiles
+from loaderspec.datasets._filling import Block, Found, InTasks
 from loaderspec.datasets._store import Store, places_of
-from loaderspec.datasets._text import batched
 from loaderspec.specs._batch import Ragged
 from loaderspec.specs._contract import REFERENCE
 
@@ -55,25 +57,32 @@ def stored_examples(
     `sides` are the prefixes of `input_ids` and `labels`. `options` must hold all that affects what `read` gives.
     """
 
-    def written(file: File, reader: RecordReader) -> Iterator[_Example]:
-        for record in source.records(file, reader):
+    def written(file: File, reader: RecordReader, own: range | None) -> Iterator[_Example]:
+        for record in source.records(file, reader, own):
             with _naming(record):
                 for texts in _written(read(source.row_of(record)), labeller, reader.notes):
                     yield _Example(record._replace(cells=None), texts)
 
-    def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
-        for number, file in enumerate(source.files):
-            kept = _with_targets(_labelled(written(file, reader), labeller), labeller, reader.notes)
+    def fill(own: range | None, reader: RecordReader, facts: dict[str, Any]) -> Iterator[Block]:
+        for number, file, *_ in reader.parts:
+            kept = _with_targets(_labelled(written(file, reader, own), labeller), labeller, reader.notes)
             for block in batched(kept, lambda example: len(example.labelled[0].ids), _TOKENS_AT_ONCE):
                 columns = places_of(block[0].record.unit, (example.record.number for example in block), number, facts)
                 for side, labelled in zip(sides, zip(*(example.labelled for example in block))):
                     columns |= by_column(labelled, side, labeller)
                 yield columns
-        if reader.notes[_STAYS_TEXT] < _MANY_ROWS:
-            del reader.notes[_STAYS_TEXT]
 
-    key = [LABELLING_VERSION, labeller.key, labeller.parse_specials, source.facts, source.renamed, sides, options]
-    return Examples(Store(source.files, ["chat", *key], fill, source.reading), sides, labeller, source.facts)
+    key = [LABELLING_VERSION, labeller.key, labeller.parse_specials, source.shard_inputs(), source.renamed, sides]
+    in_tasks = InTasks(partial(source.shares, fill), _without_idle_notes)
+    return Examples(
+        Store(source.files, ["chat", *key, options], in_tasks, source.reading), sides, labeller, source.facts
+    )
+
+
+def _without_idle_notes(blocks: Iterator[Block], found: Found) -> Iterator[Block]:
+    yield from blocks
+    if found.notes[_STAYS_TEXT] < _MANY_ROWS:
+        del found.notes[_STAYS_TEXT]
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from loaderspec._errors import DataError, check_count, refuse_idle_options, suggest
-from loaderspec._formats import TABLE_SUFFIXES, RecordReader, TextOptions
+from loaderspec._records import TABLE_SUFFIXES, RecordReader, TextOptions
 from loaderspec._storage import File, is_url
 from loaderspec.datasets._text import Pairs, PairSource
 from loaderspec.datasets._vocabularies import SentencePieceVocab, load_vocab

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import DataError
-from loaderspec._formats import NUMBER, ArrowColumn, is_list
+from loaderspec._formats import ArrowColumn
+from loaderspec._records import NUMBER, is_list
 from loaderspec.datasets._labels import (
     NO_LABEL,
     LabelNames,

@@ -7,15 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError, MissingFileError, import_extra, listing, refuse_idle_options, shortage
-from loaderspec._formats import (
-    JSON_SUFFIXES,
-    PARQUET_SUFFIXES,
-    TABLE_SUFFIXES,
-    ParquetShard,
-    TextOptions,
-    as_parquet,
-    common_schema,
-)
+from loaderspec._formats import ParquetShard, common_schema
+from loaderspec._records import JSON_SUFFIXES, PARQUET_SUFFIXES, TABLE_SUFFIXES, TextOptions, as_parquet
 from loaderspec._storage import (
     File,
     Folder,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -12,8 +12,10 @@ import torch
 from numpy.typing import DTypeLike
 
 from loaderspec._errors import DataError
-from loaderspec._formats import ArrowColumn, RecordReader
-from loaderspec._progress import progress_bar
+from loaderspec._formats import ArrowColumn
+from loaderspec._records import RecordReader
+from loaderspec._storage import RowInputs
+from loaderspec.datasets._filling import Block, InTasks, shares_of_rows
 from loaderspec.datasets._hub.fields import (
     BatchOptions,
     are_packed,
@@ -40,6 +42,8 @@ from loaderspec.specs._batch import (
 )
 from loaderspec.specs._contract import Traits, borrowed_generators
 from loaderspec.specs._order import Lengths, Rows
+
+_ROWS_AT_ONCE = 1000
 
 
 class ArrowRows(TextDataset):
@@ -120,14 +124,18 @@ class ArrowRows(TextDataset):
     def _tokenise(self, sentences: Sentences) -> Store:
         table = self.data.select_columns(sentences.columns).with_format(None)
 
-        def fill(reader: RecordReader, facts: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
-            for batch in progress_bar("Tokenising", table.iter(1000), total=-(-len(table) // 1000), unit="k rows"):
+        def fill(own: range, reader: RecordReader, facts: dict[str, Any]) -> Iterator[Block]:
+            for batch in _batches(table, own):
                 reader.notes["null texts were read as empty"] += sum(cells.count(None) for cells in batch.values())
                 yield sentences.encode(
                     [[cell or "" for cell in batch[name]] for name in sentences.columns], reader.notes, facts
                 )
 
-        store = Store([], ["hugging face", self.data._fingerprint, content_of(table), sentences.options], fill)
+        rows = range(len(table))
+        inputs = RowInputs([self.data._fingerprint, content_of(table)], len(rows), partial(_batches, table, rows))
+        store = Store(
+            [], ["hugging face", inputs, sentences.options], InTasks(lambda _: shares_of_rows(len(rows), fill))
+        )
         sentences.encoder.check_suits(store.place, store["input_ids"].values)
         return store
 
@@ -223,3 +231,7 @@ class ArrowRows(TextDataset):
             return 1
         found = np.asarray(self._values_of(labels.name)) if self.labels.ids is None else self.labels.ids
         return int(np.max(found, initial=1)) + 1
+
+
+def _batches(table: Any, rows: range) -> Iterator[dict[Any, list[Any]]]:
+    return (table[start : min(start + _ROWS_AT_ONCE, rows.stop)] for start in rows[::_ROWS_AT_ONCE])

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import check_count, warn
-from loaderspec._formats import is_text, ticks_of, times_in
+from loaderspec._records import is_text, ticks_of, times_in
 from loaderspec.datasets._tables.fitted import FIRST_ID, NULL_ID, UNKNOWN_ID, Fitted
 from loaderspec.datasets._tables.transforms import ColumnTransform, leaf_type
 from loaderspec.specs._batch import ragged_places

@@ -8,7 +8,8 @@ import pyarrow as pa
 import torch
 
 from loaderspec._errors import DataError
-from loaderspec._formats import Column, is_list, is_number, is_text, list_offsets
+from loaderspec._formats import Column, list_offsets
+from loaderspec._records import is_list, is_number, is_text
 from loaderspec.specs._batch import Field, Ragged, ragged_pairs
 
 

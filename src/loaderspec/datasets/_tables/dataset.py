@@ -18,16 +18,8 @@ from loaderspec._errors import (
     suggest,
     warn,
 )
-from loaderspec._formats import (
-    PARQUET_SUFFIXES,
-    PLAIN_UTF8,
-    Column,
-    Columns,
-    DecodedBlocks,
-    Ordering,
-    TextOptions,
-    unit_of,
-)
+from loaderspec._formats import Column, Columns, DecodedBlocks, Ordering
+from loaderspec._records import PARQUET_SUFFIXES, PLAIN_UTF8, TextOptions, unit_of
 from loaderspec._storage import File, read_json
 from loaderspec.datasets._labels import LABEL_FIELDS
 from loaderspec.datasets._tables.categories import Categorify

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, NotTheRowsFaultError, listing, suggest, warn
-from loaderspec._formats import is_list, is_text, list_offsets
+from loaderspec._formats import list_offsets
+from loaderspec._records import is_list, is_text
 from loaderspec.datasets._tables.categories import Categorify, CategoryIds
 from loaderspec.datasets._tables.columns import plain_array
 from loaderspec.datasets._tables.sources import SomeRows, TableSource

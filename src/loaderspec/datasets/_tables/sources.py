@@ -12,23 +12,13 @@ import numpy as np
 import pyarrow as pa
 
 from loaderspec._errors import DataError, listing, refuse_idle_options
-from loaderspec._formats import (
-    DELIMITED_SUFFIXES,
-    PARQUET_SUFFIXES,
-    SHUFFLED_FULLY_UP_TO,
-    ParquetShard,
-    Shards,
-    TextOptions,
-    as_parquet,
-    common_type,
-    essence,
-    is_text,
-)
+from loaderspec._formats import SHUFFLED_FULLY_UP_TO, ParquetShard, Shards, common_type, essence
+from loaderspec._records import DELIMITED_SUFFIXES, PARQUET_SUFFIXES, TextOptions, as_parquet, is_text
 from loaderspec._storage import (
     File,
+    FileInputs,
     Folder,
     Range,
-    cache_key,
     entries_of,
     find_files,
     fingerprint_files,
@@ -221,7 +211,7 @@ class ParquetTable(TableSource):
         return digest([fingerprint_files(self.originals, is_spread=self._is_probed), partitions])
 
     def cache_key(self, name: str) -> object | None:
-        return None if name in self.partitions else [cache_key(self.shards.files), name]
+        return None if name in self.partitions else [FileInputs(self.shards.files), name]
 
 
 class _TextTable(ParquetTable):

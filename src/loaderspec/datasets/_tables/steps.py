@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from loaderspec._errors import DataError, NotTheRowsFaultError
-from loaderspec._formats import TIME_UNITS, is_text, ticks_of, unit_of
+from loaderspec._records import TIME_UNITS, is_text, ticks_of, unit_of
 from loaderspec._storage import cached
 from loaderspec.datasets._tables.categories import Categorify
 from loaderspec.datasets._tables.columns import plain_array

@@ -9,17 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, check_choice, check_count, suggest
-from loaderspec._formats import (
-    TIME_UNITS,
-    Column,
-    is_list,
-    is_number,
-    is_text,
-    list_offsets,
-    ticks_of,
-    times_in,
-    unit_of,
-)
+from loaderspec._formats import Column, list_offsets
+from loaderspec._records import TIME_UNITS, is_list, is_number, is_text, ticks_of, times_in, unit_of
 from loaderspec.datasets._tables.columns import plain_array
 from loaderspec.specs._batch import Ragged
 

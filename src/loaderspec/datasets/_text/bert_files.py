@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError
-from loaderspec._formats import RecordReader, Records
+from loaderspec._records import RecordReader, Records
 from loaderspec._storage import File
-from loaderspec.datasets._store import Fill, mark
+from loaderspec.datasets._filling import Fill
+from loaderspec.datasets._store import mark
 from loaderspec.datasets._text.cerebras import check_row_count, number_lists, string_lists
 from loaderspec.datasets._text.tokenizers import Encoder
 from loaderspec.datasets._text.unicode_forms import Respeller

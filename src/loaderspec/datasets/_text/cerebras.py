@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from loaderspec._errors import DataError
-from loaderspec._formats import TABLE_SUFFIXES, RecordReader, Records, TextOptions
+from loaderspec._records import TABLE_SUFFIXES, RecordReader, Records, TextOptions
 from loaderspec._storage import File, Folder, Paths, entries_of, find_split_files, read_lines, with_compression
 from loaderspec.specs._batch import Ragged
 

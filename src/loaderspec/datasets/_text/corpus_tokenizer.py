@@ -1,6 +1,5 @@
-"""Records a packed corpus's tokenizer, and recognises it again by its vocabulary and not by its name."""
+"""Recognises a packed corpus's tokenizer by its vocabulary and not by its name."""
 
-import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,26 +7,15 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
-import h5py
-import numpy as np
-
+from loaderspec._corpus import MANIFEST, VOCABULARY, VOCABULARY_FILE
 from loaderspec._errors import DataError, warn
 from loaderspec._formats import open_hdf5
-from loaderspec._storage import File
-from loaderspec.datasets._text.tokenizers import load_tokenizer, tokens_in_order
-
-# The array that holds each id's token, as a JSON list.
-VOCABULARY = "vocabulary"
-
-
-def record_vocabulary(corpus: h5py.File, ids: Mapping[str, int]) -> None:
-    text = json.dumps(tokens_in_order(ids)).encode()
-    corpus.create_dataset(VOCABULARY, data=np.frombuffer(text, np.uint8), compression="gzip", track_times=False)
-    corpus.attrs["vocabulary_sha256"] = hashlib.sha256(text).hexdigest()
+from loaderspec._storage import File, read_json
+from loaderspec._tokenizers import load_tokenizer, tokens_in_order
 
 
 class CorpusTokenizer:
-    """The tokenizer of one file. `hash` is None for bytes, and for a file that records only a name and a size."""
+    """The tokenizer of a file or a manifest. `hash` is None for bytes, and where only a name is recorded."""
 
     def __init__(self, file: File, attributes: Mapping[str, Any]) -> None:
         self.file, self.name, self.size = file, str(attributes["tokenizer"]), int(attributes["vocab_size"])
@@ -46,6 +34,8 @@ class CorpusTokenizer:
     @cached_property
     def vocabulary(self) -> tuple[str | None, ...] | None:
         """Each id's token, or None if the file does not record them and the named tokenizer does not fit."""
+        if self.hash is not None and self.file.name == MANIFEST:
+            return tuple(read_json(self.file.sibling(VOCABULARY_FILE)))
         if self.hash is not None:
             with open_hdf5(self.file) as opened:
                 return tuple(json.loads(opened[VOCABULARY][:].tobytes()))

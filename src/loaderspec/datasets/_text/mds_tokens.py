@@ -1,6 +1,7 @@
 """Reads MDS as LLM Foundry's `text` loader does: rows of tokens, or rows of text with a tokenizer."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from loaderspec._errors import DataError, NotTheRowsFaultError, check_count, refuse_idle_options, warn
 from loaderspec._formats import MdsRows, RowLayout, rows_read_together
+from loaderspec._records import RecordReader
 from loaderspec._storage import File
+from loaderspec.datasets._filling import Block, InTasks, shares_of_rows
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text.mds_columns import TOKEN_COLUMNS, TokenColumns
 from loaderspec.datasets._text.mds_windows import MdsWindows, length_of, row_lengths, rows_in_turn
@@ -123,15 +126,16 @@ class _MdsText(MdsWindows):
             lengths, self.pad_is_also_text = np.array([width]), facts["pad_id"] in self.backend.encode("").ids
         else:
             key = ["MDS text", rows.identity(), encoder.key, facts["pad_id"]]
-            self.store = Store([], key, lambda _, found: self._tokenise_all(facts["pad_id"], found), place=rows.place)
+            in_tasks = InTasks(lambda _: shares_of_rows(len(rows), partial(self._tokenise, facts["pad_id"])))
+            self.store = Store([], key, in_tasks, place=rows.place)
             lengths, self.pad_is_also_text = self.store["ids"].lengths, self.store.facts["has_pad"]
             encoder.check_suits(rows.place, self.store["ids"].values)
         super().__init__(rows, facts, asked, lengths, width)
         self.stored_in = rows if self.store is None else None
 
-    def _tokenise_all(self, pad_id: int | None, found: dict[str, Any]) -> Iterator[dict[str, Ragged]]:
+    def _tokenise(self, pad_id: int | None, own: range, _: RecordReader, found: dict[str, Any]) -> Iterator[Block]:
         found["has_pad"] = False
-        for numbers, rows in rows_in_turn(self.rows, np.arange(len(self.rows)), "Tokenising"):
+        for numbers, rows in rows_in_turn(self.rows, np.arange(own.start, own.stop)):
             ids = self._encoded(numbers, rows)
             found["has_pad"] |= pad_id is not None and pad_id in ids.values
             yield {"ids": ids}

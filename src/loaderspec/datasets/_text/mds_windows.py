@@ -111,8 +111,11 @@ def row_lengths(columns: TokenColumns, width: int) -> np.ndarray:
         row_bytes = stored.row_sizes() if stored.has_one_layout else None
         lengths = np.full(len(columns.rows), width + 1) if row_bytes is None else columns.most_tokens(row_bytes)
         if row_bytes is None or is_padded or not is_exact:
-            for numbers, rows in rows_in_turn(columns.rows, np.flatnonzero(lengths > width), "Measuring rows"):
-                lengths[numbers] = [_measured(columns, row) for row in rows]
+            long = np.flatnonzero(lengths > width)
+            with progress_bar("Measuring rows", total=len(long), unit="row", delay=2) as bar:
+                for numbers, rows in rows_in_turn(columns.rows, long):
+                    lengths[numbers] = [_measured(columns, row) for row in rows]
+                    bar.update(len(numbers))
         with folder.file("lengths.npy").create() as stream:
             np.save(stream, lengths[:1] if (lengths == lengths[0]).all() or lengths.max() <= width else lengths)
 
@@ -130,10 +133,8 @@ def _measured(columns: TokenColumns, row: Any) -> int:
         return 0
 
 
-def rows_in_turn(rows: MdsRows, numbers: np.ndarray, task: str) -> Iterator[tuple[np.ndarray, Any]]:
+def rows_in_turn(rows: MdsRows, numbers: np.ndarray) -> Iterator[tuple[np.ndarray, Any]]:
     """Yields some of the `numbers` at a time, with those rows' bytes."""
     step = max(1, rows_read_together(rows.mean_row_bytes, rows.is_fetched))
-    with progress_bar(task, total=len(numbers), unit="row", delay=2) as bar:
-        for start in range(0, len(numbers), step):
-            yield (some := numbers[start : start + step]), rows.take(some)
-            bar.update(len(some))
+    for start in range(0, len(numbers), step):
+        yield (some := numbers[start : start + step]), rows.take(some)

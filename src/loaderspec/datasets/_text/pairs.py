@@ -13,13 +13,14 @@ import pyarrow.compute
 import torch
 
 from loaderspec._errors import DataError, check_count, warn
-from loaderspec._formats import BLOCK_ROWS, TABLE_SUFFIXES, ColumnKey, RecordReader, TextOptions
+from loaderspec._records import BLOCK_ROWS, TABLE_SUFFIXES, ColumnKey, RecordReader, TextOptions
 from loaderspec._storage import File, Paths, find_split_files, in_parallel, read_lines
+from loaderspec._tokenizers import describe_unknown
 from loaderspec.datasets._store import Store
 from loaderspec.datasets._text.cerebras import is_table
 from loaderspec.datasets._text.dataset import StoredText
 from loaderspec.datasets._text.parallel import parallel_files, side_files
-from loaderspec.datasets._text.tokenizers import describe_unknown, refuse_unknown_tokens, sample_of, unknown_share
+from loaderspec.datasets._text.tokenizers import refuse_unknown_tokens, sample_of, unknown_share
 from loaderspec.datasets._vocabularies import SentencePieceVocab, SimpleVocab, Vocabulary, add_counts
 from loaderspec.specs._batch import Batch, Group, Ragged, Sample, ragged_places
 from loaderspec.specs._contract import Traits, digest, spread

@@ -10,6 +10,16 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
+from loaderspec._corpus import (
+    FILE_VERSION,
+    MANIFEST,
+    ORIGINS,
+    SHARD_VERSION,
+    VOCABULARY,
+    Manifest,
+    is_shard,
+    read_manifest,
+)
 from loaderspec._errors import DataError
 from loaderspec._formats import (
     Coding,
@@ -22,8 +32,7 @@ from loaderspec._formats import (
     open_megatron,
 )
 from loaderspec._storage import File, Folder, Location, for_each_file, name_files, read_json
-from loaderspec.datasets._text.corpus import CORPUS_VERSION
-from loaderspec.datasets._text.corpus_tokenizer import VOCABULARY, CorpusTokenizer, common_tokenizer
+from loaderspec.datasets._text.corpus_tokenizer import CorpusTokenizer, common_tokenizer
 from loaderspec.datasets._text.token_marks import Fields, check_fields, roles_of
 from loaderspec.specs._batch import TOKEN_FIELD_ROLES
 
@@ -65,6 +74,7 @@ class _TokenFile(NamedTuple):
     facts: Mapping[str, Any] = {}
     other_arrays: Sequence[str] = ()
     tokenizer: CorpusTokenizer | None = None
+    lines_before: int = 0
 
 
 def open_token_files(
@@ -72,7 +82,13 @@ def open_token_files(
 ) -> tuple[dict[str, JoinedArray], dict[str, Any]]:
     """Returns the files' arrays, joined and by name, and the facts that they record. The tokens have the name ""."""
     reader, facts = Hdf5Reader(), dict[str, Any]()
-    opened = list(for_each_file(lambda file: _open(file, reader, dtype, fields), files))
+    manifests = {folder: read_manifest(folder) for folder in {file.parent for file in files if is_shard(file.name)}}
+
+    def open_one(file: File) -> _TokenFile:
+        return _open_shard(file, manifests[file.parent]) if is_shard(file.name) else _open(file, reader, dtype, fields)
+
+    opened = list(for_each_file(open_one, files))
+    facts["lines_before"] = {file: each.lines_before for file, each in zip(files, opened) if each.tokenizer}
     arrays = {"": JoinedArray([each.tokens for each in opened], "the tokens")}
     if tokenizers := [each.tokenizer for each in opened if each.tokenizer]:
         facts["tokenizer"] = common_tokenizer(tokenizers)
@@ -118,6 +134,16 @@ def _open(file: File, reader: Hdf5Reader, dtype: str | None, fields: Fields) -> 
     return opened
 
 
+def _open_shard(file: File, manifest: Manifest) -> _TokenFile:
+    """Opens a shard of `pack` by what its manifest says, and so reads none of it."""
+    if (listed := manifest.shards.get(file.name)) is None or listed.size != file.size:
+        raise DataError(f"{file} is not the shard that {MANIFEST} lists. Copy it again, or run the same `pack` again.")
+    attributes = manifest.attributes
+    tokens = MappedArray(file, (listed.tokens,), dtype_named(attributes["dtype"]), listed.offset)
+    facts = {"vocab_size": attributes["vocab_size"], "eos_id": attributes["eos_id"]}
+    return _TokenFile(tokens, {}, facts, (), CorpusTokenizer(file.sibling(MANIFEST), attributes), listed.lines_before)
+
+
 def _open_hdf5(opened: h5py.File, file: File, reader: Hdf5Reader, fields: Fields) -> _TokenFile:
     tokens, attributes = reader.array(opened, file, "data"), opened.attrs
     if "img_path" in opened or ("labels" in opened and tokens.shape[1:2] == (4,)):
@@ -128,9 +154,13 @@ def _open_hdf5(opened: h5py.File, file: File, reader: Hdf5Reader, fields: Fields
             f"{file}: n_examples is {examples}, but 'data' has {tokens.rows} rows, so it may be half "
             "written. Write it again, or correct the attribute."
         )
-    if (version := attributes.get("loaderspec_corpus_version", 0)) > CORPUS_VERSION:
+    version = attributes.get("loaderspec_corpus_version", 0)
+    if version == SHARD_VERSION and "tokenizer" not in attributes:
+        raise DataError(f"{file} is a shard of a corpus, under another name. Read the folder that `pack` wrote.")
+    if version > FILE_VERSION:
         raise DataError(f"{file} is a corpus of version {version}, which is not known yet. Upgrade loaderspec.")
-    others = {name: item for name in opened if name not in ("data", VOCABULARY) and (item := opened.get(name))}
+    own = ("data", VOCABULARY, *[ORIGINS] * bool(version))
+    others = {name: item for name in opened if name not in own and (item := opened.get(name))}
     # An array with a number for each token has this shape, whether `data` is flat or holds samples.
     shape = tokens.shape[::2]
     head = _VALUES_JUDGED if len(shape) == 1 else 1

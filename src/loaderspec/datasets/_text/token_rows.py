@@ -1,6 +1,7 @@
 """Rows of token arrays: the windows of a flat corpus, and Cerebras' samples."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -9,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from loaderspec._corpus import origins_between
 from loaderspec._errors import DataError, check_count, listing
-from loaderspec._formats import ArrayRows, JoinedArray, Ordering, rows_read_together
+from loaderspec._formats import ArrayRows, JoinedArray, Ordering, open_hdf5, rows_read_together
 from loaderspec._storage import name_files
 from loaderspec.datasets._data_subset import DataSubset
 from loaderspec.datasets._text.token_marks import CELL, Fields, cells_of
@@ -28,6 +30,7 @@ from loaderspec.specs._batch import (
 from loaderspec.specs._contract import Dataset, Deferred, Traits
 from loaderspec.specs._order import Plan, Rows
 
+_FILES_NAMED = 16
 _FEATURES = ["input_ids", "attention_mask", "labels"]
 _VSL_FEATURES = [*_FEATURES, "attention_span", "position_ids"]
 
@@ -225,6 +228,20 @@ class Corpus(_ArrayTokens):
 
     def count_tokens(self, batch: Batch) -> int:
         return batch["input_ids"].numel() if self.is_packed and not self._is_marked else super().count_tokens(batch)
+
+    def locate(self, index: int) -> str | None:
+        """Says where a row is stored, and for a corpus from `pack`, which records it came from."""
+        start = int(self.stored_rows(np.array([index]))[0]) * self.length
+        stop, records = start + self.length, []
+        while start < stop:
+            part, within = self.data.find(start)
+            if (lines_before := self.facts["lines_before"].get(part.file)) is not None:
+                # An error about this very file may be what asks.
+                with suppress(DataError, OSError, KeyError), open_hdf5(part.file) as opened:
+                    records += origins_between(opened, within, within + stop - start, lines_before)
+            start += part.rows - within
+        named = "; ".join(list(dict.fromkeys(records))[:_FILES_NAMED]) + "; ..." * (len(records) > _FILES_NAMED)
+        return f"{super().locate(index)}{', from ' * bool(records)}{named}"
 
     def _gather(self, stored: np.ndarray) -> np.ndarray:
         ids = super()._gather(stored)

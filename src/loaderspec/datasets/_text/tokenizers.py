@@ -1,30 +1,32 @@
-"""Loads Hugging Face tokenizers and WordPiece vocabulary files, and refuses one that does not suit a text."""
+"""Encodes text with a Hugging Face tokenizer or a WordPiece vocabulary, and refuses one that does not suit it."""
 
 import copy
-import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from itertools import groupby, takewhile
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from loaderspec._errors import DataError, import_extra
 from loaderspec._storage import File, Location, find_files, read_lines
+from loaderspec._tokenizers import (
+    STRETCH_CHARACTERS,
+    TOO_MANY_UNKNOWN,
+    describe_unknown,
+    keeping_specials_as_text,
+    load_tokenizer,
+    tokens_in_order,
+)
 from loaderspec.specs._batch import Ragged
 from loaderspec.specs._contract import digest
 
-# A tokenizer needs about a hundred bytes of memory for each character, so longer texts are given to it in stretches.
-STRETCH_CHARACTERS = 1 << 19
 _SPACE = re.compile(r"(?<=[^\W_]) (?=[^\W_])")
-_Item = TypeVar("_Item")
 _SAMPLED_RUNS, _RUN_LENGTH = 64, 1024
 _FEWEST_JUDGED = 100
-# A tokenizer gives one <unk> for a whole run of letters, so text in another script comes to less than half.
-_TOO_MANY = 0.4
 
 
 def stretches_of(text: str) -> Iterator[str]:
@@ -34,48 +36,6 @@ def stretches_of(text: str) -> Iterator[str]:
         yield text[start : space.start()]
         start = space.start()
     yield text[start:]
-
-
-def batched(items: Iterable[_Item], size_of: Callable[[_Item], int], most: int) -> Iterator[list[_Item]]:
-    """Groups items into lists, each of which ends once its size reaches `most`."""
-    batch, size = [], 0
-    for item in items:
-        batch.append(item)
-        # Even an empty item takes room.
-        if (size := size + size_of(item) + 64) >= most:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
-def load_tokenizer(tokenizer: Any) -> Any:
-    """Loads a tokenizer from a name, a path, or a mapping of `name` and settings. A tokenizer is returned as it is."""
-    settings = dict(tokenizer) if isinstance(tokenizer, Mapping) else {"name": tokenizer}
-    tokenizer = settings.pop("name", None)
-    if not isinstance(tokenizer, (str, os.PathLike)):
-        return tokenizer
-    transformers = import_extra("transformers", "text")
-    try:
-        if File(tokenizer).exists():
-            return transformers.PreTrainedTokenizerFast(tokenizer_file=File(tokenizer).local_path(), **settings)
-        return transformers.AutoTokenizer.from_pretrained(str(tokenizer), **settings | {"trust_remote_code": False})
-    except Exception as error:
-        raise DataError(
-            f"Cannot load the tokenizer {str(tokenizer)!r}: {str(error).strip().splitlines()[0]} "
-            "Give a Hugging Face name, a saved tokenizer's folder or a tokenizer.json."
-        ) from error
-
-
-def special_spellings(tokenizer: Any) -> re.Pattern[str]:
-    tokens = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-    return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
-
-
-def tokens_in_order(ids: Mapping[str, int]) -> tuple[str | None, ...]:
-    """Returns each id's token, which is the first if several share the id, or None for an id that has none."""
-    tokens = {index: token for token, index in reversed(list(ids.items()))}
-    return tuple(map(tokens.get, range(max(tokens, default=-1) + 1)))
 
 
 def vocabulary_meanings(ids: Mapping[str, int]) -> dict[str, Any]:
@@ -93,13 +53,9 @@ def unknown_share(sample: np.ndarray, unknown_id: int | None) -> float:
     return float(np.mean(sample == unknown_id)) if len(sample) >= _FEWEST_JUDGED else 0.0
 
 
-def describe_unknown(place: str, share: float) -> str:
-    return f"{place}: about {share:.0%} of the tokens are <unk>, from which a model learns nothing."
-
-
 def refuse_unknown_tokens(place: str, ids: np.ndarray, unknown_id: int | None, remedy: str) -> None:
     """Refuses a tokenizer's ids if so many are <unk> that it cannot have been made for this text."""
-    if (share := unknown_share(sample_of(ids), unknown_id)) > _TOO_MANY:
+    if (share := unknown_share(sample_of(ids), unknown_id)) > TOO_MANY_UNKNOWN:
         raise DataError(f"{describe_unknown(place, share)} {remedy}.")
 
 
@@ -160,17 +116,7 @@ class Encoder:
 
     def backend_without_specials(self) -> Any:
         """Returns a backend for which text that spells a special token, such as "[MASK]", stays text."""
-        backend = self.backend()
-        if type(backend.model).__name__ == "Unigram":
-            # Unigram also matches special tokens as ordinary pieces. Renamed with a space, they can match no word.
-            described = json.loads(backend.to_str())
-            specials = {token["content"]: token for token in described["added_tokens"] if token["special"]}
-            for piece in described["model"]["vocab"]:
-                if piece[0] in specials:
-                    specials[piece[0]]["content"] = piece[0] = f"the special {piece[0]}"
-            backend = type(backend).from_str(json.dumps(described))
-        backend.encode_special_tokens = True
-        return backend
+        return keeping_specials_as_text(self.backend())
 
     def plain_ids(self, blocks: Iterable[list[str]]) -> Iterator[Ragged]:
         """Yields the ids of blocks of texts, without special tokens."""

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from loaderspec._errors import DataError, MissingFileError
-from loaderspec._formats import RecordReader
+from loaderspec._records import RecordReader
 from loaderspec._storage import File, Folder
 from loaderspec.datasets._store import Store
 from loaderspec.specs._batch import Ragged

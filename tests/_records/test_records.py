@@ -11,7 +11,7 @@ import pytest
 from support import no_warnings
 
 from loaderspec import DataError
-from loaderspec._formats import RecordReader, TextOptions
+from loaderspec._records import RecordReader, TextOptions
 from loaderspec._storage import File
 from loaderspec.datasets import translation
 

@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from loaderspec._errors import DataError, check_choice, warn
-from loaderspec._formats.csv_parser import NULL_MARKS, NULLS, plain_numbers
-from loaderspec._formats.delimited import ColumnKey, Layout, TextOptions, column_index, match_column
-from loaderspec._formats.layouts import find_layout, refuse_uncertain_header
-from loaderspec._formats.times import ISO_TIMES, parsed_times
-from loaderspec._formats.totals import data_rows
 from loaderspec._progress import progress_bar
-from loaderspec._storage import File, Folder, Progress, cache_key, cached, name_files, read_json
+from loaderspec._records.csv_parser import NULL_MARKS, NULLS, plain_numbers
+from loaderspec._records.delimited import ColumnKey, Layout, TextOptions, column_index, match_column
+from loaderspec._records.layouts import find_layout, refuse_uncertain_header
+from loaderspec._records.times import ISO_TIMES, parsed_times
+from loaderspec._records.totals import data_rows
+from loaderspec._storage import File, FileInputs, Folder, Progress, cached, name_files, read_json
 
 _VERSION = 4
 _ROW_GROUP = 1 << 16
@@ -207,7 +207,7 @@ def as_parquet(
             _write(table, dict(zip(files, layouts)), guesses, options)
         folder.file("facts.json").write_text(json.dumps(facts))
 
-    key = [_VERSION, cache_key(files), sorted(hints), sorted(set(text)), decimal, options, reads_times]
+    key = [_VERSION, FileInputs(files), sorted(hints), sorted(set(text)), decimal, options, reads_times]
     folder = cached("table", key, build)
     facts = read_json(folder.file("facts.json"))
     if facts["nameless"] and not are_chosen:

@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, listing
-from loaderspec._formats.csv_parser import NUMBER, plain_numbers
-from loaderspec._formats.delimited import DelimitedRows, Layout, TextOptions, read_blocks
+from loaderspec._records.csv_parser import NUMBER, plain_numbers
+from loaderspec._records.delimited import DelimitedRows, Forgive, Layout, TextOptions, forgive_nothing, read_blocks
 from loaderspec._storage import File, Progress
 
 _TOTAL = (
@@ -35,11 +35,16 @@ _TOLERANCE = 1e-3
 
 
 def data_rows(
-    file: File, layout: Layout, options: TextOptions, progress: Progress | None, notes: Counter[str]
+    file: File,
+    layout: Layout,
+    options: TextOptions,
+    progress: Progress | None,
+    notes: Counter[str],
+    forgive: Forgive = forgive_nothing,
 ) -> Iterator[DelimitedRows]:
     """Yields what `read_blocks` does, less the rows of totals. It refuses a row that is in doubt."""
     totals: set[int] | None = set() if options.totals == "keep" else None
-    for block, is_last in _marking_last(read_blocks(file, layout, options, progress, notes)):
+    for block, is_last in _marking_last(read_blocks(file, layout, options, progress, notes, forgive)):
         columns = block.cells.columns
         if totals is None and (_labelled_rows(columns, is_last) or (is_last and _ends_large(columns, layout))):
             totals = _lines_of_totals(file, layout, options)
@@ -168,7 +173,8 @@ def _survey(blocks: Iterator[DelimitedRows], layout: Layout) -> tuple[list[_Susp
 
 
 def _lines_of_totals(file: File, layout: Layout, options: TextOptions) -> set[int]:
-    suspects, ordinary = _survey(read_blocks(file, layout, options, None, Counter()), layout)
+    # The reading that gives the rows refuses the ragged ones.
+    suspects, ordinary = _survey(read_blocks(file, layout, options, None, Counter(), lambda *_: None), layout)
     # True is a row of totals, False is data, and None is in doubt.
     verdicts: list[bool | None] = []
     labelled = [row for row in suspects if row.label is not None]

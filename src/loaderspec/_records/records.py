@@ -1,33 +1,35 @@
 """One reader for the records of TSV, CSV, JSON, JSON Lines, Parquet and plain lines, compressed or not."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from loaderspec._errors import DataError
-from loaderspec._formats.arrow import plain_values
-from loaderspec._formats.delimited import (
+from loaderspec._records.arrow import PARQUET_SUFFIXES, decoding, open_parquet, plain_values
+from loaderspec._records.delimited import (
     DELIMITED_SUFFIXES,
     JSON_SUFFIXES,
     PLAIN_UTF8,
     ColumnKey,
+    Forgive,
     TextOptions,
     column_index,
+    forgive_nothing,
     match_column,
 )
-from loaderspec._formats.layouts import find_layout
-from loaderspec._formats.parquet import PARQUET_SUFFIXES, decoding, open_parquet
-from loaderspec._formats.totals import data_rows
-from loaderspec._storage import File, Progress, parse_json, read_lines, read_pieces, with_compression
+from loaderspec._records.json_records import BLOCK_ROWS, JsonBlock, JsonReader, bounded
+from loaderspec._records.layouts import find_layout
+from loaderspec._records.parts import Part
+from loaderspec._records.totals import data_rows
+from loaderspec._storage import File, Progress, read_line_blocks, with_compression
 
 TABLE_SUFFIXES = with_compression(*DELIMITED_SUFFIXES, *JSON_SUFFIXES) + PARQUET_SUFFIXES
-BLOCK_ROWS = 8192
 _PARQUET_BLOCK_BYTES = 4 << 20
 _RECORDS_FOR_NAMES = 16
-_LARGEST_JSON = 1 << 30
 
 
 class Record(NamedTuple):
@@ -84,11 +86,28 @@ class Records(NamedTuple):
 
 
 class RecordReader:
-    """Reads the rows of files in any of these formats. It counts in `notes` what it skips that may be data."""
+    """Reads the rows of files in any of these formats.
 
-    def __init__(self, options: TextOptions = PLAIN_UTF8, progress: Progress | None = None) -> None:
-        self.options, self.encoding, self.progress = options, options.encoding, progress
+    Args:
+        parts: A task's share of the files. Of a file that is cut, only its part is read.
+        forgive: Decides what becomes of a line that cannot be parsed, or that lacks a column.
+
+    Attributes:
+        notes: Counts what it has skipped that may be data.
+        lines_in_part: How many lines a part of a file has had, by which the numbers in later parts fall short.
+    """
+
+    def __init__(
+        self,
+        options: TextOptions = PLAIN_UTF8,
+        progress: Progress | None = None,
+        parts: Sequence[Part] = (),
+        forgive: Forgive = forgive_nothing,
+    ) -> None:
+        self.options, self.encoding, self.progress, self._forgive = options, options.encoding, progress, forgive
+        self.parts, self._cut = parts, {part.file: part for part in parts if part.cut}
         self.notes: Counter[str] = Counter()
+        self.lines_in_part = 0
 
     def column_names(self, file: File, hints: Sequence[ColumnKey] = ()) -> list[str]:
         """Returns a file's column names. In delimited text, a row that has all of `hints` is taken for the header."""
@@ -96,8 +115,10 @@ class RecordReader:
             return open_parquet(file).schema_arrow.names
         if file.suffix in JSON_SUFFIXES:
             # The first record may be the one that lacks a key.
-            records = islice(self._json_objects(file, hints, progress=None), _RECORDS_FOR_NAMES)
-            return list(dict.fromkeys(name for _, _, record in records for name in record))
+            blocks = JsonReader(file, self.encoding, None, None, self._forgive).blocks(hints)
+            records = ((block.unit, *found) for block in blocks for found in zip(block.numbers, block.records))
+            objects = (record for unit, number, record in records if self._is_object(file, unit, number, record))
+            return list(dict.fromkeys(chain.from_iterable(islice(objects, _RECORDS_FOR_NAMES))))
         return find_layout(file, hints, self.options).names or []
 
     def blocks(self, files: Sequence[File], columns: Sequence[ColumnKey]) -> Iterator[Records]:
@@ -119,8 +140,8 @@ class RecordReader:
             optional: Others to read. Parquet and Arrow give None for any column that is not among the three.
         """
         if file.suffix in JSON_SUFFIXES:
-            records = _json_records(file, [*named, *usual], self.encoding, self.progress)
-            return (Record(file, *record) for record in records)
+            blocks = self._json_blocks(file, [*named, *usual])
+            return (Record(file, block.unit, *found) for block in blocks for found in zip(block.numbers, block.records))
         if file.suffix in (*PARQUET_SUFFIXES, ".arrow"):
             return self._arrow_records(file, [*named, *usual, *optional])
         return self._delimited_records(file, named, [*named, *usual, *optional])
@@ -133,7 +154,7 @@ class RecordReader:
         _positions(file, wanted, names)
         # A column keeps its number, even if it has no name or another's.
         keys = [name if name and name not in names[:at] else f"column {at}" for at, name in enumerate(names)]
-        for block in data_rows(file, layout, self.options, self.progress, self.notes):
+        for block in data_rows(file, layout, self.options, self.progress, self.notes, self._forgive):
             for number, cells in zip(block.lines, zip(*map(_python_texts, block.cells.columns))):
                 yield Record(file, "line", number, dict(zip(keys, cells)))
 
@@ -142,6 +163,7 @@ class RecordReader:
         with decoding(file, lambda: f"{file} is corrupt after row {number}"):
             if file.suffix in PARQUET_SUFFIXES:
                 opened = open_parquet(file)
+                number = self._first_row(file, opened)
                 names = opened.schema_arrow.names
                 batches = self._parquet_batches(file, opened, [names[at] for at in _positions(file, wanted, names)])
             else:
@@ -159,19 +181,23 @@ class RecordReader:
     def lines(self, files: Sequence[File]) -> Iterator[Records]:
         """Yields the lines of plain text files, many at a time, as one column."""
         for file in files:
-            lines, start = read_lines(file, self.encoding, self.progress), 1
-            while block := _bounded(lines, len):
+            span = self._cut[file].span() if file in self._cut else None
+            lines = chain.from_iterable(read_line_blocks(file, self.encoding, self.progress, span))
+            start = 1 + (span.lines_before if span else 0)
+            while block := bounded(lines, len):
                 yield Records(file, "line", range(start, start + len(block)), [block])
                 start += len(block)
+                self.lines_in_part += len(block) if span else 0
 
     def _delimited(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:
         layout = find_layout(file, columns, self.options)
         indices = [column_index(file, column, layout.names_or_numbers) for column in columns] or range(layout.width)
-        for lines, cells in data_rows(file, layout, self.options, self.progress, self.notes):
+        for lines, cells in data_rows(file, layout, self.options, self.progress, self.notes, self._forgive):
             yield Records(file, "line", lines, [_python_texts(cells[index]) for index in indices])
 
     def _parquet(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:
-        opened, start = open_parquet(file), 0
+        opened = open_parquet(file)
+        start = self._first_row(file, opened)
         names = opened.schema_arrow.names
         nested = [column not in names and "." in str(column) for column in columns]
         keys = [str(column).split(".") if is_nested else [column] for column, is_nested in zip(columns, nested)]
@@ -185,34 +211,54 @@ class RecordReader:
                 yield Records(file, "row", range(start, start + len(batch)), list(cells))
                 start += len(batch)
 
+    def _first_row(self, file: File, opened: Any) -> int:
+        groups_before = range(self._cut[file].start if file in self._cut else 0)
+        return sum(opened.metadata.row_group(group).num_rows for group in groups_before)
+
     def _parquet_batches(self, file: File, opened: Any, columns: list[str]) -> Iterator[pa.RecordBatch]:
         rows = min(BLOCK_ROWS, 1 + _PARQUET_BLOCK_BYTES * opened.metadata.num_rows // file.size)
-        for batch in opened.iter_batches(rows, columns=columns, use_threads=file.is_at_hand):
+        groups = range(self._cut[file].start, self._cut[file].stop) if file in self._cut else None
+        # A forked worker has none of Arrow's threads.
+        for batch in opened.iter_batches(rows, groups, columns, use_threads=file.is_at_hand and not self.parts):
             yield batch
             if self.progress:
-                self.progress(file.size * len(batch) // opened.metadata.num_rows)
+                self.progress(file.size * len(batch) // max(1, opened.metadata.num_rows))
+
+    def _json_blocks(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[JsonBlock]:
+        span = self._cut[file].span() if file in self._cut else None
+        reader = JsonReader(file, self.encoding, self.progress, span, self._forgive)
+        yield from reader.blocks(columns)
+        self.lines_in_part = reader.lines if span else 0
 
     def _json(self, file: File, columns: Sequence[ColumnKey]) -> Iterator[Records]:
-        records = self._json_objects(file, columns, self.progress)
-        while block := _bounded(records, lambda record: len(str(record[2]))):
-            cells: list[Sequence[Any]] = [
-                [
-                    record[column]
-                    if column in record
-                    else _look_up(record, str(column).split("."), f"{file}, {unit} {at}")
-                    for unit, at, record in block
-                ]
-                for column in columns
-            ]
-            yield Records(file, block[0][0], [at for _, at, _ in block], cells)
+        for block in self._json_blocks(file, columns):
+            if (found := self._cells(file, block, columns)).numbers:
+                yield found
 
-    def _json_objects(
-        self, file: File, columns: Sequence[ColumnKey], progress: Progress | None
-    ) -> Iterator[tuple[str, int, dict[Any, Any]]]:
-        for unit, at, record in _json_records(file, columns, self.encoding, progress):
-            if not isinstance(record, dict):
-                raise DataError(f"{file}, {unit} {at}: expected an object, not {record!r:.60}. Write one for each row.")
-            yield unit, at, record
+    def _cells(self, file: File, block: JsonBlock, columns: Sequence[ColumnKey]) -> Records:
+        with suppress(KeyError):
+            if set(map(type, block.records)) == {dict}:
+                return Records(
+                    file, block.unit, block.numbers, [[row[key] for row in block.records] for key in columns]
+                )
+        rows = {}
+        for number, record in zip(block.numbers, block.records):
+            if not self._is_object(file, block.unit, number, record):
+                continue
+            place = f"{file}, {block.unit} {number}"
+            try:
+                rows[number] = [
+                    record[key] if key in record else _look_up(record, str(key).split("."), place) for key in columns
+                ]
+            except DataError as error:
+                self._forgive(file, block.unit, number, error)
+        return Records(file, block.unit, list(rows), list(map(list, zip(*rows.values()))))
+
+    def _is_object(self, file: File, unit: str, number: int, record: Any) -> bool:
+        if not isinstance(record, dict):
+            fault = f"{file}, {unit} {number}: expected an object, not {record!r:.60}. Write one for each row."
+            self._forgive(file, unit, number, DataError(fault))
+        return isinstance(record, dict)
 
 
 def has_surrogate(text: str) -> bool:
@@ -235,16 +281,6 @@ def _positions(file: File, wanted: Sequence[ColumnKey], names: Sequence[str]) ->
     return sorted({column_index(file, key, names) for key in found})
 
 
-def _bounded(rows: Iterator[Any], size_of: Callable[[Any], int]) -> list[Any]:
-    """Takes the next block from `rows`: many short rows, or fewer long ones. Only one row in 16 is measured."""
-    block: list[Any] = []
-    size = 0
-    while len(block) < BLOCK_ROWS and size < 1 << 20 and (more := list(islice(rows, 16))):
-        block += more
-        size += 16 * size_of(more[0])
-    return block
-
-
 def _look_up(record: Any, keys: Sequence[Any], place: str) -> Any:
     for key in keys:
         if record is None:
@@ -252,50 +288,3 @@ def _look_up(record: Any, keys: Sequence[Any], place: str) -> Any:
         names = list(record) if isinstance(record, dict) else []
         record = record[names[column_index(place, key, names)]]
     return record
-
-
-def _json_records(
-    file: File, columns: Sequence[ColumnKey], encoding: str, progress: Progress | None
-) -> Iterator[tuple[str, int, Any]]:
-    """Yields each record as its unit ("line" or "record"), its number from 1, and its value.
-
-    The wanted `columns` decide whether a document that is one object is a record itself, or wraps a list of them.
-    """
-    lines = ((at, line) for at, line in enumerate(read_lines(file, encoding, progress), 1) if line.strip())
-    opening = list(islice(lines, 2))
-    if _are_lines(file, [line.strip() for _, line in opening]):
-        return (("line", at, parse_json(line, f"{file}, line {at}")) for at, line in chain(opening, lines))
-    return (("record", at, record) for at, record in enumerate(_records_in(_document(file, encoding), columns), 1))
-
-
-def _are_lines(file: File, opening: list[str]) -> bool:
-    """Whether a file is JSON Lines. Its first two lines decide, since people give either suffix to either kind."""
-    if not opening:
-        return True
-    if opening[0].startswith("["):
-        return len(opening) > 1 and opening[0].endswith("]") and opening[1].startswith("[")
-    return opening[0].startswith("{") and (file.suffix != ".json" or (opening[0].endswith("}") and len(opening) > 1))
-
-
-def _document(file: File, encoding: str) -> Any:
-    pieces, size = [], 0
-    for piece in read_pieces(file, encoding):
-        pieces.append(piece)
-        if (size := size + len(piece)) > _LARGEST_JSON:
-            raise DataError(f"{file} is one JSON document of over 1 GiB. Write it as JSON Lines.")
-    return parse_json("".join(pieces), str(file))
-
-
-def _records_in(document: Any, columns: Sequence[ColumnKey]) -> list[Any]:
-    """Returns a document's records. An object with one list wraps them, unless only the object has a wanted column."""
-
-    def has_column(value: Any) -> bool:
-        names = list(value) if isinstance(value, dict) else []
-        return any(match_column(column, names) or match_column(str(column).split(".")[0], names) for column in columns)
-
-    if not isinstance(document, dict):
-        return document if isinstance(document, list) else [document]
-    lists = [value for value in document.values() if isinstance(value, list)]
-    if len(lists) != 1 or (has_column(document) and not any(map(has_column, lists[0][:1]))):
-        return [document]
-    return lists[0]

@@ -1,7 +1,7 @@
 """The options of text files, and the rows of CSV, TSV and other delimited text whose layout is known."""
 
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,16 +10,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, check_choice, check_count, listing, refuse_idle_options, suggest
-from loaderspec._formats.csv_parser import CUT, QuoteError, marked_row, parse_marked_rows, parse_standard_lines
-from loaderspec._formats.parquet import PARQUET_SUFFIXES
+from loaderspec._records.arrow import PARQUET_SUFFIXES
+from loaderspec._records.csv_parser import CUT, QuoteError, marked_row, parse_marked_rows, parse_standard_lines
 from loaderspec._storage import File, Progress, in_parallel, read_line_blocks
 
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 # A column's name, or its number from 0.
 ColumnKey = str | int
+# Is given a bad record's file, unit, number and error. If it raises nothing, the record is skipped.
+Forgive = Callable[[File, str, int, DataError], None]
 _BLOCKS_AT_ONCE = 2
 _RAGGED = "rows with too many or too few cells were skipped"
+
+
+def forgive_nothing(file: File, unit: str, number: int, error: DataError) -> None:
+    raise error
 
 
 @dataclass(frozen=True)
@@ -150,14 +156,19 @@ def column_index(place: object, wanted: ColumnKey, names: Sequence[str]) -> int:
 
 
 def read_blocks(
-    file: File, layout: Layout, options: TextOptions, progress: Progress | None, notes: Counter[str]
+    file: File,
+    layout: Layout,
+    options: TextOptions,
+    progress: Progress | None,
+    notes: Counter[str],
+    forgive: Forgive,
 ) -> Iterator[DelimitedRows]:
     """Yields a file's rows, many at a time, less blank rows and repeats of the header.
 
-    Titles and ragged rows that it skips are counted in `notes`.
+    Titles and ragged rows that it skips are counted in `notes`. Those past the limit go to `forgive`.
     """
     blocks = _lines_below_header(read_line_blocks(file, options.encoding, progress), layout, notes)
-    for block in _BlockParser(file, layout, options, notes, blocks):
+    for block in _BlockParser(file, layout, options, notes, forgive, blocks):
         block = block.without(_rows_that_hold(block.cells, [""] * layout.width, np.arange(len(block.lines))))
         block = block.without(_repeated_headers(block.cells, layout))
         if block.lines:
@@ -178,8 +189,15 @@ class _BlockParser:
     """Parses blocks of lines. Threads take those of standard CSV, and any other is checked here line by line."""
 
     def __init__(
-        self, file: File, layout: Layout, options: TextOptions, notes: Counter[str], blocks: Iterator[list[str]]
+        self,
+        file: File,
+        layout: Layout,
+        options: TextOptions,
+        notes: Counter[str],
+        forgive: Forgive,
+        blocks: Iterator[list[str]],
     ) -> None:
+        self._forgive = forgive
         self.file, self.layout, self.options, self.notes = file, layout, options, notes
         self._blocks = in_parallel(self._with_standard_cells, blocks, _BLOCKS_AT_ONCE)
         self._waiting: deque[str] = deque()
@@ -227,7 +245,10 @@ class _BlockParser:
                 yield number, CUT.join((cells + [""] * width)[:width])
             else:
                 fault = f"expected {width} cells separated by {separator!r}, found {found} in {line!r:.60}"
-                _skip_ragged_row(self.file, number, fault, self.options.max_ragged_rows, self.notes)
+                if error_of_row := _count_ragged_row(
+                    self.file, number, fault, self.options.max_ragged_rows, self.notes
+                ):
+                    self._forgive(self.file, "line", number, error_of_row)
 
 
 def _lacks_or_adds_nothing(cells: list[str], layout: Layout) -> bool:
@@ -256,12 +277,12 @@ def _rows_that_hold(cells: pa.RecordBatch, texts: Sequence[str], rows: np.ndarra
     return rows
 
 
-def _skip_ragged_row(file: File, line: int, fault: str, most: int | None, notes: Counter[str]) -> None:
+def _count_ragged_row(file: File, line: int, fault: str, most: int | None, notes: Counter[str]) -> DataError | None:
+    """Counts a row that is skipped, and returns its error if no more may be."""
     note = next((note for note in notes if note.startswith(_RAGGED)), f"{_RAGGED}, from {file.name}, line {line} on")
     notes[note] += 1
-    if notes[note] > (most or 0):
-        way_out = "" if most is None else f" To skip such rows, raise max_ragged_rows, which is {most}."
-        raise DataError(
-            f"{file}, line {line}: {fault}. Mend the row, or quote a cell that holds the separator or a line break."
-            + way_out
-        )
+    if notes[note] <= (most or 0):
+        return None
+    way_out = "" if most is None else f" To skip such rows, raise max_ragged_rows, which is {most}."
+    remedy = "Mend the row, or quote a cell that holds the separator or a line break."
+    return DataError(f"{file}, line {line}: {fault}. {remedy}{way_out}")

@@ -7,9 +7,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from loaderspec._errors import DataError, listing
-from loaderspec._formats.csv_parser import CUT, NUMBER, QuoteError, cells_of, marked_row
-from loaderspec._formats.delimited import ColumnKey, Layout, TextOptions, match_column
-from loaderspec._formats.doubtful_rows import are_names, has_word_above_values, may_be_header, sign_of_data
+from loaderspec._records.csv_parser import CUT, NUMBER, QuoteError, cells_of, marked_row
+from loaderspec._records.delimited import ColumnKey, Layout, TextOptions, match_column
+from loaderspec._records.doubtful_rows import are_names, has_word_above_values, may_be_header, sign_of_data
 from loaderspec._storage import File, read_lines, read_pieces
 
 _LINES_SEARCHED = 100

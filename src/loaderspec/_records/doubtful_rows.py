@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from loaderspec._formats.csv_parser import NULLS
+from loaderspec._records.csv_parser import NULLS
 
 # A number, an amount or a time, however it is written: digits, and no letter but an exponent's or ISO 8601's.
 _VALUE = re.compile(r"\W*\d[\d\W]*([eET][\d\W]+)?Z?")
