@@ -24,6 +24,7 @@ ENVIRONMENTS = {
     "trl": ["torch==2.7.0 transformers==5.27.1 datasets==5.2.0 trl==1.20.0"],
     # With this package too, so that the two can take turns in one process.
     "embedding": [f"torch==2.7.0 transformers==5.27.1 sentence-transformers==6.3.0 --editable {HERE.parent}"],
+    "datatrove": ["datatrove==0.10.1 tokenizers==0.23.3 orjson regex"],
     "dali": ["nvidia-dali-cuda120==2.4.0 numpy==2.2.6"],
     "foundry": ["torch==2.7.0 llm-foundry==0.22.0 setuptools==79.0.1"],
     "torchlingo": ["torch==2.7.0 torchlingo==0.2.9"],

@@ -6,11 +6,15 @@ import re
 from unittest.mock import Mock
 
 import pytest
+from chatting import turns, write_chats
 from huggingface_hub import hf_hub_download
+from support import rows_of, whole
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from loaderspec._tokenizers import PlainEncoder, encoding
+from loaderspec.datasets import chat
+from loaderspec.datasets._chat import tokenising
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHARACTERS = [chr(code) for code in [*range(0xD800), *range(0xE000, 0x34000), *range(0xE0000, 0xE0200), 0x10FFFF]]
@@ -133,3 +137,16 @@ def test_any_other_kind_is_left_to_the_reference(change):
 def test_so_is_everything_under_an_untested_release(monkeypatch):
     monkeypatch.setitem(encoding.TESTED_RELEASES, "fastokens", "0.1.")
     assert not PlainEncoder(byte_level().to_str(), True).is_fast
+
+
+def test_chats_have_the_same_ids_and_labels_on_the_fast_path(tmp_path, monkeypatch, new_cache):
+    texts = [f"x{text}x" for text in odd_documents(400)[:-1]]
+    path, found = write_chats(tmp_path / "a.jsonl", [turns(*texts[at : at + 4]) for at in range(0, 400, 4)]), []
+    monkeypatch.setattr(tokenising, "PlainEncoder", made := Mock(wraps=PlainEncoder))
+    for characters in 1 << 40, 0:
+        new_cache()
+        assert not made.called
+        monkeypatch.setattr(tokenising, "_FAST_FROM_CHARACTERS", characters)
+        found.append(rows_of(whole(chat.spec(path, tokenizer=SMOL, max_seq_len=4096))))
+    assert made.called
+    assert found[0] == found[1]

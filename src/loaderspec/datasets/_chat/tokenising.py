@@ -1,10 +1,13 @@
 """Tokenises a text in pieces, so that no token reaches from a prompt into its answer and no space is gained."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from loaderspec._errors import DataError
+from loaderspec._tokenizers import PlainEncoder
 from loaderspec.datasets._chat.controls import MARK, Controls
 from loaderspec.datasets._text import Encoder
 
@@ -12,6 +15,8 @@ from loaderspec.datasets._text import Encoder
 _MARGIN = 64
 # A long text is first cut at this many characters for each token that is wanted of it.
 _CHARACTERS_PER_TOKEN = 8
+# The reference tokenises so many in the time that a faster library takes to load.
+_FAST_FROM_CHARACTERS = 1 << 20
 
 
 class PieceTokenizer:
@@ -20,6 +25,8 @@ class PieceTokenizer:
     def __init__(self, encoder: Encoder, controls: Controls, limit: int) -> None:
         self._controls, self._limit = controls, limit
         self._backends = {(False, False): encoder.backend()}
+        self._fast: dict[tuple[bool, bool], PlainEncoder] = {}
+        self._characters = Counter[tuple[bool, bool]]()
         tokenizer: Any = encoder.source
         self._control_ids = set(tokenizer.convert_tokens_to_ids(controls.tokens)) - {tokenizer.unk_token_id}
         self._first_cut = _CHARACTERS_PER_TOKEN * (limit + _MARGIN)
@@ -62,10 +69,18 @@ class PieceTokenizer:
         # A piece's ids must be appended in order, and its stretch that continues earlier text is always the first.
         for kind in sorted(waiting, reverse=True):
             stretches = [text for text, _, _ in waiting[kind]]
-            encodings = self._backend(*kind).encode_batch_fast(stretches, add_special_tokens=False)
-            for (_, skipped, ids), encoding in zip(waiting[kind], encodings):
-                ids += encoding.ids[skipped:]
+            for (_, skipped, ids), own in zip(waiting[kind], self._ids_of(stretches, kind)):
+                ids += own[skipped:]
         return found
+
+    def _ids_of(self, texts: list[str], kind: tuple[bool, bool]) -> list[list[int]]:
+        self._characters[kind] += sum(map(len, texts))
+        if self._characters[kind] < _FAST_FROM_CHARACTERS:
+            return [row.ids for row in self._backend(*kind).encode_batch_fast(texts, add_special_tokens=False)]
+        if kind not in self._fast:
+            self._fast[kind] = PlainEncoder(self._backend(*kind).to_str(), parses_specials=True)
+        ids, bounds = self._fast[kind].encode(texts)
+        return [ids[start:stop].tolist() for start, stop in pairwise(bounds.tolist())]
 
     def _stretches(self, before: str, piece: str) -> list[tuple[str, int, bool]]:
         """Cuts a piece so that it is tokenised as it would be after `before`, and not as the start of a text."""
