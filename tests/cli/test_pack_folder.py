@@ -6,6 +6,8 @@ import os
 import random
 import re
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -19,7 +21,8 @@ from chatting import tiny_tokenizer, write_jsonl
 from clusters import contents, contents_of_bucket, dask_cluster
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import invoke, run_command, whole
+from relay import free_port
+from support import ROOT, invoke, run_command, whole
 
 from loaderspec import DataError
 from loaderspec._corpus import documents, packing
@@ -308,3 +311,24 @@ def test_the_command_needs_no_torch(tmp_path, monkeypatch):
     done = run_command("pack", "a.txt", "-o", "out/", "--tokenizer", "openai-community/gpt2", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
     assert stored(tmp_path / "out") == [15496, 995, 50256]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", range(3))
+def test_the_docs_recipes_for_slurm_run(tmp_path, inputs, monkeypatch, recipe):
+    script = re.findall(r"^```bash\n(.*?)^```", (ROOT / "docs/preparing.md").read_text(), re.S | re.M)[recipe]
+    (tmp_path / "srun").write_text('#!/bin/sh\nexec "$@"')
+    (tmp_path / "hostname").write_text("#!/bin/sh\necho 127.0.0.1")
+    for name in "srun", "hostname":
+        (tmp_path / name).chmod(0o755)
+    inputs[0].rename(tmp_path / "crawl")
+    variables = {"PATH": f"{tmp_path}:{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
+    variables |= {"SLURM_CPUS_ON_NODE": "2", "SLURM_ARRAY_TASK_COUNT": "2"}
+    for element in "10" if "--array" in script else "0":
+        environment = os.environ | variables | {"SLURM_ARRAY_TASK_ID": element}
+        subprocess.run(
+            ["bash", "-c", script.replace("8786", str(free_port()))], cwd=tmp_path, env=environment, check=True
+        )
+    monkeypatch.undo()
+    pack(tmp_path / "crawl", "-o", tmp_path / "here", "--tokenizer", "openai-community/gpt2")
+    assert contents(tmp_path / "corpus") == contents(tmp_path / "here")

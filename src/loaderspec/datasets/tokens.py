@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from loaderspec._corpus import pydoc_corpus, refuse_unfinished
+from loaderspec._corpus import is_shard, pydoc_corpus, refuse_unfinished
 from loaderspec._errors import DataError, MissingFileError, check_choice, refuse_idle_options
 from loaderspec._formats import HDF5_SUFFIXES, Ordering, bring_to_hand, find_indexes
 from loaderspec._storage import File, Folder, Location, Paths, entries_of, find_files
@@ -101,7 +101,8 @@ def spec(
     )
     refuse_idle_options("to files that know their type", dtype=dtype and not any(map(is_bare, files)))
     asked = asked._replace(ordering=asked.ordering.decided())
-    bring_to_hand(files, asked.ordering)
+    # A shard's header is in its manifest.
+    bring_to_hand([file for file in files if not (asked.ordering.is_by_blocks and is_shard(file.name))], asked.ordering)
     arrays, facts = open_token_files(files, dtype, asked.fields)
     dataset = (Corpus if len(arrays[""].shape) == 1 else Samples)(arrays, facts, asked)
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)
