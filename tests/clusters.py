@@ -1,16 +1,39 @@
 """A real Dask cluster of worker processes on loopback."""
 
-from contextlib import contextmanager
+import os
+import signal
+import threading
+from contextlib import contextmanager, suppress
+
+from distributed import Client, LocalCluster, WorkerPlugin
+
+
+class Killer(WorkerPlugin):
+    """Kills the first worker to begin a fourth task, in the midst of that."""
+
+    def __init__(self, record):
+        self.record, self.begun = record, 0
+
+    def transition(self, key, start, finish, **_):
+        self.begun += finish == "executing"
+        if self.begun == 4:
+            with suppress(FileExistsError):
+                self.record.touch(exist_ok=False)
+                threading.Timer(0.005, os.kill, (os.getpid(), signal.SIGKILL)).start()
 
 
 @contextmanager
-def dask_cluster(workers, cache):
-    """Its workers have this process's variables, and so its bucket, but a cache of their own."""
-    from distributed import LocalCluster
+def dask_cluster(workers, cache, kills_one=None):
+    """Its workers have this process's variables, and so its bucket, but a cache of their own.
 
+    With `kills_one`, that file is made when a worker is killed.
+    """
     options = {"host": "127.0.0.1", "dashboard_address": None, "scheduler_kwargs": {"dashboard_address": "127.0.0.1:0"}}
     options |= {"env": {"LOADERSPEC_CACHE": str(cache)}, "silence_logs": 50}
     with LocalCluster(n_workers=workers, threads_per_worker=1, processes=True, **options) as cluster:
+        if kills_one:
+            with Client(cluster, set_as_default=False) as client:
+                client.register_plugin(Killer(kills_one))
         yield cluster
 
 

@@ -5,11 +5,8 @@ import json
 import os
 import random
 import re
-import signal
 import subprocess
 import sys
-import threading
-import time
 
 import h5py
 import numpy as np
@@ -184,9 +181,14 @@ def test_a_rerun_does_only_what_is_missing(tmp_path, inputs):
     with pytest.raises(DataError, match="lacks shard-000003"):
         tokens.spec(out, max_seq_len=8)
     os.truncate(out / "shard-000005.tokens.h5", 100)
+    (out / "shard-000007.tokens.h5").write_bytes(before["shard-000007.tokens.h5"].replace(b"user", b"USER"))
     assert "tasks were already done" in pack(inputs[0], "-o", out)
     assert contents(out) == before
-    assert {name[6:12] for name, date in written_at(out).items() if date != dates[name]} == {"000003", "000005"}
+    assert {name[6:12] for name, date in written_at(out).items() if date != dates[name]} == {
+        "000003",
+        "000005",
+        "000007",
+    }
     dates = written_at(out)
     (inputs[0] / "web/a.jsonl").touch()
     pack(inputs[0], "-o", out)
@@ -201,7 +203,7 @@ def test_a_finished_corpus_is_replaced_only_when_asked(tmp_path, inputs):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert "other options" in pack(inputs[0], "-o", out, "--eos-id", 3, fails=True)
     assert "other inputs" in pack(path, "-o", out, fails=True)
-    assert "a.jsonl or a file after it was changed" in pack(inputs[0], "-o", out, fails=True)
+    assert "before a change to" in pack(inputs[0], "-o", out, fails=True)
     assert contents(out, hidden=False) == before
     pack(inputs[0], "-o", out, "--overwrite")
     assert stored(out) == as_bytes(text.replace("a77 ", "A77 ") for text in inputs[1])
@@ -255,6 +257,15 @@ def test_so_are_ragged_rows_and_short_files_in_another_encoding(tmp_path, monkey
     assert stored(tmp_path / "out") == as_bytes(["one", "three"])
 
 
+def test_a_table_gives_every_row_as_written_and_its_card_is_no_document(tmp_path):
+    (tmp_path / "in").mkdir()
+    rows = ["id,text,k,n", "1,  one,a,1", '2,  two,"b, c",2', '3, "three",c,3', "4,d,d,4", "10,last,e,10"]
+    (tmp_path / "in/a.csv").write_text("\n".join(rows))
+    (tmp_path / "in/README.md").write_text("About")
+    pack(tmp_path / "in/*", "-o", tmp_path / "v1.2")
+    assert stored(tmp_path / "v1.2") == as_bytes(["  one", "  two", "three", "d", "last"])
+
+
 def test_after_a_bad_line_is_mended_other_files_are_not_packed_again(tmp_path, inputs):
     path = inputs[0] / "web/c.jsonl.gz"
     sound = path.read_bytes()
@@ -271,22 +282,9 @@ def test_after_a_bad_line_is_mended_other_files_are_not_packed_again(tmp_path, i
 def test_a_dask_cluster_that_loses_a_worker_gives_the_same_bytes_from_a_bucket_into_a_bucket(tmp_path, inputs, bucket):
     options = "--tokenizer", "openai-community/gpt2"
     pack(inputs[0], "-o", tmp_path / "local", *options)
-    url, killed = bucket.upload(inputs[0]), []
-
-    def kill_a_busy_worker():
-        while not (
-            busy := [worker for worker in list(cluster.scheduler.workers.values()) if len(worker.processing) > 3]
-        ):
-            time.sleep(0.01)
-        while not contents_of_bucket(bucket, "out").keys() - {".tasks/plan.json"}:
-            time.sleep(0.01)
-        killed.append(len(busy[0].processing))
-        os.kill(busy[0].pid, signal.SIGKILL)
-
-    with dask_cluster(2, tmp_path / "their cache") as cluster:
-        threading.Thread(target=kill_a_busy_worker, daemon=True).start()
-        pack(url, "-o", f"{bucket.url}/out/", "--cluster", cluster.scheduler_address, *options)
-    assert killed[0] > 0
+    with dask_cluster(2, tmp_path / "their cache", kills_one=tmp_path / "killed") as cluster:
+        pack(bucket.upload(inputs[0]), "-o", f"{bucket.url}/out/", "--cluster", cluster.scheduler_address, *options)
+    assert (tmp_path / "killed").exists()
     shown = {name: data for name, data in contents_of_bucket(bucket, "out").items() if not name.startswith(".")}
     assert shown == contents(tmp_path / "local", hidden=False)
     there, here = (tokens.spec(path, max_seq_len=64) for path in (f"{bucket.url}/out", tmp_path / "local"))

@@ -252,6 +252,9 @@ def test_a_damaged_entry_is_made_again(tmp_path, tokenizer, new_cache):
     with pytest.warns(DataWarning, match="damaged"):
         assert loaded(file) == expected
     assert contents(tmp_path / "prepared") == before
+    (tmp_path / "prepared" / name).write_bytes(before[name][::-1])
+    prepare(file)
+    assert contents(tmp_path / "prepared") == before
 
 
 def test_a_folder_that_cannot_be_written_stops_prepare_and_no_run(tmp_path, tokenizer, new_cache):

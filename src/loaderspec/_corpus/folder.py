@@ -78,11 +78,9 @@ def refuse_unfinished(folder: Folder) -> None:
         return
     stamps = read_json(plan)["stamps"]
     missing = missing_tasks(folder, stamps)
-    lacks = f"{len(missing)} of its {len(stamps)} tasks are missing: {listing(missing, 20)}"
-    raise DataError(
-        f"{folder} is an unfinished corpus: {lacks if missing else 'its tasks are done, but it has no manifest'}. Run "
-        "the same `loaderspec pack` again, which does only what is missing."
-    )
+    cause = f"{len(missing)} of its {len(stamps)} tasks are missing: {listing(missing, 20)}"
+    cause = cause if missing else "its tasks are done, but `pack` failed or was killed after them"
+    raise DataError(f"{folder} is an unfinished corpus: {cause}. Run the same `loaderspec pack` again to go on.")
 
 
 def missing_tasks(folder: Folder, stamps: list[str]) -> list[int]:

@@ -26,7 +26,17 @@ from loaderspec._corpus.hdf5 import SHARD_VERSION
 from loaderspec._corpus.shards import Packing, Shard, refuse_many_spellings, write_shard
 from loaderspec._errors import ChangedFileError, DataError, MissingFileError, listing, warn
 from loaderspec._records import Part, deal
-from loaderspec._storage import File, Folder, Progress, for_each_file, hash_of, is_hidden, not_shared, read_json
+from loaderspec._storage import (
+    File,
+    Folder,
+    Progress,
+    checksum_of,
+    for_each_file,
+    hash_of,
+    is_hidden,
+    not_shared,
+    read_json,
+)
 from loaderspec._tasks import Workers, run_tasks
 from loaderspec._tokenizers import TOO_MANY_UNKNOWN, describe_unknown
 
@@ -119,7 +129,9 @@ class _Job:
         )
         for number, text in zip(done, for_each_file(lambda marker: marker.read(), list(map(self._marker, done)))):
             with suppress(ValueError, TypeError):
-                if (shard := Shard(**json.loads(text))).size == sizes.get(shard_name(number)):
+                shard, file = Shard(**json.loads(text)), self.folder.file(shard_name(number))
+                was_touched = not file.is_remote and file.date > self._marker(number).date
+                if shard.size == sizes.get(file.name) and (not was_touched or _holds(file, shard.checksum)):
                     self._shards[number] = shard
 
     def run(self, workers: Workers, promised: Mapping[str, Listed]) -> int:
@@ -135,8 +147,8 @@ class _Job:
             with suppress(_SameShardError), output.written_atomically(by_many_machines=True) as temporary:
                 shard = write_shard(self.packing, self.tasks[number], temporary, progress)
                 if listed and listed.checksum != shard.checksum:
-                    raise self._holds_another(f"before {self.tasks[number][0].file} or a file after it was changed")
-                if listed and output.exists() and output.size == listed.size:
+                    raise self._holds_another(f"before a change to {_either(self.tasks[number])}")
+                if listed and _holds(output, listed.checksum):
                     raise _SameShardError
             self._marker(number).replace_text(json.dumps(shard._asdict()))
             return shard
@@ -200,6 +212,14 @@ class _Job:
         _remove(self.folder.file(name) for name in others if is_shard(name) or name.startswith(".shard-"))
 
 
+def _either(parts: Sequence[Part]) -> str:
+    return str(parts[0].file) if len(parts) == 1 else f"one of {listing(part.file for part in parts)}"
+
+
+def _holds(shard: File, checksum: str) -> bool:
+    return shard.exists() and checksum_of(shard.pieces()) == checksum
+
+
 def _remove(files: Iterable[File]) -> None:
     for file in files:
         # Another element of a job array may be doing the same.
@@ -238,6 +258,8 @@ def _check_totals(packing: Packing, shards: Sequence[Shard]) -> None:
         [[s.tokens, s.documents, s.spelled, s.unknown] for s in shards], axis=0
     )
     refuse_many_spellings(packing.marking, spelled, documents)
+    for file, unit, at, cause in (bad for shard in shards for bad in shard.bad_records if not tokens):
+        raise DataError(f"No record is sound, so there is nothing to pack. {packing.files[file]}, {unit} {at}{cause}")
     if not tokens:
         raise DataError("The input holds no text, so there is nothing to pack. Check the files.")
     if tokens >= _FEWEST_JUDGED and unknown / tokens > TOO_MANY_UNKNOWN:

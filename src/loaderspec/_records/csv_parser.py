@@ -77,8 +77,6 @@ def marked_row(first: str, following: Iterable[str], separator: str, quoted: boo
     """
     if quoted and '"' in first:
         row = _with_quoted_cells(chain([first], following), separator, strict)
-        # Spaces before a cell are padding, except between tabs.
-        row = row if separator == "\t" else re.sub(f"(?:^|(?<={CUT})) +", "", row)
     else:
         row = _marked_line(first, separator)
     return CUT.join(filter(None, row.split(CUT))) if separator == " " else row
@@ -90,6 +88,7 @@ def _marked_line(line: str, separator: str) -> str:
 
 def _with_quoted_cells(lines: Iterable[str], separator: str, strict: bool) -> str:
     """Marks the separators that stand outside quotes, up to the first line that ends outside them."""
+    # Spaces before a quote are padding, except between tabs.
     pattern = _QUOTED_CELL if separator == "\t" else _QUOTED_CELL_AFTER_SPACES
     marked, size, opening = [], 0, CUT
     for line in lines:

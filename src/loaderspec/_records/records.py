@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, suggest
 from loaderspec._records.arrow import PARQUET_SUFFIXES, decoding, open_parquet, plain_values
 from loaderspec._records.delimited import (
     DELIMITED_SUFFIXES,
@@ -286,5 +286,7 @@ def _look_up(record: Any, keys: Sequence[Any], place: str) -> Any:
         if record is None:
             return None
         names = list(record) if isinstance(record, dict) else []
+        if not match_column(key, names) and isinstance(key, str):
+            raise DataError(f"{place} has no column {key!r}. {suggest(key, names)}")
         record = record[names[column_index(place, key, names)]]
     return record

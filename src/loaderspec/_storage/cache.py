@@ -35,7 +35,7 @@ def cached(kind: str, key: object, build: Callable[[Folder], None], is_shared: b
         with writing(f"{path} (in the cache, which LOADERSPEC_CACHE moves)"):
             is_new = not isinstance(found, Folder) and _make(path, build, shared)
     try:
-        if shared and (is_new or (is_for_others and not shared.is_there())):
+        if shared and (is_new or (is_for_others and isinstance(found, Folder) and not shared.is_there(reads_it=True))):
             shared.publish(file for file in path.iterdir() if file.name != _MANIFEST)
         elif shared and is_for_others:
             shared.remember_inputs()

@@ -152,6 +152,11 @@ class File(_Place):
         return str(self.absolute()), self.size, self.version
 
     @property
+    def date(self) -> int:
+        """When a local file was last written, in nanoseconds."""
+        return self._path.stat().st_mtime_ns
+
+    @property
     def stamp(self) -> list[object]:
         """Like `identity`, but the same on every machine that has this disk, which an inode's number may not be."""
         with self.reading():

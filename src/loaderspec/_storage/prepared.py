@@ -13,6 +13,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import starmap
 from pathlib import Path
 
 from loaderspec._errors import ChangedFileError, MissingFileError, warn
@@ -95,10 +96,13 @@ class SharedEntry:
                 return {name: (self._folder.file(checksum), size) for name, (checksum, size) in listed} or None
         return None
 
-    def is_there(self) -> bool:
-        if not (files := self._files()) or not all(
-            file.exists() and file.size == size for file, size in files.values()
-        ):
+    def is_there(self, reads_it: bool = False) -> bool:
+        """Whether all its files are there, with their sizes, and if it `reads_it`, with their checksums."""
+
+        def is_whole(file: File, size: int) -> bool:
+            return file.exists() and file.size == size and (not reads_it or checksum_of(file.pieces()) == file.name)
+
+        if not (files := self._files()) or not all(starmap(is_whole, files.values())):
             return False
         self._entries.setdefault(str(self._folder), False)
         return True

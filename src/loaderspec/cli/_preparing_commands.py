@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -94,6 +95,8 @@ def pack(
         raise DataError(f"{File(output)} exists. Pass --overwrite to replace it.")
     reading, marking = TextOptions(encoding, separator=separator, quoting=quoting), Marking(eos_id, bos, parse_specials)
     reading.refuse_unless_delimited(files)
+    # A row that only looks like the total of those above it has a text too.
+    reading = replace(reading, totals="keep")
     root = root_of(list(dict.fromkeys(str(file.parent) for file in files)))
     names = ["/".join(file.parts_below(root) or [str(file)]) for file in files]
     described = describe_tokenizer(tokenizer, marking)
@@ -113,7 +116,7 @@ def _is_folder(output: str) -> bool:
         if output.endswith("/"):
             raise DataError(f"{File(output)} is a file, and so cannot be a folder of shards. Name another output.")
         return False
-    return output.endswith("/") or not File(output).suffix or Folder(output).exists()
+    return output.endswith("/") or not File(output).suffix[1:2].isalpha() or Folder(output).exists()
 
 
 def _inputs(paths: tuple[str, ...], output: str, is_folder: bool) -> list[Any]:
@@ -125,6 +128,12 @@ def _inputs(paths: tuple[str, ...], output: str, is_folder: bool) -> list[Any]:
         if below is not None and not any(map(is_hidden, below)):
             raise DataError(f"{Folder(output)} lies within the input {match}, and would be read too. Put it elsewhere.")
     files = find_files(paths, *TEXT_KINDS, counts_all_others=True)
+    if any(file.suffix not in (".md", ".txt") for file in files):
+        # Beside records, such a file describes the dataset.
+        named = {File(path).absolute() for path in paths}
+        files = [
+            file for file in files if file in named or not re.fullmatch(r"(readme|licen[cs]e)\.md", file.name, re.I)
+        ]
     if not is_folder and any(map(File(output).is_same, files)):
         raise DataError(f"{File(output)} is also an input. Name another output.")
     return files
