@@ -3,7 +3,7 @@ NEWER_PYTHON ?= 3.13
 BIN := .venv/bin
 CURRENT := .venv/current
 LOWEST := .venv/lowest
-EVERYTHING := .[text,cluster,peft,harness,hdf5,remote,plots,tensorflow,dev]
+EVERYTHING := .[text,arrays,audio,timm,cluster,peft,harness,hdf5,remote,plots,tensorflow,dev]
 PYTEST := pytest --numprocesses 2 --dist worksteal $(OPTIONS)
 
 # uv is much quicker; pip is the fallback where only it knows the package index.

@@ -7,7 +7,9 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import soundfile
 import torch
+import zarr
 from chatting import conversations, pairs, tiny_tokenizer, write_chats, write_jsonl
 from extending import pages, write_pages
 from PIL import Image
@@ -16,6 +18,8 @@ from torchvision import transforms
 from writers import write_mds, write_mds_tokens, write_tars
 
 from loaderspec.datasets import (
+    arrays,
+    audio,
     bert,
     bucketed,
     chat,
@@ -26,6 +30,7 @@ from loaderspec.datasets import (
     hdf5_images,
     huggingface,
     imagefolder,
+    images,
     mds,
     mixture,
     mnist,
@@ -38,6 +43,7 @@ from loaderspec.datasets import (
     tokens,
     translation,
     webdataset,
+    windows,
 )
 from loaderspec.datasets import pairs as text_pairs
 
@@ -402,3 +408,43 @@ def split_that_has_learned(folder):
     columns = {"id": range(29), "x": np.arange(29.0) ** 2, "city": [f"c{row % 20}" for row in range(29)]}
     table = tabular.spec(pyarrow.table(columns), transforms=[tabular.Categorify(), tabular.Normalize("x")])
     return split.spec(table, fractions=[0.8, 0.2], part=0, drop_last=False)
+
+
+@case
+def arrays_in_zarr(folder):
+    group = zarr.open_group(folder / "a.zarr", mode="w")
+    group.create_array("x", data=np.arange(138.0).reshape(2, 23, 3), chunks=(1, 4, 2), shards=(2, 8, 4))
+    return arrays.spec(folder / "a.zarr", axis=1, order="blocks", window=3, drop_last=False)
+
+
+@case
+def arrays_in_patches(folder):
+    np.savez(folder / "a.npz", volume=pixels(23, 2, 6, 6), mask=pixels(23, 6, 6) % 3)
+    return arrays.spec(folder / "a.npz", patch=[3, 2], drop_last=False)
+
+
+@case
+def windows_of_series(folder):
+    columns = {"shop": ["a", "b"] * 16, "day": np.arange(32) // 2, "sold": np.arange(32.0)}
+    pyarrow.parquet.write_table(pyarrow.table(columns).slice(1), folder / "a.parquet")
+    table = tabular.spec(folder / "a.parquet", columns=["sold"], drop_last=False)
+    return windows.spec(table, past=3, future=2, groups="shop", time="day")
+
+
+@case
+def images_with_masks(folder):
+    for row, picture in enumerate(pixels(23, 9, 8, 3)):
+        Image.fromarray(picture).save(folder / f"{row}.png")
+        Image.fromarray(picture[..., 0] % 4).save(folder / f"{row}_mask.png")
+    lines = ["image,mask,tags", *(f"{row}.png,{row}_mask.png,{'a|b' if row % 2 else 'c'}" for row in range(23))]
+    options = {"label_cols": "tags", "label_separator": "|", "mask_col": "mask", "crop_size": 3, "drop_last": False}
+    return images.spec(write_lines(folder / "a.csv", lines), image_col="image", **options)
+
+
+@case
+def audio_with_transcripts(folder):
+    for row, wave in enumerate(pixels(23, 12).astype(np.int16)):
+        soundfile.write(folder / f"{row}.{'flac' if row % 2 else 'wav'}", 1 + wave[: 3 + row % 9], 8000)
+    rows = [{"audio": f"{row}.{'flac' if row % 2 else 'wav'}", "text": SENTENCES[row]} for row in range(23)]
+    path = write_jsonl(folder / "a.jsonl", rows)
+    return audio.spec(path, sample_rate=8000, text_col="text", tokenizer=tiny_tokenizer(), drop_last=False)

@@ -13,8 +13,8 @@ from writers import numbered_ids, write_mds_tokens
 
 from loaderspec import DataError, Loader
 from loaderspec._formats import budget
+from loaderspec._operations import values
 from loaderspec.datasets import concat, hdf5, mapped, mixture, split, tabular, tokens, weighted
-from loaderspec.datasets._operations import values
 from loaderspec.specs._contract import check_held_out
 from loaderspec.specs._order import permutation
 

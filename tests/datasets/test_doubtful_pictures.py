@@ -8,8 +8,8 @@ from PIL import Image, features
 from support import no_warnings, whole, write_h5
 
 from loaderspec import DataError, DataWarning, Loader
+from loaderspec._data_subset import is_stored_by_class
 from loaderspec.datasets import filtered, hdf5_images, imagefolder
-from loaderspec.datasets._data_subset import is_stored_by_class
 
 
 def pictures(folder, *names):

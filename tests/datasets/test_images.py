@@ -24,8 +24,8 @@ from training import train
 from writers import write_mds, write_tars
 
 from loaderspec import DataError, DataWarning, Loader
+from loaderspec._pictures import augment as _augment
 from loaderspec.datasets import cifar10, hdf5_images, imagefolder, mds, mnist, webdataset
-from loaderspec.datasets._vision import augment as _augment
 from loaderspec.specs._order import below
 from loaderspec.specs._runtime import cursor_of
 

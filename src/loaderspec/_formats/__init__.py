@@ -1,5 +1,6 @@
 """How bytes become rows. A format knows nothing of what the rows are for."""
 
+from loaderspec._formats.array_files import ArrayFiles
 from loaderspec._formats.array_rows import ArrayRows, find_array_files
 from loaderspec._formats.arrays import JoinedArray, MappedArray, StoredArray
 from loaderspec._formats.arrow import ArrowColumn, list_offsets

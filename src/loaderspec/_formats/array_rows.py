@@ -26,7 +26,7 @@ class ArrayRows(MappedBlocks[dict[str, np.ndarray]]):
         length: int = 1,
         files_as_text: Sequence[File] | None = None,
     ) -> None:
-        self.files, self.arrays, self._ordering = list(files), dict(arrays), ordering
+        self.files, self.arrays, self.ordering = list(files), dict(arrays), ordering
         self.files_as_text, self.first = files_as_text, next(iter(arrays.values()))
         self._is_windows, self._stride, self._length = stride > 0, max(1, stride), length
         row_bytes = self._stride * sum(array.row_bytes for array in arrays.values())
@@ -65,12 +65,12 @@ class ArrayRows(MappedBlocks[dict[str, np.ndarray]]):
     def plan(self, kept: Sequence[range]) -> Plan:
         """Plans a dataset of the `kept` rows. By default only large compressed chunks are shuffled in blocks."""
         plan = Plan(sum(map(len, kept)))
-        if self._ordering.is_by_blocks:
-            return replace(plan, blocks=self._ordering.blocks(self.bounds).within(kept))
+        if self.ordering.is_by_blocks:
+            return replace(plan, blocks=self.ordering.blocks(self.bounds).within(kept))
         starts = [range(part.start * self._stride, part.stop * self._stride, self._stride) for part in kept]
         bounds = bounds_of_large_chunks(list(self.arrays.values()), starts)
-        chunks = None if bounds is None else self._ordering.blocks(bounds, "group")
-        return replace(plan, blocks=chunks) if self._ordering.is_default else replace(plan, unused_blocks=chunks)
+        chunks = None if bounds is None else self.ordering.blocks(bounds, "group")
+        return replace(plan, blocks=chunks) if self.ordering.is_default else replace(plan, unused_blocks=chunks)
 
     def records(self) -> np.ndarray | None:
         """Numbers the rows as if the files were sorted as text. A `split` deals by this, so it is a stored format."""
@@ -84,7 +84,7 @@ class ArrayRows(MappedBlocks[dict[str, np.ndarray]]):
         return self.first.locate(row * self._stride, "token" if self._stride > 1 else "row")
 
     def fingerprint(self) -> str:
-        return fingerprint_files(self.files, is_spread=self._ordering.is_by_blocks)
+        return fingerprint_files(self.files, is_spread=self.ordering.is_by_blocks)
 
 
 def find_array_files(path: Paths, *suffix_groups: tuple[str, ...]) -> tuple[list[File], list[File] | None]:

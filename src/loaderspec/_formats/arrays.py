@@ -31,6 +31,11 @@ class StoredArray(Shard):
     block_rows = 1
     # What the file says of how to read its numbers.
     attributes: Mapping[str, Any] = {}
+    # The names of its axes, and the shape of the chunks that are each decoded whole, if it has such.
+    dimensions: tuple[str, ...] | None = None
+    chunks: tuple[int, ...] | None = None
+    # Whether it has `span` and `take`. Any other is read through a `Grid`.
+    takes_rows = False
 
     def __init__(self, file: File, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         super().__init__(file, shape[0])
@@ -47,6 +52,25 @@ class StoredArray(Shard):
     def take(self, rows: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
+    def whole(self) -> np.ndarray | None:
+        """Returns all of it, if it can be mapped."""
+        return None
+
+    def box(self, slices: tuple[slice, ...]) -> np.ndarray:
+        return cast(np.ndarray, self.whole())[slices]
+
+    def box_of(self, index: tuple[int, ...]) -> tuple[slice, ...]:
+        """Returns where the chunk with this index lies."""
+        return tuple(slice(at * size, (at + 1) * size) for at, size in zip(index, self.chunks or ()))
+
+    def chunk(self, index: tuple[int, ...]) -> np.ndarray:
+        """Returns a chunk's values. One at an edge may reach beyond it."""
+        return self.box(self.box_of(index))
+
+    def boxes(self, rows: np.ndarray, corners: np.ndarray, size: Sequence[int]) -> np.ndarray:
+        """Returns a box of this size from each of these rows, which starts at that row's corner."""
+        raise NotImplementedError
+
     def windows(self, starts: np.ndarray, length: int) -> np.ndarray:
         return np.stack([self.span(start, start + length) for start in starts.tolist()])
 
@@ -61,6 +85,8 @@ class StoredArray(Shard):
 
 class MappedArray(StoredArray):
     """Contiguous, uncompressed data, gathered straight from the page cache."""
+
+    takes_rows = True
 
     def __init__(self, file: File, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int) -> None:
         super().__init__(file, shape, dtype)
@@ -107,6 +133,9 @@ class MappedArray(StoredArray):
     def spans(self, starts: np.ndarray, length: int) -> Iterator[Spans]:
         yield self._local_path, self._byte_of(starts), self._byte_of(starts + length)
 
+    def whole(self) -> np.ndarray:
+        return self._view()
+
     def take(self, rows: np.ndarray) -> np.ndarray:
         return self._view()[rows]
 
@@ -125,7 +154,7 @@ class JoinedArray(Shards[StoredArray]):
     def __init__(self, parts: Sequence[StoredArray], name: str, widens: bool = False) -> None:
         first = parts[0]
         for part in parts:
-            is_widened = widens and part.dtype.kind == first.dtype.kind and first.dtype.kind in "iufS"
+            is_widened = widens and part.dtype.kind == first.dtype.kind and first.dtype.kind in "iufSU"
             if part.shape[1:] != first.shape[1:] or not (part.dtype == first.dtype or is_widened):
                 raise DataError(
                     f"Files disagree on {name}: {first.file} holds {first.dtype} of shape {first.shape}, but "

@@ -10,7 +10,7 @@ from loaderspec._formats.arrays import StoredArray
 from loaderspec._formats.units import Conversion, conversion_between
 from loaderspec._storage import Spans
 
-CF_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "units", "calendar")
+CF_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value", "_Unsigned", "units", "calendar", "dtype")
 _AS_STORED = "Correct the file, or set decode=False for the numbers as they are stored"
 
 
@@ -117,6 +117,9 @@ class DecodedArray(StoredArray):
 
     def take(self, rows: np.ndarray) -> np.ndarray:
         return self.coding.decode(self.stored.take(rows)).astype(self.dtype, copy=False)
+
+    def boxes(self, rows: np.ndarray, corners: np.ndarray, size: Sequence[int]) -> np.ndarray:
+        return self.coding.decode(self.stored.boxes(rows, corners, size)).astype(self.dtype, copy=False)
 
     def spans(self, starts: np.ndarray, length: int) -> Iterator[Spans]:
         return self.stored.spans(starts, length)

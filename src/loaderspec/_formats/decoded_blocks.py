@@ -103,6 +103,16 @@ class DecodedBlocks(BlockReader[HeldBlock | SpilledBlock]):
         whole = self._whole.get("all", self._join) if is_scattered else None
         return self._from_blocks(rows) if whole is None else whole.take(indices)
 
+    def runs(self, starts: np.ndarray, length: int) -> Columns | None:
+        """The `length` rows from each of `starts`, along a second axis. None if on disk, or ragged."""
+        whole = self._whole.get("all", self._join)
+        if not isinstance(whole, HeldBlock):
+            return None
+        columns = {name: column for name, column in whole.columns.items() if isinstance(column, np.ndarray)}
+        if len(columns) < len(whole.columns):
+            return None
+        return {name: _all_runs(column, length)[starts] for name, column in columns.items()}
+
     def _from_pieces(self, rows: PieceRows) -> Columns:
         pieces = [self._shuffled(stretch.piece) for stretch in rows.stretches]
         for lazy in [*pieces[1:], *map(self._shuffled, rows.upcoming)]:
@@ -155,6 +165,12 @@ class DecodedBlocks(BlockReader[HeldBlock | SpilledBlock]):
 
 def _decoded(decode: Callable[[int], Columns], blocks: list[int]) -> list[HeldBlock | SpilledBlock]:
     return [within_budget(decode(block), decode) for block in blocks]
+
+
+def _all_runs(column: np.ndarray, length: int) -> np.ndarray:
+    """A view whose row i is the column's `length` rows from i on."""
+    shape = len(column) - length + 1, length, *column.shape[1:]
+    return np.ndarray(shape, column.dtype, column, strides=(column.strides[0], *column.strides))
 
 
 def _joined(stretches: list[tuple[Columns, int, int]]) -> Columns:

@@ -169,10 +169,13 @@ def _load_filters(filters: Sequence[int], file: File, key: str) -> None:
 class _H5pyArray(StoredArray):
     """An array of any layout, read by h5py. A filtered chunk is decoded whole, and kept for its other rows."""
 
+    takes_rows = True
+
     def __init__(self, reader: Hdf5Reader, file: File, key: str, dataset: h5py.Dataset, filters: list[int]) -> None:
         # An array type's axes follow the dataset's own, as h5py returns them.
         super().__init__(file, dataset.shape + dataset.dtype.shape, dataset.dtype.base)
         self.reader, self.key, self.filters = reader, key, filters
+        self.chunks = dataset.chunks + dataset.dtype.shape if filters else None
         self._linked = linked_files(dataset, file)
         if filters and dataset.chunks[0] * self.row_bytes <= _LARGEST_BLOCK_BYTES:
             self.block_rows = dataset.chunks[0]
@@ -189,6 +192,10 @@ class _H5pyArray(StoredArray):
             return open_hdf5(self.file, _DATA_PAGE_BYTES)[self.key]
 
         return self.reader.handles.get((self.file, self.key), open_dataset)
+
+    def box(self, slices: tuple[slice, ...]) -> np.ndarray:
+        self._check_unchanged()
+        return self._dataset()[slices]
 
     def _decode(self, block: int) -> np.ndarray:
         return self._dataset()[block * self.block_rows : (block + 1) * self.block_rows]

@@ -1,7 +1,7 @@
 """The records of CSV, JSON, Parquet and plain lines, read in turn. It imports no torch, so workers start at once."""
 
 from loaderspec._records.arrow import PARQUET_SUFFIXES, decoding, is_list, is_number, is_text, open_parquet
-from loaderspec._records.cell_types import as_parquet
+from loaderspec._records.cell_types import as_parquet, rows_by_file
 from loaderspec._records.csv_parser import NUMBER
 from loaderspec._records.delimited import (
     DELIMITED_SUFFIXES,

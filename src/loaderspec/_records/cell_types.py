@@ -20,7 +20,7 @@ from loaderspec._records.times import ISO_TIMES, parsed_times
 from loaderspec._records.totals import data_rows
 from loaderspec._storage import File, FileInputs, Folder, Progress, cached, name_files, read_json
 
-_VERSION = 4
+_VERSION = 5
 _ROW_GROUP = 1 << 16
 # A leading zero marks a code, such as a postcode, which a number would change.
 _WHOLE = r"[-+]?(0|[1-9]\d*)"
@@ -217,6 +217,11 @@ def as_parquet(
     return folder.file("table.parquet").pinned()
 
 
+def rows_by_file(converted: File) -> list[int]:
+    """Returns how many rows each delimited file gave to a result of `as_parquet`."""
+    return read_json(converted.sibling("facts.json"))["rows"]
+
+
 def _checked_layouts(files: Sequence[File], hints: Sequence[str], options: TextOptions) -> list[Layout]:
     layouts = [find_layout(file, hints, options) for file in files]
     # Naming one of its columns confirms a header, unless that name could be the column's number.
@@ -238,6 +243,7 @@ def _write(
     names, nameless = [guess.name for guess in guesses], []
     schemas: list[pa.Schema] = []
     notes: Counter[str] = Counter()
+    counts = dict.fromkeys(layouts, 0)
 
     def blocks(progress: Progress) -> Iterator[pa.Table]:
         for file, layout in layouts.items():
@@ -250,6 +256,7 @@ def _write(
             positions = [column_index(file, key, by_names.names_or_numbers) for key in wanted]
             for rows in data_rows(file, by_names, options, progress, notes):
                 cells, place = rows.cells, partial(rows.place, file)
+                counts[file] += len(cells)
                 for at in nameless_columns:
                     if (row := pc.index(pc.match_substring_regex(cells[at], r"\S"), True).as_py()) >= 0:
                         nameless.append(f"{place(row)}: column {at + 1} holds data but has no name")
@@ -262,7 +269,9 @@ def _write(
     with progress_bar("Converting", total=sum(file.size for file in layouts)) as bar:
         _write_row_groups(table, blocks(bar.update), _schema(guesses))
     facts = {"notes": [f"{count} {what}" for what, count in notes.items()], "nameless": next(iter(nameless), "")}
-    return facts, all(schema.equals(_schema(guesses), check_metadata=True) for schema in schemas)
+    return facts | {"rows": list(counts.values())}, all(
+        schema.equals(_schema(guesses), check_metadata=True) for schema in schemas
+    )
 
 
 def _schema(guesses: list[_Guess]) -> pa.Schema:

@@ -6,12 +6,14 @@ from loaderspec._errors import DataError
 from loaderspec.config._calls import eval_blocks
 
 # The options by which a dataset is given its data.
-_DATA_OPTIONS = ("path", "dataset")
+_DATA_OPTIONS = ("path", "dataset", "table")
 
 
 def lacks_data(block: Any) -> bool:
     """Returns whether a loader block's path is null, as a recipe's is until `variables.val_path` is given."""
     options = block.get("dataset") if isinstance(block, dict) else None
+    if isinstance(options, dict) and block.get("name") == "windows":
+        return lacks_data(options.get("spec"))
     return isinstance(options, dict) and any(options.get(name, "") is None for name in _DATA_OPTIONS)
 
 
@@ -20,6 +22,9 @@ def with_training_data(block: dict[str, Any], config: dict[str, Any]) -> dict[st
     if block["dataset"].get("tgt_path") is not None:
         raise DataError("The evaluation data has a tgt_path, but no path. Give both, or neither.")
     training = config["train_loader"].get("dataset") or {}
+    if block.get("name") == "windows":
+        inner = with_training_data(block["dataset"]["spec"], {"train_loader": training.get("spec") or {}})
+        return {**block, "dataset": {**block["dataset"], "spec": inner}}
     taken = {name: training.get(name) for name in _DATA_OPTIONS if name in block["dataset"]}
     return {**block, "dataset": {**block["dataset"], **taken}}
 
@@ -39,6 +44,12 @@ def _part_of(block: dict[str, Any], share: float, is_held_out: bool) -> dict[str
     source = {"name": block["name"], "dataset": options}
     split = {"spec": source, "fractions": [1 - share, share], "part": int(is_held_out), "learn_from": 0}
     part = {"name": "split", "dataset": split}
+    if block["name"] == "windows":
+        # The share is of the last rows, or without times of whole series, and no window reaches across the cut.
+        is_by_series = options.get("time") is None and options.get("groups") is not None
+        split |= {"groups": options["groups"]} if is_by_series else {"by": options.get("time") or "row number"}
+        split["spec"] = options["spec"]
+        return {**block, "dataset": {**options, "spec": part}}
     if block["name"] == "chat" and options.get("pack"):
         # The share is of conversations, and not of the rows that they are packed into.
         source["dataset"] = {**options, "pack": False}

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,10 @@ class _PredictionWriter:
     def _with_names(self, columns: Predictions) -> Predictions:
         """Adds a column with the class names or the text that the predicted ids stood for in the training data."""
         if "probabilities" in columns and len(self._label_names) == columns["probabilities"].shape[1]:
+            if columns["prediction"].ndim == 2:
+                marks = columns["prediction"].tolist()
+                several = [list(compress(self._label_names, own)) for own in marks]
+                return {"predicted_labels": pyarrow.array(several, pyarrow.list_(pyarrow.string())), **columns}
             names = [self._label_names[index] for index in columns["prediction"].tolist()]
             return {"predicted_label": names, **columns}
         if "token_ids" in columns and "prediction" not in columns:

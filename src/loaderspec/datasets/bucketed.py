@@ -8,7 +8,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from loaderspec._errors import DataError, check_choice, check_count, listing, suggest, warn
-from loaderspec.datasets._operations import inherited_fields, source_of
+from loaderspec._operations import inherited_fields, source_of
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import Group, LengthsField, PadCollate, PaddedFields, Sample, named_fields
 from loaderspec.specs._contract import (

@@ -11,8 +11,8 @@ from torchvision.datasets import CIFAR10
 from torchvision.datasets.utils import download_and_extract_archive
 
 from loaderspec._errors import DataError
+from loaderspec._pictures import CropAndFlip, MemoryImages, PixelNormalizer, Treatment
 from loaderspec._storage import File, Folder, fetch, find_published, missing
-from loaderspec.datasets._vision import CropAndFlip, MemoryImages, PixelNormalizer, Treatment
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import compared_on_resume
 

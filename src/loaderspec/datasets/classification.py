@@ -11,10 +11,7 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, listing, refuse_idle_options, warn
-from loaderspec._records import TABLE_SUFFIXES, RecordReader, TextOptions, match_column
-from loaderspec._storage import File, Paths, find_split_files
-from loaderspec.datasets._filling import Block, Found, InTasks, shares_of_files
-from loaderspec.datasets._labels import (
+from loaderspec._labels import (
     LABEL_FIELDS,
     LabelNames,
     Unlabelled,
@@ -22,6 +19,9 @@ from loaderspec.datasets._labels import (
     number_labels,
     refuse_doubtful_labels,
 )
+from loaderspec._records import TABLE_SUFFIXES, RecordReader, TextOptions, match_column
+from loaderspec._storage import File, Paths, find_split_files
+from loaderspec.datasets._filling import Block, Found, InTasks, shares_of_files
 from loaderspec.datasets._store import Store, place_of, places_of
 from loaderspec.datasets._text import Encoder, Sentences, StoredText, tensors
 from loaderspec.specs import DataloaderSpec

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from loaderspec.datasets._operations import sources_of, spec_over
+from loaderspec._operations import sources_of, spec_over
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Selection
 

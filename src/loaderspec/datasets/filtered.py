@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError
-from loaderspec.datasets._operations import as_array, row_values, source_of, spec_over
+from loaderspec._operations import as_array, row_values, source_of, spec_over
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Selection, compared_on_resume
 

@@ -18,16 +18,9 @@ from loaderspec._formats import (
     bring_to_hand,
     find_array_files,
 )
+from loaderspec._labels import NO_LABEL
+from loaderspec._pictures import ArrayImages, CropAndFlip, PixelNormalizer, ResizeAndCrop, Treatment, classes_to_cut
 from loaderspec._storage import File, Paths, name_files
-from loaderspec.datasets._labels import NO_LABEL
-from loaderspec.datasets._vision import (
-    ArrayImages,
-    CropAndFlip,
-    PixelNormalizer,
-    ResizeAndCrop,
-    Treatment,
-    classes_to_cut,
-)
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Traits, compared_on_resume
 

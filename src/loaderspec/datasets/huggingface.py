@@ -8,6 +8,8 @@ from torch.utils.data import IterableDataset
 
 from loaderspec._errors import DataError, refuse_idle_options, suggest, warn
 from loaderspec._formats import ArrowColumn
+from loaderspec._labels import LabelledRows, LabelNames, Unlabelled
+from loaderspec._operations import source_of, spec_over
 from loaderspec._records import TextOptions, is_list, match_column
 from loaderspec._tokenizers import load_tokenizer
 from loaderspec.datasets import bucketed
@@ -25,8 +27,6 @@ from loaderspec.datasets._hub import (
     open_hub_dataset,
     subsampled,
 )
-from loaderspec.datasets._labels import LabelledRows, LabelNames, Unlabelled
-from loaderspec.datasets._operations import source_of, spec_over
 from loaderspec.datasets._text import Encoder, Sentences
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Stream, compared_on_resume

@@ -7,24 +7,21 @@ from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
-from PIL import Image
 
-from loaderspec._errors import MissingFileError, refuse_idle_options
+from loaderspec._errors import MissingFileError
 from loaderspec._formats import room_ahead_unheld
-from loaderspec._storage import File, Folder, fetch_for_reading, fingerprint_files, refuse_mixed_splits
-from loaderspec.datasets._labels import NO_LABEL, LabelNames, distinct_labels, number_labels
-from loaderspec.datasets._vision import (
+from loaderspec._labels import NO_LABEL, LabelNames, distinct_labels, number_labels
+from loaderspec._pictures import (
     IMAGENET_MEAN,
     IMAGENET_STD,
-    Decoding,
-    Images,
+    PictureFiles,
+    PictureSettings,
+)
+from loaderspec._storage import File, Folder, fetch_for_reading, fingerprint_files, refuse_mixed_splits
+from loaderspec.datasets._picture_folders import (
     PictureFolder,
-    PixelNormalizer,
-    ResizeAndCrop,
-    Treatment,
     folder_to_read,
     index_images,
-    quickly_resized_crops,
     refuse_doubtful_classes,
     refuse_pictures_without_class,
     training_classes,
@@ -81,46 +78,41 @@ def spec(
         labelled: False, for predicting, takes the images in any layout, and gives each the label -1.
         drop_last: Defaults to `train`, so that held-out data keeps its last batch.
     """
-    crops = transform is None or augment is not None
-    if not crops:
-        given = {"crop_size": crop_size != 224, "resize_size": resize_size, "quick_resize": quick_resize}
-        refuse_idle_options("with a transform, unless augment is set", **given)
-    crop = ResizeAndCrop.of(crop_size, resize_size, is_random=train if augment is None else augment)
-    refuse_idle_options("with resize_size", quick_resize=quick_resize and crop.is_random and crop.resize)
-    is_chosen = mean is not IMAGENET_MEAN or std is not IMAGENET_STD
-    normalize = PixelNormalizer.of(mean, std, is_chosen, is_deep=pixel_range is not None)
-    treatment = Treatment(data_subset, crop if crops else None, transform, normalize)
+    settings = PictureSettings(
+        train,
+        crop_size,
+        resize_size,
+        augment,
+        quick_resize,
+        mean,
+        std,
+        pixel_range,
+        alpha,
+        frame,
+        data_subset,
+        transform,
+    )
     exclude = [exclude] if isinstance(exclude, str) else exclude
     names = None if label_names is None else number_labels({}, label_names)[1]
     folder = folder_to_read(Folder(path).absolute(), train, labelled, exclude, names or ())
     if names is None and labelled and not train:
         names = training_classes(folder, exclude)
-    dataset = _ImageFolder(
-        PictureFolder(folder, exclude), names, labelled, treatment, Decoding(pixel_range, alpha, frame)
-    )
-    dataset.resizes_quickly = quick_resize and crop.is_random
+    dataset = _ImageFolder(PictureFolder(folder, exclude), names, labelled, settings)
     drop_last = train if drop_last is None else drop_last
-    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=normalize)
+    return dataset.as_spec(shuffle=shuffle, drop_last=drop_last, prefetch_fn=dataset.normalize)
 
 
-class _ImageFolder(Images):
-    most_threads = 32
+class _ImageFolder(PictureFiles):
     is_folder_of_classes = True
-    resizes_quickly = False
 
     def __init__(
-        self,
-        listing: PictureFolder,
-        label_names: list[str] | None,
-        labelled: bool,
-        treatment: Treatment,
-        decoding: Decoding,
+        self, listing: PictureFolder, label_names: list[str] | None, labelled: bool, settings: PictureSettings
     ) -> None:
-        self.folder, self.index, self.decoding = listing.root, index_images(listing), decoding
+        self.folder, self.index = listing.root, index_images(listing)
         tops, facts = self.index["folder"].values, self.index.facts
         labels = np.full(len(tops), NO_LABEL)
         if labelled:
-            refuse_pictures_without_class(self.folder, facts, self._file(0).name)
+            refuse_pictures_without_class(self.folder, facts, self.file(0).name)
             if label_names is None:
                 refuse_doubtful_classes(self.folder, facts)
                 label_names = distinct_labels(facts["tops"])
@@ -131,24 +123,15 @@ class _ImageFolder(Images):
             others = [name for name in facts["tops"] if name not in (label_names or ())]
             refuse_mixed_splits(self.folder, others, remedy, needs_training_name=True)
         self.label_names = label_names or []
-        super().__init__(str(self.folder), labels, len(self.label_names), treatment, groups=tops)
+        super().__init__(str(self.folder), labels, len(self.label_names), settings, groups=tops)
         self.options = {**self.options, "formats": sorted(facts["formats"])}
 
     @property
     def traits(self) -> Traits:
         return replace(super().traits, learned={"label_names": self.label_names})
 
-    def _file(self, stored: int) -> File:
+    def file(self, stored: int) -> File:
         return self.folder.file(os.fsdecode(self.index["path"][stored].tobytes()))
-
-    def pictures(self, stored: np.ndarray) -> Iterator[Image.Image]:
-        return (self.decoding.read(self._file(row)) for row in stored.tolist())
-
-    def pixels(self, stored: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        if self.resizes_quickly and isinstance(self.augment, ResizeAndCrop):
-            images = (self.decoding.read_rgbx(self._file(row)) for row in stored.tolist())
-            return quickly_resized_crops(images, keys, self.augment.size)
-        return super().pixels(stored, keys)
 
     @property
     def is_fetched(self) -> bool:
@@ -157,12 +140,12 @@ class _ImageFolder(Images):
     def fetches(self, indices: np.ndarray) -> Iterator[Fetch]:
         """Yields a fetch for each image by itself, so that a machine downloads only its own, in any order."""
         room = room_ahead_unheld()
-        for file in map(self._file, self.kept.stored(indices).tolist() if self.is_fetched else ()):
+        for file in map(self.file, self.kept.stored(indices).tolist() if self.is_fetched else ()):
             with suppress(MissingFileError):
                 yield Fetch(file, file.size, room, fetch_for_reading)
 
     def content(self) -> str:
-        sampled = [self._file(row) for row in range(0, len(self.labels), max(1, len(self.labels) // 64))]
+        sampled = [self.file(row) for row in range(0, len(self.labels), max(1, len(self.labels) // 64))]
         return digest([self.index["path"].values, fingerprint_files(sampled)])
 
     def fingerprint(self) -> dict[str, Any]:
@@ -170,4 +153,4 @@ class _ImageFolder(Images):
         return super().fingerprint() | ({"other_suffixes": suffixes} if suffixes else {})
 
     def locate(self, index: int) -> str:
-        return str(self._file(int(self.kept.stored(np.array([index]))[0])))
+        return str(self.file(int(self.kept.stored(np.array([index]))[0])))

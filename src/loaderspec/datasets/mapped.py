@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, FunctionError, calling, warn
-from loaderspec.datasets._operations import source_of, spec_over
+from loaderspec._operations import source_of, spec_over
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import (
     ARRAYS,

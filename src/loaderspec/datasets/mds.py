@@ -7,9 +7,9 @@ import numpy as np
 
 from loaderspec._errors import DataError, MissingFileError, listing, suggest, warn
 from loaderspec._formats import IMAGE_ENCODINGS, MdsRows, Ordering, RowLayout, decoder_of, find_indexes
+from loaderspec._pictures import Decoding
 from loaderspec._storage import Paths, matches_of
 from loaderspec.datasets._shards import OneOf, PictureOptions, RowDecoder, as_names, spec_of_columns
-from loaderspec.datasets._vision import Decoding
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import compared_on_resume
 

@@ -8,14 +8,14 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from loaderspec._errors import DataError, check_count, listing, suggest
-from loaderspec.datasets._operations import (
-    MixedStream,
+from loaderspec._operations import (
     check_specs,
     common_field,
     inherited_fields,
     source_of,
     spec_over,
 )
+from loaderspec.datasets._mixed_stream import MixedStream
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import Mixture, Schedule, Selection, plan_of
 from loaderspec.specs._order import Plan, Stage, mixed

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from loaderspec._errors import DataError, check_count
-from loaderspec.datasets._operations import source_of, spec_over
+from loaderspec._operations import source_of, spec_over
 from loaderspec.datasets._store import Store
 from loaderspec.specs import DataloaderSpec, split_batch
 from loaderspec.specs._batch import (

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from loaderspec._errors import DataError, check_count
-from loaderspec.datasets._labels import LabelledRows
-from loaderspec.datasets._operations import (
+from loaderspec._errors import DataError, check_count, refuse_idle_options
+from loaderspec._labels import LabelledRows
+from loaderspec._operations import (
     MOST_ROWS,
     as_array,
     check_not_too_many,
     row_classes,
+    row_times,
     shared,
     source_of,
     spec_over,
@@ -25,7 +26,7 @@ from loaderspec.specs._order import Dealer, in_chunks, lined_up, make_key, unifo
 __all__ = ["spec"]
 
 
-@compared_on_resume(but=("fractions", "part", "seed", "stratify", "groups", "learn_from"))
+@compared_on_resume(but=("fractions", "part", "seed", "stratify", "groups", "by", "learn_from"))
 def spec(
     spec: DataloaderSpec,
     *,
@@ -34,6 +35,7 @@ def spec(
     seed: int = 0,
     stratify: str | int | Callable[[Any], Any] | Sequence[Any] | None = None,
     groups: str | int | Callable[[Any], Any] | Sequence[Any] | None = None,
+    by: str | int | Callable[[Any], Any] | Sequence[Any] | None = None,
     learn_from: int | Sequence[int] | None = None,
     shuffle: bool | None = None,
     drop_last: bool | None = None,
@@ -45,22 +47,33 @@ def spec(
         part: The part to keep, from 0, or a list of them.
         stratify: Each part gets its share of every value of this field, function of a sample, or array.
         groups: Rows with the same value of this field, function or array fall into the same part.
+        by: A time or a number, as a field, function or array, or "row number". The parts then follow one another in
+            its order, and equal values stay together.
         learn_from: The part or parts that statistics, categories and vocabularies come from. By default it is the
-            largest; of equal folds, the side with more, or else the side with part 0.
+            largest; of equal folds, the side with more, or else the side with part 0. With `by` it is the first.
     """
     source = source_of(spec)
     dataset, wanted = source.dataset, _checked_parts("part", part, len(_checked_fractions(fractions)))
     chosen = None if learn_from is None else _checked_parts("learn_from", learn_from, len(fractions))
     check_not_too_many(dataset, "A split")
     key = make_key("split", check_count("seed", seed, least=0))
-    dealt = _rows_to_deal(dataset, stratify, groups)
-    parts = _parts_of(dealt, fractions, key, stratify, groups)
-    parts = parts if dealt is dataset else parts[dataset.stored_rows(np.arange(len(dataset)))]
+    if by is None:
+        dealt = _rows_to_deal(dataset, stratify, groups)
+        parts = _parts_of(dealt, fractions, key, stratify, groups)
+        parts = parts if dealt is dataset else parts[dataset.stored_rows(np.arange(len(dataset)))]
+    else:
+        refuse_idle_options("with by", seed=seed, stratify=stratify is not None, groups=groups is not None)
+        parts = _parts_in_order(row_times(dataset, by, "by"), fractions, dataset.source_records())
+    if (spans := dataset.spans()) is not None:
+        parts = _without_overlaps(parts, *spans, len(fractions), may_leave_out=by is not None)
     if not len(kept := _rows_in(parts, wanted)):
         too_few = f"{len(dataset)} rows are too few" if groups is None else "there are too few groups"
+        too_few = too_few if by is None else "there are too few different times"
         raise DataError(f"Part {part} of the split has no rows: {too_few} for fractions={fractions}. Raise its share.")
     if any(dataset.traits.learned.values()):
-        training_rows = _rows_in(parts, chosen or _larger_side(fractions, wanted))
+        training_rows = _rows_in(
+            parts, chosen or (_larger_side(fractions, wanted) if by is None else [int(parts.min())])
+        )
         source = source_of(spec._replace(dataset=learning_from(spec.dataset, training_rows, is_chosen=bool(chosen))))
     view = Selection([source], kept)
     view.is_split = True
@@ -92,6 +105,36 @@ def _parts_of(dataset: Dataset, fractions: Sequence[float], key: int, stratify: 
     else:
         parts = _parts_of_groups(classes(groups, "groups"), fractions, key, strata)
     return parts if records is None else parts[records]
+
+
+def _parts_in_order(times: np.ndarray, fractions: Sequence[float], records: np.ndarray | None) -> np.ndarray:
+    """Lays the rows along a line in the order of their times. Each time goes to the part in which its middle lies."""
+    if records is not None:
+        times = times[np.unique(records, return_index=True)[1]][records]
+    distinct, counts = np.unique(times, return_counts=True)
+    middles = (np.cumsum(counts) - counts / 2) / len(times)
+    firsts = middles.searchsorted(np.cumsum(fractions)[:-1])
+    return (
+        distinct[firsts[firsts < len(distinct)]].searchsorted(times, "right").astype(np.min_scalar_type(len(fractions)))
+    )
+
+
+def _without_overlaps(
+    parts: np.ndarray, starts: np.ndarray, stops: np.ndarray, count: int, may_leave_out: bool
+) -> np.ndarray:
+    """Puts each row that overlaps one of an earlier part, as windows do, into no part at all."""
+    apart = parts.copy()
+    for part in range(1, count):
+        earlier, own = np.flatnonzero(apart < part), np.flatnonzero(apart == part)
+        earlier = earlier[starts[earlier].argsort()]
+        reached = np.append(0, np.maximum.accumulate(stops[earlier]))
+        apart[own[reached[starts[earlier].searchsorted(stops[own])] > starts[own]]] = count
+    if not may_leave_out and (apart == count).any():
+        raise DataError(
+            "These rows overlap, as windows do, so parts that are drawn at random would share their data. Give by, to "
+            "cut them in time, or groups, to hold out whole series."
+        )
+    return apart
 
 
 def _rows_to_deal(dataset: Dataset, *selectors: Any) -> Dataset:

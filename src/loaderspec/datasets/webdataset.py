@@ -15,9 +15,9 @@ from braceexpand import braceexpand
 
 from loaderspec._errors import DataError, listing, warn
 from loaderspec._formats import KEY, TAR_SUFFIXES, Ordering, TarRows, refusal_of_pickles
+from loaderspec._pictures import Decoding
 from loaderspec._storage import File, Location, Paths, entries_of, find_files, natural
 from loaderspec.datasets._shards import OneOf, PictureOptions, RowDecoder, as_names, spec_of_columns
-from loaderspec.datasets._vision import Decoding
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import compared_on_resume
 

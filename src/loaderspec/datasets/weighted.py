@@ -6,21 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from loaderspec._errors import DataError, check_count
-from loaderspec.datasets._operations import check_not_too_many, row_classes, row_values, shared, source_of, spec_over
+from loaderspec._errors import DataError, check_count, refuse_idle_options
+from loaderspec._operations import check_not_too_many, row_classes, row_values, shared, source_of, spec_over
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import ROW_WEIGHTS, Reader, Selection, Widened, compared_on_resume, digest
-from loaderspec.specs._order import Plan, RowWeights, in_chunks, with_weights
+from loaderspec.specs._order import Plan, RowWeights, drawn_together, in_chunks, with_weights
 
 __all__ = ["spec"]
 
 
-@compared_on_resume(but=("weights", "balance_by", "num_samples"))
+@compared_on_resume(but=("weights", "balance_by", "together", "num_samples"))
 def spec(
     spec: DataloaderSpec,
     *,
     weights: str | int | Callable[[Any], Any] | Sequence[float] | None = None,
     balance_by: str | int | Callable[[Any], Any] | Sequence[Any] | None = None,
+    together: int | None = None,
     num_samples: int | None = None,
     shuffle: bool | None = None,
     drop_last: bool | None = None,
@@ -30,6 +31,8 @@ def spec(
     Args:
         weights: A field, a function of a sample, or an array that gives each row's weight. Only ratios matter.
         balance_by: Instead, a field, function or array whose values are all drawn equally often.
+        together: With `balance_by`, draw so many rows of a class side by side, as metric learning needs. They differ
+            if the class has enough. The batch size must be a multiple.
         num_samples: Rows in an epoch. Defaults to the source's.
     """
     source, size = source_of(spec), len(spec.dataset)
@@ -37,6 +40,7 @@ def spec(
         raise DataError("Give either weights or balance_by. For both, put a balanced spec around a weighted one.")
     if weights is None and balance_by is None and num_samples is None:
         raise DataError("Give weights, balance_by or num_samples.")
+    refuse_idle_options("without balance_by", together=together is not None and balance_by is None)
     check_not_too_many(source.dataset, "weighted")
     rows = RowWeights(np.broadcast_to(np.float32(1), size), share=shared)
     if weights is not None:
@@ -44,6 +48,7 @@ def spec(
     if balance_by is not None:
         rows = rows._replace(classes=_mapped(row_classes(source.dataset, balance_by, "balance_by")))
     view = _Weighted(source, rows, None if num_samples is None else check_count("num_samples", num_samples))
+    view.together = None if together is None else check_count("together", together, least=2)
     return spec_over(view, [spec], shuffle, drop_last)
 
 
@@ -69,11 +74,15 @@ def _mapped(values: np.ndarray) -> np.ndarray:
 
 
 class _Weighted(Selection):
+    together: int | None = None
+
     def __init__(self, source: Reader, rows: RowWeights, num_samples: int | None) -> None:
         super().__init__([source])
         self.rows, self.num_samples = rows, num_samples
 
     def plan(self) -> Plan:
+        if self.together is not None and self.rows.classes is not None:
+            return drawn_together(super().plan(), self.rows.classes, self.together, self.num_samples)
         plan = with_weights(super().plan(), self.rows)
         return replace(plan, epoch_rows=self.num_samples or plan.epoch_rows)
 

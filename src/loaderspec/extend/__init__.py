@@ -1,27 +1,61 @@
 """The contract that the built-in datasets stand on, for writing a dataset, an operation or a format of your own."""
 
-from loaderspec._storage import File, find_files, fingerprint_files
-from loaderspec.datasets._operations import source_of, spec_over
+from loaderspec._errors import DataError, check_count, import_extra, refuse_idle_options, warn
+from loaderspec._formats import ArrayFiles
+from loaderspec._listings import ListedFiles, Listing, computed_once, number_classes
+from loaderspec._operations import row_classes, row_places, row_times, row_values, source_of, spec_over
+from loaderspec._records import TextOptions
+from loaderspec._storage import File, Folder, Paths, find_files, fingerprint_files
+from loaderspec._tokenizers import load_tokenizer
 from loaderspec.diagnostics import check_contract
 from loaderspec.extend._blocks import Block, BlockDataset, BlockFormat
-from loaderspec.specs._contract import Dataset, Traits, View, compared_on_resume, padded
-from loaderspec.specs._order import Rows, uniform
+from loaderspec.specs import DataloaderSpec, split_batch
+from loaderspec.specs._batch import RowList, leaves, map_fields
+from loaderspec.specs._contract import Dataset, Traits, View, compared_on_resume, digest, padded
+from loaderspec.specs._order import Lengths, Plan, Rows, draw, uniform
 
 __all__ = [
+    "ArrayFiles",
     "Block",
     "BlockDataset",
     "BlockFormat",
+    "DataError",
+    "DataloaderSpec",
     "Dataset",
     "File",
+    "Folder",
+    "Lengths",
+    "ListedFiles",
+    "Listing",
+    "Paths",
+    "Plan",
+    "RowList",
     "Rows",
+    "TextOptions",
     "Traits",
     "View",
     "check_contract",
+    "check_count",
     "compared_on_resume",
+    "computed_once",
+    "digest",
+    "draw",
     "find_files",
     "fingerprint_files",
+    "import_extra",
+    "leaves",
+    "load_tokenizer",
+    "map_fields",
+    "number_classes",
     "padded",
+    "refuse_idle_options",
+    "row_classes",
+    "row_places",
+    "row_times",
+    "row_values",
     "source_of",
     "spec_over",
+    "split_batch",
     "uniform",
+    "warn",
 ]

@@ -88,6 +88,9 @@ class BlockDataset(Dataset):
     def traits(self) -> Traits:
         return Traits(plan=self.stored_in.plan)
 
+    def file_bounds(self) -> np.ndarray:
+        return self.stored_in.file_bounds()
+
     def begin_pass(self) -> None:
         for file in () if self.stored_in.ordering.is_by_blocks else self.stored_in.files:
             file.check_unchanged()
@@ -114,6 +117,10 @@ class _FormatReader(DecodedBlocks):
         at = int(part_of(self.bounds, row))
         file, number, _ = self._listed[at]
         return f"{file}, block {number}, row {row - self.bounds[at]}"
+
+    def file_bounds(self) -> np.ndarray:
+        is_new = [True, *(one[0] != two[0] for one, two in pairwise(self._listed))]
+        return self.bounds[:-1][is_new]
 
     def _blocks_of(self, file: File) -> list[tuple[File, int, Block]]:
         try:

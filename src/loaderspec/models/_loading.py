@@ -17,6 +17,8 @@ Dtype = Literal["float32", "bfloat16", "float16", "auto"]
 # With "mixed", rank 0 alone loads the weights, and FSDP hands them to the others.
 InitDevice = Literal["cpu", "meta", "mixed"]
 
+_OF_PICTURES = "ImageClassification"
+
 # transformers' Mpt always behaves as if LLM Foundry's settings had these values.
 _FIXED_IN_MPT: dict[str, Any] = {
     "expansion_ratio": 4,
@@ -51,7 +53,8 @@ class ModelSource:
         `kind` ends the name of an `AutoModelFor…`, or is empty for a model with no head. `vocab_size` is the data's.
         """
         refuse_idle_options("to a folder", revision=self.revision is not None and Path(self.name).is_dir())
-        own = self._own_tokenizer() if tokenizer is None or peft_config is not None else None
+        needs_own = kind != _OF_PICTURES and (tokenizer is None or peft_config is not None)
+        own = self._own_tokenizer() if needs_own else None
         tokenizer = own if tokenizer is None else load_named_tokenizer(tokenizer)
         size = max(vocab_size or 0, len(tokenizer) if self.may_grow and tokenizer is not None else 0)
         model, stored_size = self._bare_model(kind, dtype, size, has_adapters=peft_config is not None)
@@ -60,7 +63,7 @@ class ModelSource:
         if peft_config is not None:
             # Some models have spare rows, so that tokens may be added without resizing.
             first_added = stored_size if own is None else min(len(own), stored_size)
-            in_use = min(model.config.get_text_config().vocab_size, max(size, len(tokenizer or ())))
+            in_use = min(_vocab_size(model.config), max(size, len(tokenizer or ())))
             added = range(first_added, in_use) if self.pretrained else ()
             model = with_adapters(model, peft_config, kind, added, self.revision)
         return model.train(), tokenizer
@@ -79,7 +82,7 @@ class ModelSource:
             options = {"dtype": dtype, "trust_remote_code": False}
             options |= {} if self.attention is None else {"attn_implementation": self.attention}
             if self.pretrained and not is_hollow:
-                model = auto.from_pretrained(self.name, config=config, revision=self.revision, **options)
+                model = self._with_weights(auto, config, kind, options)
             else:
                 with torch.device("meta") if is_hollow else nullcontext():
                     model = auto.from_config(config, **options)
@@ -87,10 +90,12 @@ class ModelSource:
             cause, what = str(error).splitlines()[0], "the name" + " and the revision" * bool(self.revision)
             raise DataError(f"Cannot load the model {self.name!r}: {cause} Check {what}.") from error
         except (ImportError, ValueError) as error:
+            if "Unrecognized configuration class" in str(error):
+                raise self._unfit(config, kind) from error
             if self.attention is None or isinstance(error, DataError):
                 raise
             raise DataError(f"attn_implementation {self.attention!r} cannot be used: {error}") from error
-        if vocab_size > (stored_size := config.get_text_config().vocab_size):
+        if vocab_size > (stored_size := _vocab_size(config)):
             model.resize_token_embeddings(vocab_size, mean_resizing=not is_hollow)
         if not self.pretrained:
             # An adapter would record this name as its base, although the model of that name has other weights.
@@ -98,6 +103,25 @@ class ModelSource:
         if is_hollow:
             model.param_init_fn = SeededFill(model, model._init_weights)  # noqa: SLF001
         return model, stored_size
+
+    def _with_weights(self, auto: Any, config: Any, kind: str, options: dict[str, Any]) -> Any:
+        """Loads pretrained weights. Only a classifier's head may be new, for another number of classes."""
+        if not kind.endswith("Classification"):
+            return auto.from_pretrained(self.name, config=config, revision=self.revision, **options)
+        options = options | {"ignore_mismatched_sizes": True, "output_loading_info": True}
+        model, report = auto.from_pretrained(self.name, config=config, revision=self.revision, **options)
+        for key, stored, wanted in report["mismatched_keys"]:
+            if wanted[0] != config.num_labels or stored[1:] != wanted[1:]:
+                raise DataError(
+                    f"config_overrides give {key} another shape than it has in {self.name}. Leave them out, or set "
+                    "pretrained to false."
+                )
+        return model
+
+    def _unfit(self, config: Any, kind: str) -> DataError:
+        way_out = "Name another" if _vocab_size(config) else "For pictures, use hf_image_classifier"
+        job = kind or "embedding text"
+        return DataError(f"{self.name} is a {config.model_type}, which transformers cannot use for {job}. {way_out}.")
 
     def _config(self, kind: str, vocab_size: int) -> Any:
         transformers = import_extra("transformers", "text")
@@ -112,8 +136,10 @@ class ModelSource:
             config = transformers.AutoConfig.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
         self._override(config, self.overrides or {})
         _check_is_transformers_mpt(config)
+        if not _vocab_size(config) and kind != _OF_PICTURES:
+            raise self._unfit(config, kind)
         text = config.get_text_config()
-        if vocab_size > text.vocab_size and not (self.pretrained and self.may_grow):
+        if vocab_size > _vocab_size(config) and not (self.pretrained and self.may_grow):
             if self.pretrained or "vocab_size" in (self.overrides or {}):
                 growing = ", or set allow_embedding_resizing if you added tokens to it" * (kind == "CausalLM")
                 raise DataError(
@@ -141,6 +167,11 @@ class ModelSource:
                 # For a folder without a tokenizer's files, transformers makes one with next to no tokens.
                 return own if len(own) > 2 * len(own.all_special_ids) + 1 else None
         return None
+
+
+def _vocab_size(config: Any) -> int:
+    """Returns 0 for a model that reads no text."""
+    return getattr(config.get_text_config(), "vocab_size", None) or 0
 
 
 def _check_is_transformers_mpt(config: Any) -> None:

@@ -54,6 +54,8 @@ def _without_copy_of_adapter(_: Any, weights: dict[str, Any], *__: Any) -> None:
 
 class Wrapped(UncheckedHuggingFaceModel):
     tokenizer: Any
+    # The settings that turn pictures or sound into the model's inputs, for an export to hold.
+    processing: dict[str, Any] | None = None
 
     def __init__(self, model: Any, tokenizer: Any, *, shift_labels: bool = False, **metrics: Any) -> None:
         super().__init__(model, tokenizer, shift_labels, **metrics)
@@ -149,6 +151,8 @@ class Wrapped(UncheckedHuggingFaceModel):
         self._saved_tokenizer = self._tokenizer_files() if self._saved_tokenizer is None else self._saved_tokenizer
         metadata = {**self._metadata_with(None), "tokenizer": self._saved_tokenizer}
         metadata["model"]["config"]["content"]["architectures"] = [type(self.bare).__name__.removeprefix("FSDP")]
+        if self.processing is not None:
+            metadata["model"]["processing"] = json.loads(json.dumps(self.processing))
         if self.bare.can_generate():
             metadata["model"]["generation_config"] = json.loads(self.bare.generation_config.to_json_string())
         return metadata

@@ -1,45 +1,21 @@
 """The image classifiers of Composer 0.3, from torchvision where it has them. All take batches of `(images, labels)`."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import composer.metrics
 import torch
 import torchvision
-from composer.loss import soft_cross_entropy
-from composer.models import ComposerClassifier, ComposerModel, Initializer
+from composer.models import ComposerModel, Initializer
 from torch import nn
-from torchmetrics import MetricCollection
-from torchmetrics.classification import MulticlassAccuracy
 
-from loaderspec._errors import DataError, listing
+from loaderspec.models._classifying import PictureClassifier, Task
 
 __all__ = ["efficientnetb0", "mnist_classifier", "resnet18", "resnet50", "resnet56_cifar10", "resnet101"]
 
 
-class CrossEntropy(composer.metrics.CrossEntropy):
-    """Cross-entropy as a mean over rows. Composer's is a mean over microbatches, and so changes with the ranks."""
-
-    def update(self, preds: torch.Tensor, targets: torch.Tensor) -> None:
-        self.sum_loss += len(preds) * soft_cross_entropy(preds, targets, ignore_index=self.ignore_index)
-        self.total_batches += len(preds)
-
-
-class _Classifier(ComposerClassifier):
-    def forward(self, batch: Any) -> torch.Tensor:
-        if isinstance(batch, Mapping):
-            raise DataError(
-                f"An image classifier takes (images, labels), and this batch maps {listing(batch)}. Set the dataset's "
-                "label_col and crop_size, or make the pair with mapped.spec."
-            )
-        return super().forward(batch)
-
-
-def _classifier(module: nn.Module, num_classes: int, initializers: Sequence[str]) -> ComposerModel:
+def _classifier(module: nn.Module, num_classes: int, task: Task, initializers: Sequence[str]) -> ComposerModel:
     for name in initializers:
         module.apply(Initializer(name).get_initializer())
-    metrics = MetricCollection([CrossEntropy(), MulticlassAccuracy(num_classes, average="micro")])
-    return _Classifier(module, num_classes, val_metrics=metrics)
+    return PictureClassifier(module, num_classes, task)
 
 
 class _MeanPool(nn.Module):
@@ -59,48 +35,52 @@ class _MeanPool(nn.Module):
         return down.T @ images @ across
 
 
-def mnist_classifier(*, num_classes: int = 10, initializers: Sequence[str] = ()) -> ComposerModel:
+def mnist_classifier(
+    *, num_classes: int = 10, task: Task = "classes", initializers: Sequence[str] = ()
+) -> ComposerModel:
     """Returns a classifier with two convolutions, for images of one channel.
 
     Args:
-        num_classes: The number of classes. In a YAML it defaults to the training data's.
+        num_classes, task: As in `timm`. In a YAML they default to the training data's.
         initializers: Names of Composer's `Initializer`s, such as "kaiming_normal", which are applied in turn.
     """
     convolutions = [nn.Conv2d(1, 16, 3), nn.ReLU(), nn.Conv2d(16, 32, 3), nn.BatchNorm2d(32), nn.ReLU()]
     head = [_MeanPool(4), nn.Flatten(), nn.Linear(512, 32), nn.ReLU(), nn.Linear(32, num_classes)]
-    return _classifier(nn.Sequential(*convolutions, *head), num_classes, initializers)
+    return _classifier(nn.Sequential(*convolutions, *head), num_classes, task, initializers)
 
 
-def resnet18(*, num_classes: int = 1000, initializers: Sequence[str] = ()) -> ComposerModel:
+def resnet18(*, num_classes: int = 1000, task: Task = "classes", initializers: Sequence[str] = ()) -> ComposerModel:
     """Returns torchvision's ResNet-18, untrained. The options are those of `mnist_classifier`."""
-    return _classifier(torchvision.models.resnet18(num_classes=num_classes), num_classes, initializers)
+    return _classifier(torchvision.models.resnet18(num_classes=num_classes), num_classes, task, initializers)
 
 
-def resnet50(*, num_classes: int = 1000, initializers: Sequence[str] = ()) -> ComposerModel:
+def resnet50(*, num_classes: int = 1000, task: Task = "classes", initializers: Sequence[str] = ()) -> ComposerModel:
     """Returns torchvision's ResNet-50, untrained. The options are those of `mnist_classifier`."""
-    return _classifier(torchvision.models.resnet50(num_classes=num_classes), num_classes, initializers)
+    return _classifier(torchvision.models.resnet50(num_classes=num_classes), num_classes, task, initializers)
 
 
-def resnet101(*, num_classes: int = 1000, initializers: Sequence[str] = ()) -> ComposerModel:
+def resnet101(*, num_classes: int = 1000, task: Task = "classes", initializers: Sequence[str] = ()) -> ComposerModel:
     """Returns torchvision's ResNet-101, untrained. The options are those of `mnist_classifier`."""
-    return _classifier(torchvision.models.resnet101(num_classes=num_classes), num_classes, initializers)
+    return _classifier(torchvision.models.resnet101(num_classes=num_classes), num_classes, task, initializers)
 
 
 def efficientnetb0(
-    *, num_classes: int = 1000, drop_connect_rate: float = 0.2, initializers: Sequence[str] = ()
+    *, num_classes: int = 1000, task: Task = "classes", drop_connect_rate: float = 0.2, initializers: Sequence[str] = ()
 ) -> ComposerModel:
     """Returns torchvision's EfficientNet-B0, untrained. `drop_connect_rate` is its rate of stochastic depth."""
     module = torchvision.models.efficientnet_b0(num_classes=num_classes, stochastic_depth_prob=drop_connect_rate)
-    return _classifier(module, num_classes, initializers)
+    return _classifier(module, num_classes, task, initializers)
 
 
-def resnet56_cifar10(*, num_classes: int = 10, initializers: Sequence[str] = ()) -> ComposerModel:
+def resnet56_cifar10(
+    *, num_classes: int = 10, task: Task = "classes", initializers: Sequence[str] = ()
+) -> ComposerModel:
     """Returns He et al.'s ResNet-56 for images of 32 by 32 pixels. The options are those of `mnist_classifier`."""
     widths = [16] * 10 + [32] * 9 + [64] * 9
     stem = [nn.Conv2d(3, 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU()]
     layers = [*stem, *map(_block, widths, widths[1:])]
     head = [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, num_classes)]
-    return _classifier(nn.Sequential(*layers, *head), num_classes, initializers)
+    return _classifier(nn.Sequential(*layers, *head), num_classes, task, initializers)
 
 
 def _block(inputs: int, outputs: int) -> torch.nn.Module:

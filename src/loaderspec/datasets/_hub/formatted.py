@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError, FunctionError, calling, suggest, warn
+from loaderspec._labels import NO_LABEL
 from loaderspec.datasets._hub.fields import (
     BatchOptions,
     are_packed,
@@ -19,7 +20,6 @@ from loaderspec.datasets._hub.fields import (
     masked,
 )
 from loaderspec.datasets._hub.labels import LABEL_COLUMNS, ColumnLabels, LabelOptions, label_column, stored_column
-from loaderspec.datasets._labels import NO_LABEL
 from loaderspec.specs._batch import PaddedFields
 from loaderspec.specs._contract import BuiltIn, Traits, borrowed_generators
 

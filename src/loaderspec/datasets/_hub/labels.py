@@ -9,8 +9,7 @@ import pyarrow.compute as pc
 
 from loaderspec._errors import DataError
 from loaderspec._formats import ArrowColumn
-from loaderspec._records import NUMBER, is_list
-from loaderspec.datasets._labels import (
+from loaderspec._labels import (
     NO_LABEL,
     LabelNames,
     Unlabelled,
@@ -18,6 +17,7 @@ from loaderspec.datasets._labels import (
     number_labels,
     refuse_doubtful_labels,
 )
+from loaderspec._records import NUMBER, is_list
 from loaderspec.specs._batch import IGNORED
 
 # Of these, the first that a dataset has becomes a batch's `labels`.

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from loaderspec._errors import DataError, NoHeldOutSplitError, listing, suggest
+from loaderspec._labels import NO_LABEL
 from loaderspec._storage import TRAINING_NAMES, VALIDATION_NAMES, named_for_split, own_words, refuse_mixed_splits
 from loaderspec.datasets._hub.fields import judged_places
 from loaderspec.datasets._hub.labels import is_null, label_column
-from loaderspec.datasets._labels import NO_LABEL
 
 # The names of each kind of split. Held-out kinds stand in the order in which they are taken for evaluation.
 _KINDS = {

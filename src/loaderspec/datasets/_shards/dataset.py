@@ -12,11 +12,11 @@ from torchvision.datasets import VisionDataset
 
 from loaderspec._errors import DataError, NotTheRowsFaultError, listing, refuse_idle_options, suggest
 from loaderspec._formats import MdsRows, TarRows
-from loaderspec.datasets._labels import LABEL_FIELDS, NO_LABEL
+from loaderspec._labels import LABEL_FIELDS, NO_LABEL
+from loaderspec._pictures import Transform, as_pixels, channels_first, stacked, transformed
 from loaderspec.datasets._shards.collating import ColumnCollate, with_tensors
 from loaderspec.datasets._shards.masks import is_marked, is_mask_column, mark, masks_in
 from loaderspec.datasets._shards.pictures import Cropping, PictureOptions
-from loaderspec.datasets._vision import Transform, as_pixels, channels_first, stacked, transformed
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import Batch, Sample, stack
 from loaderspec.specs._contract import Dataset, Traits
@@ -94,7 +94,10 @@ class _ShardRows(Dataset):
     @property
     def traits(self) -> Traits:
         meanings = self.cropping.normalize.meanings if self.cropping and self.transform is None else None
-        return Traits(plan=lambda: Plan(len(self), blocks=self.columns.rows.blocks), meanings=meanings)
+        options = self.cropping.normalize.for_a_model(self.transform) if self.cropping else {}
+        return Traits(
+            plan=lambda: Plan(len(self), blocks=self.columns.rows.blocks), meanings=meanings, model_options=options.copy
+        )
 
     def fingerprint(self) -> dict[str, Any]:
         units = {} if self.cropping is None else self.cropping.normalize.fingerprint()

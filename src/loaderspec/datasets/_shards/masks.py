@@ -10,7 +10,8 @@ from PIL import Image
 
 from loaderspec._errors import DataError, NotTheRowsFaultError, suggest
 from loaderspec._formats import Picture, upright
-from loaderspec.datasets._vision import ResizeAndCrop, is_named_as_mask
+from loaderspec._pictures import ResizeAndCrop
+from loaderspec.datasets._picture_folders import is_named_as_mask
 from loaderspec.specs._batch import ARRAYS
 
 # An array of "labels" may as well hold boxes.

@@ -7,20 +7,13 @@ import torch
 from PIL import Image
 
 from loaderspec._errors import DataError, listing, refuse_idle_options
+from loaderspec._pictures import IMAGENET_MEAN, IMAGENET_STD, Decoding, PixelNormalizer, ResizeAndCrop, channels_first
 from loaderspec.datasets._shards.masks import (
     cropped_mask,
     is_mask_column,
     masks_in,
     refuse_possible_masks,
     upright_size,
-)
-from loaderspec.datasets._vision import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
-    Decoding,
-    PixelNormalizer,
-    ResizeAndCrop,
-    channels_first,
 )
 
 

@@ -19,11 +19,11 @@ from loaderspec._errors import (
     warn,
 )
 from loaderspec._formats import Column, Columns, DecodedBlocks, Ordering
+from loaderspec._labels import LABEL_FIELDS
 from loaderspec._records import PARQUET_SUFFIXES, PLAIN_UTF8, TextOptions, unit_of
 from loaderspec._storage import File, read_json
-from loaderspec.datasets._labels import LABEL_FIELDS
 from loaderspec.datasets._tables.categories import Categorify
-from loaderspec.datasets._tables.columns import Schema, schema_of_columns, to_columns, to_tensors
+from loaderspec.datasets._tables.columns import Schema, plain_array, schema_of_columns, to_columns, to_tensors
 from loaderspec.datasets._tables.decoding import Decoder
 from loaderspec.datasets._tables.embeddings import EmbeddingOperator
 from loaderspec.datasets._tables.labels import LabelColumns
@@ -171,10 +171,23 @@ class Table(Dataset):
 
     def read(self, rows: Rows) -> Batch:
         features = self.reader.gather(rows)
-        labels = to_tensors({name: _own(features.pop(name)) for name in self.label_columns})
+        labels = self._labels_from(features)
         for step in self.batch_steps:
             features = step.apply(features) if isinstance(step, BatchTransform) else _call(step, features, rows)
-        return to_tensors(features), next(iter(labels.values())) if len(labels) == 1 else labels or None
+        return to_tensors(features), labels
+
+    def read_runs(self, starts: np.ndarray, length: int) -> Batch | None:
+        if self.batch_steps or (features := self.reader.runs(starts, length)) is None:
+            return None
+        labels = self._labels_from(features)
+        return to_tensors(features), labels
+
+    def _labels_from(self, columns: Columns) -> Any:
+        labels = to_tensors({name: _own(columns.pop(name)) for name in self.label_columns})
+        return next(iter(labels.values())) if len(labels) == 1 else labels or None
+
+    def file_bounds(self) -> np.ndarray | None:
+        return self.source.file_bounds()
 
     @property
     def is_fetched(self) -> bool:
@@ -194,6 +207,7 @@ class Table(Dataset):
             label_columns=self.label_columns,
             plan=lambda: replace(self.reader.plan(), epoch_rows=None if self.passes == 1 else self.passes * len(self)),
             values_of=self._values_of,
+            stored_values_of=self._stored_values_of,
         )
 
     def stored_schema(self) -> Schema:
@@ -219,6 +233,14 @@ class Table(Dataset):
             return None
         self.source.check([name], chosen=True)
         return self.decoder.values_of(name)
+
+    def _stored_values_of(self, name: str) -> np.ndarray | None:
+        stored = self.source.schema
+        if stored.names.count(name) != 1 or pa.types.is_nested(stored.field(name).type):
+            return self._values_of(name)
+        self.source.check([name], chosen=True)
+        blocks = (plain_array(self.source.read(block, [name])[name]) for block in range(len(self.source.bounds) - 1))
+        return np.concatenate([block.to_numpy(zero_copy_only=False) for block in blocks])
 
     def model_options(self) -> dict[str, Any]:
         sizes = {name: found.cardinality for name, found in self.source.described.items() if found.cardinality}

@@ -7,8 +7,8 @@ import numpy as np
 
 from loaderspec._errors import DataError, listing, refuse_idle_options, suggest, warn
 from loaderspec._formats import Column, Columns
+from loaderspec._labels import refuse_like_labels
 from loaderspec._records import is_text, unit_of
-from loaderspec.datasets._labels import refuse_like_labels
 from loaderspec.datasets._tables.categories import Categorify, warn_of_like_categories
 from loaderspec.datasets._tables.columns import nulls_error, to_column
 from loaderspec.datasets._tables.fitted import UNKNOWN_ID

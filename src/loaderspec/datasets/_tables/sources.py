@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from loaderspec._errors import DataError, listing, refuse_idle_options
 from loaderspec._formats import SHUFFLED_FULLY_UP_TO, ParquetShard, Shards, common_type, essence
-from loaderspec._records import DELIMITED_SUFFIXES, PARQUET_SUFFIXES, TextOptions, as_parquet, is_text
+from loaderspec._records import DELIMITED_SUFFIXES, PARQUET_SUFFIXES, TextOptions, as_parquet, is_text, rows_by_file
 from loaderspec._storage import (
     File,
     FileInputs,
@@ -76,6 +76,10 @@ class TableSource:
 
     def cache_key(self, name: str) -> object | None:
         """Returns the key under which to cache what is learned from a column, or None if that is not worth keeping."""
+        return None
+
+    def file_bounds(self) -> np.ndarray | None:
+        """Returns each file's first row, among all that the files hold."""
         return None
 
     def as_written(self, name: str) -> "TableSource":
@@ -206,6 +210,9 @@ class ParquetTable(TableSource):
     def locate(self, row: int) -> str:
         return self.shards.locate(row)
 
+    def file_bounds(self) -> np.ndarray:
+        return self.shards.bounds[:-1]
+
     def fingerprint(self) -> str:
         partitions = {key: values.to_pylist() for key, values in self.partitions.items()}
         return digest([fingerprint_files(self.originals, is_spread=self._is_probed), partitions])
@@ -225,6 +232,9 @@ class _TextTable(ParquetTable):
 
     def locate(self, row: int) -> str:
         return f"{self.place}, data row {row}"
+
+    def file_bounds(self) -> np.ndarray:
+        return np.cumsum([0, *rows_by_file(self.shards.files[0])[:-1]])
 
     def as_written(self, name: str) -> TableSource:
         if not (self.schema.field(name).metadata or {}).get(b"respelled"):
@@ -291,6 +301,9 @@ class SomeRows(TableSource):
 
     def locate(self, row: int) -> str:
         return self.whole.locate(int(self.kept[row]))
+
+    def file_bounds(self) -> np.ndarray | None:
+        return self.whole.file_bounds()
 
     def fingerprint(self) -> str:
         return self.whole.fingerprint()

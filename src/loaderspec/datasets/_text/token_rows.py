@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from loaderspec._corpus import origins_between
+from loaderspec._data_subset import DataSubset
 from loaderspec._errors import DataError, check_count, listing
 from loaderspec._formats import ArrayRows, JoinedArray, Ordering, open_hdf5, rows_read_together
 from loaderspec._storage import name_files
-from loaderspec.datasets._data_subset import DataSubset
 from loaderspec.datasets._text.token_marks import CELL, Fields, cells_of
 from loaderspec.specs._batch import (
     IGNORED,

@@ -3,7 +3,9 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -70,6 +72,24 @@ def continuations(model: Any, batch: Mapping[str, Any], max_new_tokens: int) -> 
             synced_gpus=dist.get_world_size() > 1 and _is_sharded(model),
         )
     return [up_to_end(row[skipped:][:budget], ends) for row, budget in zip(generated.cpu().numpy(), budgets)]
+
+
+def generated_after(model: Any, prefix: torch.Tensor, most: int, **inputs: Any) -> list[np.ndarray]:
+    """Generates up to `most` tokens after a decoder's `prefix`, without the rules of a model's own `generate`."""
+    from transformers import GenerationConfig, GenerationMixin
+
+    end = model.bare.generation_config.eos_token_id
+    settings = GenerationConfig(max_new_tokens=most, do_sample=False, eos_token_id=end, pad_token_id=end)
+    with patch.object(model.bare, "generate", partial(GenerationMixin.generate, model.bare)):
+        generated = model.generate(
+            None,
+            decoder_input_ids=prefix,
+            generation_config=settings,
+            pad_token_id=end,
+            synced_gpus=dist.get_world_size() > 1 and _is_sharded(model),
+            **inputs,
+        )
+    return [up_to_end(row[prefix.shape[1] :], [end]) for row in generated.cpu().numpy()]
 
 
 def _is_sharded(model: torch.nn.Module) -> bool:

@@ -51,6 +51,7 @@ from loaderspec.specs._batch.trees import (
     first_axis,
     is_plain_list,
     leaves,
+    map_fields,
     map_leaves,
     map_tensors,
     ragged_pairs,

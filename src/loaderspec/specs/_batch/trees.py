@@ -76,6 +76,14 @@ def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
     return rebuild(node, {key: map_leaves(function, part) for key, part in parts.items()})
 
 
+def map_fields(function: Callable[[Any], Any], batch: Batch) -> Batch:
+    """Returns a batch of the same form, with `function` of each tensor, array, list of one item a row, or None."""
+    parts = children(batch)
+    if parts is None or is_plain_list(batch) or isinstance(batch, ROW_LISTS):
+        return function(batch)
+    return rebuild(batch, {key: map_fields(function, part) for key, part in parts.items()})
+
+
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], batch: Batch) -> Batch:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, batch)
 

@@ -66,6 +66,9 @@ class _TorchWrapper(Selection):
         found = chosen[indices] if isinstance(chosen, ARRAYS) else [chosen[at] for at in np.ravel(indices).tolist()]
         return np.asarray(found, np.int64).reshape(np.shape(indices)) % self.bounds[-1]
 
+    def read_runs(self, starts: np.ndarray, length: int) -> None:
+        """Gives nothing, since a Subset's rows may be in any order."""
+
     def plan_of_sources(self) -> Plan:
         try:
             return super().plan_of_sources()

@@ -168,6 +168,10 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
         """Reads several batches. Override it where one long read costs less than several short ones."""
         return [self.read(rows) for rows in batches]
 
+    def read_runs(self, starts: np.ndarray, length: int) -> Batch | None:
+        """The `length` rows from each of `starts`, along a second axis. None unless that is quicker than `read`."""
+        return None
+
     @property
     def runs_user_code(self) -> bool:
         """Whether a read calls code that may use the global generators. It then never runs on a prefetch thread."""
@@ -237,6 +241,14 @@ class Dataset(BuiltIn, torch.utils.data.Dataset[Sample]):
 
         A conversation that gives several rows is one record.
         """
+        return None
+
+    def file_bounds(self) -> np.ndarray | None:
+        """Each file's first row, among the `stored_rows`, if a file may be a recording by itself."""
+        return None
+
+    def spans(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Where each row starts and stops along a line, if rows may overlap there. A `split` keeps those together."""
         return None
 
     def stored_files(self) -> Sequence[Any]:

@@ -49,6 +49,8 @@ class Traits:
         label_columns: The names of the labels in a batch of `(features, labels)`.
         plan: Gives the lengths, blocks and weights that decide the order. Without one it is a plain shuffle.
         values_of: Gives a field's value in every row without reading the rows, or None if it cannot.
+        stored_values_of: The same before any transform, and with times as times, where that differs.
+        time: Gives the name of the value that says when each row was, or None.
         is_endless: It is a stream that never ends.
     """
 
@@ -68,6 +70,8 @@ class Traits:
     label_columns: Sequence[str] | None = None
     plan: Callable[[], Plan] | None = None
     values_of: Callable[[str], np.ndarray | None] | None = None
+    stored_values_of: Callable[[str], np.ndarray | None] | None = None
+    time: Callable[[], str | None] | None = None
     is_endless: bool = False
 
     def count_padding(self, batch: Batch) -> tuple[int, int]:
@@ -98,7 +102,7 @@ def traits_of(dataset: Any) -> Traits:
         inner = [dataset.dataset] if isinstance(dataset, Subset) else dataset.datasets
         traits = merged([traits_of(source) for source in inner])
     # A user's wrapper may pass on the attributes of a built-in dataset, and may have changed its fields.
-    traits = replace(traits, values_of=None) if isinstance(traits, Traits) else Traits()
+    traits = replace(traits, values_of=None, stored_values_of=None) if isinstance(traits, Traits) else Traits()
     own: dict[str, Any] = {name: method for name in _USERS_TRAITS if callable(method := getattr(dataset, name, None))}
     if isinstance(learned := getattr(dataset, "learned", None), Mapping):
         own["learned"] = learned
@@ -138,6 +142,8 @@ def merged(sources: Sequence[Traits]) -> Traits:
         model_options=partial(_largest_options, sources),
         plan=None,
         values_of=None,
+        stored_values_of=None,
+        time=None,
     )
 
 

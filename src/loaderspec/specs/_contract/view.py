@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -151,6 +151,17 @@ class View(Dataset):
         joined = np.concatenate([np.arange(start, stop) if own is None else start + own for own, start, stop in spans])
         return np.unique(joined[self._source_rows(np.arange(len(self)))], return_inverse=True)[1]
 
+    def spans(self) -> tuple[np.ndarray, np.ndarray] | None:
+        each = [source.dataset.spans() for source in self.sources]
+        if all(spans is None for spans in each):
+            return None
+        joined, end = [], 0
+        for spans, rows in zip(each, np.diff(self.bounds).tolist()):
+            joined.append(end + np.stack((np.arange(rows), np.arange(rows) + 1) if spans is None else spans))
+            end = int(joined[-1].max())
+        starts, stops = np.concatenate(joined, axis=1)[:, self._source_rows(np.arange(len(self)))]
+        return starts, stops
+
     def locate(self, index: int) -> str | None:
         index = int(self._source_rows(index))
         source = int(part_of(self.bounds, index))
@@ -209,14 +220,23 @@ class Selection(View):
         each = [source.dataset.documents(own) for source, _, own in parts]
         return each[0] if len(each) == 1 else Documents.joined(each).take(_places_of(parts))
 
+    def read_runs(self, starts: np.ndarray, length: int) -> Batch | None:
+        if len(self.sources) > 1 or not self.sources[0].batched:
+            return None
+        firsts = self._source_rows(starts)
+        are_runs = self.kept is None or (self.kept[starts + length - 1] - firsts == length - 1).all()
+        return self.sources[0].dataset.read_runs(firsts, length) if are_runs else None
+
     @property
     def traits(self) -> Traits:
-        return replace(super().traits, values_of=self._values_of)
+        time = self.sources[0].dataset.traits.time if len(self.sources) == 1 else None
+        as_stored = partial(self._values_of, as_stored=True)
+        return replace(super().traits, values_of=self._values_of, stored_values_of=as_stored, time=time)
 
-    def _values_of(self, name: str) -> np.ndarray | None:
+    def _values_of(self, name: str, as_stored: bool = False) -> np.ndarray | None:
         parts = []
-        for source in self.sources:
-            values_of = source.dataset.traits.values_of
+        for traits in (source.dataset.traits for source in self.sources):
+            values_of = (traits.stored_values_of if as_stored else None) or traits.values_of
             if values_of is None or (found := values_of(name)) is None:
                 return None
             parts.append(found)

@@ -14,4 +14,5 @@ from loaderspec.specs._order.quotas import Dealer, Quotas, Stage
 from loaderspec.specs._order.rows import Piece, PieceRows, Rows, Stretch, group_by, part_of
 from loaderspec.specs._order.seating import InTurns, spread_turns
 from loaderspec.specs._order.stand_ins import StandIns
+from loaderspec.specs._order.together import drawn_together
 from loaderspec.specs._order.weights import with_weights

@@ -76,8 +76,11 @@ def write_hugging_face(checkpoint: Checkpoint, folder: Path, adapter: bool, dtyp
         file.write_text(json.dumps(content, indent=2))
     if adapter and not model.can_generate() and "json_files" not in described:
         (folder / "label_names.json").write_text(json.dumps(list(model.config.id2label.values())))
+    if described.get("processing"):
+        (folder / "preprocessor_config.json").write_text(json.dumps(described["processing"], indent=2))
     if not checkpoint.hugging_face.get("tokenizer"):
-        warn(f"{checkpoint.place} holds no tokenizer. Save the data's into the folder.")
+        if "processing" not in described:
+            warn(f"{checkpoint.place} holds no tokenizer. Save the data's into the folder.")
         return
     for name in checkpoint.hugging_face["tokenizer"]:
         if "/" in name or "/" in checkpoint.hugging_face["tokenizer"][name].get("file_extension", ""):

@@ -56,7 +56,7 @@ def spec_over(
     """
     # Without torchvision there is no image dataset, and importing it takes seconds.
     if "torchvision" in sys.modules:
-        from loaderspec.datasets._vision import editable
+        from loaderspec._pictures import editable
 
         view = editable(view)
     return view.as_spec(

@@ -8,12 +8,12 @@ import torch
 from PIL import Image
 from torchvision.datasets import VisionDataset
 
+from loaderspec._data_subset import DataSubset, is_stored_by_class
 from loaderspec._errors import DataError
-from loaderspec.datasets._data_subset import DataSubset, is_stored_by_class
-from loaderspec.datasets._labels import LABEL_FIELDS
-from loaderspec.datasets._vision.augment import CropAndFlip, ResizeAndCrop
-from loaderspec.datasets._vision.normalizing import PixelNormalizer
-from loaderspec.datasets._vision.transforming import Pixels, as_pixels, stacked, transformed
+from loaderspec._labels import LABEL_FIELDS
+from loaderspec._pictures.augment import CropAndFlip, ResizeAndCrop
+from loaderspec._pictures.normalizing import PixelNormalizer
+from loaderspec._pictures.transforming import Pixels, as_pixels, stacked, transformed
 from loaderspec.specs._batch import Sample, empty
 from loaderspec.specs._contract import Dataset, Traits, digest, spread
 from loaderspec.specs._order import Rows, draw
@@ -44,7 +44,7 @@ class Images(Dataset, VisionDataset):
     @property
     def traits(self) -> Traits:
         return Traits(
-            model_options=lambda: {"num_classes": self.num_classes},
+            model_options=lambda: {"num_classes": self.num_classes, **self.normalize.for_a_model(self.transform)},
             values_of=self._values_of,
             # A transform may normalise by itself.
             meanings=self.normalize.meanings if self.transform is None else None,

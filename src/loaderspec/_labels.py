@@ -55,7 +55,7 @@ def missing_labels(found: Collection[str], given: LabelNames, unlabelled: Unlabe
     return missing | (marks & {"-"} if names is not None or _is_entailment(others) else set())
 
 
-def refuse_doubtful_labels(found: Mapping[str, str]) -> None:
+def refuse_doubtful_labels(found: Mapping[str, str], way_out: str = _NONE_OR_CLASS) -> None:
     """Refuses a label such as -1 or "NA", which may be a class or may mark a row that has none."""
     if all(re.fullmatch(r"[-+]?\d+", _identity(label)) for label in found):
         negative = [label for label in found if int(_identity(label)) < 0]
@@ -64,10 +64,12 @@ def refuse_doubtful_labels(found: Mapping[str, str]) -> None:
     else:
         doubtful = [label for label in found if label.lower() in _NULL_WORDS]
     for label in doubtful:
-        raise DataError(f"{found[label]}: the label {label} may or may not be a class. {_NONE_OR_CLASS}.")
+        raise DataError(f"{found[label]}: the label {label} may or may not be a class. {way_out}.")
 
 
-def number_labels(found: Mapping[str, str], given: LabelNames) -> tuple[np.ndarray, list[str] | None]:
+def number_labels(
+    found: Mapping[str, str], given: LabelNames, way_out: str = _NONE_OR_CLASS
+) -> tuple[np.ndarray, list[str] | None]:
     """Returns each label's value, and the classes' names unless they are numbers. `found` maps labels to places."""
     if (names := _names_in(given)) is None:
         numeric = [label for label in found if NUMBER.fullmatch(label)]
@@ -76,7 +78,7 @@ def number_labels(found: Mapping[str, str], given: LabelNames) -> tuple[np.ndarr
             return values.astype(np.float32 if (values % 1).any() else np.int64), None
         if numeric:
             label = next(label for label in found if label not in numeric)
-            raise DataError(f"{found[label]}: the label {label!r} stands among numbers. {_NONE_OR_CLASS}.")
+            raise DataError(f"{found[label]}: the label {label!r} stands among numbers. {way_out}.")
         refuse_like_labels(found)
         names = _ENTAILMENT if _is_entailment(found) else distinct_labels(sorted(found))
     for name in (name for name, count in Counter(names).items() if count > 1):

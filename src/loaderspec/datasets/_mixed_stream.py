@@ -10,7 +10,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from loaderspec._errors import DataError
-from loaderspec.datasets._operations.wrapping import source_of
+from loaderspec._operations import source_of
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._batch import Sample
 from loaderspec.specs._contract import (

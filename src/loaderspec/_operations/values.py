@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, suggest
+from loaderspec._labels import LABEL_FIELDS
 from loaderspec._progress import progress_bar
 from loaderspec._storage import cache_limit, cached_bytes
-from loaderspec.datasets._labels import LABEL_FIELDS
 from loaderspec.specs._batch import Sample, children
 from loaderspec.specs._contract import (
     Dataset,
@@ -48,12 +48,18 @@ def shared(key: object, rows: int, dtype: Any, make: Callable[[], np.ndarray]) -
     return entry.data.view(dtype)
 
 
-def row_values(dataset: Dataset, selector: Selector, option: str) -> np.ndarray:
-    """The value that `selector` gives each row. `option` is the selector's name, for errors."""
+def row_values(dataset: Dataset, selector: Selector, option: str, as_stored: bool = False) -> np.ndarray:
+    """Returns one value for each row.
+
+    Args:
+        selector: A field's name or place, a function of a sample, or the values themselves.
+        option: What errors call the selector.
+        as_stored: Whether to take a table's column as it is before any transform.
+    """
     if isinstance(selector, bool):
         raise DataError(f"{option} is {selector}. Name the field instead, as in {option}='label'.")
     if isinstance(selector, (str, int)):
-        values = _field_values(dataset, str(selector), option)
+        values = _field_values(dataset, str(selector), option, as_stored)
     else:
         values = _scan(dataset, selector, option) if callable(selector) else as_array(selector, option)
     if values.shape not in ((len(dataset),), (len(dataset), 1)):
@@ -64,9 +70,9 @@ def row_values(dataset: Dataset, selector: Selector, option: str) -> np.ndarray:
     return values.ravel()
 
 
-def row_classes(dataset: Dataset, selector: Selector, option: str) -> np.ndarray:
-    """Each row's value, as its rank from 0 among the distinct ones. All nulls are one value."""
-    values = row_values(dataset, selector, option)
+def row_classes(dataset: Dataset, selector: Selector, option: str, as_stored: bool = False) -> np.ndarray:
+    """Returns each of `row_values` as its rank from 0 among the distinct ones. All nulls are one value."""
+    values = row_values(dataset, selector, option, as_stored)
     if values.dtype.kind != "O":
         distinct = np.unique(np.concatenate([np.unique(values[part]) for part in in_chunks(len(values))]))
         ranks = np.empty(len(values), np.min_scalar_type(len(distinct)))
@@ -90,9 +96,10 @@ def as_array(values: Any, option: str) -> np.ndarray:
     return np.array(values, object) if array.dtype.kind in "SU" else array
 
 
-def _field_values(dataset: Dataset, name: str, option: str) -> np.ndarray:
+def _field_values(dataset: Dataset, name: str, option: str, as_stored: bool) -> np.ndarray:
     traits = dataset.traits
-    if traits.values_of is not None and (values := traits.values_of(name)) is not None:
+    values_of = (traits.stored_values_of if as_stored else None) or traits.values_of
+    if values_of is not None and (values := values_of(name)) is not None:
         return values
     with borrowed_generators():
         [sample] = _samples(dataset, np.zeros(1, np.int64), option)

@@ -59,6 +59,11 @@ class PixelNormalizer:
         each = [values[:1] if len(set(values)) == 1 else values for values in (self.mean, self.std)]
         return {"mean and std": str([[round(value, 3) for value in values] for values in each])}
 
+    def for_a_model(self, transform: Any) -> dict[str, Any]:
+        """Returns the options that tell a model how pixels are normalised. After a transform, that is not known."""
+        mean, std = (self.mean, self.std) if transform is None else ((), ())
+        return {"pixel_mean": mean, "pixel_std": std}
+
     def fingerprint(self) -> dict[str, Any]:
         return {"mean_units": 255} if self.was_in_bytes else {}
 

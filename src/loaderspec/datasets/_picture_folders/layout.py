@@ -7,9 +7,9 @@ from functools import lru_cache
 from typing import Any
 
 from loaderspec._errors import DataError, NoHeldOutSplitError, listing
+from loaderspec._labels import distinct_labels, refuse_like_labels
 from loaderspec._storage import HELD_OUT_NAMES, TRAINING_NAMES, Folder, refuse_mixed_splits
-from loaderspec.datasets._labels import distinct_labels, refuse_like_labels
-from loaderspec.datasets._vision.index import PictureFolder, is_stray
+from loaderspec.datasets._picture_folders.index import PictureFolder, is_stray
 
 _MASK_WORD = re.compile(r"(mask|seg|segmap|segmentation|annotation|label|labelmap|trimap)s?")
 _IMAGE_WORD = re.compile(r"(image|img|jpegimage|photo)s?")
@@ -117,7 +117,7 @@ def refuse_doubtful_classes(folder: Folder, facts: dict[str, Any]) -> None:
             pattern = masks[0] if names is tops else f"*/{masks[0]}"
             raise DataError(
                 f"{folder} holds images and, in {pattern}, their masks, which would be trained on as pictures of a "
-                f"class. Leave those out with exclude=[{pattern!r}]; {_CONFIRM}."
+                f"class. Read both with images.spec, or leave those out with exclude=[{pattern!r}]; {_CONFIRM}."
             )
     are_parts = all(_has_word(name, _SPLIT_WORD) or _has_word(name, _PART_WORD) for name in tops)
     deeper = sorted("/".join(path) for path in paths if len(path) > 1)
