@@ -18,10 +18,14 @@ def write_cifar(folder):
 
 
 def prepare(folder):
+    write_cifar(folder)
+    write_jpegs(folder)
+
+
+def write_jpegs(folder):
     import numpy as np
     from PIL import Image
 
-    write_cifar(folder)
     random = np.random.default_rng(0)
     for index in range(2048):
         # Smooth shapes with some grain compress about as a photograph does.

@@ -425,10 +425,11 @@ def arrays_in_patches(folder):
 
 @case
 def windows_of_series(folder):
-    columns = {"shop": ["a", "b"] * 16, "day": np.arange(32) // 2, "sold": np.arange(32.0)}
+    columns = {"shop": ["a", "b"] * 60, "day": np.arange(120) // 2, "sold": np.arange(120.0)}
     pyarrow.parquet.write_table(pyarrow.table(columns).slice(1), folder / "a.parquet")
     table = tabular.spec(folder / "a.parquet", columns=["sold"], drop_last=False)
-    return windows.spec(table, past=3, future=2, groups="shop", time="day")
+    # They lie apart, since windows that overlap cannot be split at random.
+    return windows.spec(table, past=3, future=2, stride=5, groups="shop", time="day")
 
 
 @case

@@ -63,10 +63,11 @@ def spec(
         raise DataError("Both label_col and a tokenizer would give `labels`. Leave one out.")
     if max_seconds is not None and not max_seconds > 0:
         raise DataError(f"max_seconds is {max_seconds}. Give the seconds of sound that a batch may have, such as 120.")
-    text_col, label_col = (text_col, label_col) if labelled else (None, None)
-    columns = Columns(audio_col, text_col, label_col, start_col, end_col, duration_col)
+    of_labels = (text_col, label_col) if labelled else (None, None)
+    columns = Columns(audio_col, *of_labels, start_col, end_col, duration_col)
     source = open_source(
         path, columns, root, suffix, extend.TextOptions(encoding, None, header, separator, quoting), order
     )
     dataset = Clips(source, rate, extend.load_tokenizer(tokenizer), label_names, max_seconds, labelled)
+    dataset.transcripts = text_col if isinstance(text_col, str) else None
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)

@@ -66,7 +66,8 @@ class _Whisper(Wrapped):
             return
         super().describe_data(tokenizer, None)
         self.tokenizer, self._saved_tokenizer, settings = tokenizer, None, self.bare.generation_config
-        self._prefix = list(getattr(tokenizer, "prefix_tokens", self._prefix))
+        # A tokenizer that is not Whisper's has no such tokens.
+        self._prefix = list(getattr(tokenizer, "prefix_tokens", [tokenizer.eos_token_id]))
         self.config.decoder_start_token_id = settings.decoder_start_token_id = self._prefix[0]
         settings.eos_token_id = tokenizer.eos_token_id
         settings.forced_decoder_ids = self.config.forced_decoder_ids = list(map(list, enumerate(self._prefix)))[1:]

@@ -24,6 +24,9 @@ _tokenizing = threading.Lock()
 class Clips(extend.View):
     """Decodes a source's clips at `rate`. With `max_seconds`, those of like length share a batch of so many."""
 
+    # The column that predictions are written beside, even if batches do not have it.
+    transcripts: str | None = None
+
     def __init__(
         self, source: Source, rate: int, tokenizer: Any, label_names: Any, max_seconds: float | None, labelled: bool
     ) -> None:
@@ -127,7 +130,8 @@ class Clips(extend.View):
         if name in ("lengths", "seconds"):
             return self._lengths if name == "lengths" else self._lengths / self._rate
         values_of = self.sources[0].dataset.traits.values_of
-        return None if values_of is None else values_of(name)
+        stored = self.transcripts if name == extend.REFERENCE else name
+        return None if values_of is None or stored is None else values_of(stored)
 
     def _described(self, sample: dict[str, Any]) -> str:
         said = [f"{int(sample['lengths']) / self._rate:.2f} s", *([sample["text"]] if "text" in sample else [])]

@@ -59,15 +59,17 @@ def _bounds(frames: int, rate: int, start: float, stop: float | None) -> tuple[i
 def _plain_wav(data: Any) -> tuple[np.ndarray, int] | None:
     """Returns the frames and the rate of a WAV of 16 bits, which need no decoding. Any WAV must be whole."""
     view = memoryview(data)
-    if view[:4] != b"RIFF" or view[8:12] != b"WAVE":
+    if view[:4] not in (b"RIFF", b"RF64") or view[8:12] != b"WAVE":
         return None
-    at, form = 12, (0, 0, 0, 0)
+    at, form, long_size = 12, (0, 0, 0, 0), 0
     while at + 8 <= len(view):
         name, size = struct.unpack_from("<4sI", view, at)
         at += 8
         if name == b"fmt " and at + 16 <= len(view):
             form = struct.unpack_from("<HHI6xH", view, at)
-        if name == b"data" and size not in _UNKNOWN_SIZES:
+        if name == b"ds64" and at + 16 <= len(view):
+            [long_size] = struct.unpack_from("<8xQ", view, at)
+        if name == b"data" and (size := long_size or size) not in _UNKNOWN_SIZES:
             if size > len(view) - at:
                 raise DataError(
                     _CUT_SHORT.format(f"its header gives {size} bytes of sound, and {len(view) - at} follow")

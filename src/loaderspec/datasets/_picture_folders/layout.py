@@ -100,7 +100,7 @@ def refuse_pictures_without_class(folder: Folder, facts: dict[str, Any], first_p
         ending = re.sub(r".*(?=[-_.](mask|seg))|[\d_]*\.\w+$", "", mask, flags=re.IGNORECASE)
         raise DataError(
             f"{folder.file(mask)} is named as the mask of a picture beside it, and would be trained on as one more "
-            f"picture. Leave the masks out with exclude=['*{ending}*']."
+            f"picture. List both in a table for images.spec, or leave the masks out with exclude=['*{ending}*']."
         )
 
 
