@@ -171,3 +171,12 @@ def test_a_missing_clip_and_one_over_the_budget_are_named(tmp_path):
     (tmp_path / "clips/2.wav").unlink()
     with pytest.raises(DataError, match="2.wav"):
         whole(audio.spec(path, sample_rate=8000, max_seconds=9))
+
+
+@pytest.mark.parametrize(("kind", "place"), [("audiofolder", "metadata.csv, line 3"), ("parquet", "a.parquet")])
+def test_an_empty_transcript_is_taught_only_if_asked(tmp_path, kind, place):
+    rows = write_clips(tmp_path, [9, 9])
+    path, _ = stored_as(kind, tmp_path, [rows[0], {**rows[1], "text": ""}])
+    with pytest.raises(DataError, match=f"{place}.*its transcript is empty"):
+        whole(audio.spec(path, sample_rate=8000, text_col="text"))
+    assert whole(audio.spec(path, sample_rate=8000, text_col="text", keep_empty_text=True))["text"] == ["a", ""]

@@ -199,3 +199,10 @@ def test_windows_over_a_mixture_stay_within_a_source():
         (0, 1, 2),
         (1, 2, 3),
     }
+
+
+@pytest.mark.parametrize("form", ["%Y/%-m/%-d %-H:%M", "%d.%m.%Y %H:%M:%S", "%-m/%-d/%Y", "%d/%m/%Y", "%d %b %Y"])
+def test_dates_that_can_be_read_in_one_way_only_are_read(form):
+    days = [datetime.datetime(2023, 12, 30) + datetime.timedelta(days) for days in (0, 1, 2, 4, 5)]
+    spec = windows.spec(table(t=[day.strftime(form) for day in days]), past=2, time="t")
+    assert rows_in(spec) == [[0, 1], [1, 2], [3, 4]]

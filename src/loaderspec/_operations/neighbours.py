@@ -1,9 +1,12 @@
 """Which of a dataset's rows follow one another: in time, and in the files."""
 
+from contextlib import suppress
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from loaderspec._errors import DataError
 from loaderspec._operations.values import Selector, row_values
@@ -13,6 +16,8 @@ from loaderspec.specs._order import group_by, part_of
 
 # As a time, this stands for the rows' own order.
 ROW_NUMBER = "row number"
+_DATES = "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y", "%d %b %Y", "%d-%b-%Y", "%Y-%m"
+_CLOCKS = "", " %H:%M", " %H:%M:%S"
 
 
 class Places(NamedTuple):
@@ -46,7 +51,7 @@ def row_places(dataset: Dataset) -> Places:
 
 
 def row_times(dataset: Dataset, selector: Selector, option: str) -> np.ndarray:
-    """Returns each row's time as a number. It takes numbers, dates and times, and text in ISO 8601.
+    """Returns each row's time as a number. It takes numbers, times, and text that can be read in only one way.
 
     The arguments are those of `row_values`. A row without a time is refused.
     """
@@ -64,7 +69,9 @@ def row_times(dataset: Dataset, selector: Selector, option: str) -> np.ndarray:
 def _parsed(values: np.ndarray, option: str) -> np.ndarray:
     try:
         cells = pa.array(values.astype(str) if values.dtype.kind == "S" else values, from_pandas=True)
-        times = times_in(cells.cast(pa.string())) if is_text(cells.type) or pa.types.is_binary(cells.type) else cells
+        times = (
+            _only_reading(cells.cast(pa.string())) if is_text(cells.type) or pa.types.is_binary(cells.type) else cells
+        )
     except pa.ArrowException:
         times = None
     if times is None or (found := times.to_numpy(zero_copy_only=False)).dtype.kind not in "iufmM":
@@ -73,3 +80,14 @@ def _parsed(values: np.ndarray, option: str) -> np.ndarray:
             "times that are all written alike, as in 2024-12-31 or 2024-12-31T23:59:59."
         )
     return found
+
+
+def _only_reading(texts: pa.Array) -> pa.Array | None:
+    """Returns the times that texts stand for, unless no form fits all, or both the day and the month may come first."""
+    if (times := times_in(texts)) is not None:
+        return times
+    readings = []
+    for date, clock in product(_DATES, _CLOCKS):
+        with suppress(pa.ArrowInvalid):
+            readings.append(pc.strptime(texts, date + clock, "s"))
+    return readings[0] if len(readings) == 1 else None

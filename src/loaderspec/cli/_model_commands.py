@@ -71,7 +71,7 @@ def export(checkpoint: str, folder: str, adapter: bool, dtype: str | None) -> No
 
 
 @yaml_command
-@click.option("--output", required=True, metavar="PATH", help="The .parquet or .jsonl file to write.")
+@click.option("-o", "--output", required=True, metavar="PATH", help="The .parquet or .jsonl file to write.")
 @checkpoint_option
 @click.option("--loader", metavar="LABEL", help="One of several evaluation loaders, or `train`.")
 @click.option(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from loaderspec import extend
-from loaderspec.datasets._audio import Clips, Columns, open_source
+from loaderspec.datasets._audio import NO_TRANSCRIPT, Clips, Columns, open_source
 from loaderspec.extend import DataError, DataloaderSpec, Paths
 
 __all__ = ["spec"]
@@ -14,7 +14,7 @@ _READING = "encoding", "header", "separator", "quoting"
 
 
 @extend.compared_on_resume(
-    but=("tokenizer", "max_seconds", "root", "suffix", "label_names", "order", "labelled", *_READING)
+    but=("tokenizer", "max_seconds", "root", "suffix", "keep_empty_text", "label_names", "order", "labelled", *_READING)
 )
 def spec(
     path: Paths,
@@ -30,6 +30,7 @@ def spec(
     start_col: str | int | bool | None = None,
     end_col: str | int | None = None,
     duration_col: str | int | None = None,
+    keep_empty_text: bool = False,
     label_names: Sequence[str] | str | os.PathLike[str] | None = None,
     order: Literal["full", "blocks"] | None = None,
     encoding: str = "utf-8",
@@ -49,6 +50,7 @@ def spec(
             its suffix.
         text_col, tokenizer: The column of transcripts, which come as `text`. With a Hugging Face tokenizer, its name,
             or a mapping of `name` and settings such as `language`, they come as `labels` that are padded with -100.
+        keep_empty_text: Whether an empty transcript means that nothing is said. Otherwise it is refused as missing.
         label_col, label_names: The column of classes, which come as `labels`, and their names in order.
         max_seconds: Batch clips of like length, up to so many seconds with padding, and at most the batch size.
         root, suffix: The folder from which a manifest's paths lead, by default its own, and what to add to each.
@@ -58,7 +60,11 @@ def spec(
         labelled: False, for predicting, reads neither labels nor transcripts.
     """
     rate = extend.check_count("sample_rate", sample_rate)
-    extend.refuse_idle_options("without text_col", tokenizer=tokenizer is not None and text_col is None)
+    extend.refuse_idle_options(
+        "without text_col",
+        tokenizer=tokenizer is not None and text_col is None,
+        keep_empty_text=keep_empty_text and text_col is None,
+    )
     if tokenizer is not None and label_col is not None:
         raise DataError("Both label_col and a tokenizer would give `labels`. Leave one out.")
     if max_seconds is not None and not max_seconds > 0:
@@ -70,4 +76,7 @@ def spec(
     )
     dataset = Clips(source, rate, extend.load_tokenizer(tokenizer), label_names, max_seconds, labelled)
     dataset.transcripts = text_col if isinstance(text_col, str) else None
+    dataset.keeps_empty_text = keep_empty_text
+    if source.first_without_text is not None and not keep_empty_text:
+        raise DataError(f"{source.first_without_text}: {NO_TRANSCRIPT}.")
     return dataset.as_spec(shuffle=shuffle, drop_last=drop_last)

@@ -14,6 +14,7 @@ from loaderspec.datasets._audio.decoding import decode, seconds_of
 from loaderspec.datasets._audio.sources import Source, field_of
 from loaderspec.extend import DataError
 
+NO_TRANSCRIPT = "its transcript is empty. Remove such rows; or if nothing is said in them, set keep_empty_text=True"
 _NO_LOSS = -100
 # Whisper's decoder is always given this token first, and so is never taught it.
 _GIVEN_FIRST = "<|startoftranscript|>"
@@ -26,6 +27,7 @@ class Clips(extend.View):
 
     # The column that predictions are written beside, even if batches do not have it.
     transcripts: str | None = None
+    keeps_empty_text = False
 
     def __init__(
         self, source: Source, rate: int, tokenizer: Any, label_names: Any, max_seconds: float | None, labelled: bool
@@ -63,6 +65,8 @@ class Clips(extend.View):
             if self._text is not None:
                 if not isinstance(text := field_of(stored, self._text), str):
                     raise DataError(f"its transcript is {text!r:.40}, not text")
+                if not (text or self.keeps_empty_text):
+                    raise DataError(NO_TRANSCRIPT)
                 sample |= {"labels": self._tokens(text)} if self._has_tokens else {"text": text}
             if self._labels is not None:
                 sample["labels"] = torch.from_numpy(self._labels[row : row + 1].copy())[0]

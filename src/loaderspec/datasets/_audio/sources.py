@@ -39,6 +39,7 @@ class Source(NamedTuple):
         audio, text: The fields that have those bytes, and the transcript.
         labels: Gives each row's label as text, if there are labels.
         segments: For each row, the seconds at which it starts and stops in its file, if it is only a part of that.
+        first_without_text: Where a manifest has its first empty transcript, if it has one.
     """
 
     spec: DataloaderSpec
@@ -46,6 +47,7 @@ class Source(NamedTuple):
     text: str | None = None
     labels: Callable[[], Any] | None = None
     segments: np.ndarray | None = None
+    first_without_text: str | None = None
 
 
 def open_source(
@@ -153,7 +155,10 @@ def _manifest(listing: extend.Listing, columns: Columns, root: Any, suffix: str)
     segments = _segments(cells, listing)
     dataset = _Files(files, listing, cells.get("text"), are_long=segments is not None)
     labels = (lambda: cells["label"]) if "label" in cells else None
-    return Source(_spec_of(dataset), "audio", "text" if "text" in cells else None, labels, segments)
+    if "text" not in cells:
+        return Source(_spec_of(dataset), "audio", None, labels, segments)
+    empty = cells["text"].index("").as_py()
+    return Source(_spec_of(dataset), "audio", "text", labels, segments, listing.locate(empty) if empty >= 0 else None)
 
 
 def _segments(cells: dict[str, Any], listing: extend.Listing) -> np.ndarray | None:

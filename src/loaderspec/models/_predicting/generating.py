@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -79,8 +78,9 @@ def generated_after(model: Any, prefix: torch.Tensor, most: int, **inputs: Any) 
     from transformers import GenerationConfig, GenerationMixin
 
     end = model.bare.generation_config.eos_token_id
-    settings = GenerationConfig(max_new_tokens=most, do_sample=False, eos_token_id=end, pad_token_id=end)
-    with patch.object(model.bare, "generate", partial(GenerationMixin.generate, model.bare)):
+    settings = GenerationConfig(max_length=prefix.shape[1] + most, do_sample=False, eos_token_id=end, pad_token_id=end)
+    # Composer always passes on `input_ids`, which such a model does not take.
+    with patch.object(model.bare, "generate", lambda input_ids, **rest: GenerationMixin.generate(model.bare, **rest)):
         generated = model.generate(
             None,
             decoder_input_ids=prefix,
