@@ -111,7 +111,7 @@ class DecodedBlocks(BlockReader[HeldBlock | SpilledBlock]):
         columns = {name: column for name, column in whole.columns.items() if isinstance(column, np.ndarray)}
         if len(columns) < len(whole.columns):
             return None
-        return {name: _all_runs(column, length)[starts] for name, column in columns.items()}
+        return {name: _runs_of(column, starts, length) for name, column in columns.items()}
 
     def _from_pieces(self, rows: PieceRows) -> Columns:
         pieces = [self._shuffled(stretch.piece) for stretch in rows.stretches]
@@ -167,10 +167,12 @@ def _decoded(decode: Callable[[int], Columns], blocks: list[int]) -> list[HeldBl
     return [within_budget(decode(block), decode) for block in blocks]
 
 
-def _all_runs(column: np.ndarray, length: int) -> np.ndarray:
-    """A view whose row i is the column's `length` rows from i on."""
-    shape = len(column) - length + 1, length, *column.shape[1:]
-    return np.ndarray(shape, column.dtype, column, strides=(column.strides[0], *column.strides))
+def _runs_of(column: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
+    """Returns the column's `length` rows from each of `starts`."""
+    # With each run as one item, NumPy gathers twice as fast as with an axis for it.
+    row_bytes = column.strides[0]
+    every_run = np.ndarray(len(column) - length + 1, f"V{length * row_bytes}", column, strides=(row_bytes,))
+    return every_run[starts].view(column.dtype).reshape(len(starts), length, *column.shape[1:])
 
 
 def _joined(stretches: list[tuple[Columns, int, int]]) -> Columns:

@@ -279,6 +279,11 @@ class File(_Place):
         with self.reading(), self._path.open("rb") as stream:
             return stream.read(most)
 
+    def read_as_array(self) -> np.ndarray:
+        """Returns all its stored bytes in Arrow's memory, whose pages are reused where those of `bytes` are new."""
+        with self.reading(), pyarrow.OSFile(os.fspath(self._path)) as stream:
+            return np.frombuffer(stream.read_buffer(), np.uint8)
+
     def read_ranges(self, starts: Iterable[int], length: int) -> Iterator[bytes]:
         """Yields `length` bytes from each offset in `starts`, or fewer where the file ends."""
         with self.reading(), self._path.open("rb", buffering=0) as stream:

@@ -228,6 +228,9 @@ class RemoteFile(_Remote, File):
         with self.open() as stream:
             return stream.read()
 
+    def read_as_array(self) -> np.ndarray:
+        return np.frombuffer(self.read(), np.uint8)
+
     def read_ranges(self, starts: Iterable[int], length: int) -> Iterator[bytes]:
         return in_parallel(lambda start: self.fetched(start, min(self.size, start + length)).tobytes(), starts)
 

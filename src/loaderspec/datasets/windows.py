@@ -119,6 +119,9 @@ class _Windows(extend.View):
             raise DataError(
                 f"Rows differ in the length of {ragged[0]!r}, so they cannot be stacked in time. Leave it out."
             )
+        if order is None and source.batched and source.dataset.read_runs(self._starts[:1], 1) is not None:
+            # Such a read takes less time than handing its tensors from thread to thread does.
+            self.most_threads = 0
         self._sizes = {name: field.numel() for name, field in fields.items() if torch.is_tensor(field)}
 
     def _source_row(self, places: np.ndarray) -> np.ndarray:

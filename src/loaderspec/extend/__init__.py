@@ -10,7 +10,7 @@ from loaderspec._tokenizers import load_tokenizer
 from loaderspec.diagnostics import check_contract
 from loaderspec.extend._blocks import Block, BlockDataset, BlockFormat
 from loaderspec.specs import DataloaderSpec, split_batch
-from loaderspec.specs._batch import RowList, leaves, map_fields
+from loaderspec.specs._batch import RowList, leaves, map_fields, pad_rows
 from loaderspec.specs._contract import REFERENCE, Dataset, Traits, View, compared_on_resume, digest, padded
 from loaderspec.specs._order import Lengths, Plan, Rows, draw, uniform
 
@@ -48,6 +48,7 @@ __all__ = [
     "load_tokenizer",
     "map_fields",
     "number_classes",
+    "pad_rows",
     "padded",
     "refuse_idle_options",
     "row_classes",

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from loaderspec import extend
-from loaderspec.datasets._audio.decoding import decode, seconds_of
+from loaderspec.datasets._audio.decoding import as_floats, decode, seconds_of
 from loaderspec.datasets._audio.sources import Source, field_of
 from loaderspec.extend import DataError
 
@@ -57,11 +57,20 @@ class Clips(extend.View):
         return start, None if stop == np.inf else stop
 
     def samples(self, rows: extend.Rows) -> Iterator[dict[str, Any]]:
+        return ({"audio": torch.from_numpy(as_floats(wave)), **rest} for wave, rest in self._decoded(rows))
+
+    def read(self, rows: extend.Rows) -> dict[str, Any]:
+        waves, rest = zip(*self._decoded(rows))
+        # Converted straight into the batch, since each pass over the samples costs as much as reading a WAV does.
+        return {"audio": extend.pad_rows(waves, np.float32, 0, as_floats), **self.collate_fn(list(rest))}
+
+    def _decoded(self, rows: extend.Rows) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
+        """Yields each row's samples, and its other fields."""
         for row, stored in zip(rows.indices.tolist(), self.source_samples(rows)):
             if not isinstance(data := stored[self._audio], (bytes, np.ndarray)):
                 raise DataError(f"its {self._audio!r} is {type(data).__name__}, and not the bytes of a sound file")
-            wave = torch.from_numpy(decode(data, self._rate, *self._segment(row)))
-            sample: dict[str, Any] = {"audio": wave, "lengths": torch.tensor(len(wave))}
+            wave = decode(data, self._rate, *self._segment(row))
+            sample: dict[str, Any] = {"lengths": torch.tensor(len(wave))}
             if self._text is not None:
                 if not isinstance(text := field_of(stored, self._text), str):
                     raise DataError(f"its transcript is {text!r:.40}, not text")
@@ -70,16 +79,13 @@ class Clips(extend.View):
                 sample |= {"labels": self._tokens(text)} if self._has_tokens else {"text": text}
             if self._labels is not None:
                 sample["labels"] = torch.from_numpy(self._labels[row : row + 1].copy())[0]
-            yield sample
+            yield wave, sample
 
     def _tokens(self, text: str) -> torch.Tensor:
         with _tokenizing:
             ids = self._tokenizer(text, split_special_tokens=True, verbose=False)["input_ids"]
             is_given = bool(ids) and self._tokenizer.convert_ids_to_tokens(ids[0]) == _GIVEN_FIRST
         return torch.tensor(ids[is_given:], dtype=torch.int64)
-
-    def read(self, rows: extend.Rows) -> dict[str, Any]:
-        return self.collate_fn(list(self.samples(rows)))
 
     @cached_property
     def _lengths(self) -> np.ndarray:

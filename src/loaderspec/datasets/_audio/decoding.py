@@ -17,17 +17,23 @@ _MOST_SAMPLES = 1 << 30
 
 
 def decode(data: Any, rate: int, start: float = 0, stop: float | None = None) -> np.ndarray:
-    """Returns float32 samples from the bytes of a file, between two times in seconds."""
+    """Returns the samples of a file's bytes between two times in seconds: float32, or int16 if they lie there so."""
     if (plain := _plain_wav(data)) is not None:
         frames, stored_rate = plain
         first, last = _bounds(len(frames), stored_rate, start, stop)
-        samples = np.multiply(frames[first:last], np.float32(1 / 32768), dtype=np.float32)
+        is_final = frames.shape[1] == 1 and stored_rate == rate
+        samples = frames[first:last] if is_final else as_floats(frames[first:last])
     else:
         samples, stored_rate = _by_libsndfile(data, start, stop)
     if not len(samples):
         raise DataError("it holds no sound")
     mono = samples[:, 0] if samples.shape[1] == 1 else samples.mean(axis=1)
     return mono if stored_rate == rate else extend.import_extra("soxr", "audio").resample(mono, stored_rate, rate)
+
+
+def as_floats(samples: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """Returns a copy of samples as float32, on which full scale is 1."""
+    return np.multiply(samples, np.float32(1 / 32768 if samples.dtype.kind == "i" else 1), out, dtype=np.float32)
 
 
 def seconds_of(data: Any) -> float:

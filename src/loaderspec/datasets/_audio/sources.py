@@ -97,7 +97,7 @@ class _Files(extend.Dataset):
         for row in rows.indices.tolist():
             file = self.stored_in[row]
             # What is mapped is read only where it is used. A scan in order needs only the headers.
-            data = file.mapped() if self._are_long or rows.in_order else file.read()
+            data = file.mapped() if self._are_long or rows.in_order else file.read_as_array()
             yield {"audio": data, "text": None if self._texts is None else self._texts[row].as_py()}
 
     @property

@@ -36,6 +36,7 @@ from loaderspec.specs._batch.stacking import (
     in_our_worker,
     note_sizes,
     pad_alike,
+    pad_rows,
     stack,
 )
 from loaderspec.specs._batch.trees import (

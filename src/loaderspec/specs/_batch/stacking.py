@@ -1,7 +1,7 @@
 """Collating samples: stacking them as torch does, or padding them into tensors that know each row's size."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, reduce
@@ -12,7 +12,7 @@ import torch
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 from loaderspec._errors import FunctionError
-from loaderspec.specs._batch.buffers import LARGEST_COPIED_BYTES, empty_on_slab
+from loaderspec.specs._batch.buffers import LARGEST_COPIED_BYTES, empty, empty_on_slab
 from loaderspec.specs._batch.padding import LengthsField, PaddedFields, named_fields, with_fields
 from loaderspec.specs._batch.row_sizes import RowSizes, is_dense, is_pad, sizes_of, with_sizes
 from loaderspec.specs._batch.trees import Batch, Sample, is_plain_list, leaves, shape_of
@@ -146,6 +146,18 @@ def _padded(name: str, values: list[Any], pad: float, left: bool) -> torch.Tenso
     else:
         cells = torch.nn.utils.rnn.pad_sequence(rows, True, pad, "left" if left else "right")
     return with_sizes(cells, RowSizes(tuple(map(list, zip(*shapes))), pad, left))
+
+
+def pad_rows(
+    rows: Sequence[np.ndarray], dtype: Any, pad: float, write: Callable[[np.ndarray, np.ndarray], object]
+) -> torch.Tensor:
+    """Returns a padded field of a batch, in one pass over long rows. `write(row, place)` puts a row in its place."""
+    lengths = list(map(len, rows))
+    cells = empty((len(rows), max(lengths)), dtype)
+    for own, row in zip(cells, rows):
+        write(row, own[: len(row)])
+        own[len(row) :] = pad
+    return with_sizes(torch.from_numpy(cells), RowSizes((lengths,), pad, False))
 
 
 def _of_one_dtype(name: str, values: list[Any], pad: float) -> list[torch.Tensor]:
