@@ -9,6 +9,7 @@ from loaderspec._operations.values import (
     row_classes,
     row_values,
     shared,
+    shared_copy,
 )
 from loaderspec._operations.wrapping import (
     check_specs,

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import DataError
-from loaderspec._operations.values import Selector, row_values
+from loaderspec._operations.values import Selector, check_not_too_many, row_values
 from loaderspec._records import is_text, times_in
 from loaderspec.specs._contract import Dataset, View, name_row
 from loaderspec.specs._order import group_by, part_of
@@ -36,6 +36,7 @@ class Places(NamedTuple):
 
 def row_places(dataset: Dataset) -> Places:
     """Follows every row down through the operations, to where it is stored."""
+    check_not_too_many(dataset, "Finding neighbours")
     rows = np.arange(len(dataset))
     beneath = dataset.rows_beneath(rows) if isinstance(dataset, View) else None
     if not isinstance(dataset, View) or beneath is None or len(beneath) != len(rows):

@@ -48,6 +48,11 @@ def shared(key: object, rows: int, dtype: Any, make: Callable[[], np.ndarray]) -
     return entry.data.view(dtype)
 
 
+def shared_copy(values: np.ndarray) -> np.ndarray:
+    """Returns a number for each row as a read-only array that, if it is large, all ranks on the machine share."""
+    return shared(values, len(values), values.dtype, lambda: values)
+
+
 def row_values(dataset: Dataset, selector: Selector, option: str, as_stored: bool = False) -> np.ndarray:
     """Returns one value for each row.
 

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from loaderspec._errors import DataError, check_count, refuse_idle_options
-from loaderspec._operations import check_not_too_many, row_classes, row_values, shared, source_of, spec_over
+from loaderspec._operations import (
+    check_not_too_many,
+    row_classes,
+    row_values,
+    shared,
+    shared_copy,
+    source_of,
+    spec_over,
+)
 from loaderspec.specs import DataloaderSpec
 from loaderspec.specs._contract import ROW_WEIGHTS, Reader, Selection, Widened, compared_on_resume, digest
 from loaderspec.specs._order import Plan, RowWeights, drawn_together, in_chunks, with_weights
@@ -44,9 +52,9 @@ def spec(
     check_not_too_many(source.dataset, "weighted")
     rows = RowWeights(np.broadcast_to(np.float32(1), size), share=shared)
     if weights is not None:
-        rows = rows._replace(weights=_mapped(_relative(row_values(source.dataset, weights, "weights"))))
+        rows = rows._replace(weights=shared_copy(_relative(row_values(source.dataset, weights, "weights"))))
     if balance_by is not None:
-        rows = rows._replace(classes=_mapped(row_classes(source.dataset, balance_by, "balance_by")))
+        rows = rows._replace(classes=shared_copy(row_classes(source.dataset, balance_by, "balance_by")))
     view = _Weighted(source, rows, None if num_samples is None else check_count("num_samples", num_samples))
     view.together = None if together is None else check_count("together", together, least=2)
     return spec_over(view, [spec], shuffle, drop_last)
@@ -66,11 +74,6 @@ def _relative(weights: np.ndarray) -> np.ndarray:
     for part in in_chunks(len(weights)):
         relative[part] = weights[part].astype(np.float64) / largest
     return relative
-
-
-def _mapped(values: np.ndarray) -> np.ndarray:
-    """The copy of these values that all ranks on the machine share."""
-    return shared(values, len(values), values.dtype, lambda: values)
 
 
 class _Weighted(Selection):

@@ -109,9 +109,10 @@ class _Windows(extend.View):
     indexing: Sequence[str] = ()
 
     def __init__(self, source: Any, order: np.ndarray | None, starts: np.ndarray, past: int, future: int) -> None:
-        self._order, self._past, self._length = order, past, past + future
-        self._starts = starts if order is None else starts[order[starts].argsort()]
-        super().__init__([source], self._source_row(self._starts))
+        self._order = None if order is None else extend.shared_copy(order)
+        self._past, self._length = past, past + future
+        self._starts = extend.shared_copy(starts if order is None else starts[order[starts].argsort()])
+        super().__init__([source], self._starts if order is None else extend.shared_copy(order[self._starts]))
         first = source.read(extend.Rows.keyed_by_index(self.kept[:1]))
         fields = dict(extend.leaves(first))
         with_offsets = [name for name in fields if name.endswith("offsets")]

@@ -3,7 +3,7 @@
 from loaderspec._errors import DataError, check_count, import_extra, refuse_idle_options, warn
 from loaderspec._formats import ArrayFiles
 from loaderspec._listings import ListedFiles, Listing, computed_once, number_classes
-from loaderspec._operations import row_classes, row_places, row_times, row_values, source_of, spec_over
+from loaderspec._operations import row_classes, row_places, row_times, row_values, shared_copy, source_of, spec_over
 from loaderspec._records import TextOptions
 from loaderspec._storage import File, Folder, Paths, find_files, fingerprint_files
 from loaderspec._tokenizers import load_tokenizer
@@ -55,6 +55,7 @@ __all__ = [
     "row_places",
     "row_times",
     "row_values",
+    "shared_copy",
     "source_of",
     "spec_over",
     "split_batch",
