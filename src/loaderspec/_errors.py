@@ -35,6 +35,10 @@ class DataError(ValueError):
     def __str__(self) -> str:
         return shown(super().__str__())
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        # Without one of our own, the pickling that Dask installs fails on the subclasses that are also an OSError.
+        return super().__reduce__()
+
 
 class DataWarning(UserWarning):
     """A warning of something harmless, or that cannot be known to be wrong. What is known raises a `DataError`."""

@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import pytest
+import research
 import torch
 from cases import SENTENCES, pairs_file, write_cifar, write_lines, write_mnist, write_pictures
 from chatting import conversations, pairs, write_chats, write_jsonl
@@ -104,7 +105,11 @@ def test_every_recipe_verifies_and_inspects(recipe, tmp_path, monkeypatch):
     }
     labelled = write_lines(tmp_path / "a.tsv", ["text\tlabel", *(f"{text}\t1" for text in SENTENCES * 3)])
     arguments = [recipe, "global_train_batch_size=5"]
-    arguments += [f"variables.path={makers.get(recipe, lambda: labelled)()}"] * (recipe != "quickstart")
+    if recipe in ("forecast", "image_labels", "speech"):
+        variables, overrides = getattr(research, recipe)(tmp_path)
+        arguments += [*(f"variables.{name}={value}" for name, value in variables.items()), *overrides]
+    elif recipe != "quickstart":
+        arguments.append(f"variables.path={makers.get(recipe, lambda: labelled)()}")
     arguments += [f"{name}_loader.dataset.eos_id=500" for name in ("train", "eval") if recipe == "causal_lm"]
     arguments += ["train_loader.dataset.crop_size=32"] * (recipe == "imagenet")
     arguments += ["variables.max_seq_len=64"] * (recipe in ("causal_lm", "sft"))

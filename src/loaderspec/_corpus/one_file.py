@@ -18,7 +18,7 @@ from loaderspec._corpus.hdf5 import (
 )
 from loaderspec._corpus.packing import Packed, pack_folder
 from loaderspec._corpus.shards import Packing
-from loaderspec._errors import DataError
+from loaderspec._errors import DataError, WriteError, cannot_write
 from loaderspec._storage import File, Folder
 from loaderspec._tasks import Workers
 
@@ -32,9 +32,12 @@ def pack_file(packing: Packing, output: File, workers: Workers) -> Packed:
         folder = temporary.parent.folder(f".{output.name}.shards")
         try:
             packed = pack_folder(packing, folder, workers, overwrite=True)
-        except DataError:
+        except DataError as error:
             if sum(file.size for file in packing.files) < _KEPT_FROM_BYTES:
                 folder.remove()
+            if isinstance(error, WriteError) and error.errno:
+                # The shards are hidden, so it names the file that was asked for.
+                raise cannot_write(output, error) from error
             raise
         _join(packing, folder, list(parsed_manifest(folder.file(MANIFEST)).shards.values()), temporary)
     folder.remove()

@@ -229,9 +229,12 @@ class Selection(View):
 
     @property
     def traits(self) -> Traits:
-        time = self.sources[0].dataset.traits.time if len(self.sources) == 1 else None
         as_stored = partial(self._values_of, as_stored=True)
-        return replace(super().traits, values_of=self._values_of, stored_values_of=as_stored, time=time)
+        return replace(super().traits, values_of=self._values_of, stored_values_of=as_stored, time=self._time)
+
+    def _time(self) -> str | None:
+        time = self.sources[0].dataset.traits.time if len(self.sources) == 1 else None
+        return None if time is None else time()
 
     def _values_of(self, name: str, as_stored: bool = False) -> np.ndarray | None:
         parts = []
