@@ -1,11 +1,13 @@
 """Users' own datasets, through a Loader and through torch's DataLoader."""
 
+import random
+
 from harness import contender, passes, torch_loader, workers
 
 ROWS, BATCH, IMAGE_BATCH = 200_000, 256, 32
 ARRAYS = "TensorDataset, 64 floats a row, batch 256"
 SUBSET, CONCAT, STACK = (f"The same in a {kind}" for kind in ("Subset", "ConcatDataset of 4", "StackDataset"))
-LIGHT, SEEDED = "own light rows, is_random = False", "own light rows, seeded"
+TENSORS, NUMPY = "own light rows of tensors", "own light rows of NumPy arrays"
 IMAGES = "own rows of 3 × 224 × 224 floats, batch 32"
 
 
@@ -38,7 +40,7 @@ def stack():
     return torch.utils.data.StackDataset(features=features, labels=labels.numpy())
 
 
-class Seeded:
+class Tensors:
     def __init__(self):
         self.features, self.labels = tensors().tensors
 
@@ -49,8 +51,37 @@ class Seeded:
         return self.features[index], self.labels[index]
 
 
-class Light(Seeded):
-    is_random = False
+class Arrays(Tensors):
+    def __init__(self):
+        features, labels = tensors().tensors
+        self.features, self.labels = features.numpy(), labels.tolist()
+
+
+class DrawsFromTorch(Tensors):
+    def __init__(self):
+        import torch
+
+        super().__init__()
+        self.noise = torch.randn
+
+    def __getitem__(self, index):
+        return self.features[index] + self.noise(64), self.labels[index]
+
+
+class DrawsFromNumpy(Arrays):
+    def __init__(self):
+        import numpy as np
+
+        super().__init__()
+        self.scale = np.random.random
+
+    def __getitem__(self, index):
+        return self.features[index] * self.scale(), self.labels[index]
+
+
+class DrawsFromPython(Arrays):
+    def __getitem__(self, index):
+        return self.features[index] * random.random(), self.labels[index]
 
 
 class Images:
@@ -88,7 +119,10 @@ def race(work, make, batch, count):
 
 for wrapped in (ARRAYS, tensors), (SUBSET, subset), (CONCAT, concat), (STACK, stack):
     race(*wrapped, BATCH, None)
-for own in (LIGHT, Light), (SEEDED, Seeded):
-    race(*own, BATCH, 0)
-    race(*own, BATCH, 2)
+for own in (TENSORS, Tensors), (NUMPY, Arrays):
+    race(*own, BATCH, None)
+race(TENSORS, Tensors, BATCH, 2)
+race(f"{TENSORS}, drawing from torch", DrawsFromTorch, BATCH, None)
+race(f"{NUMPY}, drawing from NumPy", DrawsFromNumpy, BATCH, None)
+race(f"{NUMPY}, drawing from random", DrawsFromPython, BATCH, None)
 race(IMAGES, Images, IMAGE_BATCH, 2)

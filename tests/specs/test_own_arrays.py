@@ -1,13 +1,13 @@
 """The quick ways through users' datasets give what torch's DataLoader gives."""
 
-import random
+import signal
 
 import numpy as np
 import pytest
 import torch
-from support import global_batches, no_warnings, spec_of
+from support import spec_of
 from torch.utils._pytree import tree_flatten
-from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, TensorDataset, default_collate
 
 from loaderspec import DataError, Loader
 from loaderspec.datasets import mixture
@@ -57,47 +57,22 @@ def test_a_row_that_is_not_there_is_named_and_dtypes_widen_across_specs():
     assert Loader(mixture.spec([spec_of(X), spec_of(X.double())], weights=[1, 1]), 22).peek().dtype == torch.float64
 
 
-class Plain:
-    is_random = False
-
-    def __len__(self):
-        return 300
-
-    def __getitem__(self, index):
-        return index
-
-
-class Mistaken(Plain):
-    def __getitem__(self, index):
-        return random.random()
+CELLS = {
+    "arrays": lambda at: np.full((2, 3), at, np.float16).T,
+    "arrays of two dtypes": lambda at: np.full(2, at, np.int64 if at % 2 else np.float32),
+    "arrays without axes": np.array,
+    "whole numbers and fractions": lambda at: at / 2 if at % 2 else at,
+    "fractions and whole numbers": lambda at: at if at % 2 else at / 2,
+    "truth values": lambda at: at > 1,
+    "members": lambda at: signal.Signals(at + 1),
+    **{kind.__name__: kind for kind in (int, float, np.uint8, np.int16, np.int32, np.int64, np.float32, np.float64)},
+}
 
 
-def test_a_dataset_that_draws_nothing_is_not_seeded_for_each_row(monkeypatch):
-    seeds, seed = [], random.seed
-    monkeypatch.setattr(random, "seed", lambda key: seeds.append(key) or seed(key))
-    with no_warnings():
-        assert sorted(torch.cat(list(Loader(spec_of(Plain()), 10))).tolist()) == list(range(300))
-    assert len(seeds) < 5
-
-
-class Rarely(Plain):
-    def __getitem__(self, index):
-        return np.random.rand() if index == 250 else 0.0
-
-
-class ByItsOwn(Plain):
-    rng = np.random.default_rng()
-
-    def __getitem__(self, index):
-        return self.rng.random()
-
-
-@pytest.mark.parametrize("kind", [Mistaken, Rarely, ByItsOwn])
-def test_one_that_only_says_so_is_seeded_all_the_same(kind):
-    honest = type(kind.__name__, (), {name: getattr(kind, name, None) for name in ("__len__", "__getitem__", "rng")})
-    with no_warnings():
-        found = global_batches(spec_of(kind(), shuffle=False), 100, world=2)
-    assert found == global_batches(spec_of(honest(), shuffle=False), 100)
+@pytest.mark.parametrize("name", CELLS)
+def test_rows_of_arrays_and_numbers_are_collated_as_torch_does(name):
+    rows = [(CELLS[name](at), {"again": CELLS[name](at)}) for at in range(4)]
+    torch.testing.assert_close(Loader(spec_of(rows, shuffle=False), 4).peek(), default_collate(rows), rtol=0, atol=0)
 
 
 class Large:

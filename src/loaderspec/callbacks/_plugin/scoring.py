@@ -9,7 +9,7 @@ from composer.core import State
 from loaderspec.callbacks._plugin.ranks import check_ranks_agree, cut_epoch_steps, hand_back, take_over
 from loaderspec.callbacks._plugin.reduction import LoaderData, Purpose
 from loaderspec.specs import Loader
-from loaderspec.specs._contract import as_evaluated, check_held_out, restore_generators, save_generators
+from loaderspec.specs._contract import Restore, as_evaluated, check_held_out, save_generators
 from loaderspec.specs._runtime import Cursor, cursor_of
 
 
@@ -29,7 +29,7 @@ class Scoring:
         # Set while one of our Loaders is being scored.
         self.data: LoaderData | None = None
         self._driven: list[Cursor] = []
-        self._generators: tuple[Any, ...] = ()
+        self._restore_generators: Restore | None = None
         self._twins: WeakKeyDictionary[LoaderData, dict[Purpose, _Twin]] = WeakKeyDictionary()
 
     def prepare(self, state: State, data: LoaderData, purpose: Purpose, label: str) -> _Twin:
@@ -44,7 +44,7 @@ class Scoring:
 
     def begin(self, state: State, data: LoaderData | None, purpose: Purpose, microbatch_size: int | None) -> None:
         """Has Composer read the twin. `data` is None for a foreign dataloader; for the size, see `take_over`."""
-        self.data, self._generators = data, save_generators(device=True)
+        self.data, self._restore_generators = data, save_generators(device=True)
         if data is None:
             return
         twin = self.prepare(state, data, purpose, state.dataloader_label)
@@ -60,9 +60,9 @@ class Scoring:
         state.set_dataloader(data.loader, state.dataloader_label, -1 if steps is None else steps)
 
     def end(self) -> None:
-        if self._generators:
-            restore_generators(self._generators)
-            self._generators = ()
+        if self._restore_generators is not None:
+            self._restore_generators()
+            self._restore_generators = None
         if (data := self.data) is not None:
             cursor_of(data.loader).close_passes()
             data.loader, data.purpose, data.microbatch, self.data = data.dataloader, "train", None, None

@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, reduce
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
+from torch.utils.data._utils.collate import collate, collate_numpy_array_fn, collate_tensor_fn, default_collate_fn_map
 
 from loaderspec._errors import FunctionError
 from loaderspec.specs._batch.buffers import LARGEST_COPIED_BYTES, empty, empty_on_slab
@@ -26,12 +27,18 @@ class StackingError(FunctionError, RuntimeError, TypeError, KeyError):
 
 # This is set in a Loader's worker process, whose batches travel in slabs. torch's own workers cannot send those.
 in_our_worker = threading.Event()
+_DTYPE = attrgetter("dtype")
+_NUMBERS = (int, float, np.uint8, np.int32, np.int64, np.float32, np.float64)
 
 
 def stack(samples: Sequence[Sample], name: str = "") -> Batch:
     """Collates samples as torch does. `name` is the field that they are of, for error messages."""
-    by_type = default_collate_fn_map | {torch.Tensor: _stacked}
+    by_type = default_collate_fn_map | _QUICKER
     try:
+        if set(map(type, samples)) == {tuple} and len(set(map(len, samples))) == 1:
+            # torch's way of turning rows into columns takes longer than stacking light ones does.
+            columns = (list(map(itemgetter(at), samples)) for at in range(len(samples[0])))
+            return [collate(column, collate_fn_map=by_type) for column in columns]
         return collate(list(samples), collate_fn_map=by_type)
     except (RuntimeError, TypeError, KeyError, AttributeError) as error:
         if (fault := _fault(samples, name, error)) is None:
@@ -44,6 +51,28 @@ def _stacked(cells: list[Any], **options: Any) -> torch.Tensor:
     if len(set(map(type, cells))) > 1:
         cells = [cell if torch.is_tensor(cell) else collate([cell], **options)[0] for cell in cells]
     return (_stacked_in_worker if in_our_worker.is_set() else collate_tensor_fn)(cells, **options)
+
+
+def _stacked_arrays(cells: list[Any], **options: Any) -> torch.Tensor:
+    """Stacks arrays of one kind in one step, where torch would make a tensor of each."""
+    needs_slab = in_our_worker.is_set() and cells[0].nbytes * len(cells) > LARGEST_COPIED_BYTES
+    if not needs_slab and set(map(type, cells)) <= {np.ndarray, np.memmap} and len(set(map(_DTYPE, cells))) == 1:
+        # torch then says what is wrong with them.
+        with suppress(ValueError, TypeError):
+            return torch.from_numpy(np.array(cells))
+    return collate_numpy_array_fn(cells, **options)
+
+
+def _stacked_numbers(cells: list[Any], **options: Any) -> torch.Tensor:
+    """Stacks numbers of one type through NumPy, which is several times as quick as torch."""
+    kind = type(cells[0])
+    if kind in _NUMBERS and len(set(map(type, cells))) == 1:
+        with suppress(OverflowError):
+            return torch.from_numpy(np.array(cells, kind))
+    return collate(cells, collate_fn_map=default_collate_fn_map)
+
+
+_QUICKER = {torch.Tensor: _stacked, np.ndarray: _stacked_arrays} | dict.fromkeys(_NUMBERS, _stacked_numbers)
 
 
 def _stacked_in_worker(tensors: list[torch.Tensor], **options: Any) -> torch.Tensor:

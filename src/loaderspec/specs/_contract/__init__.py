@@ -1,6 +1,7 @@
 """What a dataset is: the spec, the traits that it declares, views of it, and how it is read and recognised."""
 
 from loaderspec.specs._contract.adapting import reader_of
+from loaderspec.specs._contract.borrowing import Restore, borrowed_generators, save_generators
 from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import BuiltIn, Collate, Dataset, Deferred, Fetch, draw_item_key, finish
 from loaderspec.specs._contract.faults import RowFault, UnreadableRowError
@@ -39,12 +40,9 @@ from loaderspec.specs._contract.remaking import learning_from, with_each_source,
 from loaderspec.specs._contract.seeding import (
     Owned,
     OwnGenerators,
-    borrowed_generators,
     next_draws,
     owns_generators,
-    restore_generators,
     restore_states,
-    save_generators,
     seed_all,
     seed_host,
     state_of,

@@ -23,7 +23,7 @@ from loaderspec.specs._batch import (
     slice_rows,
     split_batch,
 )
-from loaderspec.specs._contract.seeding import borrowed_generators
+from loaderspec.specs._contract.borrowing import borrowed_generators
 from loaderspec.specs._contract.spec import DataloaderSpec
 from loaderspec.specs._contract.traits import Traits
 from loaderspec.specs._order import Rows, draw

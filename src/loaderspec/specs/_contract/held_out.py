@@ -10,11 +10,11 @@ import numpy as np
 
 from loaderspec._errors import DataError, warn
 from loaderspec.specs._contract.adapting import reader_of
+from loaderspec.specs._contract.borrowing import borrowed_generators
 from loaderspec.specs._contract.dataset import Dataset
 from loaderspec.specs._contract.fingerprint import as_saved, digest
 from loaderspec.specs._contract.origins import Origin, origins_of
 from loaderspec.specs._contract.remaking import with_learned, without_augmentation
-from loaderspec.specs._contract.seeding import borrowed_generators
 from loaderspec.specs._contract.traits import numbered_otherwise, traits_of
 from loaderspec.specs._order import Rows, draw
 

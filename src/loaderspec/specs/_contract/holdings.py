@@ -39,11 +39,14 @@ _Visit = tuple[Any, str, tuple[Iterator[Any], ...]]
 class Holdings:
     """Finds the generators that `owner` can reach through attributes, items, closures, its class and its globals.
 
-    `generators` has all but the global ones, by their path from the owner, which is the same in every process.
+    Attributes:
+        generators: All but the global ones, by their path from the owner, which is the same in every process.
+        takes_torchs_generator: Whether it holds or names `torch.default_generator` itself.
     """
 
     def __init__(self, owner: Any) -> None:
         self.generators: dict[str, Any] = {}
+        self.takes_torchs_generator = False
         self._watched: list[Iterable[Any]] = []
         self._search(owner)
         self._types = self._watched_types()
@@ -64,6 +67,7 @@ class Holdings:
         nested: deque[_Visit] = deque()
         while (waiting or nested) and len(seen) < _MOST_OBJECTS:
             value, path, unsampled = (waiting or nested).popleft()
+            self.takes_torchs_generator |= value is torch.default_generator
             if issubclass(kind := type(value), _PLAIN) or id(value) in seen:
                 continue
             seen[id(value)] = value
@@ -169,6 +173,8 @@ def _variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
         yield from variables.items()
         return
     global_names, attribute_names = _names_in(function.__code__)
+    if "default_generator" in attribute_names:
+        yield "default_generator", torch.default_generator
     for name, value in (variables | dict(_named(global_names, function.__globals__))).items():
         yield name, value
         if type(value) is ModuleType and not _is_a_librarys(value.__name__):

@@ -19,10 +19,11 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
 from loaderspec._secrets import without_secrets
 from loaderspec.specs._batch import children, is_dense
+from loaderspec.specs._contract.borrowing import borrowed_generators
 from loaderspec.specs._contract.dataset import BuiltIn
 from loaderspec.specs._contract.fingerprint import Change, digest
 from loaderspec.specs._contract.own_dataset import OwnDataset
-from loaderspec.specs._contract.seeding import OwnGenerators, borrowed_generators, seed_host
+from loaderspec.specs._contract.seeding import OwnGenerators, seed_host
 from loaderspec.specs._contract.view import View
 
 _ROWS_SAMPLED, _PROBES, _PROBE_BYTES = 32, 4, 512

@@ -1,9 +1,8 @@
 """A user's dataset, in the form that built-in ones have."""
 
-import inspect
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -15,7 +14,8 @@ from loaderspec._errors import DataError
 from loaderspec.specs._batch import Sample
 from loaderspec.specs._contract.dataset import Collate, Dataset
 from loaderspec.specs._contract.faults import RowFault
-from loaderspec.specs._contract.seeding import borrowed_generators, mark_of_host, next_draws, owned_by, seed_host
+from loaderspec.specs._contract.row_seeder import RowSeeder
+from loaderspec.specs._contract.seeding import Owned, Seeder, next_draws, owned_by, seed_host
 from loaderspec.specs._contract.traits import Traits, traits_of
 from loaderspec.specs._order import Rows
 
@@ -31,7 +31,6 @@ class OwnDataset(Dataset):
     """Reads `dataset[index]`, with the global generators and its own seeded by the row's key.
 
     A `__getitems__` reads a batch instead, until it is seen to draw: a row's draws must not depend on its neighbours.
-    One that says it draws nothing is not seeded until it is seen to, since seeding costs more than a light row does.
     """
 
     reads_batches = keeps_tuples = False
@@ -42,9 +41,8 @@ class OwnDataset(Dataset):
         self.dataset = dataset
         self._has_getitem = _definer(dataset, "__getitem__") not in (None, torch.utils.data.Dataset)
         self._reads_at_once = _has_own_getitems(dataset)
-        self._draws = not _draws_nothing(dataset, takes_its_word=True)
-        self._cannot_draw = _draws_nothing(dataset, takes_its_word=False)
-        self._has_been_watched = False
+        self._may_draw = not _is_plain_data(dataset)
+        self._seeder = RowSeeder()
 
     def __repr__(self) -> str:
         return f"<{type(self.dataset).__name__}: {len(self):,} rows>"
@@ -54,7 +52,7 @@ class OwnDataset(Dataset):
 
     @property
     def is_random(self) -> bool:
-        return self._draws
+        return self._may_draw
 
     @property
     def traits(self) -> Traits:
@@ -62,7 +60,7 @@ class OwnDataset(Dataset):
 
     @property
     def seeds_generators(self) -> bool:
-        return self._draws or self._reads_at_once
+        return self._may_draw or self._reads_at_once
 
     @property
     def makes_batches(self) -> bool:
@@ -78,25 +76,26 @@ class OwnDataset(Dataset):
         found = self._at_once(rows) if self._reads_at_once and self._getitems_gives_samples else None
         if found is not None and len(found) == len(rows):
             return list(found)
-        if self._draws or self._cannot_draw:
-            return self._one_by_one(rows)
-        # A dataset that is wrong about itself nearly always draws at once, which then leaves the program's draws alone.
-        with nullcontext() if self._has_been_watched else borrowed_generators():
-            self._has_been_watched, marks = True, (mark_of_host(), self._own_marks(rows))
-            samples = self._one_by_one(rows)
-            if marks == (mark_of_host(), self._own_marks(rows)):
-                return samples
-        self._draws = True
-        with borrowed_generators():
-            return self._one_by_one(rows)
+        if not self._may_draw:
+            return self._one_by_one(rows, (), {})
+        owners = self._owned_generators(rows)
+        # Outside a Loader's reads, nothing is known of what the dataset holds.
+        if any(owned is None or owned.takes_torchs_generator for owned in owners.values()):
+            self._seeder.used.add("torch")
+        with_own = {key: owned for key, owned in owners.items() if owned is not None and owned.generators}
+        return self._seeder.read(partial(self._one_by_one, with_own=with_own), rows)
 
-    def _one_by_one(self, rows: Rows) -> list[Sample]:
+    def _one_by_one(self, rows: Rows, seeders: Sequence[Seeder], with_own: Mapping[int, Owned]) -> list[Sample]:
+        """Reads each row after seeding it. `with_own` has the generators of the datasets that own any, by their ids."""
         read, indices = self.dataset.__getitem__ if self._has_getitem else self._only_item, rows.indices.tolist()
         samples: list[Sample] = []
         try:
-            if self._draws:
-                for index, key, owner in zip(indices, rows.keys.tolist(), _owners(self.dataset, indices)):
-                    seed_host(key, owner)
+            if seeders or with_own:
+                for index, key in zip(indices, rows.keys.tolist()):
+                    if with_own and (owned := with_own.get(id(_owner(self.dataset, index)))):
+                        owned.seed(key)
+                    for seed in seeders:
+                        seed(key)
                     samples.append(read(index))
             else:
                 for index in indices:
@@ -118,11 +117,20 @@ class OwnDataset(Dataset):
 
     def _own_marks(self, rows: Rows) -> list[str]:
         """Returns hashes that change when the dataset draws from a generator of its own to read these rows."""
-        with suppress(IndexError):
-            each = list(_owners(self.dataset, rows.indices.tolist()))
-            owners = dict(zip(map(id, each), each))
-            return [owned.mark() for owned in map(owned_by, owners.values()) if owned is not None]
-        return []
+        return [owned.mark() for owned in self._owned_generators(rows).values() if owned is not None]
+
+    def _owned_generators(self, rows: Rows) -> dict[int, Owned | None]:
+        """Returns the generators of each dataset within torch's wrappers that reads these rows, by that one's id."""
+        inner = self.dataset
+        while type(inner) is Subset:
+            inner = inner.dataset
+        owners = {id(inner): inner}
+        if type(inner) is ConcatDataset:
+            # A row that is not there is named when it is read.
+            with suppress(IndexError):
+                each = list(map(partial(_owner, self.dataset), rows.indices.tolist()))
+                owners = dict(zip(map(id, each), each))
+        return {key: owned_by(owner) for key, owner in owners.items()}
 
     @cached_property
     def _getitems_gives_samples(self) -> bool:
@@ -142,26 +150,15 @@ class OwnDataset(Dataset):
         return _locate(self.dataset, index)
 
 
-def _draws_nothing(dataset: Any, takes_its_word: bool) -> bool:
-    """Judges by a dataset's type or its `is_random`. Watching cannot tell: code may put the generators back."""
+def _is_plain_data(dataset: Any) -> bool:
+    """Whether it is a list or an array, bare or in torch's wrappers, and so runs no code that could draw."""
     kind = type(dataset)
     if kind is Subset:
-        return _draws_nothing(dataset.dataset, takes_its_word)
+        return _is_plain_data(dataset.dataset)
     if kind in (ConcatDataset, StackDataset, TensorDataset):
         parts = dataset.tensors if kind is TensorDataset else dataset.datasets
-        return all(
-            _draws_nothing(part, takes_its_word) for part in (parts.values() if isinstance(parts, dict) else parts)
-        )
-    # Looked for without `__getattr__`, through which a wrapper that draws might pass on its source's word.
-    return kind in _CONTAINERS or (takes_its_word and inspect.getattr_static(dataset, "is_random", None) is False)
-
-
-def _owners(dataset: Any, indices: list[int]) -> Iterable[Any]:
-    """Gives the dataset within torch's wrappers that reads each row. Only that one needs seeding for the row."""
-    inner = dataset
-    while type(inner) is Subset:
-        inner = inner.dataset
-    return map(partial(_owner, dataset), indices) if type(inner) is ConcatDataset else [inner] * len(indices)
+        return all(map(_is_plain_data, parts.values() if isinstance(parts, dict) else parts))
+    return kind in _CONTAINERS
 
 
 def _owner(dataset: Any, index: int) -> Any:

@@ -9,11 +9,12 @@ import numpy as np
 
 from loaderspec._errors import DataError, FunctionError, NotTheRowsFaultError, RemoteError
 from loaderspec.specs._batch import Batch, Sample, rows_if_clear
+from loaderspec.specs._contract.borrowing import borrowed_generators, mark_of_host
 from loaderspec.specs._contract.collating import Collator
 from loaderspec.specs._contract.dataset import Collate, Dataset
 from loaderspec.specs._contract.faults import RowFault, UnreadableRowError
 from loaderspec.specs._contract.own_dataset import OwnDataset, name_row
-from loaderspec.specs._contract.seeding import OwnGenerators, borrowed_generators, mark_of_host, seed_host
+from loaderspec.specs._contract.seeding import OwnGenerators, seed_host
 from loaderspec.specs._contract.traits import plan_of
 from loaderspec.specs._order import Rows, StandIns, make_key, uniform
 

@@ -1,6 +1,5 @@
-"""Seeding the global generators, and those that users' code owns, and leaving them afterwards as they were."""
+"""Seeding the global generators, and those that users' code owns."""
 
-import ctypes
 import hashlib
 import random
 from collections.abc import Callable, Iterator
@@ -16,26 +15,31 @@ from loaderspec.specs._contract.holdings import Holdings
 from loaderspec.specs._contract.spec import DataloaderSpec
 from loaderspec.specs._order import make_key
 
-# The generator's state is 624 words and its place among them. NumPy's own `get_state` copies these one by one.
-_MT19937_BYTES = 625 * 4
 _MOST_GENERATORS = 500
 
 _Result = TypeVar("_Result")
 # Each generator with a state of it.
 States = list[tuple[Any, Any]]
+Seeder = Callable[[int], object]
+
+SEEDERS: dict[str, Seeder] = {
+    "python": random.seed,
+    # NumPy and torch run the same generator from 32 bits, so each takes its own half of the key.
+    "numpy": lambda key: np.random.seed(key >> 32),
+    # `torch.manual_seed` would cost twenty times as much.
+    "torch": torch.default_generator.manual_seed,
+}
 
 
 def seed_host(key: int, owner: Any = None) -> None:
-    """Seeds `random`, NumPy and torch's CPU generator. `torch.manual_seed` would cost twenty times as much.
+    """Seeds `random`, NumPy and torch's CPU generator.
 
     `owner` is the user's dataset or function that runs next. While a Loader reads, its own generators are seeded too.
     """
     if (owned := owned_by(owner)) is not None:
         owned.seed(key)
-    random.seed(key)
-    # NumPy and torch run the same generator from 32 bits, so each takes its own half of the key.
-    np.random.seed(key >> 32)
-    torch.default_generator.manual_seed(key)
+    for seed in SEEDERS.values():
+        seed(key)
 
 
 def seed_all(key: int, owner: Any = None) -> None:
@@ -43,37 +47,6 @@ def seed_all(key: int, owner: Any = None) -> None:
     seed_host(key, owner)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(key)
-
-
-def save_generators(device: bool = False) -> tuple[Any, ...]:
-    cuda = torch.cuda.get_rng_state() if device and torch.cuda.is_initialized() else None
-    return random.getstate(), np.random.get_state(), torch.get_rng_state(), cuda
-
-
-def restore_generators(saved: tuple[Any, ...]) -> None:
-    python, numpy, cpu, cuda = saved
-    random.setstate(python)
-    np.random.set_state(numpy)
-    torch.set_rng_state(cpu)
-    if cuda is not None:
-        torch.cuda.set_rng_state(cuda)
-
-
-def mark_of_host() -> tuple[Any, ...]:
-    """Returns a value that any draw from the host's generators changes. It is far quicker than `save_generators`."""
-    bits: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    is_usual = type(bits) is np.random.MT19937
-    numpy = ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if is_usual else repr(bits.state)
-    return random.getstate(), numpy, torch.get_rng_state().numpy().tobytes()
-
-
-@contextmanager
-def borrowed_generators(device: bool = False) -> Iterator[None]:
-    saved = save_generators(device)
-    try:
-        yield
-    finally:
-        restore_generators(saved)
 
 
 def next_draws(after_seed: int | None = None, owner: Any = None) -> tuple[Any, ...]:
@@ -99,6 +72,10 @@ class Owned:
                 f"{type(self.owner).__name__} holds over {_MOST_GENERATORS} random generators, such as "
                 f"{[*self.generators][-1]}, and each would have to be seeded for every row. Let its parts share one."
             )
+
+    @property
+    def takes_torchs_generator(self) -> bool:
+        return self._holdings.takes_torchs_generator
 
     def seed(self, key: int) -> None:
         for path, generator in self.generators.items():

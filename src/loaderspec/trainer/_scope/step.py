@@ -18,7 +18,7 @@ from loaderspec._composer import Losses, device_of
 from loaderspec._errors import DataError
 from loaderspec.callbacks._plugin import LoaderData, Microbatch, ranks_per_batch
 from loaderspec.specs._batch import Batch, copied, map_tensors
-from loaderspec.specs._contract import restore_generators, save_generators
+from loaderspec.specs._contract import Restore, save_generators
 from loaderspec.specs._runtime import to_device
 from loaderspec.trainer._exact import ExactStep, Statistics
 from loaderspec.trainer._replicas import on_any_rank, sum_in_place
@@ -45,7 +45,7 @@ class _Replay(NamedTuple):
 
     microbatch: Microbatch
     inputs: Batch
-    generators: tuple[Any, ...]
+    restore_generators: Restore
     outputs: Any
 
 
@@ -94,7 +94,8 @@ class WholeBatchStep:
         before_filler = None if microbatch.rows else Snapshot(self._model)
         self._engine.run_event(Event.BEFORE_FORWARD)
         given = tensors_in(state.batch)
-        inputs, generators = (None, ()) if self._runs_once else (map_tensors(keep, state.batch), save_generators(True))
+        inputs = None if self._runs_once else map_tensors(keep, state.batch)
+        generators = (lambda: None) if self._runs_once else save_generators(device=True)
         with self._in_precision(), torch.set_grad_enabled(self._runs_once):
             state.outputs = self._runner.forward(state.model, state.batch, self.is_alone)
         if not self._runs_once:
@@ -171,7 +172,7 @@ class WholeBatchStep:
         """Runs a microbatch forward and backward. Returns False if it `compares` the outputs, and they have changed."""
         state, self._data.microbatch = self._state, replay.microbatch
         state.batch = copied(to_device(replay.inputs, device_of(state)))
-        restore_generators(replay.generators)
+        replay.restore_generators()
         with self._in_precision():
             state.outputs = state.model(state.batch)
         pairs = zip(tensors_in(state.outputs), tensors_in(replay.outputs))
