@@ -171,7 +171,8 @@ def _runs_of(column: np.ndarray, starts: np.ndarray, length: int) -> np.ndarray:
     """Returns the column's `length` rows from each of `starts`."""
     # With each run as one item, NumPy gathers twice as fast as with an axis for it.
     row_bytes = column.strides[0]
-    every_run = np.ndarray(len(column) - length + 1, f"V{length * row_bytes}", column, strides=(row_bytes,))
+    run = np.dtype(f"V{length * row_bytes}")
+    every_run: np.ndarray = np.ndarray(len(column) - length + 1, run, column, strides=(row_bytes,))
     return every_run[starts].view(column.dtype).reshape(len(starts), length, *column.shape[1:])
 
 

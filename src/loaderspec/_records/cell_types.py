@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from loaderspec._errors import DataError, check_choice, warn
 from loaderspec._progress import progress_bar
-from loaderspec._records.csv_parser import NULL_MARKS, NULLS, plain_numbers
+from loaderspec._records.csv_parser import NULL_MARKS, NULLS, bytes_of, plain_numbers
 from loaderspec._records.delimited import ColumnKey, Layout, TextOptions, column_index, match_column
 from loaderspec._records.layouts import find_layout, refuse_uncertain_header
 from loaderspec._records.times import ISO_TIMES, parsed_times
@@ -77,10 +77,8 @@ class _Guess:
         numbers = plain_numbers(cells, kind)
         if numbers is None:
             numbers = plain_numbers(self._noting_marks(pc.utf8_trim_whitespace(cells)), kind)
-        if kind == pa.int64() and numbers is not None and len(self.integers) > 1:
-            self.integers = (
-                [kind] if pc.any(pc.starts_with(pc.utf8_ltrim_whitespace(cells), "-")).as_py() else self.integers
-            )
+        if kind == pa.int64() and numbers is not None and (bytes_of(cells) == ord("-")).any():
+            self.integers = [kind]
         return numbers
 
     def _noting_marks(self, cells: pa.Array) -> pa.Array:

@@ -138,6 +138,13 @@ def _parse(data: bytes, width: int, **syntax: object) -> pa.RecordBatch:
     return table.combine_chunks().to_batches()[0]
 
 
+def bytes_of(cells: pa.Array) -> np.ndarray:
+    """Returns a view of the cells' text, end to end. One look at it is far quicker than one at each cell."""
+    _, offsets, data = cells.buffers()
+    first, last = np.frombuffer(offsets, np.int32)[[cells.offset, cells.offset + len(cells)]]
+    return np.frombuffer(data, np.uint8)[first:last]
+
+
 def plain_numbers(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
     """Casts text to numbers without a regular expression, or returns None if any cell needs a closer look.
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from loaderspec._errors import DataError, listing
-from loaderspec._records.csv_parser import NUMBER, plain_numbers
+from loaderspec._records.csv_parser import NUMBER, bytes_of, plain_numbers
 from loaderspec._records.delimited import DelimitedRows, Forgive, Layout, TextOptions, forgive_nothing, read_blocks
 from loaderspec._storage import File, Progress
 
@@ -83,9 +83,7 @@ def _labelled_rows(columns: Sequence[pa.Array], is_last: bool) -> dict[int, int]
     searched = [at for at, cells in enumerate(columns) if at < 2 or not NUMBER.fullmatch(str(cells[0]))]
     found: dict[int, int] = {}
     for at in searched[:_COLUMNS_SEARCHED]:
-        # The whole pattern is slow to compile, and most blocks have none of its words.
-        has_words = _matches(columns[at], f"(?i){_TOTAL}|all").any()
-        rows = np.flatnonzero(_matches(columns[at], _LABEL)).tolist() if has_words else []
+        rows = np.flatnonzero(_matches(columns[at], _LABEL)).tolist() if _may_have_labels(columns[at]) else []
         # "Average" is also a common grade, so it counts only where it stands once, near the end.
         if is_last and len(means := np.flatnonzero(_matches(columns[at], _MEAN))) == 1:
             rows += means[means >= len(columns[at]) - 3].tolist()
@@ -94,6 +92,12 @@ def _labelled_rows(columns: Sequence[pa.Array], is_last: bool) -> dict[int, int]
             if not any(others) or any(re.match(r"\W*\d|=", cell) for cell in others):
                 found.setdefault(row, at)
     return found
+
+
+def _may_have_labels(cells: pa.Array) -> bool:
+    """Rules out most blocks quickly, since the whole pattern of a label is slow to compile."""
+    has_letters = bytes_of(cells).max(initial=0) >= ord("A")
+    return has_letters and _matches(cells.unique(), f"(?i){_TOTAL}|all").any()
 
 
 def _ends_large(columns: Sequence[pa.Array], layout: Layout) -> bool:

@@ -55,7 +55,12 @@ def mark_of_host() -> tuple[Any, ...]:
     """Returns a value for each of Python's, NumPy's and torch's generators, which changes when that one moves."""
     bits: Any = np.random.get_bit_generator()  # type: ignore[attr-defined]
     numpy = words_of(bits).raw if type(bits) is np.random.MT19937 else repr(bits.state)
-    return PYTHONS_WORDS.raw, numpy, torch.default_generator.get_state().numpy().tobytes()
+    return PYTHONS_WORDS.raw, numpy, mark_of_torch()
+
+
+def mark_of_torch() -> bytes:
+    state = torch.default_generator.get_state()
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
 def words_of(bits: np.random.MT19937) -> "ctypes.Array[ctypes.c_char]":

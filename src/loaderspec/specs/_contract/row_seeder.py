@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from loaderspec.specs._batch import Sample
-from loaderspec.specs._contract.borrowing import PYTHONS_GENERATOR, PYTHONS_WORDS, words_of
+from loaderspec.specs._contract.borrowing import PYTHONS_GENERATOR, PYTHONS_WORDS, mark_of_torch, words_of
 from loaderspec.specs._contract.seeding import SEEDERS, Seeder, seed_host
 from loaderspec.specs._order import Rows
 
@@ -105,7 +105,7 @@ class RowSeeder:
 
 
 def _marks() -> tuple[bytes, ...]:
-    return PYTHONS_WORDS.raw, _NOTING_NUMPYS_WORDS.raw, torch.default_generator.get_state().numpy().tobytes()
+    return PYTHONS_WORDS.raw, _NOTING_NUMPYS_WORDS.raw, mark_of_torch()
 
 
 # A generator's state does not give away code that copies it, or that draws and then puts it back, as
