@@ -158,13 +158,16 @@ def plain_numbers(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
         return None
     data, ends = np.frombuffer(present.buffers()[2], np.uint8), offsets[1:]
     starts = offsets[:-1].astype(np.int64)
-    starts += data.take(starts) == _MINUS
-    first, second = data.take(starts, mode="clip"), data.take(starts + 1, mode="clip")
-    goes_on_after_zero = (first == _ZERO) & (starts + 1 < ends) & (second != ord("."))
+    if (is_negative := (first := data.take(starts)) == _MINUS).any():
+        starts += is_negative
+        first = data.take(starts, mode="clip")
+    starts += 1
+    goes_on_after_zero = (first == _ZERO) & (starts < ends) & (data.take(starts, mode="clip") != ord("."))
     if ((first < _ZERO) | (first > _NINE) | goes_on_after_zero).any():
         return None
     try:
         numbers = cells.cast(kind)
     except pa.ArrowInvalid:
         return None
-    return numbers if all(abs(end) < _LEAST_LONG_NUMBER for end in pc.min_max(numbers).as_py().values()) else None
+    values = numbers.drop_null().to_numpy()
+    return numbers if values.min() > -_LEAST_LONG_NUMBER and values.max() < _LEAST_LONG_NUMBER else None

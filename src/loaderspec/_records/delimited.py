@@ -169,7 +169,7 @@ def read_blocks(
     """
     blocks = _lines_below_header(read_line_blocks(file, options.encoding, progress), layout, notes)
     for block in _BlockParser(file, layout, options, notes, forgive, blocks):
-        block = block.without(_rows_that_hold(block.cells, [""] * layout.width, np.arange(len(block.lines))))
+        block = block.without(_blank_rows(block.cells))
         block = block.without(_repeated_headers(block.cells, layout))
         if block.lines:
             yield block
@@ -260,6 +260,11 @@ def _lacks_or_adds_nothing(cells: list[str], layout: Layout) -> bool:
     if len(cells) > layout.width:
         return all(map(is_blank, cells[layout.width :]))
     return (layout.names is not None and not any(layout.names[len(cells) :])) or all(map(is_blank, cells))
+
+
+def _blank_rows(cells: pa.RecordBatch) -> np.ndarray:
+    begin_blank = pc.or_(pc.equal(cells[0], ""), pc.utf8_is_space(cells[0]))
+    return _rows_that_hold(cells, [""] * cells.num_columns, np.flatnonzero(begin_blank))
 
 
 def _repeated_headers(cells: pa.RecordBatch, layout: Layout) -> np.ndarray:
