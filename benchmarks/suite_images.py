@@ -1,10 +1,13 @@
 """CIFAR-10's crop, flip and normalising, and a folder of JPEGs the size of ImageNet's."""
 
 import pickle
+import shutil
 
-from harness import contender, passes, torch_loader, workers
+from harness import contender, passes, table, torch_loader, workers
 
 CIFAR, JPEGS = "CIFAR-10, augmented, batch 256", "JPEG folder, random resized crop, batch 64"
+
+LARGE = "JPEGs of 12 megapixels, random resized crop, batch 8"
 
 
 def write_cifar(folder):
@@ -20,6 +23,22 @@ def write_cifar(folder):
 def prepare(folder):
     write_cifar(folder)
     write_jpegs(folder)
+    write_photographs(folder / "large")
+
+
+def write_photographs(folder):
+    """Tiles matplotlib's sample photograph, of Grace Hopper (US Navy, public domain), to the size of a phone's."""
+    import numpy as np
+    from matplotlib import cbook
+    from PIL import Image
+
+    tile = np.asarray(Image.open(cbook.get_sample_data("grace_hopper.jpg")).resize((1000, 1000)))
+    grain = np.random.default_rng(0).integers(-8, 9, (3000, 4000, 1))
+    picture = Image.fromarray((np.tile(tile, (3, 4, 1)) + grain).clip(0, 255).astype(np.uint8))
+    (folder / "train/0").mkdir(parents=True)
+    picture.save(folder / "train/0/0.jpg", quality=90)
+    for index in range(1, 64):
+        shutil.copy(folder / "train/0/0.jpg", folder / f"train/0/{index}.jpg")
 
 
 def write_jpegs(folder):
@@ -90,18 +109,18 @@ def our_folder_by_pillow(folder):
 
 
 @contender(JPEGS, "torchvision ImageFolder", settings=workers(0, 2, 3))
-def torchvision_folder(folder, workers):
+def torchvision_folder(folder, workers, batch=64):
     from torchvision import datasets, transforms
 
     transform = transforms.Compose([transforms.RandomResizedCrop(224), *finishing()])
-    return passes(torch_loader(datasets.ImageFolder(folder / "train", transform), 64, workers), 64)
+    return passes(torch_loader(datasets.ImageFolder(folder / "train", transform), batch, workers), batch)
 
 
 @contender(JPEGS, "DALI on the CPU", "dali", [{"threads": 2}, {"threads": 3}])
-def dali_folder(folder, threads):
+def dali_folder(folder, threads, batch=64):
     from nvidia.dali import fn, pipeline_def, types
 
-    @pipeline_def(batch_size=64, num_threads=threads, device_id=None)
+    @pipeline_def(batch_size=batch, num_threads=threads, device_id=None)
     def pipeline():
         files, labels = fn.readers.file(file_root=str(folder / "train"), random_shuffle=True)
         crops = fn.decoders.image_random_crop(files, device="cpu", output_type=types.RGB, random_area=[0.08, 1])
@@ -111,3 +130,89 @@ def dali_folder(folder, threads):
 
     built = pipeline()
     return lambda: (len(built.run()[0].as_array()) for _ in range(32))
+
+
+@contender(JPEGS, "SPDL", "spdl", [{"threads": 2}, {"threads": 3}])
+def spdl_folder(folder, threads, batch=64):
+    import random
+
+    import spdl.io
+    import torch
+    from spdl.pipeline import PipelineBuilder
+
+    paths = sorted(map(str, folder.glob("train/*/*.jpg")))
+
+    def load(path):
+        area, aspect = random.uniform(0.08, 1), (4 / 3) ** random.uniform(-1, 1)
+        sides = f"w='min(iw,sqrt(iw*ih*{area * aspect}))':h='min(ih,sqrt(iw*ih*{area / aspect}))'"
+        crop = f"crop={sides}:x='(iw-ow)*{random.random()}':y='(ih-oh)*{random.random()}'"
+        steps = [crop, "scale=224:224:flags=bilinear", *["hflip"] * random.randrange(2), "format=rgb24"]
+        return spdl.io.decode_packets(spdl.io.demux_image(path), filter_desc=",".join(steps))
+
+    def finish(frames):
+        pixels = spdl.io.to_torch(spdl.io.convert_frames(frames)).permute(0, 3, 1, 2)
+        return len(pixels.to(torch.float32, memory_format=torch.contiguous_format).sub_(128).div_(64))
+
+    def one_pass():
+        builder = PipelineBuilder().add_source(random.sample(paths, len(paths))).pipe(load, concurrency=threads)
+        pipeline = builder.aggregate(batch).pipe(finish).add_sink(2).build(num_threads=threads + 1)
+        with pipeline.auto_stop():
+            yield from pipeline
+
+    return one_pass
+
+
+@contender(LARGE, "loaderspec", settings=[{"quick_resize": True}])
+def our_large(folder, quick_resize):
+    from loaderspec.datasets import imagefolder
+
+    return our_batches(imagefolder, folder / "large", 8, quick_resize=quick_resize)
+
+
+@contender(LARGE, "loaderspec, decoding all of each", settings=[{"quick_resize": True}])
+def our_large_unreduced(folder, quick_resize):
+    from loaderspec._pictures import augment
+
+    augment._LEAST_REDUCED_SIDE = 10**6
+    return our_large(folder, quick_resize)
+
+
+@contender(LARGE, "torchvision ImageFolder", settings=workers(2, 3))
+def torchvision_large(folder, workers):
+    return torchvision_folder(folder / "large", workers, batch=8)
+
+
+@contender(LARGE, "DALI on the CPU", "dali", [{"threads": 2}, {"threads": 3}])
+def dali_large(folder, threads):
+    return dali_folder(folder / "large", threads, batch=8)
+
+
+@contender(LARGE, "SPDL", "spdl", [{"threads": 2}, {"threads": 3}])
+def spdl_large(folder, threads):
+    return spdl_folder(folder / "large", threads, batch=8)
+
+
+@table("How far `quick_resize` moves pixels")
+def moved_pixels(folder):
+    import numpy as np
+
+    from loaderspec import Loader
+    from loaderspec.datasets import imagefolder
+
+    def crops(path, quick_resize):
+        spec = imagefolder.spec(path, quick_resize=quick_resize)._replace(prefetch_fn=None)
+        return Loader(spec, 64).peek()[0].numpy().astype(int)
+
+    moved = {
+        name: np.abs(crops(path, True) - crops(path, False))
+        for name, path in [("500 × 375", folder), ("4000 × 3000", folder / "large")]
+    }
+    return [
+        {
+            "JPEGs": name,
+            "Grey levels of 255: mean": round(levels.mean(), 2),
+            "99th percentile": int(np.percentile(levels, 99)),
+            "Most": int(levels.max()),
+        }
+        for name, levels in moved.items()
+    ]

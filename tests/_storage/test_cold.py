@@ -11,6 +11,7 @@ from support import on_ranks, write_h5
 from writers import numbered_ids, write_mds_tokens
 
 from loaderspec import Loader
+from loaderspec._storage import cold
 from loaderspec.datasets import tokens
 
 WRITERS = {
@@ -43,8 +44,28 @@ def test_a_cold_read_takes_little_more_than_its_rows(tmp_path, name):
         before = bytes_read()
         return [row for batch in islice(loader, 8) for row in batch["input_ids"].tolist()], bytes_read() - before
 
-    [warm], [(cold, size)] = on_ranks(1, read), on_ranks(1, read_cold)
-    assert cold == warm == ids[[row[0] for row in warm]].tolist()
+    [warm], [(from_disk, size)] = on_ranks(1, read), on_ranks(1, read_cold)
+    assert from_disk == warm == ids[[row[0] for row in warm]].tolist()
     if not size:
         pytest.skip("The temporary folder is in memory")
-    assert size <= 3 * len(cold) * ids[0].nbytes
+    assert size <= 3 * len(from_disk) * ids[0].nbytes
+
+
+@pytest.mark.parametrize("call", [cold._PROCESS_MADVISE, 1000], ids=["at once", "where that is refused"])
+def test_just_the_ranges_that_are_asked_for_are_read(tmp_path, call):
+    def read():
+        cold._PROCESS_MADVISE = call
+        with open(tmp_path / "a", "wb") as file:
+            file.write(bytes(8 << 20))
+            file.flush()
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        cold.ask_for(str(tmp_path / "a"), [0], [0])
+        before = bytes_read()
+        cold.ask_for(str(tmp_path / "a"), [7 << 20, 5000, 1 << 20], [9 << 20, 5001, 3 << 20])
+        return bytes_read() - before
+
+    [size] = on_ranks(1, read)
+    if not size:
+        pytest.skip("The temporary folder is in memory")
+    assert size == pytest.approx(3 << 20, abs=32 << 10)

@@ -24,7 +24,9 @@ from training import train
 from writers import write_mds, write_tars
 
 from loaderspec import DataError, DataWarning, Loader
+from loaderspec._pictures import Decoding
 from loaderspec._pictures import augment as _augment
+from loaderspec._storage import File
 from loaderspec.datasets import cifar10, hdf5_images, imagefolder, mds, mnist, webdataset
 from loaderspec.specs._order import below
 from loaderspec.specs._runtime import cursor_of
@@ -206,6 +208,20 @@ def crops_of(folder, count, quick):
 
 def noise(height, width):
     return Image.fromarray(np.random.default_rng(height).integers(256, size=(height, width, 3), dtype=np.uint8))
+
+
+@pytest.mark.parametrize(("turn", "mode"), [(1, "RGB"), (3, "RGB"), (6, "RGB"), (1, "L")])
+def test_a_large_jpeg_is_decoded_smaller_and_gives_nearly_the_same_crops(tmp_path, turn, mode):
+    (tmp_path / "a").mkdir()
+    exif = Image.Exif()
+    exif[0x0112] = turn
+    for index in range(4):
+        noise(30, 40 + index).resize((2403, 1801)).convert(mode).save(tmp_path / f"a/{index}.jpg", exif=exif)
+    moved = (crops_of(tmp_path, 4, quick=True) - crops_of(tmp_path, 4, quick=False)).abs()
+    # An edge moves by less than a reduced pixel, which is 4 of the 60 in which this picture may go from black to white.
+    assert moved.max() <= 255 * 4 / 60 and moved.float().mean() < 2.5
+    picture = Decoding().reducible(File(tmp_path / "a/0.jpg"))
+    assert picture.crop((0, 0, 1600, 1200), least=256).shape == (300, 400, 4)
 
 
 @pytest.mark.parametrize("suffix", ["png", "jpg"])

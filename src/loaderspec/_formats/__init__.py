@@ -21,6 +21,6 @@ from loaderspec._formats.mds_values import (
 )
 from loaderspec._formats.megatron import megatron_index_of, open_megatron
 from loaderspec._formats.parquet import ParquetShard, common_schema, common_type, essence
-from loaderspec._formats.pictures import Picture, has_unnamed_band, read_picture, turn_of, upright
+from loaderspec._formats.pictures import Picture, has_unnamed_band, read_picture, turn_of, upright, upright_size
 from loaderspec._formats.shards import Shards
 from loaderspec._formats.tar import KEY, TAR_SUFFIXES, TarRows

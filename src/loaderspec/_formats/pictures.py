@@ -13,6 +13,12 @@ from loaderspec._errors import DataError
 # Pillow has no mode for colour of 16 bits, which therefore comes as an array of [height, width, bands].
 Picture = Image.Image | np.ndarray
 
+_QUARTER_TURNS = (
+    Image.Transpose.TRANSPOSE,
+    Image.Transpose.TRANSVERSE,
+    Image.Transpose.ROTATE_90,
+    Image.Transpose.ROTATE_270,
+)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -38,13 +44,16 @@ def open_picture(data: bytes) -> Picture:
     return read_picture(io.BytesIO(data))
 
 
-def read_picture(stream: IO[bytes], frame: int | None = None, drops_bands: bool = False) -> Picture:
+def read_picture(stream: IO[bytes], frame: int | None = None, drops_bands: bool = False, reduction: int = 1) -> Picture:
     """Decodes the only picture in a file, or else the page or frame of that number.
 
     Args:
         drops_bands: Allows Pillow to drop the bands of a TIFF that are neither colours nor alpha.
+        reduction: With 2, 4 or 8, a JPEG is decoded at that fraction of its size.
     """
     picture = _opened(stream, frame)
+    if reduction > 1:
+        picture.draft(None, (picture.width // reduction, picture.height // reduction))
     if not drops_bands:
         _refuse_extra_bands(picture)
     if isinstance(picture, TiffImagePlugin.TiffImageFile) and len(picture.getbands()) == 1:
@@ -70,6 +79,11 @@ def turn_of(picture: Image.Image) -> Image.Transpose | None:
         return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:
         return None
+
+
+def upright_size(picture: Image.Image) -> tuple[int, int]:
+    """Returns the width and height that `upright` would give, without decoding."""
+    return picture.size[::-1] if turn_of(picture) in _QUARTER_TURNS else picture.size
 
 
 def upright(picture: Image.Image) -> Image.Image:

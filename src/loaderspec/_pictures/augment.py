@@ -1,8 +1,9 @@
 """Cropping and flipping a whole batch at once, with each row's randomness drawn from its key."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +16,8 @@ from loaderspec.specs._order import below, uniform
 
 _TRIES = 10
 _MOST_ENLARGED_PIXELS = 4 << 20
+# A reduced picture keeps twice the crop's size, and at least this, so that the crop's edges hardly move.
+_LEAST_REDUCED_SIDE = 256
 
 
 def flips(keys: np.ndarray) -> np.ndarray:
@@ -105,15 +108,36 @@ def _part_of_resized(
     return part.crop((box[0] - left, box[1] - top, box[2] - left, box[3] - top))
 
 
-def quickly_resized_crops(images: Iterable[np.ndarray], keys: np.ndarray, size: int) -> np.ndarray:
-    """Makes `ResizeAndCrop`'s random crops to within a grey level, with torch, which resizes three times as fast.
+class Reducible(NamedTuple):
+    """A picture whose decoder may be able to scale it down, which is quicker than decoding all of it.
 
-    The `images` must have four bytes a pixel, which is what torch's kernel takes.
+    Attributes:
+        size: Its full width and height.
+        decode: Given 1, 2, 4 or 8, returns it at that fraction of its size, or else in full. The array is of
+            [height, width, 4], with an unused fourth byte, which is what torch's kernel takes.
+    """
+
+    size: tuple[int, ...]
+    decode: Callable[[int], np.ndarray]
+
+    def crop(self, box: tuple[int, int, int, int], least: int) -> np.ndarray:
+        """Returns the pixels in a box, at the smallest scale that leaves `least` of them on either side."""
+        left, top, right, bottom = box
+        shorter = min(right - left, bottom - top)
+        image = self.decode(next((reduction for reduction in (8, 4, 2) if shorter >= least * reduction), 1))
+        across, down = image.shape[1] / self.size[0], image.shape[0] / self.size[1]
+        return image[round(top * down) : round(bottom * down), round(left * across) : round(right * across)]
+
+
+def quickly_resized_crops(pictures: Iterable[Reducible], keys: np.ndarray, size: int) -> np.ndarray:
+    """Makes `ResizeAndCrop`'s random crops with torch, which resizes three times as fast.
+
+    They are within a grey level of Pillow's, unless a JPEG's crop is large enough to be decoded at a smaller scale.
     """
     crops = empty((len(keys), 3, size, size), np.uint8)
-    for out, image, key, is_flipped in zip(crops, images, keys.tolist(), flips(keys).tolist()):
-        left, top, right, bottom = random_box(key, image.shape[1], image.shape[0])
-        pixels = torch.from_numpy(image[None, top:bottom, left:right].copy()).permute(0, 3, 1, 2)
+    for out, picture, key, is_flipped in zip(crops, pictures, keys.tolist(), flips(keys).tolist()):
+        part = picture.crop(random_box(key, *picture.size), least=max(2 * size, _LEAST_REDUCED_SIDE))
+        pixels = torch.from_numpy(part[None].copy()).permute(0, 3, 1, 2)
         resized = torch.nn.functional.interpolate(pixels, (size, size), mode="bilinear", antialias=True).numpy()[0, :3]
         out[...] = resized[..., ::-1] if is_flipped else resized
     return crops

@@ -1,9 +1,11 @@
 """Decoding an image file into an upright picture in RGB, with a byte for each colour."""
 
 import io
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Literal
 
 import numpy as np
@@ -11,7 +13,8 @@ import simplejpeg
 from PIL import Image
 
 from loaderspec._errors import DataError, NotTheRowsFaultError, check_choice, check_count
-from loaderspec._formats import Picture, has_unnamed_band, read_picture, turn_of
+from loaderspec._formats import Picture, has_unnamed_band, read_picture, turn_of, upright_size
+from loaderspec._pictures.augment import Reducible
 from loaderspec._storage import File
 
 Alpha = Literal["white", "black", "drop"]
@@ -47,15 +50,23 @@ class Decoding:
         with file.open() as stream:
             return self.upright_rgb(read_picture(stream, self.frame, drops_bands=self.alpha == "drop"), str(file))
 
-    def read_rgbx(self, file: File) -> np.ndarray:
-        """Returns what `read` does, as an array of [height, width, 4] whose fourth byte is unused."""
+    def reducible(self, file: File) -> Reducible:
+        """Returns the picture that `read` does, but leaves a JPEG to be decoded once its crop is known."""
         data = file.read()
+        header, decode = Image.open(io.BytesIO(data)), cache(partial(self._rgbx, data, str(file)))
+        if header.format in ("JPEG", "MPO") and not self.frame:
+            return Reducible(upright_size(header), decode)
+        return Reducible(decode(1).shape[1::-1], lambda _: decode(1))
+
+    def _rgbx(self, data: bytes, place: str, reduction: int) -> np.ndarray:
         header = Image.open(io.BytesIO(data))
-        if header.format == "JPEG" and header.mode == "RGB" and turn_of(header) is None and not self.frame:
+        is_plain = header.format == "JPEG" and header.mode == "RGB" and turn_of(header) is None and not self.frame
+        if is_plain:
+            width, height = (math.ceil(side / reduction) for side in header.size)
             # simplejpeg writes straight into an array, but refuses flaws that Pillow forgives. Pillow then tries.
             with suppress(ValueError):
-                return simplejpeg.decode_jpeg(data, "RGBX")
-        picture = self.upright_rgb(self.open(data), str(file))
+                return simplejpeg.decode_jpeg(data, "RGBX", min_width=width, min_height=height)
+        picture = self.upright_rgb(read_picture(io.BytesIO(data), self.frame, self.alpha == "drop", reduction), place)
         return np.frombuffer(picture.tobytes("raw", "RGBX"), np.uint8).reshape(picture.height, picture.width, 4)
 
     def upright_rgb(self, picture: Picture, place: str) -> Image.Image:

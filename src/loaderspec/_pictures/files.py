@@ -1,6 +1,7 @@
 """Datasets with a picture's file for each row, which are decoded and cropped on threads."""
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, TypeVar
@@ -9,20 +10,14 @@ import numpy as np
 from PIL import Image
 
 from loaderspec._errors import DataError, NotTheRowsFaultError, refuse_idle_options
-from loaderspec._formats import read_picture, turn_of, upright
+from loaderspec._formats import read_picture, upright, upright_size
 from loaderspec._pictures.augment import ResizeAndCrop, quickly_resized_crops
 from loaderspec._pictures.dataset import Images, Treatment
 from loaderspec._pictures.decoding import Alpha, Decoding
 from loaderspec._pictures.normalizing import IMAGENET_MEAN, IMAGENET_STD, PixelNormalizer
 from loaderspec._storage import File
 
-_Decoded = TypeVar("_Decoded", Image.Image, np.ndarray)
-_QUARTER_TURNS = (
-    Image.Transpose.TRANSPOSE,
-    Image.Transpose.TRANSVERSE,
-    Image.Transpose.ROTATE_90,
-    Image.Transpose.ROTATE_270,
-)
+_Decoded = TypeVar("_Decoded")
 
 
 @dataclass(frozen=True)
@@ -93,7 +88,7 @@ class PictureFiles(Images):
         for row, run in groupby(stored.tolist()):
             decoded = decode(self.file(row))
             # A transform may edit what it is given.
-            yield from (decoded if self.transform is None else decoded.copy() for _ in list(run)[1:])
+            yield from (decoded if self.transform is None else copy(decoded) for _ in list(run)[1:])
             yield decoded
 
     def pictures(self, stored: np.ndarray) -> Iterator[Image.Image]:
@@ -101,7 +96,7 @@ class PictureFiles(Images):
 
     def pixels(self, stored: np.ndarray, keys: np.ndarray) -> np.ndarray:
         if self._resizes_quickly and isinstance(self.augment, ResizeAndCrop):
-            return quickly_resized_crops(self._decoded(stored, self.decoding.read_rgbx), keys, self.augment.size)
+            return quickly_resized_crops(self._decoded(stored, self.decoding.reducible), keys, self.augment.size)
         return super().pixels(stored, keys)
 
     def cropped_mask(self, stored: int, mask: File, key: int) -> np.ndarray:
@@ -112,8 +107,7 @@ class PictureFiles(Images):
                 "out, and change both with mapped.spec."
             )
         with self.file(stored).open() as stream:
-            picture = Image.open(stream)
-            size = picture.size[::-1] if turn_of(picture) in _QUARTER_TURNS else picture.size
+            size = upright_size(Image.open(stream))
         if (ids := _ids_in(mask)).shape != size[::-1]:
             raise DataError(f"its mask {mask} is {ids.shape}, but its picture's height and width are {size[::-1]}")
         if not crop.is_random and (crop.resize or min(size)) < crop.size:

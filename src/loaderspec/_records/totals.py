@@ -97,7 +97,7 @@ def _labelled_rows(columns: Sequence[pa.Array], is_last: bool) -> dict[int, int]
 def _may_have_labels(cells: pa.Array) -> bool:
     """Rules out most blocks quickly, since the whole pattern of a label is slow to compile."""
     has_letters = bytes_of(cells).max(initial=0) >= ord("A")
-    return has_letters and _matches(cells.unique(), f"(?i){_TOTAL}|all").any()
+    return bool(has_letters and _matches(cells.unique(), f"(?i){_TOTAL}|all").any())
 
 
 def _ends_large(columns: Sequence[pa.Array], layout: Layout) -> bool:

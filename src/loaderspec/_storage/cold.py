@@ -21,8 +21,11 @@ Spans = tuple[str, np.ndarray, np.ndarray]
 # The kernel cuts a larger request short.
 _MOST_BYTES_ASKED = 128 << 10
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
-_madvise = ctypes.CDLL(None).madvise
+_MOST_RANGES_ASKED = 1024
+_LIBC = ctypes.CDLL(None)
+_madvise = _LIBC.madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+_PROCESS_MADVISE = 440
 
 
 def read_only_what_is_used(data: np.ndarray) -> np.ndarray:
@@ -36,12 +39,35 @@ def ask_for(path: str, starts: np.ndarray | Sequence[int], stops: np.ndarray | S
     """Asks the kernel to begin reading these ranges of a file. It is only a hint, so failures are ignored."""
     starts, stops = np.sort(starts) // mmap.PAGESIZE * mmap.PAGESIZE, np.sort(stops)
     is_apart = starts[1:] > stops[:-1]
-    with suppress(OSError, AttributeError), open(path, "rb", buffering=0) as file:
-        descriptor = file.fileno()
-        for start, stop in zip(starts[np.append(True, is_apart)].tolist(), stops[np.append(is_apart, True)].tolist()):
-            while start < stop:
-                os.posix_fadvise(descriptor, start, min(stop - start, _MOST_BYTES_ASKED), os.POSIX_FADV_WILLNEED)
-                start += _MOST_BYTES_ASKED
+    ranges = _in_pieces(starts[np.append(True, is_apart)], stops[np.append(is_apart, True)])
+    with suppress(OSError, AttributeError, ValueError), open(path, "rb", buffering=0) as file:
+        with suppress(OSError, AttributeError):
+            _ask_at_once(file.fileno(), ranges)
+            return
+        for start, size in ranges.tolist():
+            os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_WILLNEED)
+
+
+def _in_pieces(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """Returns a row with the start and the size of each piece of these ranges that can be asked for."""
+    starts, stops = starts.astype(np.int64), stops.astype(np.int64)
+    counts = -(-(stops - starts) // _MOST_BYTES_ASKED)
+    place_in_range = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    firsts = np.repeat(starts, counts) + place_in_range * _MOST_BYTES_ASKED
+    return np.stack([firsts, np.minimum(np.repeat(stops, counts) - firsts, _MOST_BYTES_ASKED)], axis=1)
+
+
+def _ask_at_once(descriptor: int, ranges: np.ndarray) -> None:
+    """Asks for a thousand ranges in each system call. Older kernels and some containers refuse that."""
+    mapped = np.frombuffer(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ), np.uint8)
+    starts, stops = ranges[:, 0], ranges.sum(axis=1).clip(max=len(mapped))
+    vectors = np.stack([mapped.ctypes.data + starts, stops - starts], axis=1)[starts < stops]
+    with open(os.pidfd_open(os.getpid()), "rb", buffering=0) as process:
+        for first in range(0, len(vectors), _MOST_RANGES_ASKED):
+            some = vectors[first : first + _MOST_RANGES_ASKED]
+            arguments = _PROCESS_MADVISE, process.fileno(), some.ctypes.data, len(some), mmap.MADV_WILLNEED, 0
+            if _LIBC.syscall(*map(ctypes.c_long, arguments)) < 0:
+                raise OSError("process_madvise was refused")
 
 
 def _disk_reads() -> int:

@@ -64,7 +64,8 @@ def spec(
             for a centre crop, to 8/7 of `crop_size`.
         augment: True takes a random resized crop and flip, and False a centre crop. It defaults to `train`. With a
             `transform`, by default nothing is cropped.
-        quick_resize: Decode and resize random crops with quicker tools than Pillow. A pixel may differ by a grey level.
+        quick_resize: Make random crops with quicker tools than Pillow, and decode large JPEGs at a smaller scale.
+            Pixels move a little.
         mean, std: What each channel is normalised by, for pixels that go from 0 to 1 or from 0 to 255.
         pixel_range: The values of black and white in pictures of 16 or 32 bits. Those that use all 16 need none.
         alpha: The colour that transparent pictures are laid on, or "drop" to leave a fourth band out. By default they
