@@ -25,7 +25,7 @@ ENVIRONMENTS = {
     # With this package too, so that the two can take turns in one process.
     "embedding": [f"torch==2.7.0 transformers==5.27.1 sentence-transformers==6.3.0 --editable {HERE.parent}"],
     "datatrove": ["datatrove==0.10.1 tokenizers==0.23.3 orjson regex"],
-    "zephon": ["torch==2.7.0 zephon==0.2.0"],
+    "zephon": ["torch==2.7.0 zephon==0.2.0 mosaicml-streaming==0.13.0"],
     "spdl": ["torch==2.7.0 spdl==0.8.0"],
     "dali": ["nvidia-dali-cuda120==2.4.0 numpy==2.2.6"],
     "foundry": ["torch==2.7.0 llm-foundry==0.22.0 setuptools==79.0.1"],

@@ -100,7 +100,7 @@ def torchvision_images(folder, workers):
 def our_folder(folder, quick_resize):
     from loaderspec.datasets import imagefolder
 
-    return our_batches(imagefolder, folder, 64, quick_resize=quick_resize)
+    return our_batches(imagefolder, folder / "train", 64, quick_resize=quick_resize)
 
 
 @contender(JPEGS, "loaderspec, without that option")
@@ -205,7 +205,7 @@ def moved_pixels(folder):
 
     moved = {
         name: np.abs(crops(path, True) - crops(path, False))
-        for name, path in [("500 × 375", folder), ("4000 × 3000", folder / "large")]
+        for name, path in [("500 × 375", folder / "train"), ("4000 × 3000", folder / "large")]
     }
     return [
         {

@@ -259,6 +259,22 @@ def streaming_by_index(folder, workers):
     return passes(torch_loader(dataset, BATCH, workers, collate_fn=token_column), as_batch)
 
 
+@contender(LOCAL_MDS, "Zephon", "zephon", [{"runner": runner} for runner in ("inline", "threads", "process")])
+def zephon_local(folder, runner):
+    from zephon import Pipeline
+    from zephon.io import Dataset
+    from zephon.work import StaticMixtureWorkSource
+
+    def one_pass():
+        order = StaticMixtureWorkSource(
+            [Dataset.from_path("mds", str(folder / "mds"))], {"mds": 1.0}, shuffle_within_shard=True
+        )
+        for batch in Pipeline(order).batch(BATCH).options(runner=runner, max_workers=2):
+            yield as_batch(token_column([record.payload for record in batch.records]))
+
+    return one_pass
+
+
 @table("A bucket with ten times the data, and a cache of 256 MiB", settings=[{"copies": 1}, {"copies": 10}])
 def remote_memory(folder, copies):
     from loaderspec import Loader
