@@ -8,6 +8,7 @@ import importlib
 import json
 import multiprocessing
 import os
+import statistics
 import sys
 import time
 from collections import defaultdict
@@ -31,7 +32,7 @@ def contender(work, name, environment=None, settings=({},)):
 def table(title, environment=None, settings=({},), is_repeated=False):
     """Marks a function that returns one row of a table, as a dict, for each of `settings`; or all rows, as a list.
 
-    If it is repeated, each cell is the median of its runs.
+    If it is repeated, a number that varies is shown `with_spread`. One that gives times must be, or show its own spread.
     """
 
     def mark(function):
@@ -39,6 +40,16 @@ def table(title, environment=None, settings=({},), is_repeated=False):
         return function
 
     return mark
+
+
+def with_spread(values, form="g"):
+    """The median, with the lowest and the highest in brackets."""
+    low, middle, high = (format(pick(values), form) for pick in (min, statistics.median_low, max))
+    return middle if low == high else f"{middle} ({low}–{high})"
+
+
+def ratio_in_turns(first, second):
+    return with_spread([a / b for a, b in zip(first, second)], ".2f")
 
 
 def workers(*counts):

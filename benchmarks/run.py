@@ -1,13 +1,13 @@
-"""Run benchmark suites beside their peers, and rewrite the tables and chart in docs/benchmarks.md."""
+"""Run benchmark suites beside their peers, and rewrite the figures in docs/benchmarks.md and the README."""
 
 import argparse
 import importlib
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -65,17 +65,27 @@ def call(function, environment, folder, setting):
     return result
 
 
+def warm(folder):
+    """Reads the suite's files, which a machine may have dropped from memory while other contenders ran."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
+            while file.read(1 << 22):
+                pass
+
+
 def measure_rates(contenders, folder, repeats):
     entries = []
     for function, work, label, environment, settings in contenders:
+        warm(folder)
         tried = [(call(function, environment, folder, setting), setting) for setting in settings]
         rate, setting = max(tried, key=lambda entry: entry[0])
         entries.append(({"work": work, "name": label, "setting": setting}, [rate], function, environment))
     # In rounds, so that a slow spell of the machine falls on all contenders alike.
     for _ in range(repeats - 1):
         for entry, rates, function, environment in entries:
+            warm(folder)
             rates.append(call(function, environment, folder, entry["setting"]))
-    return [{**entry, "rate": round(statistics.median(rates), 1)} for entry, rates, *_ in entries]
+    return [{**entry, "rates": [round(rate, 1) for rate in rates]} for entry, rates, *_ in entries]
 
 
 def measure_tables(declared, folder, repeats):
@@ -91,12 +101,17 @@ def measure_tables(declared, folder, repeats):
                 runs.append(run())
     tables = {}
     for title, runs, *_ in rows:
-        if isinstance(runs[0], list):
-            tables[title] = runs[0]
-            continue
-        medians = {column: statistics.median_low(run[column] for run in runs) for column in runs[0]}
-        tables.setdefault(title, []).append(medians)
+        tables.setdefault(title, []).extend(runs[0] if isinstance(runs[0], list) else [merged(runs)])
     return tables
+
+
+def merged(runs):
+    """One row from a row's runs."""
+    cells = {column: [run[column] for run in runs] for column in runs[0]}
+    return {
+        column: harness.with_spread(values, ",") if isinstance(values[0], int | float) else values[0]
+        for column, values in cells.items()
+    }
 
 
 def run_suite(name, repeats):

@@ -77,7 +77,7 @@ def plan_row(name, lengths, rows, seconds):
     return {"Planner": name, "Examples": f"{len(lengths):,}", "Seconds": round(seconds, 2), "Real tokens": fill}
 
 
-@table("Chat: planning the rows", settings=[{"count": 100_000}, {"count": 1_000_000}])
+@table("Chat: planning the rows", settings=[{"count": 100_000}, {"count": 1_000_000}], is_repeated=True)
 def planning(folder, count):
     from loaderspec.specs._order import plan_packs
 
@@ -85,7 +85,7 @@ def planning(folder, count):
     return plan_row("loaderspec", lengths, len(plan_packs(lengths, WIDTH, 0 * lengths)), time.perf_counter() - began)
 
 
-@table("Chat: planning the rows", "trl", [{"count": 100_000}])
+@table("Chat: planning the rows", "trl", [{"count": 100_000}], is_repeated=True)
 def trl_planning(folder, count):
     import datasets
     import numpy as np
@@ -99,7 +99,11 @@ def trl_planning(folder, count):
     return plan_row("TRL, which also moves the tokens", lengths, len(packed), time.perf_counter() - began)
 
 
-@table("Chat: preparing ten times the data", settings=[{"count": CONVERSATIONS // 10}, {"count": CONVERSATIONS}])
+@table(
+    "Chat: preparing ten times the data",
+    settings=[{"count": CONVERSATIONS // 10}, {"count": CONVERSATIONS}],
+    is_repeated=True,
+)
 def preparing(folder, count):
     import os
 
@@ -117,6 +121,7 @@ def preparing(folder, count):
 @table(
     "Chat: training on 96 conversations, with 2 layers of Llama, 512 wide, and 2,048 ids",
     settings=[{"rows": "padded"}, {"rows": "bucketed"}, {"rows": "packed"}],
+    is_repeated=True,
 )
 def training(folder, rows):
     import torch

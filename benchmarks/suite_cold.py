@@ -6,7 +6,7 @@ import statistics
 import time
 from itertools import islice
 
-from harness import table, torch_loader, workers
+from harness import table, torch_loader, with_spread, workers
 from suite_stores import write_mds
 from suite_tokens import BATCH, FILES, LENGTH, H5pyRows, as_batch, file_tokens, our_loader
 
@@ -47,12 +47,12 @@ def cold_start(name, folder, make_batches):
         del batches
     return {
         "Loader": name,
-        "Rows a second": f"{statistics.median(rates):,.0f}",
+        "Rows a second": with_spread(rates, ",.0f"),
         "Bytes read ÷ used": round(statistics.median(sizes), 1),
     }
 
 
-COLD = f"A cold disk: opening 4 GiB of HDF5 or 1 GiB of MDS, and {COLD_ROWS:,} rows (median of 5)"
+COLD = f"A cold disk: opening 4 GiB of HDF5 or 1 GiB of MDS, and {COLD_ROWS:,} rows"
 
 
 @table(COLD, settings=[{"name": name, "order": order} for name in ("hdf5", "mds") for order in ("full", "blocks")])

@@ -6,7 +6,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from harness import memory, table
+from harness import memory, ratio_in_turns, table
 from suite_training import on_ranks, quickstart_trainer
 
 MODELS = {"The quickstart's": [], "20 million parameters": ["model.d_model=528", "model.n_layers=6"]}
@@ -59,7 +59,7 @@ def speed(folder, model, ranks):
         "Ranks": ranks,
         "With": round(statistics.median(exact), 2),
         "Without": round(statistics.median(plain), 2),
-        "Ratio (median over alternating turns)": f"{statistics.median(a / b for a, b in zip(exact, plain)):.3f}",
+        "Ratio in alternating turns": ratio_in_turns(exact, plain),
     }
 
 

@@ -9,7 +9,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from harness import memory, table
+from harness import memory, ratio_in_turns, table
 from suite_exact import MODELS, loopback_bytes, steps_a_second, trainer_with
 from suite_training import on_ranks
 
@@ -66,10 +66,6 @@ def in_turns(steps, turns):
     return list(zip(*[list(map(cpu_seconds, steps)) for _ in range(turns + 1)][1:]))
 
 
-def median_ratio(first, second):
-    return f"{statistics.median(a / b for a, b in zip(first, second)):.2f}"
-
-
 @table(
     "A loss over the whole batch: CPU time of a step of MiniLM on 32 pairs",
     settings=[{"ranks": ranks, "microbatch": size} for ranks, size in [(1, 8), (2, 4), (1, 32), (2, 16)]],
@@ -85,7 +81,7 @@ def cpu_time(folder, ranks, microbatch):
         "Microbatches a rank": 32 // ranks // microbatch,
         "Seconds": round(statistics.median(whole), 2),
         "Plain accumulation": round(statistics.median(plain), 2),
-        "Ratio (median over alternating turns)": median_ratio(whole, plain),
+        "Ratio in alternating turns": ratio_in_turns(whole, plain),
     }
 
 
@@ -148,7 +144,7 @@ def against_cached_loss(folder):
     return {
         "CPU seconds": round(statistics.median(ours), 2),
         f"sentence-transformers {sentence_transformers.__version__}": round(statistics.median(peers), 2),
-        "Ours ÷ theirs (median over alternating turns)": median_ratio(ours, peers),
+        "Ours ÷ theirs in alternating turns": ratio_in_turns(ours, peers),
         "Relative difference of the gradients": f"{(first - second).norm() / second.norm():.0e}",
     }
 
@@ -202,7 +198,7 @@ def under_fsdp(folder, model, version):
         "FSDP": version,
         "Steps a second": round(statistics.median(exact), 2),
         "Without": round(statistics.median(plain), 2),
-        "Ratio (median over alternating turns)": median_ratio(exact, plain),
+        "Ratio in alternating turns": ratio_in_turns(exact, plain),
         "Bytes sent ÷ without": f"{sent[0] / sent[1]:.2f}",
     }
 

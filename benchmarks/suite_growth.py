@@ -4,7 +4,7 @@ import os
 import time
 from statistics import median
 
-from harness import memory, table
+from harness import memory, ratio_in_turns, table, with_spread
 
 SOURCES = 20
 
@@ -37,9 +37,14 @@ def seconds(function, clock=time.perf_counter):
 
 
 def in_turns(label, ours, theirs, peer):
-    """Medians of three."""
-    own, other = map(median, zip(*((seconds(ours), seconds(theirs)) for _ in range(3))))
-    return {"Work": label, "Seconds": round(own, 2), "Beside": peer, "Its seconds": round(other, 2)}
+    own, other = zip(*((seconds(ours), seconds(theirs)) for _ in range(5)))
+    return {
+        "Work": label,
+        "Seconds": with_spread(own, ".2f"),
+        "Beside": peer,
+        "Its seconds": with_spread(other, ".2f"),
+        "Our rate ÷ its": ratio_in_turns(other, own),
+    }
 
 
 def epoch(spec, size):
@@ -85,7 +90,7 @@ def lists(folder):
     )
 
 
-@table("Categorify on ids that all differ", settings=[{"count": 100_000}, {"count": 1_000_000}])
+@table("Categorify on ids that all differ", settings=[{"count": 100_000}, {"count": 1_000_000}], is_repeated=True)
 def categories(folder, count):
     from loaderspec.datasets import tabular
 
@@ -104,7 +109,9 @@ def long_line(folder, size):
 
 
 @table(
-    f"A mixture of {SOURCES} Parquet files, each 120 MiB when decoded", settings=[{"shared": False}, {"shared": True}]
+    f"A mixture of {SOURCES} Parquet files, each 120 MiB when decoded",
+    settings=[{"shared": False}, {"shared": True}],
+    is_repeated=True,
 )
 def many_sources(folder, shared):
     from itertools import islice

@@ -8,7 +8,7 @@ import time
 from itertools import islice
 
 import numpy as np
-from harness import table
+from harness import ratio_in_turns, table
 from suite_training import on_ranks
 
 TURNS, STEPS_A_TURN = 24, 6
@@ -93,18 +93,17 @@ def cost_of_a_step(folder, sources, ranks):
         return seconds
 
     (recorded, within), (plain, _) = np.array(on_ranks(ranks, run)).transpose(0, 2, 1)
-    low, middle, high = np.quantile(plain / recorded, [0.25, 0.5, 0.75])
     return {
         "The quickstart on": "its corpus" if sources == 1 else f"a mixture of {sources}",
         "Ranks": ranks,
         "Steps a second, with": round(1 / np.median(recorded), 2),
         "Without": round(1 / np.median(plain), 2),
-        "Ratio: median over alternating turns (quartiles)": f"{middle:.3f} ({low:.3f} to {high:.3f})",
+        "Ratio in alternating turns": ratio_in_turns(plain, recorded),
         "Share of a step that is spent on them": f"{np.median(within / recorded):.1%}",
     }
 
 
-@table("A journal of a million of the quickstart's steps")
+@table("A journal of a million of the quickstart's steps", is_repeated=True)
 def a_million_steps(folder):
     """Repeats a real start's steps. The two journals differ in one bit of the last."""
 
@@ -123,7 +122,7 @@ def a_million_steps(folder):
     return {"MB": round(size / 1e6), "Seconds for the command diff to find a bit in the last": round(seconds, 1)}
 
 
-@table("A mixture of 100 sources, at a batch size of 256")
+@table("A mixture of 100 sources, at a batch size of 256", is_repeated=True)
 def a_long_history(folder):
     """Each change gives all sources other weights, drops one, and brings back the one that the last had dropped."""
     from loaderspec import Loader

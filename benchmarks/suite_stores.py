@@ -307,7 +307,7 @@ def remote_memory(folder, copies):
     }
 
 
-@table("Opening an index of 100,000 shards in a bucket")
+@table("Opening an index of 100,000 shards in a bucket", is_repeated=True)
 def large_index(folder):
     from loaderspec import Loader
     from loaderspec.datasets import tokens

@@ -1,9 +1,8 @@
 """Parquet: 40 columns in row groups of 100,000, batches of 16,384, shuffled."""
 
 import os
-from statistics import median
 
-from harness import contender, memory, passes, table
+from harness import contender, memory, passes, table, with_spread
 
 BATCH, GROUP, FILE_ROWS = 16_384, 100_000, 500_000
 PLAIN, LISTS = "Parquet, 40 columns, batch 16,384", "Parquet, 40 columns, one a list"
@@ -138,9 +137,7 @@ def operations(folder, name):
     return {
         "Spec": label,
         "Opening, s": round(opening, 2),
-        "Rate ÷ the bare table's (median of 5 alternating epochs)": round(
-            median(rate(loader) / rate(bare) for _ in range(5)), 2
-        ),
+        "Rate ÷ the bare table's": with_spread([rate(loader) / rate(bare) for _ in range(5)], ".2f"),
         "Peak memory, MiB": round(peak),
     }
 

@@ -116,7 +116,7 @@ def cold_start(label, make, path, rows):
 COLD = "Translation on a cold cache"
 
 
-@table(COLD, settings=[{"name": "pairs", "rows": 200_000}, {"name": "pairs10", "rows": 2_000_000}])
+@table(COLD, settings=[{"name": "pairs", "rows": 200_000}, {"name": "pairs10", "rows": 2_000_000}], is_repeated=True)
 def our_start(folder, name, rows):
     import os
 
@@ -126,7 +126,7 @@ def our_start(folder, name, rows):
     return cold_start("loaderspec", our_pairs, folder / f"{name}.tsv", rows)
 
 
-@table(COLD, "torchlingo")
+@table(COLD, "torchlingo", is_repeated=True)
 def their_start(folder):
     import torchlingo.data_processing.batching  # noqa: F401
 

@@ -150,7 +150,7 @@ def h5py_samples(folder, workers):
     return passes(torch_loader(H5pyRows(folder / "samples", 2048, False), BATCH, workers), BATCH)
 
 
-@table("Tokens: a corpus ten times the size", settings=[{"name": "corpus"}, {"name": "corpus10"}])
+@table("Tokens: a corpus ten times the size", settings=[{"name": "corpus"}, {"name": "corpus10"}], is_repeated=True)
 def scaling(folder, name):
     import loaderspec.datasets.tokens  # noqa: F401
 
@@ -171,7 +171,7 @@ def scaling(folder, name):
     }
 
 
-@table("Seeking in 10¹⁰ rows", settings=[{"step": 0}, {"step": 10**8}])
+@table("Seeking in 10¹⁰ rows", settings=[{"step": 0}, {"step": 10**8}], is_repeated=True)
 def seeking(folder, step):
     from loaderspec import DataloaderSpec, Loader
 

@@ -5,7 +5,7 @@ import os
 import socket
 import time
 
-from harness import table, torch_loader
+from harness import ratio_in_turns, table, torch_loader
 
 TRAINERS = "loaderspec, bit_exact", "loaderspec", "stock Composer"
 
@@ -92,7 +92,7 @@ def one_seed_one_run(folder, kind):
     }
 
 
-@table("Resuming a Trainer", settings=[{"step": 10}, {"step": 10**6}])
+@table("Resuming a Trainer", settings=[{"step": 10}, {"step": 10**6}], is_repeated=True)
 def resuming(folder, step):
     import torch
     from composer.models import ComposerClassifier
@@ -171,11 +171,11 @@ def end_to_end(folder, loading_matters):
         "Run": "CIFAR-10, tiny CNN: loading matters" if loading_matters else "The quickstart: loading does not",
         "loaderspec": round(statistics.median(ours), 1),
         "Stock, at its best": round(statistics.median(stock), 1),
-        "Ratio (median over alternating turns)": f"{statistics.median(a / b for a, b in zip(ours, stock)):.3f}",
+        "Ratio in alternating turns": ratio_in_turns(ours, stock),
     }
 
 
-@table("loaderspec inspect quickstart", settings=[{"step": 0}, {"step": 10**6}])
+@table("loaderspec inspect quickstart", settings=[{"step": 0}, {"step": 10**6}], is_repeated=True)
 def inspecting(folder, step):
     import subprocess
     import sys
