@@ -13,7 +13,7 @@ define install
 	touch $@
 endef
 
-.PHONY: quickstart test test-full test-current test-lowest test-gpu lint benchmarks
+.PHONY: quickstart test test-full test-current test-lowest test-gpu lint docs benchmarks
 
 quickstart: .venv/.base
 	$(BIN)/loaderspec train -n 2 quickstart
@@ -41,11 +41,16 @@ test-gpu:
 	$(INSTALLED) -m pytest -rs --confcutdir tests/gpu tests/gpu $(OPTIONS)
 	$(INSTALLED) benchmarks/gpu_waiting.py
 
-lint: .venv/.all .venv/linter/bin/lint-imports
+lint: .venv/.all .venv/linter/bin/lint-imports docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check src tests benchmarks scripts
 	$(BIN)/mypy
 	PYTHONPATH=src .venv/linter/bin/lint-imports --no-cache
+
+docs: .venv/docs/.all
+	mkdir -p build/manual
+	ln -sf ../../README.md ../../CHANGELOG.md ../../docs build/manual/
+	PATH=.venv/docs/bin:$$PATH PYTHONPATH=src mkdocs build --strict
 
 benchmarks: .venv/.all
 	$(BIN)/python benchmarks/run.py $(SUITES)
@@ -58,6 +63,12 @@ $(BIN)/uv:
 .venv/linter/bin/lint-imports: | $(BIN)/uv
 	$(PYTHON) -m venv .venv/linter
 	.venv/linter/bin/pip install --quiet import-linter==2.18 grimp==3.21
+
+# The reference is read from the source, so this needs no torch.
+.venv/docs/.all: docs-requirements.txt | $(BIN)/uv
+	$(PYTHON) -m venv .venv/docs
+	.venv/docs/bin/pip install --quiet --requirement docs-requirements.txt
+	touch $@
 
 .venv/.base: pyproject.toml constraints.txt | $(BIN)/uv
 	$(call install,.)

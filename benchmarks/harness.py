@@ -32,7 +32,7 @@ def contender(work, name, environment=None, settings=({},)):
 def table(title, environment=None, settings=({},), is_repeated=False):
     """Marks a function that returns one row of a table, as a dict, for each of `settings`; or all rows, as a list.
 
-    If it is repeated, a number that varies is shown `with_spread`. One that gives times must be, or show its own spread.
+    If it is repeated, a number that varies is shown `with_spread`. Times must be, or show their own spread.
     """
 
     def mark(function):

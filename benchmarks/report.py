@@ -120,7 +120,7 @@ def draw_losses(rows, pyplot):
 def write(results):
     from matplotlib import pyplot
 
-    parts = [where_measured(results), "## Rates", "![Ratios to the fastest peer](benchmarks.png)"]
+    parts = ["## Rates", where_measured(results), "![Ratios to the fastest peer](benchmarks.png)"]
     parts.append(markdown(list(rate_rows(results))))
     draw_ratios(results, pyplot)
     for suite in results.values():

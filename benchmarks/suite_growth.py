@@ -130,5 +130,5 @@ def many_sources(folder, shared):
         "Budget": "shared" if shared else "none",
         "Peak memory added, MiB": round(memory("VmHWM") - before),
         "First batch, s": round(opening, 1),
-        "Rows a second": f"{rate:,.0f}",
+        "Rows a second": round(rate),
     }

@@ -6,14 +6,14 @@ import re
 import shlex
 
 import pytest
-import write_signatures
+import report
 import yaml
 from chatting import save_tiny_model
 from support import ROOT, commanded, on_ranks
 
 from loaderspec.config._load import load_config
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -69,8 +69,17 @@ def test_the_fine_tuning_walk_through_runs_on_a_tiny_model(tmp_path):
     on_ranks(1, execute, ask)
 
 
-def test_the_page_of_signatures_is_the_codes():
-    assert write_signatures.PAGE.read_text() == write_signatures.page(), "Run scripts/write_signatures.py"
+def test_the_contents_list_every_page_and_the_reference_every_dataset_and_model():
+    listed = re.findall(r"\]\((.*)\)", (ROOT / "docs/README.md").read_text())
+    assert {(ROOT / "docs" / name).resolve() for name in listed} == {page for page in PAGES if page.stem != "README"}
+    for package in "datasets", "models":
+        named = re.findall(r"^::: .*\.(\w+)", (ROOT / f"docs/reference/{package}.md").read_text(), re.M)
+        assert sorted(named) == sorted(path.stem for path in (ROOT / "src/loaderspec" / package).glob("[a-z]*.py"))
+
+
+def test_the_readmes_speeds_are_the_recorded_ones():
+    results = json.loads((ROOT / "benchmarks/results.json").read_text())
+    assert report.headline_table(results) in (ROOT / "README.md").read_text()
 
 
 def test_the_tutorials_yaml_and_commands_run(tmp_path):
