@@ -50,7 +50,7 @@ lint: .venv/.all .venv/linter/bin/lint-imports docs
 docs: .venv/docs/.all
 	mkdir -p build/manual
 	ln -sf ../../README.md ../../CHANGELOG.md ../../docs build/manual/
-	PATH=.venv/docs/bin:$$PATH PYTHONPATH=src mkdocs build --strict
+	PATH=.venv/docs/bin:$$PATH PYTHONPATH=src NO_MKDOCS_2_WARNING=1 mkdocs build --strict
 
 benchmarks: .venv/.all
 	$(BIN)/python benchmarks/run.py $(SUITES)

@@ -15,8 +15,6 @@ markdown_extensions: [attr_list, mkdocs-click, pymdownx.highlight, pymdownx.supe
 
 plugins:
   - search
-  # The search then also works in pages that are opened straight from the disk.
-  - offline
   - mkdocstrings:
       handlers:
         python:
@@ -27,6 +25,7 @@ plugins:
             docstring_options: {warn_unknown_params: false, warn_missing_types: false}
             docstring_section_style: list
             filters: ["!^_"]
+            line_length: 90
             members_order: source
             merge_init_into_class: true
             separate_signature: true

@@ -1,4 +1,4 @@
-"""Lets the manual's reference show a docstring's line that describes several arguments, as in `rank, world_size: ...`."""
+"""Lets the reference show a docstring's line that describes several arguments, as in `rank, world_size: ...`."""
 
 import re
 

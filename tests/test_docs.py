@@ -73,7 +73,7 @@ def test_the_contents_list_every_page_and_the_reference_every_dataset_and_model(
     listed = re.findall(r"\]\((.*)\)", (ROOT / "docs/README.md").read_text())
     assert {(ROOT / "docs" / name).resolve() for name in listed} == {page for page in PAGES if page.stem != "README"}
     for package in "datasets", "models":
-        named = re.findall(r"^::: .*\.(\w+)", (ROOT / f"docs/reference/{package}.md").read_text(), re.M)
+        named = re.findall(rf"^::: .*{package}\.(\w+)", (ROOT / f"docs/reference/{package}.md").read_text(), re.M)
         assert sorted(named) == sorted(path.stem for path in (ROOT / "src/loaderspec" / package).glob("[a-z]*.py"))
 
 
