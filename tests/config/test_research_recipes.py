@@ -49,3 +49,6 @@ def test_a_recipe_is_killed_resumes_on_other_ranks_improves_and_predicts(tmp_pat
     first = json.loads((tmp_path / "found.jsonl").read_text().splitlines()[0])
     expected = {forecast: "prediction", image_labels: "predicted_labels", speech: "reference"}[recipe]
     assert expected in first
+    if recipe is forecast:
+        last = json.loads((tmp_path / "found.jsonl").read_text().splitlines()[-1])
+        assert (last["date"], last["shop"], len(last["prediction"])) == ("2024-01-25 23:00:00", "south", 6)

@@ -180,3 +180,25 @@ def test_an_empty_transcript_is_taught_only_if_asked(tmp_path, kind, place):
     with pytest.raises(DataError, match=f"{place}.*its transcript is empty"):
         whole(audio.spec(path, sample_rate=8000, text_col="text"))
     assert whole(audio.spec(path, sample_rate=8000, text_col="text", keep_empty_text=True))["text"] == ["a", ""]
+
+
+@pytest.mark.parametrize("kind", ["joined mp3", "joined ogg", "mp3 without its length"])
+def test_a_file_whose_end_would_not_be_decoded_is_refused(tmp_path, kind):
+    suffix = "ogg" if "ogg" in kind else "mp3"
+    # The rate of bits at its start is far above the rest's.
+    wave = np.concatenate([np.random.default_rng(0).uniform(-0.5, 0.5, 20_000), np.zeros(200_000)])
+    soundfile.write(path := tmp_path / f"a.{suffix}", wave, 44_100)
+    data = path.read_bytes()
+    path.write_bytes(data + b"TAG" + bytes(125) if suffix == "mp3" else data)
+    assert whole(audio.spec(tmp_path, sample_rate=44_100))["lengths"].tolist() == [220_000]
+    # From a frame on that has the noise in it, and not the length.
+    path.write_bytes(data * 2 if "joined" in kind else data[data.index(b"\xff\xfb", 2000) :])
+    with pytest.raises(DataError, match=f"a.{suffix}.*only its first"):
+        whole(audio.spec(tmp_path, sample_rate=44_100))
+
+
+def test_one_folder_of_clips_is_not_taken_for_a_class(tmp_path):
+    (tmp_path / "audio").mkdir()
+    soundfile.write(tmp_path / "audio/a.wav", np.zeros(100), 8000)
+    with pytest.raises(DataError, match="would be the only class"):
+        audio.spec(tmp_path, sample_rate=8000)

@@ -12,6 +12,7 @@ from support import global_batches, no_warnings, whole
 from loaderspec import DataError, Loader
 from loaderspec.datasets import imagefolder, images, split
 from loaderspec.extend import check_contract
+from loaderspec.models.classifiers import resnet18
 
 
 def write_pictures(folder, count=3):
@@ -157,3 +158,11 @@ def test_pictures_and_masks_are_never_taken_for_two_classes(tmp_path):
     write_masked(tmp_path)
     with pytest.raises(DataError, match="images.spec"):
         imagefolder.spec(tmp_path)
+
+
+def test_columns_with_minus_one_are_not_taken_for_amounts(tmp_path):
+    Image.new("RGB", (8, 8)).save(tmp_path / "a.jpg")
+    table = write_lines(tmp_path / "a.csv", ["image,ill,old", "a.jpg,-1,1", "a.jpg,1,0"])
+    options = images.spec(table, image_col="image", label_cols=["ill", "old"]).dataset.traits.model_options()
+    with pytest.raises(DataError, match="may mean no or unsure"):
+        resnet18(task=options["task"])

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import no_warnings, spec_of, whole, write_h5
 
-from loaderspec import DataError, Loader
+from loaderspec import DataError, DataWarning, Loader
 from loaderspec.datasets import arrays, concat, filtered, hdf5, mixture, split, synthetic, tabular, windows
 from loaderspec.extend import check_contract
 
@@ -201,8 +201,57 @@ def test_windows_over_a_mixture_stay_within_a_source():
     }
 
 
-@pytest.mark.parametrize("form", ["%Y/%-m/%-d %-H:%M", "%d.%m.%Y %H:%M:%S", "%-m/%-d/%Y", "%d/%m/%Y", "%d %b %Y"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "%Y/%-m/%-d %-H:%M",
+        "%d.%m.%Y %H:%M:%S",
+        "%-m/%-d/%Y",
+        "%d/%m/%Y",
+        "%d %b %Y",
+        "%b-%-d-%Y",
+        "%m/%d/%Y %I:%M:%S %p",
+        "%Y%m%d",
+    ],
+)
 def test_dates_that_can_be_read_in_one_way_only_are_read(form):
     days = [datetime.datetime(2023, 12, 30) + datetime.timedelta(days) for days in (0, 1, 2, 4, 5)]
     spec = windows.spec(table(t=[day.strftime(form) for day in days]), past=2, time="t")
     assert rows_in(spec) == [[0, 1], [1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(("form", "unit"), [("%Y%m", "M"), ("%Y%m%d", "W"), ("%Y%m%d%H", "h"), ("%Y%m%d%H%M", "m")])
+@pytest.mark.parametrize("kind", [int, float])
+def test_dates_that_are_written_as_one_number_have_no_gaps(form, unit, kind):
+    moments = (np.datetime64("1999-12-30", unit) + np.arange(200)).astype("M8[s]").tolist()
+    with no_warnings():
+        spec = windows.spec(table(t=[kind(moment.strftime(form)) for moment in moments]), past=3, time="t")
+    assert len(spec.dataset) == 198
+
+
+def test_quarters_are_times_and_a_counter_is_no_date():
+    quarters = [f"{year}Q{quarter}" for year in (1974, 1975) for quarter in "1234"]
+    assert len(windows.spec(table(t=quarters), past=3, time="t").dataset) == 6
+    assert len(windows.spec(table(t=range(200_001, 200_201)), past=3, time="t").dataset) == 198
+
+
+def test_gaps_that_cost_many_windows_are_told_with_the_first():
+    weeks = [100 * year + week for year in range(2010, 2020) for week in range(1, 53)]
+    with pytest.warns(DataWarning, match="leave 410 of 509 windows.*first gap is of 49 usual steps, before .*52"):
+        windows.spec(table(t=weeks), past=12, time="t")
+
+
+def test_a_series_that_keeps_to_a_longer_step_has_its_own():
+    times, series = [*range(100), *range(0, 2400, 24), 0, 50, 100], ["hourly"] * 100 + ["daily"] * 100 + ["few"] * 3
+    found = rows_in(windows.spec(table(t=times, id=series), past=2, time="t", groups="id"))
+    assert found == [[row, row + 1] for row in range(199) if row != 99]
+
+
+def test_no_window_joins_maps_of_different_regions(tmp_path):
+    for number, (west, dtype) in enumerate([(0.1, "f4"), (0.1, "f8"), (100.1, "f8")]):
+        days = np.datetime64("2020-01-01") + np.arange(5 * number, 5 * number + 5)
+        rows = np.arange(5.0 * number, 5 * number + 5)[:, None].repeat(2, 1)
+        coordinates = {"time": days.astype("M8[ns]"), "lon": np.array([west, west + 1], dtype)}
+        xarray.Dataset({"row": (("time", "lon"), rows)}, coordinates).to_netcdf(tmp_path / f"{number}.nc")
+    found = rows_in(windows.spec(arrays.spec(tmp_path, keys="row", axis="time"), past=2))
+    assert [first for (first, _), _ in found] == [row for row in range(14) if row != 9]

@@ -86,6 +86,7 @@ class ArrayFiles:
             self.stored_in = GridRows(grids, places, files, held, ordering, reads_boxes)
         self.bounds = np.cumsum([0, *(part.rows for part in self.parts[self.keys[0]])])
         self.grids, self._dimension = grids, dimension
+        self._regions = [_region_of(each, dimension) for each in containers]
 
     def _decode(
         self, stored: Mapping[str, Sequence[StoredArray]], units: Mapping[str, str | None], decodes: bool
@@ -117,6 +118,11 @@ class ArrayFiles:
             return None
         part = arrays.grids[self._dimension][0]
         return self._dimension if part.dtype.kind == "M" or " since " in (units_of(part) or "") else None
+
+    def regions(self) -> np.ndarray | None:
+        """Returns a number for each row that stands for its file's coordinates, or None if all have the same."""
+        names, numbers = np.unique(self._regions, return_inverse=True)
+        return np.repeat(numbers, np.diff(self.bounds)) if len(names) > 1 else None
 
     def dimensions(self, key: str) -> tuple[str, ...] | None:
         """Returns the names of a row's axes, if the files have any."""
@@ -190,6 +196,12 @@ class ArrayFiles:
         return {**facts, "decoded": self._decoding} if self._decoding else facts
 
 
+def _region_of(container: Container, dimension: str | None) -> str:
+    """Names where a file's rows lie. It has five digits, since coordinates may be stored in either precision."""
+    others = sorted(item for item in container.coordinates.items() if item[0] != dimension)
+    return str([(name, f"{first:.5g}", f"{second:.5g}") for name, (first, second) in others])
+
+
 def _is_bool(array: StoredArray) -> bool:
     """Whether xarray has stored truth values as bytes."""
     return array.dtype == np.int8 and array.attributes.get("dtype") in ("bool", b"bool")
@@ -254,7 +266,8 @@ def _check_alike(
             ours, theirs = (
                 [name for name in each.arrays[key].dimensions or () if name != dimension] for each in (first, other)
             )
-            turned = [name for name in ours if {first.ascends.get(name), other.ascends.get(name)} == {True, False}]
+            both = {name: (first.coordinates.get(name), other.coordinates.get(name)) for name in ours}
+            turned = [name for name, (a, b) in both.items() if a and b and (a[0] < a[1]) != (b[0] < b[1])]
             if turned or (ours != theirs and sorted(ours) == sorted(theirs)):
                 cause = f"{turned[0]} runs the other way" if turned else f"its dimensions are {ours} and {theirs}"
                 raise DataError(f"{first.place} and {other.place} disagree on {key!r}: {cause}. Write both alike.")

@@ -25,12 +25,12 @@ class Container(NamedTuple):
     """The arrays that have the same rows: those of a file or a store, or one bare array for each key.
 
     Attributes:
-        ascends: For each named dimension that has coordinates, whether those rise.
+        coordinates: For each named dimension that has coordinates, the first two.
     """
 
     place: File | Folder
     arrays: dict[str, StoredArray]
-    ascends: Mapping[str, bool] = {}
+    coordinates: Mapping[str, tuple[float, ...]] = {}
     is_bare: bool = False
 
 
@@ -140,7 +140,7 @@ def _of_zarr(store: Folder, group: Any, keys: Sequence[str] | None, is_one_of_se
         key: ZarrArray(store, members[key]) if members[key].shape else None for key in _chosen(store, keys, members)
     }
     arrays = _with_rows(store, keys, opened)
-    return Container(store, arrays, _directions(arrays, group.get) if is_one_of_several else {})
+    return Container(store, arrays, _first_coordinates(arrays, group.get) if is_one_of_several else {})
 
 
 def _of_hdf5(file: File, keys: Sequence[str] | None, reader: Hdf5Reader, is_one_of_several: bool) -> Container:
@@ -151,7 +151,7 @@ def _of_hdf5(file: File, keys: Sequence[str] | None, reader: Hdf5Reader, is_one_
         arrays = {key: reader.array(opened, file, key) for key in _chosen(file, None, names if keys is None else keys)}
         for key, array in arrays.items():
             array.dimensions = _dimensions_of(opened[key])
-        return Container(file, arrays, _directions(arrays, opened.get) if is_one_of_several else {})
+        return Container(file, arrays, _first_coordinates(arrays, opened.get) if is_one_of_several else {})
 
 
 def _is_variable(item: Any) -> bool:
@@ -168,8 +168,8 @@ def _dimensions_of(dataset: h5py.Dataset) -> tuple[str, ...] | None:
     return None
 
 
-def _directions(arrays: Mapping[str, StoredArray], find: Callable[[str], Any]) -> dict[str, bool]:
+def _first_coordinates(arrays: Mapping[str, StoredArray], find: Callable[[str], Any]) -> dict[str, tuple[float, ...]]:
     found = {name: find(name) for array in arrays.values() for name in array.dimensions or ()}
     lines = {name: item for name, item in found.items() if getattr(item, "ndim", 0) == 1}
     starts = {name: np.asarray(item[:2]) for name, item in lines.items() if item.shape[0] > 1}
-    return {name: bool(start[0] < start[1]) for name, start in starts.items() if start.dtype.kind in "iuf"}
+    return {name: tuple(start.tolist()) for name, start in starts.items() if start.dtype.kind in "iuf"}

@@ -16,8 +16,14 @@ from loaderspec.specs._order import group_by, part_of
 
 # As a time, this stands for the rows' own order.
 ROW_NUMBER = "row number"
-_DATES = "%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y", "%d %b %Y", "%d-%b-%Y", "%Y-%m"
-_CLOCKS = "", " %H:%M", " %H:%M:%S"
+_DATES = (
+    *("%Y/%m/%d", "%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%d-%m-%Y", "%m-%d-%Y", "%Y-%m", "%Y%m%d"),
+    *("%d %b %Y", "%d-%b-%Y", "%b-%d-%Y", "%b %d, %Y", "%b %Y"),
+)
+_CLOCKS = "", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"
+# How a date is written as one number, by its number of digits.
+_AS_DIGITS = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
+_YEARS = range(1600, 2400)
 
 
 class Places(NamedTuple):
@@ -64,7 +70,24 @@ def row_times(dataset: Dataset, selector: Selector, option: str) -> np.ndarray:
     if (is_missing := ~np.isfinite(values)).any():
         row = name_row(dataset, int(is_missing.argmax()))
         raise DataError(f"{row} has no value for {option}. Give it one, or leave it out with filtered.spec.")
+    if values.dtype.kind in "iuf" and len(values):
+        values = _as_dates_if_all_are(values)
     return values.astype(np.float64 if values.dtype.kind == "f" else np.int64, copy=False)
+
+
+def _as_dates_if_all_are(numbers: np.ndarray) -> np.ndarray:
+    """Reads numbers such as 20241231 as dates. As numbers, they would have a gap at the end of each month."""
+    ends = [str(int(end)) for end in (numbers.min(), numbers.max())]
+    form = _AS_DIGITS.get(len(ends[0]))
+    if form is None or len(ends[1]) != len(ends[0]) or any(int(end[:4]) not in _YEARS for end in ends):
+        return numbers
+    with suppress(pa.ArrowInvalid):
+        texts = pa.array(numbers).cast(pa.int64(), safe=True).cast(pa.string())
+        dates = pc.strptime(texts, form, "s")
+        # strptime forgives a 31 February, and a month of one digit.
+        if pc.strftime(dates, form).equals(texts):
+            return dates.to_numpy()
+    return numbers
 
 
 def _parsed(values: np.ndarray, option: str) -> np.ndarray:
@@ -78,7 +101,7 @@ def _parsed(values: np.ndarray, option: str) -> np.ndarray:
     if times is None or (found := times.to_numpy(zero_copy_only=False)).dtype.kind not in "iufmM":
         raise DataError(
             f"{option} gives values such as {values[0]!r:.40}, whose order in time is not known. Give numbers, or "
-            "times that are all written alike, as in 2024-12-31 or 2024-12-31T23:59:59."
+            "times that are all written alike and leave no doubt which is the month, as in 2024-12-31T23:59:59."
         )
     return found
 
@@ -87,6 +110,8 @@ def _only_reading(texts: pa.Array) -> pa.Array | None:
     """Returns the times that texts stand for, unless no form fits all, or both the day and the month may come first."""
     if (times := times_in(texts)) is not None:
         return times
+    for quarter, month in enumerate(("01", "04", "07", "10"), start=1):
+        texts = pc.replace_substring_regex(texts, rf"^(\d{{4}})[- ]?Q{quarter}$", rf"\1-{month}")
     readings = []
     for date, clock in product(_DATES, _CLOCKS):
         with suppress(pa.ArrowInvalid):

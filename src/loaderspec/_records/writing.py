@@ -66,8 +66,8 @@ def _json_lines(stream: IO[bytes]) -> Iterator[Write]:
 
 
 def to_strict_json(value: Any) -> str:
-    """Returns a value as JSON, with null for NaN and infinity, which JSON does not have."""
-    return json.dumps(_finite(value), ensure_ascii=False)
+    """Returns a value as JSON, with null for NaN and infinity, which JSON does not have, and times as text."""
+    return json.dumps(_finite(value), ensure_ascii=False, default=str)
 
 
 def _finite(value: Any) -> Any:

@@ -34,6 +34,8 @@ def show_warnings_plainly() -> None:
     warnings.formatwarning = lambda message, *_, **__: shown(f"Warning: {message}\n") * _is_first_to_say(str(message))
     # Composer gives this one when the data has fewer batches than eval_subset_num_batches allows.
     warnings.filterwarnings("ignore", "DataloaderNumBatchesWarning")
+    # And this one when a run is so short that a recipe's share of warmup is under a step.
+    warnings.filterwarnings("ignore", "The warmup duration is 0")
     if not is_watched(sys.stderr) or os.environ.get("LOCAL_RANK", "0") != "0":
         for name in "HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS":
             os.environ.setdefault(name, "1")

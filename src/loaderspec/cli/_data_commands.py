@@ -100,7 +100,7 @@ def _mixture_lines(facts: dict[str, Any]) -> Iterator[str]:
         yield f"steered at step {change['step']}: {change['change']}"
     for stage in facts.get("stages", ()):
         shares = ", ".join(f"{name} {share:.1%}" for name, share in stage["shares"].items())
-        yield ("from an earlier step: " if stage["step"] is None else f"from step {stage['step']}: ") + shares
+        yield ("shares now: " if stage["step"] is None else f"from step {stage['step']}: ") + shares
     for name, source in facts.get("sources", {}).items():
         said = {"rows": "{:,} rows", "drawn": "{:,} drawn by the end", "passes": "{:.2f} passes"}
         known = (text.format(source[key]) for key, text in said.items() if source[key] is not None)

@@ -63,9 +63,10 @@ evaluate.name = "eval"
 @click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="Default: as trained.")
 def export(checkpoint: str, folder: str, adapter: bool, dtype: str | None) -> None:
     """Write the model of a CHECKPOINT, or of a run's latest, to a new FOLDER that `from_pretrained` loads."""
+    # Before transformers is imported, which reads its settings then.
+    show_warnings_plainly()
     from loaderspec.trainer._checkpoints import export_model
 
-    show_warnings_plainly()
     place, names = export_model(checkpoint, folder, adapter, dtype)
     echo(f"Exported {place} to {folder}: {', '.join(names)}.")
 
@@ -105,7 +106,8 @@ def predict(
         data, place = predict_loader(config, restored.training.spec, block, place, ranks)
         rows = write_predictions(restored, data, File(output), max_new_tokens)
         restored.trainer.close()
-        say(f"Wrote {rows} rows of {place} to {output}, from {restored.place or 'the model as it is built'}.")
+        source = restored.place or "the model as it is built"
+        say(f"Wrote {rows} row{'s' * (rows != 1)} of {place} to {output}, from {source}.")
 
 
 def _eval_scores(state: Any) -> dict[str, dict[str, Any]]:

@@ -148,7 +148,8 @@ def _report(packed: Any, output: object, vocab_size: int) -> None:
     for error in packed.bad_records:
         echo(f"Skipped {error}", err=True)
     skipped = f", {len(packed.bad_records)} bad records skipped" * bool(packed.bad_records)
-    echo(f"{output}: {packed.tokens} tokens, {packed.documents} documents, vocabulary of {vocab_size}{skipped}.")
+    documents = f"{packed.documents} document{'s' * (packed.documents != 1)}"
+    echo(f"{output}: {packed.tokens} tokens, {documents}, vocabulary of {vocab_size}{skipped}.")
 
 
 @yaml_command

@@ -75,6 +75,8 @@ def _described(parting: Any) -> Iterator[str]:
     for kind, found in ("setting", parting.settings), ("data", parting.data), ("machine", parting.environment):
         for name, (ours, theirs) in list(found.items())[:_MOST_LISTED]:
             yield f"  {kind} {name}: {ours!r:.120} and {theirs!r:.120}"
+    if parting.differs == ("loss",) and not parting.is_exact:
+        yield "Without bit_exact, this is where the losses are first 1 % apart. Other microbatches draw other dropout."
 
 
 @click.command()

@@ -193,6 +193,9 @@ def predict_loader(
         size = most * ranks
     if (block := _with_data(config, training, block, place)) is None:
         block, place = part_of_training(config, is_held_out=False), "train_loader"
+    if block["name"] == "windows" and config["model"]["name"] == "forecaster":
+        # It forecasts from every past, and so also beyond the last row.
+        block = {**block, "dataset": {**block["dataset"], "future": 0}}
     evaluation = _Evaluation.after(config, training, predicts=True)
     spec = seeded_spec(config, block, place, evaluation._replace(reads_training_files=place == "train_loader"))
     spec = spec._replace(dataset=as_evaluated(spec.dataset, training.dataset, place), shuffle=False)

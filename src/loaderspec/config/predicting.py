@@ -54,6 +54,8 @@ class _PredictionWriter:
         meanings = training.meanings() if training.meanings else {}
         self._label_names = meanings.get("label_names") or training.learned.get("label_names") or ()
         self._references = _references_of(loader.dataset)
+        own = traits_of(loader.dataset)
+        self._identifiers = {name: own.stored_values_of(name) for name in own.identifiers if own.stored_values_of}
         self.rows_written = 0
 
     def add(self, columns: Predictions) -> None:
@@ -101,6 +103,9 @@ class _PredictionWriter:
         if self._references is not None and "prediction" in table.column_names:
             after = table.column_names.index("prediction") + 1
             table = table.add_column(after, "reference", pyarrow.array(self._references[rows], pyarrow.string()))
+        for name, values in self._identifiers.items():
+            if values is not None and name not in ("row", "source", *table.column_names):
+                table = table.add_column(0, name, pyarrow.array(values[rows]))
         places = pyarrow.array(map(cursor.reader.dataset.locate, rows.tolist()), pyarrow.string())
         return table.add_column(0, "source", places).add_column(0, "row", [rows.astype(np.int64)])
 

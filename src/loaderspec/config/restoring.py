@@ -1,6 +1,7 @@
 """Restoring a checkpoint's weights into a config's model, in a Trainer that saves and logs nothing."""
 
 import copy
+import logging
 import os
 import re
 import warnings
@@ -58,6 +59,9 @@ def chosen_checkpoint(config: dict[str, Any], given: str | None) -> str | None:
 def restore(config: dict[str, Any], place: str | None, evaluates: bool = True) -> Restored:
     kept = {key: value for key, value in config.items() if not key.startswith(_ONLY_FOR_TRAINING)}
     run_folder = run_folder_at(os.path.dirname(place)) if place else None
+    if place is not None:
+        # It would report a new head as untrained, although the checkpoint is about to fill it.
+        logging.getLogger("transformers.modeling_utils").setLevel(logging.ERROR)
     arguments = trainer_arguments_on_devices(kept, run_folder, evaluates)
     training, evaluation = arguments.pop("train_dataloader"), arguments["eval_dataloader"] or {}
     arguments = {key: value for key, value in arguments.items() if key not in _ABOUT_THE_TRAINING_LOADER}

@@ -31,7 +31,7 @@ class Arrays(extend.Dataset):
         units = self._given_units or self.arrays.units
         return extend.Traits(
             plan=self.arrays.plan,
-            values_of=self.arrays.whole,
+            values_of=lambda name: self.arrays.regions() if name == extend.REGION else self.arrays.whole(name),
             time=self.arrays.time,
             learned={"units": units} if units else {},
             meanings=lambda: {f"units of {key!r}": unit for key, unit in self.arrays.units.items()},

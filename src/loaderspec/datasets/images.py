@@ -204,6 +204,8 @@ class _Listed(PictureFiles):
             return "masks" if len(self._files) > 1 else "unlabelled"
         if self.labels.ndim == 1:
             return "classes" if self.labels.dtype.kind == "i" else "regression"
+        if self.labels.min() == -1 and np.isin(self.labels, (-1, 0, 1)).all():
+            return "doubtful"
         return "multilabel" if self.labels.min() >= 0 and self.labels.max() <= 1 else "regression"
 
     def _values_of(self, name: str) -> np.ndarray | None:

@@ -9,12 +9,11 @@ import numpy as np
 import torch
 
 from loaderspec import extend
+from loaderspec.datasets._window_starts import links_of, starts_of
 from loaderspec.extend import DataError, DataloaderSpec, split_batch
 
 __all__ = ["spec"]
 
-# The step in time is the one that this share of all steps do not exceed, so that a few stray rows cannot set it.
-_SHORTEST_SHARE = 0.05
 _MOST_ROWS_LISTED = 1 << 20
 
 
@@ -50,55 +49,12 @@ def spec(
     extend.refuse_idle_options("without time", max_gap=max_gap != 1.5 and time is None)
     if not max_gap >= 1:
         raise DataError(f"max_gap is {max_gap}, so every step would be a gap. Give at least 1.")
-    order, are_linked = _links(dataset, groups, time, max_gap)
-    starts = _starts(are_linked, length, extend.check_count("stride", stride), has_times=time is not None)
+    links = links_of(dataset, groups, time, max_gap)
+    order, starts = links.order, starts_of(links, length, extend.check_count("stride", stride))
     view = _Windows(source, order, starts, past, future)
     view.indexing = [name for name in (groups, time) if isinstance(name, str)]
     made = extend.spec_over(view, [spec], shuffle, drop_last)
     return made._replace(split_fn=split_batch, prefetch_fn=spec.prefetch_fn and _OnEachRow(spec.prefetch_fn))
-
-
-def _links(dataset: extend.Dataset, groups: Any, time: Any, max_gap: float) -> tuple[np.ndarray | None, np.ndarray]:
-    """Returns the rows series by series, or None if they lie so, and whether each of those is followed by the next."""
-    files, numbers, is_split = extend.row_places(dataset)
-    series = None if groups is None else extend.row_classes(dataset, groups, "groups", as_stored=True)
-    if time is None:
-        of_one_series = np.diff(files) == 0 if series is None else series[1:] == series[:-1]
-        return None, of_one_series & (np.diff(numbers) == 1)
-    times, order = extend.row_times(dataset, time, "time"), None
-    if series is not None and np.count_nonzero(series[1:] != series[:-1]) > series.max():
-        order = series.argsort(kind="stable")
-        files, numbers, series, times = files[order], numbers[order], series[order], times[order]
-    steps, are_linked = np.diff(times), np.ones(len(times) - 1, bool) if series is None else series[1:] == series[:-1]
-    # A file whose time starts again is another episode.
-    for at in np.flatnonzero(are_linked & (steps <= 0) & (np.diff(files) == 0))[:1].tolist():
-        before, row = (at, at + 1) if order is None else order[at : at + 2].tolist()
-        later, earlier = (dataset.locate(each) or f"row {each}" for each in (row, before))
-        or_else = "; or if there are several series, give groups" if groups is None else ""
-        raise DataError(f"{later} is no later in time than {earlier}. Sort the rows and remove repeats{or_else}.")
-    are_linked &= steps > 0
-    if are_linked.any():
-        are_linked &= steps <= max_gap * np.quantile(steps[are_linked], _SHORTEST_SHARE, method="lower")
-    if is_split:
-        are_linked &= (np.diff(numbers) == 1) | (False if order is None else np.diff(order) > 1)
-    return order, are_linked
-
-
-def _starts(are_linked: np.ndarray, length: int, stride: int, has_times: bool) -> np.ndarray:
-    """Returns where each window starts."""
-    bounds = np.concatenate([[0], np.flatnonzero(~are_linked) + 1, [len(are_linked) + 1]])
-    sizes = np.diff(bounds)
-    counts = np.maximum(0, (sizes - length) // stride + 1)
-    way_out = "raise max_gap if steps in time are uneven" if has_times else "give time if series are interleaved"
-    if not counts.any():
-        raise DataError(
-            f"A window has {length} rows, but at most {sizes.max()} follow one another between the ends of series, "
-            f"files, gaps and splits. Shorten it, or {way_out}."
-        )
-    if 2 * (unused := int(sizes[counts == 0].sum())) > bounds[-1]:
-        extend.warn(f"{unused} of {bounds[-1]} rows lie in stretches too short for a window. Shorten it, or {way_out}.")
-    firsts = np.cumsum(counts) - counts
-    return np.repeat(bounds[:-1] - stride * firsts, counts) + stride * np.arange(counts.sum())
 
 
 class _Windows(extend.View):
@@ -164,6 +120,7 @@ class _Windows(extend.View):
             meanings=of_rows.meanings,
             plan=lambda: replace(self.plan(), lengths=None, bucket=False, max_tokens=None),
             model_options=self._model_options,
+            identifiers=tuple(self.indexing),
             values_of=partial(self._values_of, as_stored=False),
             stored_values_of=partial(self._values_of, as_stored=True),
         )

@@ -105,7 +105,7 @@ class _Replay:
         for count in worker_counts:
             cause = "rows depend on the worker or on worker_init_fn"
             self.compare(f"with {count} workers", self.read(self.spec, num_workers=count), cause)
-            yield f"{count} workers"
+            yield f"{count} worker{'s' * (count != 1)}"
         for after in list(self.states)[:1]:
             cause = "rows depend on those read before them"
             self.compare("after a resume", self.read(self.spec, resume_after=after), cause)

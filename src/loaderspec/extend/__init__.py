@@ -11,11 +11,12 @@ from loaderspec.diagnostics import check_contract
 from loaderspec.extend._blocks import Block, BlockDataset, BlockFormat
 from loaderspec.specs import DataloaderSpec, split_batch
 from loaderspec.specs._batch import RowList, leaves, map_fields, pad_rows
-from loaderspec.specs._contract import REFERENCE, Dataset, Traits, View, compared_on_resume, digest, padded
+from loaderspec.specs._contract import REFERENCE, REGION, Dataset, Traits, View, compared_on_resume, digest, padded
 from loaderspec.specs._order import Lengths, Plan, Rows, draw, uniform
 
 __all__ = [
     "REFERENCE",
+    "REGION",
     "ArrayFiles",
     "Block",
     "BlockDataset",

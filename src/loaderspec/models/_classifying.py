@@ -17,7 +17,12 @@ from loaderspec.models._predicting import Predictions, classes_of
 
 # A picture has one class, any number of labels, or a value for each of several numbers.
 Task = Literal["classes", "multilabel", "regression"]
-_NO_TASKS = {"unlabelled": "no labels. Give the dataset label_cols", "masks": "masks. Use a model of your own"}
+_NO_TASKS = {
+    "doubtful": "columns with -1, which may mean no or unsure. Write 0 or 1 for it; or if they are amounts, set the "
+    "model's task to regression",
+    "unlabelled": "no labels. Give the dataset label_cols",
+    "masks": "masks. Use a model of your own",
+}
 
 
 class CrossEntropy(composer.metrics.CrossEntropy):
@@ -52,7 +57,7 @@ def loss_of(task: Task, scores: torch.Tensor, labels: torch.Tensor) -> torch.Ten
     if labels.numel() != scores.numel():
         raise DataError(
             f"With task {task} the model gives {scores.shape[1]} numbers a picture, and the labels have the shape "
-            f"{list(labels.shape)}. Leave task and num_classes to the data, or give it a column for each."
+            f"{list(labels.shape)}. Set num_classes to the number of label columns, or leave task to the data."
         )
     loss = functional.binary_cross_entropy_with_logits if task == "multilabel" else functional.mse_loss
     return loss(scores.float(), labels.float().reshape(scores.shape))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from composer.models import ComposerModel
+from PIL import Image
 
 from loaderspec._errors import DataError, import_extra, suggest
 from loaderspec.models._classifying import (
@@ -92,10 +93,15 @@ def hf_image_classifier(
 
 def _processing(source: ModelSource) -> dict[str, Any]:
     """Returns the settings of the image processor that is stored with pretrained weights, if there is one."""
+    # An export is to resize pictures as our datasets did in training.
+    bilinear = {"resample": int(Image.Resampling.BILINEAR)}
     with suppress(OSError, ValueError):
         if source.pretrained:
             auto = import_extra("transformers", "text").AutoImageProcessor
-            return auto.from_pretrained(source.name, revision=source.revision, trust_remote_code=False).to_dict()
+            return (
+                auto.from_pretrained(source.name, revision=source.revision, trust_remote_code=False).to_dict()
+                | bilinear
+            )
     return {}
 
 

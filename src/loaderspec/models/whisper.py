@@ -107,6 +107,10 @@ class _Whisper(Wrapped):
         features = self._spectrograms(batch)
         prefix = torch.tensor([self._prefix], device=features.device).expand(len(features), -1)
         most = min(max_new_tokens, self.config.max_target_positions - len(self._prefix))
-        rows = generated_after(self, prefix, most, input_features=features)
-        texts = [self.tokenizer.decode(ids.tolist(), skip_special_tokens=True) for ids in rows]
+        heard = torch.ones_like(features[:, 0], dtype=torch.long)
+        rows = generated_after(self, prefix, most, input_features=features, attention_mask=heard)
+        texts = [
+            self.tokenizer.decode(ids.tolist(), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            for ids in rows
+        ]
         return {"prediction": texts, "token_ids": rows}

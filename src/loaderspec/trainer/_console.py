@@ -42,6 +42,16 @@ def _step_label(state: State) -> str:
     return f"[step={max(0, int(state.timestamp.batch) - 1)}]"
 
 
+def _share_done(state: State) -> float | None:
+    """Returns how much of the run is done. Composer may count only whole epochs."""
+    done, steps = state.get_elapsed_duration(), state.dataloader_len
+    if done is not None and state.max_duration.unit.value == "ep" and state.dataloader_label == "train" and steps:
+        return (
+            int(state.timestamp.epoch) + int(state.timestamp.batch_in_epoch) / int(steps)
+        ) / state.max_duration.value
+    return None if done is None else float(done)
+
+
 class _Nowhere(io.StringIO):
     def write(self, text: str) -> int:
         return len(text)
@@ -87,7 +97,7 @@ class ProgressLines(LoggerDestination):
     def _say(self, state: State, when: str) -> None:
         if dist.get_local_rank() > 0:
             return
-        done = state.get_elapsed_duration()
-        share = "" if done is None else f" ({min(1, float(done)):.0%})"
+        done = _share_done(state)
+        share = "" if done is None else f" ({min(1, done):.0%})"
         values = ", ".join(f"{name} {float(value):.4f}" for name, value in self._latest.items())
         print(shown(f"{when}{share}: {values}"), file=self._stream, flush=True)

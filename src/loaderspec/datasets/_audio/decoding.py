@@ -1,10 +1,11 @@
 """Decoding a clip into mono samples at one rate, and telling one that is cut short, as libsndfile does not."""
 
+import io
+import re
 import struct
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from loaderspec import extend
 from loaderspec.extend import DataError
@@ -13,6 +14,8 @@ _CUT_SHORT = "it is cut short: {}. Copy or write it again"
 # What a writer that cannot seek puts for the length of a WAV's samples.
 _UNKNOWN_SIZES = (0, 0x7FFFF000, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFF)
 _LARGEST_OGG_PAGE, _OGG_HEADER = 65_307, 27
+_FIRST_OGG_PAGE = re.compile(rb"OggS\0\x02\0{8}")
+_LONGEST_MP3_TAIL = 2048
 _MOST_SAMPLES = 1 << 30
 
 
@@ -40,14 +43,26 @@ def seconds_of(data: Any) -> float:
     """Returns a file's length by its header, or 0 if it has none: reading its row will name the fault."""
     soundfile = extend.import_extra("soundfile", "audio")
     try:
-        with soundfile.SoundFile(_stream(data)) as file:
+        with soundfile.SoundFile(_Stream(data)) as file:
             return file.frames / file.samplerate if file.frames < 1 << 62 else 0
     except (soundfile.SoundFileError, TypeError):
         return 0
 
 
-def _stream(data: Any) -> Any:
-    return pa.BufferReader(pa.py_buffer(data))
+class _Stream(io.RawIOBase):
+    """Bytes as a file, without a copy. libsndfile may seek past their end, as it may in a real one."""
+
+    def __init__(self, data: Any) -> None:
+        self._view, self._at = memoryview(data), 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = max(0, offset + (0, self._at, len(self._view))[whence])
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        found = self._view[self._at :][: len(buffer)]
+        buffer[: len(found)], self._at = found, self._at + len(found)
+        return len(found)
 
 
 def _bounds(frames: int, rate: int, start: float, stop: float | None) -> tuple[int, int]:
@@ -95,7 +110,7 @@ def _by_libsndfile(data: Any, start: float, stop: float | None) -> tuple[np.ndar
     if view[:4] == b"OggS" and not _has_last_page(bytes(view[-_LARGEST_OGG_PAGE:])):
         raise DataError(_CUT_SHORT.format("its last page is missing"))
     try:
-        with soundfile.SoundFile(_stream(data)) as file:
+        with soundfile.SoundFile(stream := _Stream(data)) as file:
             first, last = _bounds(file.frames, file.samplerate, start, stop)
             if first:
                 file.seek(first)
@@ -106,11 +121,25 @@ def _by_libsndfile(data: Any, start: float, stop: float | None) -> tuple[np.ndar
                 raise DataError(
                     _CUT_SHORT.format(f"its header gives {last - first} samples, and it has {len(samples)}")
                 )
+            if stop is None and _has_more_sound(view, file.format, stream.tell()):
+                raise DataError(
+                    f"only its first {file.frames / file.samplerate:.1f} s can be decoded, since it is several files "
+                    "joined, or its header lacks its length. Convert it with FFmpeg"
+                )
             return samples, file.samplerate
     except soundfile.LibsndfileError as error:
         raise DataError(
             f"it is cut short, or is not WAV, FLAC, Ogg or MP3 ({error.error_string.rstrip('.')})"
         ) from None
+
+
+def _has_more_sound(view: memoryview, kind: str, read_up_to: int) -> bool:
+    """Whether sound follows where libsndfile has stopped, which it does at the length that it found at the start."""
+    if kind == "OGG":
+        return len(_FIRST_OGG_PAGE.findall(view)) > 1
+    rest = view[read_up_to:]
+    # The tags that may end an MP3 are short, unless they hold a picture.
+    return kind == "MP3" and len(rest) > _LONGEST_MP3_TAIL and b"APETAGEX" not in bytes(rest[:_LONGEST_MP3_TAIL])
 
 
 def _has_last_page(tail: bytes) -> bool:

@@ -134,6 +134,11 @@ def _class_folders(path: extend.Paths, columns: Columns) -> Source:
     loose = [file for file, own in zip(files, parts) if len(own) == 1]
     if 0 < len(loose) < len(files):
         raise DataError(f"{loose[0]} is in no class's folder, as other clips are. Move it, or list them in a manifest.")
+    if not loose and len({own[0] for own in parts}) == 1:
+        raise DataError(
+            f"All clips lie in {root.folder(parts[0][0])}, which would be the only class. Give a manifest with their "
+            "labels, or that folder's own path."
+        )
     dataset = _Files(extend.ListedFiles(root, list(map("/".join, parts))), None, None, are_long=False)
     return Source(_spec_of(dataset), "audio", labels=(lambda: [own[0] for own in parts]) if len(parts[0]) > 1 else None)
 

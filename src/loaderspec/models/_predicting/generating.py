@@ -79,8 +79,12 @@ def generated_after(model: Any, prefix: torch.Tensor, most: int, **inputs: Any) 
 
     end = model.bare.generation_config.eos_token_id
     settings = GenerationConfig(max_length=prefix.shape[1] + most, do_sample=False, eos_token_id=end, pad_token_id=end)
-    # Composer always passes on `input_ids`, which such a model does not take.
-    with patch.object(model.bare, "generate", lambda input_ids, **rest: GenerationMixin.generate(model.bare, **rest)):
+
+    def generate(input_ids: None, pad_token_id: int, **rest: Any) -> Any:
+        """Leaves out two arguments that Composer always passes on."""
+        return GenerationMixin.generate(model.bare, **rest)
+
+    with patch.object(model.bare, "generate", generate):
         generated = model.generate(
             None,
             decoder_input_ids=prefix,

@@ -52,6 +52,7 @@ from loaderspec.specs._contract.stream import SHUFFLE_BUFFER, Stream
 from loaderspec.specs._contract.traits import (
     FIELD_READERS,
     REFERENCE,
+    REGION,
     Counter,
     Traits,
     UncountedError,

@@ -22,6 +22,8 @@ _USERS_TRAITS = ("count_rows", "count_tokens", "count_loss_tokens", "model_optio
 FIELD_READERS = ("count_rows", "count_tokens", "count_loss_tokens", "batch_schema", "decode")
 # By this name, `values_of` gives the answers that rows of prompts were stored with.
 REFERENCE = "reference answer"
+# The name under which `values_of` may tell apart maps of different places, so that no window joins them.
+REGION = "region of the map"
 
 
 class UncountedError(DataError):
@@ -51,6 +53,7 @@ class Traits:
         values_of: Gives a field's value in every row without reading the rows, or None if it cannot.
         stored_values_of: The same before any transform, and with times as times, where that differs.
         time: Gives the name of the value that says when each row was, or None.
+        identifiers: The names of the values that say which row one is, such as its time. `predict` writes them.
         is_endless: It is a stream that never ends.
     """
 
@@ -72,6 +75,7 @@ class Traits:
     values_of: Callable[[str], np.ndarray | None] | None = None
     stored_values_of: Callable[[str], np.ndarray | None] | None = None
     time: Callable[[], str | None] | None = None
+    identifiers: tuple[str, ...] = ()
     is_endless: bool = False
 
     def count_padding(self, batch: Batch) -> tuple[int, int]:
