@@ -61,7 +61,7 @@ def restore(config: dict[str, Any], place: str | None, evaluates: bool = True) -
     run_folder = run_folder_at(os.path.dirname(place)) if place else None
     if place is not None:
         # It would report a new head as untrained, although the checkpoint is about to fill it.
-        logging.getLogger("transformers.modeling_utils").setLevel(logging.ERROR)
+        logging.getLogger("transformers.modeling_utils").addFilter(lambda line: "LOAD REPORT" not in line.getMessage())
     arguments = trainer_arguments_on_devices(kept, run_folder, evaluates)
     training, evaluation = arguments.pop("train_dataloader"), arguments["eval_dataloader"] or {}
     arguments = {key: value for key, value in arguments.items() if key not in _ABOUT_THE_TRAINING_LOADER}
