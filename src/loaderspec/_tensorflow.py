@@ -40,13 +40,17 @@ def to_tf_dataset(
     if keeps_widths and (spec := getattr(loader, "spec", None)) is not None:
         keeps_widths = spec.collate_fn in (None, spec.dataset.collate_fn)
 
+    first = loader.peek()
+    padded_shapes = {tuple(np.shape(leaf)) for name, leaf in leaves(first) if name in traits.padding.pad_values}
+
     def signature(array: np.ndarray) -> Any:
-        varies = 1 if keeps_widths or array.dtype.kind == "f" and array.ndim != 3 else 2
+        is_features = array.dtype.kind == "f" and array.ndim != 3 and array.shape not in padded_shapes
+        varies = 1 if keeps_widths or is_features else 2
         shape = [None if axis < varies else size for axis, size in enumerate(array.shape)]
         return tf.TensorSpec(shape, tf.string if array.dtype.kind in "OSU" else tf.as_dtype(array.dtype))
 
     result = tf.data.Dataset.from_generator(
-        lambda: map(arrange, loader), output_signature=tf.nest.map_structure(signature, arrange(loader.peek()))
+        lambda: map(arrange, loader), output_signature=tf.nest.map_structure(signature, arrange(first))
     )
     with suppress(TypeError):
         result = result.apply(tf.data.experimental.assert_cardinality(len(loader)))

@@ -97,8 +97,6 @@ def _warn_of_changes(recorded: dict[str, Any], current: dict[str, Any]) -> None:
     before, now = (dict(_flattened(without_secrets(config))) for config in (recorded, current))
     # The Loader says in one line how a run is steered.
     told_elsewhere: tuple[str, ...] = "strict_resume", "train_loader.dataset.specs", "train_loader.dataset.weights"
-    # Nor does it need telling that a run is made longer.
-    told_elsewhere += ("max_duration",)
     told_elsewhere += ("train_loader.",) * (before.get("train_loader.name") != now.get("train_loader.name"))
     changed = [
         f"{key} was {_shown(before.get(key))}, and {_shown(now.get(key))} is now in effect"

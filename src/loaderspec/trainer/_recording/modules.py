@@ -34,7 +34,7 @@ class ModuleChecksums:
     def of_gradients(self) -> torch.Tensor:
         """Returns a sum for each parameter, for `by_module`."""
         return self._of(
-            [item.new_empty(0) if item.grad is None else local_part(item.grad) for item in self._parameters]
+            [local_part(item).new_empty(0) if item.grad is None else local_part(item.grad) for item in self._parameters]
         )
 
     def of_weights(self) -> torch.Tensor:
