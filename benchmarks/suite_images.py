@@ -177,8 +177,12 @@ def our_large_unreduced(folder, quick_resize):
     return our_large(folder, quick_resize)
 
 
-@contender(LARGE, "torchvision ImageFolder", settings=workers(2, 3))
+@contender(LARGE, "torchvision ImageFolder", settings=workers(0, 2, 3))
 def torchvision_large(folder, workers):
+    from PIL import Image
+
+    # Pillow then reuses its memory, which for such pictures is several times as fast.
+    Image.core.set_blocks_max(16)
     return torchvision_folder(folder / "large", workers, batch=8)
 
 
