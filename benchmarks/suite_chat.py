@@ -106,8 +106,9 @@ def trl_planning(folder, count):
 )
 def preparing(folder, count):
     import os
+    import tempfile
 
-    os.environ["LOADERSPEC_CACHE"] = str(folder / f"cache for {count}")
+    os.environ["LOADERSPEC_CACHE"] = tempfile.mkdtemp(dir=folder)
     chats(folder, 96, pack=True)
     before, began = memory("VmHWM"), time.perf_counter()
     chats(folder, count, pack=True)

@@ -1,14 +1,15 @@
 """What the journal and the figures by source cost a step, and what a long history costs a resume and `diff`."""
 
 import json
-import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
-from harness import ratio_in_turns, table
+from harness import ratio_in_turns, table, with_spread
 from suite_training import on_ranks
 
 TURNS, STEPS_A_TURN = 24, 6
@@ -108,12 +109,13 @@ def a_million_steps(folder):
     """Repeats a real start's steps. The two journals differ in one bit of the last."""
 
     def write():
-        quickstart_with(folder / "long", 1, is_recorded=True).fit(duration="4ba")
+        quickstart_with(own, 1, is_recorded=True).fit(duration="4ba")
 
+    own = Path(tempfile.mkdtemp(dir=folder))
     on_ranks(1, write)
-    [steps] = (run := folder / "long/run").glob("journal/*/steps-*")
+    [steps] = (run := own / "run").glob("journal/*/steps-*")
     steps.write_bytes(data := steps.read_bytes() * (MILLION // 4))
-    subprocess.run(["cp", "-r", run, other := folder / "other"], check=True)
+    subprocess.run(["cp", "-r", run, other := own / "other"], check=True)
     (other / steps.relative_to(run)).write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
     began = time.perf_counter()
     said = subprocess.run([sys.executable, "-m", "loaderspec", "diff", run, other, "--json"], capture_output=True)
@@ -122,7 +124,7 @@ def a_million_steps(folder):
     return {"MB": round(size / 1e6), "Seconds for the command diff to find a bit in the last": round(seconds, 1)}
 
 
-@table("A mixture of 100 sources, at a batch size of 256", is_repeated=True)
+@table("A mixture of 100 sources, at a batch size of 256")
 def a_long_history(folder):
     """Each change gives all sources other weights, drops one, and brings back the one that the last had dropped."""
     from loaderspec import Loader
@@ -162,8 +164,8 @@ def a_long_history(folder):
     return [
         {
             "Changes": changes,
-            "From a state to its first batch, ms": round(1e3 * statistics.median(resuming[changes])),
-            "Planning a step, ms": round(1e3 * statistics.median(planning[changes]), 2),
+            "From a state to its first batch, ms": with_spread([1e3 * seconds for seconds in resuming[changes]], ".0f"),
+            "Planning a step, ms": with_spread([1e3 * seconds for seconds in planning[changes]], ".2f"),
             "State, kB": round(len(state) / 1e3),
         }
         for changes, (_, state) in runs.items()
