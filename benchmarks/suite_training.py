@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import socket
+import tempfile
 import time
 
 from harness import ratio_in_turns, table, torch_loader
@@ -105,7 +106,7 @@ def resuming(folder, step):
         return Trainer(model=model, train_dataloader=spec, global_train_batch_size=32, progress_bar=False, **options)
 
     # Move the clock rather than train a million steps.
-    earlier = trainer(save_folder=str(folder / str(step)))
+    earlier = trainer(save_folder=tempfile.mkdtemp(dir=folder))
     earlier.state.timestamp = earlier.state.timestamp.copy(batch=step - 1, batch_in_epoch=step - 1)
     earlier.fit(duration="1ba")
     times = []
