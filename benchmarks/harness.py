@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import statistics
 import sys
+import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -50,6 +51,11 @@ def with_spread(values, form="g"):
 
 def ratio_in_turns(first, second):
     return with_spread([a / b for a, b in zip(first, second)], ".2f")
+
+
+def use_empty_cache(folder):
+    """Gives loaderspec a new cache in `folder`, so that it finds nothing that an earlier round prepared."""
+    os.environ["LOADERSPEC_CACHE"] = tempfile.mkdtemp(dir=folder)
 
 
 def workers(*counts):

@@ -3,7 +3,7 @@
 import json
 import time
 
-from harness import contender, memory, passes, table, torch_loader
+from harness import contender, memory, passes, table, torch_loader, use_empty_cache
 
 MODEL, WIDTH, BATCH, CONVERSATIONS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048, 16, 20_000
 PACKED = "packed chats, 2048 × 16"
@@ -105,10 +105,7 @@ def trl_planning(folder, count):
     is_repeated=True,
 )
 def preparing(folder, count):
-    import os
-    import tempfile
-
-    os.environ["LOADERSPEC_CACHE"] = tempfile.mkdtemp(dir=folder)
+    use_empty_cache(folder)
     chats(folder, 96, pack=True)
     before, began = memory("VmHWM"), time.perf_counter()
     chats(folder, count, pack=True)

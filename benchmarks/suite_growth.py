@@ -1,10 +1,9 @@
 """Costs that could grow out of hand: opening CSV, a first epoch, many categories, a long line and many sources."""
 
-import os
 import time
 from statistics import median
 
-from harness import memory, ratio_in_turns, table, with_spread
+from harness import memory, ratio_in_turns, table, use_empty_cache, with_spread
 
 SOURCES = 20
 
@@ -56,7 +55,6 @@ def epoch(spec, size):
 
 @table("Tables, from opening")
 def csv(folder):
-    import tempfile
 
     import pyarrow.csv
     import pyarrow.parquet as pq
@@ -65,7 +63,7 @@ def csv(folder):
     from loaderspec.datasets import tabular
 
     def ours():
-        os.environ["LOADERSPEC_CACHE"] = tempfile.mkdtemp(dir=folder)
+        use_empty_cache(folder)
         with Loader(tabular.spec(folder / "a.csv", transforms=[tabular.Categorify()]), 4096) as loader:
             loader.peek()
 

@@ -2,7 +2,7 @@
 
 import time
 
-from harness import contender, memory, passes, table, torch_loader, workers
+from harness import contender, memory, passes, table, torch_loader, use_empty_cache, workers
 
 PAIRS, MLM, HUB = "translation pairs, batch 64", "masked LM, 128 × 256", "tokenised Hugging Face dataset, batch 32"
 TOKENIZER = "google-bert/bert-base-cased"
@@ -118,11 +118,10 @@ COLD = "Translation on a cold cache"
 
 @table(COLD, settings=[{"name": "pairs", "rows": 200_000}, {"name": "pairs10", "rows": 2_000_000}], is_repeated=True)
 def our_start(folder, name, rows):
-    import os
 
     import loaderspec.datasets.translation  # noqa: F401
 
-    os.environ["LOADERSPEC_CACHE"] = str(folder / f"cold-{time.time()}")
+    use_empty_cache(folder)
     return cold_start("loaderspec", our_pairs, folder / f"{name}.tsv", rows)
 
 
