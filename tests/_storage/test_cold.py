@@ -54,7 +54,7 @@ def test_a_cold_read_takes_little_more_than_its_rows(tmp_path, name):
 @pytest.mark.parametrize("call", [cold._PROCESS_MADVISE, 1000], ids=["at once", "where that is refused"])
 def test_just_the_ranges_that_are_asked_for_are_read(tmp_path, call):
     def read():
-        cold._PROCESS_MADVISE = call
+        cold._PROCESS_MADVISE, cold._FEWEST_RANGES_ASKED = call, 1
         with open(tmp_path / "a", "wb") as file:
             file.write(bytes(8 << 20))
             file.flush()

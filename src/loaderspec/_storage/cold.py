@@ -21,7 +21,8 @@ Spans = tuple[str, np.ndarray, np.ndarray]
 # The kernel cuts a larger request short.
 _MOST_BYTES_ASKED = 128 << 10
 _THIS_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)
-_MOST_RANGES_ASKED = 1024
+# Asking for many ranges at once needs a mapping of the file, which costs more than it saves on fewer than this.
+_FEWEST_RANGES_ASKED, _MOST_RANGES_ASKED = 64, 1024
 _LIBC = ctypes.CDLL(None)
 _madvise = _LIBC.madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -39,13 +40,16 @@ def ask_for(path: str, starts: np.ndarray | Sequence[int], stops: np.ndarray | S
     """Asks the kernel to begin reading these ranges of a file. It is only a hint, so failures are ignored."""
     starts, stops = np.sort(starts) // mmap.PAGESIZE * mmap.PAGESIZE, np.sort(stops)
     is_apart = starts[1:] > stops[:-1]
-    ranges = _in_pieces(starts[np.append(True, is_apart)], stops[np.append(is_apart, True)])
+    starts, stops = starts[np.append(True, is_apart)], stops[np.append(is_apart, True)]
     with suppress(OSError, AttributeError, ValueError), open(path, "rb", buffering=0) as file:
-        with suppress(OSError, AttributeError):
-            _ask_at_once(file.fileno(), ranges)
-            return
-        for start, size in ranges.tolist():
-            os.posix_fadvise(file.fileno(), start, size, os.POSIX_FADV_WILLNEED)
+        descriptor = file.fileno()
+        if len(starts) >= _FEWEST_RANGES_ASKED:
+            with suppress(OSError, AttributeError):
+                _ask_at_once(descriptor, _in_pieces(starts, stops))
+                return
+        for start, stop in zip(starts.tolist(), stops.tolist()):
+            for first in range(start, stop, _MOST_BYTES_ASKED):
+                os.posix_fadvise(descriptor, first, min(stop - first, _MOST_BYTES_ASKED), os.POSIX_FADV_WILLNEED)
 
 
 def _in_pieces(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
