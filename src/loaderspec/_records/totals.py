@@ -81,9 +81,10 @@ def _amounts(cells: pa.Array, layout: Layout) -> np.ndarray:
 def _labelled_rows(columns: Sequence[pa.Array], is_last: bool) -> dict[int, int]:
     """Maps each row with a label such as "Total" to that label's column, unless all else in the row is words."""
     searched = [at for at, cells in enumerate(columns) if at < 2 or not NUMBER.fullmatch(str(cells[0]))]
+    possible = _without_rows_of_words(columns)
     found: dict[int, int] = {}
     for at in searched[:_COLUMNS_SEARCHED]:
-        rows = np.flatnonzero(_matches(columns[at], _LABEL)).tolist() if _may_have_labels(columns[at]) else []
+        rows = np.flatnonzero(_matches(columns[at], _LABEL)).tolist() if _may_have_labels(possible[at]) else []
         # "Average" is also a common grade, so it counts only where it stands once, near the end.
         if is_last and len(means := np.flatnonzero(_matches(columns[at], _MEAN))) == 1:
             rows += means[means >= len(columns[at]) - 3].tolist()
@@ -94,10 +95,18 @@ def _labelled_rows(columns: Sequence[pa.Array], is_last: bool) -> dict[int, int]
     return found
 
 
+def _without_rows_of_words(columns: Sequence[pa.Array]) -> Sequence[pa.Array]:
+    """Spares a table of sentences most of the search: a row whose cells all begin with a letter holds no totals."""
+    if len(columns) == 1 or any(NUMBER.fullmatch(str(cells[0])) for cells in columns):
+        return columns
+    is_words = np.all([pc.utf8_is_alpha(pc.utf8_slice_codeunits(cells, 0, 1)) for cells in columns], axis=0)
+    return [cells.filter(~is_words) for cells in columns]
+
+
 def _may_have_labels(cells: pa.Array) -> bool:
-    """Rules out most blocks quickly, since the whole pattern of a label is slow to compile."""
+    """Rules out most blocks with a looser pattern of a label, since Unicode's class of letters is slow to compile."""
     has_letters = bytes_of(cells).max(initial=0) >= ord("A")
-    return bool(has_letters and _matches(cells.unique(), f"(?i){_TOTAL}|all").any())
+    return bool(has_letters and _matches(cells.unique(), _LABEL.replace(r"\PL", "[^a-z]")).any())
 
 
 def _ends_large(columns: Sequence[pa.Array], layout: Layout) -> bool:
