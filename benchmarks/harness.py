@@ -93,6 +93,12 @@ def memory(field="RssAnon"):
     return int(line.split()[1]) / 1024
 
 
+def reset_peak():
+    """Forgets the peak of resident memory so far, and returns the MiB that are resident now."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return memory("VmHWM")
+
+
 if __name__ == "__main__":
     suite, name, folder, setting = sys.argv[1:]
     result = getattr(importlib.import_module(suite), name)(Path(folder), **json.loads(setting))

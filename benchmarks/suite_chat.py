@@ -3,7 +3,7 @@
 import json
 import time
 
-from harness import contender, memory, passes, table, torch_loader, use_empty_cache
+from harness import contender, memory, passes, reset_peak, table, torch_loader, use_empty_cache
 
 MODEL, WIDTH, BATCH, CONVERSATIONS = "HuggingFaceTB/SmolLM2-135M-Instruct", 2048, 16, 20_000
 PACKED = "packed chats, 2048 × 16"
@@ -107,7 +107,7 @@ def trl_planning(folder, count):
 def preparing(folder, count):
     use_empty_cache(folder)
     chats(folder, 96, pack=True)
-    before, began = memory("VmHWM"), time.perf_counter()
+    before, began = reset_peak(), time.perf_counter()
     chats(folder, count, pack=True)
     return {
         "Conversations": f"{count:,}",

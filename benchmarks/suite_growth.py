@@ -3,7 +3,7 @@
 import time
 from statistics import median
 
-from harness import memory, ratio_in_turns, table, use_empty_cache, with_spread
+from harness import memory, ratio_in_turns, reset_peak, table, use_empty_cache, with_spread
 
 SOURCES = 20
 
@@ -101,7 +101,7 @@ def categories(folder, count):
 def long_line(folder, size):
     from loaderspec.datasets import bert
 
-    before = memory("VmHWM")
+    before = reset_peak()
     bert.spec(folder / f"{size}.txt", vocab_file=folder / "words.txt", max_seq_len=128)
     return {"The line, MB": size, "Peak memory added, MiB": round(memory("VmHWM") - before)}
 
@@ -119,7 +119,7 @@ def many_sources(folder, shared):
     from loaderspec.datasets import mixture, tabular
 
     budget.BUDGET_BYTES = budget.BUDGET_BYTES if shared else 1 << 40
-    before = memory("VmHWM")
+    before = reset_peak()
     sources = [tabular.spec(folder / f"large/{index}.parquet") for index in range(SOURCES)]
     batches = iter(Loader(mixture.spec(sources, weights=[1] * SOURCES), 16_384))
     opening = seconds(lambda: next(batches))

@@ -2,7 +2,7 @@
 
 import time
 
-from harness import contender, memory, passes, table, torch_loader, use_empty_cache, workers
+from harness import contender, memory, passes, reset_peak, table, torch_loader, use_empty_cache, workers
 
 PAIRS, MLM, HUB = "translation pairs, batch 64", "masked LM, 128 × 256", "tokenised Hugging Face dataset, batch 32"
 TOKENIZER = "google-bert/bert-base-cased"
@@ -101,7 +101,7 @@ def their_hub(folder, workers, form):
 
 
 def cold_start(label, make, path, rows):
-    before, began = memory("VmHWM"), time.perf_counter()
+    before, began = reset_peak(), time.perf_counter()
     batches = iter(make(path))
     sides = list(next(batches))
     row = {"Loader": label, "Pairs": f"{rows:,}", "First batch, s": round(time.perf_counter() - began, 2)}
