@@ -102,6 +102,13 @@ def test_values_are_zarrs_and_unwritten_chunks_are_its_fill(
     assert_same(whole(arrays.spec(path, axis=axis))["x"], expected.astype(expected.dtype.newbyteorder("=")))
 
 
+def test_a_shards_index_may_be_big_endian(tmp_path):
+    values = np.arange(24).reshape(8, 3)
+    sharding = zarr.codecs.ShardingCodec(chunk_shape=(2, 3), index_codecs=[zarr.codecs.BytesCodec(endian="big")])
+    zarr.create_array(tmp_path / "x.zarr", data=values, chunks=(4, 3), serializer=sharding, compressors=None)
+    assert_same(whole(arrays.spec(tmp_path / "x.zarr"))["x"], values)
+
+
 @settings(max_examples=40)
 @given(
     shape=shapes,

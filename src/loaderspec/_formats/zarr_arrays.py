@@ -70,8 +70,8 @@ class ZarrArray(StoredArray):
         self.attributes = self._attributes(opened, is_first)
         self._order: Any = opened.order if is_first else "C"
         self._codecs = _codecs_of_version_2(opened, self.file) if is_first else _codecs_of_version_3(opened)
-        if not is_first and self._codecs is not None and (endian := opened.serializer.endian) is not None:
-            self.stored_dtype = self.dtype.newbyteorder(endian.value)
+        if not is_first and self._codecs is not None:
+            self.stored_dtype = _as_written_by(opened.serializer, self.dtype)
         self._objects = Memo(_OBJECTS_KEPT)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -142,10 +142,11 @@ class ZarrArray(StoredArray):
         [sharding], counts = self._metadata.codecs, [shard // size for shard, size in zip(self._shards, self.chunks)]
         has_checksum = len(sharding.index_codecs) > 1
         size = 16 * math.prod(counts) + 4 * has_checksum
-        start = 0 if sharding.index_location.value == "start" else file.size - size
+        start = 0 if _settings(sharding)["index_location"] == "start" else file.size - size
         data = file.fetched(start, start + size).tobytes()
         data = _codec("crc32c").decode(data) if has_checksum else data
-        return file, np.frombuffer(data, "<u8").reshape(*counts, 2)
+        index_dtype = _as_written_by(sharding.index_codecs[0], np.dtype(np.uint64))
+        return file, np.frombuffer(data, index_dtype).reshape(*counts, 2)
 
     def sample(self) -> str:
         """Hashes its form, and a few chunks from all over it."""
@@ -163,6 +164,15 @@ class ZarrArray(StoredArray):
 
 def _codec(name: str) -> Any:
     return import_extra("numcodecs", "arrays").get_codec({"id": name})
+
+
+def _settings(codec: Any) -> dict[str, Any]:
+    """Returns a codec's settings as the format spells them, since the library's own types for them change."""
+    return codec.to_dict().get("configuration", {})
+
+
+def _as_written_by(serializer: Any, dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype.newbyteorder(_settings(serializer).get("endian", "native"))
 
 
 def _codecs_of_version_2(opened: Any, file: File) -> list[Any] | None:
