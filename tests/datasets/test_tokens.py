@@ -9,6 +9,7 @@ from support import invoke, write_h5
 
 from loaderspec import DataError, Loader
 from loaderspec.datasets import tokens
+from loaderspec.datasets._text import token_rows
 
 
 def everything(path, **options):
@@ -42,6 +43,11 @@ def test_changing_one_field_in_place_changes_no_other(tmp_path):
     first["labels"][0, 0] = -100
     first["attention_mask"].numpy()[:] = 0
     assert (first["input_ids"].tolist(), second["attention_mask"].tolist()) == ([[0, 1, 2, 3]], [[1, 1, 1, 1]])
+
+
+def test_the_mask_that_threads_share_is_copy_on_write_before_any_gets_it():
+    # Two first lazy copies at once free the tensor's memory, but too rarely for a test to wait for it.
+    assert torch._C._is_cow_tensor(token_rows._ones(torch.Size([3, 977]), torch.int64))
 
 
 def test_batches_that_are_kept_are_never_overwritten(tmp_path):

@@ -275,8 +275,9 @@ def _tensor(values: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
 
 @lru_cache(maxsize=4)
 def _ones(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    # A tensor's first copy changes its storage without a lock, so it is made before other threads can get the tensor.
     with torch.inference_mode(False):
-        return torch.ones(shape, dtype=dtype, device="cpu")
+        return copy_on_write(torch.ones(shape, dtype=dtype, device="cpu"))
 
 
 class Samples(_ArrayTokens):
