@@ -63,6 +63,8 @@ def test_no_other_form_of_file_is_a_way_round(tmp_path, form):
     if form == "bare":
         path.write_bytes(pickle.dumps(state))
     if form == "program":
+        if not hasattr(torch.jit, "script"):
+            pytest.skip("This torch neither writes nor runs TorchScript")
         torch.jit.script(torch.nn.Identity()).save(path)
     if form == "tar":
         with tarfile.open(tmp_path / "saved.tar", "w") as archive:

@@ -72,7 +72,8 @@ def running_no_code() -> Iterator[None]:
     """Within it, torch and Composer read checkpoints as data, and unpack archives only into their own folder."""
     with (
         patch.object(torch, "load", partial(_load, torch.load)),
-        patch.object(torch.jit, "load", _refuse_program),
+        # Newer releases of torch have no such function, and refuse a program themselves.
+        patch.object(torch.jit, "load", _refuse_program, create=True),
         patch("torch.distributed.checkpoint.filesystem.pickle", _PICKLE),
         patch.object(tarfile.TarFile, "extraction_filter", staticmethod(tarfile.data_filter)),
         checking_algorithms(_check_algorithms),
