@@ -349,6 +349,13 @@ class Lars(torch.optim.SGD):
         super().step()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", [Lars, torch.optim.Adadelta])
+def test_a_sound_optimizer_is_taken_on_more_ranks_than_its_trial_has_rows(optimizer):
+    expected = run_towers(None, optimizer=optimizer)
+    assert largest_difference(expected, on_ranks(4, run_towers, "FSDP2", optimizer=optimizer)[0]) < 1e-4
+
+
 @pytest.mark.parametrize("kind", ["FSDP1", "FSDP2"])
 def test_what_would_differ_is_refused_by_name(kind):
     def main():

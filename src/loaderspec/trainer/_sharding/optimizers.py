@@ -1,7 +1,7 @@
-"""Trying whether an optimizer does to a sharded matrix what it does to a whole one."""
+"""Trying whether an optimizer does to sharded matrices what it does to whole ones."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,6 +15,8 @@ from loaderspec._errors import DataError
 
 _STEPS = 3
 _TOLERANCE = 1e-3
+# There are two, which do not divide evenly, since an optimizer may go wrong only where it joins parameters.
+_SHAPES = (7, 6), (3, 5)
 
 # Makes the tensors that stand for a matrix.
 Cut = Callable[[torch.Tensor], list[torch.Tensor]]
@@ -56,19 +58,31 @@ def _over_mesh(state: State) -> Cut:
 
 
 def _movement(optimizer: Optimizer, cut: Cut, device: torch.device) -> torch.Tensor:
-    """Returns how far a few steps move a small matrix, each part of which has its own optimizer, as on a rank."""
-    start, target = torch.randn(2, 8, 6, generator=torch.Generator().manual_seed(0), dtype=torch.float64).to(device)
-    ends = []
-    for values, goal in zip(cut(start), cut(target)):
-        parameter = torch.nn.Parameter(values.clone())
-        own = like(optimizer, [parameter])
+    """Returns how far a few steps move small matrices. Each share of them has its own optimizer, as on a rank."""
+    generator, moves = torch.Generator().manual_seed(0), []
+    starts, targets = (
+        [cut(torch.randn(shape, generator=generator, dtype=torch.float64).to(device)) for shape in _SHAPES]
+        for _ in range(2)
+    )
+    for share, goals in zip(zip(*starts), zip(*targets)):
+        moves.append([end - start for start, end in zip(share, _fitted(optimizer, share, goals))])
+    return torch.cat([_whole(part).flatten() for parts in zip(*moves) for part in parts])
 
-        def closure(parameter: Any = parameter, goal: torch.Tensor = goal) -> float:
+
+def _fitted(optimizer: Optimizer, starts: Sequence[torch.Tensor], goals: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    parameters = [torch.nn.Parameter(start.clone()) for start in starts]
+    own = like(optimizer, parameters)
+
+    def closure() -> float:
+        for parameter, goal in zip(parameters, goals):
             parameter.grad = (parameter.detach() - goal) ** 3
-            return 1.0
+        return 1.0
 
-        for _ in range(_STEPS):
-            closure()
-            own.step(closure)
-        ends.append((parameter.full_tensor() if isinstance(parameter, DTensor) else parameter).detach().flatten())
-    return torch.cat(ends) - start.flatten()
+    for _ in range(_STEPS):
+        closure()
+        own.step(closure)
+    return [parameter.detach() for parameter in parameters]
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
