@@ -92,6 +92,12 @@ def _die_with_launcher() -> None:
         threading.Thread(target=watch, args=(int(os.environ.pop(_LAUNCHER)),), daemon=True).start()
 
 
+def _show_unless_exit(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Hides the exit that Composer raises on a launcher's SIGTERM, if that comes while the rank is already ending."""
+    if unraisable.exc_type is not SystemExit:
+        sys.__unraisablehook__(unraisable)
+
+
 @contextmanager
 def on_each_rank(processes: int, file: str, overrides: Sequence[str]) -> Iterator[dict[str, Any]]:
     """Yields this rank's config. With several `processes`, it instead reruns the command on each, and exits."""
@@ -117,6 +123,8 @@ def joined_ranks(processes: int, arguments: Sequence[str]) -> Iterator[None]:
 
 def _prepare(processes: int) -> None:
     _die_with_launcher()
+    if "RANK" in os.environ:
+        sys.unraisablehook = _show_unless_exit
     adopt_slurm_ranks()
     show_warnings_plainly()
     if processes > 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
