@@ -93,7 +93,7 @@ def test_what_is_prepared_of_a_large_file_does_not_outlive_an_edit_between_its_p
 
 def test_a_folders_list_does_not_outlive_it(tmp_path):
     before = len(imagefolder.spec(write_pictures(tmp_path, 4)).dataset)
-    picture = next(path for path in tmp_path.rglob("*") if path.is_file())
+    picture = min((tmp_path / "train").rglob("*.jpg"))
     status = picture.parent.stat()
     time.sleep(0.02)
     picture.with_stem("another").write_bytes(picture.read_bytes())
