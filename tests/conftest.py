@@ -1,6 +1,7 @@
 import gc
 import importlib
 import os
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 # One thread, so that ranks can be forked from this process, which has already imported Composer.
@@ -36,6 +37,14 @@ def real_data():
     if "LOADERSPEC_TEST_DATA" not in os.environ:
         pytest.skip("LOADERSPEC_TEST_DATA is not set")
     return Path(os.environ["LOADERSPEC_TEST_DATA"]).absolute()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        quick = item.get_closest_marker("slow_except")
+        if quick and not any(fnmatchcase(item.callspec.id, pattern) for pattern in quick.args):
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():

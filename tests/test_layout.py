@@ -38,6 +38,7 @@ LINTER = ROOT / ".venv/linter/bin/lint-imports"
         ("cli/_ranks.py", "from loaderspec.config._yaml import RECIPES", "No package reaches past another's __init__"),
     ],
 )
+@pytest.mark.slow_except("specs/*")
 def test_a_planted_import_breaks_its_rule(tmp_path, module, line, rule):
     shutil.copytree(ROOT / "src", tmp_path / "src", ignore=shutil.ignore_patterns("__pycache__"))
     with (tmp_path / "src/loaderspec" / module).open("a") as file:

@@ -139,6 +139,7 @@ def read_for_ever(seed):
             os._exit(3)
 
 
+@pytest.mark.slow
 def test_kills_leave_no_wrong_byte_no_lock_and_no_excess(new_cache, monkeypatch):
     monkeypatch.setenv("LOADERSPEC_CACHE_LIMIT", "400kB")
     blocks, context, running = new_cache(), multiprocessing.get_context("fork"), []

@@ -22,6 +22,7 @@ def url(tmp_path, bucket):
 
 
 @pytest.mark.parametrize("order", ["full", "blocks"])
+@pytest.mark.slow_except("blocks")
 def test_faults_that_pass_change_no_batch(tmp_path, bucket, url, monkeypatch, order):
     monkeypatch.setenv("LOADERSPEC_RETRY_SECONDS", "8")
     faults = [503, None, "reset", None, "cut", "cut", None, 500, None, 429, None, "stall", "cut", None, 503, "cut"]
@@ -35,6 +36,7 @@ def test_faults_that_pass_change_no_batch(tmp_path, bucket, url, monkeypatch, or
     ("fault", "cause"),
     [(503, "503 Service Unavailable"), ("reset", "reset"), ("cut", "Incomplete|end of file"), ("stall", "TimedOut")],
 )
+@pytest.mark.slow_except("503*", "reset*")
 def test_an_outage_stops_the_run_in_time_with_the_url_and_the_cause(bucket, url, monkeypatch, fault, cause):
     loader = Loader(tokens.spec(url, max_seq_len=512, **BY_BLOCKS), 8, max_bad_rows=1000)
     loader.state_dict()
@@ -79,6 +81,7 @@ def table(folder, bucket):
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("make", [wrapped_mds, pictures, table])
+@pytest.mark.slow_except("wrapped_mds-0", "table-*")
 def test_an_outage_is_never_a_bad_row(tmp_path, bucket, new_cache, monkeypatch, make, workers):
     spec = make(tmp_path, bucket)._replace(multiprocessing_context="fork" if workers else None)
     with Loader(spec, 8, num_workers=workers, max_bad_rows=1000) as loader:

@@ -30,6 +30,7 @@ WITH_FILES = [
 
 
 @pytest.mark.parametrize("name", WITH_FILES)
+@pytest.mark.slow_except("tokens_*", "hdf5_*", "tabular_parquet", "imagefolder_*", "webdataset_*", "arrays_in_patches")
 def test_a_url_gives_the_same_batches_and_states(tmp_path, bucket, monkeypatch, name):
     def from_the_bucket(spec):
         def as_url(value):

@@ -52,6 +52,7 @@ def test_and_not_much_more_of_a_mixture(source, batch_size):
     assert bytes_asked_for(spec, batch_size, MACHINES) <= 1.5 * (10 << 21)
 
 
+@pytest.mark.slow
 def test_the_relay_counts_the_same(tmp_path, bucket, new_cache):
     ids = numbered_ids(2048, 1024)
     url, found = bucket.upload(write_mds_tokens(tmp_path, ids, size_limit=1 << 19)), []

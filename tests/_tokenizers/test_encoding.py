@@ -99,6 +99,7 @@ def differing(reference, texts, parses_specials, is_fast=True):
 
 @pytest.mark.parametrize("parses_specials", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", FAST)
+@pytest.mark.slow_except("GPT-2-False", "as Llama 3-False")
 def test_odd_text_gets_the_references_ids(kind, parses_specials):
     assert differing(FAST[kind](), odd_documents(3000), parses_specials) == []
 
@@ -139,6 +140,7 @@ def test_so_is_everything_under_an_untested_release(monkeypatch):
     assert not PlainEncoder(byte_level().to_str(), True).is_fast
 
 
+@pytest.mark.slow
 def test_chats_have_the_same_ids_and_labels_on_the_fast_path(tmp_path, monkeypatch, new_cache):
     texts = [f"x{text}x" for text in odd_documents(400)[:-1]]
     path, found = write_chats(tmp_path / "a.jsonl", [turns(*texts[at : at + 4]) for at in range(0, 400, 4)]), []

@@ -13,6 +13,7 @@ from loaderspec.callbacks import SpecCallback
 
 
 @pytest.mark.parametrize("algorithms", [lambda: [MixUp(alpha=1.0)], lambda: [SAM()]], ids=["mixup", "sam"])
+@pytest.mark.slow_except("sam")
 def test_1_2_and_3_ranks_end_on_the_same_weights(algorithms):
     def run(**options):
         return train(max_duration="20ba", algorithms=algorithms(), **options)
@@ -30,6 +31,7 @@ def strided(batch, n):
 
 
 @pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.slow_except("1", "2")
 def test_gradients_equal_the_full_batchs(world):
     def main():
         errors = []

@@ -60,6 +60,7 @@ def check_exports(folder, ids, expected, tolerance):
 @pytest.mark.parametrize("adds_a_token", [False, True])
 @pytest.mark.parametrize("is_tied", [False, True])
 @pytest.mark.parametrize("name", ADAPTERS)
+@pytest.mark.slow_except("*-True-True", "linear-False-False")
 def test_both_kinds_of_export_give_the_trained_logits_and_end_token(tmp_path, name, is_tied, adds_a_token):
     base = save_tiny_model(tmp_path / "base", tie_word_embeddings=is_tied)
     tokenizer = with_new_end() if adds_a_token else tiny_tokenizer()

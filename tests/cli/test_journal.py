@@ -120,6 +120,7 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("fsdp", [None, 1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow_except("None")
 def test_the_walk_through(tmp_path, fsdp):
     page = ROOT / "docs/journal.md"
     subprocess.run([sys.executable, "-c", *blocks(page, "py")], cwd=tmp_path, check=True)
@@ -147,6 +148,7 @@ def test_the_walk_through(tmp_path, fsdp):
 
 
 @pytest.mark.parametrize(("ranks", "fsdp", "rank"), [(1, None, 0), (2, None, 0), (2, None, 1), (2, 1, 0), (2, 2, 1)])
+@pytest.mark.slow_except("1-None-0", "2-None-1")
 def test_diff_finds_one_flipped_bit_with_its_step_and_module(folder, ranks, fsdp, rank):
     train(folder)
     train(folder, "run_name=two", ranks=ranks, fsdp=fsdp, FLIP_AT=f"5 on {rank}")
@@ -165,6 +167,7 @@ def test_diff_finds_one_flipped_bit_with_its_step_and_module(folder, ranks, fsdp
         ("train_loader.dataset.stages=[{start: 6ba, weights: {a: 0, b: 1}}]", 6, "data", "train_loader.dataset.stages"),
     ],
 )
+@pytest.mark.slow_except("save_interval*", "optimizer.lr*")
 def test_a_setting_explains_a_parting_and_never_is_one(folder, override, step, cause, named):
     train(folder)
     train(folder, "run_name=two", override)
@@ -185,6 +188,7 @@ def test_the_same_rows_with_other_values_are_other_data(folder):
     assert list(found["data"]) == ["source 1: content"]
 
 
+@pytest.mark.slow
 def test_without_bit_exact_ranks_do_not_part_and_a_replay_gives_their_losses(folder):
     write_config(folder, bit_exact=False, device_train_microbatch_size=None, global_train_batch_size=7)
     train(folder, ranks=3)
@@ -226,6 +230,7 @@ def test_the_steps_that_a_resume_has_replaced_can_still_be_compared_and_replayed
     assert replay(folder, 7, first)["matches"]
 
 
+@pytest.mark.slow
 def test_it_is_kept_in_a_bucket(folder, bucket):
     train(folder)
     train(folder, f"save_folder={bucket.url}/run", "max_duration=5ba")
@@ -236,6 +241,7 @@ def test_it_is_kept_in_a_bucket(folder, bucket):
     assert again["matches"] and "ba5" in again["checkpoint"]
 
 
+@pytest.mark.slow
 def test_inspect_skip_steps_and_replay_stay_right_across_every_change(folder):
     shared = {"bit_exact": False, "skip_steps": [2, 9, 17], "save_num_checkpoints_to_keep": 1}
     stages = [{"start": "560tok", "weights": {"c": 1, "b": 4}}]

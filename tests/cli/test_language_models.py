@@ -127,6 +127,7 @@ def test_predict_gives_the_references_of_a_held_out_share_too(folder, taught):
     assert rows and [row["reference"] for row in rows] == [answers[int(row["source"].split()[-1]) - 1] for row in rows]
 
 
+@pytest.mark.slow
 def test_lora_is_exported_merged_or_apart(folder):
     from peft import AutoPeftModelForCausalLM
 
@@ -195,6 +196,7 @@ def test_a_sharded_checkpoint_is_scored_used_and_exported_like_a_full_one(folder
 
 
 @pytest.mark.parametrize("more", [[], [LORA]], ids=["whole", "lora"])
+@pytest.mark.slow_except("whole")
 def test_dpo_starts_at_log_2_and_comes_to_prefer_the_chosen(folder, more):
     name = f"dpo{len(more)}"
     run = [

@@ -83,6 +83,7 @@ def test_text_that_is_full_of_special_tokens_must_say_what_they_are(tmp_path, st
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "google-t5/t5-small", "google-bert/bert-base-cased"])
+@pytest.mark.slow_except("*gpt2")
 def test_text_that_spells_a_special_token_stays_text(tmp_path, name):
     from transformers import AutoTokenizer
 

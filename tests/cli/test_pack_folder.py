@@ -279,6 +279,7 @@ def test_after_a_bad_line_is_mended_other_files_are_not_packed_again(tmp_path, i
     assert stored(out) == as_bytes(inputs[1])
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_that_loses_a_worker_gives_the_same_bytes_from_a_bucket_into_a_bucket(tmp_path, inputs, bucket):
     options = "--tokenizer", "openai-community/gpt2"
     pack(inputs[0], "-o", tmp_path / "local", *options)

@@ -135,6 +135,7 @@ QUICK = "packed chats", "chats in a.json", "classification", "bert", "table", "t
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in SOURCES]
 )
+@pytest.mark.slow_except("*chats*", "table", "tars")
 def test_a_machine_prepares_nothing_and_reads_what_it_would_have_made(
     tmp_path, tokenizer, new_cache, monkeypatch, name
 ):
@@ -188,6 +189,7 @@ def mixture(folder, tokenizer):
     return block("packed", spec=block("mixture", specs=parts, weights=[1, 1]), max_seq_len=128), held_out
 
 
+@pytest.mark.slow
 def test_a_job_array_in_any_order_gives_the_same_bytes(tmp_path, tokenizer, new_cache, monkeypatch):
     share_out_all(monkeypatch)
     training, held_out = mixture(tmp_path, tokenizer)
@@ -268,6 +270,7 @@ def test_a_folder_that_cannot_be_written_stops_prepare_and_no_run(tmp_path, toke
         assert len(loaded(file)[0]) == 120
 
 
+@pytest.mark.slow
 def test_two_machines_train_on_prepared_chats_to_the_hash_of_an_unprepared_run(
     tmp_path, bucket, new_cache, monkeypatch
 ):

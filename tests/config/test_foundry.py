@@ -85,6 +85,7 @@ def trained(name, *overrides, fsdp=None):
 
 
 @pytest.mark.parametrize("name", ["mpt-text", "mpt-packed", "hf-text", "hf-pairs", "t5-targets"])
+@pytest.mark.slow_except("mpt-packed", "hf-pairs")
 def test_each_model_and_loader_trains_alike_on_1_and_2_ranks(folder, name):
     (before, one), (_, two) = (on_ranks(ranks, trained, f"{name}.yaml")[0] for ranks in (1, 2))
     assert largest_difference(one, two) < 1e-5 < 1e-2 < largest_difference(before, one)

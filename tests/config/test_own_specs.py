@@ -120,6 +120,7 @@ def test_what_its_signature_allows_is_accepted(write):
 
 @pytest.mark.parametrize("write", [""], indirect=True)
 @pytest.mark.parametrize("nesting", ["none", "mixture", "split"])
+@pytest.mark.slow_except("mixture-")
 def test_every_command_runs_on_it(write, tmp_path, nesting):
     for name, first in {"first": 0, "second": 100, "held": 200}.items():
         (tmp_path / f"{name}.txt").write_text(str(first))

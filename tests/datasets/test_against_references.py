@@ -44,6 +44,7 @@ def layouts(draw):
     unwritten=st.sampled_from([0, 0, 2, 9]),
     size=st.integers(1, 5),
 )
+@pytest.mark.slow
 def test_hdf5_layouts_read_as_in_h5py(fresh, layout, libver, userblock, unwritten, size):
     path, shape = fresh() / "a.h5", layout["shape"]
     values = np.random.default_rng(0).integers(0, 2 if layout["dtype"] == "?" else 200, shape)
@@ -92,6 +93,7 @@ def shards(draw):
 
 @settings(max_examples=200)
 @given(tables=shards(), size=st.integers(1, 7))
+@pytest.mark.slow
 def test_parquet_schemas_read_as_in_pyarrow(fresh, tables, size):
     folder = fresh()
     for number, (table, options) in enumerate(tables):

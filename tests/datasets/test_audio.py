@@ -107,6 +107,7 @@ def stored_as(kind, folder, rows):
 
 
 @pytest.mark.parametrize("kind", ["nemo", "audiofolder", "common voice", "mds", "tar", "parquet", "hugging face"])
+@pytest.mark.slow_except("audiofolder", "parquet")
 def test_clips_read_alike_wherever_they_lie_and_are_batched_by_seconds(tmp_path, kind):
     rows = write_clips(tmp_path, [40 + 16 * (7 * number % 12) for number in range(12)])
     path, options = stored_as(kind, tmp_path, rows)

@@ -174,6 +174,7 @@ FORMATS = {
 @pytest.mark.parametrize("name", FORMATS)
 @settings(max_examples=6)
 @given(strategies.lists(chats(), min_size=1, max_size=3))
+@pytest.mark.slow_except("a.jsonl", "a.csv", "a.parquet")
 def test_every_dialect_and_format_gives_transformers_ids_and_the_same_labels(tmp_path_factory, name, drawn):
     expected = list(map(by_transformers, drawn))
     for dialect in DIALECTS:
@@ -204,6 +205,7 @@ def pair_dialects(messages, other):
 @pytest.mark.parametrize("name", FORMATS)
 @settings(max_examples=4)
 @given(chats(), SAID)
+@pytest.mark.slow_except("a.jsonl", "a.csv")
 def test_every_dialect_of_pairs_too(tmp_path_factory, name, messages, other):
     sides = messages, [*messages[:-1], {"role": "assistant", "content": other}]
     expected = [[by_transformers(side, first=len(messages) - 1)] for side in sides]

@@ -277,6 +277,7 @@ def test_no_wrapper_changes_a_batchs_types(made, source):
     world=strategies.integers(2, 7),
     step=strategies.integers(0, 99),
 )
+@pytest.mark.slow
 def test_any_nesting_keeps_the_promises(made, source, names, world, step):
     # A Subset that is out of order is refused around a mixture's stages, which is tested with the other refusals.
     assume("torch_subset" not in names[names.index("mix") :] if "mix" in names else True)

@@ -84,6 +84,7 @@ def test_the_tutorials_flow(raw, tokenizer):
 @pytest.mark.parametrize(
     "form", ["plain", "selected", "transform", "collator", "text", "saved", "csv", "stream", "left"]
 )
+@pytest.mark.slow_except("plain", "text", "left")
 def test_every_form_matches_the_transformers_collator(tmp_path, raw, form):
     tokenizer = AutoTokenizer.from_pretrained(NAME, padding_side="left" if form == "left" else "right")
     source = raw.shuffle(seed=1).select(range(3, 30)) if form in ("selected", "text") else raw

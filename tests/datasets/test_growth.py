@@ -54,6 +54,7 @@ PLACES = strategies.tuples(strategies.integers(0, 29), strategies.integers(0, 2)
 @pytest.mark.filterwarnings("ignore")
 @settings(max_examples=120)
 @given(strategies.dictionaries(PLACES, strategies.sampled_from(ODD), max_size=4))
+@pytest.mark.slow
 def test_csv_is_the_same_in_whole_blocks_as_line_by_line(tmp_path_factory, odd):
     rows = [[odd.get((row, at), cell) for at, cell in enumerate([str(row), f"{row}.25", "w"])] for row in range(30)]
 

@@ -93,6 +93,7 @@ def test_a_large_chunk_is_decoded_about_once(tmp_path, monkeypatch, cache):
     assert 200 <= len(calls) <= 220
 
 
+@pytest.mark.slow
 def test_2000_files_need_few_descriptors(tmp_path):
     kinds = [{}, {"compression": "gzip", "chunks": (1,)}, {"compression": "lzf"}]
     for index in range(2000):

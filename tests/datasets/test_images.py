@@ -175,6 +175,7 @@ def test_download_from_a_local_server(tmp_path, monkeypatch):
         algorithms.ProgressiveResizing,
     ],
 )
+@pytest.mark.slow_except("*-cifar")
 def test_composers_algorithms_take_effect(tmp_path, source, make):
     write_pictures(write_cifar(tmp_path))
 

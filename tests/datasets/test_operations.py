@@ -341,6 +341,7 @@ def test_torchs_subset_keeps_bucketing_and_counting(pairs):
 
 
 @pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+@pytest.mark.slow_except("split", "mapped")
 def test_a_row_group_is_decoded_about_once_and_by_one_rank(tmp_path, monkeypatch, operation):
     pq.write_table(pa.table({"id": np.arange(2_000_000)}), tmp_path / "a.parquet", row_group_size=10_000)
     spec, decoded, take = (
@@ -402,6 +403,7 @@ def test_composers_image_algorithms_reach_the_training_part_alone(tmp_path):
 
 
 @pytest.mark.parametrize("earlier_plan", ["0.1", None])
+@pytest.mark.slow_except("None")
 def test_the_order_of_large_operations_never_changes(tmp_path, earlier_plan):
     """Past the sizes at which the permutation, the windows and the lanes change their ways."""
     ids = np.arange(60_000)

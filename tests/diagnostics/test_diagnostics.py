@@ -87,6 +87,7 @@ def test_verify_accepts_a_users_padding_and_strided_split():
 
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in RECIPES.glob("*.yaml")))
+@pytest.mark.slow_except("causal_lm", "forecast", "imagenet", "quickstart", "tabular", "translation", "bert")
 def test_every_recipe_verifies_and_inspects(recipe, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     books = "authors,language_code,original_publication_year,books_count,ratings_count,average_rating"

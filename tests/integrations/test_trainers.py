@@ -78,6 +78,7 @@ def model_and_rows(kind):
 
 
 @pytest.mark.parametrize("kind", ["classes", "tokens"])
+@pytest.mark.slow_except("tokens")
 def test_hugging_faces_trainer_trains_resumes_and_scores_each_row_once(tmp_path, kind):
     def run(checkpoint=None, rows=ROWS):
         model, ids, labels = model_and_rows(kind)
@@ -166,6 +167,7 @@ def test_lightning_trains_resumes_mid_epoch_and_scores_each_row_once(tmp_path):
 
 @pytest.mark.parametrize(("stop", "limit"), [(2, None), (5, None), (6, 3), (7, 3)])
 @pytest.mark.parametrize("saved", ["at the epoch's end", "after fit"])
+@pytest.mark.slow_except("*-2-None", "*-7-3")
 def test_lightning_resumes_an_epoch_that_max_steps_cut_short(tmp_path, saved, stop, limit):
     def fit(checkpoint=None, **options):
         saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)

@@ -36,6 +36,7 @@ def test_the_spec_has_its_nine_fields_in_order():
 
 @pytest.mark.parametrize("world", [1, 2, 3, 4, 7])
 @pytest.mark.parametrize("workers", [0, 1, 2])
+@pytest.mark.slow_except("0-*", "?-2")
 def test_random_rows_are_the_same_for_any_ranks_and_workers_and_after_resume(world, workers):
     spec = spec_of(Noisy(17))
     expected = global_batches(spec, 8, epochs=3)
@@ -53,6 +54,7 @@ def test_random_rows_are_the_same_for_any_ranks_and_workers_and_after_resume(wor
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.slow_except("spawn")
 def test_the_start_method_changes_nothing(method):
     spec = spec_of(Noisy(9))
     assert global_batches(spec._replace(multiprocessing_context=method), 4, num_workers=1) == global_batches(spec, 4)
@@ -288,6 +290,7 @@ def resources():
 
 
 @pytest.mark.parametrize(("workers", "persistent", "epochs"), [(0, False, 200), (2, True, 200), (1, False, 20)])
+@pytest.mark.slow_except("*-200")
 def test_resources_stay_flat_over_many_epochs(workers, persistent, epochs):
     def main():
         spec, size = (spec_of(Noisy(8)), 4) if workers else (synthetic.spec(64, (1024,)), 32)

@@ -56,6 +56,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.slow_except("*-0", "set_epoch-2", "a global-2")
 def test_a_change_between_epochs_shows_as_in_torchs_dataloader(change, workers, monkeypatch):
     for name in "OFFSET", "INNER", "BEHIND_A_PROPERTY":
         monkeypatch.setitem(globals(), name, 0)

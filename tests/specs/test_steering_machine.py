@@ -146,6 +146,7 @@ class BudgetedRun(Run):
 
 
 @pytest.mark.parametrize("machine", [Run, BucketedRun, BudgetedRun])
+@pytest.mark.slow_except("Run")
 def test_no_row_is_lost_or_repeated(machine):
     examples = 60 if machine is Run else 15
     machine.TestCase.settings = settings(

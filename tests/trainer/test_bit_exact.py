@@ -258,6 +258,7 @@ def test_threads_are_fixed_for_the_run_and_given_back():
 
 
 @pytest.mark.parametrize("name", ["convolutions", "tied and unused"])
+@pytest.mark.slow_except("tied and unused")
 def test_a_resume_onto_other_worlds_ends_on_the_same_bits(tmp_path, name):
     def main(steps):
         found = run_case(name, save_folder=str(tmp_path), autoresume=True, max_duration=f"{steps}ba")

@@ -143,6 +143,7 @@ def test_a_run_moves_between_sharded_and_unsharded_in_mid_course(tmp_path, name)
 
 
 @pytest.mark.parametrize("reduce_dtype", ["fp32", "bf16"])
+@pytest.mark.slow_except("bf16")
 def test_with_mixed_precision_sharded_worlds_agree(reduce_dtype):
     def main():
         half = {"param_dtype": "bf16", "buffer_dtype": "bf16", "reduce_dtype": reduce_dtype}
@@ -153,6 +154,7 @@ def test_with_mixed_precision_sharded_worlds_agree(reduce_dtype):
 
 
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.slow_except("1")
 def test_a_rank_sends_each_gradient_once_and_keeps_only_shards(version):
     def main():
         sent, held, exchange = [], [], torch.distributed.all_to_all_single

@@ -49,6 +49,7 @@ def test_two_ranks_train_through_faults_and_a_checkpoint_moves_between_copies(tm
         assert hash_in(outputs) == expected
 
 
+@pytest.mark.slow
 def test_a_run_that_saves_to_a_bucket_survives_a_kill_and_the_loss_of_its_disk(tmp_path, bucket, corpora):
     _, remote, expected = corpora
     overrides = remote, f"save_folder={bucket.url}/run"

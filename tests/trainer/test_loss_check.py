@@ -88,6 +88,7 @@ MEANS = {
     ("world", "size", "microbatch", "options"),
     [(1, 32, 8, {}), (1, 32, 1, {}), (2, 32, None, {}), (3, 24, 2, {"fsdp": 1}), (2, 16, 1, {"bit_exact": True})],
 )
+@pytest.mark.slow_except("1-*", "2-32-*")
 def test_a_loss_that_is_no_mean_is_refused_before_the_first_step(world, size, microbatch, options):
     def main():
         for name, model in NOT_MEANS.items():

@@ -51,6 +51,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("world", "fsdp"), [(1, None), (2, None), (3, None), (3, 1), (2, 2)])
+@pytest.mark.slow_except("1-*", "2-2")
 def test_weights_and_losses_are_those_of_plain_pytorch_on_whole_batches(cases, world, fsdp):
     def main():
         errors = {}

@@ -52,6 +52,7 @@ def rates(schedule, lr=0.1, rate=0.5, until=None, **options):
 
 @pytest.mark.parametrize("change", [{}, {"lr": 0.004}, {"rate": 0.2}, {"max_duration": "3ep"}])
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.slow_except("warmup-*", "*-change0")
 def test_a_resume_takes_the_rates_of_a_run_that_was_given_its_settings_from_the_start(tmp_path, schedule, change):
     saving = {"save_folder": str(tmp_path), "autoresume": True}
     rates(schedule, until=3, **saving)
@@ -129,6 +130,7 @@ def test_a_load_path_that_the_run_began_from_is_passed_over_and_another_is_refus
 
 @pytest.mark.parametrize("event", ["after_forward", "eval_start", "eval_batch_end"])
 @pytest.mark.parametrize("step", [3, 8])
+@pytest.mark.slow_except("3-*")
 def test_an_evaluation_that_a_signal_cuts_short_is_made_by_the_resume(tmp_path, event, step):
     def scores(*callbacks, **options):
         def note(state):

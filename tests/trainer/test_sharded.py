@@ -77,6 +77,7 @@ def resumable(folder, **options):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow_except("FSDP?")
 def test_it_trains_as_one_rank_does_and_resumes_on_the_same_world_and_on_another(tmp_path, kind):
     kept = resumable(tmp_path / "run", save_num_checkpoints_to_keep=2)
 
@@ -128,6 +129,7 @@ def models_and_rows():
 
 
 @pytest.mark.parametrize("kind", ["FSDP1", "FSDP2"])
+@pytest.mark.slow_except("FSDP2")
 def test_the_shipped_models_and_a_rank_without_loss_tokens_train_and_evaluate_as_on_one_rank(kind):
     def main(kind):
         found = {}
@@ -331,6 +333,7 @@ def test_clipping_counts_each_value_once_under_tensor_parallelism():
 
 @pytest.mark.parametrize("kind", ["FSDP1", "FSDP2"])
 @pytest.mark.parametrize("name", ["Adagrad", "an unused parameter"])
+@pytest.mark.slow_except("Adagrad-FSDP2")
 def test_their_state_survives_a_resume(tmp_path, kind, name):
     def main(kind, folder, *durations):
         options = resumable(tmp_path / folder)

@@ -34,6 +34,7 @@ class Watch(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow_except("resnet18", "hf_*", "tiny_*", "forecaster", "tabular_mlp")
 def test_a_step_and_an_evaluation_use_no_kernel_that_a_gpu_would_refuse(name, tmp_path):
     model, data = model_and_data(name, tmp_path)
     options = {"global_train_batch_size": 4, "max_duration": "1ba", "eval_subset_num_batches": 1}

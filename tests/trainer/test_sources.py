@@ -51,6 +51,7 @@ def seen_in(spec, tmp_path=None, **options):
 
 
 @pytest.mark.parametrize("options", [{}, {"max_tokens": 16}], ids=["bucketed", "budget"])
+@pytest.mark.slow_except("bucketed")
 def test_a_stage_in_tokens_starts_when_the_clock_has_counted_them(tmp_path, options):
     def spec():
         return of_lengths(1, [{"start": "1.5e2tok", "weights": [0, 1]}], **options)
@@ -154,6 +155,7 @@ def case(kind, folder):
 
 @pytest.mark.parametrize(("ranks", "bit_exact"), [(1, False), (2, False), (3, True)])
 @pytest.mark.parametrize("kind", ["classifier", "tokens", "flat tokens", "causal", "dpo"])
+@pytest.mark.slow_except("*-1-False", "tokens-3-True")
 def test_each_sources_loss_is_that_of_its_own_rows(tmp_path, kind, ranks, bit_exact):
     if kind in ("causal", "dpo"):
         save_tiny_model(tmp_path / "base")

@@ -50,6 +50,7 @@ def run(disk, sharded=False, machines=1, fit=True, **options):
 
 @pytest.mark.parametrize("machines", [1, 2])
 @pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.slow_except("False-1", "True-2")
 def test_fresh_machines_resume_from_a_logger(tmp_path, sharded, machines):
     def main():
         options = {"sharded": sharded, "machines": machines}

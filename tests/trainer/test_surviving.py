@@ -43,6 +43,7 @@ def interrupted_run(callbacks=(), data=None, **options):
 
 
 @pytest.mark.parametrize("bit_exact", [False, True])
+@pytest.mark.slow_except("True")
 def test_fit_goes_on_after_an_interrupt_anywhere_as_if_there_had_been_none(bit_exact):
     expected = interrupted_run(bit_exact=bit_exact)
     in_a_step = ["before_dataloader", "after_dataloader", "after_forward", "after_backward", "after_train_batch"]
@@ -127,6 +128,7 @@ def test_schedulers_follow_skipped_steps(kind, by_batch, skipped, stock):
 
 
 @pytest.mark.parametrize(("world", "interval"), [(1, 1), (1, 2), (2, 3)])
+@pytest.mark.slow_except("1-2")
 def test_a_resume_with_sam_is_exact(tmp_path, world, interval):
     def run(**options):
         model = classifier()
