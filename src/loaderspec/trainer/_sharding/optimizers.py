@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from composer.core import State
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.optim import Optimizer
 
 from loaderspec._composer import device_of
 from loaderspec._errors import DataError
+from loaderspec.trainer._sharding.shards import made_whole
 
 _STEPS = 3
 _TOLERANCE = 1e-3
@@ -66,7 +67,7 @@ def _movement(optimizer: Optimizer, cut: Cut, device: torch.device) -> torch.Ten
     )
     for share, goals in zip(zip(*starts), zip(*targets)):
         moves.append([end - start for start, end in zip(share, _fitted(optimizer, share, goals))])
-    return torch.cat([_whole(part).flatten() for parts in zip(*moves) for part in parts])
+    return torch.cat([made_whole(part).flatten() for parts in zip(*moves) for part in parts])
 
 
 def _fitted(optimizer: Optimizer, starts: Sequence[torch.Tensor], goals: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -82,7 +83,3 @@ def _fitted(optimizer: Optimizer, starts: Sequence[torch.Tensor], goals: Sequenc
         closure()
         own.step(closure)
     return [parameter.detach() for parameter in parameters]
-
-
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -75,10 +75,11 @@ def reshard(model: nn.Module) -> None:
 
 def whole_state_dict(model: nn.Module) -> dict[str, Callable[[], Any]]:
     """Returns a function that gathers each entry, under its name without FSDP. All ranks must call them alike."""
-    return {name: partial(_whole, value) for name, value in get_model_state_dict(model).items()}
+    return {name: partial(made_whole, value) for name, value in get_model_state_dict(model).items()}
 
 
-def _whole(value: Any) -> Any:
+def made_whole(value: Any) -> Any:
+    """Gathers a sharded tensor from all ranks, and returns anything else as it is."""
     if hasattr(value, "local_shards"):
         own = [(shard.metadata.shard_offsets, shard.tensor.cpu()) for shard in value.local_shards()]
         gathered: list[Any] = [None] * dist.get_world_size()
