@@ -97,7 +97,7 @@ def differing(reference, texts, parses_specials, is_fast=True):
     return [text[:200] for text, row, start, stop in rows if ids[start:stop].tolist() != row.ids]
 
 
-@pytest.mark.parametrize("parses_specials", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("parses_specials", [False, True])
 @pytest.mark.parametrize("kind", FAST)
 @pytest.mark.slow_except("GPT-2-False", "as Llama 3-False")
 def test_odd_text_gets_the_references_ids(kind, parses_specials):

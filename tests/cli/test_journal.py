@@ -119,7 +119,7 @@ def contents(folder):
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("fsdp", [None, 1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fsdp", [None, 1, 2])
 @pytest.mark.slow_except("None")
 def test_the_walk_through(tmp_path, fsdp):
     page = ROOT / "docs/journal.md"

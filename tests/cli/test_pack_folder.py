@@ -128,13 +128,8 @@ def test_any_lines_are_cut_into_parts_without_loss(tmp_path_factory, cells, endi
     assert stored(folder / "out") == as_bytes([*filter(None, cells), plain])
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "as Llama 2",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("openai-community/gpt2", "google-t5/t5-small")),
-    ],
-)
+@pytest.mark.parametrize("kind", ["as Llama 2", "openai-community/gpt2", "google-t5/t5-small"])
+@pytest.mark.slow_except("as Llama 2")
 def test_a_long_document_has_the_ids_that_it_has_whole(tmp_path, monkeypatch, kind):
     from tokenizers import normalizers
     from transformers import AutoTokenizer

@@ -129,13 +129,8 @@ def loaded(file, *overrides):
     return rows_of(whole(spec)), [spec.dataset.locate(row) for row in range(len(spec.dataset))]
 
 
-QUICK = "packed chats", "chats in a.json", "classification", "bert", "table", "tars"
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in SOURCES]
-)
-@pytest.mark.slow_except("*chats*", "table", "tars")
+@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.slow_except("packed chats", "chats in a.json", "table", "tars")
 def test_a_machine_prepares_nothing_and_reads_what_it_would_have_made(
     tmp_path, tokenizer, new_cache, monkeypatch, name
 ):
