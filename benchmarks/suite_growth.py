@@ -55,7 +55,6 @@ def epoch(spec, size):
 
 @table("Tables, from opening")
 def csv(folder):
-
     import pyarrow.csv
     import pyarrow.parquet as pq
 

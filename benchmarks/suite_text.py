@@ -118,7 +118,6 @@ COLD = "Translation on a cold cache"
 
 @table(COLD, settings=[{"name": "pairs", "rows": 200_000}, {"name": "pairs10", "rows": 2_000_000}], is_repeated=True)
 def our_start(folder, name, rows):
-
     import loaderspec.datasets.translation  # noqa: F401
 
     use_empty_cache(folder)

@@ -47,6 +47,7 @@ def ask_for(path: str, starts: np.ndarray | Sequence[int], stops: np.ndarray | S
             with suppress(OSError, AttributeError):
                 _ask_at_once(descriptor, _in_pieces(starts, stops))
                 return
+        # For a few ranges, this loop is quicker than the arrays of `_in_pieces`.
         for start, stop in zip(starts.tolist(), stops.tolist()):
             for first in range(start, stop, _MOST_BYTES_ASKED):
                 os.posix_fadvise(descriptor, first, min(stop - first, _MOST_BYTES_ASKED), os.POSIX_FADV_WILLNEED)
