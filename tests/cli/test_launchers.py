@@ -136,6 +136,18 @@ def test_a_failed_rank_shows_its_own_error_once_and_leaves_no_process(own_projec
     assert not processes_in(own_project)
 
 
+def test_a_sigterm_while_sruns_ranks_are_ending_prints_no_traceback(own_project):
+    late_signal = "import atexit, signal\natexit.register(signal.raise_signal, signal.SIGTERM)\n"
+    (own_project / "own_code.py").write_text(OWN_CODE.replace("index > 30", "False") + late_signal)
+    command = [sys.executable, "-m", "loaderspec", "train", "run.yaml", "loggers=null"]
+    step = os.environ | {"SLURM_STEP_ID": "0", "SLURM_NTASKS": "2", "MASTER_PORT": str(free_port())}
+    tasks = [step | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in "01"]
+    ranks = [subprocess.Popen(command, cwd=own_project, env=task, stderr=subprocess.PIPE, text=True) for task in tasks]
+    said = "".join(rank.communicate(timeout=200)[1] for rank in ranks)
+    assert [rank.returncode for rank in ranks] == [0, 0], said
+    assert "Traceback" not in said
+
+
 @pytest.mark.parametrize("launcher", ["torchrun", "composer"])
 def test_two_machines_on_loopback_resume_and_match_one_rank(tmp_path, one_rank_weights, launcher):
     def command(node, port):

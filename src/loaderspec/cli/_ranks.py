@@ -123,9 +123,9 @@ def joined_ranks(processes: int, arguments: Sequence[str]) -> Iterator[None]:
 
 def _prepare(processes: int) -> None:
     _die_with_launcher()
+    adopt_slurm_ranks()
     if "RANK" in os.environ:
         sys.unraisablehook = _show_unless_exit
-    adopt_slurm_ranks()
     show_warnings_plainly()
     if processes > 1 and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise DataError("A launcher has already started the ranks. Leave out -n.")
