@@ -88,6 +88,7 @@ def test_a_resume_fetches_only_the_window_that_it_lands_in(source, bucket):
     assert bucket.relay.bytes_sent() <= 16 * (16 << 10)
 
 
+@pytest.mark.slow
 def test_an_index_of_a_hundred_thousand_shards_needs_no_request_for_each(tmp_path, bucket):
     index = json.loads((write_mds_tokens(tmp_path, numbered_ids(100, 8)) / "index.json").read_text())
     [shard] = index["shards"]

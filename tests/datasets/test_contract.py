@@ -35,6 +35,7 @@ BATCH = 5
 SOURCES = [name for name in CASES if not name.startswith(("stream", "split"))]
 WRAPPED = {f"{operation}_of_{source}": (operation, source) for operation in OPERATIONS for source in SOURCES}
 UNLIKE_SOURCES = "user_dataset", "translation_bucketed", "tabular_parquet"
+repeats_other_tests = pytest.mark.slow_except(*UNLIKE_SOURCES, "stream_rows", "extension_*", "mixture_of_built_ins")
 
 
 def on_few_sources(names):
@@ -186,10 +187,12 @@ def test_a_loader_describes_itself_in_a_line(made, name):
     assert not isinstance(spec.dataset, Dataset) or f": {len(spec.dataset)} rows" in said
 
 
+@repeats_other_tests
 def test_verify_agrees(spec):
     assert "3 ranks" in verify(spec, BATCH, worker_counts=[])
 
 
+@repeats_other_tests
 def test_the_contract_that_extensions_are_given_holds(spec):
     assert check_contract(lambda: spec) is None
 

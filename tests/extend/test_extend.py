@@ -238,6 +238,7 @@ class Model(ComposerModel):
 """
 
 
+@pytest.mark.slow
 def test_the_docs_format_is_short_and_trains_from_a_bucket_as_from_a_disk(tmp_path, bucket, new_cache):
     page = (ROOT / "docs/extending.md").read_text()
     listing, loader = (re.search(rf"^```{kind}\n(.*?)^```", page, re.S | re.M)[1] for kind in ("python", "yml"))

@@ -129,7 +129,7 @@ def models_and_rows():
 
 
 @pytest.mark.parametrize("kind", ["FSDP1", "FSDP2"])
-@pytest.mark.slow_except("FSDP2")
+@pytest.mark.slow
 def test_the_shipped_models_and_a_rank_without_loss_tokens_train_and_evaluate_as_on_one_rank(kind):
     def main(kind):
         found = {}
