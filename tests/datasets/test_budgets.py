@@ -30,7 +30,8 @@ def test_all_sources_together_keep_within_the_caches_cap(tmp_path, new_cache, mo
     gc.collect()
     blocks = new_cache()
     monkeypatch.setenv("LOADERSPEC_CACHE_LIMIT", "2MiB")
-    monkeypatch.setattr(budget, "_windows", {**dict.fromkeys(budget._windows, 0)})
+    # Readers that other tests left alive must not count. In place, since each takes its entry out when it goes.
+    budget._windows.update(dict.fromkeys(budget._windows, 0))
     folders = [
         write_mds_tokens(
             tmp_path / str(number), numbered_ids(256, 256) + number, size_limit=1 << 15, compression="zstd"
